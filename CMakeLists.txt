@@ -1,0 +1,33 @@
+cmake_minimum_required(VERSION 3.22)
+project(finetune VERSION 0.1.0 LANGUAGES CXX)
+
+option(FINETUNE_TESTS "Build the tests" ON)
+option(FINETUNE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/scripts/cmake)
+include(Targets)
+include(Dependencies)
+include(LibTorch)
+
+# Each folder may use only those before it.
+foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data kernels lib/ops lib/dist lib/model lib/train
+                        apps/finetune)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endforeach()
+
+if(FINETUNE_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A file that cannot be read is an InputError; one that cannot be written is a MachineError.
+namespace finetune {
+
+namespace fs = std::filesystem;
+
+// Owns a file descriptor.
+class Descriptor {
+ public:
+  explicit Descriptor(int number = -1) : number_(number) {}
+  Descriptor(Descriptor&& other) noexcept;
+  Descriptor& operator=(Descriptor&& other) noexcept;
+  ~Descriptor();
+
+  int get() const { return number_; }
+  explicit operator bool() const { return number_ >= 0; }
+
+ private:
+  int number_;
+};
+
+std::string read_file(const fs::path& path);
+
+// A whole file, mapped read-only.
+class MappedFile {
+ public:
+  explicit MappedFile(const fs::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
+  ~MappedFile();
+
+  std::string_view bytes() const { return bytes_; }
+  // Hints on a part of bytes(): read it ahead; drop it from this process's resident memory.
+  static void prefetch(std::string_view part);
+  static void release(std::string_view part);
+
+ private:
+  std::string_view bytes_;
+};
+
+void make_directories(const fs::path& path);
+
+// Writes aside, syncs and renames: the path holds the old content or all of the new, whatever happens.
+void write_file(const fs::path& path, std::string_view content);
+void write_file_parts(const fs::path& path, const std::vector<std::string_view>& parts);
+
+// Renames and makes the new name durable.
+void rename_durably(const fs::path& from, const fs::path& to);
+
+// A file that grows by whole writes, each handed to the kernel at once.
+class AppendedFile {
+ public:
+  explicit AppendedFile(fs::path path);
+  void append(std::string_view content);
+  void sync();
+
+ private:
+  fs::path path_;
+  Descriptor file_;
+};
+
+// An exclusive flock, which the kernel gives back however the process ends.
+class FileLock {
+ public:
+  static FileLock acquire(const fs::path& path);
+  static std::optional<FileLock> try_acquire(const fs::path& path);
+
+ private:
+  explicit FileLock(Descriptor file) : file_(std::move(file)) {}
+  Descriptor file_;
+};
+
+// Where downloads and derived data are kept: $FINETUNE_CACHE, else finetune under the XDG cache.
+fs::path cache_directory();
+
+}  // namespace finetune

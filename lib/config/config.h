@@ -1,0 +1,163 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+// A checked config, as plain values. settings.h gives each field its key, default, range and help.
+namespace finetune {
+
+// A count that the config may leave to us: no value means `auto`.
+using AutoCount = std::optional<int64_t>;
+
+enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
+enum class Recompute { Auto, None, Partial, Full, Offload };
+enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
+enum class QuantType { Nf4, Fp4 };
+enum class OptimizerType { Adam, AdamW };
+enum class Decay { None, Linear, Cosine, Exponential };
+enum class RateScaling { Constant, Sqrt, Linear };
+enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
+enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
+
+struct FeatureConfig {
+  std::string name;
+  std::string column;
+  std::optional<int64_t> max_sequence_length;
+  bool lowercase;
+  MissingValues missing_value_strategy;
+  std::string fill_value;
+};
+
+struct ChatConfig {
+  std::string column;
+  std::optional<std::string> template_file;  // in place of the model's own
+};
+
+struct PromptConfig {
+  std::optional<std::string> text;  // prompt.template
+  std::optional<std::string> task;
+  std::optional<ChatConfig> chat;
+};
+
+struct SplitConfig {
+  SplitType type;
+  std::array<double, 3> probabilities;  // training, validation, test
+  std::string column;
+};
+
+struct PreprocessingConfig {
+  std::optional<int64_t> global_max_sequence_length;
+  double sample_ratio;
+  std::optional<int64_t> sample_size;
+  SplitConfig split;
+};
+
+struct AdapterConfig {
+  int64_t r;
+  double alpha;
+  double dropout;
+  bool use_rslora;
+  std::vector<std::string> target_modules;  // suffixes of module paths, or {"all-linear"}; empty: the family's default
+  std::optional<std::string> pretrained_adapter_weights;
+};
+
+struct QuantizationConfig {
+  int64_t bits;
+  QuantType quant_type;
+  bool double_quant;
+  Precision compute_dtype;  // Auto when not given
+};
+
+struct BackendConfig {
+  BackendType type;
+  std::vector<std::array<int64_t, 2>> device_map;  // first and last layer of each stage; empty: balanced
+  std::vector<std::optional<int64_t>> max_memory;  // bytes, by device; may be shorter than the number of devices
+};
+
+struct OptimizerConfig {
+  OptimizerType type;
+  std::array<double, 2> betas;
+  double eps;
+  double weight_decay;
+};
+
+struct ClippingConfig {
+  std::optional<double> clipglobalnorm;
+  std::optional<double> clipnorm;
+  std::optional<double> clipvalue;
+};
+
+struct SchedulerConfig {
+  double warmup_fraction;
+  double warmup_evaluations;
+  Decay decay;
+  double decay_rate;
+  int64_t decay_steps;
+  bool staircase;
+  std::optional<int64_t> t_0;
+  int64_t t_mult;
+  double eta_min;
+};
+
+struct TrainerConfig {
+  double learning_rate;
+  RateScaling learning_rate_scaling;
+  int64_t epochs;
+  std::optional<int64_t> train_steps;
+  AutoCount batch_size;
+  AutoCount gradient_accumulation_steps;
+  AutoCount effective_batch_size;
+  AutoCount eval_batch_size;
+  int64_t steps_per_checkpoint;
+  int64_t checkpoints_per_epoch;
+  int64_t early_stop;
+  std::optional<int64_t> eval_steps;
+  bool evaluate_training_set;
+  bool skip_all_evaluation;
+  bool should_shuffle;
+  std::optional<bool> use_gpu;
+  bool enable_gradient_checkpointing;
+  Precision precision;
+  Recompute recompute;
+  bool deterministic;
+  std::optional<int64_t> memory_limit;  // bytes
+  AutoCount pass_tokens;                // the token budget of one pass
+  bool share_prefix;
+  bool portable_attention;  // the route that a T4 takes, on any GPU
+  double initial_loss_scale;
+  OptimizerConfig optimizer;
+  ClippingConfig gradient_clipping;
+  SchedulerConfig learning_rate_scheduler;
+};
+
+struct GenerationConfig {
+  std::optional<int64_t> max_new_tokens;
+  bool do_sample;
+  double temperature;
+  int64_t top_k;
+  double top_p;
+  double repetition_penalty;
+};
+
+struct Config {
+  std::string base_model;  // a folder or a hub id; presets are already resolved
+  std::optional<std::string> dataset;
+  std::optional<std::string> training_set;
+  std::optional<std::string> validation_set;
+  std::optional<std::string> test_set;
+  int64_t random_seed;
+  std::optional<FeatureConfig> input_feature;  // both are absent only with prompt.chat
+  std::optional<FeatureConfig> output_feature;
+  PromptConfig prompt;
+  PreprocessingConfig preprocessing;
+  AdapterConfig adapter;
+  std::optional<QuantizationConfig> quantization;
+  BackendConfig backend;
+  TrainerConfig trainer;
+  GenerationConfig generation;
+};
+
+}  // namespace finetune

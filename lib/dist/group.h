@@ -1,0 +1,40 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "dist/world.h"
+
+namespace finetune {
+
+// The ranks of one run. Tensors are contiguous and on the group's device; they travel by NCCL between GPUs and through
+// the rendezvous store between CPUs. A lost or stalled rank is a MachineError that names it.
+class Group {
+ public:
+  // Call it before touching the tensors again. On a GPU the current stream waits, not the host.
+  using Wait = std::function<void()>;
+
+  virtual ~Group() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  // Sums in place. Every rank gets the same bits.
+  virtual void all_reduce(const at::Tensor& tensor) = 0;
+  // whole = every rank's part, in rank order.
+  virtual Wait all_gather(const at::Tensor& whole, const at::Tensor& part) = 0;
+  // Transfers from one rank to another arrive in order. The two directions are independent: neither waits on the other.
+  virtual Wait send(const at::Tensor& tensor, int to) = 0;
+  virtual Wait receive(const at::Tensor& tensor, int from) = 0;
+  // Every rank's message, in rank order, through the host. Also a barrier.
+  virtual std::vector<std::string> exchange(const std::string& message) = 0;
+};
+
+// Meets the other ranks. A world of one opens no socket.
+std::unique_ptr<Group> join_group(const World& world, at::Device device);
+
+}  // namespace finetune

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+
+namespace finetune {
+
+// Safe to use from many threads at once.
+class Tokenizer {
+ public:
+  enum class Specials { Add, Omit };  // those that the tokenizer puts around a text, such as BOS
+
+  virtual ~Tokenizer() = default;
+
+  virtual std::vector<int32_t> encode(std::string_view text, Specials specials) const = 0;
+  // The text of the ids, which may end inside a character. Ids that the tokenizer lacks are skipped.
+  virtual std::string decode(std::span<const int32_t> ids, bool skip_special) const = 0;
+  // The token that ends a learned answer.
+  virtual std::optional<int32_t> eos_id() const = 0;
+  // A hash of all that shapes the ids.
+  virtual std::string fingerprint() const = 0;
+};
+
+// From a model folder's tokenizer.json, else its tokenizer.model.
+std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder);
+
+}  // namespace finetune

@@ -1,0 +1,59 @@
+# LibTorch, from a wheel's torch folder or an unpacked LibTorch on CMAKE_PREFIX_PATH, and CUDA where there is a toolkit.
+# TorchConfig.cmake is not used: it demands a toolkit even for a CPU build, and overrides the CUDA flags.
+
+find_path(TORCH_INCLUDE_DIR ATen/ATen.h REQUIRED)
+find_library(TORCH_CPU_LIBRARY torch_cpu REQUIRED)
+find_library(TORCH_C10_LIBRARY c10 REQUIRED)
+find_library(TORCH_CUDA_LIBRARY torch_cuda)
+find_library(TORCH_C10_CUDA_LIBRARY c10_cuda)
+cmake_path(GET TORCH_CPU_LIBRARY PARENT_PATH TORCH_LIBRARY_DIR)
+find_library(TORCH_OPENMP_LIBRARY NAMES libgomp.so.1 gomp HINTS ${TORCH_LIBRARY_DIR})
+
+# aten: tensors on any device, without CUDA's headers.
+add_library(aten INTERFACE IMPORTED)
+target_include_directories(aten INTERFACE ${TORCH_INCLUDE_DIR} ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
+target_compile_definitions(aten INTERFACE USE_DISTRIBUTED AT_PER_OPERATOR_HEADERS)
+target_link_libraries(aten INTERFACE ${TORCH_CPU_LIBRARY} ${TORCH_C10_LIBRARY})
+
+include(CheckLanguage)
+option(FINETUNE_CUDA "Build for NVIDIA GPUs when the CUDA toolkit is found" ON)
+if(FINETUNE_CUDA)
+  check_language(CUDA)
+endif()
+
+if(FINETUNE_CUDA AND CMAKE_CUDA_COMPILER AND TORCH_CUDA_LIBRARY)
+  set(FINETUNE_BACKEND cuda)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 86-real 89-real 90)  # the last with PTX, for later cards
+  endif()
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Shared)
+  enable_language(CUDA)
+  find_package(CUDAToolkit REQUIRED)
+
+  # A wheel brings its own CUDA libraries, and the program must load those that LibTorch loads.
+  set(wheels ${TORCH_LIBRARY_DIR}/../../nvidia)
+  cmake_path(NORMAL_PATH wheels)
+  file(GLOB TORCH_WHEEL_LIBRARY_DIRS ${wheels}/*/lib)
+  list(APPEND CMAKE_BUILD_RPATH ${TORCH_WHEEL_LIBRARY_DIRS})
+  find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${wheels}/nccl/include ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
+
+  # aten_cuda: for the few sources that name CUDA. LibTorch registers its GPU ops on loading, hence --no-as-needed.
+  add_library(aten_cuda INTERFACE IMPORTED)
+  target_include_directories(aten_cuda INTERFACE ${NCCL_INCLUDE_DIR})
+  target_compile_definitions(aten_cuda INTERFACE USE_C10D_NCCL)
+  target_link_libraries(aten_cuda INTERFACE aten "-Wl,--push-state,--no-as-needed" ${TORCH_CUDA_LIBRARY}
+                        "-Wl,--pop-state" ${TORCH_C10_CUDA_LIBRARY} CUDA::cudart)
+  message(STATUS "Building for CUDA ${CUDAToolkit_VERSION}, architectures ${CMAKE_CUDA_ARCHITECTURES}")
+else()
+  set(FINETUNE_BACKEND cpu)
+  message(STATUS "Building for the CPU only: that was asked for, or the CUDA toolkit or a CUDA LibTorch is missing")
+endif()
+
+# Adds this folder's cuda/ or cpu/ sources, so that no other source needs conditional compilation.
+function(finetune_backend_sources target)
+  file(GLOB sources CONFIGURE_DEPENDS ${FINETUNE_BACKEND}/*.cpp)
+  target_sources(${target} PRIVATE ${sources})
+  if(FINETUNE_BACKEND STREQUAL cuda)
+    target_link_libraries(${target} PRIVATE aten_cuda)
+  endif()
+endfunction()

@@ -1,0 +1,22 @@
+# How the project's own targets are made, and the tools that make it quicker.
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}
+      CCACHE_SLOPPINESS=pch_defines,time_macros,include_file_mtime,include_file_ctime ${CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+add_library(finetune_warnings INTERFACE)
+target_compile_options(finetune_warnings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${FINETUNE_WERROR}>>:-Werror>")
+
+# finetune_library(NAME [PUBLIC target...] [PRIVATE target...]): finetune_NAME, from this folder's sources.
+function(finetune_library name)
+  cmake_parse_arguments(PARSE_ARGV 1 link "" "" "PUBLIC;PRIVATE")
+  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  add_library(finetune_${name} STATIC ${sources})
+  target_include_directories(finetune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)
+  target_link_libraries(finetune_${name} PUBLIC ${link_PUBLIC} PRIVATE ${link_PRIVATE} finetune_warnings)
+endfunction()

@@ -1,0 +1,1 @@
+finetune_test(base finetune_base)
