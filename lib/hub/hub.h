@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 
@@ -19,5 +20,10 @@ LocalModel fetch_model(const std::string& name, ModelFiles files, const std::opt
 
 // The same for a PEFT adapter.
 LocalModel fetch_adapter(const std::string& name);
+
+// The data files (JSON, JSON Lines, CSV, TSV, Parquet, Arrow; gzipped or not) that an address names, sorted by name:
+//   hf://[datasets/]org/name[@revision][/file, folder or glob]    or Ludwig's    hf://org/name--subset
+// Each path ends with the file's name in the repository. Never empty.
+std::vector<fs::path> fetch_dataset(const std::string& address);
 
 }  // namespace finetune
