@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-// A checked config, as plain values. settings.h gives each field its key, default, range and help.
+// A checked config, as plain values. settings.cpp gives each field its key, default, range and help.
 namespace finetune {
 
 // A count that the config may leave to us: no value means `auto`.
@@ -123,8 +123,9 @@ struct TrainerConfig {
   Precision precision;
   Recompute recompute;
   bool deterministic;
-  std::optional<int64_t> memory_limit;  // bytes
-  AutoCount pass_tokens;                // the token budget of one pass
+  std::optional<int64_t> memory_limit;    // bytes
+  std::optional<double> memory_fraction;  // of the device; resolve_memory_limit joins the two
+  AutoCount pass_tokens;                  // the token budget of one pass
   bool share_prefix;
   bool portable_attention;  // the route that a T4 takes, on any GPU
   double initial_loss_scale;

@@ -1,0 +1,1 @@
+finetune_library(config PUBLIC finetune_base PRIVATE PkgConfig::yaml)

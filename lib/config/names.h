@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "config/config.h"
+
+// How a config spells these values.
+namespace finetune {
+
+std::string name_of(Precision precision);
+std::string name_of(Recompute recompute);
+std::string name_of(BackendType backend);
+std::string name_of(QuantType type);
+
+}  // namespace finetune
