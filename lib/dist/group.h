@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "dist/world.h"
@@ -12,7 +13,8 @@
 namespace finetune {
 
 // The ranks of one run. Tensors are contiguous and on the group's device; they travel by NCCL between GPUs and through
-// the rendezvous store between CPUs. A lost or stalled rank is a MachineError that names it.
+// the rendezvous store between CPUs. A lost or stalled rank ends the run with exit code 4 and is named (see run_rank).
+// One thread uses a group, and all ranks make the same collective calls in the same order.
 class Group {
  public:
   // Call it before touching the tensors again. On a GPU the current stream waits, not the host.
@@ -27,6 +29,9 @@ class Group {
   virtual void all_reduce(const at::Tensor& tensor) = 0;
   // whole = every rank's part, in rank order.
   virtual Wait all_gather(const at::Tensor& whole, const at::Tensor& part) = 0;
+  // Readies send and receive, both ways, between the two ranks of each pair. Every rank calls it with the same pairs,
+  // before the first transfer: NCCL blocks both ends while it connects, which would deadlock a running pipeline.
+  virtual void connect(const std::vector<std::pair<int, int>>& pairs) = 0;
   // Transfers from one rank to another arrive in order. The two directions are independent: neither waits on the other.
   virtual Wait send(const at::Tensor& tensor, int to) = 0;
   virtual Wait receive(const at::Tensor& tensor, int from) = 0;
@@ -34,7 +39,7 @@ class Group {
   virtual std::vector<std::string> exchange(const std::string& message) = 0;
 };
 
-// Meets the other ranks. A world of one opens no socket.
+// `world` is the one that run_rank hands to its body. A world of one opens no socket.
 std::unique_ptr<Group> join_group(const World& world, at::Device device);
 
 }  // namespace finetune
