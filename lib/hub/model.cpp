@@ -87,7 +87,7 @@ void fetch_description(Snapshot& snapshot, const std::string& name) {
 }
 
 std::optional<fs::path> local_folder(const std::string& name) {
-  const fs::path path = hub::expand_home(name);
+  fs::path path = hub::expand_home(name);
   std::error_code ignored;
   if (fs::is_directory(path, ignored)) return path;
   if (fs::exists(path, ignored)) throw InputError("{} is a file. Name the folder that holds it.", name);
