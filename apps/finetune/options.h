@@ -7,16 +7,12 @@
 
 #include "base/log.h"
 #include "config/load.h"
+#include "dist/world.h"
 
 namespace finetune {
 
 enum class Command { Train, Validate, Preview, Download, Doctor };
 enum class DeviceChoice { Auto, Cuda, Cpu };
-
-struct MetricsEndpoint {
-  std::string address = "127.0.0.1";  // an IPv6 address comes without its brackets
-  int port = 0;
-};
 
 // The command line, as plain values. Flags that stand for a config key are among the overrides in `config`.
 struct Options {
@@ -28,21 +24,15 @@ struct Options {
 
   DeviceChoice device = DeviceChoice::Auto;  // when it is given, trainer.use_gpu is unset
   std::vector<int> gpus;                     // empty: all that are visible
-  std::optional<int> nproc;                  // no value: auto
-  std::optional<int> nnodes;
-  std::optional<int> node_rank;
-  std::optional<std::string> master_addr;
-  std::optional<int> master_port;
-  int max_restarts = 0;
-  std::optional<double> stall_timeout;  // seconds
+  LaunchOptions launch;
 
   std::string output_directory = "results";
   std::string experiment_name = "experiment";
   std::string model_name = "run";
   std::optional<std::string> run_directory;
-  bool resume = false;             // only with run_directory
-  std::optional<double> max_time;  // seconds
-  std::optional<MetricsEndpoint> metrics;
+  bool resume = false;                      // only with run_directory
+  std::optional<double> max_time;           // seconds
+  std::optional<std::string> metrics_port;  // [ADDRESS:]PORT, which MetricsServer reads
 
   bool plan = false;                // validate
   std::optional<int64_t> rows = 3;  // preview; no value: all

@@ -1,0 +1,31 @@
+#include "base/json.h"
+#include "commands.h"
+#include "hub/hub.h"
+
+namespace finetune {
+
+int run_download(const Options& options) {
+  const Config config = load_config(options.config);
+  const LocalModel model = fetch_model(config.base_model, ModelFiles::All);
+  log::info("Model: {}", model.folder.string());
+  OrderedJson result = {{"model", model.folder.string()},
+                        {"commit", model.commit ? OrderedJson(*model.commit) : OrderedJson()},
+                        {"adapter", nullptr},
+                        {"data", OrderedJson::array()}};
+  if (const auto& name = config.adapter.pretrained_adapter_weights) {
+    const std::string folder = fetch_adapter(*name).folder.string();
+    log::info("Adapter: {}", folder);
+    result["adapter"] = folder;
+  }
+  for (const auto& address : {config.dataset, config.training_set, config.validation_set, config.test_set}) {
+    if (!address || !address->starts_with("hf://")) continue;
+    for (const fs::path& file : fetch_dataset(*address)) {
+      log::info("Data: {}", file.string());
+      result["data"].push_back(file.string());
+    }
+  }
+  if (options.json) fmt::print("{}\n", dump_json(result));
+  return 0;
+}
+
+}  // namespace finetune

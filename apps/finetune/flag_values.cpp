@@ -1,0 +1,80 @@
+#include "flag_values.h"
+
+#include <algorithm>
+#include <map>
+
+#include "base/error.h"
+#include "config/kinds.h"
+
+namespace finetune {
+namespace {
+
+template <typename T>
+std::optional<T> try_read(const Kind<T>& kind, const std::string& text) {
+  return kind.read({.type = Node::Type::Scalar, .text = text});
+}
+
+template <typename T>
+T read(const Kind<T>& kind, const std::string& text) {
+  const std::optional<T> value = try_read(kind, text);
+  if (!value) throw ConfigError("must be {}, not `{}`.", kind.description, text);
+  return *value;
+}
+
+std::optional<double> read_amount(const std::string& text) { return try_read(kinds::number(kinds::from(0)), text); }
+
+std::optional<double> read_clock(const std::vector<std::string>& parts) {
+  double seconds = 0;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const auto amount = read_amount(parts[i]);
+    if (!amount || i > 2 || (i > 0 && *amount >= 60)) return std::nullopt;
+    seconds = seconds * 60 + *amount;
+  }
+  return seconds;
+}
+
+}  // namespace
+
+int parse_integer(const std::string& text, int lowest, int highest) {
+  return static_cast<int>(read(kinds::integer(lowest, highest), text));
+}
+
+std::optional<int> parse_count_or(const std::string& word, const std::string& text, int highest) {
+  return read(kinds::optional(kinds::integer(1, highest), word), text);
+}
+
+double parse_duration(const std::string& text) {
+  constexpr double kLongest = 1e9;  // some 30 years, which clocks that count nanoseconds still hold
+  const std::map<char, double> units = {{'s', 1}, {'m', 60}, {'h', 3600}, {'d', 86400}};
+  const bool has_unit = !text.empty() && units.contains(text.back());
+  const auto amount = has_unit ? read_amount(text.substr(0, text.size() - 1)) : read_clock(split(text, ':'));
+  if (!amount || *amount == 0) {
+    throw ConfigError("must be a time above 0, such as 300, 90m, 2h or 1:30:00, not `{}`.", text);
+  }
+  return std::min(kLongest, *amount * (has_unit ? units.at(text.back()) : 1));
+}
+
+DeviceChoice parse_device(const std::string& text) {
+  using enum DeviceChoice;
+  return read(kinds::choice<DeviceChoice>({{"auto", Auto}, {"cuda", Cuda}, {"gpu", Cuda}, {"cpu", Cpu}}), text);
+}
+
+log::Level parse_log_level(const std::string& text) {
+  return read(kinds::choice<log::Level>({{"info", log::Level::Info},
+                                         {"debug", log::Level::Info},
+                                         {"notset", log::Level::Info},
+                                         {"warning", log::Level::Warning},
+                                         {"error", log::Level::Error},
+                                         {"critical", log::Level::Error}}),
+              text);
+}
+
+Override parse_memory_limit(const std::string& text) {
+  const std::optional<double> bare = read_amount(text);
+  const char* key = bare && *bare <= 1 ? "trainer.memory_fraction" : "trainer.memory_limit";
+  constexpr double kMostMiB = 1 << 20;  // a larger number is bytes, as in the config
+  const bool in_mib = bare && *bare > 1 && *bare < kMostMiB;
+  return {key, in_mib ? text + "MiB" : text, "--gpu_memory_limit", true};
+}
+
+}  // namespace finetune

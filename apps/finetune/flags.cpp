@@ -1,0 +1,228 @@
+#include "flags.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/strings.h"
+#include "flag_values.h"
+
+namespace finetune {
+namespace {
+
+using enum Command;
+using Text = const std::string&;
+
+constexpr int kMostRanks = 65536;
+constexpr int kMostInt = std::numeric_limits<int>::max();
+
+template <typename Field>
+Flag::Apply store(Field Options::*field) {
+  return [field](Options& options, Text value) {
+    if (value.empty()) throw ConfigError("is empty. Give a name or a path.");
+    options.*field = value;
+  };
+}
+
+// Before any other override, so that only the file's value goes.
+void unset_in_file(Options& options, Text key) {
+  options.config.overrides.insert(options.config.overrides.begin(), {key, "null", "the command line"});
+}
+
+// A flag that stands for a config key, and displaces the file's `rival` key.
+Flag key_flag(const std::vector<std::string>& names, Text value_name, Text key, Text help, Text rival = {}) {
+  return {names, value_name, help, [=](Options& options, Text value) {
+            if (!rival.empty()) unset_in_file(options, rival);
+            options.config.overrides.push_back({key, value, names[0], true});
+          }};
+}
+
+// A flag of Ludwig's that changes nothing here.
+Flag noted_flag(const std::vector<std::string>& names, Text value_name, Text reason) {
+  return {names, value_name, "", [=](Options& options, Text) {
+            options.config.notes.push_back(fmt::format("{}: no effect here; {}.", names[0], reason));
+          }};
+}
+
+void add_override(Options& options, Text assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos || trim(assignment.substr(equals + 1)).empty()) {
+    throw ConfigError("must be KEY=VALUE, such as trainer.epochs=3, not `{}`. The value null removes a key.",
+                      assignment);
+  }
+  options.config.overrides.push_back(
+      {std::string(trim(assignment.substr(0, equals))), assignment.substr(equals + 1), "--set"});
+}
+
+void check_data_format(Options& options, Text format) {
+  const std::vector<std::string> readable = {"auto", "csv", "tsv", "json", "jsonl", "parquet", "feather", "arrow"};
+  if (std::ranges::count(readable, ascii_lower(format)) == 0) {
+    throw ConfigError("`{}` cannot be read. Save the data as CSV, TSV, JSON, JSON Lines, Parquet or Feather.", format);
+  }
+  if (format != "auto") options.config.notes.emplace_back("--data_format: no effect here; the format is detected.");
+}
+
+void choose_device(Options& options, Text name) {
+  options.device = parse_device(name);
+  if (options.device != DeviceChoice::Auto) options.config.overrides.push_back({"trainer.use_gpu", "null", "--device"});
+}
+
+void add_gpus(Options& options, Text list) {
+  if (list == "-1") {  // Ludwig's way to say none
+    choose_device(options, "cpu");
+    return;
+  }
+  for (Text item : split(list, ',')) {
+    const int gpu = parse_integer(item, 0, kMostRanks);
+    if (std::ranges::count(options.gpus, gpu) > 0) throw ConfigError("names GPU {} twice. Name each once.", gpu);
+    options.gpus.push_back(gpu);
+  }
+}
+
+void resume_from(Options& options, Text directory) {
+  if (options.run_directory.value_or(directory) != directory) {
+    throw ConfigError("differs from --run_directory. Give only one of them.");
+  }
+  store (&Options::run_directory)(options, directory);
+  options.resume = true;
+}
+
+// Ludwig takes a run's `model` folder; the run itself and the adapter's own folder work too.
+void start_from(Options& options, Text directory) {
+  fs::path adapter = directory;
+  for (const char* inner : {"model", "model_weights"}) {
+    if (fs::is_directory(adapter / inner)) adapter /= inner;
+  }
+  options.config.overrides.push_back({"adapter.pretrained_adapter_weights", adapter, "--model_load_path", true});
+}
+
+std::vector<Flag> config_flags() {
+  return {
+      {{"--config", "-c"}, "FILE", "The YAML config", [](Options& o, Text file) { o.config.file = file; }},
+      {{"--config_str", "-cs"}, "YAML", "The config itself", [](Options& o, Text text) { o.config.text = text; }},
+      {{"--set"}, "KEY=VALUE", "Override a key; repeatable. VALUE is YAML, and null removes the key", add_override},
+      {{"--allow_unknown_keys"},
+       "",
+       "Only warn of unknown keys",
+       [](Options& o, Text) { o.config.allow_unknown_keys = true; }},
+      key_flag({"--dataset"}, "PATH", "dataset", "The rows, to be split", "training_set"),
+      key_flag({"--training_set"}, "PATH", "training_set", "Training rows, in place of --dataset", "dataset"),
+      key_flag({"--validation_set"}, "PATH", "validation_set", "Validation rows"),
+      key_flag({"--test_set"}, "PATH", "test_set", "Test rows"),
+      key_flag({"--random_seed", "-rs"}, "N", "random_seed", "The seed (42)"),
+      key_flag({"--backend", "-b"}, "TYPE", "backend.type", "local, fsdp or pipeline"),
+      {{"--gpu_memory_limit", "-gml"},
+       "SIZE",
+       "A size such as 15GiB, or a fraction of each GPU",
+       [](Options& o, Text size) {
+         for (const char* key : {"trainer.memory_limit", "trainer.memory_fraction"}) unset_in_file(o, key);
+         o.config.overrides.push_back(parse_memory_limit(size));
+       }},
+      {{"--model_load_path", "-mlp"}, "DIR", "Start from this earlier run's adapter", start_from},
+      {{"--data_format"}, "FORMAT", "", check_data_format},
+      noted_flag({"--training_set_metadata"}, "FILE", "the model's tokenizer is all that is needed"),
+      noted_flag({"--disable_parallel_threads", "-dpt"}, "", "trainer.deterministic makes a run repeat"),
+      noted_flag({"--skip_save_processed_input", "-sspi"}, "", "nothing is written beside the data"),
+      noted_flag({"--skip_save_training_description", "-sstd"}, "", "description.json is always written"),
+      noted_flag({"--skip_save_training_statistics", "-ssts"}, "", "training_statistics.json is always written"),
+      noted_flag({"--skip_save_model", "-ssm"}, "", "the adapter is always saved"),
+      noted_flag({"--skip_save_progress", "-ssp"}, "", "checkpoints are always saved"),
+      noted_flag({"--skip_save_log", "-ssl"}, "", "no TensorBoard logs are written"),
+  };
+}
+
+std::vector<Flag> device_flags() {
+  return {
+      {{"--device"}, "NAME", "auto, cuda or cpu", choose_device},
+      {{"--gpus", "-g"}, "0,1", "Use only these GPUs", add_gpus},
+      {{"--nproc", "--nproc_per_node"},
+       "N|auto",
+       "Processes on this machine (auto: one per GPU, or 1)",
+       [](Options& o, Text count) { o.launch.nproc = parse_count_or("auto", count, kMostRanks); }},
+      {{"--nnodes"},
+       "N",
+       "Machines in the run",
+       [](Options& o, Text count) { o.launch.nnodes = parse_integer(count, 1, kMostRanks); }},
+      {{"--node_rank"},
+       "N",
+       "This machine's number, from 0",
+       [](Options& o, Text rank) { o.launch.node_rank = parse_integer(rank, 0, kMostRanks); }},
+      {{"--master_addr"},
+       "HOST",
+       "The address of machine 0",
+       [](Options& o, Text host) { o.launch.master_addr = host; }},
+      {{"--master_port"},
+       "PORT",
+       "The port at which the ranks meet",
+       [](Options& o, Text port) { o.launch.master_port = parse_integer(port, 0, 65535); }},
+      {{"--stall_timeout"},
+       "TIME",
+       fmt::format("End the run when a rank stalls this long ({} s)", kDefaultStallTimeout),
+       [](Options& o, Text time) { o.launch.stall_timeout = parse_duration(time); }},
+  };
+}
+
+std::vector<Flag> run_flags() {
+  return {
+      {{"--output_directory"}, "DIR", "Where runs go (results)", store(&Options::output_directory)},
+      {{"--experiment_name"},
+       "NAME",
+       "The first part of the run's name (experiment)",
+       store(&Options::experiment_name)},
+      {{"--model_name"}, "NAME", "The second part (run)", store(&Options::model_name)},
+      {{"--run_directory"}, "DIR", "Use exactly this directory", store(&Options::run_directory)},
+      {{"--resume"},
+       "",
+       "Continue from the last checkpoint in --run_directory, if it has one",
+       [](Options& o, Text) { o.resume = true; }},
+      {{"--model_resume_path", "-mrp"}, "DIR", "--run_directory DIR --resume", resume_from},
+      {{"--max_restarts"},
+       "N",
+       "Restart from the last checkpoint after a failure, up to N times",
+       [](Options& o, Text count) { o.launch.max_restarts = parse_integer(count, 0, kMostInt); }},
+      {{"--max_time"},
+       "TIME",
+       "Save and stop after this long: seconds, 90m, 2h or H:MM:SS",
+       [](Options& o, Text time) { o.max_time = parse_duration(time); }},
+      {{"--metrics_port"},
+       "[ADDRESS:]PORT",
+       "Serve Prometheus metrics, on loopback unless an address is given",
+       [](Options& o, Text endpoint) { o.metrics_port = endpoint; }},
+  };
+}
+
+std::vector<Flag> output_flags() {
+  return {
+      {{"--json"},
+       "",
+       "Print results as JSON, and nothing else on standard output",
+       [](Options& o, Text) { o.json = true; }},
+      {{"--logging_level", "-l"},
+       "LEVEL",
+       "info, warning or error",
+       [](Options& o, Text level) { o.log_level = parse_log_level(level); }},
+  };
+}
+
+}  // namespace
+
+std::vector<FlagGroup> flag_groups() {
+  const Flag plan = {
+      {"--plan"}, "", "Read the model's config.json and the data too, and print the memory plan", [](Options& o, Text) {
+        o.plan = true;
+      }};
+  const Flag rows = {{"--rows"}, "N|all", "How many rows to show (3)", [](Options& o, Text count) {
+                       o.rows = parse_count_or("all", count, kMostInt);
+                     }};
+  return {
+      {"Config and data", {Train, Validate, Preview, Download}, config_flags()},
+      {"Planning", {Validate}, {plan}},
+      {"Rows", {Preview}, {rows}},
+      {"Devices and machines", {Train, Validate, Doctor}, device_flags()},
+      {"The run", {Train}, run_flags()},
+      {"Output", {Train, Validate, Preview, Download, Doctor}, output_flags()},
+  };
+}
+
+}  // namespace finetune

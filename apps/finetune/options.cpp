@@ -1,0 +1,155 @@
+#include "options.h"
+
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "flags.h"
+
+namespace finetune {
+namespace {
+
+struct CommandName {
+  Command command;
+  const char* name;
+  const char* summary;
+};
+
+constexpr std::array kCommands = {
+    CommandName{Command::Train, "train", "Train an adapter. This is the default command"},
+    CommandName{Command::Validate, "validate", "Check the config and print it resolved"},
+    CommandName{Command::Preview, "preview", "Show rows as the model sees them, with the learned tokens marked"},
+    CommandName{Command::Download, "download", "Fetch the model and the data now, to train offline later"},
+    CommandName{Command::Doctor, "doctor", "Check the driver, the GPUs, NCCL and every kernel"},
+};
+
+bool serves(const FlagGroup& group, Command command) { return std::ranges::count(group.commands, command) > 0; }
+
+std::string did_you_mean(const std::string& word, const std::vector<std::string>& candidates) {
+  const auto near = nearest(word, candidates);
+  return near ? fmt::format(" Did you mean {}?", *near) : "";
+}
+
+// Takes the command's name off the front, if it is there.
+std::optional<CommandName> take_command(std::vector<std::string>& words) {
+  if (words.empty() || words[0].starts_with('-')) return std::nullopt;
+  std::vector<std::string> names;
+  for (const CommandName& command : kCommands) {
+    names.emplace_back(command.name);
+    if (words[0] != command.name) continue;
+    words.erase(words.begin());
+    return command;
+  }
+  throw ConfigError("`{}` is not a command.{} The commands are {}; a config goes after --config.", words[0],
+                    did_you_mean(words[0], names), join(names));
+}
+
+// Every spelling of a flag becomes its first name: --max-time for --max_time, and Ludwig's -gml, which CLI11 would read
+// as three flags.
+void respell(std::string& word, const std::vector<FlagGroup>& groups) {
+  std::string name = word.substr(0, word.find('='));
+  if (name.starts_with("--")) std::replace(name.begin() + 2, name.end(), '-', '_');
+  for (const FlagGroup& group : groups) {
+    for (const Flag& flag : group.flags) {
+      if (std::ranges::count(flag.names, name) == 0) continue;
+      if (flag.value_name.empty() && name.size() < word.size()) throw ConfigError("{} takes no value.", name);
+      word.replace(0, name.size(), flag.names[0]);
+    }
+  }
+}
+
+void declare(CLI::App& app, const Flag& flag, const std::string& shown_under) {
+  CLI::Option* option = app.add_option(flag.names[0], CLI::callback_t(), flag.help);
+  option->type_name(flag.value_name)->expected(flag.value_name.empty() ? 0 : 1);
+  option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.help.empty() ? "" : shown_under);
+  option->allow_extra_args(flag.names[0] == "--gpus");  // Ludwig writes --gpus 0 1
+}
+
+std::string command_list() {
+  std::string list = "Commands, each with its own --help:";
+  for (const CommandName& command : kCommands) list += fmt::format("\n  {:<10}{}", command.name, command.summary);
+  return list;
+}
+
+void refuse_leftovers(const CLI::App& app, const char* command) {
+  const std::vector<std::string> leftovers = app.remaining();
+  if (leftovers.empty()) return;
+  std::vector<std::string> names;
+  for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
+  const std::string word = leftovers[0].substr(0, leftovers[0].find('='));
+  throw ConfigError("`{}` is not a flag.{} `finetune {} --help` lists them.", word, did_you_mean(word, names), command);
+}
+
+void apply_flags(const CLI::App& app, const FlagGroup& group, const CommandName& command, Options& options) {
+  for (const Flag& flag : group.flags) {
+    const std::string& name = flag.names[0];
+    const std::vector<std::string>& values = app.get_option(name)->results();
+    if (values.empty()) continue;
+    // Training when asked only to plan or to show rows would be more than a surprise.
+    if (command.command == Command::Train && !serves(group, Command::Train)) {
+      throw ConfigError(
+          "{} is not a flag of train. Put the command first: `finetune validate --plan`, or "
+          "`finetune preview --rows N`.",
+          name);
+    }
+    if (!serves(group, command.command)) log::note("{}: no effect on {}.", name, command.name);
+    try {
+      for (const std::string& value : values) flag.apply(options, value);
+    } catch (const ConfigError& error) {
+      throw ConfigError("{}: {}", name, error.what());
+    }
+  }
+}
+
+void check_together(const Options& options) {
+  const ConfigSource& config = options.config;
+  if (options.command != Command::Doctor && config.file.empty() && !config.text) {
+    throw ConfigError("no config. Pass --config FILE, such as configs/quickstart.yaml; --help lists the flags.");
+  }
+  if (!config.file.empty() && config.text) throw ConfigError("give --config or --config_str, not both.");
+  if (options.resume && !options.run_directory) {
+    throw ConfigError("--resume needs --run_directory, the run to continue.");
+  }
+  if (options.device == DeviceChoice::Cpu && !options.gpus.empty()) {
+    throw ConfigError("--gpus cannot be combined with --device cpu. Remove one.");
+  }
+}
+
+}  // namespace
+
+std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
+  std::vector<std::string> words(arguments.begin() + (arguments.empty() ? 0 : 1), arguments.end());
+  const std::optional<CommandName> named = take_command(words);
+  const CommandName command = named.value_or(kCommands[0]);
+  const std::vector<FlagGroup> groups = flag_groups();
+
+  CLI::App app(named ? command.summary : "Fine-tune a language model with LoRA or QLoRA from a Ludwig-style config",
+               named ? fmt::format("finetune {}", command.name) : "finetune [COMMAND]");
+  app.set_version_flag("--version", "finetune " FINETUNE_VERSION);
+  app.allow_extras()->get_formatter()->column_width(34);
+  if (!named) app.footer(command_list());
+  for (const FlagGroup& group : groups) {
+    for (const Flag& flag : group.flags) declare(app, flag, serves(group, command.command) ? group.title : "");
+  }
+  for (std::string& word : words) respell(word, groups);
+  try {
+    app.parse(std::vector(words.rbegin(), words.rend()));
+  } catch (const CLI::Success& answer) {
+    app.exit(answer);
+    return std::nullopt;
+  } catch (const CLI::ParseError& error) {
+    throw ConfigError("{}. `finetune {} --help` lists the flags.", error.what(), command.name);
+  }
+  refuse_leftovers(app, command.name);
+
+  Options options{.command = command.command, .arguments = arguments};
+  for (const FlagGroup& group : groups) apply_flags(app, group, command, options);
+  check_together(options);
+  return options;
+}
+
+}  // namespace finetune

@@ -1,0 +1,48 @@
+#include "config/dump.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "config/settings.h"
+#include "config/yaml.h"
+
+namespace finetune {
+
+OrderedJson config_to_json(const Config& config) {
+  Config bound = config;
+  OrderedJson whole = OrderedJson::object();
+  for (const Setting& setting : settings_of(bound)) {
+    std::string pointer = "/" + setting.key;
+    std::ranges::replace(pointer, '.', '/');
+    whole[OrderedJson::json_pointer(pointer)] = setting.write();
+  }
+  return whole;
+}
+
+std::string config_to_yaml(const Config& config) { return emit_yaml(config_to_json(config)); }
+
+OrderedJson result_settings(const Config& config) {
+  Config bound = config;
+  OrderedJson flat = OrderedJson::object();
+  for (const Setting& setting : settings_of(bound)) {
+    if (setting.affects_result) flat[setting.key] = setting.write();
+  }
+  return flat;
+}
+
+std::vector<std::string> changed_settings(const Json& before, const Config& config) {
+  const Json now = result_settings(config);
+  Json either = before;
+  either.update(now);
+  std::vector<std::string> changes;
+  for (const auto& entry : either.items()) {
+    const Json old_value = before.value(entry.key(), Json());
+    const Json new_value = now.value(entry.key(), Json());
+    if (old_value == new_value) continue;
+    changes.push_back(fmt::format("{}: was {}, is now {}", entry.key(), dump_json(old_value), dump_json(new_value)));
+  }
+  return changes;
+}
+
+}  // namespace finetune

@@ -1,0 +1,153 @@
+#include "config/legacy.h"
+
+#include <fmt/core.h>
+
+#include <array>
+
+#include "base/strings.h"
+#include "config/kinds.h"
+
+namespace finetune {
+namespace {
+
+struct Rename {
+  const char* from;
+  const char* to;
+};
+
+constexpr std::array kRenames = {
+    Rename{"training", "trainer"},
+    Rename{"preprocessing.text", "defaults.text.preprocessing"},
+    Rename{"trainer.optimizer.params", "trainer.optimizer"},
+    Rename{"trainer.optimizer.lr", "trainer.learning_rate"},
+    Rename{"trainer.decay", "trainer.learning_rate_scheduler.decay"},
+    Rename{"trainer.decay_steps", "trainer.learning_rate_scheduler.decay_steps"},
+    Rename{"trainer.decay_rate", "trainer.learning_rate_scheduler.decay_rate"},
+    Rename{"trainer.staircase", "trainer.learning_rate_scheduler.staircase"},
+    Rename{"trainer.learning_rate_warmup_epochs", "trainer.learning_rate_scheduler.warmup_evaluations"},
+    Rename{"trainer.reduce_learning_rate_on_plateau", "trainer.learning_rate_scheduler.reduce_on_plateau"},
+    Rename{"trainer.reduce_learning_rate_on_plateau_patience",
+           "trainer.learning_rate_scheduler.reduce_on_plateau_patience"},
+    Rename{"trainer.reduce_learning_rate_on_plateau_rate", "trainer.learning_rate_scheduler.reduce_on_plateau_rate"},
+    Rename{"trainer.reduce_learning_rate_eval_metric", "trainer.learning_rate_scheduler.reduce_eval_metric"},
+    Rename{"trainer.reduce_learning_rate_eval_split", "trainer.learning_rate_scheduler.reduce_eval_split"},
+    Rename{"trainer.increase_batch_size_on_plateau_max", "trainer.max_batch_size"},
+};
+
+Node scalar(std::string text, Origin origin) {
+  return {.type = Node::Type::Scalar, .text = std::move(text), .origin = std::move(origin)};
+}
+
+// Removes the key, and gives its value unless that is null.
+std::optional<Node> take(Node& root, std::string_view key) {
+  std::optional<Node> value;
+  if (root.has(key)) value = *root.find(key);
+  root.remove(key);
+  return value;
+}
+
+// Sections are joined key by key. A flag beats the file, but the file may not say two things.
+void merge(Node& root, const std::string& key, const Node& value, Findings& findings) {
+  const Node* there = root.find(key);
+  if (there != nullptr && there->is_map() && value.is_map()) {
+    for (const Node& child : value.children) merge(root, join_key(key, child.name), child, findings);
+  } else if (!root.has(key) || value.from_flag()) {
+    root.put(key, value);  // fails only where a section is not a map, which is reported in its turn
+  } else if (!there->is_scalar() || there->text != value.text) {
+    findings.error(value.origin,
+                   fmt::format("means the same as {}, which is also given. Keep only one.", there->origin.key));
+  }
+}
+
+// `backend: local` for `backend: {type: local}`.
+void expand_type_names(Node& root) {
+  for (const std::string key : {"backend", "adapter", "trainer.optimizer"}) {
+    Node* section = root.find(key);
+    if (section == nullptr || !section->is_scalar()) continue;
+    const Node type = *section;
+    *section = {.type = Node::Type::Map, .name = type.name, .origin = type.origin};
+    section->put("type", type);
+  }
+}
+
+void upgrade_split(Node& root, Findings& findings) {
+  const auto probabilities = take(root, "preprocessing.split_probabilities");
+  const auto stratify = take(root, "preprocessing.stratify");
+  const auto force_split = take(root, "preprocessing.force_split");
+  const auto& old_key = probabilities ? probabilities : stratify ? stratify : force_split;
+  if (!old_key) return;
+  const Node* split = root.find("preprocessing.split");
+  if (split != nullptr && split->origin.key == "preprocessing.split" && !split->is_null()) {
+    findings.note(old_key->origin, "replaces preprocessing.split, as in Ludwig.");
+    root.remove("preprocessing.split");
+  }
+  if (!root.has("preprocessing.split")) {
+    root.put("preprocessing.split", {.type = Node::Type::Map, .origin = old_key->origin});
+  }
+  if (probabilities) root.put("preprocessing.split.probabilities", *probabilities);
+  if (!stratify) return;
+  root.put("preprocessing.split.type", scalar("stratify", stratify->origin));
+  root.put("preprocessing.split.column", *stratify);
+}
+
+// Paging and 8-bit moments save memory, of which an adapter's moments take little.
+void use_plain_optimizer(Node& root, Findings& findings) {
+  constexpr std::string_view kPaged = "paged_";
+  Node* type = root.find("trainer.optimizer.type");
+  if (type == nullptr) return;
+  std::string plain = ascii_lower(type->text);
+  if (plain.starts_with(kPaged)) plain.erase(0, kPaged.size());
+  if (plain.ends_with("_8bit") || plain.ends_with("_32bit")) plain.erase(plain.rfind('_'));
+  if (plain.size() == type->text.size()) return;
+  findings.note(type->origin,
+                fmt::format("{} runs as `{}`, with float32 moments on the device.", type->brief(), plain));
+  type->text = plain;
+}
+
+void upgrade_values(Node& root) {
+  Node* clipping = root.find("trainer.gradient_clipping");
+  if (clipping != nullptr && kinds::is_word(*clipping, "null")) {
+    clipping->type = Node::Type::Map;
+    clipping->text.clear();
+    clipping->put("clipglobalnorm", {.origin = clipping->origin});
+  }
+  Node* eval_batch_size = root.find("trainer.eval_batch_size");
+  if (eval_batch_size != nullptr && eval_batch_size->text == "0") eval_batch_size->text = "auto";
+}
+
+void fill_in(Node& root, const std::string& key, const Node& value) {
+  const Node* there = root.find(key);
+  if (there == nullptr || (there->is_null() && value.is_map())) {
+    root.put(key, value);
+  } else if (there->is_map() && value.is_map()) {
+    for (const Node& child : value.children) fill_in(root, join_key(key, child.name), child);
+  }
+}
+
+}  // namespace
+
+void upgrade_forms(Node& root, Findings& findings) {
+  for (const auto& [from, to] : kRenames) {
+    if (const auto value = take(root, from)) merge(root, to, *value, findings);
+  }
+  expand_type_names(root);
+  upgrade_split(root, findings);
+  use_plain_optimizer(root, findings);
+  upgrade_values(root);
+}
+
+void apply_feature_defaults(Node& root) {
+  const std::array kParts = {Rename{"preprocessing", "input_features.0"}, Rename{"encoder", "input_features.0"},
+                             Rename{"decoder", "output_features.0"}, Rename{"loss", "output_features.0"}};
+  for (const auto& [part, feature] : kParts) {
+    if (!root.has(feature)) continue;
+    if (const auto value = take(root, join_key("defaults.text", part))) fill_in(root, join_key(feature, part), *value);
+  }
+  // Nothing is padded, so a fixed length is only a cap.
+  for (const std::string feature : {"input_features.0", "output_features.0"}) {
+    const auto length = take(root, feature + ".preprocessing.sequence_length");
+    if (length) root.put(feature + ".preprocessing.max_sequence_length", *length);
+  }
+}
+
+}  // namespace finetune

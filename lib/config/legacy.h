@@ -1,0 +1,14 @@
+#pragma once
+
+#include "config/findings.h"
+#include "config/node.h"
+
+namespace finetune {
+
+// Rewrites Ludwig's older and shorter forms as the keys that settings.cpp declares. It may be called again.
+void upgrade_forms(Node& root, Findings& findings);
+
+// Merges defaults.text under the features, whose own keys win.
+void apply_feature_defaults(Node& root);
+
+}  // namespace finetune

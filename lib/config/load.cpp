@@ -1,0 +1,115 @@
+#include "config/load.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "config/config_file.h"
+#include "config/keys.h"
+#include "config/legacy.h"
+#include "config/rules.h"
+#include "config/settings.h"
+#include "config/yaml.h"
+
+namespace finetune {
+namespace {
+
+// input_features[0].name is another way to write input_features.0.name.
+std::string dotted(std::string key) {
+  std::erase(key, ']');
+  std::ranges::replace(key, '[', '.');
+  return key;
+}
+
+std::vector<Node> parse_overrides(const std::vector<Override>& overrides, Findings& findings) {
+  std::vector<Node> values;
+  for (const Override& change : overrides) {
+    const Origin origin{0, change.flag, dotted(change.key)};
+    const std::vector<std::string> names = split(origin.key, '.');
+    if (names.size() > kMaxYamlDepth || std::ranges::count(names, "") > 0) {
+      findings.error(origin, "is not a key. Write it like trainer.epochs.");
+    } else if (change.literal) {
+      values.push_back({.type = Node::Type::Scalar, .text = change.value, .origin = origin});
+    } else {
+      values.push_back(parse_yaml(change.value, origin, findings));
+      values.back().origin = origin;
+    }
+  }
+  return values;
+}
+
+void apply_override(Node& root, const Node& value, Findings& findings) {
+  const std::string& key = value.origin.key;
+  if (!value.is_null()) {
+    if (!root.put(key, value)) findings.error(value.origin, "cannot be set: what is above it is not a section.");
+    return;
+  }
+  root.remove(key);
+  if (key == "trainer.gradient_clipping" || key == "trainer.gradient_clipping.clipglobalnorm") {
+    findings.note(value.origin,
+                  "removed, so the default clips at 0.5. For no clipping, pass "
+                  "--set 'trainer.gradient_clipping={clipglobalnorm: null}'.");
+  }
+}
+
+// A flag may name a key in its old or its new form, whichever the file uses.
+void apply_overrides(Node& root, const std::vector<Override>& overrides, Findings& findings) {
+  const std::vector<Node> values = parse_overrides(overrides, findings);
+  for (const Node& value : values) {
+    const Node* section = root.find(parent_key(value.origin.key));
+    if (value.is_null() && section != nullptr && section->is_map()) root.remove(value.origin.key);
+  }
+  upgrade_forms(root, findings);
+  for (const Node& value : values) {
+    apply_override(root, value, findings);
+    upgrade_forms(root, findings);
+  }
+}
+
+void read_setting(const Setting& setting, const Node& root, Findings& findings) {
+  // The default is read first, so that the rules see a sane value even after an error.
+  if (!setting.default_value.empty()) {
+    ensure(setting.read(parse_yaml(setting.default_value, {}, findings)), "a default is a valid value");
+  }
+  const Node* node = root.find(setting.key);
+  if (node == nullptr) {
+    if (!setting.default_value.empty()) return;
+    findings.error(origin_of(root, setting.key), fmt::format("is required. Give {}.", setting.values));
+    return;
+  }
+  try {
+    if (!setting.read(*node))
+      findings.error(node->origin, fmt::format("must be {}, not {}.", setting.values, node->brief()));
+  } catch (const ConfigError& error) {
+    findings.error(node->origin, error.what());
+  }
+}
+
+}  // namespace
+
+CheckedConfig check_config(const ConfigSource& source) {
+  Findings findings(source.text ? "--config_str" : source.file);
+  for (const std::string& note : source.notes) findings.note(note);
+  Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
+  apply_overrides(root, source.overrides, findings);
+  apply_feature_defaults(root);
+  check_keys(root, source.allow_unknown_keys, findings);
+
+  Config config{};
+  add_sections(config, [&](const std::string& key) { return root.has(key); });
+  const fs::path folder = source.text ? fs::path() : config_folder(source.file);
+  for (const Setting& setting : settings_of(config, folder)) read_setting(setting, root, findings);
+  check_rules(config, root, findings);
+  findings.throw_if_errors();
+  return {config, findings.warnings(), findings.notes()};
+}
+
+Config load_config(const ConfigSource& source) {
+  const CheckedConfig checked = check_config(source);
+  for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
+  for (const std::string& note : checked.notes) log::write(log::Level::Note, note);
+  return checked.config;
+}
+
+}  // namespace finetune

@@ -1,0 +1,84 @@
+#include "config/node.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "base/strings.h"
+
+namespace finetune {
+namespace {
+
+template <typename AnyNode>
+AnyNode* descend(AnyNode* node, std::string_view key) {
+  if (key.empty()) return node;
+  for (const std::string& name : split(key, '.')) {
+    const auto child = std::ranges::find(node->children, name, &Node::name);
+    if (child == node->children.end()) return nullptr;
+    node = &*child;
+  }
+  return node;
+}
+
+std::string_view last_name(std::string_view key) { return key.substr(key.rfind('.') + 1); }
+
+}  // namespace
+
+const Node* Node::find(std::string_view key) const { return descend(this, key); }
+
+Node* Node::find(std::string_view key) { return descend(this, key); }
+
+bool Node::has(std::string_view key) const {
+  const Node* node = find(key);
+  return node != nullptr && !node->is_null();
+}
+
+void Node::remove(std::string_view key) {
+  Node* parent = find(parent_key(key));
+  if (parent == nullptr) return;
+  std::erase_if(parent->children, [&](const Node& child) { return child.name == last_name(key); });
+  if (!parent->is_list()) return;
+  for (size_t i = 0; i < parent->children.size(); ++i) parent->children[i].name = std::to_string(i);
+}
+
+bool Node::put(std::string_view key, Node value) {
+  value.name = last_name(key);
+  if (Node* existing = find(key)) {
+    *existing = std::move(value);
+    return true;
+  }
+  const std::string_view above = parent_key(key);
+  if (!has(above)) {
+    Node section{.type = value.name == "0" ? Type::List : Type::Map, .origin = value.origin};
+    section.origin.key = above;
+    if (!put(above, std::move(section))) return false;
+  }
+  Node& parent = *find(above);
+  if (parent.is_scalar() || (parent.is_list() && value.name != std::to_string(parent.children.size()))) return false;
+  parent.children.push_back(std::move(value));
+  return true;
+}
+
+std::string Node::brief() const {
+  constexpr size_t kShownBytes = 60;
+  if (is_null()) return "nothing";
+  std::vector<std::string> parts;
+  for (const Node& child : children) {
+    parts.push_back(is_map() ? child.name + ": ..." : child.is_scalar() ? child.text : "...");
+  }
+  const std::string whole = is_list() ? "[" + join(parts) + "]" : is_map() ? "{" + join(parts) + "}" : text;
+  const std::string_view shown = utf8_prefix(whole, std::min(kShownBytes, whole.find('\n')));
+  return fmt::format("`{}{}`", shown, shown.size() < whole.size() ? "..." : "");
+}
+
+std::string join_key(std::string_view parent, std::string_view name) {
+  return fmt::format("{}{}{}", parent, parent.empty() ? "" : ".", name);
+}
+
+std::string_view parent_key(std::string_view key) {
+  const size_t dot = key.rfind('.');
+  return dot == std::string_view::npos ? std::string_view() : key.substr(0, dot);
+}
+
+}  // namespace finetune

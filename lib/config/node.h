@@ -1,0 +1,49 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace finetune {
+
+// Where and how the user wrote a value. It stays with the value when that is moved to today's key.
+struct Origin {
+  int line = 0;
+  std::string flag;  // empty when it came from the file
+  std::string key;   // dotted
+};
+
+// A YAML value. Scalars stay text until a setting reads them, so `1e-4` can be a number and `007` a name.
+struct Node {
+  enum class Type { Null, Scalar, List, Map };
+
+  Type type = Type::Null;
+  std::string name;  // its key in a map, or its index in a list
+  std::string text;
+  std::vector<Node> children;
+  Origin origin;
+
+  bool is_null() const { return type == Type::Null; }
+  bool is_scalar() const { return type == Type::Scalar; }
+  bool is_list() const { return type == Type::List; }
+  bool is_map() const { return type == Type::Map; }
+  bool from_flag() const { return !origin.flag.empty(); }
+
+  // Keys are dotted paths from this node, such as input_features.0.name.
+  const Node* find(std::string_view key) const;
+  Node* find(std::string_view key);
+  bool has(std::string_view key) const;  // present and not null
+  void remove(std::string_view key);
+  // Replaces or adds a value, making maps on the way. False if the way leads through a scalar or past a list's end.
+  bool put(std::string_view key, Node value);
+
+  // Short enough for a message.
+  std::string brief() const;
+};
+
+// "a.b" from "a" and "b"; "b" from "" and "b".
+std::string join_key(std::string_view parent, std::string_view name);
+// "a.b" from "a.b.c"; "" from "a".
+std::string_view parent_key(std::string_view key);
+
+}  // namespace finetune

@@ -1,0 +1,186 @@
+#include "config/rules.h"
+
+#include <cmath>
+#include <set>
+
+#include "base/error.h"
+#include "config/compatibility.h"
+#include "config/kinds.h"
+#include "config/names.h"
+
+namespace finetune {
+namespace {
+
+// The names in a template's {fields}. No value if a brace is unmatched.
+std::optional<std::set<std::string>> template_fields(std::string_view text) {
+  std::set<std::string> fields;
+  for (size_t at = 0; (at = text.find_first_of("{}", at)) != std::string_view::npos;) {
+    if (at + 1 < text.size() && text[at + 1] == text[at]) {
+      at += 2;
+      continue;
+    }
+    const size_t end = text.find_first_of("{}", at + 1);
+    if (text[at] == '}' || end == std::string_view::npos || text[end] == '{') return std::nullopt;
+    const std::string_view field = text.substr(at + 1, end - at - 1);
+    fields.emplace(field.substr(0, field.find_first_of(":!")));
+    at = end + 1;
+  }
+  return fields;
+}
+
+class RuleChecker {
+ public:
+  RuleChecker(const Config& config, const Node& root, Findings& findings)
+      : config_(config), trainer_(config.trainer), root_(root), findings_(findings) {}
+
+  void check_sections() {
+    for (const std::string list : {"input_features", "output_features"}) {
+      if (root_.has(list + ".0") || config_.prompt.chat) continue;
+      error(list, "is required. Add `" + list + ": [{name: COLUMN, type: text}]`, or set prompt.chat.column.");
+    }
+    if (!root_.has("adapter")) {
+      error("adapter", fmt::format("is required, since {}. Add `adapter: {{type: lora}}`.",
+                                   config_.quantization ? "a base with `quantization` cannot itself be trained"
+                                                        : "full fine-tuning is not supported"));
+    }
+    if (config_.dataset && config_.training_set) error("training_set", "takes the place of `dataset`. Give only one.");
+    for (const auto& [key, message] : find_conflicts(config_)) error(key, message);
+  }
+
+  void check_prompt() {
+    const PromptConfig& prompt = config_.prompt;
+    if (prompt.chat && (prompt.text || prompt.task)) {
+      error(prompt.text ? "prompt.template" : "prompt.task",
+            "cannot be combined with prompt.chat, where the chat template makes the prompt. Remove one.");
+    }
+    if (!prompt.text) return;
+    const std::string problem = template_problem(*prompt.text);
+    if (!problem.empty()) error("prompt.template", problem);
+  }
+
+  void check_preprocessing() {
+    const PreprocessingConfig& data = config_.preprocessing;
+    if (data.sample_size && data.sample_ratio < 1) {
+      error("preprocessing.sample_size", "cannot be combined with sample_ratio. Keep only one.");
+    }
+    const auto [training, validation, test] = data.split.probabilities;
+    if (const double sum = training + validation + test; std::abs(sum - 1) > 1e-6) {
+      error("preprocessing.split.probabilities", fmt::format("add up to {:.7g}. Make them add up to 1.", sum));
+    } else if (training == 0) {
+      error("preprocessing.split.probabilities", "leave no rows to train on. Make the first above 0.");
+    }
+    if (data.split.type == SplitType::Random || data.split.type == SplitType::Fixed) return;
+    if (!root_.has("preprocessing.split.column")) {
+      error("preprocessing.split.column", "is required for this type of split. Name the column to split by.");
+    } else if (data.split.type != SplitType::Hash && is_feature_column(data.split.column)) {
+      error("preprocessing.split.column", "is one of the text features. Name a column of categories or dates.");
+    }
+  }
+
+  void check_trainer() {
+    if (trainer_.steps_per_checkpoint > 0 && trainer_.checkpoints_per_epoch > 0) {
+      error("trainer.checkpoints_per_epoch", "cannot be combined with steps_per_checkpoint. Keep only one.");
+    }
+    check_update_size("batch_size", trainer_.batch_size);
+    check_update_size("gradient_accumulation_steps", trainer_.gradient_accumulation_steps);
+    if (const Node* most = root_.find("trainer.max_batch_size"); most != nullptr && trainer_.effective_batch_size) {
+      const auto limit = kinds::number(kinds::from(1)).read(*most);
+      if (limit && *limit < static_cast<double>(*trainer_.effective_batch_size)) {
+        error("trainer.max_batch_size", "is below effective_batch_size. Raise it or remove it.");
+      }
+    }
+    if (root_.has("trainer.validation_field") && config_.output_feature) {
+      const std::string& field = root_.find("trainer.validation_field")->text;
+      if (field != "combined" && field != config_.output_feature->name) {
+        error("trainer.validation_field", fmt::format("must be `{}` or `combined`.", config_.output_feature->name));
+      }
+    }
+  }
+
+  void note_risky_defaults() {
+    if (!root_.has("trainer"))
+      findings_.note("there is no trainer section: Ludwig would not train, but finetune does.");
+    if (!root_.has("trainer.learning_rate")) {
+      findings_.note("trainer.learning_rate is Ludwig's default of 0.001, which is high for LoRA; 0.0002 is usual.");
+    }
+    if (!root_.has("trainer.epochs") && !trainer_.train_steps) {
+      findings_.note("trainer.epochs is Ludwig's default of 100; 1 to 3 is usual.");
+    }
+    if (!root_.has("preprocessing.split.probabilities") && config_.preprocessing.split.type != SplitType::Fixed &&
+        !config_.training_set) {
+      findings_.note(
+          "preprocessing.split.probabilities is Ludwig's default of [0.7, 0.1, 0.2], which holds out 30% of "
+          "the rows.");
+    }
+  }
+
+  void note_idle_settings() {
+    const BackendConfig& backend = config_.backend;
+    if (backend.type != BackendType::Pipeline) {
+      const std::string message =
+          fmt::format("no effect, since the backend is {}, not pipeline.", name_of(backend.type));
+      if (!backend.device_map.empty()) note("backend.device_map", message);
+      if (!backend.max_memory.empty()) note("backend.max_memory", message);
+    }
+    if (trainer_.enable_gradient_checkpointing && trainer_.recompute == Recompute::None) {
+      note("trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
+    }
+    const SplitConfig& split = config_.preprocessing.split;
+    if (split.type == SplitType::Random && split.column != "split") {
+      note("preprocessing.split.column", "no effect, since preprocessing.split.type is random.");
+    }
+  }
+
+ private:
+  void error(std::string_view key, std::string_view message) { findings_.error(origin_of(root_, key), message); }
+  void note(std::string_view key, std::string_view message) { findings_.note(origin_of(root_, key), message); }
+
+  bool is_feature_column(const std::string& column) const {
+    return (config_.input_feature && config_.input_feature->column == column) ||
+           (config_.output_feature && config_.output_feature->column == column);
+  }
+
+  std::string template_problem(const std::string& text) const {
+    const auto fields = template_fields(text);
+    if (!fields) return "has an unmatched brace. Write {column} for a cell, and {{ or }} for a brace itself.";
+    if (config_.prompt.task && !fields->contains("__task__")) return "does not use prompt.task. Add {__task__} to it.";
+    if (!config_.prompt.task && fields->contains("__task__")) return "uses {__task__}. Set prompt.task too.";
+    if (fields->contains("__context__")) return "uses {__context__}, but retrieval is not supported. Remove it.";
+    if (fields->size() == fields->count("__task__")) {
+      return "names no column, so every row would get the same prompt. Add {COLUMN} or {__sample__} to it.";
+    }
+    if (config_.output_feature && fields->contains(config_.output_feature->column)) {
+      return fmt::format(
+          "names the output column, so the prompt would hold the answer. Remove {{{}}}: the answer is "
+          "appended to the prompt.",
+          config_.output_feature->column);
+    }
+    return {};
+  }
+
+  void check_update_size(std::string_view key, AutoCount factor) {
+    const AutoCount rows = trainer_.effective_batch_size;
+    if (!rows || !factor || *rows % *factor == 0) return;
+    error("trainer.effective_batch_size",
+          fmt::format("{} is not a multiple of {}, which is {}. Change one, or make it `auto`.", *rows, key, *factor));
+  }
+
+  const Config& config_;
+  const TrainerConfig& trainer_;
+  const Node& root_;
+  Findings& findings_;
+};
+
+}  // namespace
+
+void check_rules(const Config& config, const Node& root, Findings& findings) {
+  RuleChecker checker(config, root, findings);
+  checker.check_sections();
+  checker.check_prompt();
+  checker.check_preprocessing();
+  checker.check_trainer();
+  checker.note_risky_defaults();
+  checker.note_idle_settings();
+}
+
+}  // namespace finetune

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "config/config.h"
+#include "config/findings.h"
+#include "config/node.h"
+
+namespace finetune {
+
+// Checks the settings against each other, and notes those that are likely to surprise. `root` is what was written.
+void check_rules(const Config& config, const Node& root, Findings& findings);
+
+}  // namespace finetune

@@ -1,0 +1,330 @@
+#include "config/settings.h"
+
+#include "config/kinds.h"
+#include "config/names.h"
+
+// To add a setting, give it a field in config.h and one declaration here: key, field, default, values, help.
+namespace finetune {
+namespace {
+
+using namespace kinds;
+
+// Whether a setting shapes what training gives. Paths do not: a run knows its model and data by their hashes.
+enum class OnResume { Fixed, Free };
+constexpr OnResume kFree = OnResume::Free;
+
+// Declares settings under one key.
+class Section {
+ public:
+  explicit Section(std::vector<Setting>& settings, std::string key = {}) : settings_(settings), key_(std::move(key)) {}
+
+  Section operator/(std::string_view name) const { return Section(settings_, join_key(key_, name)); }
+
+  template <typename T>
+  void operator()(const char* name, T& field, const char* default_value, const Kind<T>& kind, const char* help,
+                  OnResume on_resume = OnResume::Fixed) const {
+    const auto read = [&field, kind](const Node& node) {
+      const std::optional<T> value = kind.read(node);
+      if (value) field = *value;
+      return value.has_value();
+    };
+    settings_.push_back({join_key(key_, name), default_value, kind.description, help, on_resume == OnResume::Fixed,
+                         read, [&field, kind] { return kind.write(field); }});
+  }
+
+  // A key of which Ludwig has several values and we have one.
+  void only(const char* name, const std::string& value, const char* help,
+            const std::vector<std::string>& lacking) const {
+    const Kind<bool> kind = choice<bool>({{value, true}}, lacking);
+    settings_.push_back({join_key(key_, name), value, kind.description, help, false,
+                         [kind](const Node& node) { return kind.read(node).has_value(); },
+                         [value] { return OrderedJson(value); }});
+  }
+
+ private:
+  std::vector<Setting>& settings_;
+  std::string key_;
+};
+
+constexpr const char* kRequired = "";
+
+Kind<AutoCount> auto_count() { return optional(integer(1), "auto"); }
+Kind<std::optional<int64_t>> optional_count() { return optional(integer(1)); }
+
+Kind<Precision> precisions(bool with_fp8) {
+  Names<Precision> names = {{"auto", Precision::Auto},         {"null", Precision::Auto},
+                            {"float32", Precision::Float32},   {"fp32", Precision::Float32},
+                            {"float16", Precision::Float16},   {"fp16", Precision::Float16},
+                            {"bfloat16", Precision::BFloat16}, {"bf16", Precision::BFloat16}};
+  if (with_fp8) names.emplace_back("fp8", Precision::Fp8);
+  return choice(names);
+}
+
+Kind<Recompute> recompute_modes() {
+  return choice<Recompute>({{"auto", Recompute::Auto},
+                            {"none", Recompute::None},
+                            {"partial", Recompute::Partial},
+                            {"full", Recompute::Full},
+                            {"offload", Recompute::Offload}});
+}
+
+// Ludwig's backends are read so that the compatibility rules can say what to use in their place.
+Kind<BackendType> backends() {
+  Kind<BackendType> kind = choice<BackendType>({{"local", BackendType::Local},
+                                                {"fsdp", BackendType::Fsdp},
+                                                {"pipeline", BackendType::Pipeline},
+                                                {"ray", BackendType::Ray},
+                                                {"deepspeed", BackendType::DeepSpeed},
+                                                {"horovod", BackendType::Horovod}});
+  kind.description = "one of `local`, `fsdp`, `pipeline`";
+  return kind;
+}
+
+Kind<QuantType> quant_types() { return choice<QuantType>({{"nf4", QuantType::Nf4}, {"fp4", QuantType::Fp4}}); }
+
+void declare_sources(const Section& add, Config& config, const fs::path& folder) {
+  const auto path = optional(file_path(folder));
+  add.only("model_type", "llm", "The kind of model.", {"ecd", "gbm"});
+  add("base_model", config.base_model, kRequired, model_name(folder), "The model to adapt.", kFree);
+  add("dataset", config.dataset, "null", path, "The rows, which `preprocessing.split` divides.", kFree);
+  add("training_set", config.training_set, "null", path, "Training rows, in place of `dataset`.", kFree);
+  add("validation_set", config.validation_set, "null", path, "Validation rows.", kFree);
+  add("test_set", config.test_set, "null", path, "Test rows.", kFree);
+  add("random_seed", config.random_seed, "42", integer(0, 0xFFFFFFFF),
+      "Seeds sampling, splitting, shuffling, the adapter's start and dropout.");
+}
+
+void declare_feature(const Section& add, FeatureConfig& feature, const char* on_missing_value) {
+  add("name", feature.name, kRequired, name(), "The feature's name.");
+  add.only("type", "text", "The feature's type.", {"category", "binary", "number", "sequence", "image", "audio"});
+  add("column", feature.column, "null", or_word(name(), "null", [&] { return feature.name; }),
+      "Its column in the data; `null` means the name.");
+  const Section prepare = add / "preprocessing";
+  prepare("max_sequence_length", feature.max_sequence_length, "null", optional_count(),
+          "Keeps only this many tokens from the start.");
+  prepare("lowercase", feature.lowercase, "false", boolean(), "Lower-cases the text before tokenising.");
+  prepare("missing_value_strategy", feature.missing_value_strategy, on_missing_value,
+          choice<MissingValues>({{"fill_with_const", MissingValues::FillWithConst},
+                                 {"fill_with_mode", MissingValues::FillWithMode},
+                                 {"bfill", MissingValues::BackFill},
+                                 {"backfill", MissingValues::BackFill},
+                                 {"ffill", MissingValues::ForwardFill},
+                                 {"pad", MissingValues::ForwardFill},
+                                 {"drop_row", MissingValues::DropRow}}),
+          "What becomes of a row without this value.");
+  prepare("fill_value", feature.fill_value, "<UNK>", text(), "The text that `fill_with_const` puts in.");
+}
+
+void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& folder) {
+  add("template", prompt.text, "null", optional(text()),
+      "The prompt, with `{column}` for a cell and `{{` and `}}` for braces. Without it, the input column is the "
+      "prompt.");
+  add("task", prompt.task, "null", optional(text()), "Fills `{__task__}`; alone, it selects Ludwig's task template.");
+  if (!prompt.chat) return;
+  add("chat.column", prompt.chat->column, "messages", name(),
+      "Trains on the conversations in this column. The feature lists may then be left out.");
+  add("chat.template_file", prompt.chat->template_file, "null", optional(file_path(folder)),
+      "A Jinja chat template, in place of the model's own.", kFree);
+}
+
+void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
+  add("global_max_sequence_length", data.global_max_sequence_length, "null", optional_count(),
+      "The most tokens in a row, never above the model's context length.");
+  add("sample_ratio", data.sample_ratio, "1.0", number(above(0), up_to(1)),
+      "Uses a random share of the rows, taken before splitting.");
+  add("sample_size", data.sample_size, "null", optional_count(), "Uses this many random rows, taken before splitting.");
+  add("split.type", data.split.type, "random",
+      choice<SplitType>({{"random", SplitType::Random},
+                         {"fixed", SplitType::Fixed},
+                         {"stratify", SplitType::Stratify},
+                         {"hash", SplitType::Hash},
+                         {"datetime", SplitType::Datetime}}),
+      "How `dataset` is divided.");
+  add("split.probabilities", data.split.probabilities, "[0.7, 0.1, 0.2]", list_of<3>(number(from(0), up_to(1))),
+      "The shares of training, validation and test rows, which add up to 1.");
+  add("split.column", data.split.column, "split", name(),
+      "The column that every type but `random` goes by. For `fixed`, it holds 0, 1 or 2.");
+}
+
+void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path& folder) {
+  add.only("type", "lora", "The kind of adapter. The section is required.",
+           {"adalora", "ia3", "adaption_prompt", "vera", "loha", "lokr", "fourierft", "boft", "tinylora", "c3a", "oft",
+            "hra", "waveft", "ln_tuning", "vblora"});
+  add("r", adapter.r, "8", integer(1, 4096), "The rank.");
+  add("alpha", adapter.alpha, "null",
+      or_word(number(above(0)), "null", [&] { return 2.0 * static_cast<double>(adapter.r); }),
+      "The adapter is scaled by alpha / r; `null` means 2 r.");
+  add("dropout", adapter.dropout, "0.05", number(from(0), below(1)), "Dropout on the adapter's input.");
+  add("use_rslora", adapter.use_rslora, "false", boolean(), "Scales by alpha / sqrt(r) instead.");
+  add("target_modules", adapter.target_modules, "null", target_modules(),
+      "The projections to adapt; `null` means the family's usual ones, `q_proj` and `v_proj` for Llama.");
+  add("pretrained_adapter_weights", adapter.pretrained_adapter_weights, "null", optional(folder_or_hub_id(folder)),
+      "A PEFT adapter to train further. Its own config replaces the keys above.", kFree);
+}
+
+void declare_quantization(const Section& add, QuantizationConfig& quantization) {
+  Kind<int64_t> bits = choice<int64_t>({{"4", 4}, {"8", 8}});
+  add("bits", quantization.bits, "4", Kind<int64_t>{"`4`", bits.read},
+      "Bits per frozen weight. Without the section, the base is not quantised.");
+  add("bnb_4bit_quant_type", quantization.quant_type, "nf4", quant_types(), "The 4-bit code.");
+  add("bnb_4bit_use_double_quant", quantization.double_quant, "true", boolean(), "Quantises the blocks' scales too.");
+  add("bnb_4bit_compute_dtype", quantization.compute_dtype, "auto", precisions(false),
+      "What `trainer.precision: auto` means on a GPU.", kFree);
+}
+
+void declare_backend(const Section& add, BackendConfig& backend) {
+  add("type", backend.type, "local", backends(),
+      "`local` copies the model to every GPU; `fsdp` shards the frozen base; `pipeline` splits the layers.", kFree);
+  add("device_map", backend.device_map, "balanced", device_map(), "For `pipeline`: where the layers go.", kFree);
+  add("max_memory", backend.max_memory, "null", device_memory(), "For `pipeline`: each device's memory cap.", kFree);
+}
+
+void declare_loop(const Section& add, TrainerConfig& trainer) {
+  add.only("type", "finetune", "The kind of training.", {"none", "dpo", "kto", "orpo", "grpo"});
+  add("learning_rate", trainer.learning_rate, "0.001", or_word(number(from(0), up_to(1)), "auto", [] { return 1e-4; }),
+      "The peak rate; `auto` means 0.0001.");
+  add("learning_rate_scaling", trainer.learning_rate_scaling, "constant",
+      choice<RateScaling>(
+          {{"constant", RateScaling::Constant}, {"sqrt", RateScaling::Sqrt}, {"linear", RateScaling::Linear}}),
+      "How the rate grows with the number of data-parallel ranks.");
+  add("epochs", trainer.epochs, "100", integer(1), "Passes over the training rows.", kFree);
+  add("train_steps", trainer.train_steps, "null", optional_count(), "Batches to train on, in place of `epochs`.",
+      kFree);
+  add("batch_size", trainer.batch_size, "1", auto_count(),
+      "Rows in a batch, on each rank. It sets an update's size, not the memory in use.");
+  add("gradient_accumulation_steps", trainer.gradient_accumulation_steps, "auto", auto_count(),
+      "Batches in an update.");
+  add("effective_batch_size", trainer.effective_batch_size, "auto", auto_count(),
+      "Rows in an update, whatever the number of ranks.");
+  add("should_shuffle", trainer.should_shuffle, "true", boolean(), "Shuffles the training rows every epoch.");
+}
+
+void declare_evaluation(const Section& add, TrainerConfig& trainer) {
+  add("steps_per_checkpoint", trainer.steps_per_checkpoint, "0", integer(0),
+      "Batches between evaluations; 0 leaves it to the next key.");
+  add("checkpoints_per_epoch", trainer.checkpoints_per_epoch, "0", integer(0), "Evaluations in an epoch; 0 means one.");
+  add("early_stop", trainer.early_stop, "5", integer(-1),
+      "Stops after this many evaluations without a better validation loss; -1 or 0 never stops.");
+  add("eval_steps", trainer.eval_steps, "null", optional_count(), "The most batches in one evaluation.");
+  add("eval_batch_size", trainer.eval_batch_size, "2", auto_count(), "Rows in each batch that `eval_steps` counts.");
+  add("evaluate_training_set", trainer.evaluate_training_set, "false", boolean(), "Evaluates the training rows too.",
+      kFree);
+  add("skip_all_evaluation", trainer.skip_all_evaluation, "false", boolean(),
+      "Evaluates nothing, and keeps the last adapter in place of the best.");
+}
+
+void declare_engine(const Section& add, TrainerConfig& trainer) {
+  add("use_gpu", trainer.use_gpu, "null", optional(boolean()),
+      "`true` demands a GPU and `false` the CPU. `--device` overrides it.", kFree);
+  add("precision", trainer.precision, "auto", precisions(true),
+      "The type of the products. `auto` is float32 on a CPU; else `bnb_4bit_compute_dtype` if given; else bfloat16, or "
+      "float16 where the GPU lacks it.",
+      kFree);
+  add("initial_loss_scale", trainer.initial_loss_scale, "65536", number(above(0), up_to(1e38)),
+      "Where float16's dynamic loss scale starts.", kFree);
+  add("memory_limit", trainer.memory_limit, "null", optional(byte_size()),
+      "Bytes reserved on the device, without the CUDA context; `null` means what is free.", kFree);
+  add("memory_fraction", trainer.memory_fraction, "null", optional(number(above(0), up_to(1))),
+      "The same as a share of the device's memory. The lower of the two holds.", kFree);
+  add("recompute", trainer.recompute, "auto", recompute_modes(),
+      "What the backward pass computes again, or fetches from the host, to save memory.", kFree);
+  add("enable_gradient_checkpointing", trainer.enable_gradient_checkpointing, "false", boolean(),
+      "Ludwig's way to ask for recomputation, heeded when `recompute` is `auto`.", kFree);
+  add("pass_tokens", trainer.pass_tokens, "auto", auto_count(), "The most tokens in one forward and backward pass.",
+      kFree);
+  add("share_prefix", trainer.share_prefix, "true", boolean(),
+      "Computes the tokens that start every row once a pass, not once a row.", kFree);
+  add("portable_attention", trainer.portable_attention, "false", boolean(), "Uses a T4's attention on any GPU.", kFree);
+  add("deterministic", trainer.deterministic, "false", boolean(),
+      "Makes a GPU run repeat bit for bit. CPU runs always do.", kFree);
+}
+
+void declare_optimizer(const Section& add, OptimizerConfig& optimizer) {
+  add("type", optimizer.type, "adam",
+      choice<OptimizerType>({{"adam", OptimizerType::Adam}, {"adamw", OptimizerType::AdamW}},
+                            {"sgd", "lion", "adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars",
+                             "lbfgs", "radam", "adafactor", "schedule_free_adamw", "muon", "soap"}),
+      "The optimizer. Paged and 8-bit names run as their plain forms.");
+  add("betas", optimizer.betas, "[0.9, 0.999]", list_of<2>(number(from(0), below(1))), "The decay of the two moments.");
+  add("eps", optimizer.eps, "1e-8", number(above(0)), "Added to the denominator.");
+  add("weight_decay", optimizer.weight_decay, "0.0", number(from(0)),
+      "Added to the gradient by `adam`, and taken from the weights by `adamw`.");
+}
+
+void declare_clipping(const Section& add, ClippingConfig& clipping) {
+  const auto limit = optional(number(above(0)));
+  add("clipglobalnorm", clipping.clipglobalnorm, "0.5", limit,
+      "The largest norm of the whole gradient. `gradient_clipping: null` turns all clipping off.");
+  add("clipnorm", clipping.clipnorm, "null", limit, "A second limit on that norm.");
+  add("clipvalue", clipping.clipvalue, "null", limit, "The largest magnitude of any one value, applied last.");
+}
+
+void declare_schedule(const Section& add, SchedulerConfig& schedule) {
+  add("warmup_fraction", schedule.warmup_fraction, "0.0", number(from(0), up_to(1)),
+      "The share of the run over which the rate rises from 0.");
+  add("warmup_evaluations", schedule.warmup_evaluations, "0", number(from(0)),
+      "The same in evaluation intervals. The longer of the two holds.");
+  add("decay", schedule.decay, "null",
+      choice<Decay>({{"null", Decay::None},
+                     {"false", Decay::None},
+                     {"linear", Decay::Linear},
+                     {"cosine", Decay::Cosine},
+                     {"exponential", Decay::Exponential},
+                     {"true", Decay::Exponential}},
+                    {"one_cycle", "inverse_sqrt", "polynomial", "wsd"}),
+      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches.");
+  add("decay_rate", schedule.decay_rate, "0.96", number(from(0), up_to(1)), "For `exponential`: the factor.");
+  add("decay_steps", schedule.decay_steps, "10000", integer(1), "For `exponential`: batches for each factor.");
+  add("staircase", schedule.staircase, "false", boolean(), "For `exponential`: falls in whole factors.");
+  add("t_0", schedule.t_0, "null", optional_count(),
+      "For `cosine`: batches in the first period; `null` means one evaluation interval.");
+  add("t_mult", schedule.t_mult, "1", integer(1), "For `cosine`: each period is this many times the last.");
+  add("eta_min", schedule.eta_min, "0.0", number(from(0), up_to(1)), "For `cosine`: the lowest rate.");
+}
+
+void declare_generation(const Section& add, GenerationConfig& generation) {
+  add("max_new_tokens", generation.max_new_tokens, "null", optional_count(), "The longest response.", kFree);
+  add("do_sample", generation.do_sample, "true", boolean(), "Samples; `false` takes the likeliest token.", kFree);
+  add("temperature", generation.temperature, "0.1", number(from(0)), "Divides the logits.", kFree);
+  add("top_k", generation.top_k, "50", integer(0), "Samples among this many tokens; 0 means all.", kFree);
+  add("top_p", generation.top_p, "1.0", number(from(0), up_to(1)), "Samples within this much probability.", kFree);
+  add("repetition_penalty", generation.repetition_penalty, "1.0", number(above(0)),
+      "Above 1, makes tokens already seen less likely.", kFree);
+}
+
+}  // namespace
+
+std::vector<Setting> settings_of(Config& config, const fs::path& folder) {
+  std::vector<Setting> settings;
+  const Section top(settings);
+  declare_sources(top, config, folder);
+  if (config.input_feature) declare_feature(top / "input_features.0", *config.input_feature, "fill_with_const");
+  if (config.output_feature) declare_feature(top / "output_features.0", *config.output_feature, "drop_row");
+  declare_prompt(top / "prompt", config.prompt, folder);
+  declare_preprocessing(top / "preprocessing", config.preprocessing);
+  declare_adapter(top / "adapter", config.adapter, folder);
+  if (config.quantization) declare_quantization(top / "quantization", *config.quantization);
+  declare_backend(top / "backend", config.backend);
+  declare_loop(top / "trainer", config.trainer);
+  declare_evaluation(top / "trainer", config.trainer);
+  declare_engine(top / "trainer", config.trainer);
+  declare_optimizer(top / "trainer.optimizer", config.trainer.optimizer);
+  declare_clipping(top / "trainer.gradient_clipping", config.trainer.gradient_clipping);
+  declare_schedule(top / "trainer.learning_rate_scheduler", config.trainer.learning_rate_scheduler);
+  declare_generation(top / "generation", config.generation);
+  return settings;
+}
+
+void add_sections(Config& config, const std::function<bool(const std::string&)>& wanted) {
+  if (wanted("input_features.0")) config.input_feature = FeatureConfig{};
+  if (wanted("output_features.0")) config.output_feature = FeatureConfig{};
+  if (wanted("prompt.chat")) config.prompt.chat = ChatConfig{};
+  if (wanted("quantization")) config.quantization = QuantizationConfig{};
+}
+
+std::string name_of(Precision precision) { return precisions(true).write(precision); }
+std::string name_of(Recompute recompute) { return recompute_modes().write(recompute); }
+std::string name_of(BackendType backend) { return backends().write(backend); }
+std::string name_of(QuantType type) { return quant_types().write(type); }
+
+}  // namespace finetune

@@ -1,0 +1,220 @@
+#include "config/yaml.h"
+
+#include <yaml-cpp/emitter.h>
+#include <yaml-cpp/eventhandler.h>
+#include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/parser.h>
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <utility>
+
+#include "base/error.h"
+
+namespace finetune {
+namespace {
+
+// Builds the tree from the parser's events. The library's own tree shares aliased nodes, even in cycles, and hides
+// repeated keys.
+class TreeBuilder : public YAML::EventHandler {
+ public:
+  TreeBuilder(Origin origin, Findings& findings) : start_(std::move(origin)), findings_(findings) {}
+
+  Node take_root() { return std::move(root_); }
+  [[noreturn]] void fail(const YAML::Mark& mark, std::string_view message) const {
+    throw ConfigError("{}", findings_.locate({mark.line + 1, start_.flag, start_.key}, message));
+  }
+
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // At a stray comma the parser would yield empty documents for ever.
+    if (std::exchange(document_start_, mark.pos) == mark.pos) throw YAML::ParserException(mark, "stray character");
+  }
+  void OnDocumentEnd() override {}
+  void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Node::Type::Null, mark), anchor); }
+  void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                const std::string& text) override {
+    add(make(Node::Type::Scalar, mark, text), anchor);
+  }
+  void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
+    mark_ = mark;
+    if (!anchored_.contains(anchor)) fail(mark, "an alias refers to the value that holds it. Write the value out.");
+    count_copy(anchored_[anchor], open_.size());
+    add(anchored_[anchor], YAML::NullAnchor);
+  }
+  void OnSequenceStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                       YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({make(Node::Type::List, mark), anchor});
+  }
+  void OnMapStart(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
+                  YAML::EmitterStyle::value /*style*/) override {
+    open_.push_back({make(Node::Type::Map, mark), anchor});
+  }
+  void OnSequenceEnd() override { close(); }
+  void OnMapEnd() override { close(); }
+
+ private:
+  struct Open {
+    Node node;
+    YAML::anchor_t anchor;
+    std::optional<Node> key;  // in a map, the key that waits for its value
+  };
+
+  Node make(Node::Type type, const YAML::Mark& mark, const std::string& text = {}) {
+    mark_ = mark;
+    Node node{.type = type, .text = text, .origin = {mark.line + 1, start_.flag}};
+    count_copy(node, open_.size());
+    return node;
+  }
+
+  void count_copy(const Node& node, size_t depth) {
+    if (depth > kMaxYamlDepth) fail(mark_, fmt::format("nested more than {} levels deep. Flatten it.", kMaxYamlDepth));
+    bytes_ += node.name.size() + node.text.size();
+    if (++values_ > kMaxYamlValues || bytes_ > kMaxYamlBytes) {
+      fail(mark_, fmt::format("too large: with its aliases expanded, a config may hold {} values and {} bytes.",
+                              kMaxYamlValues, kMaxYamlBytes));
+    }
+    for (const Node& child : node.children) count_copy(child, depth + 1);
+  }
+
+  void close() {
+    Open done = std::move(open_.back());
+    open_.pop_back();
+    if (done.node.is_map()) expand_merge_key(done.node);
+    add(std::move(done.node), done.anchor);
+  }
+
+  // `<<: *other` brings in the keys that the map does not give itself.
+  static void expand_merge_key(Node& map) {
+    const Node* merged = map.find("<<");
+    if (merged == nullptr) return;
+    const std::vector<Node> sources = merged->is_list() ? merged->children : std::vector{*merged};
+    if (!std::ranges::all_of(sources, &Node::is_map)) return;
+    map.remove("<<");
+    for (const Node& source : sources) {
+      for (const Node& child : source.children) {
+        if (map.find(child.name) == nullptr) map.children.push_back(child);
+      }
+    }
+  }
+
+  void add(Node node, YAML::anchor_t anchor) {
+    if (anchor != YAML::NullAnchor) anchored_[anchor] = node;
+    if (open_.empty()) {
+      if (root_.is_null()) {
+        root_ = std::move(node);
+      } else if (!node.is_null()) {
+        fail(mark_, "the file holds a second YAML document. Remove the `---` between them, or keep only one.");
+      }
+      return;
+    }
+    Open& parent = open_.back();
+    if (parent.node.is_map() && !parent.key) {
+      if (!node.is_scalar() || node.text.size() > kLongestKey) {
+        fail(mark_, "a key must be a name. If this is text, put it in quotes.");
+      }
+      parent.key = std::move(node);
+      return;
+    }
+    node.name = parent.key ? parent.key->text : std::to_string(parent.node.children.size());
+    if (parent.key) node.origin.line = parent.key->origin.line;
+    parent.key.reset();
+    parent.node.children.push_back(std::move(node));
+  }
+
+  static constexpr size_t kLongestKey = 200;  // a key is repeated in the origin of every value under it
+
+  Origin start_;
+  Findings& findings_;
+  YAML::Mark mark_;
+  int document_start_ = -1;
+  Node root_;
+  std::vector<Open> open_;
+  std::map<YAML::anchor_t, Node> anchored_;
+  size_t values_ = 0;
+  size_t bytes_ = 0;
+};
+
+void record_keys(Node& node, const std::string& key, Findings& findings) {
+  node.origin.key = key;
+  std::map<std::string, int> first_lines;
+  for (Node& child : node.children) {
+    record_keys(child, join_key(key, child.name), findings);
+    const auto [first, is_new] = first_lines.emplace(child.name, child.origin.line);
+    if (!is_new) findings.error(child.origin, fmt::format("is also given on line {}. Keep only one.", first->second));
+  }
+}
+
+// The parser lets an unclosed quote swallow the rest of the file, unless the last line has something on it.
+std::string with_closing_comment(const std::string& text) {
+  const size_t end = text.find_last_not_of(" \t");
+  return end != std::string::npos && text[end] == '\n' ? text.substr(0, end + 1) + "#" : text;
+}
+
+// YAML 1.1 reads 1e-08 as text and 1.0e-08 as a number.
+std::string number_text(const OrderedJson& number) {
+  std::string text = number.dump();
+  const size_t exponent = text.find('e');
+  if (exponent != std::string::npos && text.find('.') == std::string::npos) text.insert(exponent, ".0");
+  return text;
+}
+
+bool is_plain_word(const std::string& text) {
+  static const std::vector<std::string> kReserved = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"};
+  const auto is_letter = [](char letter) { return letter >= 'a' && letter <= 'z'; };
+  const auto is_part = [&](char part) { return is_letter(part) || part == '_' || (part >= '0' && part <= '9'); };
+  return !text.empty() && is_letter(text[0]) && std::ranges::all_of(text, is_part) &&
+         std::ranges::find(kReserved, text) == kReserved.end();
+}
+
+void emit(YAML::Emitter& out, const OrderedJson& value) {
+  if (value.is_object()) {
+    out << YAML::BeginMap;
+    for (const auto& [key, item] : value.items()) emit(out << YAML::Key << key << YAML::Value, item);
+    out << YAML::EndMap;
+  } else if (value.is_array()) {
+    out << (!value.empty() && value[0].is_object() ? YAML::Block : YAML::Flow) << YAML::BeginSeq;
+    for (const OrderedJson& item : value) emit(out, item);
+    out << YAML::EndSeq;
+  } else if (value.is_string()) {
+    const auto& text = value.get_ref<const std::string&>();
+    out << (is_plain_word(text) ? YAML::Auto : YAML::DoubleQuoted) << text;
+  } else if (value.is_null()) {
+    out << YAML::LowerNull << YAML::Null;
+  } else {
+    out << (value.is_number() ? number_text(value) : value.dump());
+  }
+}
+
+}  // namespace
+
+Node parse_yaml(const std::string& text, const Origin& origin, Findings& findings) {
+  TreeBuilder builder(origin, findings);
+  std::istringstream stream(with_closing_comment(text));
+  try {
+    YAML::Parser parser(stream);
+    while (parser.HandleNextDocument(builder)) {
+    }
+  } catch (const YAML::Exception& error) {
+    builder.fail(error.mark, fmt::format("not valid YAML ({}). Check the indentation, and put text that holds `: `, "
+                                         "`#` or brackets in quotes.",
+                                         error.msg));
+  }
+  Node root = builder.take_root();
+  record_keys(root, origin.key, findings);
+  return root;
+}
+
+std::string emit_yaml(const OrderedJson& value) {
+  YAML::Emitter out;
+  emit(out, value);
+  ensure(out.good(), "the YAML emitter accepts every config");
+  std::string text;
+  for (const char letter : std::string_view(out.c_str(), out.size())) {
+    text += letter == '\x7f' ? "\\x7f" : std::string(1, letter);  // the one control that the emitter leaves raw
+  }
+  return text + "\n";
+}
+
+}  // namespace finetune
