@@ -12,7 +12,12 @@
 
 namespace finetune {
 
-// Safe to use from many threads at once.
+struct Span {
+  size_t begin = 0;
+  size_t end = 0;
+};
+
+// Safe to use from many threads at once. Text that is not UTF-8 is an InputError.
 class Tokenizer {
  public:
   enum class Specials { Add, Omit };  // those that the tokenizer puts around a text, such as BOS
@@ -20,8 +25,12 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   virtual std::vector<int32_t> encode(std::string_view text, Specials specials) const = 0;
+  // As encode with Specials::Omit. Each span of bytes becomes the span of the tokens that overlap it.
+  virtual std::vector<int32_t> encode_spans(std::string_view text, std::span<Span> spans) const = 0;
   // The text of the ids, which may end inside a character. Ids that the tokenizer lacks are skipped.
   virtual std::string decode(std::span<const int32_t> ids, bool skip_special) const = 0;
+  // Whether the token is a marker, such as BOS, rather than text.
+  virtual bool is_special(int32_t id) const = 0;
   // The token that ends a learned answer.
   virtual std::optional<int32_t> eos_id() const = 0;
   // A hash of all that shapes the ids.

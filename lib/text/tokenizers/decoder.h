@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+
+namespace finetune::tokenizers {
+
+// Turns tokens, as the vocabulary spells them, back into text.
+class Decoder {
+ public:
+  using Tokens = std::vector<std::string>;
+  using Step = std::function<void(Tokens&)>;
+
+  explicit Decoder(const Json& description);
+  std::string operator()(Tokens tokens) const;
+
+ private:
+  std::vector<Step> steps_;
+};
+
+}  // namespace finetune::tokenizers

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <memory>
+#include <unordered_map>
+
+#include "text/tokenizer.h"
+#include "text/tokenizers/added_tokens.h"
+
+namespace finetune::tokenizers {
+
+struct Settings;
+
+// What both file formats share: added tokens are cut out, and the text between them is encoded segment by segment.
+class SegmentingTokenizer : public Tokenizer {
+ public:
+  std::vector<int32_t> encode(std::string_view text, Specials specials) const final;
+  std::vector<int32_t> encode_spans(std::string_view text, std::span<Span> spans) const final;
+  std::string decode(std::span<const int32_t> ids, bool skip_special) const final;
+  bool is_special(int32_t id) const final;
+  std::optional<int32_t> eos_id() const final { return eos_id_; }
+  std::string fingerprint() const final { return fingerprint_; }
+
+ protected:
+  // For constructors, in this order. Tokens that are `normalized` are left to encode_segment.
+  void add_token(const AddedToken& token);
+  void surround(std::vector<int32_t> before, std::vector<int32_t> after);
+  void identify(const Settings& settings, std::string_view file_content, std::optional<int32_t> own_eos_id);
+
+  const AddedToken* added_token(int32_t id) const;
+  std::optional<int32_t> id_of(const std::string& token) const;
+  // The id of "eos_token" or the like, if the settings name that token.
+  std::optional<int32_t> named_id(const Settings& settings, const std::string& name) const;
+
+ private:
+  virtual std::optional<int32_t> vocabulary_id(std::string_view token) const = 0;
+  virtual void encode_segment(std::string_view text, bool opens_text, std::vector<int32_t>& ids) const = 0;
+  virtual std::string decode_all(std::span<const int32_t> ids) const = 0;
+  // The length of a token's text, in a unit that adds up to the same sum however a text is cut into tokens.
+  virtual size_t width(int32_t id) const = 0;
+
+  // Appends the ids, and returns each segment with the index of its first one.
+  std::vector<std::pair<Segment, size_t>> encode_segments(std::string_view text, std::vector<int32_t>& ids) const;
+  Span count_tokens(std::string_view start, bool opens_text, std::span<const int32_t> segment_ids) const;
+
+  AddedTokenFinder finder_;
+  std::unordered_map<int32_t, AddedToken> added_;
+  std::unordered_map<std::string, int32_t> added_ids_;
+  std::vector<int32_t> before_;
+  std::vector<int32_t> after_;
+  std::optional<int32_t> eos_id_;
+  std::string fingerprint_;
+};
+
+std::unique_ptr<Tokenizer> read_tokenizer_json(const fs::path& path, const Settings& settings);
+std::unique_ptr<Tokenizer> read_sentencepiece(const fs::path& path, const Settings& settings);
+
+}  // namespace finetune::tokenizers

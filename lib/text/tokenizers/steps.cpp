@@ -1,0 +1,48 @@
+#include "text/tokenizers/steps.h"
+
+#include "base/error.h"
+
+namespace finetune::tokenizers {
+
+const Json& member(const Json& object, const char* key) {
+  static const Json null;
+  const auto found = object.find(key);
+  return found == object.end() ? null : *found;
+}
+
+std::vector<const Json*> list_steps(const Json& description, const char* key) {
+  if (description.is_null()) return {};
+  if (description.at("type") != "Sequence") return {&description};
+  std::vector<const Json*> steps;
+  for (const Json& part : description.at(key)) std::ranges::copy(list_steps(part, key), std::back_inserter(steps));
+  return steps;
+}
+
+void refuse_step(std::string_view stage, const Json& step) {
+  throw InputError("the {} {} is not supported", stage, step.at("type").dump());
+}
+
+Pattern read_pattern(const Json& step) {
+  const Json& pattern = step.at("pattern");
+  if (pattern.contains("Regex")) return Pattern::regex(pattern.at("Regex").get<std::string>());
+  return Pattern::literal(pattern.at("String").get<std::string>());
+}
+
+void check_growth(size_t original_bytes, size_t bytes) {
+  constexpr size_t kMaxGrowth = 64;
+  if (bytes <= kMaxGrowth * (original_bytes + kMaxGrowth)) return;
+  throw InputError("The steps of tokenizer.json make a text over {} times longer. Fetch the file again.", kMaxGrowth);
+}
+
+Metaspace::Metaspace(const Json& step) : replacement(step.at("replacement").get<std::string>()) {
+  const std::string scheme = step.value("prepend_scheme", "always");
+  if (scheme == "never" || !step.value("add_prefix_space", true)) {
+    prepend = Prepend::Never;
+  } else if (scheme == "first") {
+    prepend = Prepend::First;
+  } else if (scheme != "always") {
+    throw InputError("the prepend_scheme \"{}\" is not supported", scheme);
+  }
+}
+
+}  // namespace finetune::tokenizers

@@ -1,0 +1,2 @@
+add_executable(text_driver driver.cpp)
+target_link_libraries(text_driver PRIVATE finetune_text finetune_warnings)
