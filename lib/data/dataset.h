@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
+#include <vector>
 
 #include "base/files.h"
 #include "config/config.h"
@@ -15,6 +17,9 @@ struct ModelText {
   int64_t context_length;
 };
 
+// From the folder's config.json.
+ModelText read_model_text(const fs::path& folder);
+
 struct Splits {
   Examples training;
   Examples validation;  // may be empty
@@ -23,5 +28,13 @@ struct Splits {
 
 // Reads, samples, splits and tokenises the config's data, reporting what it dropped or cut.
 Splits load_splits(const Config& config, const ModelText& model);
+
+struct NumberedExamples {
+  Examples examples;
+  std::vector<int64_t> rows;  // each example's place among the files' rows, from 0; dropped rows leave gaps
+};
+
+// The first rows, or all, in file order, with no sampling or splitting.
+NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit);
 
 }  // namespace finetune

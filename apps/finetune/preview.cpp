@@ -1,0 +1,86 @@
+#include <fmt/format.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "commands.h"
+#include "data/dataset.h"
+#include "data/sources.h"
+#include "hub/hub.h"
+#include "text/tokenizer.h"
+#include "text/unicode.h"
+
+namespace finetune {
+namespace {
+
+struct Marks {
+  std::string_view open;
+  std::string_view close;
+};
+
+// Brackets work in a pipe and for any eyes. A terminal adds colour, which the data's own text cannot imitate.
+Marks choose_marks() {
+  const bool colour = isatty(STDOUT_FILENO) != 0 && !environment("NO_COLOR") && environment("TERM") != "dumb";
+  return colour ? Marks{"\033[32m⟦", "⟧\033[0m"} : Marks{"⟦", "⟧"};
+}
+
+std::unique_ptr<Tokenizer> tokenizer_if_any(const fs::path& folder) {
+  try {
+    return load_tokenizer(folder);
+  } catch (const InputError& error) {
+    log::note("Showing token ids in place of text. {}", error.what());
+    return nullptr;
+  }
+}
+
+// Decoding may drop the space that starts a text, so a stretch is what it adds to the text of all before it.
+std::string text_of(std::span<const int32_t> ids, size_t start, size_t end, const Tokenizer* tokenizer) {
+  if (tokenizer == nullptr) return fmt::format(" {} ", fmt::join(ids.subspan(start, end - start), " "));
+  const std::string before = tokenizer->decode(ids.first(start), false);
+  const std::string whole = tokenizer->decode(ids.first(end), false);
+  return printable(unicode::repaired({std::ranges::mismatch(before, whole).in2, whole.end()}));
+}
+
+void print_marked(int64_t row, const Example& example, const Tokenizer* tokenizer, const Marks& marks) {
+  const auto [ids, labels] = example;
+  fmt::print("--- row {}: {} tokens, {} learned ---\n", row, ids.size(),
+             std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), kNoLabel));
+  for (size_t start = 0, end = 0; start < ids.size(); start = end) {
+    const bool learned = labels[start] != kNoLabel;
+    while (end < ids.size() && (labels[end] != kNoLabel) == learned) ++end;
+    const Marks around = learned ? marks : Marks();
+    fmt::print("{}{}{}", around.open, text_of(ids, start, end, tokenizer), around.close);
+  }
+  fmt::print("\n\n");
+}
+
+void print_json(int64_t row, const Example& example) {
+  fmt::print("{{\"row\": {}, \"input_ids\": [{}], \"labels\": [{}]}}\n", row, fmt::join(example.input_ids, ", "),
+             fmt::join(example.labels, ", "));
+}
+
+}  // namespace
+
+int run_preview(const Options& options) {
+  const Config config = load_config(options.config);
+  require_data(config);
+  const ModelText model = read_model_text(fetch_model(config.base_model, ModelFiles::Description).folder);
+  const auto [examples, rows] = load_rows(config, model, options.rows);
+  const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
+  const Marks marks = choose_marks();
+  if (!options.json) log::info("The model learns what is between ⟦ and ⟧, and only reads the rest.");
+  try {
+    for (int64_t i = 0; i < examples.size(); ++i) {
+      options.json ? print_json(rows[i], examples[i]) : print_marked(rows[i], examples[i], tokenizer.get(), marks);
+    }
+    if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
+  } catch (const std::system_error& error) {
+    if (error.code() == std::errc::broken_pipe) return 0;  // as after `| head`
+    throw MachineError("Cannot write the rows: {}. Send the output elsewhere.", error.code().message());
+  }
+  return 0;
+}
+
+}  // namespace finetune

@@ -1,0 +1,152 @@
+#include "data/cache.h"
+
+#include <zlib.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace finetune {
+namespace {
+
+// The file, in this machine's byte order: a Header; each split's ends, ids and labels, which keeps every array
+// aligned; the notices, each a level digit, a message and a zero; and a CRC-32 of all before it.
+struct Header {
+  static constexpr int64_t kVersion = 1;
+
+  int64_t version = kVersion;
+  std::array<uint64_t, 3> rows{};
+  std::array<uint64_t, 3> tokens{};
+};
+
+constexpr std::array kParts = {&Splits::training, &Splits::validation, &Splits::test};
+
+uint32_t checksum(const std::vector<std::string_view>& parts) {
+  uLong sum = 0;
+  for (const std::string_view part : parts) {
+    if (!part.empty()) sum = crc32_z(sum, reinterpret_cast<const Bytef*>(part.data()), part.size());
+  }
+  return sum;
+}
+
+template <typename T>
+std::span<const T> take(std::string_view& bytes, size_t count) {
+  if (count > bytes.size() / sizeof(T)) throw InputError("it ends early");
+  const std::span values(reinterpret_cast<const T*>(bytes.data()), count);
+  bytes.remove_prefix(values.size_bytes());
+  return values;
+}
+
+std::string_view checked_content(std::string_view bytes) {
+  uint32_t sum = 0;
+  if (bytes.size() < sizeof(sum)) throw InputError("it ends early");
+  bytes.remove_suffix(sizeof(sum));
+  std::memcpy(&sum, bytes.data() + bytes.size(), sizeof(sum));
+  if (sum != checksum({bytes})) throw InputError("its checksum is wrong");
+  return bytes;
+}
+
+struct Content {
+  Splits splits;
+  std::string_view notices;
+};
+
+Content map_entry(const fs::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  std::string_view bytes = checked_content(file->bytes());
+  const Header header = take<Header>(bytes, 1)[0];
+  if (header.version != Header::kVersion) throw InputError("another version wrote it");
+  Splits splits;
+  for (size_t part = 0; part < kParts.size(); ++part) {
+    const size_t tokens = header.tokens.at(part);
+    splits.*kParts.at(part) = {
+        {take<int64_t>(bytes, header.rows.at(part)), take<int32_t>(bytes, tokens), take<int32_t>(bytes, tokens)}, file};
+  }
+  MappedFile::release(file->bytes());
+  return {splits, bytes};
+}
+
+void report_unwritable(const Error& error) {
+  log::note("The tokenised data is not cached; FINETUNE_CACHE can name another folder. {}", error.what());
+}
+
+}  // namespace
+
+CacheEntry::CacheEntry(const fs::path& folder, const std::string& key, int64_t limit)
+    : path_(folder / (key + ".tokens")), limit_(limit) {
+  try {
+    make_directories(folder / "locks");
+    // A lock file can never be removed safely, so keys share a fixed number of them.
+    lock_ = FileLock::acquire(folder / "locks" / key.substr(0, 2));
+  } catch (const MachineError& error) {
+    report_unwritable(error);
+  }
+}
+
+std::optional<Splits> CacheEntry::load(Notices& notices) const {
+  std::error_code ignored;
+  if (!fs::exists(path_, ignored)) return std::nullopt;
+  try {
+    const Content content = map_entry(path_);
+    fs::last_write_time(path_, fs::file_time_type::clock::now(), ignored);
+    for (const std::string& notice : split(content.notices, '\0')) {
+      if (!notice.empty()) notices.add(static_cast<log::Level>(notice[0] - '0'), notice.substr(1));
+    }
+    return content.splits;
+  } catch (const InputError& error) {
+    log::note("Tokenising again, since the cached {} is damaged: {}.", path_.string(), error.what());
+    return std::nullopt;
+  }
+}
+
+Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
+  if (!lock_) return splits;
+  Header header;
+  std::vector<std::string_view> parts = {bytes_of<Header>({&header, 1})};
+  for (size_t part = 0; part < kParts.size(); ++part) {
+    const auto& [ends, input_ids, labels] = (splits.*kParts.at(part)).arrays();
+    header.rows.at(part) = ends.size();
+    header.tokens.at(part) = input_ids.size();
+    parts.insert(parts.end(), {bytes_of(ends), bytes_of(input_ids), bytes_of(labels)});
+  }
+  std::string text;
+  for (const auto& [level, message] : notices.entries()) {
+    text += fmt::format("{}{}{}", static_cast<int>(level), printable(message), '\0');
+  }
+  parts.emplace_back(text);
+  const uint32_t sum = checksum(parts);
+  parts.push_back(bytes_of<uint32_t>({&sum, 1}));
+
+  int64_t bytes = 0;
+  for (const std::string_view part : parts) bytes += std::ssize(part);
+  try {
+    make_room(bytes);
+    write_file_parts(path_, parts);
+    return map_entry(path_).splits;
+  } catch (const Error& error) {
+    report_unwritable(error);
+    return splits;
+  }
+}
+
+// A run that has mapped an entry keeps it, even once it is removed. What a killed writer left goes as entries do.
+void CacheEntry::make_room(int64_t bytes) const {
+  std::vector<std::pair<fs::file_time_type, fs::path>> entries;
+  std::error_code error;
+  for (fs::directory_iterator entry(path_.parent_path(), error), end; !error && entry != end; entry.increment(error)) {
+    std::error_code gone;
+    const fs::path extension = entry->path().extension();
+    if (extension == ".tokens" || extension == ".partial") entries.emplace_back(entry->last_write_time(gone), *entry);
+  }
+  std::ranges::sort(entries, std::greater());
+  for (const auto& [time, path] : entries) {
+    const uintmax_t size = fs::file_size(path, error);
+    bytes += error ? 0 : static_cast<int64_t>(size);
+    if (bytes > limit_) fs::remove(path, error);
+  }
+}
+
+}  // namespace finetune

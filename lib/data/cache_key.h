@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "data/encoder.h"
+#include "data/sources.h"
+
+namespace finetune {
+
+// A hash of all that shapes the splits and the notices about them: files, settings, tokenizer and this program.
+std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources);
+
+}  // namespace finetune

@@ -1,0 +1,143 @@
+#include "data/dataset.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/error.h"
+#include "data/cache.h"
+#include "data/cache_key.h"
+#include "data/order.h"
+#include "data/readers.h"
+#include "data/sources.h"
+#include "data/split.h"
+#include "data/tokenise.h"
+
+namespace finetune {
+namespace {
+
+using Sources = std::vector<Source>;
+
+struct Data {
+  Table table;
+  std::vector<int64_t> ends;  // of each source's rows
+};
+
+Data read_data(const Config& config, const Sources& sources, Notices& notices) {
+  std::vector<Table::Column> columns = encoder_columns(config);
+  const SplitConfig& split = config.preprocessing.split;
+  if (split.type != SplitType::Random) columns.push_back({split.column});
+  Data data{Table(columns)};
+  for (const Source& source : sources) {
+    const int64_t start = data.table.size();
+    read_rows(read_file(source.path), source.name, data.table, notices);
+    if (data.table.size() == start && sources.size() > 1) notices.warn("{}: there are no rows in it.", source.name);
+    data.ends.push_back(data.table.size());
+  }
+  return data;
+}
+
+// After the encoder has checked the columns, whose absence explains more.
+void require_rows(const Data& data, const Sources& sources) {
+  if (data.table.size() == 0) throw InputError("{}: there are no rows in it. Check the file.", sources[0].name);
+}
+
+SplitRows split_by_file(const Data& data, Rows rows, const Sources& sources, std::optional<Part> Source::*mark) {
+  std::ranges::sort(rows);
+  SplitRows parts;
+  for (const int64_t row : rows) {
+    const Source& source = sources[std::ranges::upper_bound(data.ends, row) - data.ends.begin()];
+    parts.at(static_cast<size_t>((source.*mark).value_or(Part::Training))).push_back(row);
+  }
+  return parts;
+}
+
+SplitRows choose_split(const Config& config, const Data& data, Rows rows, const Sources& sources, Notices& notices) {
+  const SplitConfig& split = config.preprocessing.split;
+  if (sources[0].given) {
+    if (split.type != SplitType::Random) notices.note("preprocessing.split is not used, since the sets are given.");
+    return split_by_file(data, std::move(rows), sources, &Source::given);
+  }
+  const auto named = [&](Part part) { return std::ranges::count(sources, part, &Source::named) > 0; };
+  if (named(Part::Training) && (named(Part::Validation) || named(Part::Test))) {
+    if (split.type != SplitType::Fixed) {
+      notices.warn(
+          "The dataset has files named for training and files named to be held out, but they are pooled and "
+          "split anew. To keep them apart, set preprocessing.split.type to fixed.");
+    } else if (!data.table.in_any_file(split.column)) {
+      return split_by_file(data, std::move(rows), sources, &Source::named);
+    }
+  }
+  return split_rows(data.table, std::move(rows), split, config.random_seed, notices);
+}
+
+void warn_of_shared_rows(const Examples& training, const NumberedExamples& held_out, std::string_view name,
+                         const Table& table, Notices& notices) {
+  std::unordered_set<std::string_view> unseen;
+  for (int64_t i = 0; i < held_out.examples.size(); ++i) unseen.insert(bytes_of(held_out.examples[i].input_ids));
+  for (int64_t i = 0; i < training.size() && !unseen.empty(); ++i) unseen.erase(bytes_of(training[i].input_ids));
+  Rows shared;
+  for (int64_t i = 0; i < held_out.examples.size(); ++i) {
+    if (!unseen.contains(bytes_of(held_out.examples[i].input_ids))) shared.push_back(held_out.rows[i]);
+  }
+  if (shared.empty()) return;
+  notices.warn(
+      "The training and {0} sets share {1} of the {0} set's {2}, so the {0} loss will look better than it "
+      "is. Remove the duplicates.",
+      name, table.describe(shared), held_out.examples.size());
+}
+
+Splits prepare_splits(const Recipe& recipe, const Sources& sources, Notices& notices) {
+  const Config& config = recipe.config();
+  Data data = read_data(config, sources, notices);
+  const int64_t total = data.table.size();
+  Rows rows = total == 0 ? Rows() : sample_rows(total, config.preprocessing, config.random_seed);
+  if (std::ssize(rows) < total) notices.note("Using a random sample of {} of the {} rows.", rows.size(), total);
+  Tokenising tokenising(recipe, data.table, choose_encoder(recipe, data.table, rows, notices));
+  require_rows(data, sources);
+
+  const SplitRows parts = choose_split(config, data, std::move(rows), sources, notices);
+  const Examples training = tokenising.run(parts[0]).examples;
+  const NumberedExamples validation = tokenising.run(parts[1]);
+  const NumberedExamples test = tokenising.run(parts[2]);
+  tokenising.report(notices);
+  if (training.size() == 0) {
+    const int64_t held_out = validation.examples.size() + test.examples.size();
+    throw InputError(
+        "{}: no row is left to train on: of {}, {} are held out and the rest were dropped or not sampled. "
+        "Add rows, or set preprocessing.split.probabilities to [1, 0, 0].",
+        sources[0].name, total, held_out);
+  }
+  warn_of_shared_rows(training, validation, "validation", data.table, notices);
+  warn_of_shared_rows(training, test, "test", data.table, notices);
+  return {training, validation.examples, test.examples};
+}
+
+}  // namespace
+
+Splits load_splits(const Config& config, const ModelText& model) {
+  const Sources sources = find_sources(config);
+  const Recipe recipe(config, model);
+  const std::string key = cache_key(recipe, sources);
+  const CacheEntry entry(cache_directory() / "data", key);
+  Notices notices;
+  if (std::optional<Splits> cached = entry.load(notices)) return *cached;
+  const Splits splits = prepare_splits(recipe, sources, notices);
+  const bool changed_meanwhile = cache_key(recipe, sources) != key;
+  return changed_meanwhile ? splits : entry.store(splits, notices);
+}
+
+NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit) {
+  const Sources sources = find_sources(config);
+  const Recipe recipe(config, model);
+  Notices notices;
+  Data data = read_data(config, sources, notices);
+  Rows rows = ascending(data.table.size());
+  Tokenising tokenising(recipe, data.table, choose_encoder(recipe, data.table, rows, notices));
+  require_rows(data, sources);
+  rows.resize(std::min(std::ssize(rows), limit.value_or(INT64_MAX)));
+  NumberedExamples result = tokenising.run(rows);
+  tokenising.report(notices);
+  return result;
+}
+
+}  // namespace finetune

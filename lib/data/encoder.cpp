@@ -1,0 +1,83 @@
+#include "data/encoder.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "text/chat.h"
+#include "text/tokenizer.h"
+
+namespace finetune {
+namespace {
+
+std::vector<Table::Column> configured_columns(const Config& config) {
+  return config.prompt.chat ? chat_columns(*config.prompt.chat) : text_columns(config);
+}
+
+// Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
+bool is_tokenised(const Config& config, const Table& table, Notices& notices) {
+  if (!table.in_any_file("input_ids")) return false;
+  std::vector<Table::Column> needed = configured_columns(config);
+  if (config.prompt.chat) needed.resize(1);
+  const bool has_text = std::ranges::all_of(needed, [&](const Table::Column& column) {
+    return column.name != "input_ids" && table.in_any_file(column.name);
+  });
+  if (has_text)
+    notices.note("The column input_ids is not used, since the data also has the text that the config names.");
+  return !has_text;
+}
+
+}  // namespace
+
+void Encoded::cut_to(size_t length) {
+  if (input_ids.size() <= length) return;
+  target_cut = std::any_of(labels.begin() + static_cast<ptrdiff_t>(length), labels.end(),
+                           [](int32_t label) { return label != kNoLabel; });
+  input_ids.resize(length);
+  labels.resize(length);
+  prompt_cut = !target_cut;
+}
+
+Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), model_(model) {
+  if (max_length() < 2) {
+    throw ConfigError("preprocessing.global_max_sequence_length must be at least 2: a token to read and one to learn.");
+  }
+  try {
+    tokenizer_ = load_tokenizer(model.folder);
+  } catch (const InputError&) {
+    tokenizer_failure_ = std::current_exception();
+  }
+  if (config.prompt.chat) {
+    chat_template_ = std::make_unique<ChatTemplate>(model.folder, config.prompt.chat->template_file);
+  }
+}
+
+Recipe::~Recipe() = default;
+
+size_t Recipe::max_length() const {
+  return std::min(model_.context_length, config_.preprocessing.global_max_sequence_length.value_or(INT64_MAX));
+}
+
+const Tokenizer& Recipe::tokenizer() const {
+  if (tokenizer_failure_) std::rethrow_exception(tokenizer_failure_);
+  return *tokenizer_;
+}
+
+std::string Recipe::fingerprint() const {
+  return fmt::format("{} {} {} {}", model_.vocabulary_size, model_.context_length,
+                     tokenizer_ ? tokenizer_->fingerprint() : "-",
+                     chat_template_ ? chat_template_->fingerprint() : "-");
+}
+
+std::vector<Table::Column> encoder_columns(const Config& config) {
+  std::vector<Table::Column> columns = configured_columns(config);
+  for (const Table::Column& column : token_columns()) columns.push_back(column);
+  return columns;
+}
+
+RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
+  if (is_tokenised(recipe.config(), table, notices)) return token_encoder(recipe, table, rows, notices);
+  if (recipe.config().prompt.chat) return chat_encoder(recipe, table, rows, notices);
+  return text_encoder(recipe, table, rows, notices);
+}
+
+}  // namespace finetune

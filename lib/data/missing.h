@@ -1,0 +1,15 @@
+#pragma once
+
+#include "config/config.h"
+#include "data/notices.h"
+#include "data/table.h"
+
+namespace finetune {
+
+// Fills the feature's missing cells among `rows`, or removes those rows, as its strategy says.
+void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Notices& notices);
+
+// Removes the rows that have nothing in the column.
+void drop_missing(const std::string& column, const Table& table, Rows& rows, Notices& notices);
+
+}  // namespace finetune

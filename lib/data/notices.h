@@ -1,0 +1,39 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+
+namespace finetune {
+
+// Logs what the user should know about the data, and keeps it, so that a run that finds the data cached says the same.
+class Notices {
+ public:
+  struct Entry {
+    log::Level level;
+    std::string message;
+  };
+
+  void add(log::Level level, std::string message) {
+    log::write(level, message);
+    entries_.push_back({level, std::move(message)});
+  }
+
+  template <typename... Args>
+  void note(fmt::format_string<Args...> format, Args&&... args) {
+    add(log::Level::Note, fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  template <typename... Args>
+  void warn(fmt::format_string<Args...> format, Args&&... args) {
+    add(log::Level::Warning, fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,61 @@
+#include "data/readers.h"
+
+#include <array>
+
+#include "base/error.h"
+#include "base/resources.h"
+#include "base/strings.h"
+#include "data/encoding.h"
+
+namespace finetune {
+namespace {
+
+void refuse_other_formats(std::string_view bytes, const std::string& file) {
+  constexpr std::string_view kExport = "Export the rows as JSON Lines, CSV or Parquet";
+  constexpr std::string_view kUnpack = "Unpack it, or compress it with gzip";
+  struct Format {
+    std::string_view start, name, fix;
+  };
+  constexpr std::array kFormats = {
+      Format{"PK\x03\x04", "an Excel or OpenDocument workbook, or a zip archive",
+             "Save the sheet as CSV UTF-8, or unzip it"},
+      Format{"\xD0\xCF\x11\xE0", "an Excel workbook", "Save the sheet as CSV UTF-8"},
+      Format{"\x28\xB5\x2F\xFD", "compressed with zstd", kUnpack},
+      Format{"\xFD\x37zXZ", "compressed with xz", kUnpack},
+      Format{"BZh91AY", "compressed with bzip2", kUnpack},
+      Format{"\x80\x04\x95", "a Python pickle", kExport},
+      Format{"\x80\x05\x95", "a Python pickle", kExport},
+      Format{"\x89HDF", "HDF5", kExport},
+      Format{"SQLite format 3", "an SQLite database", kExport},
+      Format{"version https://git-lfs", "a Git LFS pointer, not the data", "Run `git lfs pull`"},
+      Format{"<!DOCTYPE html", "a web page", "Download the raw file"},
+      Format{"<!doctype html", "a web page", "Download the raw file"}};
+  for (const auto& [start, name, fix] : kFormats) {
+    if (bytes.starts_with(start)) throw InputError("{}: this is {}. {}.", file, name, fix);
+  }
+}
+
+// A header or a title may start with a bracket too, but not go on as JSON does.
+bool looks_like_json(std::string_view text) {
+  text = trim(text);
+  if (text.empty()) return false;
+  const std::string_view after = trim(text.substr(1));
+  const std::string_view may_follow = text[0] == '{' ? "\"'}" : "{[]\"";
+  return (text[0] == '{' || text[0] == '[') && (after.empty() || may_follow.find(after[0]) != std::string_view::npos);
+}
+
+}  // namespace
+
+void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
+  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, available_memory() / 4);
+  if (bytes.starts_with("PAR1")) return read_arrow_rows(bytes, ArrowFormat::Parquet, file, table);
+  if (bytes.starts_with("ARROW1") || bytes.starts_with("FEA1"))
+    return read_arrow_rows(bytes, ArrowFormat::File, file, table);
+  if (bytes.starts_with("\xFF\xFF\xFF\xFF")) return read_arrow_rows(bytes, ArrowFormat::Stream, file, table);
+  refuse_other_formats(bytes, file);
+  const std::string text = decode_text(std::move(bytes), file, notices);
+  if (looks_like_json(text)) return read_json_rows(text, file, table);
+  read_delimited(text, file, table, notices);
+}
+
+}  // namespace finetune

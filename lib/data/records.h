@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace finetune {
+
+struct Dialect {
+  enum class Quotes { Doubled, Backslashed, Literal };  // how a quote inside a cell is written
+  char delimiter = ',';
+  Quotes quotes = Quotes::Doubled;
+};
+
+// Splits delimited text into records: RFC 4180, with any line end.
+class RecordReader {
+ public:
+  enum class Fault { None, UnclosedQuote, TextAfterQuote, TooManyCells };
+
+  RecordReader(std::string_view text, Dialect dialect, int64_t first_line)
+      : text_(text), dialect_(dialect), next_line_(first_line) {}
+
+  // False at the end of the text, and at a fault.
+  bool next();
+  const std::vector<std::string>& cells() const { return cells_; }
+  int64_t line() const { return line_; }  // where the record starts
+  Fault fault() const { return fault_; }
+
+ private:
+  bool at_cell_end() const;
+  void skip_spaces();
+  bool open_quote();
+  void read_plain(std::string& cell);
+  void read_quoted(std::string& cell);
+
+  std::string_view text_;
+  Dialect dialect_;
+  size_t at_ = 0;
+  int64_t next_line_;
+  int64_t line_ = 0;
+  std::vector<std::string> cells_;
+  Fault fault_ = Fault::None;
+};
+
+}  // namespace finetune

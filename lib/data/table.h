@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <set>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace finetune {
+
+constexpr size_t kMaxColumns = 100'000;
+constexpr size_t kMaxCellBytes = size_t{256} << 20;
+
+// A value as its file spells it, in UTF-8. Json is a number, true, false, a list or an object.
+struct Cell {
+  enum class Kind : uint8_t { Missing, Text, Json };
+  Kind kind = Kind::Missing;
+  std::string_view text;
+
+  bool missing() const { return kind == Kind::Missing; }
+};
+
+// Indices of a table's rows.
+using Rows = std::vector<int64_t>;
+
+// The rows of some files, with only the columns that were asked for. Whatever the format, readers fill it the same
+// way: begin_file, then declare the names, then add rows.
+class Table {
+ public:
+  struct Column {
+    std::string name;
+    bool holds_lists = false;
+  };
+  // For each of the table's columns, its position among a file's names, if it is there.
+  using Positions = std::vector<std::optional<size_t>>;
+
+  explicit Table(const std::vector<Column>& columns);
+
+  // `unit` is what the file's places count: "line" or "row".
+  void begin_file(std::string name, std::string_view unit);
+  // How many columns these names would supply.
+  size_t count_known(std::span<const std::string> names) const;
+  // Names match whatever their case and the spaces around them, but an exact match comes first.
+  Positions declare(std::span<const std::string> names, int64_t place);
+  // `cells` is in the order of the declared names.
+  void add_row(const Positions& positions, std::span<const Cell> cells, int64_t place);
+
+  const std::vector<Column>& columns() const { return columns_; }
+  size_t index_of(std::string_view column) const;
+  bool in_any_file(std::string_view column) const;
+  // An InputError if a file lacks the column. `user` is the setting that asks for it.
+  void require(std::string_view column, std::string_view user) const;
+
+  int64_t size() const { return std::ssize(places_); }
+  Cell at(int64_t row, size_t column) const;
+  void set(int64_t row, size_t column, Cell cell);
+  std::string where(int64_t row) const;          // "data.csv, line 7"
+  std::string describe(const Rows& rows) const;  // "3 rows (the first at data.csv, line 7)"
+  std::string where_in_current_file(int64_t place) const;
+
+ private:
+  struct File {
+    std::string name;
+    std::string_view unit;
+    int64_t first_row;
+    std::vector<bool> has_column;
+    std::set<std::string> names;  // some of them, for messages
+  };
+  struct Stored {
+    size_t offset;
+    uint32_t size;
+    Cell::Kind kind;
+  };
+
+  Stored store(Cell cell);
+
+  std::vector<Column> columns_;
+  std::vector<File> files_;
+  std::vector<int64_t> places_;
+  std::vector<Stored> cells_;  // [rows, columns]
+  std::string text_;
+};
+
+// The start of a value in quotes, on one line, for a message.
+std::string excerpt(std::string_view text);
+
+}  // namespace finetune

@@ -1,0 +1,142 @@
+#include <algorithm>
+
+#include "base/error.h"
+#include "data/encoder.h"
+#include "data/encoding.h"
+#include "data/missing.h"
+#include "text/prompt_template.h"
+#include "text/tokenizer.h"
+
+namespace finetune {
+namespace {
+
+using Ids = std::vector<int32_t>;
+using Specials = Tokenizer::Specials;
+
+const FeatureConfig& present(const std::optional<FeatureConfig>& feature) {
+  if (!feature) throw std::logic_error("a config without prompt.chat has both features");
+  return *feature;
+}
+
+PromptTemplate template_of(const Config& config) {
+  return {config.prompt.text, config.prompt.task, present(config.input_feature).column};
+}
+
+bool cut(Ids& ids, size_t length) {
+  const bool too_long = ids.size() > length;
+  if (too_long) ids.resize(length);
+  return too_long;
+}
+
+size_t cap_of(const FeatureConfig& feature) { return feature.max_sequence_length.value_or(INT64_MAX); }
+
+class TextEncoder {
+ public:
+  TextEncoder(const Recipe& recipe, const Table& table)
+      : table_(table),
+        tokenizer_(recipe.tokenizer()),
+        input_(present(recipe.config().input_feature)),
+        output_(present(recipe.config().output_feature)),
+        template_(template_of(recipe.config())),
+        max_length_(recipe.max_length()),
+        target_column_(table.index_of(output_.column)) {
+    for (const std::string& column : template_.columns()) prompt_columns_.push_back(table.index_of(column));
+    const std::optional<int32_t> eos = tokenizer_.eos_id();
+    if (!eos) {
+      throw InputError(
+          "{}: the tokenizer names no end-of-sequence token, so the model could not learn to stop. "
+          "Set eos_token in tokenizer_config.json.",
+          recipe.model().folder.string());
+    }
+    eos_ = *eos;
+  }
+
+  void check_room_for_cells() const {
+    const std::vector<std::string_view> no_cells(prompt_columns_.size());
+    const size_t fixed = encode(template_.render(no_cells), input_, Specials::Add).size();
+    if (fixed <= std::min(cap_of(input_), max_length_)) return;
+    throw ConfigError("prompt.template has {} tokens of its own, but {} allows {}. Raise that or shorten the template.",
+                      fixed,
+                      fixed > max_length_ ? "preprocessing.global_max_sequence_length, or the model's context,"
+                                          : "the input feature's max_sequence_length",
+                      fixed > max_length_ ? max_length_ : cap_of(input_));
+  }
+
+  Encoded operator()(int64_t row) const {
+    std::vector<std::string_view> cells;
+    for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
+    Ids prompt = encode(template_.render(cells), input_, Specials::Add);
+    Ids target = encode(table_.at(row, target_column_).text, output_, Specials::Omit);
+
+    Encoded result;
+    result.target_empty = target.empty();
+    result.prompt_cut = cut(prompt, cap_of(input_));
+    result.target_cut = cut(target, cap_of(output_));
+    if (!result.target_cut) target.push_back(eos_);
+    // The end of a long row goes first. But a prompt that fills the row would leave nothing to learn, so it gives up
+    // as much as half of the row.
+    if (prompt.size() >= max_length_) {
+      result.prompt_cut |= cut(prompt, max_length_ - std::min(target.size(), max_length_ / 2));
+    }
+    result.target_cut |= cut(target, max_length_ - prompt.size());
+
+    result.labels.assign(prompt.size(), kNoLabel);
+    result.labels.insert(result.labels.end(), target.begin(), target.end());
+    result.input_ids = std::move(prompt);
+    result.input_ids.insert(result.input_ids.end(), target.begin(), target.end());
+    return result;
+  }
+
+ private:
+  Ids encode(std::string_view text, const FeatureConfig& feature, Specials specials) const {
+    return feature.lowercase ? tokenizer_.encode(lower_case(text), specials) : tokenizer_.encode(text, specials);
+  }
+
+  const Table& table_;
+  const Tokenizer& tokenizer_;
+  const FeatureConfig& input_;
+  const FeatureConfig& output_;
+  PromptTemplate template_;
+  size_t max_length_;
+  size_t target_column_;
+  std::vector<size_t> prompt_columns_;
+  int32_t eos_ = 0;
+};
+
+}  // namespace
+
+std::vector<Table::Column> text_columns(const Config& config) {
+  const PromptTemplate prompt = template_of(config);
+  if (prompt.columns().empty()) {
+    throw ConfigError("prompt.template uses no column, so every prompt would be the same. Add {{a_column}} to it.");
+  }
+  std::vector<Table::Column> columns;
+  for (const std::string& name : prompt.columns()) columns.push_back({name});
+  columns.push_back({present(config.output_feature).column});
+  return columns;
+}
+
+RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
+  const Config& config = recipe.config();
+  const FeatureConfig& input = present(config.input_feature);
+  const FeatureConfig& output = present(config.output_feature);
+  const bool templated = config.prompt.text || config.prompt.task;
+  const PromptTemplate prompt = template_of(config);
+  for (const std::string& column : prompt.columns())
+    table.require(column, templated ? "the prompt" : "the input feature");
+  table.require(output.column, "the output feature");
+
+  const TextEncoder encoder(recipe, table);
+  if (templated) {
+    encoder.check_room_for_cells();
+    if (input.missing_value_strategy != MissingValues::FillWithConst) {
+      notices.note("The input's missing_value_strategy has no effect: in a template a missing cell is empty text.");
+    }
+  } else {
+    handle_missing(input, table, rows, notices);
+  }
+  handle_missing(output, table, rows, notices);
+  return encoder;
+}
+
+}  // namespace finetune

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace finetune {
+
+// Ludwig's prompt.template: Python's str.format over a row's columns, with {__task__} and {__sample__}.
+class PromptTemplate {
+ public:
+  // With neither a text nor a task, the prompt is the input column as it is. A malformed text is a ConfigError.
+  PromptTemplate(const std::optional<std::string>& text, const std::optional<std::string>& task,
+                 const std::string& input_column);
+
+  // The columns that it reads, each once.
+  const std::vector<std::string>& columns() const { return columns_; }
+  // `cells` is in the order of columns(). Text where a number is formatted is an InputError.
+  std::string render(std::span<const std::string_view> cells) const;
+
+ private:
+  enum class Style { Plain, Number, Escaped };
+  struct Field {
+    std::string text_before;
+    size_t column;
+    Style style;
+    std::string number_format;
+  };
+
+  void parse(std::string_view text, const std::optional<std::string>& task, const std::string& input_column);
+  void add_field(const std::string& column, Style style, std::string_view number_format = {});
+
+  std::vector<std::string> columns_;
+  std::vector<Field> fields_;
+  std::string text_after_;
+};
+
+// The inside of the string that Python's json.dumps writes: ASCII only.
+std::string escape_as_ascii_json(std::string_view text);
+
+}  // namespace finetune
