@@ -11,7 +11,6 @@ namespace finetune {
 namespace {
 
 int run(const Options& options) {
-  log::set_level(options.log_level);
   switch (options.command) {
     case Command::Train:
       return run_train(options);

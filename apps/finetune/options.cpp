@@ -84,24 +84,30 @@ void refuse_leftovers(const CLI::App& app, const char* command) {
   throw ConfigError("`{}` is not a flag.{} `finetune {} --help` lists them.", word, did_you_mean(word, names), command);
 }
 
-void apply_flags(const CLI::App& app, const FlagGroup& group, const CommandName& command, Options& options) {
+const std::vector<std::string>& values_of(const CLI::App& app, const Flag& flag) {
+  return app.get_option(flag.names[0])->results();
+}
+
+void apply_flag(const CLI::App& app, const Flag& flag, Options& options) {
+  try {
+    for (const std::string& value : values_of(app, flag)) flag.apply(options, value);
+  } catch (const ConfigError& error) {
+    throw ConfigError("{}: {}", flag.names[0], error.what());
+  }
+}
+
+void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandName& command) {
+  if (serves(group, command.command)) return;
   for (const Flag& flag : group.flags) {
-    const std::string& name = flag.names[0];
-    const std::vector<std::string>& values = app.get_option(name)->results();
-    if (values.empty()) continue;
-    // Training when asked only to plan or to show rows would be more than a surprise.
-    if (command.command == Command::Train && !serves(group, Command::Train)) {
+    if (values_of(app, flag).empty()) continue;
+    // Whoever asks only for a plan or for some rows does not want a run to start.
+    if (command.command == Command::Train) {
       throw ConfigError(
           "{} is not a flag of train. Put the command first: `finetune validate --plan`, or "
           "`finetune preview --rows N`.",
-          name);
+          flag.names[0]);
     }
-    if (!serves(group, command.command)) log::note("{}: no effect on {}.", name, command.name);
-    try {
-      for (const std::string& value : values) flag.apply(options, value);
-    } catch (const ConfigError& error) {
-      throw ConfigError("{}: {}", name, error.what());
-    }
+    log::note("{}: no effect on {}.", flag.names[0], command.name);
   }
 }
 
@@ -147,7 +153,11 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   refuse_leftovers(app, command.name);
 
   Options options{.command = command.command, .arguments = arguments};
-  for (const FlagGroup& group : groups) apply_flags(app, group, command, options);
+  for (const FlagGroup& group : groups) {
+    for (const Flag& flag : group.flags) apply_flag(app, flag, options);
+  }
+  log::set_level(options.log_level);
+  for (const FlagGroup& group : groups) note_idle_flags(app, group, command);
   check_together(options);
   return options;
 }

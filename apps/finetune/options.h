@@ -38,7 +38,7 @@ struct Options {
   std::optional<int64_t> rows = 3;  // preview; no value: all
 };
 
-// No value after --help or --version, which it has answered. Bad flags are a ConfigError.
+// Also sets the log level. No value after --help or --version, which it has answered. Bad flags are a ConfigError.
 std::optional<Options> parse_options(const std::vector<std::string>& arguments);
 
 }  // namespace finetune

@@ -93,6 +93,14 @@ void expand_tab_indents(std::vector<std::string>& lines, Findings& findings) {
   }
 }
 
+// The YAML parser loses the trailing blank lines that this style is meant to keep.
+void refuse_folded_keep(const std::vector<std::string>& lines, Findings& findings) {
+  for (int i = 0; i < std::ssize(lines); ++i) {
+    if (!trim(lines[i]).ends_with(": >+")) continue;
+    findings.error({.line = i + 1}, "text in the style `>+` cannot be read. Use `|+`, `>` or double quotes.");
+  }
+}
+
 // The YAML parser rejects the surrogate pairs in which JSON writers spell emoji, so those are written out first.
 std::string unescape_json(const std::string& text) {
   if (ascii_lower(text).find("\\ud8") == std::string::npos || !Json::accept(text)) return text;
@@ -133,6 +141,7 @@ Node parse_config_text(const std::string& bytes, Findings& findings) {
   }
   std::vector<std::string> lines = split_lines(unescape_json(decode(bytes, findings)));
   expand_tab_indents(lines, findings);
+  refuse_folded_keep(lines, findings);
   Node root = parse_yaml(join(lines, "\n"), {}, findings);
   if (!root.is_map()) {
     fail(findings, 0,

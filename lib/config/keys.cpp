@@ -16,7 +16,7 @@ namespace {
 
 const LackingKey* find_lacking(const std::string& key) {
   for (const LackingKey& row : lacking_keys()) {
-    const bool open_ended = row.key.ends_with('*');
+    const bool open_ended = row.key.ends_with('*') && parent_key(row.key) == parent_key(key);
     if (open_ended ? key.starts_with(row.key.substr(0, row.key.size() - 1)) : key == row.key) return &row;
   }
   return nullptr;

@@ -136,12 +136,16 @@ void upgrade_forms(Node& root, Findings& findings) {
   upgrade_values(root);
 }
 
-void apply_feature_defaults(Node& root) {
+void apply_feature_defaults(Node& root, Findings& findings) {
   const std::array kParts = {Rename{"preprocessing", "input_features.0"}, Rename{"encoder", "input_features.0"},
                              Rename{"decoder", "output_features.0"}, Rename{"loss", "output_features.0"}};
   for (const auto& [part, feature] : kParts) {
-    if (!root.has(feature)) continue;
-    if (const auto value = take(root, join_key("defaults.text", part))) fill_in(root, join_key(feature, part), *value);
+    const auto value = take(root, join_key("defaults.text", part));
+    if (value && root.has(feature)) {
+      fill_in(root, join_key(feature, part), *value);
+    } else if (value) {
+      findings.note(value->origin, "no effect, since there is no such feature.");
+    }
   }
   // Nothing is padded, so a fixed length is only a cap.
   for (const std::string feature : {"input_features.0", "output_features.0"}) {

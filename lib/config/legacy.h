@@ -9,6 +9,6 @@ namespace finetune {
 void upgrade_forms(Node& root, Findings& findings);
 
 // Merges defaults.text under the features, whose own keys win.
-void apply_feature_defaults(Node& root);
+void apply_feature_defaults(Node& root, Findings& findings);
 
 }  // namespace finetune

@@ -29,6 +29,8 @@ std::vector<Node> parse_overrides(const std::vector<Override>& overrides, Findin
     const std::vector<std::string> names = split(origin.key, '.');
     if (names.size() > kMaxYamlDepth || std::ranges::count(names, "") > 0) {
       findings.error(origin, "is not a key. Write it like trainer.epochs.");
+    } else if (!change.literal && trim(change.value).starts_with('#')) {
+      findings.error(origin, "starts with #, so YAML reads it as a comment. Put it in double quotes.");
     } else if (change.literal) {
       values.push_back({.type = Node::Type::Scalar, .text = change.value, .origin = origin});
     } else {
@@ -93,7 +95,7 @@ CheckedConfig check_config(const ConfigSource& source) {
   for (const std::string& note : source.notes) findings.note(note);
   Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
   apply_overrides(root, source.overrides, findings);
-  apply_feature_defaults(root);
+  apply_feature_defaults(root, findings);
   check_keys(root, source.allow_unknown_keys, findings);
 
   Config config{};

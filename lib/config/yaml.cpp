@@ -6,6 +6,7 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <bit>
 #include <map>
 #include <optional>
 #include <sstream>
@@ -15,6 +16,19 @@
 
 namespace finetune {
 namespace {
+
+// For the escapes \N and \_, which PyYAML writes, the parser gives only the second of the character's two bytes.
+std::string complete_characters(const std::string& text) {
+  std::string whole;
+  int awaited = 0;
+  for (const char letter : text) {
+    const int leading_ones = std::countl_one(static_cast<unsigned char>(letter));
+    if (awaited <= 0 && (letter == '\x85' || letter == '\xA0')) whole += '\xC2';
+    awaited = leading_ones == 1 ? awaited - 1 : leading_ones - 1;
+    whole += letter;
+  }
+  return whole;
+}
 
 // Builds the tree from the parser's events. The library's own tree shares aliased nodes, even in cycles, and hides
 // repeated keys.
@@ -35,7 +49,7 @@ class TreeBuilder : public YAML::EventHandler {
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Node::Type::Null, mark), anchor); }
   void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                 const std::string& text) override {
-    add(make(Node::Type::Scalar, mark, text), anchor);
+    add(make(Node::Type::Scalar, mark, complete_characters(text)), anchor);
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     mark_ = mark;

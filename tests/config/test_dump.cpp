@@ -1,0 +1,81 @@
+#include "config/settings.h"
+#include "sample.h"
+#include "support/scratch.h"
+
+namespace finetune::testing {
+namespace {
+
+// One table for each top-level section.
+std::string reference_tables() {
+  Config config{};
+  add_sections(config, [](const std::string&) { return true; });
+  std::string tables;
+  std::string heading;
+  for (const Setting& setting : settings_of(config)) {
+    const size_t dot = setting.key.find('.');
+    const std::string section = dot == std::string::npos ? "Top level" : setting.key.substr(0, dot);
+    if (std::exchange(heading, section) != section) {
+      tables += "\n### " + section + "\n\n| Key | Default | Values | Meaning |\n|---|---|---|---|\n";
+    }
+    const std::string name = setting.key.substr(dot + 1);
+    tables += fmt::format(
+        "| `{}`{} | {} | {} | {} |\n", name.substr(name.starts_with("0.") ? 2 : 0), setting.affects_result ? " †" : "",
+        setting.default_value.empty() ? "required" : "`" + setting.default_value + "`", setting.values, setting.help);
+  }
+  return tables;
+}
+
+}  // namespace
+
+TEST_CASE("the resolved config loads again, as YAML and as JSON") {
+  const Config config = load(R"(
+dataset: rows.csv
+prompt: {template: " \"a\": {question}\t\\ #\r\n\e\x7f\u00a0\u2028\U0001F600 ", task: null}
+quantization: {bnb_4bit_quant_type: fp4, bnb_4bit_compute_dtype: float16}
+backend: {type: pipeline, device_map: [0-1, 2], max_memory: {1: 1.5GB}}
+preprocessing: {split: {type: hash, column: 'null'}}
+trainer: {learning_rate: 0.1234567890123456, batch_size: auto, memory_limit: 15GiB, recompute: none,
+          gradient_clipping: null, learning_rate_scheduler: {decay: cosine}}
+)",
+                             {"input_features.0.name='no'", "input_features.0.preprocessing.fill_value=''"});
+  const OrderedJson json = config_to_json(config);
+  CHECK(json["prompt"]["template"] == " \"a\": {question}\t\\ #\r\n\x1b\x7f\u00a0\u2028\U0001F600 ");
+  for (const std::string& text : {config_to_yaml(config), dump_json(json), json.dump(1, '\t', true)}) {
+    CHECK(dump_json(config_to_json(check_config(source_of(text)).config)) == dump_json(json));
+  }
+}
+
+TEST_CASE("a resumed run is told which settings changed its result") {
+  const Json before = Json::parse(dump_json(result_settings(load("quantization: {bits: 4}"))));
+  const auto changes = [&](const std::vector<std::string>& sets) {
+    return join(changed_settings(before, load("quantization: {bits: 4}", sets)), "\n");
+  };
+  CHECK(changes({"trainer={epochs: 200, train_steps: 9, precision: fp8, recompute: full, memory_limit: 1GiB, "
+                 "pass_tokens: 64, share_prefix: false}",
+                 "backend=fsdp", "dataset=moved.csv", "base_model=moved", "generation.top_k=1"})
+            .empty());
+  CHECK(changes({"adapter.dropout=0", "random_seed=1"}) ==
+        "adapter.dropout: was 0.05, is now 0.0\nrandom_seed: was 42, is now 1");
+  CHECK_THAT(changes({"quantization=null"}), Contains("quantization.bits: was 4, is now null"));
+}
+
+TEST_CASE("the shipped configs load without a note") {
+  for (const char* name : {"qlora.yaml", "lora.yaml"}) {
+    const CheckedConfig checked = check_config({.file = source_directory() / "configs" / name});
+    CHECK(checked.config.trainer.effective_batch_size);
+    CHECK(checked.notes.empty());
+  }
+}
+
+TEST_CASE("docs/configuration.md lists the settings as they are declared") {
+  constexpr std::string_view kMark = "<!-- Generated from lib/config/settings.cpp. -->\n";
+  const fs::path path = source_directory() / "docs/configuration.md";
+  const std::string page = read_file(path);
+  REQUIRE(page.find(kMark) != std::string::npos);
+  const std::string expected = page.substr(0, page.find(kMark) + kMark.size()) + reference_tables();
+  if (environment("FINETUNE_UPDATE_DOCS")) write_file(path, expected);
+  INFO("To bring the page up to date, run: FINETUNE_UPDATE_DOCS=1 build/bin/test_config");
+  CHECK((read_file(path) == expected));
+}
+
+}  // namespace finetune::testing
