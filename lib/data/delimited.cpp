@@ -68,6 +68,7 @@ Layout find_header(std::string_view text, const Table& table) {
         best = {start.text, start.line, {delimiter}};
       }
     }
+    if (best_score.first > 0 && best_score.second > 1) break;  // a later line may be inside a cell
   }
   return best;
 }
@@ -110,6 +111,16 @@ void settle_quotes(Layout& layout, const std::string& file, Notices& notices) {
   throw InputError("{}, {}", file, problem->message);
 }
 
+// "a, b" in the header and in every row, as people type it.
+bool is_spaced(const Layout& layout) {
+  RecordReader records = layout.records();
+  if (!records.next() || filled_width(records.cells()) < 2) return false;
+  while (records.all_spaced()) {
+    if (!records.next()) return true;
+  }
+  return false;
+}
+
 void add_rows(const Layout& layout, const std::string& file, Table& table, Notices& notices) {
   RecordReader records = layout.records();
   records.next();
@@ -143,6 +154,8 @@ void read_delimited(std::string_view text, const std::string& file, Table& table
     if (filled_width(header.cells()) > 0) return;
   }
   settle_quotes(layout, file, notices);
+  layout.dialect.spaced = is_spaced(layout);
+  if (layout.dialect.spaced) notices.note("{}: a space follows every delimiter, so it is not read as text.", file);
   if (layout.line > (stated_delimiter(text) ? 2 : 1)) {
     notices.note("{}: the header is on line {}; what is above it is skipped.", file, layout.line);
   }

@@ -34,11 +34,6 @@ void fill_from_neighbours(Table& table, size_t column, const Rows& rows) {
   }
 }
 
-Rows lacking(const Table& table, size_t column, Rows rows) {
-  std::erase_if(rows, [&](int64_t row) { return !table.at(row, column).missing(); });
-  return rows;
-}
-
 // Says what it filled them with.
 std::string fill(const FeatureConfig& feature, Table& table, Rows rows, const Rows& gaps) {
   const size_t column = table.index_of(feature.column);
@@ -56,6 +51,11 @@ std::string fill(const FeatureConfig& feature, Table& table, Rows rows, const Ro
 }
 
 }  // namespace
+
+Rows lacking(const Table& table, size_t column, Rows rows) {
+  std::erase_if(rows, [&](int64_t row) { return !table.at(row, column).missing(); });
+  return rows;
+}
 
 void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Notices& notices) {
   const Rows gaps = lacking(table, table.index_of(feature.column), rows);

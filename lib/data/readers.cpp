@@ -44,7 +44,39 @@ bool looks_like_json(std::string_view text) {
   return (text[0] == '{' || text[0] == '[') && (after.empty() || may_follow.find(after[0]) != std::string_view::npos);
 }
 
+bool is_named_json(const std::string& file) {
+  const std::string format = format_of(file);
+  return format == ".json" || format == ".jsonl" || format == ".ndjson";
+}
+
+// Both keep the first lines' ends, so that lines keep their numbers.
+
+// As around data that was copied from a chat.
+bool remove_code_fence(std::string& text) {
+  const size_t closing = text.rfind("\n```");
+  if (!text.starts_with("```") || closing == std::string::npos || trim(text.substr(closing)) != "```") return false;
+  text.erase(closing + 1).erase(0, text.find('\n'));
+  return true;
+}
+
+bool remove_comments_above_json(std::string& text) {
+  std::string_view rest = text;
+  size_t lines = 0;
+  for (; (rest.starts_with("//") || rest.starts_with('#')) && rest.find('\n') != std::string_view::npos; ++lines) {
+    rest.remove_prefix(rest.find('\n') + 1);
+  }
+  if (lines == 0 || !looks_like_json(rest)) return false;
+  text.replace(0, text.size() - rest.size(), lines, '\n');
+  return true;
+}
+
 }  // namespace
+
+std::string format_of(const fs::path& file) {
+  fs::path name = ascii_lower(file.filename().string());
+  if (name.extension() == ".gz") name.replace_extension();
+  return name.extension().string();
+}
 
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
   if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, available_memory() / 4);
@@ -53,8 +85,10 @@ void read_rows(std::string bytes, const std::string& file, Table& table, Notices
     return read_arrow_rows(bytes, ArrowFormat::File, file, table);
   if (bytes.starts_with("\xFF\xFF\xFF\xFF")) return read_arrow_rows(bytes, ArrowFormat::Stream, file, table);
   refuse_other_formats(bytes, file);
-  const std::string text = decode_text(std::move(bytes), file, notices);
-  if (looks_like_json(text)) return read_json_rows(text, file, table);
+  std::string text = decode_text(std::move(bytes), file, notices);
+  if (remove_code_fence(text)) notices.note("{}: skipped the ``` lines around the data.", file);
+  if (remove_comments_above_json(text)) notices.note("{}: skipped the comments above the JSON.", file);
+  if (looks_like_json(text) || is_named_json(file)) return read_json_rows(text, file, table);
   read_delimited(text, file, table, notices);
 }
 

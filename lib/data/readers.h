@@ -3,16 +3,20 @@
 #include <string>
 #include <string_view>
 
+#include "base/files.h"
 #include "data/notices.h"
 #include "data/table.h"
 
-// Each adds one file's rows to the table. `file` names it in messages.
+// Each read_ function adds one file's rows to the table. `file` names it in messages.
 namespace finetune {
+
+// The extension in lower case, behind any .gz.
+std::string format_of(const fs::path& file);
 
 // Tells the format by the content, since files are often misnamed.
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices);
 
-// CSV and its kin. The header, and with it the delimiter, is the line near the top that names most of the columns.
+// CSV and its kin. The header, and with it the delimiter, is the first line that names some of the columns.
 void read_delimited(std::string_view text, const std::string& file, Table& table, Notices& notices);
 
 // Objects one after another or in a list, or one object that holds the list or the columns.

@@ -13,13 +13,22 @@ bool RecordReader::next() {
     open_quote() ? read_quoted(cell) : read_plain(cell);
     if (cells_.size() > kMaxColumns) fault_ = Fault::TooManyCells;
     if (fault_ != Fault::None) return false;
-  } while (at_ < text_.size() && text_[at_++] == dialect_.delimiter);
+  } while (pass_delimiter());
   if (text_.substr(at_ - 1).starts_with("\r\n")) ++at_;
   return true;
 }
 
 bool RecordReader::at_cell_end() const {
   return at_ == text_.size() || text_[at_] == dialect_.delimiter || text_[at_] == '\n' || text_[at_] == '\r';
+}
+
+// Passes a line's end too, but then says no.
+bool RecordReader::pass_delimiter() {
+  if (at_ == text_.size() || text_[at_++] != dialect_.delimiter) return false;
+  if (at_cell_end()) return true;
+  all_spaced_ = all_spaced_ && text_[at_] == ' ';
+  at_ += dialect_.spaced ? 1 : 0;
+  return true;
 }
 
 void RecordReader::skip_spaces() {

@@ -11,6 +11,7 @@ struct Dialect {
   enum class Quotes { Doubled, Backslashed, Literal };  // how a quote inside a cell is written
   char delimiter = ',';
   Quotes quotes = Quotes::Doubled;
+  bool spaced = false;  // a space follows each delimiter, and is no part of the cell
 };
 
 // Splits delimited text into records: RFC 4180, with any line end.
@@ -24,11 +25,13 @@ class RecordReader {
   // False at the end of the text, and at a fault.
   bool next();
   const std::vector<std::string>& cells() const { return cells_; }
-  int64_t line() const { return line_; }  // where the record starts
+  int64_t line() const { return line_; }           // where the record starts
+  bool all_spaced() const { return all_spaced_; }  // so far, whatever the dialect says
   Fault fault() const { return fault_; }
 
  private:
   bool at_cell_end() const;
+  bool pass_delimiter();
   void skip_spaces();
   bool open_quote();
   void read_plain(std::string& cell);
@@ -40,6 +43,7 @@ class RecordReader {
   int64_t next_line_;
   int64_t line_ = 0;
   std::vector<std::string> cells_;
+  bool all_spaced_ = true;
   Fault fault_ = Fault::None;
 };
 

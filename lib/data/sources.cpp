@@ -13,6 +13,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
+#include "data/readers.h"
 #include "hub/hub.h"
 
 namespace finetune {
@@ -23,6 +24,7 @@ struct Setting {
   std::string value;
   std::optional<Part> given;
 
+  bool is_standard_input() const { return value == "-" || value == "/dev/stdin"; }
   std::string spool_variable() const { return "FINETUNE_SPOOLED_" + key; }
 };
 
@@ -45,7 +47,7 @@ std::vector<Setting> settings_of(const Config& config) {
 }
 
 void spool(const Setting& setting) {
-  const bool is_input = setting.value == "-";
+  const bool is_input = setting.is_standard_input();
   if (is_input && isatty(STDIN_FILENO) != 0) {
     throw ConfigError("{} is -, but standard input is a terminal. Pipe the data in, or name a file.", setting.key);
   }
@@ -61,12 +63,6 @@ void spool(const Setting& setting) {
     if (size > 0) output.append({block.data(), static_cast<size_t>(size)});
   }
   setenv(setting.spool_variable().c_str(), path.c_str(), 1);
-}
-
-std::string format_of(const fs::path& path) {
-  fs::path name = ascii_lower(path.filename().string());
-  if (name.extension() == ".gz") name.replace_extension();
-  return name.extension().string();
 }
 
 // Not the notes that come with a dataset, the JSON in which the datasets library describes one, or Spark's _metadata.
@@ -164,12 +160,12 @@ void require_data(const Config& config) { settings_of(config); }
 
 void spool_pipes(const Config& config) {
   const std::vector<Setting> settings = settings_of(config);
-  if (std::ranges::count(settings, "-", &Setting::value) > 1) {
+  if (std::ranges::count_if(settings, &Setting::is_standard_input) > 1) {
     throw ConfigError("Only one set of data can come from standard input (-). Name files for the others.");
   }
   for (const Setting& setting : settings) {
     std::error_code error;
-    const bool is_pipe = setting.value == "-" || fs::is_fifo(setting.value, error);
+    const bool is_pipe = setting.is_standard_input() || fs::is_fifo(setting.value, error);
     if (is_pipe && !environment(setting.spool_variable().c_str())) spool(setting);
   }
 }
@@ -179,7 +175,7 @@ std::vector<Source> find_sources(const Config& config) {
   std::vector<Source> sources;
   for (const Setting& setting : settings_of(config)) {
     if (const auto copy = environment(setting.spool_variable().c_str())) {
-      sources.push_back({*copy, setting.value == "-" ? "standard input" : setting.value, setting.given});
+      sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given});
       continue;
     }
     const std::vector<fs::path> files = files_of(setting.value);

@@ -103,6 +103,17 @@ class TextEncoder {
   int32_t eos_ = 0;
 };
 
+void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input, const Table& table, const Rows& rows,
+                       Notices& notices) {
+  const bool has_strategy = input.missing_value_strategy != MissingValues::FillWithConst;
+  for (const std::string& column : prompt.columns()) {
+    const Rows gaps = lacking(table, table.index_of(column), rows);
+    if (gaps.empty()) continue;
+    notices.note("'{}' is missing in {}, so the template has nothing there.{}", column, table.describe(gaps),
+                 has_strategy ? " missing_value_strategy does not apply to a template's fields." : "");
+  }
+}
+
 }  // namespace
 
 std::vector<Table::Column> text_columns(const Config& config) {
@@ -129,9 +140,7 @@ RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices&
   const TextEncoder encoder(recipe, table);
   if (templated) {
     encoder.check_room_for_cells();
-    if (input.missing_value_strategy != MissingValues::FillWithConst) {
-      notices.note("The input's missing_value_strategy has no effect: in a template a missing cell is empty text.");
-    }
+    note_empty_fields(prompt, input, table, rows, notices);
   } else {
     handle_missing(input, table, rows, notices);
   }
