@@ -22,7 +22,8 @@ have() { command -v "$1" >/dev/null; }
 locked() {
   local file=$1
   shift
-  { mkdir -p "${file%/*}" && touch "$file"; } || fail "cannot write to ${file%/*}. Set FINETUNE_CACHE or FINETUNE_BUILD."
+  { mkdir -p "${file%/*}" && touch "$file"; } ||
+    fail "cannot write to ${file%/*}. Set FINETUNE_CACHE or FINETUNE_BUILD."
   {
     flock --nonblock 9 || { say "waiting for another set-up that holds $file" && flock 9; }
     "$@" 9>&-  # a daemon that it starts must not inherit the lock

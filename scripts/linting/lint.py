@@ -23,7 +23,7 @@ def files_below(paths: list[Path]) -> list[Path]:
 
 
 def language_of(file: Path) -> str | None:
-    if file.suffix in (".h", ".cpp", ".cu", ".cuh"):
+    if file.suffix in (".h", ".hpp", ".cpp", ".cu", ".cuh"):
         return "c++"
     with file.open("rb") as stream:
         first_line = stream.readline(100)

@@ -1,0 +1,91 @@
+# shellcheck shell=bash disable=SC2154  # common.sh sets the variables
+# Chooses LibTorch and the CUDA compiler.
+
+CUDA_MAJOR=13     # that the pinned LibTorch was built with
+OLDEST_DRIVER=580 # that runs it
+
+# Prints the folder on CMAKE_PREFIX_PATH that holds a LibTorch, if any.
+given_libtorch() {
+  local folders folder
+  IFS=':;' read -r -a folders <<<"${CMAKE_PREFIX_PATH:-}"
+  for folder in "${folders[@]}"; do
+    folder=${folder%%/share/cmake*} # as torch.utils.cmake_prefix_path gives it
+    if [[ -f $folder/lib/libtorch_cpu.so ]]; then
+      realpath "$folder"
+      return
+    fi
+  done
+}
+
+# Prints the driver's version, if it has a GPU to drive.
+gpu_driver() {
+  { timeout 30 nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true; } |
+    sed -n '1{/^[0-9]/p}'
+}
+
+# Sets `nvcc` to the first compiler of that major version or a later one, and `old_nvcc` to one that is older.
+find_nvcc() {
+  local candidate
+  nvcc='' old_nvcc=''
+  for candidate in "${CUDACXX:-}" "$(command -v nvcc)" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
+    [[ -x $candidate && $("$candidate" --version) =~ release\ ([0-9]+) ]] || continue
+    if ((BASH_REMATCH[1] >= $1)); then
+      nvcc=$(realpath "$candidate") # it finds its headers beside itself, so not through a link
+      return
+    fi
+    old_nvcc=$candidate
+  done
+}
+
+# NVIDIA's wheels unpack into one folder, which lacks only the links that a toolkit has.
+link_toolkit() {
+  local library
+  [[ -e $1/lib64 ]] || ln -s lib "$1/lib64"
+  for library in "$1"/lib/lib*.so.[0-9]*; do
+    [[ -e ${library%%.so.*}.so ]] || ln -s "${library##*/}" "${library%%.so.*}.so"
+  done
+}
+
+use_nvcc_wheels() {
+  local toolkit
+  wheels_are_current nvcc || say "$1, so CUDA $CUDA_MAJOR's compiler will come from NVIDIA's wheels"
+  install_wheels nvcc
+  toolkit=$(site_packages)/nvidia/cu$CUDA_MAJOR
+  locked "$cache/toolkit.lock" link_toolkit "$toolkit"
+  nvcc=$toolkit/bin/nvcc
+}
+
+# Sets `libtorch`, and `nvcc`, which is empty for a CPU build.
+# shellcheck disable=SC2034  # build.sh reads them
+choose_toolchain() {
+  local driver
+  driver=$(gpu_driver)
+  libtorch=$(given_libtorch)
+  if [[ -z $libtorch ]]; then
+    install_wheels torch
+    libtorch=$(site_packages)/torch
+    find_nvcc "$CUDA_MAJOR"
+    if [[ -n $driver ]] && ((${driver%%.*} < OLDEST_DRIVER)); then
+      say "the NVIDIA driver is version $driver, and CUDA $CUDA_MAJOR needs $OLDEST_DRIVER or later." \
+        "Update the driver to train on the GPU."
+    fi
+  elif [[ -f $libtorch/lib/libtorch_cuda.so ]]; then
+    find_nvcc 0 # whoever brings a LibTorch knows which CUDA it needs
+  else
+    nvcc=''
+    say "the build is for the CPU only: $libtorch, on CMAKE_PREFIX_PATH, has no CUDA"
+    return
+  fi
+
+  if [[ -n $nvcc ]]; then
+    return
+  elif [[ -n $old_nvcc ]]; then
+    use_nvcc_wheels "$old_nvcc is too old for LibTorch"
+  elif [[ -n $driver ]]; then
+    use_nvcc_wheels "this machine has a GPU and no CUDA toolkit"
+  elif [[ -x $(site_packages)/nvidia/cu$CUDA_MAJOR/bin/nvcc ]]; then
+    use_nvcc_wheels "a machine with a GPU shares this cache" # and perhaps the build, which must keep its CUDA
+  else
+    say "the build is for the CPU only: there is no CUDA toolkit and no working NVIDIA driver"
+  fi
+}

@@ -1,0 +1,62 @@
+# shellcheck shell=bash disable=SC2154  # common.sh sets the variables
+# The wheels, all in one virtual environment in the cache, at the versions in pins.txt.
+
+PINS=$root/scripts/install/pins.txt
+
+declare -A WHEELS=(
+  [torch]="torch"
+  [arrow]="pyarrow"
+  [nvcc]="nvidia-cuda-nvcc nvidia-cuda-crt nvidia-nvvm nvidia-cuda-cccl nvidia-cuda-runtime nvidia-cublas
+    nvidia-cusparse nvidia-cusolver"
+  [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
+    numpy pyyaml pytest pytest-xdist ruff mypy"
+)
+
+# Prints a Python that can make the environment. The system's may come without venv, or be too old.
+find_python() {
+  local python
+  for python in python3 /usr/bin/python3; do
+    if "$python" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  return 1
+}
+
+site_packages() { "$venv/bin/python" -I -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
+venv_is_usable() { [[ -x $venv/bin/python && -d $(site_packages)/pip ]]; }
+
+make_venv() {
+  local python
+  python=$(find_python) || fail "install Python 3.10 or later, with its venv module: it downloads LibTorch."
+  say "making a Python environment in $venv"
+  if [[ -L $venv/bin/python && ! -e $venv/bin/python ]]; then rm "$venv"/bin/python*; fi # its Python is gone
+  "$python" -m venv "$venv" || fail "could not make $venv. Check the disk space, or set FINETUNE_CACHE."
+}
+
+# The stamp lies among the wheels, so that it goes when they do.
+stamp_of() { echo "$(site_packages)/.finetune-$1"; }
+
+wanted_stamp() { sha256sum <<<"${WHEELS[$1]} $(<"$PINS")"; }
+
+wheels_are_current() {
+  local stamp
+  [[ -x $venv/bin/python ]] && stamp=$(stamp_of "$1") && [[ -f $stamp && $(<"$stamp") == "$(wanted_stamp "$1")" ]]
+}
+
+pip_install() {
+  local group=$1 names
+  if wheels_are_current "$group"; then return; fi
+  venv_is_usable || make_venv
+  read -r -d '' -a names <<<"${WHEELS[$group]}" || true
+  say "installing with pip into $venv: ${names[*]}"
+  env -u PYTHONPATH PIP_USER=0 "$venv/bin/python" -m pip install --disable-pip-version-check --no-input \
+    --only-binary :all: --constraint "$PINS" "${names[@]}" | sed -u '/^Requirement already satisfied/d' ||
+    fail "pip could not install ${names[*]}. Check the network and the disk space, or set FINETUNE_CACHE."
+  wanted_stamp "$group" >"$(stamp_of "$group")"
+}
+
+# install_wheels GROUP
+install_wheels() { wheels_are_current "$1" || locked "$cache/setup.lock" pip_install "$1"; }
