@@ -111,6 +111,13 @@ void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandN
   }
 }
 
+void note_unused_names(const CLI::App& app, Options& options) {
+  for (const char* name : {"--output_directory", "--experiment_name", "--model_name"}) {
+    if (!options.run_directory || app.count(name) == 0) continue;
+    options.config.notes.push_back(fmt::format("{}: does not affect the run's directory, which is given.", name));
+  }
+}
+
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
   if (options.command != Command::Doctor && config.file.empty() && !config.text) {
@@ -158,6 +165,7 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   }
   log::set_level(options.log_level);
   for (const FlagGroup& group : groups) note_idle_flags(app, group, command);
+  note_unused_names(app, options);
   check_together(options);
   return options;
 }

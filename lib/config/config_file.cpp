@@ -46,8 +46,8 @@ const char* guess_encoding(std::string_view bytes) {
 
 std::string decode(const std::string& bytes, Findings& findings) {
   constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string_view encoding = guess_encoding(bytes);
-  std::optional<std::string> text = convert(bytes, encoding.data());
+  const std::string encoding = guess_encoding(bytes);
+  std::optional<std::string> text = convert(bytes, encoding.c_str());
   if (!text && encoding == "UTF-8" && !bytes.starts_with(kByteOrderMark)) {
     text = convert(bytes, "WINDOWS-1252");
     findings.warning({}, "is not UTF-8, and was read as Windows-1252. If its letters look wrong, save it as UTF-8.");

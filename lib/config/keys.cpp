@@ -10,6 +10,7 @@
 #include "config/kinds.h"
 #include "config/lacking.h"
 #include "config/settings.h"
+#include "config/yaml.h"
 
 namespace finetune {
 namespace {
@@ -103,6 +104,8 @@ class KeyChecker {
     const std::string key = join_key(section, node.name);
     if (node.name.empty() || node.name.find('.') != std::string::npos) {
       report_unknown(node, " In a file, write each part of a dotted key as a section of its own.");
+    } else if (node.name.find(kNoBreakSpace) != std::string::npos) {
+      findings_.error(node.origin, "holds a no-break space (U+00A0). Replace those with plain spaces.");
     } else if (sections_.contains(key)) {
       check_section(node, key);
     } else if (!settings_.contains(key)) {

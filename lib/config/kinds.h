@@ -98,7 +98,7 @@ Kind<T> or_word(Kind<T> kind, const std::string& word, Value value) {
 template <typename T>
 Kind<std::optional<T>> optional(const Kind<T>& kind, const std::string& word = "null") {
   const auto read = [=](const Node& node) -> std::optional<std::optional<T>> {
-    const auto none = std::make_optional(std::optional<T>());
+    auto none = std::make_optional(std::optional<T>());
     if (node.is_null() || (word != "null" && is_word(node, word))) return none;
     if (std::optional<T> value = kind.read(node)) return std::make_optional(value);
     return is_word(node, "null") ? none : std::nullopt;

@@ -64,6 +64,7 @@ std::string Node::brief() const {
   constexpr size_t kShownBytes = 60;
   if (is_null()) return "nothing";
   std::vector<std::string> parts;
+  parts.reserve(children.size());
   for (const Node& child : children) {
     parts.push_back(is_map() ? child.name + ": ..." : child.is_scalar() ? child.text : "...");
   }

@@ -54,9 +54,9 @@ bool is_folder(const std::string& path) {
 std::optional<std::string> read_folder_or_hub_id(const Node& node, const fs::path& config_folder) {
   const std::string& name = node.text;
   if (name.empty()) return std::nullopt;
-  const std::string here = absolute_in({}, name);
+  std::string here = absolute_in({}, name);
   if (is_folder(here)) return here;
-  const std::string beside_config = absolute_in(config_folder, name);
+  std::string beside_config = absolute_in(config_folder, name);
   if (!node.from_flag() && is_folder(beside_config)) return beside_config;
   return name.starts_with('.') || name.starts_with('~') ? here : name;
 }

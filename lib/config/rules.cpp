@@ -107,7 +107,7 @@ class RuleChecker {
       findings_.note("trainer.epochs is Ludwig's default of 100; 1 to 3 is usual.");
     }
     if (!root_.has("preprocessing.split.probabilities") && config_.preprocessing.split.type != SplitType::Fixed &&
-        !config_.training_set) {
+        !sets_are_given()) {
       findings_.note(
           "preprocessing.split.probabilities is Ludwig's default of [0.7, 0.1, 0.2], which holds out 30% of "
           "the rows.");
@@ -126,6 +126,9 @@ class RuleChecker {
       note("trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
     }
     const SplitConfig& split = config_.preprocessing.split;
+    if (split.type == SplitType::Random && sets_are_given() && split.probabilities != std::array{0.7, 0.1, 0.2}) {
+      note("preprocessing.split.probabilities", "no effect, since the sets are given.");
+    }
     if (split.type == SplitType::Random && split.column != "split") {
       note("preprocessing.split.column", "no effect, since preprocessing.split.type is random.");
     }
@@ -134,6 +137,8 @@ class RuleChecker {
  private:
   void error(std::string_view key, std::string_view message) { findings_.error(origin_of(root_, key), message); }
   void note(std::string_view key, std::string_view message) { findings_.note(origin_of(root_, key), message); }
+
+  bool sets_are_given() const { return config_.training_set || config_.validation_set || config_.test_set; }
 
   bool is_feature_column(const std::string& column) const {
     return (config_.input_feature && config_.input_feature->column == column) ||

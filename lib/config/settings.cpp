@@ -80,6 +80,14 @@ Kind<BackendType> backends() {
   return kind;
 }
 
+// 8 is read for the same reason.
+Kind<int64_t> bit_widths() {
+  return {"`4`", [](const Node& node) {
+            const std::optional<int64_t> bits = integer(4).read(node);
+            return bits == 4 || bits == 8 ? bits : std::nullopt;
+          }};
+}
+
 Kind<QuantType> quant_types() { return choice<QuantType>({{"nf4", QuantType::Nf4}, {"fp4", QuantType::Fp4}}); }
 
 void declare_sources(const Section& add, Config& config, const fs::path& folder) {
@@ -88,7 +96,8 @@ void declare_sources(const Section& add, Config& config, const fs::path& folder)
   add("base_model", config.base_model, kRequired, model_name(folder), "The model to adapt.", kFree);
   add("dataset", config.dataset, "null", path, "The rows, which `preprocessing.split` divides.", kFree);
   add("training_set", config.training_set, "null", path, "Training rows, in place of `dataset`.", kFree);
-  add("validation_set", config.validation_set, "null", path, "Validation rows.", kFree);
+  add("validation_set", config.validation_set, "null", path,
+      "Validation rows. With these or the next, `dataset` is not split.", kFree);
   add("test_set", config.test_set, "null", path, "Test rows.", kFree);
   add("random_seed", config.random_seed, "42", integer(0, 0xFFFFFFFF),
       "Seeds sampling, splitting, shuffling, the adapter's start and dropout.");
@@ -163,8 +172,7 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
 }
 
 void declare_quantization(const Section& add, QuantizationConfig& quantization) {
-  Kind<int64_t> bits = choice<int64_t>({{"4", 4}, {"8", 8}});
-  add("bits", quantization.bits, "4", Kind<int64_t>{"`4`", bits.read},
+  add("bits", quantization.bits, "4", bit_widths(),
       "Bits per frozen weight. Without the section, the base is not quantised.");
   add("bnb_4bit_quant_type", quantization.quant_type, "nf4", quant_types(), "The 4-bit code.");
   add("bnb_4bit_use_double_quant", quantization.double_quant, "true", boolean(), "Quantises the blocks' scales too.");

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace finetune {
 namespace {
@@ -166,6 +167,16 @@ std::string with_closing_comment(const std::string& text) {
   return end != std::string::npos && text[end] == '\n' ? text.substr(0, end + 1) + "#" : text;
 }
 
+// Text copied from a web page brings faults that are hard to see.
+std::string syntax_advice(std::string_view text) {
+  if (trim(text).starts_with("```")) return "Remove the ``` lines around it.";
+  if (const size_t at = text.find(kNoBreakSpace); at != std::string_view::npos) {
+    return fmt::format("Line {} holds a no-break space (U+00A0): replace those with plain spaces.",
+                       std::ranges::count(text.substr(0, at), '\n') + 1);
+  }
+  return "Check the indentation, and put text that holds `: `, `#` or brackets in quotes.";
+}
+
 // YAML 1.1 reads 1e-08 as text and 1.0e-08 as a number.
 std::string number_text(const OrderedJson& number) {
   std::string text = number.dump();
@@ -211,9 +222,7 @@ Node parse_yaml(const std::string& text, const Origin& origin, Findings& finding
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
-    builder.fail(error.mark, fmt::format("not valid YAML ({}). Check the indentation, and put text that holds `: `, "
-                                         "`#` or brackets in quotes.",
-                                         error.msg));
+    builder.fail(error.mark, fmt::format("not valid YAML ({}). {}", error.msg, syntax_advice(text)));
   }
   Node root = builder.take_root();
   record_keys(root, origin.key, findings);

@@ -118,6 +118,7 @@ def test_no_flag_is_ignored_in_silence(finetune, config):
     flags = ["validate", "-c", config, "-ssm", "--data_format", "csv", "--max_time", "2h", "--gpus", "0", "1"]
     notes = finetune(*flags).stderr
     assert all(f"note: {flag}: no effect" in notes for flag in ["--skip_save_model", "--data_format", "--max_time"])
+    assert "--model_name: does not affect" in finetune(*flags, "--run_directory", "a", "--model_name", "b").stderr
     assert finetune(*flags, "--logging_level", "error").stderr == ""
 
 

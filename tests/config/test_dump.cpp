@@ -50,9 +50,9 @@ TEST_CASE("a resumed run is told which settings changed its result") {
   const auto changes = [&](const std::vector<std::string>& sets) {
     return join(changed_settings(before, load("quantization: {bits: 4}", sets)), "\n");
   };
-  CHECK(changes({"trainer={epochs: 200, train_steps: 9, precision: fp8, recompute: full, memory_limit: 1GiB, "
-                 "pass_tokens: 64, share_prefix: false}",
-                 "backend=fsdp", "dataset=moved.csv", "base_model=moved", "generation.top_k=1"})
+  CHECK(changes({"trainer={epochs: 200, train_steps: 9, precision: fp8, recompute: full, memory_limit: 1GiB}",
+                 "trainer.pass_tokens=64", "trainer.share_prefix=false", "backend=fsdp", "dataset=moved.csv",
+                 "base_model=moved", "generation.top_k=1"})
             .empty());
   CHECK(changes({"adapter.dropout=0", "random_seed=1"}) ==
         "adapter.dropout: was 0.05, is now 0.0\nrandom_seed: was 42, is now 1");

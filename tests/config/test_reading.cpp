@@ -25,6 +25,7 @@ TEST_CASE("defaults are Ludwig's") {
 TEST_CASE("risky defaults are noted only when they apply unasked") {
   CHECK_THAT(notes_on(""), Contains("0.001") && Contains("100") && Contains("30%"));
   CHECK(notes_on("trainer: {learning_rate: 0.001, train_steps: 9}\ntraining_set: rows.csv").empty());
+  CHECK_THAT(notes_on("test_set: t.csv\npreprocessing: {split_probabilities: [1, 0, 0]}"), Contains("sets are given"));
 }
 
 TEST_CASE("scalars are read by what the setting takes") {
@@ -32,6 +33,7 @@ TEST_CASE("scalars are read by what the setting takes") {
     CHECK(load("trainer: {learning_rate: " + rate + "}").trainer.learning_rate == 1e-4);
   }
   CHECK(load("trainer: {train_steps: 10_000}").trainer.train_steps == 10000);
+  CHECK(load("quantization: {bits: 4.0}").quantization->bits == 4);
   CHECK_FALSE(load("trainer: {train_steps: None}").trainer.train_steps);
   CHECK(load("trainer: {use_gpu: Yes}").trainer.use_gpu == true);
   CHECK(load("trainer: {memory_limit: 1.5 GiB}").trainer.memory_limit == 3LL << 29);
