@@ -8,7 +8,7 @@
 
 namespace finetune {
 
-constexpr std::array kStopSignals = {SIGINT, SIGTERM, SIGUSR1, SIGHUP};
+constexpr std::array<int, 4> kStopSignals = {SIGINT, SIGTERM, SIGUSR1, SIGHUP};
 
 constexpr int exit_code_for_signal(int signal) { return 128 + signal; }
 

@@ -38,7 +38,8 @@ struct World {
   int local_rank = 0;  // on this machine
   int local_size = 1;
   int node = 0;
-  int restart_count = 0;  // above 0, resume. Inside run_rank it is the same on every rank
+  std::optional<int> cores;  // that a scheduler gave to this rank alone
+  int restart_count = 0;     // above 0, resume. Inside run_rank it is the same on every rank
   double stall_timeout = kDefaultStallTimeout;
   Rendezvous master;
   std::shared_ptr<Monitor> monitor;  // the line to the other ranks, which run_rank opens

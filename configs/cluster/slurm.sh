@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# From the checkout:  sbatch configs/cluster/slurm.sh --config configs/qlora.yaml --dataset data.jsonl
+# Before that, where there is a network, run `scripts/finetune download` with the same arguments: it builds the program
+# too. The nodes must see the checkout and the caches.
+#SBATCH --job-name=finetune
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=1
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=0
+#SBATCH --time=04:00:00
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -euo pipefail
+
+# Each node's one task starts a worker for each GPU. SIGUSR1 makes the run save two minutes before the time limit.
+# A requeued job keeps its id, and so resumes; to continue in a new job, set RUN_DIRECTORY to the old one's.
+exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" build/bin/finetune train \
+  --run_directory "${RUN_DIRECTORY:-results/job_$SLURM_JOB_ID}" --resume --max_restarts 3 "$@"

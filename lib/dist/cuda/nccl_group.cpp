@@ -1,0 +1,147 @@
+#include <ATen/ops/zeros.h>
+#include <c10/cuda/CUDAFunctions.h>
+
+#include <cstdlib>
+#include <map>
+#include <set>
+#include <torch/csrc/distributed/c10d/PrefixStore.hpp>
+#include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+#include <torch/csrc/distributed/c10d/TCPStore.hpp>
+
+#include "base/log.h"
+#include "dist/monitor.h"
+#include "dist/nvml.h"
+#include "dist/socket.h"
+#include "dist/transports.h"
+
+namespace finetune {
+namespace {
+
+using Communicator = c10::intrusive_ptr<c10d::ProcessGroupNCCL>;
+
+// The hub's timeout comes first, since it can name the rank. NCCL's is for a hung GPU or a broken link.
+constexpr double kTimeoutMargin = 30;
+constexpr double kLongestTimeout = 2e6;  // its milliseconds must fit an int
+
+// NCCL reads these once, when it is first used. What the user has set stands.
+void configure_nccl(const World& world, at::Device device, Group& host) {
+  const auto set_default = [](const char* name, const std::string& value) { setenv(name, value.c_str(), 0); };
+  if (is_loopback(world.master.address)) {
+    set_default("NCCL_SOCKET_IFNAME", "lo");
+    set_default("NCCL_RAS_ENABLE", "0");  // its fixed port would be shared by runs side by side
+  }
+  const std::vector<std::string> gpus = host.exchange(gpu_uuid(device.index()));
+  if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) return;
+  // NCCL refuses two ranks of one host on one GPU, so each poses as a host.
+  log::warning(
+      "several ranks share one GPU, which is slower than one rank alone. Lower --nproc unless you are testing.");
+  set_default("NCCL_HOSTID", fmt::format("finetune-rank-{}", world.rank));
+  set_default("NCCL_IB_DISABLE", "1");
+}
+
+// Keeps the tensors alive until the wait.
+Group::Wait wait_for(c10::intrusive_ptr<c10d::Work> work, std::vector<at::Tensor> tensors) {
+  return [work = std::move(work), tensors = std::move(tensors)] { work->wait(); };
+}
+
+class NcclGroup final : public Group {
+ public:
+  NcclGroup(const World& world, std::string name, at::Device device, std::unique_ptr<Group> host)
+      : name_(std::move(name)),
+        device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
+        timeout_(static_cast<int64_t>(std::min(world.stall_timeout + kTimeoutMargin, kLongestTimeout))),
+        host_(std::move(host)) {
+    c10::cuda::set_device(device_.index());
+    configure_nccl(world, device_, *host_);
+    store_ = c10::make_intrusive<c10d::TCPStore>(
+        address_of_rank_0(world),
+        c10d::TCPStoreOptions{
+            .port = static_cast<uint16_t>(world.monitor->store_port()), .waitWorkers = false, .timeout = timeout_});
+    all_ = make_communicator("all", world.rank, world.size);
+    all_->eagerConnectSingleDevice(device_);
+  }
+
+  ~NcclGroup() override {
+    // Shutting down waits for the other ranks. After a failure they may never come, and the process is about to end.
+    const auto close = [failed = std::uncaught_exceptions() > 0](Communicator& communicator) {
+      try {
+        if (!failed) return communicator->shutdown();
+      } catch (const std::exception& error) {
+        log::warning("NCCL did not shut down: {}", error.what());
+      }
+      communicator.release();
+    };
+    for (auto& [ends, link] : links_) close(link);
+    close(all_);
+  }
+
+  int rank() const override { return host_->rank(); }
+  int size() const override { return host_->size(); }
+
+  void all_reduce(const at::Tensor& tensor) override {
+    std::vector tensors{tensor};
+    all_->allreduce(tensors)->wait();
+  }
+
+  Wait all_gather(const at::Tensor& whole, const at::Tensor& part) override {
+    at::Tensor output = whole;
+    at::Tensor input = part;
+    return wait_for(all_->_allgather_base(output, input), {whole, part});
+  }
+
+  // Each direction has a communicator, and so a stream, of its own: on a shared one a send would hold up a receive.
+  // NCCL connects in the first transfer and blocks both hosts meanwhile. All ranks do that here, in one order.
+  void connect(const std::vector<std::pair<int, int>>& pairs) override {
+    const at::Tensor probe = at::zeros({1}, at::device(device_));
+    for (const auto& [first, second] : pairs) {
+      if (rank() != first && rank() != second) continue;
+      for (const auto& [from, to] : {std::pair(first, second), std::pair(second, first)}) {
+        const bool sender = rank() == from;
+        links_[{from, to}] = make_communicator(fmt::format("{}to{}", from, to), sender ? kSender : kReceiver, 2);
+        (sender ? send(probe, to) : receive(probe, from))();
+        c10::cuda::device_synchronize();
+      }
+    }
+  }
+
+  Wait send(const at::Tensor& tensor, int to) override {
+    std::vector tensors{tensor};
+    return wait_for(links_.at({rank(), to})->send(tensors, kReceiver, 0), {tensor});
+  }
+
+  Wait receive(const at::Tensor& tensor, int from) override {
+    std::vector tensors{tensor};
+    return wait_for(links_.at({from, rank()})->recv(tensors, kSender, 0), {tensor});
+  }
+
+  std::vector<std::string> exchange(const std::string& message) override { return host_->exchange(message); }
+
+ private:
+  static constexpr int kSender = 0;  // ranks within a link
+  static constexpr int kReceiver = 1;
+
+  Communicator make_communicator(const std::string& name, int rank, int size) const {
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = timeout_;
+    options->group_name = fmt::format("{}/{}", name_, name);
+    const auto store = c10::make_intrusive<c10d::PrefixStore>(options->group_name, store_);
+    return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  }
+
+  std::string name_;
+  at::Device device_;
+  std::chrono::seconds timeout_;
+  std::unique_ptr<Group> host_;
+  c10::intrusive_ptr<c10d::Store> store_;
+  Communicator all_;
+  std::map<std::pair<int, int>, Communicator> links_;  // by sender and receiver: one order for all ranks to close in
+};
+
+}  // namespace
+
+std::unique_ptr<Group> make_nccl_group(const World& world, const std::string& name, at::Device device,
+                                       std::unique_ptr<Group> host) {
+  return std::make_unique<NcclGroup>(world, name, device, std::move(host));
+}
+
+}  // namespace finetune

@@ -1,0 +1,56 @@
+#include "dist/nvml.h"
+
+#include <dlfcn.h>
+
+namespace finetune {
+namespace {
+
+// The little of NVML's C interface that is needed. Its calls return 0 for success.
+struct Nvml {
+  using Device = void*;
+  struct Utilization {
+    unsigned gpu, memory;
+  };
+  struct Memory {
+    unsigned long long total, free, used;
+  };
+
+  int (*init)() = nullptr;
+  int (*by_uuid)(const char*, Device*) = nullptr;
+  int (*by_pci_id)(const char*, Device*) = nullptr;
+  int (*utilization)(Device, Utilization*) = nullptr;
+  int (*memory)(Device, Memory*) = nullptr;
+};
+
+std::optional<Nvml> load_nvml() {
+  void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+  if (library == nullptr) return std::nullopt;
+  const auto find = [&]<typename Function>(Function& function, const char* name) {
+    function = reinterpret_cast<Function>(dlsym(library, name));
+    return function != nullptr;
+  };
+  Nvml nvml;
+  const bool complete = find(nvml.init, "nvmlInit_v2") && find(nvml.by_uuid, "nvmlDeviceGetHandleByUUID") &&
+                        find(nvml.by_pci_id, "nvmlDeviceGetHandleByPciBusId_v2") &&
+                        find(nvml.utilization, "nvmlDeviceGetUtilizationRates") &&
+                        find(nvml.memory, "nvmlDeviceGetMemoryInfo");
+  return complete && nvml.init() == 0 ? std::optional(nvml) : std::nullopt;
+}
+
+}  // namespace
+
+std::optional<GpuUsage> gpu_usage(const std::string& id) {
+  static const std::optional<Nvml> nvml = load_nvml();
+  if (!nvml) return std::nullopt;
+  const auto look_up = id.find(':') == std::string::npos ? nvml->by_uuid : nvml->by_pci_id;
+  Nvml::Device device = nullptr;
+  Nvml::Memory memory{};
+  if (look_up(id.c_str(), &device) != 0 || nvml->memory(device, &memory) != 0) return std::nullopt;
+
+  GpuUsage usage{.memory_used = static_cast<int64_t>(memory.used), .memory_total = static_cast<int64_t>(memory.total)};
+  Nvml::Utilization utilization{};
+  if (nvml->utilization(device, &utilization) == 0) usage.utilization_percent = static_cast<int>(utilization.gpu);
+  return usage;
+}
+
+}  // namespace finetune
