@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <memory>
 #include <optional>
 #include <string>
@@ -34,7 +35,9 @@ struct EncodedChat {
 class ChatTemplate {
  public:
   // The template in `template_file`, else the model folder's own. The special tokens always come from the folder.
-  explicit ChatTemplate(const fs::path& model_folder, const std::optional<fs::path>& template_file = std::nullopt);
+  // Some templates print the date of `now`, so a resumed run should pass the time at which it first started.
+  explicit ChatTemplate(const fs::path& model_folder, const std::optional<fs::path>& template_file = std::nullopt,
+                        std::time_t now = std::time(nullptr));
   ChatTemplate(ChatTemplate&&) noexcept;
   ~ChatTemplate();
 

@@ -25,7 +25,7 @@ class Tokenizer {
   virtual ~Tokenizer() = default;
 
   virtual std::vector<int32_t> encode(std::string_view text, Specials specials) const = 0;
-  // As encode with Specials::Omit. Each span of bytes becomes the span of the tokens that overlap it.
+  // As encode with Specials::Omit. Each span of whole characters, in bytes, becomes that of the tokens that overlap it.
   virtual std::vector<int32_t> encode_spans(std::string_view text, std::span<Span> spans) const = 0;
   // The text of the ids, which may end inside a character. Ids that the tokenizer lacks are skipped.
   virtual std::string decode(std::span<const int32_t> ids, bool skip_special) const = 0;

@@ -6,6 +6,10 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/parallel.h"
+#include "text/chat.h"
+#include "text/jinja/builtins.h"
+#include "text/jinja/from_json.h"
+#include "text/jinja/template.h"
 #include "text/tokenizer.h"
 
 namespace finetune {
@@ -46,6 +50,18 @@ OrderedJson time_tokenizer(const fs::path& folder, const OrderedJson& request) {
   return {{"load", loaded - start}, {"encode", cpu_seconds() - loaded}};
 }
 
+OrderedJson render_jinja(const OrderedJson& request) {
+  const jinja::Value given = jinja::from_json(request.at("variables"));
+  jinja::Dict variables = jinja::global_functions(0);
+  for (const auto& [name, value] : given.dict().entries) variables.set(name, value);
+  const jinja::Template parsed(request.at("source").get<std::string>(), "template");
+  return parsed.render(variables, request.value("steps", jinja::kMaxSteps)).text;
+}
+
+Conversation conversation(const OrderedJson& request) {
+  return read_conversation(request.at("messages"), request.value("tools", OrderedJson()));
+}
+
 class Driver {
  public:
   explicit Driver(fs::path folder) : folder_(std::move(folder)) {}
@@ -56,6 +72,16 @@ class Driver {
     if (call == "decode") return decode(tokenizer(), request);
     if (call == "locate") return locate(tokenizer(), request);
     if (call == "time") return time_tokenizer(folder_, request);
+    if (call == "jinja") return render_jinja(request);
+    if (call == "read") return OrderedJson::array({conversation(request).messages, conversation(request).tools});
+    if (call == "template") return load_template(request);
+    if (call == "render") return chat().render(conversation(request));
+    if (call == "prompt") return chat().render_prompt(conversation(request));
+    if (call == "end_of_turn") return chat().end_of_turn_id(tokenizer()).value_or(-1);
+    if (call == "label") {
+      const EncodedChat encoded = chat().encode(conversation(request), tokenizer());
+      return {encoded.input_ids, encoded.labels};
+    }
     ensure(call == "describe", "the call is known");
     return {{"eos", tokenizer().eos_id().value_or(-1)}, {"fingerprint", tokenizer().fingerprint()}};
   }
@@ -66,7 +92,16 @@ class Driver {
     return *tokenizer_;
   }
 
+  std::string load_template(const OrderedJson& request) {
+    std::optional<fs::path> file;
+    if (request.contains("file")) file = request["file"].get<std::string>();
+    return chat_.emplace(folder_, file, request.value("now", std::time(nullptr))).fingerprint();
+  }
+
+  const ChatTemplate& chat() { return chat_ ? *chat_ : chat_.emplace(folder_); }
+
   fs::path folder_;
+  std::optional<ChatTemplate> chat_;
   std::unique_ptr<Tokenizer> tokenizer_;
 };
 

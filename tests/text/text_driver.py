@@ -1,5 +1,6 @@
 """Calls lib/text through the text_driver program."""
 
+import itertools
 import json
 import subprocess
 
@@ -33,3 +34,9 @@ class Driver:
 def assert_same(ours, theirs, inputs):
     for our, their, given in zip(ours, theirs, inputs, strict=True):
         assert our == their, ascii(given)
+
+
+def learned_runs(ids, labels):
+    """The runs of learned ids."""
+    assert all(label in (-100, token) for token, label in zip(ids, labels, strict=True))
+    return [list(run) for learned, run in itertools.groupby(labels, lambda label: label != -100) if learned]

@@ -15,10 +15,9 @@ LLAMA3_WORDS = (
 )
 QWEN_WORDS = LLAMA3_WORDS.replace("{1,3}", "")
 
-WORDS = (
-    "the a of in token tokens merge merges is it's WE'LL don't x_1 def return 7 42 2024 3.14 <b> </b> ... ==".split()
-)
-FOREIGN = "café naïve Straße привет мир 日本語 한국어 γειά مرحبا हिन्दी".split()
+WORDS = ["the", "a", "of", "in", "token", "tokens", "merge", "merges", "is", "it's", "WE'LL", "don't", "x_1", "def"]
+WORDS += ["return", "7", "42", "2024", "3.14", "<b>", "</b>", "...", "=="]
+FOREIGN = ["café", "naïve", "Straße", "привет", "мир", "日本語", "한국어", "γειά", "مرحبا", "हिन्दी"]
 SPACES = [" ", " ", " ", " ", "  ", "    ", "\n", "\n\n", "\r\n", "\t", " \n "]
 RARE = [
     *"\0\x04\x0b\x1c\x7f\x85\xa0\xad\u1680\u180e\u2003\u200b\u200d\u2028\u3000\ufeff\ufffd\U0010ffff",

@@ -130,8 +130,8 @@ std::unique_ptr<JsonTokenizer> build(const Json& file, const fs::path& path, con
 
 }  // namespace
 
-std::unique_ptr<Tokenizer> read_tokenizer_json(const fs::path& path, const Settings& settings) {
-  const std::string content = read_file(path);
+std::unique_ptr<Tokenizer> read_tokenizer_json(std::string_view content, const fs::path& path,
+                                               const Settings& settings) {
   auto tokenizer = build(parse_json(content, path.string()), path, settings);
   tokenizer->identify(settings, content, std::nullopt);
   return tokenizer;

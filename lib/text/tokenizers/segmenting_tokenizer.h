@@ -51,7 +51,10 @@ class SegmentingTokenizer : public Tokenizer {
   std::string fingerprint_;
 };
 
-std::unique_ptr<Tokenizer> read_tokenizer_json(const fs::path& path, const Settings& settings);
-std::unique_ptr<Tokenizer> read_sentencepiece(const fs::path& path, const Settings& settings);
+// `path` is for messages.
+std::unique_ptr<Tokenizer> read_tokenizer_json(std::string_view content, const fs::path& path,
+                                               const Settings& settings);
+std::unique_ptr<Tokenizer> read_sentencepiece(const std::string& content, const fs::path& path,
+                                              const Settings& settings);
 
 }  // namespace finetune::tokenizers

@@ -26,10 +26,9 @@ void check(const sentencepiece::util::Status& status) {
 
 class SentencePieceTokenizer final : public SegmentingTokenizer {
  public:
-  SentencePieceTokenizer(const fs::path& path, const Settings& settings)
+  SentencePieceTokenizer(const std::string& content, const fs::path& path, const Settings& settings)
       : prefix_first_(settings.flag("add_prefix_space", true)),
         prefix_others_(prefix_first_ && settings.flag("legacy", true)) {
-    const std::string content = read_file(path);
     load(as_written_, content, path);
     if (!prefix_others_) load(without_prefix_, content + std::string(kWithoutPrefix), path);
     add_tokens(settings);
@@ -103,8 +102,9 @@ class SentencePieceTokenizer final : public SegmentingTokenizer {
 
 }  // namespace
 
-std::unique_ptr<Tokenizer> read_sentencepiece(const fs::path& path, const Settings& settings) {
-  return std::make_unique<SentencePieceTokenizer>(path, settings);
+std::unique_ptr<Tokenizer> read_sentencepiece(const std::string& content, const fs::path& path,
+                                              const Settings& settings) {
+  return std::make_unique<SentencePieceTokenizer>(content, path, settings);
 }
 
 }  // namespace finetune::tokenizers

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <mutex>
+#include <set>
+#include <string>
+
+#include "text/chat/format.h"
+
+namespace finetune::chat {
+
+// Templates pass over what they do not know without a word. Safe to use from many threads at once.
+class Omissions {
+ public:
+  // Lost tool calls are an InputError, since the model would learn to answer with nothing.
+  // Other parts that are missing from `text` get one warning of each kind.
+  void check(const Format& format, const Dialogue& dialogue, const std::string& text);
+
+ private:
+  void warn_once(const Format& format, const std::string& what);
+
+  std::mutex mutex_;
+  std::set<std::string> reported_;
+};
+
+}  // namespace finetune::chat

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "base/json.h"
+#include "text/jinja/value.h"
+
+namespace finetune::jinja {
+
+inline Value from_json(const OrderedJson& json) {
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_number_float() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX))
+    return json.get<double>();
+  if (json.is_number()) return json.get<int64_t>();
+  if (json.is_array()) {
+    Sequence list;
+    for (const OrderedJson& item : json) list.items.push_back(from_json(item));
+    return list;
+  }
+  if (!json.is_object()) return None{};
+  Dict dict;
+  for (const auto& [key, value] : json.get_ref<const OrderedJson::object_t&>())
+    dict.entries.emplace_back(key, from_json(value));
+  return dict;
+}
+
+}  // namespace finetune::jinja
