@@ -75,7 +75,7 @@ Outcome supervise(std::list<Worker> workers, double stall_timeout) {
   bool forwarded = false;
   std::optional<Outcome> failure;
   double failed_at = 0;
-  while (std::ranges::any_of(workers, &Worker::running) && !(failure && clock.now() - failed_at > kGraceSeconds)) {
+  while (std::ranges::any_of(workers, &Worker::running) && (!failure || clock.now() - failed_at < kGraceSeconds)) {
     std::this_thread::sleep_for(kTick);
     const double now = clock.now();
     if (!forwarded && stop_signal() != 0) {

@@ -8,7 +8,8 @@
 namespace finetune {
 
 // Runs `body` as one rank and returns the run's exit code; it throws nothing. First it installs the signal handlers,
-// takes this rank's share of the cores, leaves only errors in the log of ranks above 0, and meets the other ranks.
+// takes this rank's share of the cores, leaves only errors in the log of ranks above 0, and meets the other ranks,
+// which a process can do only once.
 //
 // A body that returns, with 0 or with 128+N after a stop, waits for the others to return too. When a body throws, or a
 // rank dies or stalls, every rank's process ends at once, wherever it is and without unwinding, and the first error is

@@ -45,9 +45,9 @@ def network():
 
 @pytest.fixture
 def start_node(start, network):
-    def start_one(node, scenario="train", **settings):
+    def start_one(node, **settings):
         place = {"nnodes": 2, "node_rank": node, "master_addr": network.address, "master_port": network.port}
-        return start(scenario, network.prefixes[node], **place | settings)
+        return start("train", network.prefixes[node], **place | settings)
 
     return start_one
 
@@ -100,10 +100,10 @@ def test_kubeflows_variables(start, network):
     shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "1", "WORLD_SIZE": "2"}
     shared |= {"PET_MASTER_ADDR": network.address, "PET_MASTER_PORT": str(network.port)}
     pods = [
-        start("collectives", prefix, shared | {"PET_NODE_RANK": str(pod), "RANK": str(pod)})
+        start("train", prefix, shared | {"PET_NODE_RANK": str(pod), "RANK": str(pod)}, updates=2)
         for pod, prefix in enumerate(network.prefixes)
     ]
-    assert [pod.expect(0).ranks("done") for pod in pods] == [[0], [1]]
+    assert [pod.expect(0).ranks("ready") for pod in pods] == [[0], [1]]
 
 
 def test_sruns_tasks_need_no_launcher_and_ignore_strangers(start):

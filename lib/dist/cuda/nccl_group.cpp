@@ -65,11 +65,14 @@ class NcclGroup final : public Group {
     // Shutting down waits for the other ranks. After a failure they may never come, and the process is about to end.
     const auto close = [failed = std::uncaught_exceptions() > 0](Communicator& communicator) {
       try {
-        if (!failed) return communicator->shutdown();
+        if (!failed) {
+          communicator->shutdown();
+          return;
+        }
       } catch (const std::exception& error) {
         log::warning("NCCL did not shut down: {}", error.what());
       }
-      communicator.release();
+      communicator.release();  // its destructor could block too
     };
     for (auto& [ends, link] : links_) close(link);
     close(all_);
