@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <ctime>
 #include <optional>
 #include <vector>
 
@@ -15,6 +16,7 @@ struct ModelText {
   fs::path folder;  // holds the tokenizer, which rows that are already tokenised do not need
   int64_t vocabulary_size;
   int64_t context_length;
+  std::time_t date = std::time(nullptr);  // some chat templates print it, so a resumed run passes its first start
 };
 
 // From the folder's config.json.

@@ -47,7 +47,7 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
     tokenizer_failure_ = std::current_exception();
   }
   if (config.prompt.chat) {
-    chat_template_ = std::make_unique<ChatTemplate>(model.folder, config.prompt.chat->template_file);
+    chat_template_ = std::make_unique<ChatTemplate>(model.folder, config.prompt.chat->template_file, model.date);
   }
 }
 

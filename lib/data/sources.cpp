@@ -65,14 +65,15 @@ void spool(const Setting& setting) {
   setenv(setting.spool_variable().c_str(), path.c_str(), 1);
 }
 
-// Not the notes that come with a dataset, the JSON in which the datasets library describes one, or Spark's _metadata.
+// Not the notes that come with a dataset, nor the descriptions and working copies that the datasets library saves.
 bool is_shard(const fs::path& path) {
   constexpr std::array kFormats = {".json", ".jsonl",   ".ndjson", ".csv",   ".tsv",    ".tab",
                                    ".txt",  ".parquet", ".pq",     ".arrow", ".feather"};
   constexpr std::array kOthers = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
                                   "state.json",        "readme.txt",         "license.txt"};
-  return std::ranges::count(kFormats, format_of(path)) > 0 &&
-         std::ranges::count(kOthers, ascii_lower(path.filename().string())) == 0;
+  const std::string name = ascii_lower(path.filename().string());
+  const bool is_copy = name.starts_with("cache-") && name.ends_with(".arrow");
+  return std::ranges::count(kFormats, format_of(path)) > 0 && std::ranges::count(kOthers, name) == 0 && !is_copy;
 }
 
 // Numbers count as numbers: part-2 comes before part-10.

@@ -27,6 +27,15 @@ std::vector<std::string> loose_names(std::span<const std::string> names) {
   return result;
 }
 
+std::string advice_on_missing(std::string_view column, const std::vector<std::string>& names) {
+  if (const auto close = nearest(column, names)) return fmt::format("Did you mean '{}'?", *close);
+  for (const char* chat : {"messages", "conversations"}) {
+    if (std::ranges::count(names, chat) > 0)
+      return fmt::format("To train on conversations, set prompt.chat.column to {}.", chat);
+  }
+  return "Name one of them in the config, or add the column or the header to the file.";
+}
+
 std::vector<size_t> positions_of(const std::string& name, std::span<const std::string> names) {
   std::vector<size_t> positions;
   for (size_t i = 0; i < names.size(); ++i) {
@@ -111,11 +120,9 @@ void Table::require(std::string_view column, std::string_view user) const {
       names.emplace_back(utf8_prefix(name, 200));
       quoted.push_back(excerpt(name));
     }
-    const auto close = nearest(column, names);
     throw InputError("{}: no column '{}', which {} needs. Its columns are {}{}. {}", file.name, column, user,
                      join(quoted), names.size() == kNamesShown ? " and perhaps more" : "",
-                     close ? fmt::format("Did you mean '{}'?", *close)
-                           : "Name one of them in the config, or add the column or the header to the file.");
+                     advice_on_missing(column, names));
   }
 }
 

@@ -22,10 +22,10 @@ std::string format_number(double number, std::string format) {
   const size_t comma = format.starts_with("+,") ? 1 : 0;
   const bool grouped = format[comma] == ',';
   if (grouped) format.erase(comma, 1);
-  std::string text = fmt::format(fmt::runtime("{:" + format + "}"), number);
+  std::string text = fmt::format(fmt::runtime(fmt::format("{{:{}}}", format)), number);
   const size_t first = text.find_first_of(kDigits);
   if (!grouped || first == std::string::npos) return text;
-  for (size_t end = std::min(text.find('.'), text.size()); end > first + 3; end -= 3) text.insert(end - 3, ",");
+  for (size_t end = std::min(text.find('.'), text.size()); end > first + 3; end -= 3) text.insert(end - 3, 1, ',');
   return text;
 }
 

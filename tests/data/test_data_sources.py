@@ -104,7 +104,7 @@ def test_parquet_holds_tokens_and_names_its_rows(data):
 def test_folders_and_globs_are_read_in_natural_order(data):
     data.write("shards/part-10.jsonl", ROWS[1:])
     data.write("shards/part-2.csv", as_csv(ROWS[:1]))
-    for other in ("README.md", "state.json", "_SUCCESS", ".cache/x.json"):
+    for other in ("README.md", "state.json", "cache-0f.arrow", "_SUCCESS", ".cache/x.json"):
         data.write(f"shards/{other}", "{}")
     assert data.rows(str(data.folder / "shards")).pairs() == PAIRS
     assert data.rows(str(data.folder / "shards/part-*")).pairs() == PAIRS

@@ -90,6 +90,7 @@ TEST_CASE("a fault is named by file and line") {
       {"q,a\n\"1\"2,3\n", "f, line 2: text follows"},
       {"q,a,a\n1,2,3\n", "f, line 1: both 'a' and 'a'"},
       {"x;y\n1;2;3\n", "f: no column 'q', which the test needs. Its columns are 'x', 'y'."},
+      {R"({"messages": []})", "f: no column 'q', which the test needs. Its columns are 'messages'. To train on conv"},
       {"q,a\né,1\n\xFF,2\n", "f, line 3: byte 0xFF is not UTF-8"},
       {"q,a\n\xEF\xF0\xE8\xE2\xE5\xF2,1\n", "f, line 2: byte 0xEF is not UTF-8"},
       {"q,a\n1,\0\n"s, "f, line 2: a zero byte"},

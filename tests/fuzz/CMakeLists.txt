@@ -1,0 +1,26 @@
+# libFuzzer programs, one for each fuzz_*.cpp. They need a build folder of their own, configured with
+# -DCMAKE_CXX_COMPILER=clang++ -DFINETUNE_FUZZ=ON; the target `fuzzers` builds them all.
+option(FINETUNE_FUZZ "Build the libFuzzer programs, and the libraries with sanitizers" OFF)
+if(NOT FINETUNE_FUZZ)
+  return()
+endif()
+if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)
+  message(FATAL_ERROR "FINETUNE_FUZZ needs Clang: configure a new folder with -DCMAKE_CXX_COMPILER=clang++")
+endif()
+
+set(sanitizers -fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all)
+set(libraries finetune_data finetune_text finetune_base)
+foreach(library IN LISTS libraries)
+  target_compile_options(${library} PUBLIC ${sanitizers} -gline-tables-only)
+  target_link_options(${library} PUBLIC ${sanitizers})
+endforeach()
+
+add_custom_target(fuzzers)
+file(GLOB sources CONFIGURE_DEPENDS fuzz_*.cpp)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE ${libraries} finetune_warnings)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+  add_dependencies(fuzzers ${name})
+endforeach()
