@@ -100,22 +100,24 @@ std::optional<Problem> first_problem(const Layout& layout) {
 void settle_quotes(Layout& layout, const std::string& file, Notices& notices) {
   const std::optional<Problem> problem = first_problem(layout);
   if (!problem) return;
-  layout.dialect.quotes = Quotes::Backslashed;
-  if (layout.text.find("\\\"") != std::string_view::npos && !first_problem(layout)) {
-    return notices.note("{}: reading \\\" inside quotes as a quote, since the file is not standard CSV.", file);
+  const auto fits = [&](Quotes quotes) {
+    layout.dialect.quotes = quotes;
+    return !first_problem(layout);
+  };
+  if (layout.text.find("\\\"") != std::string_view::npos && fits(Quotes::Backslashed)) {
+    notices.note("{}: reading \\\" inside quotes as a quote, since the file is not standard CSV.", file);
+  } else if (layout.dialect.delimiter == '\t' && problem->fault == Fault::TextAfterQuote && fits(Quotes::Literal)) {
+    notices.note("{}: reading quotes as part of the text, since they do not enclose whole cells.", file);
+  } else {
+    throw InputError("{}, {}", file, problem->message);
   }
-  layout.dialect.quotes = Quotes::Literal;
-  if (layout.dialect.delimiter == '\t' && problem->fault == Fault::TextAfterQuote && !first_problem(layout)) {
-    return notices.note("{}: reading quotes as part of the text, since they do not enclose whole cells.", file);
-  }
-  throw InputError("{}, {}", file, problem->message);
 }
 
 // "a, b" in the header and in every row, as people type it.
 bool is_spaced(const Layout& layout) {
   RecordReader records = layout.records();
   if (!records.next() || filled_width(records.cells()) < 2) return false;
-  while (records.all_spaced()) {
+  while (records.looks_spaced()) {
     if (!records.next()) return true;
   }
   return false;

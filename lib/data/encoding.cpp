@@ -96,11 +96,10 @@ std::string to_utf8(std::string bytes, std::string_view file, Notices& notices) 
 // A file with LF anywhere on its own has not been converted, so a CR in its cells is data.
 void unify_line_ends(std::string& text) {
   const size_t first = text.find('\n');
-  if (first == std::string::npos) return replace_all(text, "\r", "\n");
   for (size_t at = first; at != std::string::npos; at = text.find('\n', at + 1)) {
     if (at == 0 || text[at - 1] != '\r') return;
   }
-  replace_all(text, "\r\n", "\n");
+  replace_all(text, first == std::string::npos ? "\r" : "\r\n", "\n");
 }
 
 }  // namespace

@@ -74,6 +74,7 @@ std::vector<Member> sole_object(JsonScanner scanner) {
 
 std::vector<std::string> names_of(const std::vector<Member>& members) {
   std::vector<std::string> names;
+  names.reserve(members.size());
   for (const Member& member : members) names.push_back(member.name);
   return names;
 }
@@ -144,10 +145,16 @@ void read_json_rows(std::string_view text, const std::string& file, Table& table
   JsonScanner scanner(text, file);
   const std::vector<Member> members = sole_object(scanner);
   std::optional<JsonScanner> list = wrapped_list(members, table);
-  if (!list && holds_columns(members, table)) return read_columns(members, file, table);
+  if (!list && holds_columns(members, table)) {
+    read_columns(members, file, table);
+    return;
+  }
   table.begin_file(file, "line");
   RowReader rows(table);
-  if (list) return rows.read_list(*list);
+  if (list) {
+    rows.read_list(*list);
+    return;
+  }
   while (scanner.peek() != '\0') {
     scanner.peek() == '[' ? rows.read_list(scanner) : rows.read_object(scanner);
     scanner.take(',');

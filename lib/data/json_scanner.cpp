@@ -148,7 +148,10 @@ void JsonScanner::append_escaped(std::string& text) {
   const size_t simple = kEscapeLetters.find(letter);
   if (simple == std::string_view::npos && letter != 'u') fail(R"(an escape after \ (a backslash is written \\))");
   ++at_;
-  if (letter != 'u') return text.push_back(kEscaped[simple]);
+  if (letter != 'u') {
+    text += kEscaped[simple];
+    return;
+  }
   char32_t character = read_hex();
   if (character >= 0xD800 && character < 0xE000) {
     const bool pairs = character < 0xDC00 && text_.substr(at_).starts_with("\\u");

@@ -63,7 +63,8 @@ void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Noti
   const bool nothing_to_copy =
       gaps.size() == rows.size() && feature.missing_value_strategy != MissingValues::FillWithConst;
   if (feature.missing_value_strategy == MissingValues::DropRow || nothing_to_copy) {
-    return drop_missing(feature.column, table, rows, notices);
+    drop_missing(feature.column, table, rows, notices);
+    return;
   }
   const std::string value = fill(feature, table, rows, gaps);
   notices.warn("'{}' is missing in {}, and was filled with {}. The feature's missing_value_strategy chooses that.",

@@ -10,6 +10,13 @@
 namespace finetune {
 namespace {
 
+std::optional<ArrowFormat> arrow_format(std::string_view bytes) {
+  if (bytes.starts_with("PAR1")) return ArrowFormat::Parquet;
+  if (bytes.starts_with("ARROW1") || bytes.starts_with("FEA1")) return ArrowFormat::File;
+  if (bytes.starts_with("\xFF\xFF\xFF\xFF")) return ArrowFormat::Stream;
+  return std::nullopt;
+}
+
 void refuse_other_formats(std::string_view bytes, const std::string& file) {
   constexpr std::string_view kExport = "Export the rows as JSON Lines, CSV or Parquet";
   constexpr std::string_view kUnpack = "Unpack it, or compress it with gzip";
@@ -49,9 +56,7 @@ bool is_named_json(const std::string& file) {
   return format == ".json" || format == ".jsonl" || format == ".ndjson";
 }
 
-// Both keep the first lines' ends, so that lines keep their numbers.
-
-// As around data that was copied from a chat.
+// As around data that was copied from a chat. Line ends stay, here and below, so that lines keep their numbers.
 bool remove_code_fence(std::string& text) {
   const size_t closing = text.rfind("\n```");
   if (!text.starts_with("```") || closing == std::string::npos || trim(text.substr(closing)) != "```") return false;
@@ -80,16 +85,19 @@ std::string format_of(const fs::path& file) {
 
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
   if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, available_memory() / 4);
-  if (bytes.starts_with("PAR1")) return read_arrow_rows(bytes, ArrowFormat::Parquet, file, table);
-  if (bytes.starts_with("ARROW1") || bytes.starts_with("FEA1"))
-    return read_arrow_rows(bytes, ArrowFormat::File, file, table);
-  if (bytes.starts_with("\xFF\xFF\xFF\xFF")) return read_arrow_rows(bytes, ArrowFormat::Stream, file, table);
+  if (const auto format = arrow_format(bytes)) {
+    read_arrow_rows(bytes, *format, file, table);
+    return;
+  }
   refuse_other_formats(bytes, file);
   std::string text = decode_text(std::move(bytes), file, notices);
   if (remove_code_fence(text)) notices.note("{}: skipped the ``` lines around the data.", file);
   if (remove_comments_above_json(text)) notices.note("{}: skipped the comments above the JSON.", file);
-  if (looks_like_json(text) || is_named_json(file)) return read_json_rows(text, file, table);
-  read_delimited(text, file, table, notices);
+  if (looks_like_json(text) || is_named_json(file)) {
+    read_json_rows(text, file, table);
+  } else {
+    read_delimited(text, file, table, notices);
+  }
 }
 
 }  // namespace finetune

@@ -24,9 +24,10 @@ bool RecordReader::at_cell_end() const {
 
 // Passes a line's end too, but then says no.
 bool RecordReader::pass_delimiter() {
-  if (at_ == text_.size() || text_[at_++] != dialect_.delimiter) return false;
-  if (at_cell_end()) return true;
-  all_spaced_ = all_spaced_ && text_[at_] == ' ';
+  if (at_ == text_.size()) return false;
+  if (text_[at_++] != dialect_.delimiter) return false;
+  if (at_cell_end() || text_[at_] == '"') return true;
+  (text_[at_] == ' ' ? saw_space_ : saw_text_) = true;
   at_ += dialect_.spaced ? 1 : 0;
   return true;
 }

@@ -25,8 +25,9 @@ class RecordReader {
   // False at the end of the text, and at a fault.
   bool next();
   const std::vector<std::string>& cells() const { return cells_; }
-  int64_t line() const { return line_; }           // where the record starts
-  bool all_spaced() const { return all_spaced_; }  // so far, whatever the dialect says
+  int64_t line() const { return line_; }  // where the record starts
+  // Whether, so far, a space has followed some delimiter, and only spaces or quotes have followed the others.
+  bool looks_spaced() const { return saw_space_ && !saw_text_; }
   Fault fault() const { return fault_; }
 
  private:
@@ -43,7 +44,8 @@ class RecordReader {
   int64_t next_line_;
   int64_t line_ = 0;
   std::vector<std::string> cells_;
-  bool all_spaced_ = true;
+  bool saw_space_ = false;
+  bool saw_text_ = false;
   Fault fault_ = Fault::None;
 };
 

@@ -64,6 +64,7 @@ class TextEncoder {
 
   Encoded operator()(int64_t row) const {
     std::vector<std::string_view> cells;
+    cells.reserve(prompt_columns_.size());
     for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
     Ids prompt = encode(template_.render(cells), input_, Specials::Add);
     Ids target = encode(table_.at(row, target_column_).text, output_, Specials::Omit);
@@ -137,7 +138,7 @@ RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices&
     table.require(column, templated ? "the prompt" : "the input feature");
   table.require(output.column, "the output feature");
 
-  const TextEncoder encoder(recipe, table);
+  TextEncoder encoder(recipe, table);
   if (templated) {
     encoder.check_room_for_cells();
     note_empty_fields(prompt, input, table, rows, notices);

@@ -38,18 +38,21 @@ void run(const std::vector<std::string>& words) {
   const std::string& command = words.at(1);
   if (command == "order") {
     const auto order = epoch_order(std::stol(words.at(2)), std::stol(words.at(3)), std::stol(words.at(4)), true);
-    return fmt::print("[{}]\n", fmt::join(order, ", "));
+    fmt::print("[{}]\n", fmt::join(order, ", "));
+    return;
   }
   const Config config = check_config({words.at(2)}).config;
   const ModelText model = read_model_text(config.base_model);
-  if (command == "rows") return print(load_rows(config, model, std::nullopt).examples);
-  if (command == "ranks") {
+  if (command == "rows") {
+    print(load_rows(config, model, std::nullopt).examples);
+  } else if (command == "ranks") {
     spool_pipes(config);
     run_as_rank(words[2]);
-    return run_as_rank(words[2]);
+    run_as_rank(words[2]);
+  } else {
+    const Splits splits = load_splits(config, model);
+    for (const Examples& examples : {splits.training, splits.validation, splits.test}) print(examples);
   }
-  const Splits splits = load_splits(config, model);
-  for (const Examples& examples : {splits.training, splits.validation, splits.test}) print(examples);
 }
 
 }  // namespace

@@ -73,6 +73,7 @@ TEST_CASE("quotes are read as they were meant") {
 
 TEST_CASE("a cell's own spaces and lines are left alone") {
   CHECK(read_qa("q, a\n1, 2\n3,4\n") == "1| 2/3|4/");
+  CHECK(read_qa("q, a\n1,\" 2\"\n3, 4\n") == "1| 2/3|4/");
   CHECK(read_qa("q,a\n1, 2\n") == "1| 2/");
   CHECK(read_qa("q,z\n\"\nq,a\n\",1\n").starts_with("f: no column 'a'"));
 }

@@ -253,8 +253,9 @@ void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::stri
                      format == ArrowFormat::Parquet ? "Parquet" : "Arrow", error.what());
   };
   try {
-    if (format == ArrowFormat::Parquet) return read_parquet(input, table);
-    format == ArrowFormat::File ? read_feather(input, table) : read_stream(input, table);
+    if (format == ArrowFormat::Parquet) read_parquet(input, table);
+    if (format == ArrowFormat::File) read_feather(input, table);
+    if (format == ArrowFormat::Stream) read_stream(input, table);
   } catch (const Unreadable& error) {
     fail(error);
   } catch (const parquet::ParquetException& error) {
