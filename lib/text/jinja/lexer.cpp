@@ -103,10 +103,18 @@ class Lexer {
   }
 
   void read_token() {
-    if (peek() == '\'' || peek() == '"') return read_string();
-    if (is_digit(peek())) return read_number();
-    if (is_name_part(peek()))
-      return add(Kind::Name, take(std::ranges::find_if_not(rest_, is_name_part) - rest_.begin()));
+    if (peek() == '\'' || peek() == '"') {
+      read_string();
+    } else if (is_digit(peek())) {
+      read_number();
+    } else if (is_name_part(peek())) {
+      add(Kind::Name, take(std::ranges::find_if_not(rest_, is_name_part) - rest_.begin()));
+    } else {
+      read_symbol();
+    }
+  }
+
+  void read_symbol() {
     constexpr std::array kPairs = {"==", "!=", "<=", ">=", "//", "**"};
     const bool pair = std::ranges::any_of(kPairs, [&](const char* symbol) { return rest_.starts_with(symbol); });
     if (peek() == '{' || peek() == '}') open_braces_ += peek() == '{' ? 1 : -1;

@@ -15,7 +15,7 @@ Json read_object(const fs::path& path) {
   return content;
 }
 
-int32_t read_id(std::string_view digits, const fs::path& path) {
+int32_t read_id(const std::string& digits, const fs::path& path) {
   int32_t id = -1;
   const char* end = digits.data() + digits.size();
   if (std::from_chars(digits.data(), end, id).ptr == end && id >= 0) return id;
