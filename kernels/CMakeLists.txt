@@ -1,0 +1,23 @@
+# finetune_host_kernels(TARGET TYPE): the kernels built for the host. Tests run them; a CPU build only links them.
+function(finetune_host_kernels target type)
+  set(host ${PROJECT_SOURCE_DIR}/kernels/host)
+  add_library(${target} ${type} ${host}/kernels.cpp ${host}/fibers.cpp)
+  target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR} PRIVATE ${host})
+  target_compile_options(${target} PRIVATE -O1 -fno-strict-aliasing -ffp-contract=off -Wno-unknown-pragmas)
+  target_link_libraries(${target} PRIVATE finetune_warnings)
+endfunction()
+
+if(FINETUNE_BACKEND STREQUAL cuda)
+  # CMake knows nvcc's flag for C++20 only from 3.25.2 on.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  set(CMAKE_CUDA_STANDARD 20)
+  file(GLOB sources CONFIGURE_DEPENDS *.cu)
+  add_library(finetune_kernels STATIC ${sources})
+  target_include_directories(finetune_kernels PUBLIC ${PROJECT_SOURCE_DIR})
+  target_compile_options(finetune_kernels PRIVATE --expt-relaxed-constexpr -lineinfo
+                         "$<$<BOOL:${FINETUNE_WERROR}>:--Werror=all-warnings>")
+  target_link_libraries(finetune_kernels PRIVATE CUDA::cublasLt)
+else()
+  finetune_host_kernels(finetune_kernels STATIC)
+endif()

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+
+#include "kernels/types.h"
+
+namespace finetune::kernels {
+
+constexpr int kWarp = 32;
+constexpr int kPack = 8;  // elements that a thread moves at once: 16 bytes of a 16-bit type
+
+constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
+
+// Whole warps for `items` pieces of work, up to `most` threads.
+constexpr int threads_for(int64_t items, int most = 256) {
+  return static_cast<int>(std::min<int64_t>(ceil_div(items, kWarp) * kWarp, most));
+}
+
+struct Grid {
+  int64_t x;
+  int64_t y = 1;
+};
+
+template <typename... Parameters, typename... Arguments>
+void launch(void (*kernel)(Parameters...), Grid grid, int threads, Stream stream, Arguments... arguments) {
+  if (grid.x == 0 || grid.y == 0) return;
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y));
+  config.blockDim = dim3(static_cast<unsigned>(threads));
+  config.stream = stream;
+  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...);
+  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA kernel launch: ") + cudaGetErrorString(status));
+}
+
+// Whether every row of every matrix can be moved in aligned packs.
+inline bool packable(std::initializer_list<Matrix> matrices) {
+  return std::all_of(matrices.begin(), matrices.end(), [](const Matrix& matrix) {
+    return reinterpret_cast<uintptr_t>(matrix.data) % (kPack * size_of(matrix.dtype)) == 0 &&
+           matrix.columns % kPack == 0 && matrix.stride % kPack == 0;
+  });
+}
+
+// Calls body<T>() with the element type.
+template <typename Body>
+void dispatch(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::Float32:
+      return body.template operator()<float>();
+    case DType::Float16:
+      return body.template operator()<__half>();
+    case DType::BFloat16:
+      return body.template operator()<__nv_bfloat16>();
+    case DType::Fp8:
+      throw std::logic_error("this kernel takes no FP8");
+  }
+}
+
+// Calls body<T, N>() with the element type and the elements in a pack.
+template <typename Body>
+void dispatch(DType dtype, bool packed, Body body) {
+  dispatch(dtype, [&]<typename T>() {
+    if (packed) {
+      body.template operator()<T, kPack>();
+    } else {
+      body.template operator()<T, 1>();
+    }
+  });
+}
+
+}  // namespace finetune::kernels

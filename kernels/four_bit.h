@@ -1,0 +1,52 @@
+#pragma once
+
+#include "kernels/types.h"
+
+// Weights in bitsandbytes' 4-bit layout: flattened, in blocks that ignore row ends, even elements in high nibbles.
+namespace finetune::kernels {
+
+constexpr int kBlockSize = 64;     // weights that share a scale
+constexpr int kScaleGroup = 256;   // scales that share a second scale, under double quantisation
+constexpr int kScaleLevels = 256;  // the values that a quantised scale can take
+
+struct Codebook {
+  float values[16];      // by code
+  float thresholds[15];  // ascending
+  uint64_t codes;        // nibble k is the code of a value above exactly k thresholds
+
+  constexpr uint32_t encode(float x) const {
+    uint32_t above = 0;
+    for (const float threshold : thresholds) above += x > threshold ? 1 : 0;
+    return (codes >> (4 * above)) & 15U;
+  }
+};
+
+// A block's scale is absmax[block], or else levels[quantised[block]] * group_absmax[block / 256] + *offset.
+struct BlockScales {
+  const float* absmax;
+  const uint8_t* quantised;
+  const float* levels;
+  const float* group_absmax;
+  const float* offset;
+};
+
+struct FourBitWeight {
+  const uint8_t* codes;
+  BlockScales scales;
+  Codebook codebook;
+};
+
+// `weight` is contiguous.
+void quantize_four_bit(const Matrix& weight, const Codebook& codebook, uint8_t* codes, float* absmax, Stream stream);
+
+// Quantises absmax - *offset to the nearest of the ascending `levels`.
+void quantize_scales(const float* absmax, int64_t count, const float* offset, const float* levels, uint8_t* quantised,
+                     float* group_absmax, Stream stream);
+
+// out = weight * factor, in any type.
+void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
+
+// out = the transpose of weight * factor, in FP8, whose products need it. Both sizes are multiples of 16.
+void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
+
+}  // namespace finetune::kernels

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "kernels/host/small_float.h"
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier)
+using __half = finetune::kernels::host::SmallFloat<uint16_t, 10, false>;

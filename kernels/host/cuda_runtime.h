@@ -1,0 +1,54 @@
+#pragma once
+
+#include <math.h>  // NOLINT(modernize-deprecated-headers): CUDA's functions are global
+
+#include <cstdint>
+#include <functional>
+
+// The part of CUDA that the kernels use, for the host: blocks run in turn, and each thread is a fiber.
+// The same sources can then be checked against their twins, under the sanitizers, with no GPU.
+// NOLINTBEGIN(bugprone-reserved-identifier)
+
+#define __global__
+#define __device__
+#define __shared__ static
+#define __launch_bounds__(threads)
+
+struct CUstream_st;
+
+struct dim3 {
+  unsigned x = 1;
+  unsigned y = 1;
+  dim3() = default;
+  explicit dim3(unsigned across, unsigned down = 1) : x(across), y(down) {}
+};
+
+extern dim3 gridDim, blockDim, blockIdx, threadIdx;
+
+void __syncthreads();
+float __shfl_xor_sync(unsigned mask, float value, int distance);
+
+#define __expf expf
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float __fadd_rn(float a, float b) { return a + b; }
+inline float __fmul_rn(float a, float b) { return a * b; }
+
+enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "invalid configuration"; }
+
+struct cudaLaunchConfig_t {
+  dim3 gridDim;
+  dim3 blockDim;
+  CUstream_st* stream = nullptr;
+};
+
+cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
+
+template <typename... Parameters>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Parameters... arguments) {
+  return run_grid(*config, [&] { kernel(arguments...); });
+}
+
+// NOLINTEND(bugprone-reserved-identifier)

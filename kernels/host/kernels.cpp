@@ -1,0 +1,11 @@
+// Every kernel, compiled for the host against the stand-in headers of this folder.
+#include "kernels/cast.cu"
+#include "kernels/cross_entropy.cu"
+#include "kernels/expand.cu"
+#include "kernels/glu.cu"
+#include "kernels/lora.cu"
+#include "kernels/matmul.cu"
+#include "kernels/norm.cu"
+#include "kernels/optimizer.cu"
+#include "kernels/quantize.cu"
+#include "kernels/rope.cu"

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "kernels/random.h"
+#include "kernels/types.h"
+
+namespace finetune::kernels {
+
+// One module's float32 adapter, and its place in a product that joins up to three modules.
+struct LoraModule {
+  const float* a;  // [rank, in]
+  const float* b;  // [out, rank]
+  float scale;
+  int64_t rank;
+  int64_t first_rank;
+  int64_t out;
+  int64_t first_out;
+};
+
+struct LoraModules {
+  static constexpr int kMost = 3;
+  LoraModule modules[kMost];
+  int count;
+};
+
+// Writes the modules' A, stacked, into a: [ranks, in], and scale * B, block-diagonal, into b: [outs, ranks].
+// All else becomes zero.
+void place_lora(const LoraModules& lora, const Matrix& a, const Matrix& b, Stream stream);
+
+// out = x * mask
+void dropout(const Matrix& x, const DropoutMask& mask, const Matrix& out, Stream stream);
+
+// dx += (du a) * mask, for du: [tokens, rank] and a: [rank, in]. The product itself is never stored.
+void add_dropped_product(const Matrix& du, const Matrix& a, const DropoutMask& mask, const Matrix& dx, Stream stream);
+
+}  // namespace finetune::kernels

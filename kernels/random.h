@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+// Counter-based random numbers: pure functions of their keys, the same on the host and on the device.
+// They are constexpr so that both may call them.
+namespace finetune::kernels {
+
+// The finaliser of SplitMix64, as a way to fold a number into a key.
+constexpr uint64_t fold(uint64_t key, uint64_t number) {
+  uint64_t bits = key + ((number + 1) * 0x9E3779B97F4A7C15ULL);
+  bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
+  bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBULL;
+  return bits ^ (bits >> 31U);
+}
+
+// Dropout for one module in one update. Each token has a key, so a mask does not depend on where the token sits.
+struct DropoutMask {
+  const int64_t* token_keys = nullptr;
+  uint64_t seed = 0;
+  float probability = 0;
+
+  constexpr uint64_t row_key(int64_t token) const { return fold(seed, token_keys[token]); }
+
+  // 0 or 1 / (1 - probability). One draw serves four channels, at 16 bits each.
+  constexpr float factor(uint64_t row, uint32_t channel) const {
+    const auto draw = static_cast<uint32_t>(fold(row, channel / 4) >> (channel % 4 * 16)) & 0xFFFFU;
+    return draw < static_cast<uint32_t>(probability * 65536) ? 0 : 1 / (1 - probability);
+  }
+};
+
+}  // namespace finetune::kernels
