@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "base/log.h"
+#include "config/compatibility.h"
 #include "config/load.h"
 #include "dist/world.h"
 
 namespace finetune {
 
 enum class Command { Train, Validate, Preview, Download, Doctor };
-enum class DeviceChoice { Auto, Cuda, Cpu };
 
 // The command line, as plain values. Flags that stand for a config key are among the overrides in `config`.
 struct Options {
@@ -37,6 +37,10 @@ struct Options {
   bool plan = false;                // validate
   std::optional<int64_t> rows = 3;  // preview; no value: all
 };
+
+inline DeviceChoice choose_device(const Options& options, const Config& config) {
+  return config.trainer.use_gpu == false ? DeviceChoice::Cpu : options.device;
+}
 
 // Also sets the log level. No value after --help or --version, which it has answered. Bad flags are a ConfigError.
 std::optional<Options> parse_options(const std::vector<std::string>& arguments);

@@ -37,7 +37,7 @@ struct Rule {
   const char* message;  // may name {backend}, {capability} and {ranks}
 };
 
-// What no rule forbids works: local, fsdp and pipeline each take a 4-bit or an unquantised base in any precision,
+// What no rule forbids works: local, fsdp and pipeline each take a 4-bit or an unquantised base,
 // and a CPU emulates every precision.
 constexpr std::array kRules = {
     Rule{"backend.type", [](const Setup& s) { return s.foreign_backend() && s.quantized(); },
@@ -48,6 +48,8 @@ constexpr std::array kRules = {
          "model over the GPUs, as ZeRO stage 3 does, pass --backend fsdp."},
     Rule{"quantization.bits", [](const Setup& s) { return s.quantized() && s.config.quantization->bits == 8; },
          "8 bits are not supported. Use 4, or remove `quantization` to train on the 16-bit model."},
+    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && !s.quantized(); },
+         "fp8 is expanded from 4-bit weights. Add `quantization: {{bits: 4}}`, or use bfloat16."},
     Rule{"backend.device_map",
          [](const Setup& s) { return s.uses(BackendType::Pipeline) && s.stages_differ_from_ranks(); },
          "needs one range of layers for each rank, and this run has {ranks}. Change the map or --nproc, or use "

@@ -9,6 +9,8 @@
 
 namespace finetune {
 
+enum class DeviceChoice { Auto, Cuda, Cpu };
+
 struct Hardware {
   bool gpu = false;
   int compute_capability = 0;  // major * 10 + minor, of the oldest GPU: 75 for a T4, 90 for an H100

@@ -9,9 +9,15 @@ find_library(TORCH_C10_CUDA_LIBRARY c10_cuda)
 cmake_path(GET TORCH_CPU_LIBRARY PARENT_PATH TORCH_LIBRARY_DIR)
 find_library(TORCH_OPENMP_LIBRARY NAMES libgomp.so.1 gomp HINTS ${TORCH_LIBRARY_DIR})
 
+# LibTorch's include folder has an fmt of its own, without a library. A link that comes before it keeps ours in view.
+find_path(FMT_INCLUDE_DIR fmt/core.h NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH HINTS ${fmt_DIR}/../../../include REQUIRED)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
+file(CREATE_LINK ${FMT_INCLUDE_DIR}/fmt ${PROJECT_BINARY_DIR}/include/fmt SYMBOLIC)
+
 # aten: tensors on any device, without CUDA's headers.
 add_library(aten INTERFACE IMPORTED)
-target_include_directories(aten INTERFACE ${TORCH_INCLUDE_DIR} ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
+target_include_directories(aten INTERFACE ${PROJECT_BINARY_DIR}/include ${TORCH_INCLUDE_DIR}
+                                          ${TORCH_INCLUDE_DIR}/torch/csrc/api/include)
 target_compile_definitions(aten INTERFACE USE_DISTRIBUTED AT_PER_OPERATOR_HEADERS)
 target_link_libraries(aten INTERFACE ${TORCH_CPU_LIBRARY} ${TORCH_C10_LIBRARY})
 
@@ -56,4 +62,9 @@ function(finetune_backend_sources target)
   if(FINETUNE_BACKEND STREQUAL cuda)
     target_link_libraries(${target} PRIVATE aten_cuda)
   endif()
+endfunction()
+
+# Parsing these takes most of the time of a small source.
+function(finetune_precompile_aten target)
+  target_precompile_headers(${target} PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>)
 endfunction()

@@ -6,7 +6,7 @@ RUN_COMMANDS=(g++ cmake ninja ccache pkg-config)
 RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libpcre2-dev libsentencepiece-dev libssl-dev libutf8proc-dev
   libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
 TEST_COMMANDS=(shellcheck openssl)
-TEST_PACKAGES=("libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")
+TEST_PACKAGES=(iproute2 "libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")
 
 installed() { [[ $installed_packages == *" installed:$1 "* ]]; }
 

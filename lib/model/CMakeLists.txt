@@ -1,0 +1,2 @@
+finetune_library(model PUBLIC finetune_ops finetune_dist finetune_data finetune_config)
+finetune_precompile_aten(finetune_model)

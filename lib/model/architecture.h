@@ -1,0 +1,78 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "kernels/glu.h"
+#include "model/rope_frequencies.h"
+
+namespace finetune {
+
+// A layer's four products.
+enum Projection : size_t { kQkv, kOutput, kGateUp, kDown };
+constexpr std::array kProjections = {kQkv, kOutput, kGateUp, kDown};
+
+template <typename T>
+using ByProjection = std::array<T, kProjections.size()>;
+
+// A linear module as the model's files name it. One product joins the rows of up to three.
+struct Module {
+  std::string name;  // within the layer, such as "self_attn.q_proj"
+  int64_t out;
+  int64_t first_out;
+};
+
+struct ProjectionShape {
+  int64_t in = 0;
+  int64_t out = 0;
+  bool bias = false;
+  std::vector<Module> modules;
+};
+
+struct LayerStyle {
+  int64_t window = 0;              // 0 for none
+  std::optional<size_t> rope = 0;  // which of the architecture's
+};
+
+// What one decoder layer needs to know to be any of the supported families.
+struct Architecture {
+  std::string family;  // config.json's model_type
+  int64_t vocabulary = 0;
+  int64_t context = 0;
+  int64_t hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_heads = 0;
+  int64_t head_size = 0;
+  ByProjection<ProjectionShape> projections;
+  std::vector<LayerStyle> layers;
+  std::vector<Rope> ropes;
+
+  kernels::Activation activation = kernels::Activation::Silu;
+  double norm_eps = 0;
+  double norm_offset = 0;     // added to every norm's weight
+  bool head_norms = false;    // q and k are normalised, head by head
+  bool branch_norms = false;  // so are attention's and the MLP's results, before they join the residual
+  double attention_scale = 1;
+  double attention_cap = 0;  // 0 for none
+  double logit_cap = 0;
+  double embedding_scale = 1;
+  bool tied_head = false;
+  bool beside_vision = false;  // the decoder is one part of a larger checkpoint
+
+  int64_t depth() const { return std::ssize(layers); }
+  int64_t layer_parameters() const;
+
+  // Where the decoder lies among the files' tensors, and among the modules that PEFT sees.
+  std::string weight_prefix() const { return beside_vision ? "language_model.model." : "model."; }
+  std::string head_weight() const { return beside_vision ? "language_model.lm_head.weight" : "lm_head.weight"; }
+  std::string weight_path(int64_t layer, const std::string& name) const;
+  std::string module_path(int64_t layer, const std::string& name) const;
+};
+
+// From the folder's config.json. What cannot be trained is refused by name.
+Architecture read_architecture(const fs::path& folder);
+
+}  // namespace finetune

@@ -1,0 +1,146 @@
+#include "model/base_loader.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "base/error.h"
+#include "base/progress.h"
+
+namespace finetune {
+namespace {
+
+constexpr int64_t kPieceElements = 16 << 20;
+
+}  // namespace
+
+BaseLoader::BaseLoader(const WeightFiles& files, BaseWeights& weights)
+    : files_(files), weights_(weights), setup_(weights.setup_), model_(setup_.architecture) {}
+
+int64_t BaseLoader::workspace_bytes(const ModelSetup& setup) {
+  int64_t largest = 0;
+  for (const ProjectionShape& shape : setup.architecture.projections) {
+    for (const Module& module : shape.modules) largest = std::max(largest, module.out * shape.in);
+  }
+  // The weight and its scales; the CPU also quantises from a float32 copy.
+  const auto size = static_cast<int64_t>(c10::elementSize(setup.dtype));
+  return largest * (size + 1 + (setup.target == at::kCPU && size < 4 ? 4 : 0));
+}
+
+Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
+  read_.insert(name);
+  return files_.floats(name, shape);
+}
+
+void BaseLoader::transfer(const Tensor& mapped, const Tensor& target) {
+  ops::for_chunks(mapped.numel(), kPieceElements, [&](ops::RowRange piece) {
+    const Tensor from = piece(mapped.view(-1));
+    const Tensor to = piece(target.view(-1));
+    if (to.is_cuda()) {
+      Stage& stage = stages_[pieces_++ % stages_.size()];
+      if (!stage.pinned.defined())
+        stage.pinned = at::empty({kPieceElements}, at::dtype(to.dtype()).pinned_memory(true));
+      stage.copied.synchronize();
+      to.copy_(stage.pinned.narrow(0, 0, piece.count).copy_(from), /*non_blocking=*/true);
+      stage.copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(to.device()));
+    } else {
+      to.copy_(from);
+    }
+    MappedFile::release(bytes_of(from));
+  });
+}
+
+void BaseLoader::load_table(const std::string& name, const Tensor& table) {
+  transfer(read(name, {model_.vocabulary, model_.hidden}), table.narrow(0, 0, model_.vocabulary));
+  table.slice(0, model_.vocabulary).zero_();
+}
+
+// The file's `width` values are repeated to fill `weight`.
+void BaseLoader::load_norm(const std::string& name, const Tensor& weight, int64_t width) {
+  const Tensor values = read(name + ".weight", {width}).to(setup_.dtype).to(at::kFloat) + model_.norm_offset;
+  weight.copy_(values.repeat({weight.numel() / width}), /*non_blocking=*/true);
+}
+
+void BaseLoader::load_vectors(int64_t layer) {
+  const LayerVectors& vectors = weights_.vectors(layer);
+  const auto load = [&](const char* name, const ops::Norm& norm) {
+    load_norm(model_.weight_path(layer, name), norm.weight, norm.width);
+  };
+  load("input_layernorm", vectors.input);
+  load("post_attention_layernorm", model_.branch_norms ? vectors.attention_branch : vectors.middle);
+  if (model_.branch_norms) {
+    load("pre_feedforward_layernorm", vectors.middle);
+    load("post_feedforward_layernorm", vectors.mlp_branch);
+  }
+  if (model_.head_norms) {
+    const int64_t queries = model_.heads * model_.head_size;
+    load("self_attn.q_norm", {vectors.heads.weight.slice(0, 0, queries), model_.head_size});
+    load("self_attn.k_norm", {vectors.heads.weight.slice(0, queries), model_.head_size});
+  }
+  for (const Projection projection : kProjections) {
+    if (!vectors.biases[projection].defined()) continue;
+    for (const Module& module : model_.projections[projection].modules) {
+      transfer(read(model_.weight_path(layer, module.name + ".bias"), {module.out}),
+               vectors.biases[projection].narrow(0, module.first_out, module.out));
+    }
+  }
+}
+
+// A shard is cut from a whole layer in which only the matrices that it touches are filled.
+void BaseLoader::load_matrices(int64_t layer) {
+  const bool sharded = setup_.shards > 1;
+  const int64_t local = layer - setup_.layers.first;
+  const FrozenLayer& frozen = weights_.layers_[sharded ? 0 : local];
+  const int64_t share = frozen.bytes.numel() / setup_.shards;
+  const ops::RowRange own{share * setup_.shard, share};
+  for (const Projection projection : kProjections) {
+    const ProjectionShape& shape = model_.projections[projection];
+    for (size_t i = 0; i < shape.modules.size(); ++i) {
+      const auto mapped_in = [&](int64_t index) {
+        return read(model_.weight_path(index, shape.modules[i].name + ".weight"), {shape.modules[i].out, shape.in});
+      };
+      const Tensor mapped = mapped_in(layer);
+      const FrozenMatrix& matrix = frozen.matrices[projection][i];
+      const auto [first, count] = matrix.bytes();
+      if (first >= own.first + own.count || first + count <= own.first) continue;
+      if (layer + 1 < setup_.layers.end) MappedFile::prefetch(bytes_of(mapped_in(layer + 1)));
+      const Tensor weight = at::empty(mapped.sizes(), frozen.bytes.options().dtype(setup_.dtype));
+      transfer(mapped, weight);
+      matrix.assign(weight);
+    }
+  }
+  if (sharded) weights_.shards_[local].copy_(own(frozen.bytes));
+}
+
+// A tensor that nothing reads means that config.json describes another model.
+void BaseLoader::refuse_unread_tensors() const {
+  const std::string layers = model_.weight_prefix() + "layers.";
+  for (const std::string& name : files_.names()) {
+    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
+    if (layer < model_.depth() && (layer < setup_.layers.first || layer >= setup_.layers.end)) continue;
+    throw InputError(
+        "{}: the weights hold tensor {}, for which config.json has no place. Check that all files come "
+        "from one model.",
+        files_.folder().string(), name);
+  }
+}
+
+void BaseLoader::load() {
+  ProgressBar progress("loading", setup_.layers.size());
+  const std::string embedding = model_.weight_prefix() + "embed_tokens.weight";
+  if (setup_.embeds()) load_table(embedding, weights_.embedding);
+  if (setup_.has_head()) {
+    if (!weights_.head.is_same(weights_.embedding)) {
+      load_table(model_.tied_head ? embedding : model_.head_weight(), weights_.head);
+    }
+    load_norm(model_.weight_prefix() + "norm", weights_.final_norm.weight, model_.hidden);
+  }
+  for (int64_t layer = setup_.layers.first; layer < setup_.layers.end; ++layer) {
+    load_vectors(layer);
+    load_matrices(layer);
+    progress.update(layer + 1 - setup_.layers.first);
+  }
+  refuse_unread_tensors();
+}
+
+}  // namespace finetune

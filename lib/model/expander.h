@@ -1,0 +1,61 @@
+#pragma once
+
+#include <optional>
+
+#include "model/adapter.h"
+#include "model/base_weights.h"
+#include "ops/rope.h"
+#include "ops/side_stream.h"
+
+namespace finetune {
+
+// A product's weights, ready to multiply. In 16 or 32 bits they share one matrix, [W, b; a, unused], so that the
+// adapter rides in the base's product.
+struct Expanded {
+  Tensor weight;      // [out, in]
+  Tensor transposed;  // FP8 only: [in, out]
+  double scale = 1;   // FP8 only: what the two are to be multiplied by
+  Tensor a;           // [ranks, in], padded with zeros. Undefined without adapters
+  Tensor b;           // [out, ranks]: block-diagonal, and scaled
+};
+
+// Expands frozen weights into scratch matrices, on a side stream, half a layer ahead of their use.
+// While one half of a layer multiplies, the other half's matrices are free to be filled.
+class Expander {
+ public:
+  enum class Half { Attention, Tail };  // the q, k, v product; the other three
+
+  // `lora` has each of this rank's layers.
+  Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare,
+           ops::Arena& arena);
+
+  // Once the base is loaded. With shards, all ranks call it.
+  void measure_fp8_scales();
+
+  // Readies this half for the current stream, and starts on the one that follows in that direction.
+  void advance(int64_t layer, Half half, ops::Direction direction);
+  const Expanded& operator[](Projection projection) const { return expanded_[projection]; }
+
+ private:
+  struct Step {
+    int64_t layer;
+    Half half;
+    ops::Direction direction;
+
+    bool operator==(const Step&) const = default;
+  };
+
+  void start(const Step& step);
+  void expand(const Step& step, const FrozenLayer& frozen, Projection projection);
+
+  const ModelSetup& setup_;
+  BaseWeights& base_;
+  const std::vector<ByProjection<LoraGroup>>& lora_;
+  ops::SideStream stream_;
+  ByProjection<Expanded> room_;  // with all the spare columns
+  ByProjection<Expanded> expanded_;
+  std::vector<ByProjection<double>> fp8_scales_;
+  std::optional<Step> started_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,45 @@
+#include "model/head.h"
+
+#include "ops/cross_entropy.h"
+#include "ops/matmul.h"
+#include "ops/rows.h"
+
+namespace finetune {
+namespace {
+
+// As many as make logits no larger than the MLP's temporaries, whose memory they reuse; but enough for a fast product.
+int64_t head_chunk_tokens(const ModelSetup& setup) {
+  const Architecture& model = setup.architecture;
+  const int64_t tokens = setup.chunk_tokens * 3 * model.projections[kDown].in / model.vocabulary;
+  return std::min(std::max<int64_t>(tokens / 128 * 128, 256), setup.chunk_tokens);
+}
+
+}  // namespace
+
+Tensor Head::logits(const Tensor& hidden) const {
+  const Tensor normed = scratch.take(hidden.sizes(), setup.dtype);
+  Tensor result = scratch.take({hidden.size(0), base.head.size(0)}, setup.dtype);
+  ops::rms_norm(hidden, base.final_norm, normed);
+  ops::matmul(normed, base.head.t(), result);
+  return result;
+}
+
+void Head::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Tensor& total) const {
+  const Architecture& model = setup.architecture;
+  const ops::Arena::Scope scope(scratch);
+  const Tensor losses = scratch.take(labels.sizes(), at::kFloat);
+  ops::for_chunks(labels.size(0), head_chunk_tokens(setup), [&](ops::RowRange rows) {
+    const ops::Arena::Scope chunk_scope(scratch);
+    const Tensor x = rows(hidden);
+    const Tensor scores = logits(x);
+    ops::cross_entropy(scores, rows(labels), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
+    if (gradient_scale == 0) return;
+    const Tensor d_normed = scratch.take(x.sizes(), setup.dtype);
+    ops::matmul(scores, base.head, d_normed);
+    ops::rms_norm_backward(d_normed, x, base.final_norm, ops::Write::Replace, d_normed);
+    ops::copy(d_normed, x);
+  });
+  if (!total.is_meta()) total.add_(losses.sum(at::kDouble));
+}
+
+}  // namespace finetune

@@ -1,0 +1,265 @@
+#include "model/layer.h"
+
+#include "kernels/random.h"
+#include "ops/glu.h"
+#include "ops/rows.h"
+
+namespace finetune {
+
+using ops::Direction;
+using ops::Operand;
+using ops::RowRange;
+using Scope = ops::Arena::Scope;
+
+Tensor LayerContext::take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const {
+  return arena.take({rows, columns + spare}, setup.dtype).narrow(1, 0, columns);
+}
+
+Operand LayerContext::with_fp8(const Tensor& values) const {
+  Operand operand(values);
+  if (setup.fp8) {
+    operand.fp8 = scratch.take(values.sizes(), at::kFloat8_e4m3fn);
+    operand.scales = scratch.take({values.size(0)}, at::kFloat);
+  }
+  return operand;
+}
+
+Layer::Layer(const LayerContext& context, int64_t index, const ByProjection<LoraGroup>& gradients, PassInput& pass,
+             const ops::Dropout& dropout)
+    : context_(context),
+      model_(context.setup.architecture),
+      vectors_(context.base.vectors(index)),
+      index_(index),
+      gradients_(gradients),
+      pass_(pass),
+      dropout_{{}, kernels::fold(dropout.seed, index), dropout.probability} {}
+
+Activations Layer::take_activations(ops::Arena& arena, Recompute recompute) const {
+  const auto take = [&](int64_t rows, int64_t columns) { return arena.take({rows, columns}, context_.setup.dtype); };
+  const auto rows_of = [&](Projection projection) { return projection == kQkv ? pass_.tokens() : tail_tokens(); };
+  const int64_t tokens = pass_.tokens();
+  Activations kept{take(tokens, model_.hidden), context_.take_operand(arena, tokens, in(kOutput)),
+                   arena.take({tokens, model_.heads}, at::kFloat)};
+  for (const Projection projection : kProjections) {
+    const int64_t ranks = ops::round_up(gradients_[projection].ranks(), context_.setup.rank_multiple());
+    if (ranks > 0) kept.thin[projection] = take(rows_of(projection), ranks);
+  }
+  if (recompute != Recompute::None && recompute != Recompute::Partial) return kept;
+
+  kept.qkv = take(tokens, out(kQkv));
+  kept.middle = take(tail_tokens(), model_.hidden);
+  kept.gate_up = take(tail_tokens(), out(kGateUp));
+  if (model_.head_norms) kept.raw_qk = take(tokens, qk_width());
+  if (model_.branch_norms) {
+    kept.attention_branch = take(tail_tokens(), model_.hidden);
+    kept.mlp_branch = take(tail_tokens(), model_.hidden);
+  }
+  if (recompute != Recompute::None) return kept;
+
+  const auto take_input = [&](Projection projection) {
+    return kept.thin[projection].defined() ? context_.take_operand(arena, rows_of(projection), in(projection))
+                                           : Tensor();
+  };
+  kept.normed_input = take_input(kQkv);
+  kept.normed_middle = take_input(kGateUp);
+  kept.activated = take_input(kDown);
+  return kept;
+}
+
+void Layer::forward(const Tensor& hidden, const Activations& kept) const {
+  context_.expander.advance(index_, Expander::Half::Attention, Direction::Forward);
+  {
+    const Scope scope(context_.scratch);
+    const Tensor normed = kept_or_new_operand(kept.normed_input, {0, pass_.tokens()}, model_.hidden);
+    const Qkv qkv = project_qkv(hidden, normed, kept, Run::First);
+    pass_.attention.forward(qkv.values, attention_style(), kept.attended, kept.log_sum);
+  }
+  context_.expander.advance(index_, Expander::Half::Tail, Direction::Forward);
+  ops::for_chunks(tail_tokens(), context_.setup.chunk_tokens, [&](RowRange rows) {
+    const Scope scope(context_.scratch);
+    run_tail(take_tail(rows, kept), kept, Run::First, rows(hidden));
+  });
+}
+
+Layer::Qkv Layer::project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const {
+  const RowRange all{0, pass_.tokens()};
+  Qkv qkv{kept_or_new(kept.qkv, all, out(kQkv))};
+  if (model_.head_norms) qkv.raw_qk = kept_or_new(kept.raw_qk, all, qk_width());
+  const Scope scope(context_.scratch);
+  const Operand x = context_.with_fp8(normed);
+  ops::add_rms_norm(hidden, {}, vectors_.input, run == Run::First ? kept.input : Tensor(), x);
+  apply(kQkv, all, x, kept, run, qkv.values);
+  if (model_.head_norms) {
+    const Tensor qk = qkv.values.narrow(1, 0, qk_width());
+    ops::add_rms_norm(qk, {}, vectors_.heads, qkv.raw_qk, qk);
+  }
+  rotate(qkv.values, Direction::Forward);
+  return qkv;
+}
+
+Layer::Tail Layer::take_tail(RowRange rows, const Activations& kept) const {
+  return {rows,
+          tail_rows(kept.attended, rows),
+          model_.branch_norms ? kept_or_new(kept.attention_branch, rows, model_.hidden) : Tensor(),
+          kept_or_new(kept.middle, rows, model_.hidden),
+          kept_or_new_operand(kept.normed_middle, rows, model_.hidden),
+          kept_or_new(kept.gate_up, rows, out(kGateUp)),
+          kept_or_new_operand(kept.activated, rows, in(kDown)),
+          model_.branch_norms ? kept_or_new(kept.mlp_branch, rows, model_.hidden) : Tensor()};
+}
+
+// A replay has no `output`, and stops as soon as the backward pass has all that it needs.
+void Layer::run_tail(const Tail& tail, const Activations& kept, Run run, const Tensor& output) const {
+  const Scope scope(context_.scratch);
+  const Operand attended = context_.with_fp8(tail.attended);
+  const Tensor branch = kept_or_new({}, tail.rows, model_.hidden);
+  ops::cast_to_fp8(attended);
+  apply(kOutput, tail.rows, attended, kept, run, model_.branch_norms ? tail.attention_branch : branch);
+  if (model_.branch_norms) ops::rms_norm(tail.attention_branch, vectors_.attention_branch, branch);
+
+  const Operand normed = context_.with_fp8(tail.normed_middle);
+  ops::add_rms_norm(tail_rows(kept.input, tail.rows), branch, vectors_.middle, tail.middle, normed);
+  apply(kGateUp, tail.rows, normed, kept, run, tail.gate_up);
+  if (run == Run::Replay && !model_.branch_norms) return;
+
+  const Operand activated = context_.with_fp8(tail.activated);
+  ops::glu(model_.activation, tail.gate_up, activated);
+  if (!model_.branch_norms) return apply(kDown, tail.rows, activated, kept, run, output, tail.middle);
+  apply(kDown, tail.rows, activated, kept, run, tail.mlp_branch);
+  if (run == Run::Replay) return;
+  ops::rms_norm(tail.mlp_branch, vectors_.mlp_branch, output);
+  ops::add(tail.middle, output);
+}
+
+void Layer::backward(const Operand& gradient, const Activations& kept) const {
+  const Scope scope(context_.scratch);
+  const Tensor d_attended = kept_or_new({}, {0, pass_.tokens()}, in(kOutput));
+  if (last()) ops::clear(d_attended);
+  context_.expander.advance(index_, Expander::Half::Tail, Direction::Backward);
+  ops::for_chunks(tail_tokens(), context_.setup.chunk_tokens,
+                  [&](RowRange rows) { tail_backward(rows, rows(gradient), kept, d_attended); });
+  if (last()) {  // the residual's gradient goes from the first rows to the label tokens' own
+    const Scope moving(context_.scratch);
+    const RowRange labels{0, tail_tokens()};
+    const Tensor by_label = kept_or_new({}, labels, model_.hidden);
+    ops::copy(labels(gradient.values), by_label);
+    ops::clear(gradient.values);
+    ops::scatter_rows(by_label, pass_.label_tokens, gradient.values);
+  }
+  context_.expander.advance(index_, Expander::Half::Attention, Direction::Backward);
+  attention_backward(gradient, kept, d_attended);
+}
+
+void Layer::tail_backward(RowRange rows, const Operand& gradient, const Activations& kept,
+                          const Tensor& d_attended) const {
+  const Scope scope(context_.scratch);
+  const Tail tail = take_tail(rows, kept);
+  const Linear down = linear(kDown, rows);
+  const Linear gate_up = linear(kGateUp, rows);
+  const Linear output = linear(kOutput, rows);
+  if (!kept.gate_up.defined()) {
+    run_tail(tail, kept, Run::Replay, {});
+  } else if (gate_up.adapted() && !kept.normed_middle.defined()) {
+    ops::rms_norm(tail.middle, vectors_.middle, tail.normed_middle);
+  }
+
+  // Unless the activation was kept, its gradient lies in its place until the kernel swaps the two.
+  const Operand d_down = branch_gradient(gradient, tail.mlp_branch, vectors_.mlp_branch);
+  const Tensor d_activated = kept.activated.defined() ? kept_or_new({}, rows, in(kDown)) : tail.activated;
+  const Operand d_gate_up = context_.with_fp8(kept_or_new_operand({}, rows, out(kGateUp)));
+  down.input_gradient(d_down, d_activated);
+  ops::glu_backward(model_.activation, d_activated, tail.gate_up, d_gate_up,
+                    down.adapted() && !kept.activated.defined() ? tail.activated : Tensor());
+  down.adapter_gradient(tail.activated, rows(kept.thin[kDown]), d_down.values);
+
+  const Tensor d_normed = kept_or_new({}, rows, model_.hidden);
+  gate_up.input_gradient(d_gate_up, d_normed);
+  gate_up.adapter_gradient(tail.normed_middle, rows(kept.thin[kGateUp]), d_gate_up.values);
+  ops::rms_norm_backward(d_normed, tail.middle, vectors_.middle, ops::Write::Accumulate, gradient);
+
+  const Operand d_output = branch_gradient(gradient, tail.attention_branch, vectors_.attention_branch);
+  const Tensor d_rows = last() ? kept_or_new({}, rows, in(kOutput)) : rows(d_attended);
+  output.input_gradient(d_output, d_rows);
+  output.adapter_gradient(tail.attended, rows(kept.thin[kOutput]), d_output.values);
+  if (last()) ops::scatter_rows(d_rows, rows(pass_.label_tokens), d_attended);
+}
+
+void Layer::attention_backward(const Operand& gradient, const Activations& kept, const Tensor& d_attended) const {
+  const RowRange all{0, pass_.tokens()};
+  const Linear product = linear(kQkv, all);
+  const Tensor normed = kept_or_new_operand(kept.normed_input, all, model_.hidden);
+  const Operand d_qkv = context_.with_fp8(kept_or_new_operand({}, all, out(kQkv)));
+  {
+    const Scope scope(context_.scratch);
+    const Qkv qkv =
+        kept.qkv.defined() ? Qkv{kept.qkv, kept.raw_qk} : project_qkv(kept.input, normed, kept, Run::Replay);
+    pass_.attention.backward(d_attended, qkv.values, kept.attended, kept.log_sum, attention_style(), d_qkv.values);
+    if (model_.head_norms) {
+      const Tensor d_qk = d_qkv.values.narrow(1, 0, qk_width());
+      rotate(d_qkv.values, Direction::Backward);
+      ops::rms_norm_backward(d_qk, qkv.raw_qk, vectors_.heads, ops::Write::Replace, d_qk);
+      ops::cast_to_fp8(d_qkv);
+    } else {
+      rotate(d_qkv, Direction::Backward);
+    }
+  }
+  if (product.adapted() && kept.qkv.defined() && !kept.normed_input.defined()) {
+    ops::rms_norm(kept.input, vectors_.input, normed);
+  }
+  const Tensor d_normed = index_ > 0 ? kept_or_new({}, all, model_.hidden) : Tensor();  // the embedding is frozen
+  product.input_gradient(d_qkv, d_normed);
+  product.adapter_gradient(normed, kept.thin[kQkv], d_qkv.values);
+  if (index_ > 0) ops::rms_norm_backward(d_normed, kept.input, vectors_.input, ops::Write::Accumulate, gradient);
+}
+
+Linear Layer::linear(Projection projection, RowRange rows) const {
+  const Tensor& keys = projection != kQkv && last() ? pass_.label_dropout_keys : pass_.dropout_keys;
+  return {context_.expander[projection],
+          gradients_[projection],
+          vectors_.biases[projection],
+          {rows(keys), kernels::fold(dropout_.seed, projection), dropout_.probability},
+          context_.scratch};
+}
+
+void Layer::apply(Projection projection, RowRange rows, const Operand& x, const Activations& kept, Run run,
+                  const Tensor& y, const Tensor& residual) const {
+  const Linear product = linear(projection, rows);
+  const Tensor thin = rows(kept.thin[projection]);
+  if (run == Run::First) product.thin_product(x.values, thin);
+  product.forward(x, thin, y, residual);
+}
+
+// The residual's gradient, taken back through the branch's norm if it has one.
+Operand Layer::branch_gradient(const Operand& gradient, const Tensor& branch, const ops::Norm& norm) const {
+  if (!model_.branch_norms) return gradient;
+  Operand result = context_.with_fp8(context_.take_operand(context_.scratch, branch.size(0), model_.hidden));
+  ops::rms_norm_backward(gradient.values, branch, norm, ops::Write::Replace, result);
+  return result;
+}
+
+Tensor Layer::tail_rows(const Tensor& by_token, RowRange rows) const {
+  if (!last()) return rows(by_token);
+  Tensor gathered = kept_or_new_operand({}, rows, by_token.size(1));
+  ops::gather_rows(by_token, rows(pass_.label_tokens), gathered);
+  return gathered;
+}
+
+Tensor Layer::kept_or_new(const Tensor& kept, RowRange rows, int64_t columns) const {
+  return kept.defined() ? rows(kept) : context_.scratch.take({rows.count, columns}, context_.setup.dtype);
+}
+
+Tensor Layer::kept_or_new_operand(const Tensor& kept, RowRange rows, int64_t columns) const {
+  return kept.defined() ? rows(kept) : context_.take_operand(context_.scratch, rows.count, columns);
+}
+
+void Layer::rotate(const Operand& qkv, Direction direction) const {
+  const std::optional<size_t> rope = model_.layers[index_].rope;
+  if (!rope) return ops::cast_to_fp8(qkv);
+  ops::rope(qkv, pass_.angles[*rope], model_.heads + model_.kv_heads, model_.head_size, direction);
+}
+
+ops::AttentionStyle Layer::attention_style() const {
+  return {model_.attention_scale, model_.layers[index_].window, model_.attention_cap};
+}
+
+}  // namespace finetune

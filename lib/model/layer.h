@@ -1,0 +1,108 @@
+#pragma once
+
+#include "model/linear.h"
+#include "model/pass_input.h"
+
+namespace finetune {
+
+// What a layer's forward pass leaves for its backward pass, which recomputes whatever is undefined.
+// The tail of a layer is all that follows attention. In the last layer it runs on the label tokens alone.
+struct Activations {
+  // Always kept.
+  Tensor input;
+  Tensor attended;
+  Tensor log_sum;
+  ByProjection<Tensor> thin;
+  // What only a product can recompute: kept unless the layer replays.
+  Tensor qkv;
+  Tensor raw_qk;            // before the heads' norms
+  Tensor attention_branch;  // this and mlp_branch: before the branch norms
+  Tensor middle;            // the residual, between attention and the MLP
+  Tensor gate_up;
+  Tensor mlp_branch;
+  // The inputs of adapted products, which are cheap to recompute: kept only under Recompute::None.
+  Tensor normed_input;
+  Tensor normed_middle;
+  Tensor activated;
+};
+
+// What the layers of one rank share.
+struct LayerContext {
+  const ModelSetup& setup;
+  const BaseWeights& base;
+  Expander& expander;
+  ops::Arena& scratch;
+  int64_t spare;  // columns after each row of a product's input
+
+  // [rows, columns], with the spare columns beyond.
+  Tensor take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const;
+  // Adds scratch space for an FP8 copy, if products take one.
+  ops::Operand with_fp8(const Tensor& values) const;
+};
+
+// One decoder layer on one pass. Its backward pass is written by hand, and gives no gradient to the frozen base.
+class Layer {
+ public:
+  // `dropout` has the update's seed, and no probability outside training.
+  Layer(const LayerContext& context, int64_t index, const ByProjection<LoraGroup>& gradients, PassInput& pass,
+        const ops::Dropout& dropout);
+
+  Activations take_activations(ops::Arena& arena, Recompute recompute) const;
+
+  // Both work in place on [tokens, hidden]. The last layer's output, and its gradient, fill only the first rows.
+  void forward(const Tensor& hidden, const Activations& kept) const;
+  void backward(const ops::Operand& gradient, const Activations& kept) const;
+
+ private:
+  enum class Run { First, Replay };
+
+  // The tail's values for one chunk of tokens.
+  struct Tail {
+    ops::RowRange rows;
+    Tensor attended;
+    Tensor attention_branch;
+    Tensor middle;
+    Tensor normed_middle;
+    Tensor gate_up;
+    Tensor activated;
+    Tensor mlp_branch;
+  };
+
+  struct Qkv {
+    Tensor values;
+    Tensor raw_qk;
+  };
+
+  Qkv project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const;
+  Tail take_tail(ops::RowRange rows, const Activations& kept) const;
+  void run_tail(const Tail& tail, const Activations& kept, Run run, const Tensor& output) const;
+  void tail_backward(ops::RowRange rows, const ops::Operand& gradient, const Activations& kept,
+                     const Tensor& d_attended) const;
+  void attention_backward(const ops::Operand& gradient, const Activations& kept, const Tensor& d_attended) const;
+
+  Linear linear(Projection projection, ops::RowRange rows) const;
+  void apply(Projection projection, ops::RowRange rows, const ops::Operand& x, const Activations& kept, Run run,
+             const Tensor& y, const Tensor& residual = {}) const;
+  ops::Operand branch_gradient(const ops::Operand& gradient, const Tensor& branch, const ops::Norm& norm) const;
+  Tensor tail_rows(const Tensor& by_token, ops::RowRange rows) const;
+  Tensor kept_or_new(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
+  Tensor kept_or_new_operand(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
+  void rotate(const ops::Operand& qkv, ops::Direction direction) const;
+  ops::AttentionStyle attention_style() const;
+
+  bool last() const { return index_ + 1 == model_.depth(); }
+  int64_t tail_tokens() const { return last() ? pass_.labels.size(0) : pass_.tokens(); }
+  int64_t in(Projection projection) const { return model_.projections[projection].in; }
+  int64_t out(Projection projection) const { return model_.projections[projection].out; }
+  int64_t qk_width() const { return (model_.heads + model_.kv_heads) * model_.head_size; }
+
+  const LayerContext& context_;
+  const Architecture& model_;
+  const LayerVectors& vectors_;
+  int64_t index_;
+  const ByProjection<LoraGroup>& gradients_;
+  PassInput& pass_;
+  ops::Dropout dropout_;
+};
+
+}  // namespace finetune

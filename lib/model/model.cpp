@@ -1,0 +1,162 @@
+#include "model/model.h"
+
+#include <ATen/ops/scalar_tensor.h>
+
+#include "model/base_loader.h"
+#include "ops/device.h"
+#include "ops/rows.h"
+
+namespace finetune {
+namespace {
+
+using ops::Direction;
+
+std::vector<ByProjection<LoraGroup>> lora_groups(const AdapterLayout& adapter, LayerRange layers, const Tensor& flat) {
+  std::vector<ByProjection<LoraGroup>> groups(layers.size());
+  for (int64_t layer = layers.first; layer < layers.end; ++layer) {
+    for (const Projection projection : kProjections) {
+      groups[layer - layers.first][projection] = adapter.group(layer, projection, flat);
+    }
+  }
+  return groups;
+}
+
+}  // namespace
+
+Footprint Model::rehearse(const ModelSetup& setup, const AdapterLayout& adapter) {
+  Model model(setup, adapter, at::kMeta, {}, nullptr);
+  const Slot& slot = model.slots_.emplace_back();
+  // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
+  const std::vector<int64_t> zeros(setup.pass_tokens);
+  const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
+  Flight flight = model.begin(largest, 0, 0);
+  model.forward(flight);
+  if (setup.has_head()) model.add_loss(flight, 1, model.gradients_);
+  model.backward(flight);
+  return {model.fixed_.peak(), slot.kept.peak(), slot.parked.peak(), model.scratch_.peak(), model.base_.bytes()};
+}
+
+Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint,
+             Group* group)
+    : setup_(std::move(setup)),
+      footprint_(footprint),
+      dropout_(adapter.dropout()),
+      fixed_(device, footprint.fixed),
+      base_(setup_, fixed_, group),
+      parameters_(fixed_.take({adapter.size()}, at::kFloat)),
+      gradients_(fixed_.take({adapter.size() + kTallies}, at::kFloat)),
+      lora_(lora_groups(adapter, setup_.layers, parameters_)),
+      lora_gradients_(lora_groups(adapter, setup_.layers, gradients_)),
+      spare_(ops::round_up(adapter.most_ranks(), setup_.rank_multiple())),
+      expander_(setup_, base_, lora_, spare_, fixed_),
+      context_{setup_, base_, expander_, scratch_, spare_} {
+  ops::clear(gradients_);
+}
+
+void Model::load(const WeightFiles& files) { BaseLoader(files, base_).load(); }
+
+void Model::prepare(int slots) {
+  const at::Device device = fixed_.device();
+  expander_.measure_fp8_scales();
+  if (device.is_cuda()) ops::release_gpu_memory();
+  scratch_ = ops::Arena(device, footprint_.scratch);
+  for (int slot = 0; slot < slots; ++slot) {
+    slots_.push_back({{device, footprint_.kept}, ops::Arena(ops::host_bytes(device, footprint_.parked))});
+  }
+}
+
+Flight Model::begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed) {
+  auto& [kept, parked] = slots_.at(slot);
+  kept.clear();
+  parked.clear();
+  const int64_t width = setup_.architecture.hidden;
+  Flight flight{{pass, setup_, kept}, dropout_seed, kept, kept.take({pass.tokens(), width + spare_}, setup_.dtype)};
+  flight.hidden = flight.buffer.narrow(1, 0, width);
+
+  int64_t most_offloaded = 0;
+  for (int64_t index = setup_.layers.first; dropout_seed && index < setup_.layers.end; ++index) {
+    if (!setup_.offloads(index)) continue;
+    ops::Arena measure;
+    layer(index, flight).take_activations(measure, Recompute::Offload);
+    most_offloaded = std::max(most_offloaded, measure.peak());
+  }
+  if (most_offloaded > 0) flight.offload.emplace(kept, parked, most_offloaded);
+  return flight;
+}
+
+void Model::forward(Flight& flight) {
+  if (setup_.embeds()) embed(flight);
+  for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
+    const Layer current = layer(index, flight);
+    const auto run = [&](ops::Arena& arena) {
+      const Activations& kept =
+          flight.activations.emplace_back(current.take_activations(arena, setup_.recompute[index]));
+      if (!skipped(index, Direction::Forward)) current.forward(flight.hidden, kept);
+    };
+    if (!flight.dropout_seed) {
+      const ops::Arena::Scope one_layer(flight.kept);
+      run(flight.kept);
+    } else if (setup_.offloads(index)) {
+      ops::Arena buffer = flight.offload->open(index);
+      run(buffer);
+      flight.offload->store(index, buffer);
+    } else {
+      run(flight.kept);
+    }
+  }
+}
+
+void Model::add_loss(Flight& flight, double gradient_scale, const Tensor& total) {
+  if (interrupted_ && interrupted_()) return;
+  const Tensor& labels = flight.input.labels;
+  head().loss(flight.hidden.narrow(0, 0, labels.size(0)), labels, gradient_scale, total);
+}
+
+void Model::backward(Flight& flight) {
+  const ops::Arena::Scope scope(scratch_);
+  const ops::Operand gradient = context_.with_fp8(flight.hidden);
+  ops::cast_to_fp8(gradient);
+  for (int64_t index = setup_.layers.end - 1; index >= setup_.layers.first; --index) {
+    if (flight.offload) {
+      flight.offload->fetch(index);
+      flight.offload->prefetch(index - 1);
+    }
+    if (skipped(index, Direction::Backward)) continue;
+    layer(index, flight).backward(gradient, flight.activations[index - setup_.layers.first]);
+  }
+}
+
+void Model::idle(Direction direction) {
+  for (int64_t step = 0; step < setup_.layers.size(); ++step) {
+    skip(direction == Direction::Forward ? setup_.layers.first + step : setup_.layers.end - 1 - step, direction);
+  }
+}
+
+Layer Model::layer(int64_t index, Flight& flight) const {
+  return {context_,
+          index,
+          lora_gradients_[index - setup_.layers.first],
+          flight.input,
+          {{}, flight.dropout_seed.value_or(0), flight.dropout_seed ? dropout_ : 0}};
+}
+
+void Model::embed(const Flight& flight) const {
+  ops::gather_rows(base_.embedding, flight.input.input_ids, flight.hidden);
+  // Rounded first, as Transformers does.
+  ops::scale(flight.hidden, at::scalar_tensor(setup_.architecture.embedding_scale, setup_.dtype).item<double>());
+}
+
+bool Model::skipped(int64_t index, Direction direction) {
+  const bool skips = interrupted_ && interrupted_();
+  if (skips) skip(index, direction);
+  return skips;
+}
+
+void Model::skip(int64_t index, Direction direction) {
+  if (setup_.shards == 1) return;
+  const bool forward = direction == Direction::Forward;
+  expander_.advance(index, forward ? Expander::Half::Attention : Expander::Half::Tail, direction);
+  expander_.advance(index, forward ? Expander::Half::Tail : Expander::Half::Attention, direction);
+}
+
+}  // namespace finetune

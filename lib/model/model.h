@@ -1,0 +1,96 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "model/head.h"
+#include "model/layer.h"
+#include "model/offload.h"
+#include "model/weight_files.h"
+
+namespace finetune {
+
+// The sizes of a model's arenas, in bytes.
+struct Footprint {
+  int64_t fixed = 0;   // weights, their expansions, and the adapter with its gradient
+  int64_t kept = 0;    // one pass's activations
+  int64_t parked = 0;  // and those of them that lie in host memory
+  int64_t scratch = 0;
+  int64_t weights = 0;  // the frozen base, which is a part of `fixed`
+};
+
+// One pass, between its start and the end of its backward pass.
+struct Flight {
+  PassInput input;
+  std::optional<uint64_t> dropout_seed;  // only in training
+  ops::Arena& kept;
+  // The residual, and then its gradient. `buffer` is the same with its spare columns: what pipeline stages exchange.
+  Tensor buffer;
+  Tensor hidden;
+  std::vector<Activations> activations;
+  std::optional<Offload> offload;
+};
+
+// One rank's part of the model, and all the memory that it computes in.
+class Model {
+ public:
+  // The gradient buffer ends in this many spare values, which can share its all-reduce.
+  static constexpr int64_t kTallies = 8;
+
+  // Runs the largest pass on the meta device. This is the code that will run, so the sizes are exact.
+  static Footprint rehearse(const ModelSetup& setup, const AdapterLayout& adapter);
+
+  // `group` gathers shards, and may be null without them.
+  Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint, Group* group);
+
+  void load(const WeightFiles& files);
+  // Then, on all ranks together: takes the memory for that many passes at once.
+  void prepare(int slots);
+
+  const ModelSetup& setup() const { return setup_; }
+  const Tensor& parameters() const { return parameters_; }
+  const Tensor& gradients() const { return gradients_; }
+  const BaseWeights& base() const { return base_; }
+  Head head() { return {setup_, base_, scratch_}; }
+
+  // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
+  void skip_work_while(std::function<bool()> condition) { interrupted_ = std::move(condition); }
+
+  // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
+  Flight begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
+  void forward(Flight& flight);
+  void add_loss(Flight& flight, double gradient_scale, const Tensor& total);  // on the last stage
+  void backward(Flight& flight);
+
+  // Gathers the shards as a pass would, for a rank that has no rows.
+  void idle(ops::Direction direction);
+
+ private:
+  struct Slot {
+    ops::Arena kept;
+    ops::Arena parked;
+  };
+
+  Layer layer(int64_t index, Flight& flight) const;
+  void embed(const Flight& flight) const;
+  bool skipped(int64_t index, ops::Direction direction);
+  void skip(int64_t index, ops::Direction direction);
+
+  ModelSetup setup_;
+  Footprint footprint_;
+  double dropout_;
+  ops::Arena fixed_;
+  ops::Arena scratch_;
+  std::vector<Slot> slots_;
+  BaseWeights base_;
+  Tensor parameters_;
+  Tensor gradients_;
+  std::vector<ByProjection<LoraGroup>> lora_;
+  std::vector<ByProjection<LoraGroup>> lora_gradients_;
+  int64_t spare_;
+  Expander expander_;
+  LayerContext context_;
+  std::function<bool()> interrupted_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,53 @@
+#include "model/pass_input.h"
+
+#include <ATen/ops/cos.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/tensor.h>
+
+#include "ops/rows.h"
+
+namespace finetune {
+namespace {
+
+Tensor place(std::span<const int64_t> values, ops::Arena& arena) {
+  const Tensor target = arena.take({std::ssize(values)}, at::kLong);
+  if (!target.is_meta()) ops::copy(ops::upload(values, arena.device()), target);
+  return target;
+}
+
+ops::Angles place_angles(const Pass& pass, const Tensor& positions, const Rope& rope, ops::Arena& arena) {
+  const ops::Angles angles{arena.take({pass.tokens(), rope.pairs()}, at::kFloat),
+                           arena.take({pass.tokens(), rope.pairs()}, at::kFloat)};
+  if (positions.is_meta()) return angles;
+  const auto fill = [&](ops::RowRange tokens, const Rope::Speeds& speeds) {
+    Tensor cos = tokens(angles.cos);
+    Tensor sin = tokens(angles.sin);
+    at::mul_out(sin, tokens(positions).unsqueeze(1),
+                at::tensor(speeds.frequencies).to(sin.device(), /*non_blocking=*/true));
+    at::cos_out(cos, sin).mul_(speeds.amplitude);
+    sin.sin_().mul_(speeds.amplitude);
+  };
+  fill({0, pass.tokens()}, rope.usual);
+  int64_t first = pass.prefix;
+  for (const int64_t length : pass.lengths) {  // no prefix is shared when rows can be this long
+    if (length > rope.usual_length) fill({first, length}, rope.speeds(length));
+    first += length;
+  }
+  return angles;
+}
+
+}  // namespace
+
+PassInput::PassInput(const Pass& pass, const ModelSetup& setup, ops::Arena& arena)
+    : input_ids(place(pass.input_ids, arena)),
+      dropout_keys(place(pass.dropout_keys, arena)),
+      label_tokens(place(pass.label_tokens, arena)),
+      labels(place(pass.labels, arena)),
+      label_dropout_keys(arena.take(labels.sizes(), at::kLong)),
+      attention(setup.attention, pass.prefix, pass.lengths, setup.pass_tokens, arena.device()) {
+  ops::gather_rows(dropout_keys, label_tokens, label_dropout_keys);
+  const Tensor positions = place(pass.positions, arena);
+  for (const Rope& rope : setup.architecture.ropes) angles.push_back(place_angles(pass, positions, rope, arena));
+}
+
+}  // namespace finetune

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <optional>
+
+#include "data/packing.h"
+#include "model/setup.h"
+#include "ops/memory.h"
+#include "ops/rope.h"
+
+namespace finetune {
+
+// A pass on the device, with what all its layers share.
+struct PassInput {
+  PassInput(const Pass& pass, const ModelSetup& setup, ops::Arena& arena);
+
+  int64_t tokens() const { return input_ids.size(0); }
+
+  Tensor input_ids;  // int64, like the next four
+  Tensor dropout_keys;
+  Tensor label_tokens;
+  Tensor labels;
+  Tensor label_dropout_keys;
+  std::vector<ops::Angles> angles;  // for each of the architecture's ropes
+  ops::Attention attention;
+};
+
+}  // namespace finetune

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <map>
+#include <string>
+
+#include "base/files.h"
+
+namespace finetune {
+
+using at::Tensor;
+using NamedTensors = std::map<std::string, Tensor>;
+using Metadata = std::map<std::string, std::string>;
+
+// A mapped file. One that is truncated or inconsistent is an InputError that names it.
+class SafetensorsFile {
+ public:
+  explicit SafetensorsFile(const fs::path& path);
+
+  const fs::path& path() const { return path_; }
+  const Metadata& metadata() const { return metadata_; }
+  // Read-only views, which keep the mapping alive.
+  const NamedTensors& tensors() const { return tensors_; }
+  // Checked to exist, to hold floating-point numbers and to have that shape.
+  Tensor floats(const std::string& name, at::IntArrayRef shape) const;
+
+ private:
+  fs::path path_;
+  Metadata metadata_;
+  NamedTensors tensors_;
+};
+
+// The bytes of a contiguous CPU tensor.
+std::string_view bytes_of(const Tensor& tensor);
+
+// Whole or not at all. The tensors are contiguous and on the CPU.
+void write_safetensors(const fs::path& path, const NamedTensors& tensors, const Metadata& metadata);
+// The hash of the file that it would write.
+std::string safetensors_sha256(const NamedTensors& tensors, const Metadata& metadata);
+
+}  // namespace finetune

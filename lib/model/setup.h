@@ -1,0 +1,46 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "config/config.h"
+#include "model/architecture.h"
+#include "ops/attention.h"
+
+namespace finetune {
+
+using at::Tensor;
+
+struct LayerRange {
+  int64_t first = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - first; }
+};
+
+// How one rank holds and runs the model. Only the first four fields change results beyond rounding.
+struct ModelSetup {
+  Architecture architecture;
+  std::optional<QuantizationConfig> quantization;
+  at::ScalarType dtype = at::kFloat;
+  bool fp8 = false;  // the base's products
+
+  at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
+  ops::AttentionSetup attention{};
+  LayerRange layers;
+  int shard = 0;  // the part of each frozen layer that this rank holds
+  int shards = 1;
+  std::vector<Recompute> recompute;  // for each of the architecture's layers; never Auto
+  int64_t pass_tokens = 0;
+  int64_t chunk_tokens = 0;  // all that follows attention runs on this many at a time
+
+  bool embeds() const { return layers.first == 0; }
+  bool has_head() const { return layers.end == architecture.depth(); }
+  // Whether the layer's backward pass runs its products again.
+  bool replays(int64_t layer) const { return recompute[layer] == Recompute::Full || offloads(layer); }
+  bool offloads(int64_t layer) const { return recompute[layer] == Recompute::Offload; }
+  // Ranks are padded to it, which keeps rows aligned for the tensor cores.
+  int64_t rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
+};
+
+}  // namespace finetune

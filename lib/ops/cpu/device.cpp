@@ -1,0 +1,23 @@
+#include "ops/device.h"
+
+#include <stdexcept>
+
+namespace finetune::ops {
+namespace {
+
+[[noreturn]] void no_gpu() { throw std::logic_error("a build without CUDA was asked to use a GPU"); }
+
+}  // namespace
+
+GpuSurvey survey_gpus() { return {{}, "this build has no CUDA; install the CUDA toolkit and build again"}; }
+std::string describe_build() { return "CPU only"; }
+kernels::Stream current_stream(at::Device /*device*/) { return nullptr; }
+
+void activate_gpu(at::Device /*device*/) { no_gpu(); }
+int64_t free_gpu_memory() { no_gpu(); }
+int64_t peak_gpu_memory(at::Device /*device*/) { no_gpu(); }
+void release_gpu_memory() { no_gpu(); }
+void limit_gpu_memory(at::Device /*device*/, int64_t /*bytes*/) { no_gpu(); }
+Tensor pinned_bytes(int64_t /*count*/) { no_gpu(); }
+
+}  // namespace finetune::ops

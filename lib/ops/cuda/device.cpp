@@ -1,0 +1,98 @@
+#include "ops/device.h"
+
+#include <ATen/Context.h>
+#include <ATen/ops/from_blob.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAStream.h>
+#include <cuda_runtime_api.h>
+#include <nccl.h>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace finetune::ops {
+namespace {
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  throw MachineError("CUDA could not {}: {}. Run `finetune doctor` and `nvidia-smi`.", action,
+                     cudaGetErrorString(status));
+}
+
+std::string version_text(int version) { return fmt::format("{}.{}", version / 1000, version % 1000 / 10); }
+
+std::string explain(cudaError_t status) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format("the driver supports CUDA {} and this build needs {}; update the driver", version_text(driver),
+                       version_text(CUDART_VERSION));
+  }
+  if (status == cudaErrorNoDevice && std::getenv("CUDA_VISIBLE_DEVICES") != nullptr) {
+    return "CUDA_VISIBLE_DEVICES names none that exists";
+  }
+  return fmt::format("CUDA says \"{}\"", cudaGetErrorString(status));
+}
+
+}  // namespace
+
+GpuSurvey survey_gpus() {
+  int count = 0;
+  if (const cudaError_t status = cudaGetDeviceCount(&count); status != cudaSuccess) {
+    cudaGetLastError();
+    return {{}, explain(status)};
+  }
+  GpuSurvey survey;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp card{};
+    check(cudaGetDeviceProperties(&card, index), "describe a GPU");
+    survey.gpus.push_back(
+        {index, card.name, (10 * card.major) + card.minor, static_cast<int64_t>(card.totalGlobalMem)});
+  }
+  return survey;
+}
+
+std::string describe_build() {
+  return fmt::format("CUDA {}, NCCL {}.{}.{}", version_text(CUDART_VERSION), NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH);
+}
+
+void activate_gpu(at::Device device) {
+  check(cudaSetDevice(device.index()), "open the GPU");
+  at::globalContext().lazyInitDevice(at::kCUDA);
+}
+
+kernels::Stream current_stream(at::Device device) {
+  return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
+}
+
+int64_t free_gpu_memory() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "read the free memory");
+  return static_cast<int64_t>(free);
+}
+
+int64_t peak_gpu_memory(at::Device device) {
+  return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).reserved_bytes[0].peak;
+}
+
+void release_gpu_memory() { c10::cuda::CUDACachingAllocator::emptyCache(); }
+
+void limit_gpu_memory(at::Device device, int64_t bytes) {
+  cudaDeviceProp card{};
+  check(cudaGetDeviceProperties(&card, device.index()), "describe a GPU");
+  const double fraction = static_cast<double>(bytes) / static_cast<double>(card.totalGlobalMem);
+  c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(fraction, 1.0), device.index());
+}
+
+Tensor pinned_bytes(int64_t count) {
+  void* data = nullptr;
+  if (cudaHostAlloc(&data, std::max<int64_t>(count, 1), cudaHostAllocDefault) != cudaSuccess) {
+    throw MachineError("cannot lock {} of host memory. Free some, or raise trainer.memory_limit.", format_bytes(count));
+  }
+  return at::from_blob(
+      data, {count}, [](void* bytes) { cudaFreeHost(bytes); }, at::kByte);
+}
+
+}  // namespace finetune::ops

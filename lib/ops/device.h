@@ -1,0 +1,43 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/types.h"
+#include "ops/operand.h"
+
+// What needs the CUDA runtime. cuda/ has it, and cpu/ stands in for it.
+namespace finetune::ops {
+
+struct Gpu {
+  int index;  // among those that CUDA_VISIBLE_DEVICES leaves
+  std::string name;
+  int capability;  // 75 for sm_75
+  int64_t memory;
+};
+
+struct GpuSurvey {
+  std::vector<Gpu> gpus;
+  std::string problem;  // why there are none, with the fix
+};
+
+// Makes no CUDA context.
+GpuSurvey survey_gpus();
+// "CUDA 13.0, NCCL 2.28.9", or that the build has neither.
+std::string describe_build();
+
+// Makes the GPU this thread's own.
+void activate_gpu(at::Device device);
+kernels::Stream current_stream(at::Device device);
+
+int64_t free_gpu_memory();
+int64_t peak_gpu_memory(at::Device device);
+// Gives back the allocator's unused blocks.
+void release_gpu_memory();
+// Past this, the allocator gives back unused blocks or fails.
+void limit_gpu_memory(at::Device device, int64_t bytes);
+
+// Page-locked host bytes, which a GPU copies while it computes. LibTorch would round the size up to a power of two.
+Tensor pinned_bytes(int64_t count);
+
+}  // namespace finetune::ops

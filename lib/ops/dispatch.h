@@ -1,0 +1,44 @@
+#pragma once
+
+#include <functional>
+
+#include "kernels/types.h"
+#include "ops/operand.h"
+
+// How ops reach their kernels and twins.
+namespace finetune::ops {
+
+// While one lives, CPU tensors go to the kernels too. Only for programs that link the kernels' host build.
+class KernelsOnHost {
+ public:
+  KernelsOnHost();
+  KernelsOnHost(const KernelsOnHost&) = delete;
+  KernelsOnHost& operator=(const KernelsOnHost&) = delete;
+  ~KernelsOnHost();
+};
+
+using Kernel = std::function<void(kernels::Stream)>;
+
+// Runs one of the two, by the device of `on`.
+void dispatch(const Tensor& on, const Kernel& kernel, const std::function<void()>& twin);
+
+// The same, for a twin that treats each row of `out` alone. It gets blocks of rows, so that its temporaries are small
+// and stay in the cache, and its result is cast to FP8 for it.
+void dispatch_rows(const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin);
+
+// The most that such a twin holds in temporaries.
+int64_t twin_workspace_bytes(int64_t rows, int64_t columns);
+
+// An undefined tensor gives an absent argument.
+kernels::Matrix matrix(const Tensor& tensor);
+kernels::Fp8Rows fp8_rows(const Operand& operand);
+
+template <typename T>
+T* pointer(const Tensor& tensor) {
+  return tensor.defined() ? tensor.data_ptr<T>() : nullptr;
+}
+
+// Checks that each defined tensor has the shape, type and device of the first.
+void ensure_alike(const Tensor& first, std::initializer_list<Tensor> others);
+
+}  // namespace finetune::ops

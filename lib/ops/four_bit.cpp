@@ -1,0 +1,171 @@
+#include "ops/four_bit.h"
+
+#include <ATen/Parallel.h>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/bucketize.h>
+#include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
+
+#include <array>
+#include <cmath>
+
+#include "base/error.h"
+#include "ops/dispatch.h"
+
+// The twins that touch every weight are loops: table look-ups in ATen are several times slower.
+namespace finetune::ops {
+namespace {
+
+using kernels::kBlockSize;
+using kernels::kScaleGroup;
+
+constexpr int64_t kBlocksPerTask = 256;
+
+int64_t blocks_of(int64_t count, int64_t size) { return round_up(count, size) / size; }
+
+// [groups, size], with zeros after the end.
+Tensor in_groups(const Tensor& values, int64_t size) {
+  return at::constant_pad_nd(values, {0, round_up(values.numel(), size) - values.numel()}).view({-1, size});
+}
+
+void quantize_twin(const Tensor& weight, const FourBit& out, const Tensor& absmax) {
+  const Tensor flat = weight.to(at::kFloat).flatten();
+  const float* values = pointer<float>(flat);
+  auto* codes = pointer<uint8_t>(out.codes);
+  auto* scales = pointer<float>(absmax);
+  const kernels::Codebook book = *out.codebook;
+  at::parallel_for(0, absmax.numel(), kBlocksPerTask, [=, count = flat.numel()](int64_t begin, int64_t end) {
+    for (int64_t block = begin; block < end; ++block) {
+      const int64_t first = block * kBlockSize;
+      const int64_t size = std::min<int64_t>(kBlockSize, count - first);
+      std::array<float, kBlockSize> x{};
+      std::copy_n(values + first, size, x.begin());
+      float largest = 0;
+      for (const float value : x) largest = std::max(largest, std::abs(value));
+      scales[block] = largest;
+      for (float& value : x) value *= 1 / std::max(largest, 1e-38F);
+
+      std::array<uint32_t, kBlockSize> above{};
+      for (const float threshold : book.thresholds) {
+        for (int i = 0; i < kBlockSize; ++i) above[i] += x[i] > threshold ? 1 : 0;
+      }
+      const auto code = [&](int64_t i) { return (book.codes >> (4 * above[i])) & 15U; };
+      for (int64_t i = 0; i < size; i += 2) codes[(first + i) / 2] = (code(i) << 4U) | code(i + 1);
+    }
+  });
+}
+
+void quantize_scales_twin(const Tensor& absmax, const FourBit& out) {
+  const Tensor groups = in_groups(absmax - out.offset, kScaleGroup);
+  out.group_absmax.copy_(groups.abs().amax(1));
+  const Tensor scaled = groups * out.group_absmax.clamp_min(1e-38).reciprocal().unsqueeze(1);
+  const Tensor midpoints = (out.levels.slice(0, 0, -1) + out.levels.slice(0, 1)) / 2;
+  out.absmax.copy_(at::bucketize(scaled, midpoints).flatten().narrow(0, 0, absmax.numel()));
+}
+
+Tensor block_scales(const FourBit& weight) {
+  if (!weight.double_quant()) return weight.absmax;
+  const Tensor groups = in_groups(weight.levels.index_select(0, weight.absmax.to(at::kInt)), kScaleGroup);
+  return groups.mul_(weight.group_absmax.unsqueeze(1)).add_(weight.offset).flatten();
+}
+
+// `out` is row-major float32.
+void expand_twin(const FourBit& weight, const Tensor& out, double factor) {
+  const Tensor scales = block_scales(weight) * factor;
+  std::array<std::array<float, 2>, 256> pairs{};
+  for (size_t byte = 0; byte < pairs.size(); ++byte) {
+    pairs[byte] = {weight.codebook->values[byte / 16], weight.codebook->values[byte % 16]};
+  }
+  const uint8_t* codes = pointer<uint8_t>(weight.codes);
+  const float* scale_of = pointer<float>(scales);
+  const int64_t columns = out.size(1);
+  auto* start = pointer<float>(out);
+  at::parallel_for(0, out.size(0), 16, [&, stride = out.stride(0)](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      float* target = start + (row * stride);
+      for (int64_t index = row * columns, row_end = index + columns; index < row_end;) {
+        const float scale = scale_of[index / kBlockSize];
+        if (index % kBlockSize != 0 || index + kBlockSize > row_end) {
+          *target++ = pairs[codes[index / 2]][index % 2] * scale;
+          ++index;
+          continue;
+        }
+        std::array<std::array<float, 2>, kBlockSize / 2> block;  // a whole block, in loops that vectorise
+        for (int i = 0; i < kBlockSize / 2; ++i) block[i] = pairs[codes[(index / 2) + i]];
+        for (const auto& [even, odd] : block) {
+          *target++ = even * scale;
+          *target++ = odd * scale;
+        }
+        index += kBlockSize;
+      }
+    }
+  });
+}
+
+kernels::FourBitWeight kernel_weight(const FourBit& weight) {
+  kernels::BlockScales scales{nullptr, nullptr, pointer<float>(weight.levels), pointer<float>(weight.group_absmax),
+                              pointer<float>(weight.offset)};
+  if (weight.double_quant()) {
+    scales.quantised = pointer<uint8_t>(weight.absmax);
+  } else {
+    scales.absmax = pointer<float>(weight.absmax);
+  }
+  return {pointer<uint8_t>(weight.codes), scales, *weight.codebook};
+}
+
+}  // namespace
+
+FourBit FourBit::take(Arena& arena, int64_t count, const kernels::Codebook& codebook, bool double_quant) {
+  const int64_t blocks = blocks_of(count, kBlockSize);
+  FourBit weight{&codebook, arena.take({blocks_of(count, 2)}, at::kByte),
+                 arena.take({blocks}, double_quant ? at::kByte : at::kFloat)};
+  if (double_quant) {
+    weight.levels = arena.take({kernels::kScaleLevels}, at::kFloat);
+    weight.group_absmax = arena.take({blocks_of(blocks, kScaleGroup)}, at::kFloat);
+    weight.offset = arena.take({1}, at::kFloat);
+  }
+  return weight;
+}
+
+void quantize(const Tensor& weight, const FourBit& out) {
+  ensure(weight.is_contiguous() && blocks_of(weight.numel(), 2) == out.codes.numel(), "a weight fills its codes");
+  const Tensor absmax =
+      out.double_quant() ? at::empty(out.absmax.sizes(), weight.options().dtype(at::kFloat)) : out.absmax;
+  const auto weights_kernel = [&](kernels::Stream stream) {
+    kernels::quantize_four_bit(matrix(weight), *out.codebook, pointer<uint8_t>(out.codes), pointer<float>(absmax),
+                               stream);
+  };
+  dispatch(weight, weights_kernel, [&] { quantize_twin(weight, out, absmax); });
+  if (!out.double_quant()) return;
+
+  out.levels.copy_(scale_levels(), /*non_blocking=*/true);
+  out.offset.copy_(absmax.to(at::kDouble).mean());  // in float32 the number of threads would change the last bit
+  const auto scales_kernel = [&](kernels::Stream stream) {
+    kernels::quantize_scales(pointer<float>(absmax), absmax.numel(), pointer<float>(out.offset),
+                             pointer<float>(out.levels), pointer<uint8_t>(out.absmax), pointer<float>(out.group_absmax),
+                             stream);
+  };
+  dispatch(weight, scales_kernel, [&] { quantize_scales_twin(absmax, out); });
+}
+
+void expand(const FourBit& weight, const Tensor& out, double factor) {
+  const bool transposed = out.stride(1) != 1;
+  ensure(blocks_of(out.numel(), 2) == weight.codes.numel(), "a weight fills its expansion");
+  ensure(out.scalar_type() == at::kFloat8_e4m3fn ? out.size(0) % 16 == 0 && out.size(1) % 16 == 0 : !transposed,
+         "FP8 alone is transposed, and comes in multiples of 16");
+  const auto kernel = [&](kernels::Stream stream) {
+    const auto launch = transposed ? kernels::expand_four_bit_transposed : kernels::expand_four_bit;
+    launch(kernel_weight(weight), static_cast<float>(factor), matrix(transposed ? out.t() : out), stream);
+  };
+  dispatch(out, kernel, [&] {
+    const Tensor values = out.scalar_type() == at::kFloat ? out : at::empty(out.sizes(), at::kFloat);
+    expand_twin(weight, values, factor);
+    if (!values.is_same(out)) out.copy_(values);
+  });
+}
+
+double magnitude_bound(const FourBit& weight) {
+  return (weight.double_quant() ? weight.group_absmax.max() + weight.offset : weight.absmax.max()).item<double>();
+}
+
+}  // namespace finetune::ops

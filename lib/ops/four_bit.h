@@ -1,0 +1,37 @@
+#pragma once
+
+#include "kernels/four_bit.h"
+#include "ops/memory.h"
+
+namespace finetune::ops {
+
+const kernels::Codebook& nf4_codebook();
+const kernels::Codebook& fp4_codebook();
+
+// The 256 values that a quantised scale can take: bitsandbytes' dynamic map. On the CPU.
+Tensor scale_levels();
+
+// A matrix in bitsandbytes' 4-bit layout, as views of memory that someone else owns.
+struct FourBit {
+  static FourBit take(Arena& arena, int64_t count, const kernels::Codebook& codebook, bool double_quant);
+
+  bool double_quant() const { return levels.defined(); }
+
+  const kernels::Codebook* codebook = nullptr;
+  Tensor codes;   // uint8 [(count + 1) / 2]
+  Tensor absmax;  // [blocks]: float32, or under double quantisation uint8 indices of `levels`
+  Tensor levels;  // this and the rest are float32, and exist under double quantisation only
+  Tensor group_absmax;
+  Tensor offset;
+};
+
+// `weight` is contiguous.
+void quantize(const Tensor& weight, const FourBit& out);
+
+// out = weight * factor, in any type. `out` may be a transposed view if it is FP8, whose sizes are multiples of 16.
+void expand(const FourBit& weight, const Tensor& out, double factor = 1);
+
+// No element's magnitude is above this. The host waits for the device.
+double magnitude_bound(const FourBit& weight);
+
+}  // namespace finetune::ops

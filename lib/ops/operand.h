@@ -1,0 +1,43 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <utility>
+
+// Each op checks its arguments and runs its kernel on a GPU, its twin on a CPU, and nothing on the meta device, where
+// the planner rehearses. Results go to tensors that the caller gives. Matrices have unit stride along a row.
+namespace finetune::ops {
+
+using at::Tensor;
+
+// A product's input. Under FP8, the op that writes `values` also writes fp8 * scales, with one scale a row.
+struct Operand {
+  Operand() = default;
+  Operand(Tensor values, Tensor fp8 = {}, Tensor scales = {})
+      : values(std::move(values)), fp8(std::move(fp8)), scales(std::move(scales)) {}
+
+  Tensor values;
+  Tensor fp8;
+  Tensor scales;
+};
+
+// Some rows of a tensor that may be undefined.
+struct RowRange {
+  int64_t first;
+  int64_t count;
+
+  Tensor operator()(const Tensor& tensor) const { return tensor.defined() ? tensor.narrow(0, first, count) : tensor; }
+  Operand operator()(const Operand& operand) const {
+    return {(*this)(operand.values), (*this)(operand.fp8), (*this)(operand.scales)};
+  }
+};
+
+// Calls body(RowRange) for each run of at most `size` rows.
+template <typename Body>
+void for_chunks(int64_t rows, int64_t size, Body body) {
+  for (int64_t first = 0; first < rows; first += size) body(RowRange{first, std::min(size, rows - first)});
+}
+
+constexpr int64_t round_up(int64_t count, int64_t multiple) { return (count + multiple - 1) / multiple * multiple; }
+
+}  // namespace finetune::ops

@@ -1,0 +1,49 @@
+#include "ops/rows.h"
+
+#include <ATen/ops/index_select.h>
+
+#include "kernels/cast.h"
+#include "ops/dispatch.h"
+
+namespace finetune::ops {
+
+void copy(const Tensor& from, const Tensor& to) {
+  if (!to.is_meta() && !from.is_meta()) to.copy_(from, /*non_blocking=*/true);
+}
+
+void clear(const Tensor& tensor) {
+  if (!tensor.is_meta()) tensor.zero_();
+}
+
+void add(const Tensor& addend, const Tensor& to) {
+  if (!to.is_meta()) to.add_(addend);
+}
+
+void scale(const Tensor& tensor, double factor) {
+  if (!tensor.is_meta() && factor != 1) tensor.mul_(factor);
+}
+
+void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
+  if (to.is_meta()) return;
+  if (to.is_cuda()) {
+    Tensor out = to;
+    at::index_select_out(out, from, 0, index);
+    return;
+  }
+  // On a CPU index_select would first copy the whole of a strided source.
+  const int64_t* sources = index.const_data_ptr<int64_t>();
+  for (int64_t row = 0; row < to.size(0); ++row) to.select(0, row).copy_(from.select(0, sources[row]));
+}
+
+void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
+  if (!to.is_meta()) to.index_copy_(0, index, from);
+}
+
+void cast_to_fp8(const Operand& operand) {
+  if (!operand.fp8.defined()) return;
+  dispatch_rows(
+      operand, [&](kernels::Stream stream) { kernels::cast_to_fp8(matrix(operand.values), fp8_rows(operand), stream); },
+      [](RowRange /*already_written*/) {});
+}
+
+}  // namespace finetune::ops

@@ -1,0 +1,307 @@
+#include "ops/self_check.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+#include <fmt/format.h>
+
+#include <cmath>
+#include <numeric>
+
+#include "ops/attention.h"
+#include "ops/cross_entropy.h"
+#include "ops/dispatch.h"
+#include "ops/four_bit.h"
+#include "ops/glu.h"
+#include "ops/lora.h"
+#include "ops/matmul.h"
+#include "ops/norm.h"
+#include "ops/optimizer.h"
+#include "ops/rope.h"
+#include "ops/rows.h"
+
+namespace finetune::ops {
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+// The same seeded inputs on any device. Matrices are views with a stride, as in the model.
+class Inputs {
+ public:
+  Inputs(at::Device device, at::ScalarType dtype, int64_t rows, int64_t columns)
+      : device(device), dtype(dtype), rows(rows), columns(columns) {}
+
+  Tensor floats(at::IntArrayRef shape) { return at::randn(shape, generator_).to(device); }
+  Tensor integers(int64_t count, int64_t below) {
+    return at::randint(below, {count}, generator_, at::kLong).to(device);
+  }
+  Tensor matrix(int64_t height, int64_t width) { return floats({height, width + 8}).to(dtype).narrow(1, 0, width); }
+  Tensor matrix() { return matrix(rows, columns); }
+  Tensor fp8(int64_t height, int64_t width) {
+    return at::randn({height, width}, generator_).to(at::kFloat8_e4m3fn).to(device);
+  }
+  Operand operand(int64_t width) { return {matrix(rows, width), fp8(rows, width), floats({rows})}; }
+
+  at::Device device;
+  at::ScalarType dtype;
+  int64_t rows;
+  int64_t columns;
+
+ private:
+  at::Generator generator_ = at::detail::createCPUGenerator(1);
+};
+
+// An FP8 copy is checked against the values beside it, which the twin's may differ from by a rounding:
+// it must be their exact cast. Gives the values, and a tensor that is all ones if so.
+Tensors with_cast(const Operand& operand) {
+  const Operand again{operand.values.cpu(), operand.fp8.cpu().clone(), operand.scales.cpu().clone()};
+  const Tensor largest = again.values.abs().amax(1).to(at::kFloat);
+  const Tensor cast = (again.values.to(at::kFloat) * (448 / largest.to(at::kDouble)).to(at::kFloat).unsqueeze(1));
+  return {operand.values, again.scales * 448 / largest,
+          again.fp8.to(at::kFloat).eq(cast.to(at::kFloat8_e4m3fn).to(at::kFloat))};
+}
+
+Tensors joined(Tensors first, const Tensors& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+Tensors norm_case(Inputs& in) {
+  const Norm norm{in.floats({in.columns}), in.columns, 1e-5};
+  const Tensor x = in.matrix();
+  const Tensor sum = in.matrix();
+  const Operand out = in.operand(in.columns);
+  const Operand dx = in.operand(in.columns);
+  add_rms_norm(x, in.matrix(), norm, sum, out);
+  rms_norm_backward(in.matrix(), x, norm, Write::Accumulate, dx);
+  return joined(joined({sum}, with_cast(out)), with_cast(dx));
+}
+
+Tensors head_norm_case(Inputs& in) {
+  const Norm norm{in.floats({3 * in.columns}), in.columns, 1e-5};
+  const Tensor x = in.matrix(in.rows, 3 * in.columns);
+  const Tensor raw = in.matrix(in.rows, 3 * in.columns);
+  const Tensor gradient = in.matrix(in.rows, 3 * in.columns);
+  add_rms_norm(x, {}, norm, raw, x);
+  rms_norm_backward(gradient, raw, norm, Write::Replace, gradient);
+  return {x, raw, gradient};
+}
+
+Tensors rope_case(Inputs& in) {
+  const Tensor angle = in.floats({in.rows, in.columns / 2});
+  const Angles angles{angle.cos(), angle.sin()};
+  const Tensor forward = in.matrix(in.rows, 4 * in.columns);
+  const Operand backward = in.operand(4 * in.columns);
+  rope(forward, angles, 3, in.columns, Direction::Forward);
+  rope(backward, angles, 3, in.columns, Direction::Backward);
+  return joined({forward}, with_cast(backward));
+}
+
+template <Activation Kind>
+Tensors glu_case(Inputs& in) {
+  const Tensor gate_up = in.matrix(in.rows, 2 * in.columns).mul_(4);
+  const Tensor dy = in.matrix();
+  const Operand out = in.operand(in.columns);
+  const Operand gradient = in.operand(2 * in.columns);
+  glu(Kind, gate_up, out);
+  glu_backward(Kind, dy, gate_up, gradient, dy);
+  return joined(joined({dy}, with_cast(out)), with_cast(gradient));
+}
+
+Tensors cast_case(Inputs& in) {
+  const Operand operand = in.operand(in.columns);
+  cast_to_fp8(operand);
+  return with_cast(operand);
+}
+
+Tensors cross_entropy_case(Inputs& in) {
+  Tensors results;
+  for (const LossSettings settings : {LossSettings{in.columns - 3, 0, 0.5}, {in.columns, 5, 2}, {in.columns, 0, 0}}) {
+    const Tensor logits = in.matrix().mul_(8);
+    const Tensor losses = in.floats({in.rows});
+    cross_entropy(logits, in.integers(in.rows, settings.vocabulary), settings, losses);
+    results.insert(results.end(), {logits, losses});
+  }
+  return results;
+}
+
+Tensors lora_case(Inputs& in) {
+  const std::vector<LoraModule> modules = {{in.floats({3, in.columns}), in.floats({7, 3}), 2, 0, 0},
+                                           {in.floats({2, in.columns}), in.floats({5, 2}), 0.5, 3, 12}};
+  const Dropout mask{in.integers(in.rows, int64_t{1} << 40), 7, 0.3};
+  Tensors results = {in.matrix(8, in.columns), in.matrix(17, 8), in.matrix(), in.matrix()};
+  place_lora(modules, results[0], results[1]);
+  dropout(in.matrix(), mask, results[2]);
+  const Tensor du = in.matrix(in.rows, 5);
+  add_dropped_product(du, in.matrix(5, in.columns), mask, results[3]);
+  return results;
+}
+
+Tensors four_bit_case(Inputs& in) {
+  Tensors results;
+  const int64_t rows = in.columns > 1000 ? 16 : 3;  // the first fills more than one group of scales
+  for (const bool nf4 : {true, false}) {
+    Arena arena(in.device, 1 << 20);
+    const FourBit weight = FourBit::take(arena, rows * in.columns, nf4 ? nf4_codebook() : fp4_codebook(), nf4);
+    const Tensor values = in.matrix(rows, in.columns).contiguous();
+    values.view(-1).slice(0, 0, values.numel() > 128 ? 64 : 1).zero_();
+    quantize(values, weight);
+    const Tensor out = in.matrix(rows, in.columns);
+    expand(weight, out);
+    results.insert(results.end(), {weight.codes, weight.absmax, out});
+  }
+  return results;
+}
+
+Tensors fp8_weight_case(Inputs& in) {
+  const int64_t columns = round_up(in.columns % 100, 16);
+  Arena arena(in.device, 1 << 20);
+  const FourBit weight = FourBit::take(arena, 272 * columns, nf4_codebook(), false);
+  quantize(in.matrix(272, columns).contiguous(), weight);
+  Tensors results = {in.fp8(272, columns), in.fp8(columns, 288).narrow(1, 16, 272).t()};
+  for (const Tensor& out : results) expand(weight, out, 64);
+  return results;
+}
+
+Tensors matmul_case(Inputs& in) {
+  const Tensor x = in.matrix();
+  const Tensor weight = in.matrix(24, in.columns);
+  const Tensor dy = in.matrix(in.rows, 24);
+  Tensors results = {in.matrix(in.rows, 24), in.matrix(), in.floats({3, in.columns}), in.matrix(in.rows, 1)};
+  matmul(x, weight.t(), results[0], in.matrix(in.rows, 24));
+  matmul(dy, weight, results[1]);
+  matmul(dy.narrow(1, 5, 3).t(), x, results[2], results[2], 0.5);
+  matmul(x, weight.narrow(0, 3, 1).t(), results[3]);
+  return results;
+}
+
+Tensors fp8_matmul_case(Inputs& in) {
+  const Operand x = in.operand(48);
+  const Tensor weight = in.fp8(32, 48);
+  Tensors results = {in.matrix(in.rows, 32), in.matrix(in.rows, 32)};
+  matmul_fp8(x, weight, results[0], {}, 0.25);
+  matmul_fp8(x, weight, results[1], results[1], 0.25);
+  return results;
+}
+
+Tensors adam_case(Inputs& in) {
+  const int64_t count = in.rows * in.columns;
+  const OptimizerBuffers buffers{in.floats({count}), in.floats({count}), in.floats({count}), in.floats({count}).abs_()};
+  const AdamStep step{0.5F, 1, 0.05F, 0.01F, 0.99F, 0.9F, 0.95F, 0.1F, 0.5F, 1e-6F};
+  const Tensor norm = in.floats({1});
+  const Tensor refused_norm = in.floats({1});
+  adam(buffers, step, norm);
+  buffers.gradients[count - 1].fill_(INFINITY);
+  adam(buffers, step, refused_norm);
+  return {buffers.parameters,  buffers.gradients + 1, buffers.first_moments, buffers.second_moments, norm,
+          refused_norm.isinf()};
+}
+
+// Two units in the last place; for float32, room for the fast exponential and for sums in another order.
+double tolerance_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return 1e-5;
+  if (dtype == at::kHalf) return 0x1p-9;
+  return dtype == at::kBFloat16 ? 0x1p-6 : 0;
+}
+
+// The result that is furthest beyond its tolerance, or nearest to it.
+CheckResult compare(const std::string& name, const Tensors& actual, const Tensors& expected,
+                    std::optional<double> tolerance = {}) {
+  CheckResult worst{name, 0, 0};
+  for (size_t i = 0; i < expected.size() && worst.passed(); ++i) {
+    const Tensor wanted = expected[i].to(at::kDouble);
+    const double error = ((actual[i].cpu().to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
+    const CheckResult result{name, error, tolerance.value_or(tolerance_of(expected[i].scalar_type()))};
+    if (!result.passed() || error > worst.error) worst = result;
+  }
+  return worst;
+}
+
+std::vector<at::ScalarType> types_of(int capability) {
+  if (capability < 80) return {at::kFloat, at::kHalf};
+  return {at::kFloat, at::kHalf, at::kBFloat16};
+}
+
+struct AttentionCase {
+  const char* name;
+  int64_t prefix;
+  std::vector<int64_t> lengths;
+  int64_t window;
+};
+
+Tensors attention_case(Inputs in, const AttentionSetup& setup, const AttentionCase& rows) {
+  const int64_t tokens = std::accumulate(rows.lengths.begin(), rows.lengths.end(), rows.prefix);
+  const AttentionStyle style{0.2, rows.window};
+  const Tensor qkv = in.matrix(tokens, setup.query_width() + (2 * setup.kv_width()));
+  const Tensor log_sum = in.floats({tokens, setup.heads});
+  Tensors results = {in.matrix(tokens, setup.query_width()), in.matrix(tokens, qkv.size(1)), log_sum};
+  Attention attention(setup, rows.prefix, rows.lengths, tokens + 256, in.device);
+  attention.forward(qkv, style, results[0], log_sum);
+  attention.backward(in.matrix(tokens, setup.query_width()), qkv, results[0], log_sum, style, results[1]);
+  return results;
+}
+
+}  // namespace
+
+std::vector<CheckResult> check_kernels(at::Device device, int capability) {
+  const std::vector<std::pair<const char*, Tensors (*)(Inputs&)>> cases = {{"rms_norm", norm_case},
+                                                                           {"rms_norm by head", head_norm_case},
+                                                                           {"rope", rope_case},
+                                                                           {"swiglu", glu_case<Activation::Silu>},
+                                                                           {"geglu", glu_case<Activation::GeluTanh>},
+                                                                           {"fp8 cast", cast_case},
+                                                                           {"cross_entropy", cross_entropy_case},
+                                                                           {"lora and dropout", lora_case},
+                                                                           {"4-bit weights", four_bit_case},
+                                                                           {"4-bit weights to fp8", fp8_weight_case},
+                                                                           {"matmul", matmul_case},
+                                                                           {"fp8 matmul", fp8_matmul_case},
+                                                                           {"adam", adam_case}};
+  // One row; sizes that packs do not divide; those that they do; rows longer than one sweep of a block.
+  const std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
+
+  std::vector<CheckResult> results;
+  for (const auto& [name, run] : cases) {
+    for (const at::ScalarType dtype : types_of(capability)) {
+      if (run == fp8_matmul_case && (dtype != at::kBFloat16 || capability < 89)) continue;
+      for (const auto& [rows, columns] : shapes) {
+        Inputs for_twin(at::kCPU, dtype, rows, columns);
+        Inputs for_kernel(device, dtype, rows, columns);
+        const Tensors expected = run(for_twin);
+        std::optional<KernelsOnHost> on_host;
+        if (device.is_cpu()) on_host.emplace();
+        results.push_back(compare(fmt::format("{}, {}, {} x {}", name, c10::toString(dtype), rows, columns),
+                                  run(for_kernel), expected));
+      }
+    }
+  }
+  return results;
+}
+
+std::vector<CheckResult> check_attention(at::Device device, int capability) {
+  const std::vector<AttentionCase> cases = {{"ragged rows", 0, {150, 70, 33, 2, 1}, 0},
+                                            {"a shared prefix", 37, {140, 5, 2}, 0},
+                                            {"a window and a prefix", 20, {130, 9}, 16},
+                                            {"equal rows", 0, {256, 256}, 0},
+                                            {"one padded row", 0, {300}, 0}};
+  std::vector<CheckResult> results;
+  for (const at::ScalarType dtype : types_of(capability)) {
+    std::vector<std::pair<const char*, AttentionSetup>> setups = {
+        {"efficient", {4, 2, 32, AttentionMethod::Efficient}}};
+    if (device.is_cpu()) setups.push_back({"cpu", {4, 2, 32, AttentionMethod::Cpu}});
+    if (dtype != at::kFloat && capability >= 80) setups.push_back({"flash", {4, 2, 32, AttentionMethod::Flash}});
+    if (dtype != at::kFloat && capability >= 90) setups.push_back({"cuDNN", {4, 2, 32, AttentionMethod::Flash, true}});
+    for (const AttentionCase& rows : cases) {
+      const Tensors expected = attention_case({at::kCPU, dtype, 0, 0}, {4, 2, 32, AttentionMethod::Plain}, rows);
+      for (const auto& [name, setup] : setups) {
+        // These methods round the attention weights to the stored type too.
+        results.push_back(compare(fmt::format("{} attention, {}, {}", name, c10::toString(dtype), rows.name),
+                                  attention_case({device, dtype, 0, 0}, setup, rows), expected,
+                                  2 * tolerance_of(dtype)));
+      }
+    }
+  }
+  return results;
+}
+
+}  // namespace finetune::ops

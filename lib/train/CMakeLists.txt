@@ -1,0 +1,2 @@
+finetune_library(train PUBLIC finetune_model finetune_hub)
+finetune_precompile_aten(finetune_train)

@@ -1,0 +1,92 @@
+#include "train/backend.h"
+
+#include <algorithm>
+
+namespace finetune {
+
+Backend::Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
+    : model_(model),
+      group_(group),
+      stages_(static_cast<int>(plan.stages.size())),
+      least_passes_(stages_ > 1 ? std::max<int64_t>(plan.passes, stages_) : 1),
+      slots_(plan.stage_of(group.rank()).budget.slots),
+      interrupted_(std::move(interrupted)) {
+  model.skip_work_while(interrupted_);
+  std::vector<std::pair<int, int>> neighbours;
+  for (int stage = 1; stage < stages_; ++stage) neighbours.emplace_back(stage - 1, stage);
+  if (stages_ > 1) group.connect(neighbours);
+}
+
+Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const {
+  const int64_t budget = model_.setup().pass_tokens;
+  const std::vector<RowList> shares = packer.deal(rows, group_.size() / stages_);
+  Work work{.rows = std::vector<int64_t>(group_.size())};
+  for (const RowList& share : shares) work.rounds = std::max(work.rounds, std::ssize(packer.cut(share, budget)));
+  for (const int64_t row : rows) {
+    work.tokens += std::ssize(packer.examples()[row].input_ids);
+    work.labels += count_labels(packer.examples()[row]);
+  }
+  work.computed_tokens = work.tokens;
+  for (int replica = 0; replica < std::ssize(shares); ++replica) {
+    // Sharded ranks wait for one another at every layer, so they cut alike.
+    const auto cuts = packer.cut(shares[replica], budget, model_.setup().shards > 1 ? work.rounds : least_passes_);
+    work.rows[replica] = std::ssize(shares[replica]);
+    work.computed_tokens -= packer.shared_prefix() * (work.rows[replica] - std::ssize(cuts));
+    if (stages_ == 1 && replica != group_.rank()) continue;
+    for (const RowList& cut : cuts) work.passes.push_back(packer.pack(cut));
+  }
+  return work;
+}
+
+// Each stage runs ahead by as many passes as there are stages after it, then alternates forward and backward.
+void Backend::run(const Work& work, const Objective& objective) {
+  if (model_.setup().shards > 1) return run_sharded(work, objective);
+  const int64_t passes = std::ssize(work.passes);
+  const int64_t slots = std::ssize(slots_);
+  for (int64_t step = 0; step < passes + slots - 1; ++step) {
+    if (stages_ == 1 && interrupted_()) break;
+    if (step < passes) forward(work.passes[step], step % slots, objective);
+    if (objective.dropout_seed && step >= slots - 1) backward((step + 1) % slots);
+  }
+  for (Slot& slot : slots_) slot.finish_sending();
+}
+
+void Backend::run_sharded(const Work& work, const Objective& objective) {
+  for (int64_t round = 0; round < work.rounds; ++round) {
+    if (std::ranges::count(group_.exchange(interrupted_() ? "stop" : ""), "stop") > 0) return;
+    if (round < std::ssize(work.passes)) {
+      forward(work.passes[round], 0, objective);
+      if (objective.dropout_seed) backward(0);
+    } else {
+      model_.idle(ops::Direction::Forward);
+      if (objective.dropout_seed) model_.idle(ops::Direction::Backward);
+    }
+  }
+}
+
+void Backend::forward(const Pass& pass, int64_t slot, const Objective& objective) {
+  Slot& own = slots_[slot];
+  own.finish_sending();
+  Flight& flight = own.flight.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
+  if (!model_.setup().embeds()) group_.receive(flight.buffer, group_.rank() - 1)();
+  model_.forward(flight);
+  if (model_.setup().has_head()) {
+    model_.add_loss(flight, objective.gradient_scale, objective.loss);
+  } else {
+    own.sending = group_.send(flight.buffer, group_.rank() + 1);
+  }
+}
+
+void Backend::backward(int64_t slot) {
+  Slot& own = slots_[slot];
+  own.finish_sending();
+  if (!model_.setup().has_head()) group_.receive(own.flight->buffer, group_.rank() + 1)();
+  model_.backward(*own.flight);
+  if (!model_.setup().embeds()) own.sending = group_.send(own.flight->buffer, group_.rank() - 1);
+}
+
+void Backend::Slot::finish_sending() {
+  if (sending) std::exchange(sending, {})();
+}
+
+}  // namespace finetune

@@ -1,0 +1,56 @@
+#include "train/budget.h"
+
+#include <algorithm>
+
+#include "model/base_loader.h"
+#include "ops/dispatch.h"
+#include "ops/matmul.h"
+
+namespace finetune {
+namespace {
+
+// What the largest twin or product holds for a moment.
+int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
+  const Architecture& model = setup.architecture;
+  const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
+  const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
+    const int64_t scales = in * out / 4;  // while a 4-bit weight expands
+    return std::max({scales, converts ? 4 * (((in + spare) * (out + spare)) + (2 * tokens * (in + out + spare))) : 0,
+                     ops::twin_workspace_bytes(tokens, std::max(in, out))});
+  };
+  int64_t most = std::max(converts ? product(setup.chunk_tokens, model.hidden, model.vocabulary + 64) : 0,
+                          ops::twin_workspace_bytes(setup.chunk_tokens, model.vocabulary) / 2);
+  for (const Projection projection : kProjections) {
+    const ProjectionShape& shape = model.projections[projection];
+    most = std::max(most, product(projection == kQkv ? setup.pass_tokens : setup.chunk_tokens, shape.in, shape.out));
+  }
+  return most;
+}
+
+}  // namespace
+
+Budget measure_budget(const ModelSetup& setup, const AdapterLayout& adapter, const Workload& workload, int slots) {
+  const Architecture& model = setup.architecture;
+  const bool gpu = setup.target == at::kCUDA;
+  const int64_t adapter_bytes = 4 * adapter.size();
+  Budget budget{.model = Model::rehearse(setup, adapter),
+                .slots = slots,
+                .optimizer = (gpu ? 2 : 5) * adapter_bytes,
+                .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
+  budget.activations = budget.model.scratch + (slots * (budget.model.kept + (gpu ? 0 : budget.model.parked)));
+  budget.pinned = gpu ? (slots * budget.model.parked) + (2 * adapter_bytes) : 0;
+
+  const bool windowed = std::ranges::any_of(
+      model.layers, [&](const LayerStyle& layer) { return layer.window > 0 && layer.window < workload.longest_row; });
+  const int64_t attention = ops::Attention::workspace_bytes(
+      setup.attention, {setup.pass_tokens, workload.longest_row, static_cast<int64_t>(c10::elementSize(setup.dtype)),
+                        workload.any_prefix_shared || windowed, workload.deterministic});
+  budget.library = gpu ? attention + ops::matmul_workspace_bytes()
+                       : std::max(attention, cpu_workspace(setup, adapter.most_ranks() + setup.rank_multiple()));
+  // Each pass also has its keys' indices, which grow with a shared prefix.
+  const int64_t indices = 16 * slots * (setup.pass_tokens + (workload.rows * workload.shared_prefix));
+  budget.slack = indices + (gpu ? int64_t{96} << 20 : 64 << 10);
+  return budget;
+}
+
+}  // namespace finetune

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "model/model.h"
+
+namespace finetune {
+
+// The rows that a plan must serve.
+struct Workload {
+  int64_t longest_row = 0;  // in any split
+  double mean_row = 0;      // of the training rows, without a shared prefix
+  int64_t rows = 0;         // in one update, for one data-parallel rank
+  int64_t shared_prefix = 0;
+  bool any_prefix_shared = false;  // in any split
+  bool deterministic = false;
+};
+
+// All that one rank takes of its device, in bytes.
+struct Budget {
+  Footprint model;
+  int slots = 1;          // passes in flight
+  int64_t optimizer = 0;  // its moments; on a CPU also the copies of the adapter that are kept against failure
+  int64_t library = 0;    // a bound on what attention, products and twins allocate for themselves
+  int64_t loading = 0;    // given back before activations are taken
+  int64_t slack = 0;      // the allocator's rounding
+  int64_t pinned = 0;     // of host memory, if the device is a GPU
+
+  int64_t activations = 0;
+  int64_t peak() const { return model.fixed + optimizer + slack + std::max(loading, activations + library); }
+};
+
+inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+Budget measure_budget(const ModelSetup& setup, const AdapterLayout& adapter, const Workload& workload, int slots);
+
+}  // namespace finetune

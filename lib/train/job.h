@@ -1,0 +1,29 @@
+#pragma once
+
+#include "data/dataset.h"
+#include "model/peft.h"
+#include "train/machine.h"
+#include "train/plan.h"
+#include "train/schedule.h"
+
+namespace finetune {
+
+// What a config comes to once the model's description and the data are read, before any weight is.
+struct Job {
+  // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print.
+  Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
+
+  Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const;
+
+  const Config& config;
+  ModelSetup setup;
+  PeftAdapter adapter;
+  Packer training;
+  Packer validation;
+  Packer test;
+};
+
+// The ranks that each take their own rows.
+int count_replicas(const BackendConfig& backend, int ranks);
+
+}  // namespace finetune

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "config/compatibility.h"
+#include "dist/world.h"
+#include "model/setup.h"
+#include "ops/device.h"
+
+namespace finetune {
+
+// What a run computes on.
+struct Machine {
+  std::vector<ops::Gpu> gpus;  // none: the CPU
+  std::string why_cpu;         // if the machine has an NVIDIA card all the same
+
+  // Asking for a GPU where none can be used is a MachineError that says why. No `indices` means all.
+  static Machine survey(DeviceChoice choice, const std::vector<int>& indices);
+
+  Hardware hardware(int ranks) const;
+  // Ranks beyond the GPUs share them.
+  const ops::Gpu& gpu(const World& world) const { return gpus[world.local_rank % gpus.size()]; }
+  at::Device device(const World& world) const;
+  std::string describe(int ranks) const;
+  // What this rank may reserve, once its device is active.
+  int64_t memory_limit(const World& world, const TrainerConfig& trainer) const;
+};
+
+// The precision and the attention method for that hardware. The planner fills in the rest.
+ModelSetup setup_for(const Architecture& model, const Config& config, const Hardware& hardware);
+
+// Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.
+int with_device_errors(const std::function<int()>& body);
+
+}  // namespace finetune

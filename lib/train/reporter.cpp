@@ -1,0 +1,107 @@
+#include "train/reporter.h"
+
+#include <cmath>
+
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace finetune {
+namespace {
+
+constexpr std::array kSplits = {"training", "validation", "test"};
+constexpr double kSecondsBetweenGpuLines = 300;
+
+}  // namespace
+
+Reporter::Reporter(const fs::path& run, const TrainingState& state, int64_t updates, MetricsServer* server)
+    : path_(run / "metrics.jsonl"),
+      metrics_(path_),
+      progress_("training", updates, state.update),
+      updates_(updates),
+      server_(server) {
+  if (std::cmp_greater(fs::file_size(path_), state.metrics_bytes)) fs::resize_file(path_, state.metrics_bytes);
+}
+
+void Reporter::update(const UpdateReport& report) {
+  const double rate = static_cast<double>(report.tokens) / report.seconds;
+  append({{"event", "update"},
+          {"update", report.update},
+          {"epoch", report.epoch},
+          {"loss", report.loss},
+          {"grad_norm", report.grad_norm},
+          {"learning_rate", report.learning_rate},
+          {"tokens", report.tokens},
+          {"computed_tokens", report.computed_tokens},
+          {"tokens_per_s", rate}});
+  progress_.update(report.update, fmt::format("{}/{}  loss {:.4f}  {:.0f} tokens/s  {}", report.update, updates_,
+                                              report.loss, rate, format_bytes(report.peak_memory)));
+  gauge("finetune_updates", "Updates done.", static_cast<double>(report.update));
+  gauge("finetune_loss", "The last update's loss.", report.loss);
+  gauge("finetune_grad_norm", "The last update's gradient norm, before clipping.", report.grad_norm);
+  gauge("finetune_learning_rate", "The last update's learning rate.", report.learning_rate);
+  gauge("finetune_tokens_per_second", "Real tokens on all ranks, in the last update.", rate);
+}
+
+void Reporter::evaluation(const Evaluation& evaluation, bool measured, bool best) {
+  std::vector<std::string> parts;
+  for (const char* split : kSplits) {
+    if (!evaluation.losses.contains(split)) continue;
+    const double loss = evaluation.losses.at(split);
+    parts.push_back(fmt::format("{} loss {:.4f}", split, loss));
+    if (split == kSplits[0] && !measured) continue;
+    append({{"event", "evaluation"}, {"update", evaluation.update}, {"split", split}, {"loss", loss}});
+    gauge("finetune_evaluation_loss", "The last evaluation's loss.", loss, {{"split", split}});
+  }
+  log::info("update {}: {}{}", evaluation.update, join(parts), best ? " (best so far)" : "");
+}
+
+void Reporter::gpus(int64_t update, const std::vector<std::optional<GpuUsage>>& by_rank) {
+  std::vector<std::string> parts;
+  for (size_t rank = 0; rank < by_rank.size(); ++rank) {
+    if (!by_rank[rank]) continue;
+    const auto& [percent, used, total] = *by_rank[rank];
+    const MetricsServer::Labels labels = {{"rank", std::to_string(rank)}};
+    append({{"event", "gpu"},
+            {"update", update},
+            {"rank", rank},
+            {"utilization_percent", percent ? OrderedJson(*percent) : OrderedJson()},
+            {"memory_bytes", used}});
+    if (percent) gauge("finetune_gpu_utilization_percent", "Time that kernels ran.", *percent, labels);
+    gauge("finetune_gpu_memory_bytes", "GPU memory in use, by all processes.", static_cast<double>(used), labels);
+    parts.push_back(
+        fmt::format("rank {} {}{}", rank, percent ? fmt::format("{}% ", *percent) : "", format_bytes(used)));
+  }
+  if (parts.empty() || (since_gpus_logged_ && since_gpus_logged_->seconds() < kSecondsBetweenGpuLines)) return;
+  since_gpus_logged_.emplace();
+  log::info("GPUs: {}", join(parts));
+}
+
+int64_t Reporter::sync() {
+  metrics_.sync();
+  return static_cast<int64_t>(fs::file_size(path_));
+}
+
+void Reporter::append(const OrderedJson& event) { metrics_.append(dump_json(event) + "\n"); }
+
+void Reporter::gauge(const char* name, const char* help, double value, const MetricsServer::Labels& labels) {
+  if (server_ != nullptr) server_->set(name, help, value, labels);
+}
+
+OrderedJson training_statistics(const TrainingState& state, const std::string& output_name) {
+  OrderedJson statistics;
+  for (const char* split : kSplits) {
+    std::vector<double> losses;
+    std::vector<double> perplexities;
+    for (const Evaluation& evaluation : state.evaluations) {
+      if (!evaluation.losses.contains(split)) continue;
+      losses.push_back(evaluation.losses.at(split));
+      perplexities.push_back(std::exp(losses.back()));
+    }
+    statistics[split][output_name] = {{"loss", losses}, {"perplexity", perplexities}};
+    statistics[split]["combined"]["loss"] = losses;
+  }
+  statistics["evaluation_frequency"] = {{"frequency", 1}, {"period", "epoch"}};
+  return statistics;
+}
+
+}  // namespace finetune

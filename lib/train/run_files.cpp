@@ -1,0 +1,84 @@
+#include "train/run_files.h"
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "config/dump.h"
+
+namespace finetune {
+namespace {
+
+OrderedJson loss_of(const Evaluation* evaluation, const char* split) {
+  if (evaluation == nullptr || !evaluation->losses.contains(split)) return nullptr;
+  return evaluation->losses.at(split);
+}
+
+}  // namespace
+
+void write_description(const RunDirectory& directory, const TrainRequest& request, const TrainingState& state,
+                       int64_t updates) {
+  const Identity& identity = state.identity;
+  const OrderedJson config = config_to_json(request.config);
+  write_json(directory.description(),
+             {{"format_version", RunDirectory::kVersion},
+              {"command", join(request.command, " ")},
+              {"random_seed", request.config.random_seed},
+              {"base_model", request.config.base_model},
+              {"base_model_commit", identity.commit.empty() ? OrderedJson() : OrderedJson(identity.commit)},
+              {"model_hash", identity.model},
+              {"data_hash", identity.data},
+              {"rows_per_update", state.size.rows},
+              {"updates", updates},
+              {"config", config}});
+  write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
+  make_directories(directory.path() / "model");
+  write_json(directory.path() / "model" / "model_hyperparameters.json", config);
+  fs::remove(directory.path() / "summary.json");  // an earlier stop's
+}
+
+OrderedJson write_summary(const RunDirectory& directory, const TrainingState& state, const Plan& plan,
+                          const RunOutcome& outcome) {
+  OrderedJson ranks = OrderedJson::array();
+  int64_t peak = 0;
+  for (const RankSummary& rank : outcome.ranks) {
+    const size_t index = ranks.size();
+    peak = std::max(peak, rank.peak_memory);
+    ranks.push_back({{"rank", index},
+                     {"device", rank.device},
+                     {"rows", state.rows[index]},
+                     {"weight_bytes", rank.weight_bytes},
+                     {"peak_memory_gib", gibibytes(rank.peak_memory)},
+                     {"adapter_sha256", rank.adapter_sha256}});
+    if (outcome.ranks.size() == 1) continue;
+    log::info("rank {}: {}, {} rows, adapter {}", index, rank.device, state.rows[index],
+              rank.adapter_sha256.substr(0, 12));
+  }
+
+  // The held-out losses are those of the adapter that is kept.
+  const Evaluation* last = state.evaluations.empty() ? nullptr : &state.evaluations.back();
+  const Evaluation* kept = state.best >= 0 ? &state.evaluations[state.best] : state.evaluated() ? last : nullptr;
+  const double rate = state.seconds > 0 ? static_cast<double>(state.tokens) / state.seconds : 0;
+  OrderedJson summary = {
+      {"run_directory", directory.path().string()},
+      {"adapter", directory.adapter().string()},
+      {"status", outcome.status},
+      {"updates", state.update},
+      {"adapter_update", kept != nullptr ? kept->update : state.update},
+      {"train_loss",
+       state.labels > 0 ? OrderedJson(state.loss_sum / static_cast<double>(state.labels)) : loss_of(last, "training")},
+      {"validation_loss", loss_of(kept, "validation")},
+      {"test_loss", loss_of(kept, "test")},
+      {"tokens", state.tokens},
+      {"computed_tokens", state.computed_tokens},
+      {"tokens_per_s", rate},
+      {"peak_memory_gib", gibibytes(peak)},
+      {"resumed_from_update", outcome.resumed_from},
+      {"plan", plan_to_json(plan)},
+      {"ranks", ranks}};
+  write_json(directory.path() / "summary.json", summary);
+  log::info("{} updates in {}, at {:.0f} tokens/s in {}. The adapter of update {} is in {}", state.update,
+            format_duration(state.seconds), rate, format_bytes(peak), summary["adapter_update"].get<int64_t>(),
+            directory.adapter().string());
+  return summary;
+}
+
+}  // namespace finetune

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "config/config.h"
+
+namespace finetune {
+
+// What an update is. It is fixed at the start and stored, so that a run can resume on another number of ranks.
+struct UpdateSize {
+  int64_t rows = 1;
+  int64_t batches = 1;   // Ludwig's steps in one update
+  int64_t replicas = 1;  // the data-parallel ranks that the run started with
+};
+
+UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas);
+
+// The course of a run in updates, counted from 0: their rows, their rates and when to evaluate.
+class Schedule {
+ public:
+  Schedule(const TrainerConfig& trainer, UpdateSize size, int64_t training_rows, int64_t seed);
+
+  const UpdateSize& size() const { return size_; }
+  int64_t updates() const { return updates_; }
+  int64_t updates_per_epoch() const { return per_epoch_; }
+  int64_t interval() const { return interval_; }  // between evaluations
+  int64_t evaluation_rows(int64_t available) const;
+
+  // Valid until a call for another epoch.
+  std::span<const int64_t> rows(int64_t update);
+  double learning_rate(int64_t update) const;
+  bool evaluates_after(int64_t done) const { return done > 0 && (done % interval_ == 0 || done == updates_); }
+
+ private:
+  int64_t to_updates(int64_t steps) const { return (steps + size_.batches - 1) / size_.batches; }
+  double cosine_rate(double peak, int64_t since_warmup) const;
+
+  TrainerConfig trainer_;
+  UpdateSize size_;
+  int64_t training_rows_;
+  int64_t seed_;
+  int64_t per_epoch_;
+  int64_t updates_;
+  int64_t interval_;
+  int64_t ordered_epoch_ = -1;
+  std::vector<int64_t> order_;
+};
+
+}  // namespace finetune

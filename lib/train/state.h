@@ -1,0 +1,53 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "base/json.h"
+#include "train/schedule.h"
+
+namespace finetune {
+
+struct Evaluation {
+  int64_t update = 0;
+  std::map<std::string, double> losses;  // by split: training, validation and test, where there is one
+};
+
+// What must not change when a run resumes.
+struct Identity {
+  Json settings;
+  std::string model;  // hashes
+  std::string data;
+  std::string commit;  // the model's, if it came from the hub
+  int64_t date = 0;    // of the first start
+};
+
+// All of a run's progress but its tensors. The position in the data and in the schedule follow from `update`.
+struct TrainingState {
+  Identity identity;
+  UpdateSize size;
+  int64_t update = 0;  // how many are done
+
+  double loss_scale = 0;  // 0 until a float16 run sets it
+  int64_t updates_at_scale = 0;
+
+  // Since the last evaluation.
+  double loss_sum = 0;
+  int64_t labels = 0;
+
+  std::vector<Evaluation> evaluations;
+  int64_t best = -1;  // the one with the lowest validation loss
+
+  std::vector<int64_t> rows;  // by rank
+  int64_t tokens = 0;
+  int64_t computed_tokens = 0;
+  double seconds = 0;         // in updates
+  int64_t metrics_bytes = 0;  // the length of metrics.jsonl
+
+  bool evaluated() const { return !evaluations.empty() && evaluations.back().update == update; }
+};
+
+std::string serialize(const TrainingState& state);
+TrainingState parse_state(const std::string& text);
+
+}  // namespace finetune

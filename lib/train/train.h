@@ -1,0 +1,28 @@
+#pragma once
+
+#include "base/json.h"
+#include "base/stopwatch.h"
+#include "train/machine.h"
+
+namespace finetune {
+
+struct TrainRequest {
+  Config config;
+  Machine machine;
+  std::vector<std::string> command;
+  std::function<fs::path()> choose_directory;  // called on rank 0 alone
+  bool resume = false;
+  std::optional<double> max_time;  // seconds on `clock`
+  Stopwatch clock;
+  std::optional<std::string> metrics_port;
+};
+
+struct TrainResult {
+  OrderedJson summary;  // on rank 0
+  int exit_code = 0;
+};
+
+// One rank's part in a run, from opening its device to the summary.
+TrainResult train(const TrainRequest& request, const World& world);
+
+}  // namespace finetune

@@ -1,0 +1,275 @@
+#include "train/trainer.h"
+
+#include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "data/order.h"
+#include "dist/checks.h"
+#include "kernels/random.h"
+
+namespace finetune {
+namespace {
+
+constexpr double kSecondsBetweenCheckpoints = 540;  // and the update under way, within ten minutes
+constexpr double kSecondsBetweenGpuReports = 15;
+constexpr int64_t kUpdatesBeforeRaisingScale = 1000;
+constexpr double kMostLossScale = 1 << 24;
+constexpr int64_t kEvaluationBlockRows = 4096;
+
+// A checkpoint's tensors are PEFT's, under these prefixes.
+std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& optimizer) {
+  const ops::OptimizerBuffers& buffers = optimizer.buffers();
+  return {{"adapter/", buffers.parameters},
+          {"first_moment/", buffers.first_moments},
+          {"second_moment/", buffers.second_moments}};
+}
+constexpr const char* kBestPrefix = "best_adapter/";
+
+}  // namespace
+
+Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state,
+                 const std::optional<Checkpoint>& resumed, Surroundings surroundings)
+    : job_(job),
+      settings_(job.config.trainer),
+      model_(model),
+      around_(std::move(surroundings)),
+      state_(std::move(state)),
+      schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
+      backend_(model, around_.group, plan, around_.interrupted),
+      optimizer_(settings_, model.parameters(), model.gradients()),
+      snapshots_(model.parameters()),
+      scales_loss_(model.setup().dtype == at::kHalf) {
+  if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
+  // Rows counted on ranks that are gone go to those that remain.
+  const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(around_.group.size()));
+  for (size_t rank = 0; rank < earlier.size(); ++rank) state_.rows[rank % state_.rows.size()] += earlier[rank];
+  restore(resumed);
+}
+
+void Trainer::restore(const std::optional<Checkpoint>& resumed) {
+  const AdapterLayout& layout = job_.adapter.layout;
+  const auto share = [&](const Tensor& buffer, const std::function<Tensor()>& read) {
+    around_.group.rank() == 0 ? buffer.copy_(read()) : buffer.zero_();
+    around_.group.all_reduce(buffer);
+  };
+  if (state_.best >= 0) {
+    share(model_.parameters(), [&] { return layout.read(resumed->file, kBestPrefix); });
+    best_ = model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  }
+  if (state_.update == 0) {
+    share(model_.parameters(), [&] { return job_.adapter.starting_values(job_.config.random_seed); });
+  } else {
+    for (const auto& stored : stored_buffers(optimizer_)) {
+      share(stored.second, [&] { return layout.read(resumed->file, stored.first); });
+    }
+  }
+  snapshots_.start();
+  snapshots_.confirm();
+}
+
+Ending Trainer::run() {
+  if (around_.directory != nullptr) {
+    reporter_.emplace(around_.directory->path(), state_, schedule_.updates(), around_.metrics);
+  }
+  since_update_.restart();
+  std::optional<Ending> ending;
+  while (!ending) ending = step();
+  if (ending == Ending::Interrupted) checkpoint();
+  publish();
+  reporter_.reset();
+  return *ending;
+}
+
+std::optional<Ending> Trainer::step() {
+  if (schedule_.evaluates_after(state_.update) && !state_.evaluated()) {
+    if (!evaluate()) return Ending::Interrupted;
+    checkpoint();
+    publish();
+    since_update_.restart();
+  }
+  if (state_.update >= schedule_.updates()) return Ending::Finished;
+  if (stops_early()) return Ending::StoppedEarly;
+  if (!update()) return Ending::Interrupted;
+  return std::nullopt;
+}
+
+// False if any rank was interrupted, and then nothing has changed. An update that overflows float16 runs again.
+bool Trainer::update() {
+  const Work work =
+      next_work_ ? *std::move(next_work_) : backend_.prepare(job_.training, schedule_.rows(state_.update));
+  next_work_.reset();
+  while (true) {
+    const auto tallies = attempt_update(work).to(at::kDouble);
+    const double* tally = tallies.const_data_ptr<double>();
+    const double loss = tally[kLoss] / static_cast<double>(work.labels);
+    if (tally[kInterrupted] > 0) return false;
+    if (!std::isfinite(loss)) diverge(fmt::format("the loss is {}", loss));
+    snapshots_.confirm();
+    if (!std::isfinite(tally[kNorm])) {
+      lower_loss_scale();
+      continue;
+    }
+    record_update(work, loss, tally[kNorm]);
+    if (tally[kGpuReportDue] > 0) report_gpus();
+    if (tally[kCheckpointDue] > 0 && !schedule_.evaluates_after(state_.update)) checkpoint();
+    return true;
+  }
+}
+
+// Gives the tallies on the host. Until then nothing waits for the device, so the next update is prepared meanwhile.
+Tensor Trainer::attempt_update(const Work& work) {
+  const Tensor& gradients = model_.gradients();
+  const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
+  const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
+  snapshots_.start();
+  backend_.run(work, {tallies[kLoss], kernels::fold(job_.config.random_seed, state_.update),
+                      loss_scale / static_cast<double>(work.labels)});
+
+  if (around_.interrupted()) tallies[kInterrupted].fill_(1);
+  if (since_checkpoint_.seconds() > kSecondsBetweenCheckpoints) tallies[kCheckpointDue].fill_(1);
+  if (gradients.is_cuda() && since_gpu_report_.seconds() > kSecondsBetweenGpuReports) tallies[kGpuReportDue].fill_(1);
+  around_.group.all_reduce(gradients);
+  // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
+  gradients[0].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
+  snapshots_.join();
+  optimizer_.step(state_.update, schedule_.learning_rate(state_.update), loss_scale, tallies[kNorm]);
+
+  if (!next_work_ && state_.update + 1 < schedule_.updates()) {
+    next_work_ = backend_.prepare(job_.training, schedule_.rows(state_.update + 1));
+  }
+  return tallies.cpu();
+}
+
+void Trainer::record_update(const Work& work, double loss, double norm) {
+  const double seconds = since_update_.seconds();
+  since_update_.restart();
+  if (reporter_) {
+    reporter_->update({state_.update + 1, (state_.update / schedule_.updates_per_epoch()) + 1, loss, norm,
+                       schedule_.learning_rate(state_.update), work.tokens, work.computed_tokens, seconds,
+                       ops::peak_memory(model_.parameters().device())});
+  }
+  ++state_.update;
+  state_.loss_sum += loss * static_cast<double>(work.labels);
+  state_.labels += work.labels;
+  state_.tokens += work.tokens;
+  state_.computed_tokens += work.computed_tokens;
+  state_.seconds += seconds;
+  for (size_t rank = 0; rank < work.rows.size(); ++rank) state_.rows[rank] += work.rows[rank];
+  if (scales_loss_ && ++state_.updates_at_scale == kUpdatesBeforeRaisingScale) {
+    state_.loss_scale = std::min(2 * state_.loss_scale, kMostLossScale);
+    state_.updates_at_scale = 0;
+  }
+}
+
+void Trainer::lower_loss_scale() {
+  if (!scales_loss_ || state_.loss_scale <= 1) diverge("the gradient is not finite");
+  state_.loss_scale /= 2;
+  state_.updates_at_scale = 0;
+  log::note("update {} overflowed float16, and runs again with a loss scale of {}.", state_.update + 1,
+            state_.loss_scale);
+}
+
+void Trainer::diverge(const std::string& what) {
+  std::string kept;
+  if (around_.directory != nullptr) {
+    job_.adapter.save(around_.directory->adapter(), best_.defined() ? best_ : snapshots_.last_good());
+    kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
+  }
+  kept = around_.group.exchange(kept).front();  // no rank may end the run before it is saved
+  throw DivergedError("training diverged after {} updates: {}. Lower trainer.learning_rate{}.{}", state_.update, what,
+                      scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
+}
+
+// False if it was interrupted, and then a resumed run starts with it.
+bool Trainer::evaluate() {
+  Evaluation evaluation{state_.update};
+  if (state_.labels > 0) evaluation.losses["training"] = state_.loss_sum / static_cast<double>(state_.labels);
+  const bool measures_training = settings_.evaluate_training_set && !settings_.skip_all_evaluation;
+  for (const auto& [name, split] : {std::pair{"training", &job_.training}, std::pair{"validation", &job_.validation},
+                                    std::pair{"test", &job_.test}}) {
+    const bool wanted = split == &job_.training ? measures_training : !settings_.skip_all_evaluation;
+    if (!wanted || split->examples().size() == 0) continue;
+    const std::optional<double> loss = loss_on(*split);
+    if (!loss) return false;
+    if (!std::isfinite(*loss)) diverge(fmt::format("the {} loss is {}", name, *loss));
+    evaluation.losses[name] = *loss;
+  }
+  const auto validation_loss = [](const Evaluation& one) { return one.losses.at("validation"); };
+  const bool best = evaluation.losses.contains("validation") &&
+                    (state_.best < 0 || validation_loss(evaluation) < validation_loss(state_.evaluations[state_.best]));
+  if (best) {
+    state_.best = std::ssize(state_.evaluations);
+    if (!best_.defined()) best_ = at::zeros(model_.parameters().sizes());
+    best_.copy_(model_.parameters());
+  }
+  if (reporter_) reporter_->evaluation(evaluation, measures_training, best);
+  state_.evaluations.push_back(evaluation);
+  state_.loss_sum = 0;
+  state_.labels = 0;
+  return true;
+}
+
+std::optional<double> Trainer::loss_on(const Packer& split) {
+  const std::vector<int64_t> rows = ascending(schedule_.evaluation_rows(split.examples().size()));
+  const Tensor tallies = at::zeros({2}, model_.gradients().options().dtype(at::kDouble));
+  double total = 0;
+  int64_t labels = 0;
+  for (size_t first = 0; first < rows.size(); first += kEvaluationBlockRows) {
+    const Work work = backend_.prepare(
+        split, std::span(rows).subspan(first, std::min<size_t>(kEvaluationBlockRows, rows.size() - first)));
+    backend_.run(work, {tallies.zero_()[kLoss]});
+    if (around_.interrupted()) tallies[kInterrupted].fill_(1);
+    around_.group.all_reduce(tallies);
+    if (tallies[kInterrupted].item<double>() > 0) return std::nullopt;
+    total += tallies[kLoss].item<double>();
+    labels += work.labels;
+  }
+  return total / static_cast<double>(labels);
+}
+
+bool Trainer::stops_early() const {
+  if (settings_.early_stop <= 0 || state_.best < 0 || !state_.evaluated()) return false;
+  return state_.update - state_.evaluations[state_.best].update >= settings_.early_stop * schedule_.interval();
+}
+
+void Trainer::checkpoint() {
+  const AdapterLayout& layout = job_.adapter.layout;
+  require_agreement(around_.group, {{"the adapter", job_.adapter.file_sha256(model_.parameters().cpu())}},
+                    ExitCode::MachineFailed, "A GPU or a link may be faulty. Resume from the last checkpoint.");
+  since_checkpoint_.restart();
+  if (!reporter_) return;
+  NamedTensors tensors = best_.defined() ? layout.named(best_, kBestPrefix) : NamedTensors();
+  for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) tensors.merge(layout.named(buffer.cpu(), prefix));
+  state_.metrics_bytes = reporter_->sync();
+  Checkpoints(around_.directory->checkpoints()).save(state_, tensors);
+}
+
+void Trainer::publish() {
+  if (around_.directory == nullptr) return;
+  const auto& output = job_.config.output_feature;
+  job_.adapter.save(around_.directory->adapter(), kept_adapter());
+  write_json(around_.directory->path() / "training_statistics.json",
+             training_statistics(state_, output ? output->name : "output"));
+}
+
+void Trainer::report_gpus() {
+  since_gpu_report_.restart();
+  const std::optional<GpuUsage> own = gpu_usage(gpu_uuid(model_.parameters().device().index()));
+  const std::string message =
+      own ? fmt::format("{} {} {}", own->utilization_percent.value_or(-1), own->memory_used, own->memory_total) : "";
+  std::vector<std::optional<GpuUsage>> by_rank;
+  for (const std::string& text : around_.group.exchange(message)) {
+    std::optional<GpuUsage>& usage = by_rank.emplace_back();
+    if (text.empty()) continue;
+    const std::vector<std::string> fields = split(text, ' ');
+    usage = {std::stoi(fields[0]), std::stoll(fields[1]), std::stoll(fields[2])};
+    if (usage->utilization_percent < 0) usage->utilization_percent.reset();
+  }
+  if (reporter_) reporter_->gpus(state_.update, by_rank);
+}
+
+}  // namespace finetune

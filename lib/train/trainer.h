@@ -1,0 +1,75 @@
+#pragma once
+
+#include "base/stopwatch.h"
+#include "train/backend.h"
+#include "train/checkpoints.h"
+#include "train/job.h"
+#include "train/optimizer.h"
+#include "train/reporter.h"
+#include "train/run_directory.h"
+#include "train/snapshots.h"
+
+namespace finetune {
+
+enum class Ending { Finished, StoppedEarly, Interrupted };
+
+// The loop of updates, evaluations and checkpoints. Every rank runs it alike; only rank 0 has a directory, and writes.
+class Trainer {
+ public:
+  struct Surroundings {
+    Group& group;
+    const RunDirectory* directory;
+    MetricsServer* metrics;
+    std::function<bool()> interrupted;  // once true, it stays true
+  };
+
+  // Takes the adapter and the moments from rank 0: from its checkpoint, if the state is not a new one.
+  Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed,
+          Surroundings surroundings);
+
+  // Leaves a checkpoint and the adapter, however it ends. If training diverges, it throws.
+  Ending run();
+
+  const TrainingState& state() const { return state_; }
+  // What the run's adapter file holds: the best adapter if there is one, else the latest. On the host.
+  Tensor kept_adapter() const { return best_.defined() ? best_ : model_.parameters().cpu(); }
+
+ private:
+  // Sums over the ranks that ride at the end of the gradient's all-reduce.
+  enum Tally : int64_t { kLoss, kInterrupted, kCheckpointDue, kGpuReportDue, kNorm };
+
+  void restore(const std::optional<Checkpoint>& resumed);
+  std::optional<Ending> step();
+  bool update();
+  Tensor attempt_update(const Work& work);
+  void record_update(const Work& work, double loss, double norm);
+  void lower_loss_scale();
+  [[noreturn]] void diverge(const std::string& what);
+
+  bool evaluate();
+  std::optional<double> loss_on(const Packer& split);
+  bool stops_early() const;
+
+  void checkpoint();
+  void publish();
+  void report_gpus();
+
+  const Job& job_;
+  const TrainerConfig& settings_;
+  Model& model_;
+  Surroundings around_;
+  TrainingState state_;
+  Schedule schedule_;
+  Backend backend_;
+  Optimizer optimizer_;
+  Snapshots snapshots_;
+  Tensor best_;
+  bool scales_loss_;
+  std::optional<Reporter> reporter_;
+  std::optional<Work> next_work_;
+  Stopwatch since_update_;
+  Stopwatch since_checkpoint_;
+  Stopwatch since_gpu_report_;
+};
+
+}  // namespace finetune

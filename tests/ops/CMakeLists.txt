@@ -1,0 +1,12 @@
+# Linked as objects, these take the place of the CUDA kernels. The sanitizers catch a stray or misaligned access.
+set(sanitizers -fsanitize=address,alignment,bounds,shift -fno-sanitize-recover=all)
+finetune_host_kernels(host_kernels OBJECT)
+target_sources(host_kernels PRIVATE sanitizer_options.cpp)
+target_compile_options(host_kernels PRIVATE ${sanitizers})
+target_link_options(host_kernels PUBLIC ${sanitizers})
+
+add_library(attention_stand_ins OBJECT attention_stand_ins.cpp)
+target_compile_options(attention_stand_ins PRIVATE -O0)
+target_link_libraries(attention_stand_ins PRIVATE finetune_ops finetune_warnings)
+
+finetune_test(ops host_kernels attention_stand_ins finetune_ops)
