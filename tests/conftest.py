@@ -2,10 +2,12 @@
 
 import os
 import subprocess
+import tempfile
 from pathlib import Path
 
 import pytest
 import tiny
+from jobs import Job
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("FINETUNE_BUILD", ROOT / "build")) / "bin"
@@ -26,13 +28,19 @@ def shared():
 
 
 @pytest.fixture(scope="session")
-def finetune():
+def environment(tmp_path_factory):
+    """A cache of its own. Tiny models gain nothing from threads, which spin while other tests need the cores."""
+    return {"FINETUNE_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="session")
+def finetune(environment):
     """Runs the command and checks its exit code."""
 
     def run(*args, code=0, env=None, timeout=600, **options):
         command = [PROGRAMS / "finetune", *map(str, args)]
-        environment = os.environ | (env or {})
-        result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=timeout, **options)
+        variables = os.environ | environment | (env or {})
+        result = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=timeout, **options)
         assert result.returncode == code, result.stderr
         return result
 
@@ -50,15 +58,39 @@ def tiny_config(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def train(finetune, tiny_config, tmp_path_factory):
-    """Trains with the tiny config and some changes to it, on a GPU if there is one."""
-    cache = tmp_path_factory.mktemp("cache")
+def prepare(tiny_config, tmp_path_factory):
+    """The arguments and the run directory for the tiny config with some changes to it."""
 
-    def run(changes=None, *args, nproc=1, directory=None, **options):
+    def make(changes=None, nproc=1, directory=None):
         folder = tmp_path_factory.mktemp("run")
         config = tiny.write_config(folder / "config.yaml", tiny.changed(tiny_config, changes or {}))
         directory = directory or folder / "run"
-        arguments = ["--config", config, "--run_directory", directory, "--nproc", nproc, *args]
-        return tiny.Run(directory, finetune(*arguments, env={"FINETUNE_CACHE": str(cache)}, **options).stderr)
+        return ["--config", config, "--run_directory", directory, *(["--nproc", nproc] if nproc else [])], directory
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def train(finetune, prepare):
+    """Trains on a GPU if there is one."""
+
+    def run(changes=None, *args, nproc=1, directory=None, **options):
+        arguments, directory = prepare(changes, nproc, directory)
+        return tiny.Run(directory, finetune(*arguments, *args, **options).stderr)
 
     return run
+
+
+@pytest.fixture
+def background(environment, tmp_path):
+    """Starts the command, behind a `prefix` such as torchrun."""
+    started = []
+
+    def start(*args, prefix=()):
+        command = list(map(str, [*prefix, PROGRAMS / "finetune", *args]))
+        started.append(Job(command, Path(tempfile.mkdtemp(dir=tmp_path)), environment))
+        return started[-1]
+
+    yield start
+    for job in started:
+        job.close()

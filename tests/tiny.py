@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
@@ -154,3 +155,11 @@ def assert_same_training(run, reference, tolerance=1e-4):
     for key, kind in [("loss", "update"), ("grad_norm", "update"), ("loss", "evaluation")]:
         np.testing.assert_allclose(run.column(key, kind), reference.column(key, kind), tolerance, equal_nan=False)
     assert run.column("tokens") == reference.column("tokens")
+
+
+def suggested_limit(refusal):
+    return re.search(r"It would fit with a memory limit of (\d+) MiB", refusal)[1] + "MiB"
+
+
+def assert_says(text, pattern):
+    assert re.search(pattern, text), text

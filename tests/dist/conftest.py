@@ -2,11 +2,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from dist_jobs import Job
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "gpu: needs a GPU, and skips without one")
+from jobs import Job
 
 
 @pytest.fixture

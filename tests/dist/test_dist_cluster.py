@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
-from dist_jobs import alive, free_port, wait_until
+from jobs import alive, free_port, wait_until
 
 
 @dataclass

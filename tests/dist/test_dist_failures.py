@@ -6,7 +6,7 @@ import socket
 import time
 
 import pytest
-from dist_jobs import alive, listening_addresses, wait_until
+from jobs import alive, listening_addresses, wait_until
 
 
 def test_runs_side_by_side_listen_on_loopback_only(start):

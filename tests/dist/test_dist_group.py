@@ -6,7 +6,7 @@ import signal
 import subprocess
 
 import pytest
-from dist_jobs import listening_addresses
+from jobs import listening_addresses
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -2,7 +2,7 @@ import http.client
 import socket
 
 import pytest
-from dist_jobs import listening_addresses
+from jobs import listening_addresses
 
 EXPECTED = r"""# HELP loss The last\nloss.
 # TYPE loss gauge

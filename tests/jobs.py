@@ -1,4 +1,4 @@
-"""Starts dist_worker and watches what it does."""
+"""Starts a program in the background and watches what it does."""
 
 import contextlib
 import json
