@@ -1,3 +1,4 @@
+#include "base/error.h"
 #include "base/resources.h"
 #include "commands.h"
 #include "config/names.h"
