@@ -107,7 +107,7 @@ def changed(config, changes):
         if value is None:
             section.pop(last, None)
         else:
-            section[last] = value
+            section[last] = copy.deepcopy(value)
     return config
 
 

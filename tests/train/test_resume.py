@@ -90,11 +90,10 @@ def test_max_time_saves(train):
 
 def test_more_epochs_on_more_ranks_after_everything_has_moved(train, tiny_config, unbroken, tmp_path):
     batches = {"trainer.effective_batch_size": None, "trainer.gradient_accumulation_steps": 6}
-    first = train(REPEATABLE | batches | {"trainer.learning_rate_scheduler.t_0": 360})
+    first = train(REPEATABLE | batches)
     moved = {
         "base_model": shutil.copytree(tiny_config["base_model"], tmp_path / "model"),
         "training_set": shutil.copy(tiny_config["training_set"], tmp_path / "other.jsonl"),
-        "trainer.learning_rate_scheduler.t_0": 360,
     }
     directory = shutil.move(first.directory, tmp_path / "run")
     run = train(REPEATABLE | batches | moved | {"trainer.epochs": 3}, "--resume", nproc=2, directory=directory)
