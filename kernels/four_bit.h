@@ -9,6 +9,8 @@ constexpr int kBlockSize = 64;     // weights that share a scale
 constexpr int kScaleGroup = 256;   // scales that share a second scale, under double quantisation
 constexpr int kScaleLevels = 256;  // the values that a quantised scale can take
 
+constexpr int kFusedTokens = 8;  // for which four_bit_product reads the codes once
+
 struct Codebook {
   float values[16];      // by code
   float thresholds[15];  // ascending
@@ -48,5 +50,8 @@ void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& ou
 
 // out = the transpose of weight * factor, in FP8, whose products need it. Both sizes are multiples of 16.
 void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
+
+// y = x weight' + addend, straight from the codes. `addend` is optional and may be `y`.
+void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y, Stream stream);
 
 }  // namespace finetune::kernels

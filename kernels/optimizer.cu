@@ -25,7 +25,21 @@ __global__ void sum_squares_kernel(OptimizerBuffers buffers, float unscale, floa
   if (threadIdx.x == 0) partials[blockIdx.x] = squares;
 }
 
-__global__ void adam_kernel(OptimizerBuffers buffers, AdamStep step, const float* partials, float* norm_out) {
+// Updates the element's moments, and gives the direction in which the loss rises.
+__device__ float advance(const OptimizerBuffers& buffers, const OptimizerStep& step, int64_t index, float gradient) {
+  const float before = buffers.first_moments[index];
+  const float first = buffers.first_moments[index] = (step.keep * before) + (step.admit * gradient);
+  if (step.rule == Rule::Sgd) return step.nesterov ? gradient + (step.keep * first) : first;
+  if (step.rule == Rule::Lion) {
+    const float mixed = (step.mix * before) + ((1 - step.mix) * gradient);
+    return mixed == 0 ? 0 : copysignf(1, mixed);
+  }
+  const float second = (step.beta2 * buffers.second_moments[index]) + ((1 - step.beta2) * gradient * gradient);
+  buffers.second_moments[index] = second;
+  return first / ((sqrtf(second) / step.second_correction) + step.eps);
+}
+
+__global__ void step_kernel(OptimizerBuffers buffers, OptimizerStep step, const float* partials, float* norm_out) {
   static_assert(kNormPartials <= kOptimizerThreads);
   const float norm = sqrtf(block_reduce<Sum>(threadIdx.x < gridDim.x ? partials[threadIdx.x] : 0));
   if (blockIdx.x == 0 && threadIdx.x == 0) *norm_out = norm;
@@ -36,22 +50,18 @@ __global__ void adam_kernel(OptimizerBuffers buffers, AdamStep step, const float
     buffers.gradients[index] = 0;
     if (!isfinite(norm)) return;
     const float parameter = buffers.parameters[index];
-    const float gradient = clipped + (step.l2 * parameter);
-    const float first = (step.beta1 * buffers.first_moments[index]) + ((1 - step.beta1) * gradient);
-    const float second = (step.beta2 * buffers.second_moments[index]) + ((1 - step.beta2) * gradient * gradient);
-    buffers.first_moments[index] = first;
-    buffers.second_moments[index] = second;
-    buffers.parameters[index] =
-        (parameter * step.shrink) - (step.step_size * (first / ((sqrtf(second) / step.second_correction) + step.eps)));
+    const float boost = index < step.first_boosted ? 1 : step.boost;
+    const float direction = advance(buffers, step, index, clipped + (step.l2 * parameter));
+    buffers.parameters[index] = (parameter * (1 - (boost * step.fade))) - (boost * step.step_size * direction);
   });
 }
 
 }  // namespace
 
-void adam(const OptimizerBuffers& buffers, const AdamStep& step, float* partials, float* norm, Stream stream) {
+void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, float* partials, float* norm, Stream stream) {
   const Grid grid{std::min<int64_t>(ceil_div(ceil_div(buffers.count, 4), kOptimizerThreads), kNormPartials)};
   launch(sum_squares_kernel, grid, kOptimizerThreads, stream, buffers, step.unscale, partials);
-  launch(adam_kernel, grid, kOptimizerThreads, stream, buffers, step, partials, norm);
+  launch(step_kernel, grid, kOptimizerThreads, stream, buffers, step, partials, norm);
 }
 
 }  // namespace finetune::kernels

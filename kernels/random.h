@@ -14,6 +14,12 @@ constexpr uint64_t fold(uint64_t key, uint64_t number) {
   return bits ^ (bits >> 31U);
 }
 
+// From -1 up to 1.
+constexpr float signed_uniform(uint64_t bits) { return static_cast<float>(static_cast<int32_t>(bits)) * 0x1p-31F; }
+
+// Above 0 and below 1.
+constexpr double unit_uniform(uint64_t bits) { return (static_cast<double>(bits >> 12U) + 0.5) * 0x1p-52; }
+
 // Dropout for one module in one update. Each token has a key, so a mask does not depend on where the token sits.
 struct DropoutMask {
   const int64_t* token_keys = nullptr;

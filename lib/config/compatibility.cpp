@@ -17,6 +17,7 @@ struct Setup {
 
   bool uses(BackendType type) const { return config.backend.type == type; }
   bool quantized() const { return config.quantization.has_value(); }
+  int64_t bits() const { return quantized() ? config.quantization->bits : 0; }
   bool foreign_backend() const {
     return uses(BackendType::Ray) || uses(BackendType::DeepSpeed) || uses(BackendType::Horovod);
   }
@@ -37,7 +38,7 @@ struct Rule {
   const char* message;  // may name {backend}, {capability} and {ranks}
 };
 
-// What no rule forbids works: local, fsdp and pipeline each take a 4-bit or an unquantised base,
+// What no rule forbids works: local, fsdp and pipeline each take a 4-bit, an 8-bit or an unquantised base,
 // and a CPU emulates every precision.
 constexpr std::array kRules = {
     Rule{"backend.type", [](const Setup& s) { return s.foreign_backend() && s.quantized(); },
@@ -46,9 +47,15 @@ constexpr std::array kRules = {
     Rule{"backend.type", [](const Setup& s) { return s.foreign_backend() && !s.quantized(); },
          "`{backend}` is not supported. The `local` backend already uses every GPU: pass --backend local. To shard the "
          "model over the GPUs, as ZeRO stage 3 does, pass --backend fsdp."},
-    Rule{"quantization.bits", [](const Setup& s) { return s.quantized() && s.config.quantization->bits == 8; },
-         "8 bits are not supported. Use 4, or remove `quantization` to train on the 16-bit model."},
-    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && !s.quantized(); },
+    Rule{"adapter.loftq_config.loftq_bits",
+         [](const Setup& s) {
+           const AdapterConfig& adapter = s.config.adapter;
+           return adapter.start == AdapterStart::LoftQ && s.quantized() && s.bits() != adapter.loftq_bits;
+         },
+         "must equal quantization.bits, as LoftQ makes up for that quantisation. Change one."},
+    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.config.adapter.use_dora; },
+         "fp8 cannot be combined with adapter.use_dora, which measures the weights in 16 bits. Use bfloat16."},
+    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.bits() != 4; },
          "fp8 is expanded from 4-bit weights. Add `quantization: {{bits: 4}}`, or use bfloat16."},
     Rule{"backend.device_map",
          [](const Setup& s) { return s.uses(BackendType::Pipeline) && s.stages_differ_from_ranks(); },

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 // A checked config, as plain values. settings.cpp gives each field its key, default, range and help.
@@ -16,8 +17,9 @@ enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
 enum class Recompute { Auto, None, Partial, Full, Offload };
 enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 enum class QuantType { Nf4, Fp4 };
-enum class OptimizerType { Adam, AdamW };
-enum class Decay { None, Linear, Cosine, Exponential };
+enum class AdapterStart { Default, Gaussian, Pissa, LoftQ };
+enum class OptimizerType { Adam, AdamW, Sgd, Lion };
+enum class Decay { None, Linear, Cosine, Exponential, OneCycle, InverseSqrt, Polynomial, WarmupStableDecay };
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
@@ -55,13 +57,31 @@ struct PreprocessingConfig {
   SplitConfig split;
 };
 
+// Regular expressions for the ends of module paths, with their values. The first that matches holds.
+using ModulePatterns = std::vector<std::pair<std::string, double>>;
+
 struct AdapterConfig {
   int64_t r;
   double alpha;
   double dropout;
   bool use_rslora;
   std::vector<std::string> target_modules;  // suffixes of module paths, or {"all-linear"}; empty: the family's default
+  bool use_dora;
+  ModulePatterns rank_pattern;
+  ModulePatterns alpha_pattern;
+  std::vector<std::string> modules_to_save;  // embed_tokens, lm_head
+  AdapterStart start;
+  int64_t loftq_bits;
+  int64_t loftq_iter;
+  std::optional<double> loraplus_lr_ratio;
   std::optional<std::string> pretrained_adapter_weights;
+  bool merge_into_base;
+};
+
+struct ModelParameters {
+  std::string rope_type;  // empty: as config.json says
+  double rope_factor;
+  double neftune_noise_alpha;
 };
 
 struct QuantizationConfig {
@@ -82,6 +102,9 @@ struct OptimizerConfig {
   std::array<double, 2> betas;
   double eps;
   double weight_decay;
+  double momentum;
+  double dampening;
+  bool nesterov;
 };
 
 struct ClippingConfig {
@@ -100,6 +123,19 @@ struct SchedulerConfig {
   std::optional<int64_t> t_0;
   int64_t t_mult;
   double eta_min;
+  std::optional<double> max_lr;
+  double pct_start;
+  double div_factor;
+  double final_div_factor;
+  int64_t inverse_sqrt_warmup_steps;
+  double polynomial_power;
+  double polynomial_end_lr;
+  double wsd_warmup_fraction;
+  double wsd_stable_fraction;
+  int64_t reduce_on_plateau;
+  int64_t reduce_on_plateau_patience;
+  double reduce_on_plateau_rate;
+  std::string reduce_eval_split;
 };
 
 struct TrainerConfig {
@@ -117,6 +153,7 @@ struct TrainerConfig {
   std::optional<int64_t> eval_steps;
   bool evaluate_training_set;
   bool skip_all_evaluation;
+  int64_t sample_answers;
   bool should_shuffle;
   std::optional<bool> use_gpu;
   bool enable_gradient_checkpointing;
@@ -156,9 +193,15 @@ struct Config {
   PreprocessingConfig preprocessing;
   AdapterConfig adapter;
   std::optional<QuantizationConfig> quantization;
+  ModelParameters model_parameters;
   BackendConfig backend;
   TrainerConfig trainer;
   GenerationConfig generation;
+
+  // The model's context, as far as RoPE scaling stretches it.
+  int64_t stretched(int64_t context) const {
+    return static_cast<int64_t>(static_cast<double>(context) * model_parameters.rope_factor);
+  }
 };
 
 }  // namespace finetune

@@ -49,25 +49,6 @@ OrderedJson write_byte_size(int64_t bytes) {
   return bytes;
 }
 
-bool is_module_name(const Node& node) {
-  return !node.text.empty() && std::ranges::all_of(node.text, [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '_' || letter == '.' || letter == '-';
-  });
-}
-
-std::optional<std::vector<std::string>> read_target_modules(const Node& node) {
-  if (node.is_null()) return std::vector<std::string>();
-  const std::vector<Node> modules = node.is_list() ? node.children : std::vector{node};
-  if (modules.empty() || !std::ranges::all_of(modules, is_module_name)) return std::nullopt;
-  std::vector<std::string> names;
-  names.reserve(modules.size());
-  for (const Node& module : modules) names.push_back(module.text);
-  if (names.size() > 1 && std::ranges::count(names, "all-linear") > 0) {
-    throw ConfigError("`all-linear` already names every projection. Give it alone, or list the modules.");
-  }
-  return names;
-}
-
 }  // namespace
 
 bool is_word(const Node& node, std::string_view word) {
@@ -123,11 +104,6 @@ Kind<std::string> text() {
 
 Kind<std::string> name() {
   return {"a name", [](const Node& node) { return node.text.empty() ? std::nullopt : std::optional(node.text); }};
-}
-
-Kind<std::vector<std::string>> target_modules() {
-  return {"a list of module names such as `[q_proj, v_proj]`, `all-linear`, or `null`", read_target_modules,
-          [](const std::vector<std::string>& names) { return names.empty() ? OrderedJson() : OrderedJson(names); }};
 }
 
 }  // namespace finetune::kinds

@@ -9,6 +9,7 @@
 
 #include "base/json.h"
 #include "base/strings.h"
+#include "config/config.h"
 #include "config/node.h"
 
 namespace finetune {
@@ -52,6 +53,9 @@ Kind<std::string> folder_or_hub_id(const fs::path& folder);
 Kind<std::string> model_name(const fs::path& folder);  // or one of Ludwig's presets
 
 Kind<std::vector<std::string>> target_modules();
+Kind<std::vector<std::string>> table_modules();
+Kind<ModulePatterns> module_patterns(const Kind<double>& values);
+Kind<ModulePatterns> module_patterns(const Kind<int64_t>& values);
 Kind<std::vector<std::array<int64_t, 2>>> device_map();
 Kind<std::vector<std::optional<int64_t>>> device_memory();
 

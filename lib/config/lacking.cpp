@@ -34,10 +34,27 @@ void add_feature_keys(std::vector<LackingKey>& keys, const std::string& feature)
   for (const LackingKey& row : own) keys.push_back({feature + "." + row.key, row.harmless, row.reason});
 }
 
+void add_generation_keys(std::vector<LackingKey>& keys) {
+  const auto add = [&](const char* harmless, const char* reason, const std::vector<std::string>& names) {
+    for (const std::string& name : names) keys.push_back({"generation." + name, harmless, reason});
+  };
+  constexpr const char* kPlain = "answers are greedy, or sampled by temperature, top_k, top_p and repetition_penalty";
+  add("1", kPlain, {"num_beams", "num_beam_groups", "typical_p", "encoder_repetition_penalty", "guidance_scale"});
+  add("0", kPlain, {"min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"});
+  add(kOnlyNull, kPlain,
+      {"max_time", "bad_words_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids",
+       "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"});
+  add(kOnlyNull, "answers end at the model's own end tokens", {"eos_token_id"});
+  add("32", "generation.max_new_tokens sets the length", {"max_length"});
+  add(kAny, kUnused,
+      {"length_penalty", "diversity_penalty", "early_stopping", "renormalize_logits", "remove_invalid_values", "use_cache",
+       "prompt_lookup_num_tokens", "pad_token_id", "bos_token_id"});
+}
+
 std::vector<LackingKey> make_table() {
   std::vector<LackingKey> keys = {
       {"ludwig_version", kAny, kUnused},
-      {"hyperopt", kAny, "only one set of values is trained"},
+      {"hyperopt", kAny, "only `finetune sweep` reads it"},
       {"defaults.*", kAny, "there is no such feature"},
       {"trust_remote_code", kAny, "no code from a model's folder is ever run"},
       {"is_multimodal", "false", "only text models are supported"},
@@ -71,27 +88,15 @@ std::vector<LackingKey> make_table() {
       {"preprocessing.undersample_majority", kOnlyNull, "balancing needs a binary output"},
 
       {"adapter.bias_type", "none", "biases stay frozen"},
-      {"adapter.use_dora", "false", "DoRA is not supported"},
-      {"adapter.init_lora_weights", "default|true", "only the default start, with B zero, is supported"},
-      {"adapter.loftq_config", kAny, kUnused},
       {"adapter.eva_config", kAny, kUnused},
-      {"adapter.loraplus_lr_ratio", "1", "LoRA+ is not supported"},
-      {"adapter.rank_pattern", kOnlyNull, "every module has the same rank"},
-      {"adapter.alpha_pattern", kOnlyNull, "every module has the same alpha"},
       {"adapter.layer_replication", kOnlyNull, "layers cannot be repeated"},
-      {"adapter.postprocessor.merge_adapter_into_base_model", "false",
-       "a run saves only the adapter, which PEFT's merge_and_unload can merge"},
       {"adapter.postprocessor.progressbar", kAny, kUnused},
 
-      {"quantization.llm_int8_threshold", kAny, kUnused},
+      {"quantization.llm_int8_threshold", kAny, "activations are never cut to 8 bits"},
       {"quantization.llm_int8_has_fp16_weight", kAny, kUnused},
       {"quantization.backend", "bitsandbytes", "only bitsandbytes' formats are supported"},
       {"quantization.mode", kOnlyNull, "torchao's formats are not supported"},
       {"quantization.qat", "false", "quantisation-aware training is not supported"},
-      {"model_parameters.rope_scaling.type", kOnlyNull, "RoPE scaling comes from the model's config.json"},
-      {"model_parameters.rope_scaling.rope_type", kOnlyNull, "RoPE scaling comes from the model's config.json"},
-      {"model_parameters.rope_scaling.factor", kOnlyNull, "RoPE scaling comes from the model's config.json"},
-      {"model_parameters.neftune_noise_alpha", "0", "NEFTune is not supported"},
 
       {"backend.trainer", kAny, kLauncher},
       {"backend.processor", kAny, kLauncher},
@@ -133,57 +138,13 @@ std::vector<LackingKey> make_table() {
       {"trainer.optimizer.amsgrad", "false", "AMSGrad is not supported"},
       {"trainer.optimizer.block_wise", kAny, kPlainMoments},
       {"trainer.optimizer.percentile_clipping", "100", "only trainer.gradient_clipping clips"},
-      {"trainer.optimizer.momentum", "0", "it belongs to SGD, which is not supported"},
-      {"trainer.optimizer.dampening", "0", "it belongs to SGD, which is not supported"},
-      {"trainer.optimizer.nesterov", "false", "it belongs to SGD, which is not supported"},
 
-      {"trainer.learning_rate_scheduler.reduce_on_plateau", "0", "the rate is not cut on a plateau"},
-      {"trainer.learning_rate_scheduler.reduce_on_plateau_*", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.reduce_eval_*", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.max_lr", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.pct_start", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.div_factor", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.final_div_factor", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.inverse_sqrt_warmup_steps", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.polynomial_*", kAny, kUnused},
-      {"trainer.learning_rate_scheduler.wsd_*", kAny, kUnused},
+      {"trainer.learning_rate_scheduler.reduce_eval_metric", "loss|perplexity", "a plateau is judged by the loss"},
+      {"trainer.learning_rate_scheduler.wsd_decay_fraction", kAny, "the decay takes the rest of the run"},
   };
   add_feature_keys(keys, "input_features.0");
   add_feature_keys(keys, "output_features.0");
-  for (const std::string name : {"num_beams",
-                                 "num_beam_groups",
-                                 "typical_p",
-                                 "encoder_repetition_penalty",
-                                 "length_penalty",
-                                 "min_length",
-                                 "epsilon_cutoff",
-                                 "eta_cutoff",
-                                 "diversity_penalty",
-                                 "no_repeat_ngram_size",
-                                 "early_stopping",
-                                 "renormalize_logits",
-                                 "remove_invalid_values",
-                                 "use_cache",
-                                 "max_length",
-                                 "min_new_tokens",
-                                 "max_time",
-                                 "penalty_alpha",
-                                 "prompt_lookup_num_tokens",
-                                 "bad_words_ids",
-                                 "force_words_ids",
-                                 "forced_bos_token_id",
-                                 "forced_eos_token_id",
-                                 "exponential_decay_length_penalty",
-                                 "suppress_tokens",
-                                 "begin_suppress_tokens",
-                                 "forced_decoder_ids",
-                                 "sequence_bias",
-                                 "guidance_scale",
-                                 "pad_token_id",
-                                 "bos_token_id",
-                                 "eos_token_id"}) {
-    keys.push_back({"generation." + name, kAny, "training does not generate"});
-  }
+  add_generation_keys(keys);
   return keys;
 }
 

@@ -31,6 +31,7 @@ constexpr std::array kRenames = {
     Rename{"trainer.reduce_learning_rate_on_plateau_rate", "trainer.learning_rate_scheduler.reduce_on_plateau_rate"},
     Rename{"trainer.reduce_learning_rate_eval_metric", "trainer.learning_rate_scheduler.reduce_eval_metric"},
     Rename{"trainer.reduce_learning_rate_eval_split", "trainer.learning_rate_scheduler.reduce_eval_split"},
+    Rename{"model_parameters.rope_scaling.type", "model_parameters.rope_scaling.rope_type"},
     Rename{"trainer.increase_batch_size_on_plateau_max", "trainer.max_batch_size"},
 };
 

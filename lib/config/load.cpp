@@ -90,11 +90,16 @@ void read_setting(const Setting& setting, const Node& root, Findings& findings) 
 
 }  // namespace
 
+Node read_config_tree(const ConfigSource& source, Findings& findings) {
+  Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
+  apply_overrides(root, source.overrides, findings);
+  return root;
+}
+
 CheckedConfig check_config(const ConfigSource& source) {
   Findings findings(source.text ? "--config_str" : source.file);
   for (const std::string& note : source.notes) findings.note(note);
-  Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
-  apply_overrides(root, source.overrides, findings);
+  Node root = read_config_tree(source, findings);
   apply_feature_defaults(root, findings);
   check_keys(root, source.allow_unknown_keys, findings);
 

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "config/config.h"
+#include "config/findings.h"
 
 namespace finetune {
 
@@ -29,6 +30,9 @@ struct CheckedConfig {
   std::vector<std::string> warnings;
   std::vector<std::string> notes;
 };
+
+// The config's YAML with the overrides applied, not yet checked.
+Node read_config_tree(const ConfigSource& source, Findings& findings);
 
 // Reads and checks a config without the network, the data or the weights. A ConfigError lists every problem.
 CheckedConfig check_config(const ConfigSource& source);

@@ -97,6 +97,35 @@ class RuleChecker {
     }
   }
 
+  void check_optimizer() {
+    const OptimizerConfig& optimizer = trainer_.optimizer;
+    if (optimizer.type != OptimizerType::Sgd && optimizer.momentum > 0) {
+      error("trainer.optimizer.momentum", "belongs to `sgd`. Set trainer.optimizer.betas in its place.");
+    }
+    if (optimizer.nesterov && (optimizer.momentum == 0 || optimizer.dampening > 0)) {
+      error("trainer.optimizer.nesterov", "needs `sgd` with a momentum and no dampening. Change those, or remove it.");
+    }
+    if (optimizer.momentum == 0 && optimizer.dampening > 0) {
+      note("trainer.optimizer.dampening", "no effect without a momentum.");
+    }
+    const SchedulerConfig& schedule = trainer_.learning_rate_scheduler;
+    if (schedule.wsd_warmup_fraction + schedule.wsd_stable_fraction > 1 + 1e-9) {
+      error("trainer.learning_rate_scheduler.wsd_stable_fraction",
+            "and wsd_warmup_fraction add up to more than 1. Lower one.");
+    }
+    const bool own_warmup = schedule.decay == Decay::OneCycle || schedule.decay == Decay::WarmupStableDecay;
+    if (own_warmup && schedule.warmup_fraction + schedule.warmup_evaluations > 0) {
+      note("trainer.learning_rate_scheduler.decay", "has a warm-up of its own, so the warmup keys have no effect.");
+    }
+  }
+
+  void check_rope_scaling() {
+    const ModelParameters& model = config_.model_parameters;
+    if (model.rope_type.empty() == (model.rope_factor == 1)) return;
+    error("model_parameters.rope_scaling",
+          "needs both a type and a factor above 1, such as `{rope_type: linear, factor: 2}`.");
+  }
+
   void note_risky_defaults() {
     if (!root_.has("trainer"))
       findings_.note("there is no trainer section: Ludwig would not train, but finetune does.");
@@ -184,6 +213,8 @@ void check_rules(const Config& config, const Node& root, Findings& findings) {
   checker.check_prompt();
   checker.check_preprocessing();
   checker.check_trainer();
+  checker.check_optimizer();
+  checker.check_rope_scaling();
   checker.note_risky_defaults();
   checker.note_idle_settings();
 }

@@ -80,9 +80,15 @@ Kind<BackendType> backends() {
   return kind;
 }
 
-// 8 is read for the same reason.
+// One of some words, kept as text.
+Kind<std::string> words(const std::vector<std::string>& all) {
+  Names<std::string> names;
+  for (const std::string& word : all) names.emplace_back(word, word == "null" ? "" : word);
+  return choice(names);
+}
+
 Kind<int64_t> bit_widths() {
-  return {"`4`", [](const Node& node) {
+  return {"`4` or `8`", [](const Node& node) {
             const std::optional<int64_t> bits = integer(4).read(node);
             return bits == 4 || bits == 8 ? bits : std::nullopt;
           }};
@@ -167,8 +173,37 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add("use_rslora", adapter.use_rslora, "false", boolean(), "Scales by alpha / sqrt(r) instead.");
   add("target_modules", adapter.target_modules, "null", target_modules(),
       "The projections to adapt; `null` means the family's usual ones, `q_proj` and `v_proj` for Llama.");
+  add("use_dora", adapter.use_dora, "false", boolean(), "DoRA: also learns the length of each row of the weight.");
+  add("rank_pattern", adapter.rank_pattern, "null", module_patterns(integer(1, 4096)), "Another `r` for some modules.");
+  add("alpha_pattern", adapter.alpha_pattern, "null", module_patterns(number(above(0))),
+      "Another `alpha` for some modules.");
+  add("modules_to_save", adapter.modules_to_save, "null", table_modules(),
+      "Trains these whole, as for new special tokens. A tied pair becomes untied.");
+  add("init_lora_weights", adapter.start, "default",
+      choice<AdapterStart>({{"default", AdapterStart::Default},
+                            {"true", AdapterStart::Default},
+                            {"gaussian", AdapterStart::Gaussian},
+                            {"pissa", AdapterStart::Pissa},
+                            {"loftq", AdapterStart::LoftQ}},
+                           {"eva", "olora", "corda", "orthogonal"}),
+      "How the adapter starts: with B zero, from the weight's largest components, or from its quantisation error.");
+  add("loftq_config.loftq_bits", adapter.loftq_bits, "4", bit_widths(),
+      "For `loftq` without a `quantization` section: the base's bits.");
+  add("loftq_config.loftq_iter", adapter.loftq_iter, "1", integer(1, 100), "For `loftq`: rounds of quantising.");
   add("pretrained_adapter_weights", adapter.pretrained_adapter_weights, "null", optional(folder_or_hub_id(folder)),
       "A PEFT adapter to train further. Its own config replaces the keys above.", kFree);
+  add("loraplus_lr_ratio", adapter.loraplus_lr_ratio, "null", optional(number(above(0))),
+      "LoRA+: B learns this many times as fast as A.");
+  add("postprocessor.merge_adapter_into_base_model", adapter.merge_into_base, "false", boolean(),
+      "Ends by writing the merged model to `model/model_weights`; the adapter goes to `model/adapter`.");
+}
+
+void declare_model_parameters(const Section& add, ModelParameters& model) {
+  add("rope_scaling.rope_type", model.rope_type, "null", words({"null", "linear", "dynamic", "yarn"}),
+      "Replaces the RoPE scaling of the model's `config.json`. Also spelled `type`.");
+  add("rope_scaling.factor", model.rope_factor, "1.0", number(from(1), up_to(1024)), "Stretches the context by this.");
+  add("neftune_noise_alpha", model.neftune_noise_alpha, "0", number(from(0)),
+      "NEFTune: adds uniform noise within alpha / sqrt(row length × hidden size) to the embeddings in training.");
 }
 
 void declare_quantization(const Section& add, QuantizationConfig& quantization) {
@@ -219,6 +254,8 @@ void declare_evaluation(const Section& add, TrainerConfig& trainer) {
       kFree);
   add("skip_all_evaluation", trainer.skip_all_evaluation, "false", boolean(),
       "Evaluates nothing, and keeps the last adapter in place of the best.");
+  add("sample_answers", trainer.sample_answers, "0", integer(0),
+      "Ends by answering this many held-out prompts, without and with the adapter.", kFree);
 }
 
 void declare_engine(const Section& add, TrainerConfig& trainer) {
@@ -249,14 +286,18 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
 
 void declare_optimizer(const Section& add, OptimizerConfig& optimizer) {
   add("type", optimizer.type, "adam",
-      choice<OptimizerType>({{"adam", OptimizerType::Adam}, {"adamw", OptimizerType::AdamW}},
-                            {"sgd", "lion", "adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars",
+      choice<OptimizerType>({{"adam", OptimizerType::Adam}, {"adamw", OptimizerType::AdamW}, {"sgd", OptimizerType::Sgd}, {"lion", OptimizerType::Lion}},
+                            {"adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars",
                              "lbfgs", "radam", "adafactor", "schedule_free_adamw", "muon", "soap"}),
       "The optimizer. Paged and 8-bit names run as their plain forms.");
   add("betas", optimizer.betas, "[0.9, 0.999]", list_of<2>(number(from(0), below(1))), "The decay of the two moments.");
   add("eps", optimizer.eps, "1e-8", number(above(0)), "Added to the denominator.");
   add("weight_decay", optimizer.weight_decay, "0.0", number(from(0)),
-      "Added to the gradient by `adam`, and taken from the weights by `adamw`.");
+      "Added to the gradient by `adam` and `sgd`, and taken from the weights by `adamw` and `lion`.");
+  add("momentum", optimizer.momentum, "0.0", number(from(0), below(1)), "For `sgd`: the decay of the velocity.");
+  add("dampening", optimizer.dampening, "0.0", number(from(0), up_to(1)),
+      "For `sgd`: the share of each gradient that the velocity leaves out.");
+  add("nesterov", optimizer.nesterov, "false", boolean(), "For `sgd`: Nesterov's momentum.");
 }
 
 void declare_clipping(const Section& add, ClippingConfig& clipping) {
@@ -278,9 +319,9 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
                      {"linear", Decay::Linear},
                      {"cosine", Decay::Cosine},
                      {"exponential", Decay::Exponential},
-                     {"true", Decay::Exponential}},
-                    {"one_cycle", "inverse_sqrt", "polynomial", "wsd"}),
-      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches.");
+                     {"true", Decay::Exponential},
+{"one_cycle", Decay::OneCycle}, {"inverse_sqrt", Decay::InverseSqrt}, {"polynomial", Decay::Polynomial}, {"wsd", Decay::WarmupStableDecay}}),
+      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches. `one_cycle` and `wsd` have a warm-up of their own.");
   add("decay_rate", schedule.decay_rate, "0.96", number(from(0), up_to(1)), "For `exponential`: the factor.");
   add("decay_steps", schedule.decay_steps, "10000", integer(1), "For `exponential`: batches for each factor.");
   add("staircase", schedule.staircase, "false", boolean(), "For `exponential`: falls in whole factors.");
@@ -288,10 +329,31 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
       "For `cosine`: batches in the first period; `null` means one evaluation interval.");
   add("t_mult", schedule.t_mult, "1", integer(1), "For `cosine`: each period is this many times the last.");
   add("eta_min", schedule.eta_min, "0.0", number(from(0), up_to(1)), "For `cosine`: the lowest rate.");
+  const Kind<double> share = number(from(0), up_to(1));
+  add("max_lr", schedule.max_lr, "null", optional(share), "For `one_cycle`: the peak, in place of `learning_rate`.");
+  add("pct_start", schedule.pct_start, "0.3", share, "For `one_cycle`: the share of the run over which it rises.");
+  add("div_factor", schedule.div_factor, "25.0", number(above(0)), "For `one_cycle`: the peak over the first rate.");
+  add("final_div_factor", schedule.final_div_factor, "10000.0", number(above(0)),
+      "For `one_cycle`: the first rate over the last.");
+  add("inverse_sqrt_warmup_steps", schedule.inverse_sqrt_warmup_steps, "4000", integer(1),
+      "For `inverse_sqrt`: the rate is divided by the root of the batches done, or of this if it is more.");
+  add("polynomial_power", schedule.polynomial_power, "1.0", number(above(0)), "For `polynomial`: the power.");
+  add("polynomial_end_lr", schedule.polynomial_end_lr, "0.0", share,
+      "For `polynomial`: the last rate, as a share of the peak.");
+  add("wsd_warmup_fraction", schedule.wsd_warmup_fraction, "0.1", share, "For `wsd`: the share of the run that rises.");
+  add("wsd_stable_fraction", schedule.wsd_stable_fraction, "0.8", share,
+      "For `wsd`: the share that is flat. The rest falls to 0 on a half cosine.");
+  add("reduce_on_plateau", schedule.reduce_on_plateau, "0", integer(0),
+      "Cuts the rate up to this many times, when the loss stops falling.");
+  add("reduce_on_plateau_patience", schedule.reduce_on_plateau_patience, "10", integer(0),
+      "Evaluations without a gain that pass before a cut.");
+  add("reduce_on_plateau_rate", schedule.reduce_on_plateau_rate, "0.1", share, "What a cut multiplies the rate by.");
+  add("reduce_eval_split", schedule.reduce_eval_split, "training", words({"training", "validation", "test"}),
+      "Whose loss decides a cut.");
 }
 
 void declare_generation(const Section& add, GenerationConfig& generation) {
-  add("max_new_tokens", generation.max_new_tokens, "null", optional_count(), "The longest response.", kFree);
+  add("max_new_tokens", generation.max_new_tokens, "null", optional_count(), "The longest response. `null` means the output's or else the rows' length cap, or half the context up to 4096.", kFree);
   add("do_sample", generation.do_sample, "true", boolean(), "Samples; `false` takes the likeliest token.", kFree);
   add("temperature", generation.temperature, "0.1", number(from(0)), "Divides the logits.", kFree);
   add("top_k", generation.top_k, "50", integer(0), "Samples among this many tokens; 0 means all.", kFree);
@@ -312,6 +374,7 @@ std::vector<Setting> settings_of(Config& config, const fs::path& folder) {
   declare_preprocessing(top / "preprocessing", config.preprocessing);
   declare_adapter(top / "adapter", config.adapter, folder);
   if (config.quantization) declare_quantization(top / "quantization", *config.quantization);
+  declare_model_parameters(top / "model_parameters", config.model_parameters);
   declare_backend(top / "backend", config.backend);
   declare_loop(top / "trainer", config.trainer);
   declare_evaluation(top / "trainer", config.trainer);

@@ -54,7 +54,7 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
 Recipe::~Recipe() = default;
 
 size_t Recipe::max_length() const {
-  return std::min(model_.context_length, config_.preprocessing.global_max_sequence_length.value_or(INT64_MAX));
+  return std::min(context(), config_.preprocessing.global_max_sequence_length.value_or(INT64_MAX));
 }
 
 const Tokenizer& Recipe::tokenizer() const {
@@ -63,7 +63,7 @@ const Tokenizer& Recipe::tokenizer() const {
 }
 
 std::string Recipe::fingerprint() const {
-  return fmt::format("{} {} {} {}", model_.vocabulary_size, model_.context_length,
+  return fmt::format("{} {} {} {}", model_.vocabulary_size, context(),
                      tokenizer_ ? tokenizer_->fingerprint() : "-",
                      chat_template_ ? chat_template_->fingerprint() : "-");
 }

@@ -39,6 +39,7 @@ class Recipe {
 
   const Config& config() const { return config_; }
   const ModelText& model() const { return model_; }
+  int64_t context() const { return config_.stretched(model_.context_length); }
   size_t max_length() const;
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const { return *chat_template_; }

@@ -71,7 +71,7 @@ void Tokenising::report(Notices& notices) const {
     if (!rows.empty()) notices.warn("{} {}{}", before, table_.describe(rows), after);
   };
   const auto length = static_cast<int64_t>(recipe_.max_length());
-  const std::string row_cap = length < recipe_.model().context_length
+  const std::string row_cap = length < recipe_.context()
                                   ? fmt::format("Raise preprocessing.global_max_sequence_length ({})", length)
                                   : fmt::format("Shorten the rows to the model's context ({} tokens)", length);
   const auto fix = [&](const std::optional<FeatureConfig>& feature) {

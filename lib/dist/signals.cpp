@@ -57,6 +57,7 @@ void handle_signals() {
     if (!under_nohup) sigaction(signal, &action, nullptr);
   }
   std::signal(SIGPIPE, SIG_IGN);  // Ctrl-C also ends the `tee` behind us, and the checkpoint must still be written
+  std::signal(SIGXFSZ, SIG_IGN);  // a limit on file size is then a failed write, like a full disk
 }
 
 void arm_stop() { armed = true; }

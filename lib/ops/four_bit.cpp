@@ -164,6 +164,20 @@ void expand(const FourBit& weight, const Tensor& out, double factor) {
   });
 }
 
+void multiply(const Tensor& x, const FourBit& weight, const Tensor& y, const Tensor& addend) {
+  ensure_alike(y, {addend});
+  ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0), "a product's shapes agree");
+  const auto kernel = [&](kernels::Stream stream) {
+    kernels::four_bit_product(matrix(x), kernel_weight(weight), matrix(addend), matrix(y), stream);
+  };
+  dispatch(y, kernel, [&] {
+    const Tensor values = at::empty({y.size(1), x.size(1)});
+    expand_twin(weight, values, 1);
+    const Tensor product = x.to(at::kFloat).mm(values.t());
+    y.copy_(addend.defined() ? product.add_(addend) : product);
+  });
+}
+
 double magnitude_bound(const FourBit& weight) {
   return (weight.double_quant() ? weight.group_absmax.max() + weight.offset : weight.absmax.max()).item<double>();
 }

@@ -12,7 +12,16 @@ namespace {
 
 constexpr int64_t kTwinBlock = 16 << 10;  // one thread's, so that ranks with unequal cores sum in one order
 
-void adam_twin(const OptimizerBuffers& buffers, const AdamStep& step, const Tensor& norm_out) {
+Tensor advance(const OptimizerStep& step, const Tensor& gradient, const Tensor& first, const Tensor& second) {
+  const Tensor mixed = step.rule == kernels::Rule::Lion ? (first * step.mix).add_(gradient, 1 - step.mix) : Tensor();
+  first.mul_(step.keep).add_(gradient, step.admit);
+  if (step.rule == kernels::Rule::Sgd) return step.nesterov ? gradient.add(first, step.keep) : first;
+  if (step.rule == kernels::Rule::Lion) return mixed.sign_();
+  second.mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
+  return first / second.sqrt().div_(step.second_correction).add_(step.eps);
+}
+
+void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm_out) {
   const int64_t count = buffers.parameters.numel();
   double squares = 0;
   for_chunks(count, kTwinBlock, [&](RowRange part) {
@@ -22,30 +31,33 @@ void adam_twin(const OptimizerBuffers& buffers, const AdamStep& step, const Tens
   norm_out.fill_(norm);
 
   const float factor = step.unscale * std::min(step.max_norm / (norm + 1e-6F), 1.0F);
-  for_chunks(std::isfinite(norm) ? count : 0, kTwinBlock, [&](RowRange part) {
+  const auto apply = [&](RowRange part, float boost) {
     const Tensor parameter = part(buffers.parameters);
     const Tensor gradient =
         part(buffers.gradients).mul_(factor).clamp_(-step.max_value, step.max_value).add_(parameter, step.l2);
-    const Tensor first = part(buffers.first_moments).mul_(step.beta1).add_(gradient, 1 - step.beta1);
-    const Tensor second = part(buffers.second_moments).mul_(step.beta2).addcmul_(gradient, gradient, 1 - step.beta2);
-    parameter.mul_(step.shrink)
-        .addcdiv_(first, second.sqrt().div_(step.second_correction).add_(step.eps), -step.step_size);
-  });
+    const Tensor direction = advance(step, gradient, part(buffers.first_moments), part(buffers.second_moments));
+    parameter.mul_(1 - (boost * step.fade)).sub_(direction, boost * step.step_size);
+  };
+  if (std::isfinite(norm)) {
+    for_chunks(step.first_boosted, kTwinBlock, [&](RowRange part) { apply(part, 1); });
+    for_chunks(count - step.first_boosted, kTwinBlock,
+               [&](RowRange part) { apply({step.first_boosted + part.first, part.count}, step.boost); });
+  }
   buffers.gradients.zero_();
 }
 
 }  // namespace
 
-void adam(const OptimizerBuffers& buffers, const AdamStep& step, const Tensor& norm) {
+void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm) {
   ensure_alike(buffers.parameters, {buffers.gradients, buffers.first_moments, buffers.second_moments});
   const auto kernel = [&](kernels::Stream stream) {
     const Tensor partials = at::empty({kernels::kNormPartials}, norm.options());
-    kernels::adam(
+    kernels::optimize(
         {pointer<float>(buffers.parameters), pointer<float>(buffers.gradients), pointer<float>(buffers.first_moments),
          pointer<float>(buffers.second_moments), buffers.parameters.numel()},
         step, pointer<float>(partials), pointer<float>(norm), stream);
   };
-  dispatch(norm, kernel, [&] { adam_twin(buffers, step, norm); });
+  dispatch(norm, kernel, [&] { twin(buffers, step, norm); });
 }
 
 }  // namespace finetune::ops

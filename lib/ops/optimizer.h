@@ -13,10 +13,10 @@ struct OptimizerBuffers {
   Tensor second_moments;
 };
 
-using kernels::AdamStep;
+using kernels::OptimizerStep;
 
 // Writes the gradient's norm to float32 `norm`, clips, steps and clears the gradient.
 // If the norm is not finite it only clears.
-void adam(const OptimizerBuffers& buffers, const AdamStep& step, const Tensor& norm);
+void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm);
 
 }  // namespace finetune::ops

@@ -39,6 +39,10 @@ void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
   if (!to.is_meta()) to.index_copy_(0, index, from);
 }
 
+void add_to_rows(const Tensor& from, const Tensor& index, double factor, const Tensor& room, const Tensor& to) {
+  if (!to.is_meta()) to.index_add_(0, index, room.copy_(from), factor);
+}
+
 void cast_to_fp8(const Operand& operand) {
   if (!operand.fp8.defined()) return;
   dispatch_rows(

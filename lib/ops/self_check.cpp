@@ -9,7 +9,10 @@
 #include <numeric>
 
 #include "ops/attention.h"
+#include "ops/cached_attention.h"
 #include "ops/cross_entropy.h"
+#include "ops/eight_bit.h"
+#include "ops/noise.h"
 #include "ops/dispatch.h"
 #include "ops/four_bit.h"
 #include "ops/glu.h"
@@ -153,6 +156,44 @@ Tensors four_bit_case(Inputs& in) {
   return results;
 }
 
+Tensors four_bit_product_case(Inputs& in) {
+  Arena arena(in.device, 1 << 20);
+  const FourBit weight = FourBit::take(arena, 19 * in.columns, nf4_codebook(), true);
+  quantize(in.matrix(19, in.columns).contiguous(), weight);
+  Tensors results = {in.matrix(in.rows, 19), in.matrix(in.rows, 19)};
+  multiply(in.matrix(), weight, results[0], {});
+  multiply(in.matrix(), weight, results[1], results[1]);
+  return results;
+}
+
+Tensors eight_bit_case(Inputs& in) {
+  Arena arena(in.device, 1 << 20);
+  const EightBit weight = EightBit::take(arena, in.rows + 1, in.columns);
+  const Tensor values = in.matrix(in.rows + 1, in.columns);
+  values[0].zero_();
+  quantize(values, weight);
+  const Tensor out = in.matrix(in.rows + 1, in.columns);
+  expand(weight, out);
+  return {weight.codes, weight.scales, out};
+}
+
+Tensors cached_attention_case(Inputs& in) {
+  const int64_t size = std::min<int64_t>(in.columns, 256);
+  const int64_t tokens = std::min<int64_t>(in.rows, 2);
+  const CachedKeys keys{in.matrix(90, 4 * size).contiguous(), in.integers(tokens, 40) + 50, in.integers(tokens, 50)};
+  const Tensor q = in.matrix(tokens, 4 * size);
+  const Tensor out = in.matrix(tokens, 4 * size);
+  attend_to_cache(q, keys, size, in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2}, out);
+  return {out};
+}
+
+Tensors noise_case(Inputs& in) {
+  const Tensor x = in.matrix();
+  const Tensor keys = in.integers(in.rows, int64_t{1} << 40);
+  add_noise(keys, in.integers(in.rows, 9) + 1, 7, 50, x);
+  return {x};
+}
+
 Tensors fp8_weight_case(Inputs& in) {
   const int64_t columns = round_up(in.columns % 100, 16);
   Arena arena(in.device, 1 << 20);
@@ -184,15 +225,16 @@ Tensors fp8_matmul_case(Inputs& in) {
   return results;
 }
 
-Tensors adam_case(Inputs& in) {
+template <kernels::Rule Kind>
+Tensors optimizer_case(Inputs& in) {
   const int64_t count = in.rows * in.columns;
   const OptimizerBuffers buffers{in.floats({count}), in.floats({count}), in.floats({count}), in.floats({count}).abs_()};
-  const AdamStep step{0.5F, 1, 0.05F, 0.01F, 0.99F, 0.9F, 0.95F, 0.1F, 0.5F, 1e-6F};
+  const OptimizerStep step{Kind, 0.5F, 1, 0.05F, 0.01F, 0.01F, 0.9F, 0.2F, 0.8F, in.rows % 2 == 0, 0.95F, 0.5F, 1e-6F, 0.1F, count / 2, 3};
   const Tensor norm = in.floats({1});
   const Tensor refused_norm = in.floats({1});
-  adam(buffers, step, norm);
+  optimize(buffers, step, norm);
   buffers.gradients[count - 1].fill_(INFINITY);
-  adam(buffers, step, refused_norm);
+  optimize(buffers, step, refused_norm);
   return {buffers.parameters,  buffers.gradients + 1, buffers.first_moments, buffers.second_moments, norm,
           refused_norm.isinf()};
 }
@@ -256,7 +298,8 @@ std::vector<CheckResult> check_kernels(at::Device device, int capability) {
                                                                            {"4-bit weights to fp8", fp8_weight_case},
                                                                            {"matmul", matmul_case},
                                                                            {"fp8 matmul", fp8_matmul_case},
-                                                                           {"adam", adam_case}};
+                                                                           {"8-bit weights", eight_bit_case}, {"4-bit product", four_bit_product_case}, {"cached attention", cached_attention_case}, {"noise", noise_case},
+{"adam", optimizer_case<kernels::Rule::Adam>}, {"sgd", optimizer_case<kernels::Rule::Sgd>}, {"lion", optimizer_case<kernels::Rule::Lion>}};
   // One row; sizes that packs do not divide; those that they do; rows longer than one sweep of a block.
   const std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
 

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "kernels/types.h"
+
+namespace finetune::kernels {
+
+constexpr int kLargestCachedHead = 256;
+
+// Each token is the last so far of its own row, whose keys lie in the cache from `place - position` to `place`.
+struct CachedAttention {
+  Matrix cache;              // a row is [k, v], head after head
+  const int64_t* places;     // [tokens]
+  const int64_t* positions;  // [tokens]
+  int64_t head_size;
+  int64_t window;  // 0 for none
+  float scale;
+  float soft_cap;  // 0 for none
+};
+
+// `q` and `out` are [tokens, heads * head_size].
+void attend_to_cache(const Matrix& q, const CachedAttention& attention, const Matrix& out, Stream stream);
+
+}  // namespace finetune::kernels

@@ -1,0 +1,66 @@
+#include "kernels/common/codes.cuh"
+#include "kernels/common/pack.cuh"
+#include "kernels/common/reduce.cuh"
+
+// A warp walks along a few rows of the weight, and keeps a sum for each of them and each token in registers.
+namespace finetune::kernels {
+namespace {
+
+constexpr int kProductWarps = 4;
+constexpr int kRowsPerWarp = 4;  // each pack of x is read once for this many
+
+template <typename T, int N, int Tokens>
+__global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix addend, Matrix y) {
+  const float* values = share_values(weight.codebook);
+  const int lane = static_cast<int>(threadIdx.x % kWarp);
+  const int64_t first_row = ((static_cast<int64_t>(blockIdx.x) * kProductWarps) + (threadIdx.x / kWarp)) * kRowsPerWarp;
+  const int64_t first_token = static_cast<int64_t>(blockIdx.y) * Tokens;
+  // Rows and tokens past the end repeat the last, and are not stored.
+  const auto within = [](int64_t index, int64_t count) { return index < count ? index : count - 1; };
+
+  float sums[kRowsPerWarp][Tokens] = {};
+#pragma unroll 2
+  for (int column = lane * N; column < x.columns; column += kWarp * N) {
+    Floats<N> weights[kRowsPerWarp];
+#pragma unroll
+    for (int row = 0; row < kRowsPerWarp; ++row) {
+      const uint64_t index = (within(first_row + row, y.columns) * x.columns) + column;
+      const uint32_t codes = load_codes<N>(weight.codes, index);
+      const float scale = scale_of(weight.scales, index);
+      for (int i = 0; i < N; ++i) weights[row][i] = values[code_at(codes, i)] * scale;
+    }
+#pragma unroll
+    for (int token = 0; token < Tokens; ++token) {
+      const Floats<N> input = load<N>(row_of<T>(x, within(first_token + token, x.rows)) + column);
+#pragma unroll
+      for (int row = 0; row < kRowsPerWarp; ++row) {
+        for (int i = 0; i < N; ++i) sums[row][token] += weights[row][i] * input[i];
+      }
+    }
+  }
+
+#pragma unroll
+  for (int entry = 0; entry < kRowsPerWarp * Tokens; ++entry) {
+    const int64_t row = first_row + (entry / Tokens);
+    const int64_t token = first_token + (entry % Tokens);
+    float sum = warp_reduce<Sum>(sums[entry / Tokens][entry % Tokens]);
+    if (lane != entry || row >= y.columns || token >= y.rows) continue;
+    if (addend.data != nullptr) sum += static_cast<float>(row_of<T>(addend, token)[row]);
+    row_of<T>(y, token)[row] = static_cast<T>(sum);
+  }
+}
+
+}  // namespace
+
+void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y,
+                      Stream stream) {
+  static_assert(kRowsPerWarp * kFusedTokens <= kWarp);
+  dispatch(x.dtype, packable({x}), [&]<typename T, int N>() {
+    const bool single = x.rows == 1;
+    launch(single ? four_bit_product_kernel<T, N, 1> : four_bit_product_kernel<T, N, kFusedTokens>,
+           {ceil_div(y.columns, int64_t{kProductWarps} * kRowsPerWarp), ceil_div(x.rows, single ? 1 : kFusedTokens)},
+           kProductWarps * kWarp, stream, x, weight, addend, y);
+  });
+}
+
+}  // namespace finetune::kernels
