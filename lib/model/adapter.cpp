@@ -3,10 +3,6 @@
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
-#include <cmath>
-
-#include "kernels/random.h"
-
 namespace finetune {
 namespace {
 
@@ -14,51 +10,56 @@ constexpr int64_t kOffsetMultiple = 8;  // aligns the gradients that products wr
 
 }  // namespace
 
-std::string peft_key(const std::string& module_path, char letter) {
-  return fmt::format("base_model.model.{}.lora_{}.weight", module_path, letter);
+std::string peft_key(const std::string& module_path, std::string_view tensor) {
+  return fmt::format("base_model.model.{}.{}", module_path, tensor);
 }
 
-AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, double dropout)
-    : layers_(model.depth()), dropout_(dropout) {
-  const auto place = [&](AdapterMatrix& matrix) {
-    matrix.offset = size_;
-    size_ += matrix.rows * matrix.columns;
-    matrices_.push_back(matrix);
-  };
-  for (int64_t layer = 0; layer < model.depth(); ++layer) {
-    for (const Projection projection : kProjections) {
-      const ProjectionShape& shape = model.projections[projection];
-      std::vector<Adapted>& adapted = layers_[layer][projection];
-      int64_t ranks = 0;
-      for (const Module& module : shape.modules) {
-        const std::string path = model.module_path(layer, module.name);
-        const std::optional<LoraShape> lora = choose(path);
-        if (!lora) continue;
-        adapted.push_back({{peft_key(path, 'A'), 0, lora->rank, shape.in},
-                           {peft_key(path, 'B'), 0, module.out, lora->rank},
-                           lora->scale,
-                           module.first_out});
-        place(adapted.back().a);  // with no gap, so that the group's A is one matrix
-        ranks += lora->rank;
-      }
-      for (Adapted& module : adapted) {
-        size_ = ops::round_up(size_, kOffsetMultiple);
+AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
+    : style_(style), layers_(model.depth()) {
+  const std::vector<int64_t> table = {model.vocabulary, model.hidden};
+  if (style.embedding) place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), table});
+  if (style.head) place(head_ = {peft_key("lm_head", "weight"), table});
+
+  for (const ModulePlace& module : model.places({0, model.depth()})) {
+    const std::string path = model.module_path(module);
+    const std::optional<LoraShape> lora = choose(path);
+    if (!lora) continue;
+    std::vector<Adapted>& group = layers_[module.layer][module.projection];
+    group.push_back({{peft_key(path, "lora_A.weight"), {lora->rank, module.in}},
+                     {peft_key(path, "lora_B.weight"), {module.out, lora->rank}},
+                     {style.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
+                     lora->scale,
+                     module.first_out});
+    place(group.back().a, /*aligned=*/group.size() == 1);  // with no gap, the group's A is one matrix
+    most_ranks_ = std::max(most_ranks_, (size_ - group.front().a.offset) / module.in);
+  }
+
+  first_boosted_ = size_;
+  for (auto& layer : layers_) {
+    for (std::vector<Adapted>& group : layer) {
+      for (Adapted& module : group) {
         place(module.b);
+        if (style.dora) place(module.magnitudes);
       }
-      size_ = ops::round_up(size_, kOffsetMultiple);
-      most_ranks_ = std::max(most_ranks_, ranks);
     }
   }
+}
+
+void AdapterLayout::place(AdapterTensor& tensor, bool aligned) {
+  tensor.offset = aligned ? ops::round_up(size_, kOffsetMultiple) : size_;
+  size_ = tensor.offset + tensor.size();
+  tensors_.push_back(tensor);
 }
 
 LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tensor& flat) const {
   const std::vector<Adapted>& adapted = layers_[layer][projection];
   LoraGroup group;
   if (adapted.empty()) return group;
-  AdapterMatrix stacked{"", adapted.front().a.offset, 0, adapted.front().a.columns};
-  for (const Adapted& module : adapted) {
-    group.modules.push_back({module.a.in(flat), module.b.in(flat), module.scale, stacked.rows, module.first_out});
-    stacked.rows += module.a.rows;
+  AdapterTensor stacked = adapted.front().a;
+  int64_t& ranks = stacked.shape[0] = 0;
+  for (const auto& [a, b, magnitudes, scale, first_out] : adapted) {
+    group.modules.push_back({a.in(flat), b.in(flat), scale, ranks, first_out, magnitudes.in(flat)});
+    ranks += a.shape[0];
   }
   group.a = stacked.in(flat);
   return group;
@@ -66,31 +67,22 @@ LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tenso
 
 NamedTensors AdapterLayout::named(const Tensor& flat, const std::string& prefix) const {
   NamedTensors tensors;
-  for (const AdapterMatrix& matrix : matrices_) tensors[prefix + matrix.key] = matrix.in(flat);
+  for (const AdapterTensor& tensor : tensors_) tensors[prefix + tensor.key] = tensor.in(flat);
   return tensors;
-}
-
-Tensor AdapterLayout::initial(uint64_t seed) const {
-  const Tensor flat = at::zeros({size_});
-  for (const AdapterMatrix& matrix : matrices_) {
-    if (!matrix.key.ends_with("lora_A.weight")) continue;
-    uint64_t key = seed;
-    for (const char letter : matrix.key) key = kernels::fold(key, letter);
-    const float bound = 1 / std::sqrt(static_cast<float>(matrix.columns));
-    float* values = flat.data_ptr<float>() + matrix.offset;
-    for (int64_t i = 0; i < matrix.rows * matrix.columns; ++i) {
-      values[i] = bound * static_cast<float>(static_cast<int32_t>(kernels::fold(key, i))) * 0x1p-31F;
-    }
-  }
-  return flat;
 }
 
 Tensor AdapterLayout::read(const SafetensorsFile& file, const std::string& prefix) const {
   const Tensor flat = at::zeros({size_});
-  for (const AdapterMatrix& matrix : matrices_) {
-    matrix.in(flat).copy_(file.floats(prefix + matrix.key, {matrix.rows, matrix.columns}));
-  }
+  for (const AdapterTensor& tensor : tensors_) tensor.in(flat).copy_(file.floats(prefix + tensor.key, tensor.shape));
   return flat;
+}
+
+std::optional<ops::LoraModule> AdapterValues::module(const ModulePlace& place) const {
+  if (!flat.defined()) return std::nullopt;
+  for (const ops::LoraModule& module : layout->group(place.layer, place.projection, flat).modules) {
+    if (module.first_out == place.first_out) return module;
+  }
+  return std::nullopt;
 }
 
 }  // namespace finetune

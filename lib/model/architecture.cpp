@@ -35,13 +35,23 @@ const std::map<std::string, const char*>& family_defaults() {
 
 bool is_gemma(const Architecture& model) { return model.family.starts_with("gemma"); }
 
-void refuse_unsupported(const Fields& file, const Fields& text, const std::string& family) {
-  if (file.has("quantization_config")) {
+std::optional<QuantizationConfig> read_stored_quantization(const Fields& file) {
+  if (!file.has("quantization_config")) return std::nullopt;
+  const Fields stored = file.object("quantization_config");
+  const auto loads_in = [&](const std::string& key) { return stored.get<bool>(key, stored.get<bool>("_" + key, false)); };
+  const auto method = stored.get<std::string>("quant_method", "bitsandbytes");
+  if (method != "bitsandbytes" || loads_in("load_in_4bit") == loads_in("load_in_8bit")) {
     throw InputError(
-        "{}: the weights are already quantised with {}, which cannot be trained here. Name the original 16-bit "
+        "{}: the weights are already quantised with {}, in a form that cannot be trained here. Name the original 16-bit "
         "model as base_model, and add `quantization: {{bits: 4}}`.",
-        file.source(), file.object("quantization_config").get<std::string>("quant_method", "bitsandbytes"));
+        file.source(), method);
   }
+  return QuantizationConfig{loads_in("load_in_4bit") ? 4 : 8,
+                            stored.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4" ? QuantType::Nf4 : QuantType::Fp4,
+                            stored.get<bool>("bnb_4bit_use_double_quant", false), Precision::Auto};
+}
+
+void refuse_unsupported(const Fields& file, const Fields& text, const std::string& family) {
   if (family_defaults().contains(family)) return;
   std::vector<std::string> names;
   for (const auto& [name, defaults] : family_defaults()) names.push_back(name);
@@ -172,11 +182,32 @@ std::string Architecture::weight_path(int64_t layer, const std::string& name) co
   return fmt::format("{}layers.{}.{}", weight_prefix(), layer, name);
 }
 
-std::string Architecture::module_path(int64_t layer, const std::string& name) const {
-  return fmt::format("model.{}layers.{}.{}", beside_vision ? "language_model." : "", layer, name);
+std::string Architecture::module_path(const ModulePlace& place) const {
+  return fmt::format("{}layers.{}.{}", module_prefix(), place.layer, place.name);
 }
 
-Architecture read_architecture(const fs::path& folder) {
+std::vector<ModulePlace> Architecture::places(LayerRange range) const {
+  std::vector<ModulePlace> all;
+  for (int64_t layer = range.first; layer < range.end; ++layer) {
+    for (const Projection projection : kProjections) {
+      const ProjectionShape& shape = projections[projection];
+      for (size_t i = 0; i < shape.modules.size(); ++i) all.push_back({shape.modules[i], shape.in, layer, projection, i});
+    }
+  }
+  return all;
+}
+
+void override_rope_scaling(const ModelParameters& parameters, Json& config) {
+  if (parameters.rope_type.empty()) return;
+  Json scaling = {{"rope_type", parameters.rope_type}, {"factor", parameters.rope_factor}};
+  const Fields modern = Fields(config, "config.json").object("rope_parameters");
+  for (const char* kept : {"rope_theta", "partial_rotary_factor"}) {
+    if (modern.has(kept)) scaling[kept] = modern.json()[kept];
+  }
+  config["rope_scaling"] = scaling;
+}
+
+Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters) {
   const fs::path path = folder / "config.json";
   const Fields file(read_json(path), path.string());
   Architecture model{.family = file.get<std::string>("model_type")};
@@ -187,6 +218,8 @@ Architecture read_architecture(const fs::path& folder) {
 
   Json values = Json::parse(family_defaults().at(model.family));
   values.update(text.json());
+  override_rope_scaling(parameters, values);
+  model.stored_quantization = read_stored_quantization(file);
   const Fields config(values, text.source());
   read_shape(config, model);
   read_projections(config, model);

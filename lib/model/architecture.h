@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "base/files.h"
+#include "base/json.h"
+#include "config/config.h"
 #include "kernels/glu.h"
 #include "model/rope_frequencies.h"
 
@@ -30,6 +31,21 @@ struct ProjectionShape {
   int64_t out = 0;
   bool bias = false;
   std::vector<Module> modules;
+};
+
+struct LayerRange {
+  int64_t first = 0;
+  int64_t end = 0;
+
+  int64_t size() const { return end - first; }
+};
+
+// A module in one layer.
+struct ModulePlace : Module {
+  int64_t in;
+  int64_t layer;
+  Projection projection;
+  size_t index;  // among the projection's
 };
 
 struct LayerStyle {
@@ -61,18 +77,27 @@ struct Architecture {
   double embedding_scale = 1;
   bool tied_head = false;
   bool beside_vision = false;  // the decoder is one part of a larger checkpoint
+  std::optional<QuantizationConfig> stored_quantization;  // if bitsandbytes has quantised the files
 
   int64_t depth() const { return std::ssize(layers); }
   int64_t layer_parameters() const;
+  std::vector<ModulePlace> places(LayerRange range) const;
 
   // Where the decoder lies among the files' tensors, and among the modules that PEFT sees.
   std::string weight_prefix() const { return beside_vision ? "language_model.model." : "model."; }
-  std::string head_weight() const { return beside_vision ? "language_model.lm_head.weight" : "lm_head.weight"; }
+  std::string module_prefix() const { return beside_vision ? "model.language_model." : "model."; }
   std::string weight_path(int64_t layer, const std::string& name) const;
-  std::string module_path(int64_t layer, const std::string& name) const;
+  std::string weight_path(const ModulePlace& place) const { return weight_path(place.layer, place.name); }
+  std::string module_path(const ModulePlace& place) const;
+  std::string embedding_path() const { return weight_prefix() + "embed_tokens"; }
+  std::string own_head_path() const { return beside_vision ? "language_model.lm_head" : "lm_head"; }
+  std::string head_path() const { return tied_head ? embedding_path() : own_head_path(); }
 };
 
 // From the folder's config.json. What cannot be trained is refused by name.
-Architecture read_architecture(const fs::path& folder);
+Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters);
+
+// Puts the config's RoPE scaling, if it has one, into the decoder's part of a config.json.
+void override_rope_scaling(const ModelParameters& parameters, Json& config);
 
 }  // namespace finetune

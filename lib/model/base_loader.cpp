@@ -1,29 +1,18 @@
 #include "model/base_loader.h"
 
-#include <ATen/ops/empty.h>
-#include <c10/core/impl/VirtualGuardImpl.h>
-
 #include "base/error.h"
 #include "base/progress.h"
+#include "model/bnb_format.h"
 
 namespace finetune {
-namespace {
 
-constexpr int64_t kPieceElements = 16 << 20;
-
-}  // namespace
-
-BaseLoader::BaseLoader(const WeightFiles& files, BaseWeights& weights)
-    : files_(files), weights_(weights), setup_(weights.setup_), model_(setup_.architecture) {}
+BaseLoader::BaseLoader(WeightReader& reader, BaseWeights& weights)
+    : reader_(reader), files_(reader.files()), weights_(weights), setup_(weights.setup_), model_(setup_.architecture) {}
 
 int64_t BaseLoader::workspace_bytes(const ModelSetup& setup) {
   int64_t largest = 0;
-  for (const ProjectionShape& shape : setup.architecture.projections) {
-    for (const Module& module : shape.modules) largest = std::max(largest, module.out * shape.in);
-  }
-  // The weight and its scales; the CPU also quantises from a float32 copy.
-  const auto size = static_cast<int64_t>(c10::elementSize(setup.dtype));
-  return largest * (size + 1 + (setup.target == at::kCPU && size < 4 ? 4 : 0));
+  for (const ModulePlace& place : setup.architecture.places({0, 1})) largest = std::max(largest, place.out * place.in);
+  return largest * 5;  // the weight in float32 at most, and its scales
 }
 
 Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
@@ -31,26 +20,8 @@ Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
   return files_.floats(name, shape);
 }
 
-void BaseLoader::transfer(const Tensor& mapped, const Tensor& target) {
-  ops::for_chunks(mapped.numel(), kPieceElements, [&](ops::RowRange piece) {
-    const Tensor from = piece(mapped.view(-1));
-    const Tensor to = piece(target.view(-1));
-    if (to.is_cuda()) {
-      Stage& stage = stages_[pieces_++ % stages_.size()];
-      if (!stage.pinned.defined())
-        stage.pinned = at::empty({kPieceElements}, at::dtype(to.dtype()).pinned_memory(true));
-      stage.copied.synchronize();
-      to.copy_(stage.pinned.narrow(0, 0, piece.count).copy_(from), /*non_blocking=*/true);
-      stage.copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(to.device()));
-    } else {
-      to.copy_(from);
-    }
-    MappedFile::release(bytes_of(from));
-  });
-}
-
-void BaseLoader::load_table(const std::string& name, const Tensor& table) {
-  transfer(read(name, {model_.vocabulary, model_.hidden}), table.narrow(0, 0, model_.vocabulary));
+void BaseLoader::load_table(const std::string& module, const Tensor& table) {
+  reader_.read(module, table.narrow(0, 0, model_.vocabulary));
   table.slice(0, model_.vocabulary).zero_();
 }
 
@@ -79,7 +50,7 @@ void BaseLoader::load_vectors(int64_t layer) {
   for (const Projection projection : kProjections) {
     if (!vectors.biases[projection].defined()) continue;
     for (const Module& module : model_.projections[projection].modules) {
-      transfer(read(model_.weight_path(layer, module.name + ".bias"), {module.out}),
+      reader_.transfer(read(model_.weight_path(layer, module.name + ".bias"), {module.out}),
                vectors.biases[projection].narrow(0, module.first_out, module.out));
     }
   }
@@ -89,24 +60,17 @@ void BaseLoader::load_vectors(int64_t layer) {
 void BaseLoader::load_matrices(int64_t layer) {
   const bool sharded = setup_.shards > 1;
   const int64_t local = layer - setup_.layers.first;
-  const FrozenLayer& frozen = weights_.layers_[sharded ? 0 : local];
+  const FrozenLayer& frozen = weights_.layers_[local];
   const int64_t share = frozen.bytes.numel() / setup_.shards;
   const ops::RowRange own{share * setup_.shard, share};
-  for (const Projection projection : kProjections) {
-    const ProjectionShape& shape = model_.projections[projection];
-    for (size_t i = 0; i < shape.modules.size(); ++i) {
-      const auto mapped_in = [&](int64_t index) {
-        return read(model_.weight_path(index, shape.modules[i].name + ".weight"), {shape.modules[i].out, shape.in});
-      };
-      const Tensor mapped = mapped_in(layer);
-      const FrozenMatrix& matrix = frozen.matrices[projection][i];
-      const auto [first, count] = matrix.bytes();
-      if (first >= own.first + own.count || first + count <= own.first) continue;
-      if (layer + 1 < setup_.layers.end) MappedFile::prefetch(bytes_of(mapped_in(layer + 1)));
-      const Tensor weight = at::empty(mapped.sizes(), frozen.bytes.options().dtype(setup_.dtype));
-      transfer(mapped, weight);
-      matrix.assign(weight);
-    }
+  for (const ModulePlace& place : model_.places({layer, layer + 1})) {
+    read_.insert(model_.weight_path(place) + ".weight");
+    const FrozenMatrix& matrix = frozen.matrices[place.projection][place.index];
+    const auto [first, count] = matrix.bytes();
+    if (first >= own.first + own.count || first + count <= own.first) continue;
+    const std::string next = model_.weight_path(layer + 1, place.name) + ".weight";
+    if (layer + 1 < setup_.layers.end && files_.has(next)) MappedFile::prefetch(bytes_of(files_.tensor(next)));
+    reader_.fill(place, matrix);
   }
   if (sharded) weights_.shards_[local].copy_(own(frozen.bytes));
 }
@@ -115,7 +79,7 @@ void BaseLoader::load_matrices(int64_t layer) {
 void BaseLoader::refuse_unread_tensors() const {
   const std::string layers = model_.weight_prefix() + "layers.";
   for (const std::string& name : files_.names()) {
-    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq")) continue;
+    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq") || bnb::is_side_tensor(name)) continue;
     const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
     if (layer < model_.depth() && (layer < setup_.layers.first || layer >= setup_.layers.end)) continue;
     throw InputError(
@@ -127,12 +91,9 @@ void BaseLoader::refuse_unread_tensors() const {
 
 void BaseLoader::load() {
   ProgressBar progress("loading", setup_.layers.size());
-  const std::string embedding = model_.weight_prefix() + "embed_tokens.weight";
-  if (setup_.embeds()) load_table(embedding, weights_.embedding);
+  if (setup_.embeds()) load_table(model_.embedding_path(), weights_.embedding);
   if (setup_.has_head()) {
-    if (!weights_.head.is_same(weights_.embedding)) {
-      load_table(model_.tied_head ? embedding : model_.head_weight(), weights_.head);
-    }
+    if (!weights_.head.is_same(weights_.embedding)) load_table(model_.head_path(), weights_.head);
     load_norm(model_.weight_prefix() + "norm", weights_.final_norm.weight, model_.hidden);
   }
   for (int64_t layer = setup_.layers.first; layer < setup_.layers.end; ++layer) {

@@ -26,29 +26,36 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup) {
 
 }  // namespace
 
-BaseWeights::BaseWeights(const ModelSetup& setup, ops::Arena& arena, Group* group)
-    : setup_(setup), group_(group), bytes_(-arena.peak()) {
+BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group)
+    : setup_(setup), group_(group) {
   const Architecture& model = setup.architecture;
   const auto take_table = [&] {
     return arena.take({ops::round_up(model.vocabulary, kVocabularyMultiple), model.hidden}, setup.dtype);
   };
   if (setup.embeds()) embedding = take_table();
   if (setup.has_head()) {
-    head = model.tied_head && embedding.defined() ? embedding : take_table();
+    head = model.tied_head && !untied && embedding.defined() ? embedding : take_table();
     final_norm = take_norm(arena, model, model.hidden);
   }
-  const int64_t layer_size = FrozenLayer::size(setup);
-  const auto add_layer = [&] { layers_.emplace_back(arena.take({layer_size}, at::kByte), setup); };
-  for (int64_t layer = 0; layer < setup.layers.size(); ++layer) {
+  int64_t largest = 0;
+  for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
     vectors_.push_back(take_vectors(arena, setup));
+    const int64_t size = FrozenLayer::size(setup, layer);
+    const Tensor own = arena.take({size / setup.shards}, at::kByte);
+    largest = std::max(largest, size);
     if (setup.shards == 1) {
-      add_layer();
+      layers_.emplace_back(own, setup, layer);
     } else {
-      shards_.push_back(arena.take({layer_size / setup.shards}, at::kByte));
+      shards_.push_back(own);
     }
   }
-  bytes_ += arena.peak();
-  while (!shards_.empty() && layers_.size() < gathers_.size()) add_layer();
+  bytes_ = arena.peak();
+  if (shards_.empty()) return;
+  const Tensor buffers = arena.take({2, largest}, at::kByte);
+  for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
+    const int64_t size = shards_[layer - setup.layers.first].numel() * setup.shards;
+    layers_.emplace_back(buffers[layer % 2].narrow(0, 0, size), setup, layer);
+  }
 }
 
 void BaseWeights::prefetch(int64_t index) {
@@ -56,14 +63,14 @@ void BaseWeights::prefetch(int64_t index) {
   Gather& gather = gathers_[index % 2];
   if (gather.layer == index) return;
   if (gather.wait) gather.wait();
-  gather = {index, group_->all_gather(layers_[index % 2].bytes, shards_[index - setup_.layers.first])};
+  const int64_t local = index - setup_.layers.first;
+  gather = {index, group_->all_gather(layers_[local].bytes, shards_[local])};
 }
 
 const FrozenLayer& BaseWeights::layer(int64_t index) {
-  if (shards_.empty()) return layers_[index - setup_.layers.first];
   prefetch(index);
   if (const Group::Wait wait = std::exchange(gathers_[index % 2].wait, {})) wait();
-  return layers_[index % 2];
+  return layers_[index - setup_.layers.first];
 }
 
 }  // namespace finetune

@@ -23,7 +23,8 @@ struct LayerVectors {
 class BaseWeights {
  public:
   // `group` gathers the shards. It may be null if there is one shard, and in a rehearsal.
-  BaseWeights(const ModelSetup& setup, ops::Arena& arena, Group* group);
+  // A tied head gets a table of its own if it is to be `untied`.
+  BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group);
 
   // Every rank must make the same calls to these two. With shards, a layer lasts until the next but one is asked for.
   const FrozenLayer& layer(int64_t index);
@@ -48,9 +49,9 @@ class BaseWeights {
   Group* group_;
   std::vector<LayerVectors> vectors_;
   std::vector<Tensor> shards_;       // one a layer, if sharded
-  std::vector<FrozenLayer> layers_;  // all of them; or if sharded two, for gathering by turns
+  std::vector<FrozenLayer> layers_;  // if sharded, views of two buffers that are gathered into by turns
   std::array<Gather, 2> gathers_;
-  int64_t bytes_;
+  int64_t bytes_ = 0;
 };
 
 }  // namespace finetune

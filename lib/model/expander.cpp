@@ -1,12 +1,22 @@
 #include "model/expander.h"
 
+#include "ops/columns.h"
+#include "ops/matmul.h"
+
 namespace finetune {
 
 using ops::Direction;
 
+namespace {
+
+bool belongs_to(Projection projection, Expander::Half half) { return (projection == kQkv) == (half == Expander::Half::Attention); }
+
+}  // namespace
+
 Expander::Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora,
-                   int64_t spare, ops::Arena& arena)
+                   int64_t spare, bool dora, ops::Arena& arena)
     : setup_(setup), base_(base), lora_(lora), stream_(arena.device()), fp8_scales_(lora.size(), {1, 1, 1, 1}) {
+  int64_t largest = 0;
   for (const Projection projection : kProjections) {
     const int64_t in = setup.architecture.projections[projection].in;
     const int64_t out = setup.architecture.projections[projection].out;
@@ -22,7 +32,12 @@ Expander::Expander(const ModelSetup& setup, BaseWeights& base, const std::vector
       room.a = whole.slice(0, out).slice(1, 0, in);
       room.b = whole.slice(0, 0, out).slice(1, in);
     }
+    if (!dora) continue;
+    room.norms = arena.take({out}, at::kFloat);
+    room.gains = arena.take({out}, at::kFloat);
+    largest = std::max(largest, out * in);
   }
+  if (dora) merged_ = arena.take({largest}, setup.dtype);
 }
 
 // One scale a product is enough: E4M3 spans far more than the rows of a weight differ.
@@ -40,8 +55,12 @@ void Expander::measure_fp8_scales() {
 
 void Expander::advance(int64_t layer, Half half, Direction direction) {
   const Step step{layer, half, direction};
+  if (skips_) return expand(step);
   if (started_ != step) start(step);
   stream_.join();
+  for (const Projection projection : kProjections) {
+    if (merged_.defined() && belongs_to(projection, half)) measure_gains(layer, projection);
+  }
 
   const bool forward = direction == Direction::Forward;
   Step next{layer, half == Half::Tail ? Half::Attention : Half::Tail, direction};
@@ -51,14 +70,16 @@ void Expander::advance(int64_t layer, Half half, Direction direction) {
 }
 
 void Expander::start(const Step& step) {
-  stream_.run([&] {
-    const FrozenLayer& frozen = base_.layer(step.layer);
-    base_.prefetch(step.layer + (step.direction == Direction::Forward ? 1 : -1));
-    for (const Projection projection : kProjections) {
-      if ((projection == kQkv) == (step.half == Half::Attention)) expand(step, frozen, projection);
-    }
-  });
+  stream_.run([&] { expand(step); });
   started_ = step;
+}
+
+void Expander::expand(const Step& step) {
+  const FrozenLayer& frozen = base_.layer(step.layer);
+  base_.prefetch(step.layer + (step.direction == Direction::Forward ? 1 : -1));
+  for (const Projection projection : kProjections) {
+    if (belongs_to(projection, step.half)) expand(step, frozen, projection);
+  }
 }
 
 void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection projection) {
@@ -69,7 +90,8 @@ void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection pr
 
   const bool transposes = setup_.fp8 && step.direction == Direction::Backward;
   const std::vector<Module>& modules = setup_.architecture.projections[projection].modules;
-  for (size_t i = 0; i < modules.size(); ++i) {
+  if (skips_) result.frozen = &frozen.matrices[projection];
+  for (size_t i = 0; i < modules.size() && !skips_; ++i) {
     const FrozenMatrix& matrix = frozen.matrices[projection][i];
     const ops::RowRange rows{modules[i].first_out, modules[i].out};
     if (!transposes || setup_.replays(step.layer)) matrix.expand(rows(room.weight), 1 / result.scale);
@@ -82,6 +104,20 @@ void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection pr
   result.a = room.a.narrow(0, 0, ranks);
   result.b = room.b.narrow(1, 0, ranks);
   ops::place_lora(lora.modules, result.a, result.b);
+}
+
+// On the current stream, as products share one workspace.
+void Expander::measure_gains(int64_t layer, Projection projection) {
+  Expanded& result = expanded_[projection];
+  if (!result.a.defined()) return;
+  result.norms = room_[projection].norms;
+  result.gains = room_[projection].gains;
+  const Tensor merged = merged_.narrow(0, 0, result.weight.numel()).view(result.weight.sizes());
+  ops::matmul(result.b, result.a, merged, result.weight);
+  for (const ops::LoraModule& module : lora_[layer - setup_.layers.first][projection].modules) {
+    const ops::RowRange rows{module.first_out, module.out()};
+    ops::measure_gains(rows(merged), module.magnitudes, rows(result.norms), rows(result.gains));
+  }
 }
 
 }  // namespace finetune

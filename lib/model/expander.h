@@ -17,6 +17,9 @@ struct Expanded {
   double scale = 1;   // FP8 only: what the two are to be multiplied by
   Tensor a;           // [ranks, in], padded with zeros. Undefined without adapters
   Tensor b;           // [out, ranks]: block-diagonal, and scaled
+  Tensor norms;  // DoRA only, like the next: float32 [out]
+  Tensor gains;
+  const std::vector<FrozenMatrix>* frozen = nullptr;  // if nothing was expanded, and the product is to read these
 };
 
 // Expands frozen weights into scratch matrices, on a side stream, half a layer ahead of their use.
@@ -26,11 +29,13 @@ class Expander {
   enum class Half { Attention, Tail };  // the q, k, v product; the other three
 
   // `lora` has each of this rank's layers.
-  Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare,
-           ops::Arena& arena);
+  Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare, bool dora, ops::Arena& arena);
 
   // Once the base is loaded. With shards, all ranks call it.
   void measure_fp8_scales();
+
+  // Between passes. Decoding has too few tokens to repay expanding.
+  void skip_expanding(bool skips) { skips_ = skips; }
 
   // Readies this half for the current stream, and starts on the one that follows in that direction.
   void advance(int64_t layer, Half half, ops::Direction direction);
@@ -46,7 +51,9 @@ class Expander {
   };
 
   void start(const Step& step);
+  void expand(const Step& step);
   void expand(const Step& step, const FrozenLayer& frozen, Projection projection);
+  void measure_gains(int64_t layer, Projection projection);
 
   const ModelSetup& setup_;
   BaseWeights& base_;
@@ -56,6 +63,8 @@ class Expander {
   ByProjection<Expanded> expanded_;
   std::vector<ByProjection<double>> fp8_scales_;
   std::optional<Step> started_;
+  Tensor merged_;  // DoRA only: room for the largest product's W + b a
+  bool skips_ = false;
 };
 
 }  // namespace finetune

@@ -16,30 +16,35 @@ int64_t head_chunk_tokens(const ModelSetup& setup) {
 
 }  // namespace
 
-Tensor Head::logits(const Tensor& hidden) const {
-  const Tensor normed = scratch.take(hidden.sizes(), setup.dtype);
+Tensor Head::logits(const Tensor& hidden) const { return logits(hidden, scratch.take(hidden.sizes(), setup.dtype)); }
+
+Tensor Head::logits(const Tensor& hidden, const Tensor& normed) const {
   Tensor result = scratch.take({hidden.size(0), base.head.size(0)}, setup.dtype);
   ops::rms_norm(hidden, base.final_norm, normed);
   ops::matmul(normed, base.head.t(), result);
   return result;
 }
 
-void Head::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Tensor& total) const {
+void Head::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Scores& scores) const {
   const Architecture& model = setup.architecture;
   const ops::Arena::Scope scope(scratch);
   const Tensor losses = scratch.take(labels.sizes(), at::kFloat);
   ops::for_chunks(labels.size(0), head_chunk_tokens(setup), [&](ops::RowRange rows) {
     const ops::Arena::Scope chunk_scope(scratch);
     const Tensor x = rows(hidden);
-    const Tensor scores = logits(x);
-    ops::cross_entropy(scores, rows(labels), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
+    const Tensor normed = scratch.take(x.sizes(), setup.dtype);
+    const Tensor padded = logits(x, normed);
+    const Tensor real = padded.narrow(1, 0, model.vocabulary);
+    if (scores.correct.defined()) scores.correct.add_(real.argmax(1).eq(rows(labels)).sum());
+    ops::cross_entropy(padded, rows(labels), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
     if (gradient_scale == 0) return;
-    const Tensor d_normed = scratch.take(x.sizes(), setup.dtype);
-    ops::matmul(scores, base.head, d_normed);
+    if (gradient.defined()) ops::matmul(real.t(), normed, gradient, gradient);
+    const Tensor& d_normed = normed;
+    ops::matmul(padded, base.head, d_normed);
     ops::rms_norm_backward(d_normed, x, base.final_norm, ops::Write::Replace, d_normed);
     ops::copy(d_normed, x);
   });
-  if (!total.is_meta()) total.add_(losses.sum(at::kDouble));
+  if (!losses.is_meta()) scores.loss.add_(losses.sum(at::kDouble));
 }
 
 }  // namespace finetune

@@ -4,17 +4,27 @@
 
 namespace finetune {
 
+// Sums over labels, which passes add to.
+struct Scores {
+  Tensor loss;
+  Tensor correct;  // how many were the likeliest token; may be undefined
+};
+
 // The final norm, the vocabulary's product and the loss, in chunks of tokens: full logits never exist.
 struct Head {
   const ModelSetup& setup;
   const BaseWeights& base;
   ops::Arena& scratch;
+  Tensor gradient;  // float32 [vocabulary, hidden], if the table is trained
 
   // In scratch: [tokens, padded vocabulary], before any soft cap.
   Tensor logits(const Tensor& hidden) const;
 
-  // Adds the labels' losses to `total`. Unless the scale is 0, `hidden` becomes the scaled gradient of their sum.
-  void loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Tensor& total) const;
+  // Unless the scale is 0, `hidden` becomes the scaled gradient of the losses' sum.
+  void loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Scores& scores) const;
+
+ private:
+  Tensor logits(const Tensor& hidden, const Tensor& normed) const;
 };
 
 }  // namespace finetune

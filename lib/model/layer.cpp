@@ -1,6 +1,7 @@
 #include "model/layer.h"
 
 #include "kernels/random.h"
+#include "ops/cached_attention.h"
 #include "ops/glu.h"
 #include "ops/rows.h"
 
@@ -71,8 +72,7 @@ void Layer::forward(const Tensor& hidden, const Activations& kept) const {
   {
     const Scope scope(context_.scratch);
     const Tensor normed = kept_or_new_operand(kept.normed_input, {0, pass_.tokens()}, model_.hidden);
-    const Qkv qkv = project_qkv(hidden, normed, kept, Run::First);
-    pass_.attention.forward(qkv.values, attention_style(), kept.attended, kept.log_sum);
+    attend(project_qkv(hidden, normed, kept, Run::First).values, kept);
   }
   context_.expander.advance(index_, Expander::Half::Tail, Direction::Forward);
   ops::for_chunks(tail_tokens(), context_.setup.chunk_tokens, [&](RowRange rows) {
@@ -95,6 +95,18 @@ Layer::Qkv Layer::project_qkv(const Tensor& hidden, const Tensor& normed, const 
   }
   rotate(qkv.values, Direction::Forward);
   return qkv;
+}
+
+void Layer::attend(const Tensor& qkv, const Activations& kept) const {
+  if (const std::optional<CacheUse>& use = pass_.cache) {
+    const Tensor cache = use->layers[index_ - context_.setup.layers.first];
+    ops::scatter_rows(qkv.slice(1, in(kOutput)), use->places, cache);
+    if (use->decoding) {
+      return ops::attend_to_cache(qkv.slice(1, 0, in(kOutput)), {cache, use->places, pass_.positions}, model_.head_size,
+                                  attention_style(), kept.attended);
+    }
+  }
+  pass_.attention.forward(qkv, attention_style(), kept.attended, kept.log_sum);
 }
 
 Layer::Tail Layer::take_tail(RowRange rows, const Activations& kept) const {
@@ -206,10 +218,11 @@ void Layer::attention_backward(const Operand& gradient, const Activations& kept,
   if (product.adapted() && kept.qkv.defined() && !kept.normed_input.defined()) {
     ops::rms_norm(kept.input, vectors_.input, normed);
   }
-  const Tensor d_normed = index_ > 0 ? kept_or_new({}, all, model_.hidden) : Tensor();  // the embedding is frozen
+  const bool wanted = index_ > 0 || context_.embedding_trains;
+  const Tensor d_normed = wanted ? kept_or_new({}, all, model_.hidden) : Tensor();
   product.input_gradient(d_qkv, d_normed);
   product.adapter_gradient(normed, kept.thin[kQkv], d_qkv.values);
-  if (index_ > 0) ops::rms_norm_backward(d_normed, kept.input, vectors_.input, ops::Write::Accumulate, gradient);
+  if (wanted) ops::rms_norm_backward(d_normed, kept.input, vectors_.input, ops::Write::Accumulate, gradient);
 }
 
 Linear Layer::linear(Projection projection, RowRange rows) const {

@@ -33,6 +33,7 @@ struct LayerContext {
   Expander& expander;
   ops::Arena& scratch;
   int64_t spare;  // columns after each row of a product's input
+  bool embedding_trains;  // else the first layer needs no input gradient
 
   // [rows, columns], with the spare columns beyond.
   Tensor take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const;
@@ -74,6 +75,7 @@ class Layer {
   };
 
   Qkv project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const;
+  void attend(const Tensor& qkv, const Activations& kept) const;
   Tail take_tail(ops::RowRange rows, const Activations& kept) const;
   void run_tail(const Tail& tail, const Activations& kept, Run run, const Tensor& output) const;
   void tail_backward(ops::RowRange rows, const ops::Operand& gradient, const Activations& kept,

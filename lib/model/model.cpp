@@ -2,8 +2,10 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include "kernels/random.h"
 #include "model/base_loader.h"
 #include "ops/device.h"
+#include "ops/noise.h"
 #include "ops/rows.h"
 
 namespace finetune {
@@ -29,31 +31,42 @@ Footprint Model::rehearse(const ModelSetup& setup, const AdapterLayout& adapter)
   // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
   const std::vector<int64_t> zeros(setup.pass_tokens);
   const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
-  Flight flight = model.begin(largest, 0, 0);
+  Flight flight = model.begin(largest, 0, setup.trains ? std::optional<uint64_t>(0) : std::nullopt);
   model.forward(flight);
-  if (setup.has_head()) model.add_loss(flight, 1, model.gradients_);
-  model.backward(flight);
-  return {model.fixed_.peak(), slot.kept.peak(), slot.parked.peak(), model.scratch_.peak(), model.base_.bytes()};
+  if (setup.has_head()) model.add_loss(flight, 1, {});
+  if (setup.trains) model.backward(flight);
+  return {model.frozen_.peak(), model.fixed_.peak(), slot.kept.peak(), slot.parked.peak(), model.scratch_.peak(), model.base_.bytes()};
 }
 
 Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint,
-             Group* group)
+             Group* group, const Tensor& loaded)
     : setup_(std::move(setup)),
       footprint_(footprint),
-      dropout_(adapter.dropout()),
+      adapter_(adapter),
+      frozen_(loaded.defined() ? ops::Arena(loaded) : ops::Arena(device, footprint.base)),
       fixed_(device, footprint.fixed),
-      base_(setup_, fixed_, group),
+      base_(setup_, adapter.style().embedding || adapter.style().head, frozen_, group),
       parameters_(fixed_.take({adapter.size()}, at::kFloat)),
-      gradients_(fixed_.take({adapter.size() + kTallies}, at::kFloat)),
+      gradients_(fixed_.take({(setup_.trains ? adapter.size() : 0) + kTallies}, at::kFloat)),
       lora_(lora_groups(adapter, setup_.layers, parameters_)),
-      lora_gradients_(lora_groups(adapter, setup_.layers, gradients_)),
+      lora_gradients_(setup_.trains ? lora_groups(adapter, setup_.layers, gradients_) : lora_),  // or just their shapes
       spare_(ops::round_up(adapter.most_ranks(), setup_.rank_multiple())),
-      expander_(setup_, base_, lora_, spare_, fixed_),
-      context_{setup_, base_, expander_, scratch_, spare_} {
+      expander_(setup_, base_, lora_, spare_, adapter.style().dora, fixed_),
+      context_{setup_, base_, expander_, scratch_, spare_, adapter.style().embedding} {
   ops::clear(gradients_);
 }
 
-void Model::load(const WeightFiles& files) { BaseLoader(files, base_).load(); }
+void Model::load(const WeightFiles& files, const Tensor& removed) {
+  WeightReader reader(files, setup_, fixed_.device(), {&adapter_, removed});
+  BaseLoader(reader, base_).load();
+}
+
+void Model::refresh_tables() const {
+  const AdapterValues values{&adapter_, parameters_};
+  for (const auto& [trained, table] : {std::pair{values.embedding(), base_.embedding}, {values.head(), base_.head}}) {
+    if (trained.defined() && table.defined()) ops::copy(trained, table.narrow(0, 0, trained.size(0)));
+  }
+}
 
 void Model::prepare(int slots) {
   const at::Device device = fixed_.device();
@@ -86,6 +99,7 @@ Flight Model::begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_
 
 void Model::forward(Flight& flight) {
   if (setup_.embeds()) embed(flight);
+  expander_.skip_expanding(decodes_frozen(flight.input));
   for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
     const Layer current = layer(index, flight);
     const auto run = [&](ops::Arena& arena) {
@@ -106,10 +120,10 @@ void Model::forward(Flight& flight) {
   }
 }
 
-void Model::add_loss(Flight& flight, double gradient_scale, const Tensor& total) {
+void Model::add_loss(Flight& flight, double gradient_scale, const Scores& scores) {
   if (interrupted_ && interrupted_()) return;
   const Tensor& labels = flight.input.labels;
-  head().loss(flight.hidden.narrow(0, 0, labels.size(0)), labels, gradient_scale, total);
+  head().loss(flight.hidden.narrow(0, 0, labels.size(0)), labels, gradient_scale, scores);
 }
 
 void Model::backward(Flight& flight) {
@@ -124,6 +138,7 @@ void Model::backward(Flight& flight) {
     if (skipped(index, Direction::Backward)) continue;
     layer(index, flight).backward(gradient, flight.activations[index - setup_.layers.first]);
   }
+  if (setup_.embeds() && adapter_.style().embedding) add_embedding_gradient(flight);
 }
 
 void Model::idle(Direction direction) {
@@ -137,13 +152,36 @@ Layer Model::layer(int64_t index, Flight& flight) const {
           index,
           lora_gradients_[index - setup_.layers.first],
           flight.input,
-          {{}, flight.dropout_seed.value_or(0), flight.dropout_seed ? dropout_ : 0}};
+          {{}, flight.dropout_seed.value_or(0), flight.dropout_seed ? adapter_.style().dropout : 0}};
+}
+
+// Rounded first, as Transformers does.
+double Model::embedding_scale() const {
+  return at::scalar_tensor(setup_.architecture.embedding_scale, setup_.dtype).item<double>();
 }
 
 void Model::embed(const Flight& flight) const {
-  ops::gather_rows(base_.embedding, flight.input.input_ids, flight.hidden);
-  // Rounded first, as Transformers does.
-  ops::scale(flight.hidden, at::scalar_tensor(setup_.architecture.embedding_scale, setup_.dtype).item<double>());
+  const PassInput& input = flight.input;
+  ops::gather_rows(base_.embedding, input.input_ids, flight.hidden);
+  ops::scale(flight.hidden, embedding_scale());
+  if (!flight.dropout_seed || setup_.noise_alpha == 0) return;
+  const uint64_t seed = kernels::fold(*flight.dropout_seed, setup_.architecture.depth());  // which no layer has
+  ops::add_noise(input.dropout_keys, input.row_lengths, seed, setup_.noise_alpha, flight.hidden);
+}
+
+void Model::add_embedding_gradient(const Flight& flight) {
+  ops::for_chunks(flight.input.tokens(), setup_.chunk_tokens, [&](ops::RowRange rows) {
+    const ops::Arena::Scope scope(scratch_);
+    const Tensor gradient = rows(flight.hidden);
+    ops::add_to_rows(gradient, rows(flight.input.input_ids), embedding_scale(), scratch_.take(gradient.sizes(), at::kFloat),
+                     adapter_.embedding().in(gradients_));
+  });
+}
+
+// With more tokens than the fused kernel takes at once, an expansion is shared by enough of them to pay.
+bool Model::decodes_frozen(const PassInput& input) const {
+  if (!input.cache || !input.cache->decoding || adapter_.style().dora) return false;
+  return !setup_.quantization || (setup_.quantization->bits == 4 && input.tokens() <= kernels::kFusedTokens);
 }
 
 bool Model::skipped(int64_t index, Direction direction) {

@@ -12,11 +12,12 @@ namespace finetune {
 
 // The sizes of a model's arenas, in bytes.
 struct Footprint {
-  int64_t fixed = 0;   // weights, their expansions, and the adapter with its gradient
+  int64_t base = 0;  // the frozen weights, and room to gather their shards
+  int64_t fixed = 0;   // their expansions, and the adapter with its gradient
   int64_t kept = 0;    // one pass's activations
   int64_t parked = 0;  // and those of them that lie in host memory
   int64_t scratch = 0;
-  int64_t weights = 0;  // the frozen base, which is a part of `fixed`
+  int64_t weights = 0;  // the part of `base` that is this rank's own
 };
 
 // One pass, between its start and the end of its backward pass.
@@ -40,10 +41,13 @@ class Model {
   // Runs the largest pass on the meta device. This is the code that will run, so the sizes are exact.
   static Footprint rehearse(const ModelSetup& setup, const AdapterLayout& adapter);
 
-  // `group` gathers shards, and may be null without them.
-  Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint, Group* group);
+  // `group` gathers shards, and may be null without them. `loaded` is the base_bytes() of an earlier model with the
+  // same weights, and takes the place of load().
+  Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint, Group* group,
+        const Tensor& loaded = {});
 
-  void load(const WeightFiles& files);
+  // `removed` is as for WeightReader.
+  void load(const WeightFiles& files, const Tensor& removed = {});
   // Then, on all ranks together: takes the memory for that many passes at once.
   void prepare(int slots);
 
@@ -51,7 +55,12 @@ class Model {
   const Tensor& parameters() const { return parameters_; }
   const Tensor& gradients() const { return gradients_; }
   const BaseWeights& base() const { return base_; }
-  Head head() { return {setup_, base_, scratch_}; }
+  const Tensor& base_bytes() const { return frozen_.bytes(); }
+  ops::Arena& scratch() { return scratch_; }
+  Head head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
+
+  // After the parameters change: copies trained tables into the base.
+  void refresh_tables() const;
 
   // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
   void skip_work_while(std::function<bool()> condition) { interrupted_ = std::move(condition); }
@@ -59,7 +68,7 @@ class Model {
   // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
   Flight begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
   void forward(Flight& flight);
-  void add_loss(Flight& flight, double gradient_scale, const Tensor& total);  // on the last stage
+  void add_loss(Flight& flight, double gradient_scale, const Scores& scores);  // on the last stage
   void backward(Flight& flight);
 
   // Gathers the shards as a pass would, for a rank that has no rows.
@@ -72,13 +81,17 @@ class Model {
   };
 
   Layer layer(int64_t index, Flight& flight) const;
+  double embedding_scale() const;
   void embed(const Flight& flight) const;
+  void add_embedding_gradient(const Flight& flight);
+  bool decodes_frozen(const PassInput& input) const;
   bool skipped(int64_t index, ops::Direction direction);
   void skip(int64_t index, ops::Direction direction);
 
   ModelSetup setup_;
   Footprint footprint_;
-  double dropout_;
+  const AdapterLayout& adapter_;
+  ops::Arena frozen_;
   ops::Arena fixed_;
   ops::Arena scratch_;
   std::vector<Slot> slots_;

@@ -29,24 +29,32 @@ ops::Angles place_angles(const Pass& pass, const Tensor& positions, const Rope& 
   };
   fill({0, pass.tokens()}, rope.usual);
   int64_t first = pass.prefix;
-  for (const int64_t length : pass.lengths) {  // no prefix is shared when rows can be this long
-    if (length > rope.usual_length) fill({first, length}, rope.speeds(length));
-    first += length;
+  for (const int64_t count : pass.lengths) {  // no prefix is shared when rows can be this long
+    const int64_t length = pass.positions[first + count - 1] + 1;
+    if (length > rope.usual_length) fill({first, count}, rope.speeds(length));
+    first += count;
   }
   return angles;
+}
+
+std::vector<int64_t> lengths_by_token(const Pass& pass) {
+  std::vector<int64_t> lengths;
+  for (const int64_t length : pass.lengths) lengths.insert(lengths.end(), length, length);
+  return lengths;
 }
 
 }  // namespace
 
 PassInput::PassInput(const Pass& pass, const ModelSetup& setup, ops::Arena& arena)
     : input_ids(place(pass.input_ids, arena)),
+      positions(place(pass.positions, arena)),
+      row_lengths(setup.noise_alpha > 0 ? place(lengths_by_token(pass), arena) : Tensor()),
       dropout_keys(place(pass.dropout_keys, arena)),
       label_tokens(place(pass.label_tokens, arena)),
       labels(place(pass.labels, arena)),
       label_dropout_keys(arena.take(labels.sizes(), at::kLong)),
       attention(setup.attention, pass.prefix, pass.lengths, setup.pass_tokens, arena.device()) {
   ops::gather_rows(dropout_keys, label_tokens, label_dropout_keys);
-  const Tensor positions = place(pass.positions, arena);
   for (const Rope& rope : setup.architecture.ropes) angles.push_back(place_angles(pass, positions, rope, arena));
 }
 

@@ -9,19 +9,29 @@
 
 namespace finetune {
 
+// In generation: where a pass's keys and values are kept.
+struct CacheUse {
+  Tensor layers;  // [this rank's layers, places, k and v]
+  Tensor places;  // int64 [tokens]
+  bool decoding;  // each row has one token, and attends to the cache
+};
+
 // A pass on the device, with what all its layers share.
 struct PassInput {
   PassInput(const Pass& pass, const ModelSetup& setup, ops::Arena& arena);
 
   int64_t tokens() const { return input_ids.size(0); }
 
-  Tensor input_ids;  // int64, like the next four
+  Tensor input_ids;  // int64, like the next six
+  Tensor positions;
+  Tensor row_lengths;  // by token, for NEFTune alone
   Tensor dropout_keys;
   Tensor label_tokens;
   Tensor labels;
   Tensor label_dropout_keys;
   std::vector<ops::Angles> angles;  // for each of the architecture's ropes
   ops::Attention attention;
+  std::optional<CacheUse> cache;
 };
 
 }  // namespace finetune

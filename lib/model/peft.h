@@ -12,8 +12,15 @@ struct PeftAdapter {
   OrderedJson config;               // adapter_config.json
   std::optional<fs::path> weights;  // if it has been trained before
 
-  // A flat CPU buffer.
-  Tensor starting_values(uint64_t seed) const;
+  AdapterStart start = AdapterStart::Default;
+  int64_t loftq_rounds = 1;
+  Tensor folded;  // see fold_in
+
+  // Whether its start takes a low-rank part out of the base.
+  bool removes() const { return start == AdapterStart::Pissa || (start == AdapterStart::LoftQ && loftq_rounds > 1); }
+  // From now on it is saved at twice the rank, with that part taken off, and so fits the base as it was.
+  void fold_in(const Tensor& removed);
+
   // Each file is written whole or not at all.
   void save(const fs::path& folder, const Tensor& flat) const;
   // Of the weights file that save() writes.
@@ -22,6 +29,9 @@ struct PeftAdapter {
 
 // A target that matches no module is a ConfigError.
 PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model);
+
+// One that adapts nothing.
+PeftAdapter no_adapter(const Architecture& model);
 
 // One that does not suit the model, or uses a feature that we lack, is an InputError.
 PeftAdapter read_adapter(const fs::path& folder, const Architecture& model);

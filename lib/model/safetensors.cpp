@@ -72,15 +72,10 @@ std::vector<std::string_view> file_parts(const NamedTensors& tensors, const Meta
   std::vector<std::string_view> parts(1);
   size_t offset = 0;
   for (const auto& [name, tensor] : ordered) {
-    fields[name] = {{"dtype", type_name(tensor.scalar_type())},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
+    fields[name] = header_entry(tensor, offset);
     offset += parts.emplace_back(bytes_of(tensor)).size();
   }
-  std::string text = fields.dump();
-  const uint64_t size = ops::round_up(std::ssize(text), 8);
-  text.resize(size, ' ');
-  parts.front() = header = std::string(reinterpret_cast<const char*>(&size), sizeof(size)) + text;
+  parts.front() = header = header_bytes(fields);
   return parts;
 }
 
@@ -111,6 +106,7 @@ SafetensorsFile::SafetensorsFile(const fs::path& path) : path_(path) {
     damaged(path, "its header is not that of a safetensors file");
   }
   bytes.remove_prefix(header_size);
+  data_ = bytes;
 
   std::ranges::sort(entries, {}, [](const Entry& entry) { return std::pair{entry.begin, entry.end}; });
   uint64_t covered = 0;
@@ -140,6 +136,24 @@ Tensor SafetensorsFile::floats(const std::string& name, at::IntArrayRef shape) c
         path_.string(), name, type_name(tensor.scalar_type()), fmt::join(tensor.sizes(), ", "), fmt::join(shape, ", "));
   }
   return tensor;
+}
+
+bool SafetensorsFile::holds(const Tensor& view) const {
+  const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };
+  return address(view.const_data_ptr()) - address(data_.data()) < data_.size();
+}
+
+Json header_entry(const Tensor& tensor, size_t offset) {
+  return {{"dtype", type_name(tensor.scalar_type())},
+          {"shape", tensor.sizes().vec()},
+          {"data_offsets", {offset, offset + tensor.nbytes()}}};
+}
+
+std::string header_bytes(const Json& header, size_t size) {
+  std::string text = header.dump();
+  const uint64_t length = ops::round_up(std::max(std::ssize(text), static_cast<ptrdiff_t>(size) - 8), 8);
+  text.resize(length, ' ');
+  return std::string(reinterpret_cast<const char*>(&length), sizeof(length)) + text;
 }
 
 std::string_view bytes_of(const Tensor& tensor) {

@@ -5,7 +5,7 @@
 #include <map>
 #include <string>
 
-#include "base/files.h"
+#include "base/json.h"
 
 namespace finetune {
 
@@ -24,15 +24,22 @@ class SafetensorsFile {
   const NamedTensors& tensors() const { return tensors_; }
   // Checked to exist, to hold floating-point numbers and to have that shape.
   Tensor floats(const std::string& name, at::IntArrayRef shape) const;
+  bool holds(const Tensor& view) const;
 
  private:
   fs::path path_;
+  std::string_view data_;
   Metadata metadata_;
   NamedTensors tensors_;
 };
 
 // The bytes of a contiguous CPU tensor.
 std::string_view bytes_of(const Tensor& tensor);
+
+// A tensor's entry in a header, for data that starts at `offset`.
+Json header_entry(const Tensor& tensor, size_t offset);
+// The start of a file: a length and the header, padded to at least `size` bytes in all.
+std::string header_bytes(const Json& header, size_t size = 0);
 
 // Whole or not at all. The tensors are contiguous and on the CPU.
 void write_safetensors(const fs::path& path, const NamedTensors& tensors, const Metadata& metadata);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "config/config.h"
@@ -11,21 +12,17 @@ namespace finetune {
 
 using at::Tensor;
 
-struct LayerRange {
-  int64_t first = 0;
-  int64_t end = 0;
-
-  int64_t size() const { return end - first; }
-};
-
-// How one rank holds and runs the model. Only the first four fields change results beyond rounding.
+// How one rank holds and runs the model. Only the first group of fields changes results beyond rounding.
 struct ModelSetup {
   Architecture architecture;
   std::optional<QuantizationConfig> quantization;
+  std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
   at::ScalarType dtype = at::kFloat;
   bool fp8 = false;  // the base's products
+  double noise_alpha = 0;  // NEFTune's
 
   at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
+  bool trains = true;  // else there is no backward pass
   ops::AttentionSetup attention{};
   LayerRange layers;
   int shard = 0;  // the part of each frozen layer that this rank holds
@@ -34,6 +31,9 @@ struct ModelSetup {
   int64_t pass_tokens = 0;
   int64_t chunk_tokens = 0;  // all that follows attention runs on this many at a time
 
+  std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
+    return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt : quantization;
+  }
   bool embeds() const { return layers.first == 0; }
   bool has_head() const { return layers.end == architecture.depth(); }
   // Whether the layer's backward pass runs its products again.

@@ -5,10 +5,14 @@
 
 namespace finetune {
 
+bool WeightFiles::exist(const fs::path& folder) {
+  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
+}
+
 WeightFiles::WeightFiles(const fs::path& folder) : folder_(folder), listing_(folder / "model.safetensors") {
   const fs::path index = folder / "model.safetensors.index.json";
   if (fs::exists(listing_) || !fs::exists(index)) {
-    const auto file = std::make_shared<const SafetensorsFile>(listing_);
+    const auto file = shards_.emplace_back(std::make_shared<const SafetensorsFile>(listing_));
     for (const auto& [name, tensor] : file->tensors()) files_[name] = file;
     return;
   }
@@ -18,7 +22,7 @@ WeightFiles::WeightFiles(const fs::path& folder) : folder_(folder), listing_(fol
   for (const auto& [name, shard] : fields.get<std::map<std::string, std::string>>("weight_map")) {
     if (fs::path(shard).filename() != shard) fields.fail("weight_map", "names a file outside the folder: " + shard);
     auto& file = shards[shard];
-    if (!file) file = std::make_shared<const SafetensorsFile>(folder / shard);
+    if (!file) file = shards_.emplace_back(std::make_shared<const SafetensorsFile>(folder / shard));
     if (!file->tensors().contains(name)) {
       throw InputError("{}: tensor {} is missing, though {} lists it here. Check that all files come from one model.",
                        file->path().string(), name, index.filename().string());
@@ -31,6 +35,12 @@ Tensor WeightFiles::floats(const std::string& name, at::IntArrayRef shape) const
   if (has(name)) return files_.at(name)->floats(name, shape);
   throw InputError("{}: tensor {} is missing, and config.json calls for it. Check that all files come from one model.",
                    listing_.string(), name);
+}
+
+void WeightFiles::release(const Tensor& part) const {
+  for (const auto& shard : shards_) {
+    if (shard->holds(part)) MappedFile::release(bytes_of(part));
+  }
 }
 
 std::vector<std::string> WeightFiles::names() const {

@@ -32,6 +32,8 @@ kernels::Stream current_stream(at::Device device);
 
 int64_t free_gpu_memory();
 int64_t peak_gpu_memory(at::Device device);
+// Gives back unused blocks, lifts the limit and forgets the peak.
+void reset_gpu_memory(at::Device device);
 // Gives back the allocator's unused blocks.
 void release_gpu_memory();
 // Past this, the allocator gives back unused blocks or fails.

@@ -13,6 +13,7 @@ struct LoraModule {
   double scale = 1;
   int64_t first_rank = 0;
   int64_t first_out = 0;
+  Tensor magnitudes;  // DoRA only: [out]
 
   int64_t rank() const { return a.size(0); }
   int64_t out() const { return b.size(0); }

@@ -77,6 +77,11 @@ void count_cpu_tensors() {
   c10::SetCPUAllocator(&allocator, /*priority=*/1);
 }
 
+void reset_peak_memory(at::Device device) {
+  peak_cpu_bytes = cpu_bytes.load();
+  if (device.is_cuda()) reset_gpu_memory(device);
+}
+
 int64_t peak_memory(at::Device device) { return device.is_cuda() ? peak_gpu_memory(device) : peak_cpu_bytes.load(); }
 
 }  // namespace finetune::ops

@@ -34,6 +34,7 @@ class Arena {
   void clear() { used_ = 0; }
 
   int64_t peak() const { return peak_; }
+  const Tensor& bytes() const { return bytes_; }
   at::Device device() const { return bytes_.device(); }
 
  private:
@@ -50,6 +51,8 @@ Tensor upload(std::span<const int64_t> values, at::Device device, at::ScalarType
 
 // Call before the first CPU tensor is made, for peak_memory to count them.
 void count_cpu_tensors();
+// Starts its count afresh, for the next run in this process.
+void reset_peak_memory(at::Device device);
 // Bytes that the GPU's allocator has reserved, or that CPU tensors have held.
 int64_t peak_memory(at::Device device);
 

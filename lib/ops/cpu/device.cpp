@@ -16,6 +16,7 @@ kernels::Stream current_stream(at::Device /*device*/) { return nullptr; }
 void activate_gpu(at::Device /*device*/) { no_gpu(); }
 int64_t free_gpu_memory() { no_gpu(); }
 int64_t peak_gpu_memory(at::Device /*device*/) { no_gpu(); }
+void reset_gpu_memory(at::Device /*device*/) { no_gpu(); }
 void release_gpu_memory() { no_gpu(); }
 void limit_gpu_memory(at::Device /*device*/, int64_t /*bytes*/) { no_gpu(); }
 Tensor pinned_bytes(int64_t /*count*/) { no_gpu(); }

@@ -79,6 +79,12 @@ int64_t peak_gpu_memory(at::Device device) {
 
 void release_gpu_memory() { c10::cuda::CUDACachingAllocator::emptyCache(); }
 
+void reset_gpu_memory(at::Device device) {
+  release_gpu_memory();
+  c10::cuda::CUDACachingAllocator::setMemoryFraction(1, device.index());
+  c10::cuda::CUDACachingAllocator::resetPeakStats(device.index());
+}
+
 void limit_gpu_memory(at::Device device, int64_t bytes) {
   cudaDeviceProp card{};
   check(cudaGetDeviceProperties(&card, device.index()), "describe a GPU");
