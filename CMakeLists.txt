@@ -20,11 +20,9 @@ include(Dependencies)
 include(LibTorch)
 
 # Each folder may use only those before it.
-foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data kernels lib/ops lib/dist lib/model lib/train
-                        apps/finetune)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data lib/report kernels lib/ops lib/dist
+                        lib/model lib/train lib/infer lib/sweep apps/finetune)
+  add_subdirectory(${folder})
 endforeach()
 
 if(FINETUNE_TESTS)

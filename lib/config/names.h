@@ -12,4 +12,7 @@ std::string name_of(Recompute recompute);
 std::string name_of(BackendType backend);
 std::string name_of(QuantType type);
 
+// "nf4", "fp4", "int8" or "not quantised".
+std::string describe_quantization(const std::optional<QuantizationConfig>& quantization);
+
 }  // namespace finetune

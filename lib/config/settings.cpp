@@ -398,4 +398,9 @@ std::string name_of(Recompute recompute) { return recompute_modes().write(recomp
 std::string name_of(BackendType backend) { return backends().write(backend); }
 std::string name_of(QuantType type) { return quant_types().write(type); }
 
+std::string describe_quantization(const std::optional<QuantizationConfig>& quantization) {
+  if (!quantization) return "not quantised";
+  return quantization->bits == 8 ? "int8" : name_of(quantization->quant_type);
+}
+
 }  // namespace finetune

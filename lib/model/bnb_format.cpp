@@ -93,6 +93,9 @@ std::vector<std::pair<Tensor, Tensor>> stored_parts(const WeightFiles& files, co
 }
 
 NamedTensors tensors_of(const std::string& module, const FrozenMatrix& matrix, const std::string& dtype) {
+  if (const auto* eight = std::get_if<ops::EightBit>(&matrix.form())) {
+    return {{module + ".weight", eight->codes}, {module + ".SCB", eight->scales}};
+  }
   const auto& weight = std::get<ops::FourBit>(matrix.form());
   Json state = {{"quant_type", type_of(weight)}, {"blocksize", kernels::kBlockSize}, {"dtype", dtype},
                 {"shape", matrix.shape().vec()}};
@@ -114,8 +117,8 @@ NamedTensors tensors_of(const std::string& module, const FrozenMatrix& matrix, c
 OrderedJson config_of(const QuantizationConfig& quantization, const std::string& dtype,
                       const std::vector<std::string>& plain_modules) {
   return {{"quant_method", "bitsandbytes"},
-          {"load_in_4bit", true},
-          {"load_in_8bit", false},
+          {"load_in_4bit", quantization.bits == 4},
+          {"load_in_8bit", quantization.bits == 8},
           {"bnb_4bit_quant_type", name_of(quantization.quant_type)},
           {"bnb_4bit_use_double_quant", quantization.double_quant},
           {"bnb_4bit_compute_dtype", dtype},

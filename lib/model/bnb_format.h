@@ -15,7 +15,7 @@ bool is_side_tensor(const std::string& name);
 std::vector<std::pair<Tensor, Tensor>> stored_parts(const WeightFiles& files, const std::string& module,
                                                     const FrozenMatrix& matrix);
 
-// For writing a 4-bit matrix that is on the CPU. `dtype` is what Transformers is to compute in.
+// For writing a quantised matrix. `dtype` is what Transformers is to compute in.
 NamedTensors tensors_of(const std::string& module, const FrozenMatrix& matrix, const std::string& dtype);
 // config.json's quantization_config for those, with the modules that stay plain.
 OrderedJson config_of(const QuantizationConfig& quantization, const std::string& dtype,

@@ -25,19 +25,6 @@ std::vector<ByProjection<LoraGroup>> lora_groups(const AdapterLayout& adapter, L
 
 }  // namespace
 
-Footprint Model::rehearse(const ModelSetup& setup, const AdapterLayout& adapter) {
-  Model model(setup, adapter, at::kMeta, {}, nullptr);
-  const Slot& slot = model.slots_.emplace_back();
-  // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
-  const std::vector<int64_t> zeros(setup.pass_tokens);
-  const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
-  Flight flight = model.begin(largest, 0, setup.trains ? std::optional<uint64_t>(0) : std::nullopt);
-  model.forward(flight);
-  if (setup.has_head()) model.add_loss(flight, 1, {});
-  if (setup.trains) model.backward(flight);
-  return {model.frozen_.peak(), model.fixed_.peak(), slot.kept.peak(), slot.parked.peak(), model.scratch_.peak(), model.base_.bytes()};
-}
-
 Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint,
              Group* group, const Tensor& loaded)
     : setup_(std::move(setup)),
@@ -121,7 +108,7 @@ void Model::forward(Flight& flight) {
 }
 
 void Model::add_loss(Flight& flight, double gradient_scale, const Scores& scores) {
-  if (interrupted_ && interrupted_()) return;
+  if (skips_layer_ && skips_layer_(setup_.layers.end - 1)) return;
   const Tensor& labels = flight.input.labels;
   head().loss(flight.hidden.narrow(0, 0, labels.size(0)), labels, gradient_scale, scores);
 }
@@ -185,7 +172,7 @@ bool Model::decodes_frozen(const PassInput& input) const {
 }
 
 bool Model::skipped(int64_t index, Direction direction) {
-  const bool skips = interrupted_ && interrupted_();
+  const bool skips = skips_layer_ && skips_layer_(index);
   if (skips) skip(index, direction);
   return skips;
 }

@@ -38,9 +38,6 @@ class Model {
   // The gradient buffer ends in this many spare values, which can share its all-reduce.
   static constexpr int64_t kTallies = 8;
 
-  // Runs the largest pass on the meta device. This is the code that will run, so the sizes are exact.
-  static Footprint rehearse(const ModelSetup& setup, const AdapterLayout& adapter);
-
   // `group` gathers shards, and may be null without them. `loaded` is the base_bytes() of an earlier model with the
   // same weights, and takes the place of load().
   Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint, Group* group,
@@ -63,7 +60,7 @@ class Model {
   void refresh_tables() const;
 
   // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
-  void skip_work_while(std::function<bool()> condition) { interrupted_ = std::move(condition); }
+  void skip_work_while(const std::function<bool()>& condition) { skips_layer_ = [condition](int64_t /*layer*/) { return condition(); }; }
 
   // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
   Flight begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
@@ -75,6 +72,8 @@ class Model {
   void idle(ops::Direction direction);
 
  private:
+  friend class Rehearsal;
+
   struct Slot {
     ops::Arena kept;
     ops::Arena parked;
@@ -103,7 +102,7 @@ class Model {
   int64_t spare_;
   Expander expander_;
   LayerContext context_;
-  std::function<bool()> interrupted_;
+  std::function<bool(int64_t)> skips_layer_;
 };
 
 }  // namespace finetune

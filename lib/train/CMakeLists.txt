@@ -1,2 +1,2 @@
-finetune_library(train PUBLIC finetune_model finetune_hub)
+finetune_library(train PUBLIC finetune_model finetune_hub finetune_report)
 finetune_precompile_aten(finetune_train)

@@ -40,6 +40,7 @@ Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const
 
 // Each stage runs ahead by as many passes as there are stages after it, then alternates forward and backward.
 void Backend::run(const Work& work, const Objective& objective) {
+  model_.refresh_tables();
   if (model_.setup().shards > 1) return run_sharded(work, objective);
   const int64_t passes = std::ssize(work.passes);
   const int64_t slots = std::ssize(slots_);
@@ -71,7 +72,7 @@ void Backend::forward(const Pass& pass, int64_t slot, const Objective& objective
   if (!model_.setup().embeds()) group_.receive(flight.buffer, group_.rank() - 1)();
   model_.forward(flight);
   if (model_.setup().has_head()) {
-    model_.add_loss(flight, objective.gradient_scale, objective.loss);
+    model_.add_loss(flight, objective.gradient_scale, objective.scores);
   } else {
     own.sending = group_.send(flight.buffer, group_.rank() + 1);
   }

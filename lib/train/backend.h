@@ -17,7 +17,7 @@ struct Work {
 
 // What the passes are to compute.
 struct Objective {
-  Tensor loss;                           // the labels' losses are added to it
+  Scores scores;
   std::optional<uint64_t> dropout_seed;  // absent in evaluation
   double gradient_scale = 0;
 };

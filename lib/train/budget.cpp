@@ -15,7 +15,7 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
   const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
   const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
     const int64_t scales = in * out / 4;  // while a 4-bit weight expands
-    return std::max({scales, converts ? 4 * (((in + spare) * (out + spare)) + (2 * tokens * (in + out + spare))) : 0,
+    return std::max({scales, converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
                      ops::twin_workspace_bytes(tokens, std::max(in, out))});
   };
   int64_t most = std::max(converts ? product(setup.chunk_tokens, model.hidden, model.vocabulary + 64) : 0,
@@ -29,13 +29,14 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
 
 }  // namespace
 
-Budget measure_budget(const ModelSetup& setup, const AdapterLayout& adapter, const Workload& workload, int slots) {
+Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots) {
+  const AdapterLayout& adapter = rehearsal.adapter();
   const Architecture& model = setup.architecture;
   const bool gpu = setup.target == at::kCUDA;
   const int64_t adapter_bytes = 4 * adapter.size();
-  Budget budget{.model = Model::rehearse(setup, adapter),
+  Budget budget{.model = rehearsal.measure(setup),
                 .slots = slots,
-                .optimizer = (gpu ? 2 : 5) * adapter_bytes,
+                .optimizer = setup.trains ? ((gpu ? 2 : 5) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
                 .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
   budget.activations = budget.model.scratch + (slots * (budget.model.kept + (gpu ? 0 : budget.model.parked)));
   budget.pinned = gpu ? (slots * budget.model.parked) + (2 * adapter_bytes) : 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/model.h"
+#include "model/rehearsal.h"
 
 namespace finetune {
 
@@ -12,6 +12,7 @@ struct Workload {
   int64_t shared_prefix = 0;
   bool any_prefix_shared = false;  // in any split
   bool deterministic = false;
+  bool removes = false;  // the adapter's start takes a part out of the base, which the host keeps
 };
 
 // All that one rank takes of its device, in bytes.
@@ -25,11 +26,11 @@ struct Budget {
   int64_t pinned = 0;     // of host memory, if the device is a GPU
 
   int64_t activations = 0;
-  int64_t peak() const { return model.fixed + optimizer + slack + std::max(loading, activations + library); }
+  int64_t peak() const { return model.base + model.fixed + optimizer + slack + std::max(loading, activations + library); }
 };
 
 inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
 
-Budget measure_budget(const ModelSetup& setup, const AdapterLayout& adapter, const Workload& workload, int slots);
+Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots);
 
 }  // namespace finetune

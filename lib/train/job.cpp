@@ -2,38 +2,65 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "hub/hub.h"
+#include "train/run_directory.h"
 
 namespace finetune {
 namespace {
 
-PeftAdapter adapter_for(const Config& config, const Architecture& model) {
+// A run that changed its base keeps that beside the adapter.
+PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const Architecture& model) {
+  const fs::path folder = fetch_adapter(name).folder;
+  const fs::path own_base = fs::weakly_canonical(folder / ".." / RunDirectory::kChangedBase);
+  const bool in_a_run = fs::exists(own_base.parent_path() / RunDirectory::kHyperparameters);
+  if (in_a_run && fs::exists(own_base) && !fs::equivalent(own_base, base)) {
+    throw ConfigError("adapter.pretrained_adapter_weights: {} fits only the base that its run made. Set base_model to {}.",
+                      folder.string(), own_base.string());
+  }
+  return read_adapter(folder, model);
+}
+
+PeftAdapter adapter_for(const Config& config, const fs::path& base, const Architecture& model) {
   const auto& pretrained = config.adapter.pretrained_adapter_weights;
-  PeftAdapter adapter =
-      pretrained ? read_adapter(fetch_adapter(*pretrained).folder, model) : new_adapter(config.adapter, model);
+  PeftAdapter adapter = pretrained ? read_pretrained(*pretrained, base, model) : new_adapter(config.adapter, model);
   adapter.config["base_model_name_or_path"] = config.base_model;
   return adapter;
 }
 
-Packer packer_for(const Examples& examples, const Config& config, const Architecture& model) {
-  // Where a row's length changes its rotation, rows have no prefix in common.
-  const bool shareable =
-      std::ranges::all_of(model.ropes, [&](const Rope& rope) { return longest_row(examples) <= rope.usual_length; });
-  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
+void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits, bool evaluates) {
+  const std::string& name = scheduler.reduce_eval_split;
+  if (scheduler.reduce_on_plateau == 0 || name == "training") return;
+  if (evaluates && (name == "test" ? splits.test : splits.validation).size() > 0) return;
+  throw ConfigError("trainer.learning_rate_scheduler.reduce_eval_split: no {} rows are evaluated. Add some, or use `training`.", name);
 }
 
 }  // namespace
 
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
+  // Where a row's length changes its rotation or its noise, rows have no prefix in common.
+  const Architecture& model = setup.architecture;
+  const bool shareable = setup.noise_alpha == 0 &&
+      std::ranges::all_of(model.ropes, [&](const Rope& rope) { return longest_row(examples) <= rope.usual_length; });
+  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
+}
+
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date)
-    : config(config),
-      setup(setup_for(read_architecture(folder), config, hardware)),
-      adapter(adapter_for(config, setup.architecture)) {
+    : config(config), setup(setup_for(folder, config, hardware)), adapter(adapter_for(config, folder, setup.architecture)) {
+  if (setup.fp8 && adapter.layout.style().dora) {
+    throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
+  }
   const Architecture& model = setup.architecture;
   const Splits splits = load_splits(config, {folder, model.vocabulary, model.context, date});
-  training = packer_for(splits.training, config, model);
-  validation = packer_for(splits.validation, config, model);
-  test = packer_for(splits.test, config, model);
+  training = packer_for(splits.training, config, setup);
+  validation = packer_for(splits.validation, config, setup);
+  test = packer_for(splits.test, config, setup);
+  check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
+}
+
+bool Job::changes_base() const {
+  return setup.quantization && (adapter.removes() || (adapter.start == AdapterStart::LoftQ && !config.quantization));
 }
 
 Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const {
@@ -43,7 +70,7 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
                                 static_cast<double>(training.shared_prefix()),
                     .rows = (std::min(size.rows, rows.size()) + replicas - 1) / replicas,
                     .shared_prefix = training.shared_prefix(),
-                    .deterministic = config.trainer.deterministic};
+                    .deterministic = config.trainer.deterministic, .removes = adapter.removes()};
   for (const Packer* split : {&training, &validation, &test}) {
     workload.longest_row = std::max(workload.longest_row, longest_row(split->examples()));
     workload.any_prefix_shared = workload.any_prefix_shared || split->shared_prefix() > 0;

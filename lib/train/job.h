@@ -3,6 +3,7 @@
 #include "data/dataset.h"
 #include "model/peft.h"
 #include "train/machine.h"
+#include "train/model_setup.h"
 #include "train/plan.h"
 #include "train/schedule.h"
 
@@ -14,6 +15,8 @@ struct Job {
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
 
   Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const;
+  // Whether the adapter fits only a base of the run's own making.
+  bool changes_base() const;
 
   const Config& config;
   ModelSetup setup;
@@ -22,6 +25,9 @@ struct Job {
   Packer validation;
   Packer test;
 };
+
+// Shares the rows' prefix where the config and the model allow it.
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
 
 // The ranks that each take their own rows.
 int count_replicas(const BackendConfig& backend, int ranks);

@@ -27,27 +27,6 @@ bool has_nvidia_card() {
   return fs::exists("/dev/nvidiactl", absent) || fs::exists("/usr/lib/wsl/lib/libcuda.so.1", absent);
 }
 
-ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
-  using ops::AttentionMethod;
-  const Architecture& model = setup.architecture;
-  if (model.attention_cap > 0) return AttentionMethod::Plain;
-  if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
-  if (model.head_size % 8 != 0) return AttentionMethod::Plain;
-  const bool flash =
-      !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
-  return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
-}
-
-void check_fp8_shapes(const Architecture& model) {
-  for (const ProjectionShape& shape : model.projections) {
-    for (const Module& module : shape.modules) {
-      if (shape.in % 16 == 0 && module.out % 16 == 0) continue;
-      throw ConfigError("trainer.precision: fp8 needs sizes that are multiples of 16, and {} is {} x {}. Use bfloat16.",
-                        module.name, module.out, shape.in);
-    }
-  }
-}
-
 }  // namespace
 
 Machine Machine::survey(DeviceChoice choice, const std::vector<int>& indices) {
@@ -82,35 +61,18 @@ std::string Machine::describe(int ranks) const {
   return ranks == 1 ? each : fmt::format("{} ranks, each on {}", ranks, each);
 }
 
-int64_t Machine::memory_limit(const World& world, const TrainerConfig& trainer) const {
-  int64_t size = available_memory();
+int64_t Machine::memory_limit(const World& world, const TrainerConfig& trainer, int64_t held) const {
+  int64_t size = available_memory() + held;
   int64_t free = size / 10 * 9 / world.local_size;
   if (!gpus.empty()) {
     const int64_t sharing = (world.local_size + std::ssize(gpus) - 1) / std::ssize(gpus);
     size = gpu(world).memory;
     // A run that is to repeat must get the same plan, whatever happens to be free.
-    free = ((trainer.deterministic ? size - (kGpuContext * sharing) : ops::free_gpu_memory()) / sharing) - kGpuHeadroom;
+    free = ((trainer.deterministic ? size - (kGpuContext * sharing) : ops::free_gpu_memory() + held) / sharing) - kGpuHeadroom;
   }
   const int64_t asked = resolve_memory_limit(trainer, size).value_or(free);
   if (asked > free) log::note("the memory limit is {}, but only {} is free.", format_bytes(asked), format_bytes(free));
   return std::min(asked, free);
-}
-
-ModelSetup setup_for(const Architecture& model, const Config& config, const Hardware& hardware) {
-  const Precision precision = resolve_precision(config, hardware);
-  ModelSetup setup{.architecture = model,
-                   .quantization = config.quantization,
-                   .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
-                   .fp8 = precision == Precision::Fp8,
-                   .target = hardware.gpu ? at::kCUDA : at::kCPU,
-                   .layers = {0, model.depth()}};
-  if (precision == Precision::Float16) setup.dtype = at::kHalf;
-  if (setup.fp8) check_fp8_shapes(model);
-  const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);
-  const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
-                     model.head_size <= 128 && !config.trainer.deterministic;
-  setup.attention = {model.heads, model.kv_heads, model.head_size, method, cudnn};
-  return setup;
 }
 
 int with_device_errors(const std::function<int()>& body) {

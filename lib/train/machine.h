@@ -20,12 +20,9 @@ struct Machine {
   const ops::Gpu& gpu(const World& world) const { return gpus[world.local_rank % gpus.size()]; }
   at::Device device(const World& world) const;
   std::string describe(int ranks) const;
-  // What this rank may reserve, once its device is active.
-  int64_t memory_limit(const World& world, const TrainerConfig& trainer) const;
+  // What this rank may reserve, once its device is active, with the `held` bytes that it has already.
+  int64_t memory_limit(const World& world, const TrainerConfig& trainer, int64_t held = 0) const;
 };
-
-// The precision and the attention method for that hardware. The planner fills in the rest.
-ModelSetup setup_for(const Architecture& model, const Config& config, const Hardware& hardware);
 
 // Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.
 int with_device_errors(const std::function<int()>& body);

@@ -6,28 +6,48 @@
 
 namespace finetune {
 
-Optimizer::Optimizer(const TrainerConfig& trainer, const ops::Tensor& parameters, const ops::Tensor& gradients)
-    : settings_(trainer.optimizer),
-      clipping_(trainer.gradient_clipping),
+Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients, int64_t first_boosted)
+    : config_(config),
+      first_boosted_(first_boosted),
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),
                at::zeros_like(parameters)} {}
 
 void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const {
-  const auto [beta1, beta2] = settings_.betas;
-  const auto steps = static_cast<double>(update + 1);
-  const bool decoupled = settings_.type == OptimizerType::AdamW;
-  ops::AdamStep step{};
+  const OptimizerConfig& settings = config_.trainer.optimizer;
+  const ClippingConfig& clipping = config_.trainer.gradient_clipping;
+  const auto [beta1, beta2] = settings.betas;
+  const bool decoupled = settings.type == OptimizerType::AdamW || settings.type == OptimizerType::Lion;
+  ops::OptimizerStep step{};
   step.unscale = 1 / loss_scale;
-  step.max_norm = std::min(clipping_.clipglobalnorm.value_or(INFINITY), clipping_.clipnorm.value_or(INFINITY));
-  step.max_value = clipping_.clipvalue.value_or(INFINITY);
-  step.l2 = decoupled ? 0 : settings_.weight_decay;
-  step.shrink = decoupled ? 1 - (rate * settings_.weight_decay) : 1;
-  step.beta1 = beta1;
-  step.beta2 = beta2;
-  step.step_size = rate / (1 - std::pow(step.beta1, steps));
-  step.second_correction = std::sqrt(1 - std::pow(step.beta2, steps));
-  step.eps = settings_.eps;
-  ops::adam(buffers_, step, norm);
+  step.max_norm = std::min(clipping.clipglobalnorm.value_or(INFINITY), clipping.clipnorm.value_or(INFINITY));
+  step.max_value = clipping.clipvalue.value_or(INFINITY);
+  step.l2 = decoupled ? 0 : settings.weight_decay;
+  step.fade = decoupled ? rate * settings.weight_decay : 0;
+  step.step_size = rate;
+  step.first_boosted = first_boosted_;
+  step.boost = config_.adapter.loraplus_lr_ratio.value_or(1);
+
+  if (settings.type == OptimizerType::Sgd) {
+    step.rule = kernels::Rule::Sgd;
+    step.keep = settings.momentum;
+    step.admit = update == 0 || settings.momentum == 0 ? 1 : 1 - settings.dampening;  // as in PyTorch
+    step.nesterov = settings.nesterov;
+  } else if (settings.type == OptimizerType::Lion) {
+    step.rule = kernels::Rule::Lion;
+    step.keep = beta2;
+    step.admit = 1 - beta2;
+    step.mix = beta1;
+  } else {
+    const auto steps = static_cast<double>(update + 1);
+    step.rule = kernels::Rule::Adam;
+    step.keep = beta1;
+    step.admit = 1 - beta1;
+    step.beta2 = beta2;
+    step.second_correction = std::sqrt(1 - std::pow(step.beta2, steps));
+    step.eps = settings.eps;
+    step.step_size = rate / (1 - std::pow(beta1, steps));
+  }
+  ops::optimize(buffers_, step, norm);
 }
 
 }  // namespace finetune

@@ -5,10 +5,11 @@
 
 namespace finetune {
 
-// Adam or AdamW with clipping, over the adapter's flat buffers.
+// Adam, AdamW, SGD or Lion with clipping, over the adapter's flat buffers.
 class Optimizer {
  public:
-  Optimizer(const TrainerConfig& trainer, const ops::Tensor& parameters, const ops::Tensor& gradients);
+  // LoRA+ raises the rate from element `first_boosted` on.
+  Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients, int64_t first_boosted);
 
   const ops::OptimizerBuffers& buffers() const { return buffers_; }
 
@@ -16,8 +17,8 @@ class Optimizer {
   void step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const;
 
  private:
-  OptimizerConfig settings_;
-  ClippingConfig clipping_;
+  const Config& config_;
+  int64_t first_boosted_;
   ops::OptimizerBuffers buffers_;
 };
 

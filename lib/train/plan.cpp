@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
+#include <map>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -28,6 +30,7 @@ class Planner {
  public:
   explicit Planner(const PlanRequest& request)
       : request_(request), trainer_(request.config.trainer), stages_(split_into_stages(request)) {
+    for (const Stage& stage : stages_) rehearsals_.emplace_back(stage.setup, request.adapter);
     const bool chosen = trainer_.recompute != Recompute::Auto;
     const Recompute fastest = trainer_.enable_gradient_checkpointing ? Recompute::Full : Recompute::None;
     const Recompute leanest = on_gpu() ? Recompute::Offload : Recompute::Full;
@@ -118,7 +121,9 @@ class Planner {
     for (int64_t layer = 0, depth = setup.layers.size(); layer < depth; ++layer) {
       setup.recompute[setup.layers.first + layer] = kModes[(rung + depth - 1 - layer) / depth];
     }
-    stage.budget = measure_budget(setup, request_.adapter, request_.workload, static_cast<int>(stages_.size() - index));
+    const auto [known, is_new] = budgets_.try_emplace({static_cast<int64_t>(index), tokens, chunk, rung});
+    if (is_new) known->second = measure_budget(rehearsals_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
+    stage.budget = known->second;
     return stage;
   }
 
@@ -188,10 +193,10 @@ class Planner {
       fixes.push_back(fmt::format("preprocessing.global_max_sequence_length: {}", row));
     }
     std::vector<std::string> helps;
-    if (trainer_.recompute != Recompute::Auto) helps.emplace_back("trainer.recompute: auto");
-    if (trainer_.pass_tokens) helps.emplace_back("trainer.pass_tokens: auto");
-    if (!request_.config.quantization) helps.emplace_back("quantization.bits: 4");
-    helps.emplace_back(request_.config.backend.type == BackendType::Local
+    if (request_.setup.trains && trainer_.recompute != Recompute::Auto) helps.emplace_back("trainer.recompute: auto");
+    if (request_.setup.trains && trainer_.pass_tokens) helps.emplace_back("trainer.pass_tokens: auto");
+    if (!request_.setup.quantization) helps.emplace_back("quantization.bits: 4");
+    helps.emplace_back(request_.setup.trains && request_.config.backend.type == BackendType::Local
                            ? "--backend fsdp or pipeline, on several GPUs"
                            : "more GPUs");
     throw MachineError(
@@ -205,6 +210,8 @@ class Planner {
   const PlanRequest& request_;
   const TrainerConfig& trainer_;
   std::vector<Stage> stages_;
+  mutable std::deque<Rehearsal> rehearsals_;  // by stage
+  mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
   int64_t first_mode_;
   int64_t last_mode_;
 };

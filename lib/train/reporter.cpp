@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "report/run_report.h"
 
 namespace finetune {
 namespace {
@@ -20,6 +21,7 @@ Reporter::Reporter(const fs::path& run, const TrainingState& state, int64_t upda
       updates_(updates),
       server_(server) {
   if (std::cmp_greater(fs::file_size(path_), state.metrics_bytes)) fs::resize_file(path_, state.metrics_bytes);
+  tensorboard_.emplace(run / "model" / "logs", read_metrics(run));
 }
 
 void Reporter::update(const UpdateReport& report) {
@@ -81,7 +83,11 @@ int64_t Reporter::sync() {
   return static_cast<int64_t>(fs::file_size(path_));
 }
 
-void Reporter::append(const OrderedJson& event) { metrics_.append(dump_json(event) + "\n"); }
+void Reporter::append(OrderedJson event) {
+  event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+  metrics_.append(dump_json(event) + "\n");
+  if (tensorboard_) tensorboard_->add(event);
+}
 
 void Reporter::gauge(const char* name, const char* help, double value, const MetricsServer::Labels& labels) {
   if (server_ != nullptr) server_->set(name, help, value, labels);

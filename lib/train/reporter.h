@@ -3,6 +3,7 @@
 #include "base/progress.h"
 #include "dist/metrics_server.h"
 #include "dist/nvml.h"
+#include "report/tensorboard.h"
 #include "train/state.h"
 
 namespace finetune {
@@ -19,7 +20,7 @@ struct UpdateReport {
   int64_t peak_memory;
 };
 
-// Tells of a run as it goes: in metrics.jsonl, on the terminal, and to Prometheus.
+// Tells of a run as it goes: in metrics.jsonl, on the terminal, and to TensorBoard and Prometheus.
 class Reporter {
  public:
   // Cuts metrics.jsonl back to where `state` was saved. `server` may be null.
@@ -34,11 +35,12 @@ class Reporter {
   int64_t sync();
 
  private:
-  void append(const OrderedJson& event);
+  void append(OrderedJson event);
   void gauge(const char* name, const char* help, double value, const MetricsServer::Labels& labels = {});
 
   fs::path path_;
   AppendedFile metrics_;
+  std::optional<TensorBoardLog> tensorboard_;
   ProgressBar progress_;
   int64_t updates_;
   MetricsServer* server_;

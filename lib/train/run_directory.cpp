@@ -24,7 +24,7 @@ std::optional<FileLock> lock_soon(const fs::path& path) {
 void remove_partial_files(const fs::path& folder) {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(folder, absent)) {
-    if (entry.path().extension() == ".partial") fs::remove(entry.path());
+    if (entry.path().extension() == ".partial") fs::remove_all(entry.path());
   }
 }
 
@@ -51,7 +51,7 @@ void RunDirectory::remove_if_unused(const fs::path& path) {
   fs::remove(path, ignored);
 }
 
-RunDirectory::RunDirectory(const fs::path& path, bool resume) : path_(fs::weakly_canonical(fs::absolute(path))) {
+RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges) : path_(fs::weakly_canonical(fs::absolute(path))), merges_(merges) {
   make_directories(path_);
   lock_ = lock_soon(path_ / kLockFile);
   if (!lock_) {

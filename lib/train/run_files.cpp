@@ -2,7 +2,11 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "base/staging.h"
 #include "config/dump.h"
+#include "config/names.h"
+#include "model/model_writer.h"
+#include "report/run_report.h"
 
 namespace finetune {
 namespace {
@@ -12,10 +16,18 @@ OrderedJson loss_of(const Evaluation* evaluation, const char* split) {
   return evaluation->losses.at(split);
 }
 
+// How many rows have each length, in bins of one width from 0 on.
+OrderedJson count_lengths(const Examples& rows) {
+  constexpr int64_t kBins = 40;
+  const int64_t width = (longest_row(rows) / kBins) + 1;
+  std::vector<int64_t> counts((longest_row(rows) / width) + 1);
+  for (int64_t row = 0; row < rows.size(); ++row) ++counts[std::ssize(rows[row].input_ids) / width];
+  return {{"bin_width", width}, {"counts", counts}};
+}
+
 }  // namespace
 
-void write_description(const RunDirectory& directory, const TrainRequest& request, const TrainingState& state,
-                       int64_t updates) {
+void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job, const TrainingState& state, int64_t updates) {
   const Identity& identity = state.identity;
   const OrderedJson config = config_to_json(request.config);
   write_json(directory.description(),
@@ -26,13 +38,28 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
               {"base_model_commit", identity.commit.empty() ? OrderedJson() : OrderedJson(identity.commit)},
               {"model_hash", identity.model},
               {"data_hash", identity.data},
+              {"started", identity.date},
+              {"quantization", describe_quantization(job.setup.quantization)},
+              {"rows", {{"training", job.training.examples().size()}, {"validation", job.validation.examples().size()}, {"test", job.test.examples().size()}}},
+              {"row_lengths", count_lengths(job.training.examples())},
               {"rows_per_update", state.size.rows},
               {"updates", updates},
               {"config", config}});
   write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
   make_directories(directory.path() / "model");
-  write_json(directory.path() / "model" / "model_hyperparameters.json", config);
-  fs::remove(directory.path() / "summary.json");  // an earlier stop's
+  write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
+  for (const char* earlier : {"summary.json", "evaluation.json", "samples.json"}) fs::remove(directory.path() / earlier);
+}
+
+void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device, const Tensor& removed) {
+  if (fs::exists(directory.changed_base())) return;
+  log::note("the adapter will fit only the base that its start changed, which goes to {}.", directory.changed_base().string());
+  WeightReader reader(files, job.setup, device, {&job.adapter.layout, removed});
+  MergedWeights weights(reader, {}, MergeInto::Trained);
+  Staged folder(directory.changed_base());
+  write_model_folder(folder.path(), weights,
+                     {weights.stored_type(), job.setup.quantization, [&](const ModulePlace& place) { return reader.held(place); }}, job.config);
+  folder.commit();
 }
 
 OrderedJson write_summary(const RunDirectory& directory, const TrainingState& state, const Plan& plan,
@@ -58,6 +85,7 @@ OrderedJson write_summary(const RunDirectory& directory, const TrainingState& st
   const Evaluation* kept = state.best >= 0 ? &state.evaluations[state.best] : state.evaluated() ? last : nullptr;
   const double rate = state.seconds > 0 ? static_cast<double>(state.tokens) / state.seconds : 0;
   OrderedJson summary = {
+      {"format_version", RunDirectory::kVersion},
       {"run_directory", directory.path().string()},
       {"adapter", directory.adapter().string()},
       {"status", outcome.status},
@@ -75,6 +103,8 @@ OrderedJson write_summary(const RunDirectory& directory, const TrainingState& st
       {"plan", plan_to_json(plan)},
       {"ranks", ranks}};
   write_json(directory.path() / "summary.json", summary);
+  write_model_card(directory.path(), directory.adapter());
+  write_run_report(directory.path());
   log::info("{} updates in {}, at {:.0f} tokens/s in {}. The adapter of update {} is in {}", state.update,
             format_duration(state.seconds), rate, format_bytes(peak), summary["adapter_update"].get<int64_t>(),
             directory.adapter().string());

@@ -8,6 +8,29 @@
 
 namespace finetune {
 
+namespace {
+
+// Half a cosine from one rate to another, as `part` goes from 0 to 1.
+double anneal(double from, double to, double part) { return to + ((from - to) * (1 + std::cos(std::numbers::pi * part)) / 2); }
+
+}  // namespace
+
+double plateau_factor(const SchedulerConfig& scheduler, std::span<const double> losses) {
+  constexpr double kLeastGain = 1e-4;
+  double best = INFINITY;
+  int64_t without_gain = 0;
+  int64_t cuts = 0;
+  for (const double loss : losses) {
+    const bool gains = loss < best * (1 - kLeastGain);
+    best = gains ? loss : best;
+    without_gain = gains ? 0 : without_gain + 1;
+    if (without_gain <= scheduler.reduce_on_plateau_patience) continue;
+    ++cuts;
+    without_gain = 0;
+  }
+  return std::pow(scheduler.reduce_on_plateau_rate, std::min(cuts, scheduler.reduce_on_plateau));
+}
+
 UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas) {
   const AutoCount& accumulation = trainer.gradient_accumulation_steps;
   const int64_t batch_rows = trainer.batch_size.value_or(1) * replicas;
@@ -45,12 +68,15 @@ std::span<const int64_t> Schedule::rows(int64_t update) {
 
 double Schedule::learning_rate(int64_t update) const {
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  double peak = trainer_.learning_rate;
+  double peak = scheduler.decay == Decay::OneCycle ? scheduler.max_lr.value_or(trainer_.learning_rate) : trainer_.learning_rate;
   if (trainer_.learning_rate_scaling == RateScaling::Linear) peak *= static_cast<double>(size_.replicas);
   if (trainer_.learning_rate_scaling == RateScaling::Sqrt) peak *= std::sqrt(size_.replicas);
 
   const auto total = static_cast<double>(updates_);
   const auto step = static_cast<double>(update);
+  if (scheduler.decay == Decay::OneCycle) return one_cycle_rate(peak, step);
+  if (scheduler.decay == Decay::WarmupStableDecay) return wsd_rate(peak, step);
+
   const double warmup =
       std::max(scheduler.warmup_fraction * total, scheduler.warmup_evaluations * static_cast<double>(interval_));
   if (step < warmup) return peak * step / std::max(warmup, 1.0);
@@ -66,10 +92,32 @@ double Schedule::learning_rate(int64_t update) const {
     }
     case Decay::Cosine:
       return cosine_rate(peak, static_cast<int64_t>(since));
-    case Decay::None:
-      break;
+    case Decay::InverseSqrt:
+      return peak / std::sqrt(std::max(static_cast<int64_t>(since) * size_.batches, scheduler.inverse_sqrt_warmup_steps));
+    case Decay::Polynomial: {  // Ludwig takes the warm-up off twice
+      const double left = 1 - std::min((since - warmup) / std::max(total - warmup, 1.0), 1.0);
+      return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(left, scheduler.polynomial_power));
+    }
+    default:
+      return peak;
   }
-  return peak;
+}
+
+// PyTorch's OneCycleLR, for the rate alone.
+double Schedule::one_cycle_rate(double peak, double step) const {
+  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
+  const double first = peak / scheduler.div_factor;
+  const double top = (scheduler.pct_start * static_cast<double>(updates_)) - 1;
+  if (step <= top) return top > 0 ? anneal(first, peak, step / top) : peak;
+  return anneal(peak, first / scheduler.final_div_factor, (step - top) / (static_cast<double>(updates_ - 1) - top));
+}
+
+double Schedule::wsd_rate(double peak, double step) const {
+  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
+  const double done = step / static_cast<double>(updates_);
+  const double flat_until = scheduler.wsd_warmup_fraction + scheduler.wsd_stable_fraction;
+  if (done < scheduler.wsd_warmup_fraction) return peak * done / scheduler.wsd_warmup_fraction;
+  return done < flat_until ? peak : anneal(peak, 0, (done - flat_until) / (1 - flat_until));
 }
 
 // With warm restarts, by default at every evaluation, as in Ludwig.
@@ -78,8 +126,7 @@ double Schedule::cosine_rate(double peak, int64_t since_warmup) const {
   int64_t period = scheduler.t_0 ? to_updates(*scheduler.t_0) : interval_;
   int64_t position = scheduler.t_mult == 1 ? since_warmup % period : since_warmup;
   for (; position >= period; period *= scheduler.t_mult) position -= period;
-  const double phase = std::numbers::pi * static_cast<double>(position) / static_cast<double>(period);
-  return scheduler.eta_min + ((peak - scheduler.eta_min) * (1 + std::cos(phase)) / 2);
+  return anneal(peak, scheduler.eta_min, static_cast<double>(position) / static_cast<double>(period));
 }
 
 }  // namespace finetune

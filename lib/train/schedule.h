@@ -17,6 +17,9 @@ struct UpdateSize {
 
 UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas);
 
+// What plateaus in these evaluations' losses have made of the rate, by PyTorch's rule.
+double plateau_factor(const SchedulerConfig& scheduler, std::span<const double> losses);
+
 // The course of a run in updates, counted from 0: their rows, their rates and when to evaluate.
 class Schedule {
  public:
@@ -35,6 +38,8 @@ class Schedule {
 
  private:
   int64_t to_updates(int64_t steps) const { return (steps + size_.batches - 1) / size_.batches; }
+  double one_cycle_rate(double peak, double step) const;
+  double wsd_rate(double peak, double step) const;
   double cosine_rate(double peak, int64_t since_warmup) const;
 
   TrainerConfig trainer_;

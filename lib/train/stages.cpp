@@ -7,21 +7,32 @@
 namespace finetune {
 namespace {
 
-// Equal work, the head's included, except that weights may fill only so much of a stage.
+// The least that the stage needs with a single layer.
+int64_t least_memory(const PlanRequest& request, size_t stage, size_t stages) {
+  ModelSetup setup = request.setup;
+  const int64_t depth = setup.architecture.depth();
+  const int64_t layer = stage + 1 == stages ? depth - 1 : static_cast<int64_t>(stage);
+  setup.layers = {layer, layer + 1};
+  setup.recompute.assign(depth, Recompute::Full);
+  setup.pass_tokens = request.workload.longest_row;
+  setup.chunk_tokens = std::min<int64_t>(setup.pass_tokens, 512);
+  Rehearsal rehearsal(setup, request.adapter);
+  return measure_budget(rehearsal, setup, request.workload, static_cast<int>(stages - stage)).peak();
+}
+
+// Equal work, the head's included, except that a stage's weights must leave room for its activations.
 std::vector<int64_t> balanced_depths(const PlanRequest& request, const std::vector<Stage>& stages) {
-  constexpr double kMostForWeights = 0.7;
+  constexpr double kComfortablyFull = 0.85;
   const Architecture& model = request.setup.architecture;
-  const auto layer_bytes = static_cast<double>(FrozenLayer::size(request.setup));
-  const auto table_bytes = static_cast<double>(model.vocabulary * model.hidden * c10::elementSize(request.setup.dtype));
+  const int64_t layer_bytes = FrozenLayer::size(request.setup, 0);
   const double head_work = row_cost(model).per_label * static_cast<double>(model.depth());
+  std::vector<int64_t> least(stages.size());
+  for (size_t stage = 0; stage < stages.size(); ++stage) least[stage] = least_memory(request, stage, stages.size());
 
   std::vector<int64_t> depths(stages.size(), 1);
-  const auto burden = [&](size_t stage) {
-    const bool last = stage + 1 == stages.size();
-    const auto depth = static_cast<double>(depths[stage] + 1);
-    const double filled =
-        ((depth * layer_bytes) + (stage == 0 || last ? table_bytes : 0)) / static_cast<double>(stages[stage].limit);
-    return std::pair{std::max(filled, kMostForWeights), depth + (last ? head_work : 0)};
+  const auto burden = [&](size_t stage) {  // with one more layer
+    const double filled = static_cast<double>(least[stage] + (depths[stage] * layer_bytes)) / static_cast<double>(stages[stage].limit);
+    return std::pair{std::max(filled, kComfortablyFull), static_cast<double>(depths[stage]) + (stage + 1 == stages.size() ? head_work : 0)};
   };
   for (int64_t placed = std::ssize(stages); placed < model.depth(); ++placed) {
     size_t lightest = 0;

@@ -1,11 +1,9 @@
 #include "train/train.h"
 
-#include <ATen/Context.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
 #include "base/log.h"
-#include "base/resources.h"
 #include "base/sha256.h"
 #include "base/strings.h"
 #include "config/dump.h"
@@ -15,23 +13,12 @@
 #include "dist/signals.h"
 #include "hub/hub.h"
 #include "train/run_files.h"
+#include "train/untrained_tokens.h"
 
 namespace finetune {
 namespace {
 
 constexpr int64_t kLinkTestBytes = 1 << 20;
-
-at::Device open_device(const TrainRequest& request, const World& world) {
-  const at::Device device = request.machine.device(world);
-  ops::count_cpu_tensors();
-  if (!device.is_cuda()) return device;
-  ops::activate_gpu(device);
-  if (request.config.trainer.deterministic) {
-    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
-    at::globalContext().setDeterministicFillUninitializedMemory(false);
-  }
-  return device;
-}
 
 std::string data_fingerprint(const Job& job) {
   return sha256(job.training.examples().fingerprint() + job.validation.examples().fingerprint() +
@@ -41,24 +28,25 @@ std::string data_fingerprint(const Job& job) {
 // One rank's way from a request to a trained adapter. All that can refuse the run comes before the weights load.
 class Run {
  public:
-  Run(const TrainRequest& request, const World& world)
+  Run(const TrainRequest& request, const World& world, BaseCache& bases)
       : request_(request),
         config_(request.config),
         world_(world),
-        device_(open_device(request, world)),
-        group_(join_group(world, device_)) {
+        bases_(bases),
+        place_(request.machine, world, config_.trainer),
+        group_(*place_.group) {
     if (world.rank == 0 && request.metrics_port) metrics_.emplace(*request.metrics_port);
-    time_all_reduce(*group_, device_, kLinkTestBytes);
+    time_all_reduce(group_, place_.device, kLinkTestBytes);
   }
 
   TrainResult complete() {
     std::optional<Patience> patience(world_);  // downloading, tokenising and loading take each rank its own time
-    const Hardware hardware = agree_on_hardware();
+    const Hardware hardware = agree_on_settings();
     open_state();
-    const Job job(config_, fetch(ModelFiles::Description), hardware, state_.identity.date);
+    Job job(config_, fetch_description(), hardware, state_.identity.date);
     check_identity("data", state_.identity.data, data_fingerprint(job));
-    const Plan plan = job.plan(state_.size, gather(request_.machine.memory_limit(world_, config_.trainer)),
-                               std::ranges::min(gather(available_memory() / 10 * 9 / world_.local_size)));
+    const std::vector<int64_t> limits = place_.memory_limits(config_.trainer, bases_.size());
+    const Plan plan = job.plan(state_.size, limits, place_.host_limit());
     const int64_t updates = announce(job, plan, hardware);
     const WeightFiles files(fetch(ModelFiles::All));
     check_identity("model", state_.identity.model, files.fingerprint());
@@ -66,42 +54,44 @@ class Run {
     const Stage& stage = plan.stage_of(world_.rank);
     ModelSetup setup = stage.setup;
     if (setup.shards > 1) setup.shard = world_.rank;
-    if (device_.is_cuda()) ops::limit_gpu_memory(device_, stage.limit);
-    Model model(setup, job.adapter.layout, device_, stage.budget.model, group_.get());
-    Trainer trainer(job, plan, model, state_, checkpoint_,
-                    {*group_, directory_ ? &*directory_ : nullptr, metrics_ ? &*metrics_ : nullptr,
+    const Tensor loaded = bases_.take(files, setup, job.adapter.layout, job.adapter.removes());
+    StartingPoint start;
+    if (directory_ && !checkpoint_) start = start_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
+    group_.exchange("");  // where ranks may wait for as long as it takes
+
+    if (place_.device.is_cuda()) ops::limit_gpu_memory(place_.device, stage.limit);
+    Model model(setup, job.adapter.layout, place_.device, stage.budget.model, &group_, loaded);
+    Trainer trainer(job, plan, model, state_, std::exchange(checkpoint_, {}), std::exchange(start, {}),
+                    {place_, directory_ ? &*directory_ : nullptr, metrics_ ? &*metrics_ : nullptr,
                      [this] { return stop_signal() != 0 || out_of_time(); }});
-    checkpoint_.reset();
-    model.load(files);
-    group_->exchange("");  // where ranks may wait for as long as it takes
+    if (!loaded.defined()) model.load(files, trainer.removed());
+    bases_.keep(model);
+    settle_base(job, trainer.removed());
+    if (directory_) {
+      if (!job.adapter.layout.style().embedding) warn_of_untrained_tokens(model, job.training.examples(), files.folder());
+      write_description(*directory_, request_, job, state_, updates);
+      if (job.changes_base()) write_changed_base(*directory_, job, files, place_.device, trainer.removed());
+    }
+    group_.exchange("");
     model.prepare(stage.budget.slots);
     // Freed at once, it stays with the allocator, and the libraries' temporaries are cut from it.
-    if (device_.is_cuda()) at::empty({stage.budget.library}, at::device(device_).dtype(at::kByte));
-    if (directory_) write_description(*directory_, request_, state_, updates);
+    if (place_.device.is_cuda()) at::empty({stage.budget.library}, at::device(place_.device).dtype(at::kByte));
 
     arm_stop();
-    group_->exchange("");
+    group_.exchange("");
     patience.reset();
     log::info("ready to train after {:.1f} s", request_.clock.seconds());
     const Ending ending = trainer.run();
     return conclude(ending, trainer.state(), plan,
-                    {device_.str(), model.base().bytes(), ops::peak_memory(device_),
+                    {place_.device.str(), model.base().bytes(), ops::peak_memory(place_.device),
                      job.adapter.file_sha256(trainer.kept_adapter())});
   }
 
  private:
   bool out_of_time() const { return request_.max_time && request_.clock.seconds() >= *request_.max_time; }
 
-  std::vector<int64_t> gather(int64_t value) {
-    std::vector<int64_t> values;
-    for (const std::string& text : group_->exchange(std::to_string(value))) values.push_back(std::stoll(text));
-    return values;
-  }
-
-  // The oldest GPU of all the machines decides.
-  Hardware agree_on_hardware() {
-    Hardware hardware = request_.machine.hardware(world_.size);
-    hardware.compute_capability = static_cast<int>(std::ranges::min(gather(hardware.compute_capability)));
+  Hardware agree_on_settings() {
+    const Hardware hardware = place_.agreed_hardware();
     Config placeless = config_;
     placeless.trainer.memory_limit.reset();
     const OrderedJson all = config_to_json(placeless);
@@ -109,7 +99,7 @@ class Run {
     for (const OrderedJson& part : {result_settings(config_), all["trainer"], all["backend"]}) {
       for (const auto& [key, value] : part.items()) values[key] = dump_json(value);
     }
-    require_agreement(*group_, values, ExitCode::BadConfig);
+    require_agreement(group_, values, ExitCode::BadConfig);
     check_hardware(config_, hardware);
     return hardware;
   }
@@ -118,7 +108,7 @@ class Run {
   void open_state() {
     if (world_.rank == 0) {
       const bool resume = request_.resume || world_.restart_count > 0;
-      directory_.emplace(request_.choose_directory(), resume);
+      directory_.emplace(request_.choose_directory(), resume, config_.adapter.merge_into_base);
       if (resume) checkpoint_ = Checkpoints(directory_->checkpoints()).latest();
       if (resume && !checkpoint_)
         log::note("{} has no checkpoint, so the run starts afresh.", directory_->path().string());
@@ -127,7 +117,7 @@ class Run {
                    : TrainingState{{.settings = result_settings(config_), .date = std::time(nullptr)},
                                    resolve_update_size(config_.trainer, count_replicas(config_.backend, world_.size))};
     }
-    state_ = parse_state(group_->exchange(world_.rank == 0 ? serialize(state_) : "").front());
+    state_ = parse_state(group_.exchange(world_.rank == 0 ? serialize(state_) : "").front());
     if (const auto changes = changed_settings(state_.identity.settings, config_); !changes.empty()) {
       throw ConfigError("cannot resume, as these settings change the result:\n  {}\nRestore them, or start a new run.",
                         join(changes, "\n  "));
@@ -141,12 +131,27 @@ class Run {
       return fetch_model(config_.base_model, files, commit.empty() ? std::nullopt : std::optional(commit));
     };
     if (world_.rank == 0) commit = fetch_pinned().commit.value_or("");
-    commit = group_->exchange(commit).front();
+    commit = group_.exchange(commit).front();
     return fetch_pinned().folder;
   }
 
+  // How quantised files are laid out shows only in their tensors, which the plan therefore needs.
+  fs::path fetch_description() {
+    const fs::path folder = fetch(ModelFiles::Description);
+    return read_architecture(folder, config_.model_parameters).stored_quantization ? fetch(ModelFiles::All) : folder;
+  }
+
+  // Says in the adapter what base it fits.
+  void settle_base(Job& job, const Tensor& removed) const {
+    if (!job.changes_base()) {
+      if (removed.defined()) job.adapter.fold_in(removed);
+    } else if (directory_) {
+      job.adapter.config["base_model_name_or_path"] = directory_->changed_base().string();
+    }
+  }
+
   void check_identity(const std::string& what, std::string& recorded, const std::string& hash) {
-    require_agreement(*group_, {{"the " + what, hash}}, ExitCode::BadInput);
+    require_agreement(group_, {{"the " + what, hash}}, ExitCode::BadInput);
     if (!recorded.empty() && recorded != hash) {
       throw InputError(
           "cannot resume: the {0} has changed since the run began. Give it the same {0}, or start a new run.", what);
@@ -162,7 +167,7 @@ class Run {
                         state_.update, schedule.updates(), config_.trainer.train_steps ? "train_steps" : "epochs");
     }
     log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config_.base_model, model.family, model.depth(),
-              config_.quantization ? name_of(config_.quantization->quant_type) : "not quantised",
+              describe_quantization(job.setup.quantization),
               job.adapter.layout.size());
     log::info("device: {}; {}; backend {}", request_.machine.describe(world_.size),
               name_of(resolve_precision(config_, hardware)), name_of(config_.backend.type));
@@ -178,19 +183,19 @@ class Run {
   }
 
   TrainResult conclude(Ending ending, const TrainingState& state, const Plan& plan, const RankSummary& own) {
-    require_agreement(*group_, {{"the adapter", own.adapter_sha256}}, ExitCode::MachineFailed,
+    require_agreement(group_, {{"the adapter", own.adapter_sha256}}, ExitCode::MachineFailed,
                       "A GPU or a link may be faulty. Resume from the last checkpoint.");
-    const int signal = ending == Ending::Interrupted ? static_cast<int>(std::ranges::max(gather(stop_signal()))) : 0;
+    const int signal = ending == Ending::Interrupted ? static_cast<int>(std::ranges::max(place_.gather(stop_signal()))) : 0;
     RunOutcome outcome{ending == Ending::Finished ? "finished" : "stopped_early", state_.update};
     if (ending == Ending::Interrupted) outcome.status = signal != 0 ? "signal" : "max_time";
-    const std::vector<std::string> devices = group_->exchange(own.device);
-    const std::vector<int64_t> weights = gather(own.weight_bytes);
-    const std::vector<int64_t> peaks = gather(own.peak_memory);
-    const std::vector<std::string> hashes = group_->exchange(own.adapter_sha256);
+    const std::vector<std::string> devices = group_.exchange(own.device);
+    const std::vector<int64_t> weights = place_.gather(own.weight_bytes);
+    const std::vector<int64_t> peaks = place_.gather(own.peak_memory);
+    const std::vector<std::string> hashes = group_.exchange(own.adapter_sha256);
     for (int rank = 0; rank < world_.size; ++rank)
       outcome.ranks.push_back({devices[rank], weights[rank], peaks[rank], hashes[rank]});
 
-    TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0};
+    TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0, .complete = ending != Ending::Interrupted};
     if (!directory_) return result;
     if (ending == Ending::StoppedEarly) log::info("stopping early: the validation loss no longer falls");
     result.summary = write_summary(*directory_, state, plan, outcome);
@@ -204,8 +209,9 @@ class Run {
   const TrainRequest& request_;
   const Config& config_;
   const World& world_;
-  at::Device device_;
-  std::unique_ptr<Group> group_;
+  BaseCache& bases_;
+  Placement place_;
+  Group& group_;
   TrainingState state_;  // as at the start
   // On rank 0.
   std::optional<MetricsServer> metrics_;
@@ -215,9 +221,9 @@ class Run {
 
 }  // namespace
 
-TrainResult train(const TrainRequest& request, const World& world) {
+TrainResult train(const TrainRequest& request, const World& world, BaseCache& bases) {
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  return Run(request, world).complete();
+  return Run(request, world, bases).complete();
 }
 
 }  // namespace finetune

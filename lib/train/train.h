@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/stopwatch.h"
+#include "train/base_cache.h"
 #include "train/machine.h"
 
 namespace finetune {
@@ -20,9 +21,10 @@ struct TrainRequest {
 struct TrainResult {
   OrderedJson summary;  // on rank 0
   int exit_code = 0;
+  bool complete = false;  // it was not interrupted
 };
 
 // One rank's part in a run, from opening its device to the summary.
-TrainResult train(const TrainRequest& request, const World& world);
+TrainResult train(const TrainRequest& request, const World& world, BaseCache& bases);
 
 }  // namespace finetune

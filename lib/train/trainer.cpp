@@ -10,6 +10,7 @@
 #include "data/order.h"
 #include "dist/checks.h"
 #include "kernels/random.h"
+#include "report/run_report.h"
 
 namespace finetune {
 namespace {
@@ -28,47 +29,54 @@ std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& opti
           {"second_moment/", buffers.second_moments}};
 }
 constexpr const char* kBestPrefix = "best_adapter/";
+constexpr const char* kRemovedPrefix = "removed_from_base/";
 
 }  // namespace
 
 Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state,
-                 const std::optional<Checkpoint>& resumed, Surroundings surroundings)
+                 const std::optional<Checkpoint>& resumed, const StartingPoint& start, Surroundings surroundings)
     : job_(job),
       settings_(job.config.trainer),
       model_(model),
       around_(std::move(surroundings)),
+      group_(*around_.place.group),
       state_(std::move(state)),
       schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
-      backend_(model, around_.group, plan, around_.interrupted),
-      optimizer_(settings_, model.parameters(), model.gradients()),
+      backend_(model, group_, plan, around_.interrupted),
+      optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_boosted()),
       snapshots_(model.parameters()),
       scales_loss_(model.setup().dtype == at::kHalf) {
   if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
   // Rows counted on ranks that are gone go to those that remain.
-  const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(around_.group.size()));
+  const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(group_.size()));
   for (size_t rank = 0; rank < earlier.size(); ++rank) state_.rows[rank % state_.rows.size()] += earlier[rank];
-  restore(resumed);
+  restore(resumed, start);
 }
 
-void Trainer::restore(const std::optional<Checkpoint>& resumed) {
-  const AdapterLayout& layout = job_.adapter.layout;
-  const auto share = [&](const Tensor& buffer, const std::function<Tensor()>& read) {
-    around_.group.rank() == 0 ? buffer.copy_(read()) : buffer.zero_();
-    around_.group.all_reduce(buffer);
+void Trainer::restore(const std::optional<Checkpoint>& resumed, const StartingPoint& start) {
+  const auto share = [&](const std::string& prefix, const Tensor& otherwise, const Tensor& buffer) {
+    around_.place.broadcast(resumed ? job_.adapter.layout.read(resumed->file, prefix) : otherwise, buffer);
   };
-  if (state_.best >= 0) {
-    share(model_.parameters(), [&] { return layout.read(resumed->file, kBestPrefix); });
-    best_ = model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
-  }
-  if (state_.update == 0) {
-    share(model_.parameters(), [&] { return job_.adapter.starting_values(job_.config.random_seed); });
-  } else {
-    for (const auto& stored : stored_buffers(optimizer_)) {
-      share(stored.second, [&] { return layout.read(resumed->file, stored.first); });
-    }
+  const auto share_on_host = [&](const std::string& prefix, const Tensor& otherwise) {
+    share(prefix, otherwise, model_.parameters());
+    return model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+  };
+  if (job_.adapter.removes()) removed_ = share_on_host(kRemovedPrefix, start.removed);
+  if (state_.best >= 0) best_ = share_on_host(kBestPrefix, {});
+  for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) {
+    share(prefix, buffer.is_same(model_.parameters()) ? start.values : Tensor(), buffer);
   }
   snapshots_.start();
   snapshots_.confirm();
+}
+
+double Trainer::learning_rate() const {
+  const SchedulerConfig& scheduler = settings_.learning_rate_scheduler;
+  std::vector<double> losses;
+  for (size_t i = 0; i < state_.evaluations.size() && scheduler.reduce_on_plateau > 0; ++i) {
+    losses.push_back(state_.evaluations[i].losses.at(scheduler.reduce_eval_split));
+  }
+  return schedule_.learning_rate(state_.update) * plateau_factor(scheduler, losses);
 }
 
 Ending Trainer::run() {
@@ -126,17 +134,17 @@ Tensor Trainer::attempt_update(const Work& work) {
   const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
   const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
   snapshots_.start();
-  backend_.run(work, {tallies[kLoss], kernels::fold(job_.config.random_seed, state_.update),
+  backend_.run(work, {{tallies[kLoss]}, kernels::fold(job_.config.random_seed, state_.update),
                       loss_scale / static_cast<double>(work.labels)});
 
   if (around_.interrupted()) tallies[kInterrupted].fill_(1);
   if (since_checkpoint_.seconds() > kSecondsBetweenCheckpoints) tallies[kCheckpointDue].fill_(1);
   if (gradients.is_cuda() && since_gpu_report_.seconds() > kSecondsBetweenGpuReports) tallies[kGpuReportDue].fill_(1);
-  around_.group.all_reduce(gradients);
+  group_.all_reduce(gradients);
   // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
   gradients[0].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
   snapshots_.join();
-  optimizer_.step(state_.update, schedule_.learning_rate(state_.update), loss_scale, tallies[kNorm]);
+  optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
   if (!next_work_ && state_.update + 1 < schedule_.updates()) {
     next_work_ = backend_.prepare(job_.training, schedule_.rows(state_.update + 1));
@@ -149,7 +157,7 @@ void Trainer::record_update(const Work& work, double loss, double norm) {
   since_update_.restart();
   if (reporter_) {
     reporter_->update({state_.update + 1, (state_.update / schedule_.updates_per_epoch()) + 1, loss, norm,
-                       schedule_.learning_rate(state_.update), work.tokens, work.computed_tokens, seconds,
+                       learning_rate(), work.tokens, work.computed_tokens, seconds,
                        ops::peak_memory(model_.parameters().device())});
   }
   ++state_.update;
@@ -177,9 +185,10 @@ void Trainer::diverge(const std::string& what) {
   std::string kept;
   if (around_.directory != nullptr) {
     job_.adapter.save(around_.directory->adapter(), best_.defined() ? best_ : snapshots_.last_good());
+    write_run_report(around_.directory->path());
     kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
   }
-  kept = around_.group.exchange(kept).front();  // no rank may end the run before it is saved
+  kept = group_.exchange(kept).front();  // no rank may end the run before it is saved
   throw DivergedError("training diverged after {} updates: {}. Lower trainer.learning_rate{}.{}", state_.update, what,
                       scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
 }
@@ -221,9 +230,9 @@ std::optional<double> Trainer::loss_on(const Packer& split) {
   for (size_t first = 0; first < rows.size(); first += kEvaluationBlockRows) {
     const Work work = backend_.prepare(
         split, std::span(rows).subspan(first, std::min<size_t>(kEvaluationBlockRows, rows.size() - first)));
-    backend_.run(work, {tallies.zero_()[kLoss]});
+    backend_.run(work, {{tallies.zero_()[kLoss]}});
     if (around_.interrupted()) tallies[kInterrupted].fill_(1);
-    around_.group.all_reduce(tallies);
+    group_.all_reduce(tallies);
     if (tallies[kInterrupted].item<double>() > 0) return std::nullopt;
     total += tallies[kLoss].item<double>();
     labels += work.labels;
@@ -238,11 +247,12 @@ bool Trainer::stops_early() const {
 
 void Trainer::checkpoint() {
   const AdapterLayout& layout = job_.adapter.layout;
-  require_agreement(around_.group, {{"the adapter", job_.adapter.file_sha256(model_.parameters().cpu())}},
+  require_agreement(group_, {{"the adapter", job_.adapter.file_sha256(model_.parameters().cpu())}},
                     ExitCode::MachineFailed, "A GPU or a link may be faulty. Resume from the last checkpoint.");
   since_checkpoint_.restart();
   if (!reporter_) return;
   NamedTensors tensors = best_.defined() ? layout.named(best_, kBestPrefix) : NamedTensors();
+  if (removed_.defined()) tensors.merge(layout.named(removed_, kRemovedPrefix));
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) tensors.merge(layout.named(buffer.cpu(), prefix));
   state_.metrics_bytes = reporter_->sync();
   Checkpoints(around_.directory->checkpoints()).save(state_, tensors);
@@ -262,7 +272,7 @@ void Trainer::report_gpus() {
   const std::string message =
       own ? fmt::format("{} {} {}", own->utilization_percent.value_or(-1), own->memory_used, own->memory_total) : "";
   std::vector<std::optional<GpuUsage>> by_rank;
-  for (const std::string& text : around_.group.exchange(message)) {
+  for (const std::string& text : group_.exchange(message)) {
     std::optional<GpuUsage>& usage = by_rank.emplace_back();
     if (text.empty()) continue;
     const std::vector<std::string> fields = split(text, ' ');

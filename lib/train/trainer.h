@@ -1,7 +1,9 @@
 #pragma once
 
 #include "base/stopwatch.h"
+#include "model/adapter_start.h"
 #include "train/backend.h"
+#include "train/placement.h"
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/optimizer.h"
@@ -17,20 +19,21 @@ enum class Ending { Finished, StoppedEarly, Interrupted };
 class Trainer {
  public:
   struct Surroundings {
-    Group& group;
+    const Placement& place;
     const RunDirectory* directory;
     MetricsServer* metrics;
     std::function<bool()> interrupted;  // once true, it stays true
   };
 
-  // Takes the adapter and the moments from rank 0: from its checkpoint, if the state is not a new one.
-  Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed,
-          Surroundings surroundings);
+  // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from its `start`.
+  Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed, const StartingPoint& start, Surroundings surroundings);
 
   // Leaves a checkpoint and the adapter, however it ends. If training diverges, it throws.
   Ending run();
 
   const TrainingState& state() const { return state_; }
+  // What the adapter's start took out of the base, if anything. On the host.
+  const Tensor& removed() const { return removed_; }
   // What the run's adapter file holds: the best adapter if there is one, else the latest. On the host.
   Tensor kept_adapter() const { return best_.defined() ? best_ : model_.parameters().cpu(); }
 
@@ -38,7 +41,8 @@ class Trainer {
   // Sums over the ranks that ride at the end of the gradient's all-reduce.
   enum Tally : int64_t { kLoss, kInterrupted, kCheckpointDue, kGpuReportDue, kNorm };
 
-  void restore(const std::optional<Checkpoint>& resumed);
+  void restore(const std::optional<Checkpoint>& resumed, const StartingPoint& start);
+  double learning_rate() const;
   std::optional<Ending> step();
   bool update();
   Tensor attempt_update(const Work& work);
@@ -58,12 +62,14 @@ class Trainer {
   const TrainerConfig& settings_;
   Model& model_;
   Surroundings around_;
+  Group& group_;
   TrainingState state_;
   Schedule schedule_;
   Backend backend_;
   Optimizer optimizer_;
   Snapshots snapshots_;
   Tensor best_;
+  Tensor removed_;
   bool scales_loss_;
   std::optional<Reporter> reporter_;
   std::optional<Work> next_work_;

@@ -7,7 +7,8 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTIL
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
-ORDER = ["base", "config", "hub", "text", "data", "kernels", "ops", "dist", "model", "train", "infer", "apps"]
+ORDER = ["base", "config", "hub", "text", "data", "report", "kernels"]
+ORDER += ["ops", "dist", "model", "train", "infer", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:
@@ -37,7 +38,7 @@ def layer_of(path: Path, root: Path) -> str:
 
 
 def allowed(layer: str, used: str) -> bool:
-    if used not in ORDER or {layer, used} == {"train", "infer"}:
+    if used not in ORDER:
         return False
     return used == layer if layer == "kernels" else ORDER.index(used) <= ORDER.index(layer)
 

@@ -1,30 +1,28 @@
 // Shows the engine's insides to the Python tests.
 //   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one pass;
-//                         and the 4-bit form of the first layer's first matrix
+//                         and the adapter's start and the quantised form of the first layer's gate
 // Named probe_on_host, it runs the CUDA kernels' host build in place of the twins.
 #include <ATen/ops/zeros.h>
 
 #include "config/load.h"
 #include "data/order.h"
 #include "kernels/random.h"
+#include "model/adapter_start.h"
+#include "model/bnb_format.h"
 #include "ops/dispatch.h"
 #include "train/job.h"
 
 namespace finetune {
 namespace {
 
-NamedTensors four_bit_form(const WeightFiles& files, const ModelSetup& setup, at::Device device) {
-  const ProjectionShape& shape = setup.architecture.projections[kGateUp];
-  const Module& module = shape.modules.front();
-  const Tensor weight = files.floats(setup.architecture.weight_path(0, module.name + ".weight"), {module.out, shape.in});
-  ops::Arena arena(device, 4 * weight.numel() + 4096);
-  const bool nf4 = setup.quantization->quant_type == QuantType::Nf4;
-  const auto form = ops::FourBit::take(arena, weight.numel(), nf4 ? ops::nf4_codebook() : ops::fp4_codebook(),
-                                       setup.quantization->double_quant);
-  const Tensor expanded = at::zeros(weight.sizes(), device);
-  ops::quantize(weight.to(device, at::kFloat), form);
-  ops::expand(form, expanded);
-  return {{"codes", form.codes.cpu()}, {"absmax", form.absmax.cpu()}, {"expanded", expanded.cpu()}};
+NamedTensors first_matrix(const WeightFiles& files, const ModelSetup& setup, at::Device device) {
+  const auto places = setup.architecture.places({0, 1});
+  const ModulePlace place = *std::ranges::find(places, kGateUp, &ModulePlace::projection);
+  const FrozenMatrix matrix = WeightReader(files, setup, device).held(place);
+  NamedTensors tensors = {{"expanded", matrix.expanded()}};
+  if (setup.quantization_of(place)) tensors.merge(bnb::tensors_of("gate", matrix, "float32"));
+  for (auto& [name, tensor] : tensors) tensor = tensor.cpu();
+  return tensors;
 }
 
 void probe(const std::string& config_file, const fs::path& output, bool on_host) {
@@ -40,20 +38,23 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   if (on_host) kernels.emplace();
   const WeightFiles files(config.base_model);
   Model model(stage.setup, job.adapter.layout, device, stage.budget.model, nullptr);
-  model.load(files);
+  const StartingPoint start = start_adapter(job.adapter, files, stage.setup, device, config.random_seed);
+  model.load(files, start.removed);
   model.prepare(1);
-  model.parameters().copy_(job.adapter.starting_values(config.random_seed));
+  model.parameters().copy_(start.values);
+  model.refresh_tables();
 
   const Pass pass = job.training.pack(ascending(rows.size()));
   const auto labels = static_cast<double>(pass.labels.size());
-  NamedTensors results = config.quantization ? four_bit_form(files, stage.setup, device) : NamedTensors();
+  NamedTensors results = job.adapter.layout.named(start.values, "start/");
+  results.merge(first_matrix(files, stage.setup, device));
   Flight flight = model.begin(pass, 0, kernels::fold(config.random_seed, 0));
   model.forward(flight);
   const Tensor hidden = flight.hidden.narrow(0, 0, std::ssize(pass.labels));
   ops::Arena room(device, 64 << 20);
   results["logits"] = Head{model.setup(), model.base(), room}.logits(hidden).cpu();
   const Tensor loss = at::zeros({1}, device);
-  model.add_loss(flight, 1 / labels, loss);
+  model.add_loss(flight, 1 / labels, {loss});
   model.backward(flight);
   results["loss"] = loss.cpu().div(labels);
   results.merge(job.adapter.layout.named(model.gradients().cpu()));

@@ -1,0 +1,1 @@
+finetune_library(report PUBLIC finetune_base)

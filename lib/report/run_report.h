@@ -1,0 +1,23 @@
+#pragma once
+
+#include "report/chart.h"
+#include "report/table.h"
+
+// What is made for people from the files of a run directory.
+namespace finetune {
+
+// The whole lines of metrics.jsonl.
+std::vector<Json> read_metrics(const fs::path& run);
+// `key` by update, from the events that have all of `filter`'s values.
+Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key, double factor = 1);
+
+// The base's and the adapter's scores side by side, from the content of evaluation.json.
+TextRows score_table(const Json& evaluation);
+
+// report.html, with whatever the run has written so far.
+void write_run_report(const fs::path& run);
+
+// README.md in the adapter's folder, once there is a summary.
+void write_model_card(const fs::path& run, const fs::path& adapter);
+
+}  // namespace finetune

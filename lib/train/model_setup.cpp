@@ -1,0 +1,82 @@
+#include "train/model_setup.h"
+
+#include "base/error.h"
+#include "base/log.h"
+#include "config/names.h"
+#include "model/bnb_format.h"
+
+namespace finetune {
+namespace {
+
+ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
+  using ops::AttentionMethod;
+  const Architecture& model = setup.architecture;
+  if (model.attention_cap > 0) return AttentionMethod::Plain;
+  if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
+  if (model.head_size % 8 != 0) return AttentionMethod::Plain;
+  const bool flash =
+      !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
+  return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
+}
+
+void check_fp8(const ModelSetup& setup) {
+  if (!setup.plain_modules.empty() || describe_quantization(setup.quantization) == "int8") {
+    throw ConfigError("trainer.precision: fp8 is expanded from 4-bit weights, and the model's files hold others. Use bfloat16.");
+  }
+  for (const ProjectionShape& shape : setup.architecture.projections) {
+    for (const Module& module : shape.modules) {
+      if (shape.in % 16 == 0 && module.out % 16 == 0) continue;
+      throw ConfigError("trainer.precision: fp8 needs sizes that are multiples of 16, and {} is {} x {}. Use bfloat16.",
+                        module.name, module.out, shape.in);
+    }
+  }
+}
+
+// Files that are already quantised are taken as they are.
+void choose_quantization(const fs::path& folder, const Config& config, ModelSetup& setup) {
+  const Architecture& model = setup.architecture;
+  const AdapterStart start = config.adapter.pretrained_adapter_weights ? AdapterStart::Default : config.adapter.start;
+  setup.quantization = config.quantization;
+  if (!config.quantization && start == AdapterStart::LoftQ) {
+    setup.quantization = {config.adapter.loftq_bits, QuantType::Nf4, /*double_quant=*/false, Precision::Auto};
+  }
+  if (!model.stored_quantization) return;
+
+  if (start == AdapterStart::Pissa || start == AdapterStart::LoftQ) {
+    throw ConfigError("adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
+                      "quantised. Name the 16-bit model as base_model.", folder.string());
+  }
+  setup.quantization = model.stored_quantization;
+  const std::string stored = describe_quantization(setup.quantization);
+  if (describe_quantization(config.quantization) != stored) {
+    log::note("the model's files are already quantised, so its base is held in {}, whatever `quantization` says.", stored);
+  }
+  if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
+  const WeightFiles files(folder);
+  for (const ModulePlace& place : model.places({0, model.depth()})) {
+    if (!bnb::is_quantised(files, model.weight_path(place))) setup.plain_modules.insert(model.weight_path(place));
+  }
+}
+
+}  // namespace
+
+ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware) {
+  const Architecture model = read_architecture(folder, config.model_parameters);
+  const Precision precision = resolve_precision(config, hardware);
+  ModelSetup setup{.architecture = model,
+                   .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
+                   .fp8 = precision == Precision::Fp8,
+ .noise_alpha = config.model_parameters.neftune_noise_alpha,
+                   .target = hardware.gpu ? at::kCUDA : at::kCPU,
+                   .layers = {0, model.depth()}};
+  if (precision == Precision::Float16) setup.dtype = at::kHalf;
+  choose_quantization(folder, config, setup);
+  if (setup.fp8) check_fp8(setup);
+  const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);
+  const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
+                     model.head_size <= 128 && !config.trainer.deterministic;
+  setup.attention = {model.heads, model.kv_heads, model.head_size, method, cudnn};
+  return setup;
+}
+
+}  // namespace finetune
