@@ -14,10 +14,11 @@ std::vector<Table::Column> configured_columns(const Config& config) {
 }
 
 // Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
-bool is_tokenised(const Config& config, const Table& table, Notices& notices) {
+bool is_tokenised(const Config& config, const Table& table, bool answered, Notices& notices) {
   if (!table.in_any_file("input_ids")) return false;
   std::vector<Table::Column> needed = configured_columns(config);
   if (config.prompt.chat) needed.resize(1);
+  if (!config.prompt.chat && !answered) needed.pop_back();
   const bool has_text = std::ranges::all_of(needed, [&](const Table::Column& column) {
     return column.name != "input_ids" && table.in_any_file(column.name);
   });
@@ -75,9 +76,14 @@ std::vector<Table::Column> encoder_columns(const Config& config) {
 }
 
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  if (is_tokenised(recipe.config(), table, notices)) return token_encoder(recipe, table, rows, notices);
+  if (is_tokenised(recipe.config(), table, /*answered=*/true, notices)) return token_encoder(recipe, table, rows, notices);
   if (recipe.config().prompt.chat) return chat_encoder(recipe, table, rows, notices);
   return text_encoder(recipe, table, rows, notices);
+}
+
+RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
+  if (is_tokenised(recipe.config(), table, /*answered=*/false, notices)) return token_prompt_encoder(table);
+  return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table) : text_prompt_encoder(recipe, table, notices);
 }
 
 }  // namespace finetune

@@ -54,18 +54,24 @@ class Recipe {
 };
 
 // Each `_encoder` checks that the table has its columns, and deals with the missing values among `rows`.
+// A `_prompt_encoder` gives only what comes before the last answer, which rows may lack, and drops no row.
 
+std::vector<std::string> prompt_columns(const Config& config);
 std::vector<Table::Column> text_columns(const Config& config);
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
+RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
 
 std::vector<Table::Column> chat_columns(const ChatConfig& config);
 RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
 
 std::vector<Table::Column> token_columns();
 RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder token_prompt_encoder(const Table& table);
 
 // All the columns that a row of any kind may use, and the encoder for the kind that the table holds.
 std::vector<Table::Column> encoder_columns(const Config& config);
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
+RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
 
 }  // namespace finetune

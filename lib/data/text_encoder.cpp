@@ -4,6 +4,7 @@
 #include "data/encoder.h"
 #include "data/encoding.h"
 #include "data/missing.h"
+#include "data/order.h"
 #include "text/prompt_template.h"
 #include "text/tokenizer.h"
 
@@ -62,16 +63,20 @@ class TextEncoder {
                       fixed > max_length_ ? max_length_ : cap_of(input_));
   }
 
-  Encoded operator()(int64_t row) const {
+  Encoded prompt_of(int64_t row) const {
     std::vector<std::string_view> cells;
     cells.reserve(prompt_columns_.size());
     for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
-    Ids prompt = encode(template_.render(cells), input_, Specials::Add);
-    Ids target = encode(table_.at(row, target_column_).text, output_, Specials::Omit);
+    Encoded result{encode(template_.render(cells), input_, Specials::Add)};
+    result.prompt_cut = cut(result.input_ids, cap_of(input_));
+    return result;
+  }
 
-    Encoded result;
+  Encoded operator()(int64_t row) const {
+    Encoded result = prompt_of(row);
+    Ids prompt = std::exchange(result.input_ids, {});
+    Ids target = encode(table_.at(row, target_column_).text, output_, Specials::Omit);
     result.target_empty = target.empty();
-    result.prompt_cut = cut(prompt, cap_of(input_));
     result.target_cut = cut(target, cap_of(output_));
     if (!result.target_cut) target.push_back(eos_);
     // The end of a long row goes first. But a prompt that fills the row would leave nothing to learn, so it gives up
@@ -115,7 +120,29 @@ void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input,
   }
 }
 
+// Checks the columns that the prompt reads, and deals with their missing values.
+TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool answered, Notices& notices) {
+  const Config& config = recipe.config();
+  FeatureConfig input = present(config.input_feature);
+  const bool templated = config.prompt.text || config.prompt.task;
+  const PromptTemplate prompt = template_of(config);
+  for (const std::string& column : prompt.columns()) table.require(column, templated ? "the prompt" : "the input feature");
+  if (answered) table.require(present(config.output_feature).column, "the output feature");
+  if (!answered && input.missing_value_strategy == MissingValues::DropRow) input.missing_value_strategy = MissingValues::FillWithConst;
+
+  TextEncoder encoder(recipe, table);
+  if (templated) {
+    encoder.check_room_for_cells();
+    note_empty_fields(prompt, input, table, rows, notices);
+  } else {
+    handle_missing(input, table, rows, notices);
+  }
+  return encoder;
+}
+
 }  // namespace
+
+std::vector<std::string> prompt_columns(const Config& config) { return template_of(config).columns(); }
 
 std::vector<Table::Column> text_columns(const Config& config) {
   const PromptTemplate prompt = template_of(config);
@@ -129,24 +156,14 @@ std::vector<Table::Column> text_columns(const Config& config) {
 }
 
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  const Config& config = recipe.config();
-  const FeatureConfig& input = present(config.input_feature);
-  const FeatureConfig& output = present(config.output_feature);
-  const bool templated = config.prompt.text || config.prompt.task;
-  const PromptTemplate prompt = template_of(config);
-  for (const std::string& column : prompt.columns())
-    table.require(column, templated ? "the prompt" : "the input feature");
-  table.require(output.column, "the output feature");
-
-  TextEncoder encoder(recipe, table);
-  if (templated) {
-    encoder.check_room_for_cells();
-    note_empty_fields(prompt, input, table, rows, notices);
-  } else {
-    handle_missing(input, table, rows, notices);
-  }
-  handle_missing(output, table, rows, notices);
+  TextEncoder encoder = prepare_prompts(recipe, table, rows, /*answered=*/true, notices);
+  handle_missing(present(recipe.config().output_feature), table, rows, notices);
   return encoder;
+}
+
+RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
+  Rows rows = ascending(table.size());
+  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices)](int64_t row) { return encoder.prompt_of(row); };
 }
 
 }  // namespace finetune

@@ -1,9 +1,11 @@
+#include <algorithm>
 #include <charconv>
 
 #include "base/error.h"
 #include "base/strings.h"
 #include "data/encoder.h"
 #include "data/missing.h"
+#include "data/prompts.h"
 
 namespace finetune {
 namespace {
@@ -46,6 +48,18 @@ void remove_padding(Encoded& row, const std::vector<int32_t>& mask) {
   row.labels.resize(kept);
 }
 
+Encoded read_row(const Table& table, int64_t row) {
+  const auto cell = [&](std::string_view column) { return table.at(row, table.index_of(column)); };
+  Encoded result{read_integers(cell("input_ids").text, "input_ids")};
+  const size_t length = result.input_ids.size();
+  const Cell labels = cell("labels");
+  result.labels = labels.missing() ? result.input_ids : read_beside_ids(labels.text, "labels", length);
+  if (const Cell mask = cell("attention_mask"); !mask.missing()) {
+    remove_padding(result, read_beside_ids(mask.text, "attention_mask", length));
+  }
+  return result;
+}
+
 }  // namespace
 
 std::vector<Table::Column> token_columns() { return {{"input_ids", true}, {"labels", true}, {"attention_mask", true}}; }
@@ -54,16 +68,19 @@ RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, N
   table.require("input_ids", "data that is already tokenised");
   drop_missing("input_ids", table, rows, notices);
   return [&recipe, &table](int64_t row) {
-    const auto cell = [&](std::string_view column) { return table.at(row, table.index_of(column)); };
-    Encoded result{read_integers(cell("input_ids").text, "input_ids")};
-    const size_t length = result.input_ids.size();
-    const Cell labels = cell("labels");
-    result.labels = labels.missing() ? result.input_ids : read_beside_ids(labels.text, "labels", length);
-    if (const Cell mask = cell("attention_mask"); !mask.missing()) {
-      remove_padding(result, read_beside_ids(mask.text, "attention_mask", length));
-    }
+    Encoded result = read_row(table, row);
     result.cut_to(recipe.max_length());
     return result;
+  };
+}
+
+// A row that is learned from its start has no answer of its own, and is continued.
+RowEncoder token_prompt_encoder(const Table& table) {
+  table.require("input_ids", "data that is already tokenised");
+  return [&table](int64_t row) {
+    const Encoded whole = read_row(table, row);
+    const bool answered = std::ranges::count(whole.labels, kNoLabel) > 0;
+    return Encoded{answered ? question_of({whole.input_ids, whole.labels}).prompt : whole.input_ids};
   };
 }
 

@@ -33,7 +33,7 @@ NumberedExamples Tokenising::run(const Rows& rows) {
   Rows kept;
   for (int64_t start = 0; start < total; start += kRowsAtOnce) {
     std::vector<Encoded> batch(std::min(kRowsAtOnce, total - start));
-    parallel_for(batch.size(), [&](size_t i) { batch[i] = encode(rows[start + i]); });
+    parallel_for(batch.size(), [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
       examples.add({batch[i].input_ids, batch[i].labels});
@@ -44,13 +44,13 @@ NumberedExamples Tokenising::run(const Rows& rows) {
   return {std::move(examples).finish(), std::move(kept)};
 }
 
-Encoded Tokenising::encode(int64_t row) const {
+Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, const ModelText& model) {
   try {
-    Encoded encoded = encoder_(row);
-    check_ids(encoded, recipe_.model().vocabulary_size);
+    Encoded encoded = encoder(row);
+    check_ids(encoded, model.vocabulary_size);
     return encoded;
   } catch (const InputError& error) {
-    throw InputError("{}: {}", table_.where(row), error.what());
+    throw InputError("{}: {}", table.where(row), error.what());
   }
 }
 

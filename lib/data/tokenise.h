@@ -5,6 +5,9 @@
 
 namespace finetune {
 
+// With its ids checked, and its file and line added to an error.
+Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, const ModelText& model);
+
 // Turns rows into examples on all usable cores, and keeps count of what it dropped or cut.
 class Tokenising {
  public:
@@ -16,7 +19,6 @@ class Tokenising {
   void report(Notices& notices) const;
 
  private:
-  Encoded encode(int64_t row) const;
   // Says whether the row is kept.
   bool count(int64_t row, const Encoded& encoded);
 

@@ -31,7 +31,7 @@ def write(path, text=""):
         ("kernels", '"a.h"', True),
         ("kernels", '"base/a.h"', False),
         ("kernels", "<c10/util/Half.h>", False),
-        ("lib/infer", '"train/a.h"', False),
+        ("lib/model", '"train/a.h"', False),
         ("apps/finetune", '"train/a.h"', True),
         ("lib/unheard_of", "<vector>", False),
     ],

@@ -1,0 +1,106 @@
+#include "data/prompts.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/parallel.h"
+#include "data/order.h"
+#include "data/readers.h"
+#include "data/sources.h"
+#include "data/tokenise.h"
+#include "text/chat.h"
+#include "text/unicode.h"
+
+namespace finetune {
+namespace {
+
+void add_eos_ids(const fs::path& path, TokenIds& ids) {
+  if (!fs::exists(path)) return;
+  const Json file = read_json(path);
+  if (!file.contains("eos_token_id")) return;
+  for (const Json& id : file["eos_token_id"]) {
+    if (!id.is_number_integer()) throw InputError("{}: eos_token_id must be an id or a list of ids. Repair it.", path.string());
+    ids.push_back(id.get<int32_t>());
+  }
+}
+
+}  // namespace
+
+Question question_of(const Example& example) {
+  const auto [ids, labels] = example;
+  size_t end = ids.size();
+  while (end > 1 && labels[end - 1] == kNoLabel) --end;
+  size_t start = end;
+  while (start > 1 && labels[start - 1] != kNoLabel) --start;
+  if (start == end) return {{ids.begin(), ids.end()}};
+  const std::span prompt = ids.first(start);
+  const std::span answer = ids.subspan(start, end - start);
+  return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
+}
+
+std::vector<TokenIds> Prompter::read_files() const {
+  Table table(encoder_columns(recipe_.config()));
+  Notices notices;
+  for (const Source& source : find_sources(recipe_.config())) read_rows(read_file(source.path), source.name, table, notices);
+  return encode(table);
+}
+
+TokenIds Prompter::from_text(std::string_view text) const {
+  const Config& config = recipe_.config();
+  Table table(encoder_columns(config));
+  std::vector<std::string> names = {table.columns().front().name};
+  std::string content = unicode::repaired(text);
+  size_t filled = 0;
+  if (config.prompt.chat) {
+    content = dump_json(OrderedJson::array({{{"role", "user"}, {"content", content}}}));
+  } else {
+    names = prompt_columns(config);
+    filled = (std::ranges::find(names, config.input_feature->column) - names.begin()) % names.size();
+  }
+  std::vector<Cell> cells(names.size(), {Cell::Kind::Text});
+  cells[filled].text = content;
+  table.begin_file("the prompt", "line");
+  table.add_row(table.declare(names, 1), cells, 1);
+  return encode(table).front();
+}
+
+std::vector<TokenIds> Prompter::encode(Table& table) const {
+  Notices notices;
+  const RowEncoder encoder = choose_prompt_encoder(recipe_, table, notices);
+  std::vector<Encoded> rows(table.size());
+  parallel_for(rows.size(), [&](size_t row) { rows[row] = encode_row(encoder, table, static_cast<int64_t>(row), recipe_.model()); });
+
+  std::vector<TokenIds> prompts;
+  Rows cut;
+  for (int64_t row = 0; row < table.size(); ++row) {
+    TokenIds& ids = prompts.emplace_back(std::move(rows[row].input_ids));
+    if (ids.empty()) throw InputError("{}: the prompt has no tokens. Give it some text.", table.where(row));
+    const bool fills_context = std::ssize(ids) >= context();
+    if (fills_context) ids.erase(ids.begin(), ids.end() - std::max<int64_t>(context() / 2, 1));
+    if (fills_context || rows[row].prompt_cut) cut.push_back(row);
+  }
+  if (!cut.empty()) {
+    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length or to leave room in the context.", table.describe(cut));
+  }
+  return prompts;
+}
+
+TokenIds Prompter::stop_ids() const {
+  TokenIds ids;
+  const auto learned = recipe_.config().prompt.chat ? recipe_.chat_template().end_of_turn_id(tokenizer()) : std::nullopt;
+  for (const auto& id : {learned, tokenizer().eos_id()}) {
+    if (id) ids.push_back(*id);
+  }
+  for (const char* file : {"generation_config.json", "config.json"}) add_eos_ids(recipe_.model().folder / file, ids);
+  TokenIds distinct;
+  for (const int32_t id : ids) {
+    if (std::ranges::count(distinct, id) == 0) distinct.push_back(id);
+  }
+  return distinct;
+}
+
+std::string Prompter::decode(std::span<const int32_t> ids) const {
+  return unicode::repaired(tokenizer().decode(ids, /*skip_special=*/true));
+}
+
+}  // namespace finetune

@@ -1,0 +1,2 @@
+finetune_library(infer PUBLIC finetune_train)
+finetune_precompile_aten(finetune_infer)

@@ -1,0 +1,31 @@
+#pragma once
+
+#include "infer/rows.h"
+#include "train/base_cache.h"
+#include "train/placement.h"
+
+namespace finetune {
+
+// The base and the adapter on the same rows. All ranks call these together, and get the same.
+
+// {"data", "rows", "labels", "base": SCORES, "adapter": SCORES}, each with loss, perplexity and token_accuracy.
+OrderedJson score_both(const TrainedRun& run, const ChosenRows& rows, const Placement& place, BaseCache& bases);
+
+struct Sample {
+  std::string prompt;
+  std::string expected;
+  std::string base;
+  std::string adapter;
+};
+
+// Generates each row's last answer.
+std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size, BaseCache& bases);
+
+// The share of answers that equal the expected one, but for white space around them.
+double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer);
+std::string describe_sample(const Sample& sample);
+
+// Into the run's directory and its report. Either may be empty. A directory that cannot be written gets a warning.
+void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples);
+
+}  // namespace finetune

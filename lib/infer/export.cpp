@@ -1,0 +1,142 @@
+#include "infer/export.h"
+
+#include <ATen/TensorOperators.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/staging.h"
+#include "data/prompts.h"
+#include "infer/gguf_model.h"
+#include "model/model_writer.h"
+#include "train/model_setup.h"
+#include "train/run_directory.h"
+
+namespace finetune {
+namespace {
+
+constexpr QuantizationConfig kNf4{4, QuantType::Nf4, /*double_quant=*/true, Precision::Auto};
+
+bool lies_in(const fs::path& inner, const fs::path& outer) {
+  const fs::path relative = fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
+  return !relative.empty() && *relative.begin() != "..";
+}
+
+void check_output(const TrainedRun& run, const ExportRequest& request) {
+  const fs::path& output = request.output;
+  const fs::path base = run.base(Variant::Tuned);
+  for (const fs::path& needed : {run.adapter_folder(), base}) {
+    if (!lies_in(needed, output) && !(lies_in(output, needed) && fs::exists(output))) continue;
+    throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.", output.string(), needed.string());
+  }
+  if (!fs::exists(fs::symlink_status(output)) || (fs::is_directory(output) && fs::is_empty(output))) return;
+  if (!request.overwrite) throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
+  if (fs::is_directory(output) && !fs::exists(output / "config.json")) {
+    throw ConfigError("--output: {} is a folder that holds no model, so it is not replaced. Choose another path.", output.string());
+  }
+}
+
+void check_choices(const TrainedRun& run, const ExportRequest& request) {
+  if (request.type == StoredType::Q8 && request.format != ExportFormat::Gguf) {
+    throw ConfigError("--dtype: q8_0 is for --format gguf. Choose float32, float16 or bfloat16.");
+  }
+  if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
+    throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
+  }
+  const bool fitted = run.changed_base() || run.config().adapter.start == AdapterStart::LoftQ;
+  if (request.into == MergeInto::Original && request.variant == Variant::Tuned && fitted) {
+    throw ConfigError("--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");
+  }
+}
+
+at::ScalarType scalar_type(StoredType type) {
+  if (type == StoredType::Float32) return at::kFloat;
+  return type == StoredType::Float16 ? at::kHalf : at::kBFloat16;
+}
+
+// Quantises merged weights again, and measures how much of the adapter's change that keeps.
+class Requantiser {
+ public:
+  explicit Requantiser(MergedWeights& weights) : weights_(weights) {}
+
+  FrozenMatrix operator()(const ModulePlace& place) {
+    const Tensor base = weights_.base_of(place);
+    const Tensor merged = base.clone();
+    weights_.merge(place, merged);
+    FrozenMatrix matrix = FrozenMatrix::alone(at::kCPU, kNf4, at::kFloat, place.out, place.in);
+    matrix.assign(merged);
+    const Tensor change = merged.sub_(base).flatten();
+    kept_ += matrix.expanded().sub_(base).flatten().dot(change).item<double>();
+    whole_ += change.dot(change).item<double>();
+    return matrix;
+  }
+
+  void report(MergeInto into) const {
+    if (whole_ == 0 || kept_ > 0.9 * whole_) return;
+    log::warning("rounding to 4 bits keeps {:.0f}% of the adapter's change to the weights. {}--format merged keeps it all.",
+                 100 * kept_ / whole_, into == MergeInto::Trained ? "--merge_into original keeps more, and " : "");
+  }
+
+ private:
+  MergedWeights& weights_;
+  double kept_ = 0;
+  double whole_ = 0;
+};
+
+// Whatever serves the model must stop at the token that training put after each answer.
+void write_stop_ids(const fs::path& folder, const TrainedRun& run) {
+  if (!fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tokenizer.model")) return;
+  const ModelText text = run.text();
+  const TokenIds ids = Prompter(run.config(), text).stop_ids();
+  const fs::path path = folder / "generation_config.json";
+  Json settings = fs::exists(path) ? read_json(path) : Json::object();
+  if (ids.size() <= settings.value("eos_token_id", Json()).size()) return;
+  settings["eos_token_id"] = ids;
+  write_json(path, settings);
+}
+
+void write_export(const TrainedRun& run, const ExportRequest& request) {
+  // The base for an adapter is the one that it was trained on, even if the run changed that.
+  const fs::path base = run.base(Variant::Tuned);
+  Config config = run.config_for(Variant::Tuned);
+  config.trainer.precision = Precision::Float32;
+  const ModelSetup setup = setup_for(base, config, {});
+  const PeftAdapter adapter = run.adapter(request.variant, setup.architecture);
+  const AdapterValues values{&adapter.layout, adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
+  const WeightFiles files(base);
+  WeightReader reader(files, setup, at::kCPU);
+  MergedWeights weights(reader, values, request.into);
+
+  Staged output(request.output);
+  if (request.format == ExportFormat::Gguf) {
+    write_gguf_model(output.path(), weights, run, request.type.value_or(StoredType::Float16));
+  } else if (request.format == ExportFormat::GgufAdapter) {
+    write_gguf_adapter(output.path(), setup.architecture, values, request.type.value_or(StoredType::Float16));
+  } else {
+    Requantiser requantiser(weights);
+    FolderFormat format{request.type ? scalar_type(*request.type) : weights.stored_type()};
+    if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
+    write_model_folder(output.path(), weights, format, config);
+    write_stop_ids(output.path(), run);
+    requantiser.report(request.into);
+  }
+  output.commit();
+}
+
+}  // namespace
+
+void export_run(const TrainedRun& run, const ExportRequest& request) {
+  check_choices(run, request);
+  check_output(run, request);
+  write_export(run, request);
+}
+
+void merge_in_place(const TrainedRun& run) {
+  const fs::path output = run.adapter_folder().parent_path() / RunDirectory::kWeights;
+  ensure(output != run.adapter_folder(), "a run that merges keeps its adapter aside");
+  write_export(run, {.output = output});
+  log::info("The merged model is in {}", output.string());
+}
+
+}  // namespace finetune

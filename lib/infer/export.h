@@ -1,0 +1,26 @@
+#pragma once
+
+#include "infer/trained_run.h"
+#include "model/merged_weights.h"
+
+namespace finetune {
+
+enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter };
+enum class StoredType { Float32, Float16, BFloat16, Q8 };
+
+struct ExportRequest {
+  ExportFormat format = ExportFormat::Merged;
+  fs::path output;
+  std::optional<StoredType> type;  // by default the base's own; for GGUF, float16
+  MergeInto into = MergeInto::Trained;
+  Variant variant = Variant::Tuned;
+  bool overwrite = false;
+};
+
+// On the CPU, one tensor at a time. The output appears whole or not at all.
+void export_run(const TrainedRun& run, const ExportRequest& request);
+
+// For Ludwig's merge_adapter_into_base_model: replaces the run's model_weights folder.
+void merge_in_place(const TrainedRun& run);
+
+}  // namespace finetune

@@ -1,0 +1,97 @@
+#include "infer/trained_run.h"
+
+#include "base/log.h"
+#include "config/dump.h"
+#include "hub/hub.h"
+#include "model/fields.h"
+#include "train/run_directory.h"
+
+namespace finetune {
+namespace {
+
+fs::path find_model_folder(const fs::path& path) {
+  for (const fs::path& folder : {path / "model", path, path / ".."}) {
+    std::error_code ignored;
+    if (fs::exists(folder / RunDirectory::kHyperparameters, ignored)) return fs::canonical(folder);
+  }
+  throw InputError("{}: this is not a run: it has no model/{}. Give --model_path the directory that training printed.",
+                   path.string(), RunDirectory::kHyperparameters);
+}
+
+void note_idle_overrides(const ConfigSource& source, const Config& config) {
+  const OrderedJson of_training = result_settings(config);
+  for (const Override& change : source.overrides) {
+    if (change.key.starts_with("adapter") || (change.key.starts_with("trainer") && of_training.contains(change.key))) {
+      log::note("{}: no effect, since the adapter is already trained.", change.key);
+    }
+  }
+}
+
+}  // namespace
+
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
+    : model_(find_model_folder(path)),
+      adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged : RunDirectory::kWeights)),
+      own_base_(model_ / RunDirectory::kChangedBase) {
+  if (const auto run = directory()) {
+    const fs::path file = *run / "description.json";
+    const Fields fields(read_json(file), file.string());
+    if (fields.count("format_version") > RunDirectory::kVersion) {
+      throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(), RunDirectory::kVersion);
+    }
+    description_ = fields.json();
+  }
+  if (!fs::exists(adapter_)) {
+    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.", path.string());
+  }
+  changes.file = model_ / RunDirectory::kHyperparameters;
+  // The flags have chosen the device, and the file's limit was for training.
+  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens"}) changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
+  const CheckedConfig checked = check_config(changes);
+  config_ = checked.config;
+  for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
+  for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
+  note_idle_overrides(changes, config_);
+}
+
+std::optional<fs::path> TrainedRun::directory() const {
+  if (!fs::exists(model_.parent_path() / "description.json")) return std::nullopt;
+  return model_.parent_path();
+}
+
+fs::path TrainedRun::base(Variant variant) const {
+  if (variant == Variant::Tuned && changed_base()) return own_base_;
+  if (fetched_) return *fetched_;
+  const Json commit = description_.value("base_model_commit", Json());
+  const bool pinned = commit.is_string() && description_.value("base_model", "") == config_.base_model;
+  const fs::path folder = fetch_model(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt).folder;
+  const std::string hash = WeightFiles(folder).fingerprint();
+  if (description_.value("model_hash", hash) != hash) {
+    throw InputError("{}: this is not the model that the run was trained on. Name that one with --set base_model=FOLDER.", folder.string());
+  }
+  return *(fetched_ = folder);
+}
+
+Config TrainedRun::config_for(Variant variant) const {
+  Config config = config_;
+  config.adapter.start = AdapterStart::Default;
+  config.model_parameters.neftune_noise_alpha = 0;
+  if (config.trainer.precision == Precision::Fp8) config.trainer.precision = Precision::Auto;
+  if (variant == Variant::Tuned && changed_base()) {
+    const QuantizationConfig stored = read_architecture(own_base_, config.model_parameters).stored_quantization.value();
+    config.quantization = config.quantization.value_or(stored);
+  }
+  return config;
+}
+
+ModelText TrainedRun::text() const {
+  const fs::path folder = base(Variant::Tuned);
+  const Architecture model = read_architecture(folder, config_.model_parameters);
+  return {folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
+}
+
+PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
+  return variant == Variant::Tuned ? read_adapter(adapter_, model) : no_adapter(model);
+}
+
+}  // namespace finetune

@@ -1,0 +1,1 @@
+finetune_library(sweep PUBLIC finetune_config finetune_report PRIVATE finetune_dist finetune_kernels)

@@ -1,0 +1,125 @@
+#include "sweep/results.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/strings.h"
+#include "report/page.h"
+#include "report/run_report.h"
+
+namespace finetune {
+namespace {
+
+constexpr size_t kMostCurves = 8;
+
+std::string loss_key(const std::string& split) { return split == "training" ? "train_loss" : split + "_loss"; }
+
+Json field(const SweepResults::Trial& trial, const std::string& key) { return trial.line.value(key, OrderedJson()); }
+
+}  // namespace
+
+OrderedJson SweepResults::line_of(const SearchSpace& space, const SweepDirectory& directory, size_t index) {
+  const TrialFiles& files = directory.trials()[index];
+  const std::optional<std::string> failure = files.failure();
+  OrderedJson line = files.summary().value_or(OrderedJson{{"run_directory", files.run.string()}, {"status", "unfinished"}});
+  if (failure) line.update({{"status", "failed"}, {"error", *failure}});
+  line["trial"] = index;
+  line["parameters"] = space.trials[index];
+  return line;
+}
+
+SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& directory) : space_(space), directory_(directory) {
+  for (size_t index = 0; index < space.trials.size(); ++index) trials_.push_back({index, line_of(space, directory, index)});
+  const bool validated = std::ranges::any_of(trials_, [](const Trial& trial) { return field(trial, "validation_loss").is_number(); });
+  split_ = space.split.value_or(validated ? "validation" : "training");
+  for (Trial& trial : trials_) {
+    const Json loss = field(trial, loss_key(split_));
+    if (loss.is_number()) trial.score = space.metric == "loss" ? loss.get<double>() : std::exp(loss.get<double>());
+  }
+  std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) -> double {
+    if (!trial.score) return INFINITY;
+    return space.minimise ? *trial.score : -*trial.score;
+  });
+}
+
+size_t SweepResults::count(const std::string& status) const {
+  return std::ranges::count_if(trials_, [&](const Trial& trial) { return field(trial, "status") == status; });
+}
+
+TextRows SweepResults::table() const {
+  std::vector<std::string> keys;
+  for (const OrderedJson& parameters : space_.trials) {
+    for (const auto& [key, value] : parameters.items()) {
+      if (std::ranges::count(keys, key) == 0) keys.push_back(key);
+    }
+  }
+  TextRows rows = {{"trial", split_ + " " + space_.metric}};
+  rows[0].insert(rows[0].end(), keys.begin(), keys.end());
+  rows[0].insert(rows[0].end(), {"tokens/s", "peak GiB", "status"});
+  for (const Trial& trial : trials_) {
+    std::vector<std::string>& row = rows.emplace_back();
+    row = {directory_.trials()[trial.index].name, trial.score ? fmt::format("{:.5f}", *trial.score) : "-"};
+    for (const std::string& key : keys) row.push_back(show(space_.trials[trial.index].value(key, OrderedJson())));
+    for (const char* key : {"tokens_per_s", "peak_memory_gib", "status"}) row.push_back(show(field(trial, key)));
+  }
+  return rows;
+}
+
+void SweepResults::write() const {
+  write_statistics();
+  write_file(directory_.path() / "results.csv", format_csv(table()));
+  if (trials_.front().score) {
+    write_file(directory_.path() / "best_config.yaml", read_file(directory_.trials()[trials_.front().index].config));
+  }
+  write_report();
+}
+
+void SweepResults::write_statistics() const {
+  OrderedJson results = OrderedJson::array();
+  for (const Trial& trial : trials_) {
+    const fs::path statistics = directory_.trials()[trial.index].run / "training_statistics.json";
+    results.push_back({{"parameters", trial.line["parameters"]},
+                       {"metric_score", trial.score ? OrderedJson(*trial.score) : OrderedJson()},
+                       {"training_stats", fs::exists(statistics) ? read_json(statistics) : Json()},
+                       {"summary", trial.line}});
+  }
+  const OrderedJson goal = {{"goal", space_.minimise ? "minimize" : "maximize"}, {"metric", space_.metric}, {"split", split_}};
+  write_json(directory_.path() / "hyperopt_statistics.json",
+             {{"format_version", SweepDirectory::kVersion}, {"hyperopt_config", goal}, {"hyperopt_results", results}});
+}
+
+void SweepResults::write_report() const {
+  std::vector<Chart> charts = {{"Training loss", "update", {}, false}, {"Validation loss", "update", {}, false},
+                               {"Learning rate", "update"}, {"Tokens a second", "update"}};
+  std::vector<std::string> links;
+  TextRows failures = {{"trial", "error"}};
+  for (const Trial& trial : trials_) {
+    const TrialFiles& files = directory_.trials()[trial.index];
+    links.push_back(fs::exists(files.run / "report.html") ? files.name + "/report.html" : "");
+    if (trial.line.contains("error")) failures.push_back({files.name, show(field(trial, "error"))});
+    if (!trial.score || links.size() > kMostCurves) continue;
+    const std::vector<Json> events = read_metrics(files.run);
+    const Json updates = {{"event", "update"}};
+    charts[0].series.push_back(series_of(events, files.name, updates, "loss"));
+    charts[1].series.push_back(series_of(events, files.name, {{"split", "validation"}}, "loss"));
+    charts[2].series.push_back(series_of(events, files.name, updates, "learning_rate"));
+    charts[3].series.push_back(series_of(events, files.name, updates, "tokens_per_s"));
+  }
+  Page page(directory_.path().filename(), fmt::format("A sweep of {} trials, the best first. Each links to its own report.", trials_.size()));
+  page.table(table(), links);
+  page.heading("The best trials");
+  page.charts(charts);
+  if (failures.size() > 1) {
+    page.heading("Failures");
+    page.table(failures);
+  }
+  if (trials_.front().score) {
+    page.heading("The best config");
+    page.code(read_file(directory_.path() / "best_config.yaml"));
+  }
+  page.save(directory_.path() / "report.html");
+}
+
+}  // namespace finetune
