@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/error.h"
 #include "config/config.h"
 #include "options.h"
 
@@ -10,6 +11,10 @@ namespace finetune {
 int run_train(const Options& options);
 int run_validate(const Options& options);
 int run_preview(const Options& options);
+int run_evaluate(const Options& options);
+int run_predict(const Options& options);
+int run_export(const Options& options);
+int run_sweep(const Options& options);
 int run_download(const Options& options);
 int run_doctor(const Options& options);
 

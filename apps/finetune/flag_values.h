@@ -17,6 +17,10 @@ std::optional<int> parse_count_or(const std::string& word, const std::string& te
 double parse_duration(const std::string& text);
 DeviceChoice parse_device(const std::string& text);
 log::Level parse_log_level(const std::string& text);
+RowChoice::Kind parse_split(const std::string& text);
+ExportFormat parse_format(const std::string& text);
+StoredType parse_stored_type(const std::string& text);
+bool parse_is_original(const std::string& text);
 // Ludwig takes a fraction of the device, and earlier took MiB; a size with its unit works too.
 Override parse_memory_limit(const std::string& text);
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/json.h"
 #include "base/strings.h"
 #include "flag_values.h"
 
@@ -34,6 +35,7 @@ void unset_in_file(Options& options, Text key) {
 Flag key_flag(const std::vector<std::string>& names, Text value_name, Text key, Text help, Text rival = {}) {
   return {names, value_name, help, [=](Options& options, Text value) {
             if (!rival.empty()) unset_in_file(options, rival);
+            options.names_dataset |= key == "dataset";
             options.config.overrides.push_back({key, value, names[0], true});
           }};
 }
@@ -101,6 +103,11 @@ std::vector<Flag> config_flags() {
   return {
       {{"--config", "-c"}, "FILE", "The YAML config", [](Options& o, Text file) { o.config.file = file; }},
       {{"--config_str", "-cs"}, "YAML", "The config itself", [](Options& o, Text text) { o.config.text = text; }},
+  };
+}
+
+std::vector<Flag> setting_flags() {
+  return {
       {{"--set"}, "KEY=VALUE", "Override a key; repeatable. VALUE is YAML, and null removes the key", add_override},
       {{"--allow_unknown_keys"},
        "",
@@ -128,7 +135,7 @@ std::vector<Flag> config_flags() {
       noted_flag({"--skip_save_training_statistics", "-ssts"}, "", "training_statistics.json is always written"),
       noted_flag({"--skip_save_model", "-ssm"}, "", "the adapter is always saved"),
       noted_flag({"--skip_save_progress", "-ssp"}, "", "checkpoints are always saved"),
-      noted_flag({"--skip_save_log", "-ssl"}, "", "no TensorBoard logs are written"),
+      noted_flag({"--skip_save_log", "-ssl"}, "", "TensorBoard's events are always written"),
   };
 }
 
@@ -168,7 +175,7 @@ std::vector<Flag> run_flags() {
       {{"--output_directory"}, "DIR", "Where runs go (results)", store(&Options::output_directory)},
       {{"--experiment_name"},
        "NAME",
-       "The first part of the run's name (experiment)",
+       "The first part of the run's name (experiment), or a sweep's (hyperopt)",
        store(&Options::experiment_name)},
       {{"--model_name"}, "NAME", "The second part (run)", store(&Options::model_name)},
       {{"--run_directory"}, "DIR", "Use exactly this directory", store(&Options::run_directory)},
@@ -192,6 +199,42 @@ std::vector<Flag> run_flags() {
   };
 }
 
+Flag switch_flag(const std::vector<std::string>& names, Text help, bool Options::*field) {
+  return {names, "", help, [field](Options& options, Text) { options.*field = true; }};
+}
+
+// Ludwig's: a JSON object whose keys replace the run's.
+void set_generation(Options& options, Text object) {
+  const Json values = Json::parse(object, nullptr, /*allow_exceptions=*/false);
+  if (!values.is_object()) throw ConfigError(R"(must be a JSON object, such as '{{"temperature": 0.7}}'.)");
+  for (const auto& [key, value] : values.items()) options.config.overrides.push_back({"generation." + key, value.dump(), "--generation_config"});
+}
+
+std::vector<Flag> trained_run_flags() {
+  return {
+      {{"--model_path", "-m"}, "RUN", "A run directory, or its model folder", store(&Options::model_path)},
+      {{"--output"}, "PATH", "Where the export goes, or a CSV file of the answers", store(&Options::output)},
+      switch_flag({"--overwrite", "--force"}, "Replace what is at --output", &Options::overwrite),
+  };
+}
+
+std::vector<Flag> answer_flags() {
+  return {
+      {{"--split", "-s"}, "NAME", "training, validation, test or full (full with --dataset; else test, or validation)",
+       [](Options& o, Text name) { o.split = parse_split(name); }},
+      {{"--batch_size", "-bs"}, "N", "The most rows answered at once (128)", [](Options& o, Text count) { o.batch_size = parse_integer(count, 1, kMostRanks); }},
+      {{"--generation_config", "-gc"}, "JSON", "Keys of `generation`, in place of the run's", set_generation},
+  };
+}
+
+std::vector<Flag> export_flags() {
+  return {
+      {{"--format"}, "NAME", "merged, nf4, gguf or gguf-adapter", [](Options& o, Text name) { o.format = parse_format(name); }},
+      {{"--dtype"}, "TYPE", "float32, float16 or bfloat16 (the base's); for gguf also q8_0 (float16)", [](Options& o, Text name) { o.dtype = parse_stored_type(name); }},
+      {{"--merge_into"}, "WEIGHTS", "trained, the base as the run held it (the default), or original", [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
+  };
+}
+
 std::vector<Flag> output_flags() {
   return {
       {{"--json"},
@@ -212,16 +255,27 @@ std::vector<FlagGroup> flag_groups() {
       {"--plan"}, "", "Read the model's config.json and the data too, and print the memory plan", [](Options& o, Text) {
         o.plan = true;
       }};
-  const Flag rows = {{"--rows"}, "N|all", "How many rows to show (3)", [](Options& o, Text count) {
+  const Flag rows = {{"--rows"}, "N|all", "Use only the first rows (3 in a preview, else all)", [](Options& o, Text count) {
                        o.rows = parse_count_or("all", count, kMostInt);
                      }};
+  const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) { o.grid.push_back(values); }};
+  const Flag prompt = {{"--prompt"}, "TEXT", "Answer this; repeatable. Without it or --dataset, each line of standard input",
+                       [](Options& o, Text text) { o.prompts.push_back(text); }};
   return {
-      {"Config and data", {Train, Validate, Preview, Download}, config_flags()},
+      {"Config", {Train, Validate, Preview, Download, Sweep}, config_flags()},
+      {"The trained run", {Evaluate, Predict, Export}, trained_run_flags()},
+      {"Trials", {Sweep}, {grid}},
+      {"Prompts", {Predict}, {prompt}},
+      {"Exact match", {Evaluate}, {switch_flag({"--generate"}, "Generate answers too, and compare them with the expected ones", &Options::generate)}},
+      {"Answers", {Predict, Evaluate}, answer_flags()},
+      {"Export", {Export}, export_flags()},
+      {"The base alone", {Predict, Export}, {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
+      {"Rows", {Preview, Evaluate, Predict}, {rows}},
+      {"Settings and data", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export}, setting_flags()},
       {"Planning", {Validate}, {plan}},
-      {"Rows", {Preview}, {rows}},
-      {"Devices and machines", {Train, Validate, Doctor}, device_flags()},
-      {"The run", {Train}, run_flags()},
-      {"Output", {Train, Validate, Preview, Download, Doctor}, output_flags()},
+      {"Devices and machines", {Train, Validate, Doctor, Sweep, Evaluate, Predict}, device_flags()},
+      {"The run", {Train, Sweep}, run_flags()},
+      {"Output", {Train, Validate, Preview, Download, Doctor, Sweep, Evaluate, Predict, Export}, output_flags()},
   };
 }
 

@@ -18,6 +18,14 @@ int run(const Options& options) {
       return run_validate(options);
     case Command::Preview:
       return run_preview(options);
+    case Command::Evaluate:
+      return run_evaluate(options);
+    case Command::Predict:
+      return run_predict(options);
+    case Command::Export:
+      return run_export(options);
+    case Command::Sweep:
+      return run_sweep(options);
     case Command::Download:
       return run_download(options);
     case Command::Doctor:

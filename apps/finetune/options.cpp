@@ -7,6 +7,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/strings.h"
 #include "flags.h"
 
@@ -23,6 +24,10 @@ constexpr std::array kCommands = {
     CommandName{Command::Train, "train", "Train an adapter. This is the default command"},
     CommandName{Command::Validate, "validate", "Check the config and print it resolved"},
     CommandName{Command::Preview, "preview", "Show rows as the model sees them, with the learned tokens marked"},
+    CommandName{Command::Evaluate, "evaluate", "Score a run's adapter beside its base"},
+    CommandName{Command::Predict, "predict", "Answer prompts with a run's model"},
+    CommandName{Command::Export, "export", "Write a run's model for Transformers, bitsandbytes or llama.cpp"},
+    CommandName{Command::Sweep, "sweep", "Train with many values of some keys, and rank the trials"},
     CommandName{Command::Download, "download", "Fetch the model and the data now, to train offline later"},
     CommandName{Command::Doctor, "doctor", "Check the driver, the GPUs, NCCL and every kernel"},
 };
@@ -100,12 +105,11 @@ void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandN
   if (serves(group, command.command)) return;
   for (const Flag& flag : group.flags) {
     if (values_of(app, flag).empty()) continue;
-    // Whoever asks only for a plan or for some rows does not want a run to start.
+    // Whoever gives another command's flag does not want a run to start.
     if (command.command == Command::Train) {
       throw ConfigError(
-          "{} is not a flag of train. Put the command first: `finetune validate --plan`, or "
-          "`finetune preview --rows N`.",
-          flag.names[0]);
+          "{0} is not a flag of train. Put the command first: `finetune {1} {0}`.", flag.names[0],
+          std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name);
     }
     log::note("{}: no effect on {}.", flag.names[0], command.name);
   }
@@ -120,7 +124,14 @@ void note_unused_names(const CLI::App& app, Options& options) {
 
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
-  if (options.command != Command::Doctor && config.file.empty() && !config.text) {
+  const bool uses_run = std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export}, options.command) > 0;
+  if (uses_run && options.model_path.empty()) {
+    throw ConfigError("no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");
+  }
+  if (uses_run && (!config.file.empty() || config.text)) {
+    throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
+  }
+  if (!uses_run && options.command != Command::Doctor && config.file.empty() && !config.text) {
     throw ConfigError("no config. Pass --config FILE, such as configs/quickstart.yaml; --help lists the flags.");
   }
   if (!config.file.empty() && config.text) throw ConfigError("give --config or --config_str, not both.");
@@ -133,6 +144,14 @@ void check_together(const Options& options) {
 }
 
 }  // namespace
+
+void check_answers_file(const Options& options) {
+  if (!options.output) return;
+  if (fs::exists(*options.output) && (!options.overwrite || fs::is_directory(*options.output))) {
+    throw ConfigError("--output: {} exists. Choose another path, or for a file pass --overwrite.", *options.output);
+  }
+  make_directories(fs::absolute(*options.output).parent_path());
+}
 
 std::optional<Options> parse_options(const std::vector<std::string>& arguments) {
   std::vector<std::string> words(arguments.begin() + (arguments.empty() ? 0 : 1), arguments.end());
@@ -160,13 +179,14 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   refuse_leftovers(app, command.name);
 
   Options options{.command = command.command, .arguments = arguments};
+  if (command.command == Command::Preview) options.rows = 3;
   for (const FlagGroup& group : groups) {
     for (const Flag& flag : group.flags) apply_flag(app, flag, options);
   }
   log::set_level(options.log_level);
+  check_together(options);
   for (const FlagGroup& group : groups) note_idle_flags(app, group, command);
   note_unused_names(app, options);
-  check_together(options);
   return options;
 }
 

@@ -9,10 +9,11 @@
 #include "config/compatibility.h"
 #include "config/load.h"
 #include "dist/world.h"
+#include "infer/choices.h"
 
 namespace finetune {
 
-enum class Command { Train, Validate, Preview, Download, Doctor };
+enum class Command { Train, Validate, Preview, Evaluate, Predict, Export, Sweep, Download, Doctor };
 
 // The command line, as plain values. Flags that stand for a config key are among the overrides in `config`.
 struct Options {
@@ -27,7 +28,7 @@ struct Options {
   LaunchOptions launch;
 
   std::string output_directory = "results";
-  std::string experiment_name = "experiment";
+  std::optional<std::string> experiment_name;
   std::string model_name = "run";
   std::optional<std::string> run_directory;
   bool resume = false;                      // only with run_directory
@@ -35,12 +36,36 @@ struct Options {
   std::optional<std::string> metrics_port;  // [ADDRESS:]PORT, which MetricsServer reads
 
   bool plan = false;                // validate
-  std::optional<int64_t> rows = 3;  // preview; no value: all
+  std::optional<int64_t> rows;  // no value: all
+  std::vector<std::string> grid;  // sweep
+
+  std::string model_path;
+  bool no_adapter = false;
+  std::optional<std::string> output;
+  bool overwrite = false;
+
+  bool names_dataset = false;  // evaluate and predict, like the next four
+  std::optional<RowChoice::Kind> split;
+  int64_t batch_size = 128;
+  bool generate = false;
+  std::vector<std::string> prompts;
+
+  std::optional<ExportFormat> format;
+  std::optional<StoredType> dtype;
+  bool into_original = false;
 };
 
 inline DeviceChoice choose_device(const Options& options, const Config& config) {
   return config.trainer.use_gpu == false ? DeviceChoice::Cpu : options.device;
 }
+
+// As in Ludwig, a dataset that is named is used whole.
+inline RowChoice::Kind split_for(const Options& options) {
+  return options.split.value_or(options.names_dataset ? RowChoice::Kind::Full : RowChoice::Kind::HeldOut);
+}
+
+// Refuses an --output that exists, unless it may be overwritten.
+void check_answers_file(const Options& options);
 
 // Also sets the log level. No value after --help or --version, which it has answered. Bad flags are a ConfigError.
 std::optional<Options> parse_options(const std::vector<std::string>& arguments);

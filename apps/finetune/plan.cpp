@@ -1,4 +1,3 @@
-#include "base/error.h"
 #include "base/resources.h"
 #include "commands.h"
 #include "config/names.h"

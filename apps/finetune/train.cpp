@@ -1,11 +1,10 @@
-#include "train/train.h"
-
 #include "base/strings.h"
 #include "commands.h"
 #include "data/sources.h"
 #include "dist/launcher.h"
 #include "dist/rank.h"
 #include "train/run_directory.h"
+#include "training.h"
 
 namespace finetune {
 namespace {
@@ -26,7 +25,7 @@ class DirectoryChoice {
   fs::path get() {
     if (options_.run_directory) return *options_.run_directory;
     if (const auto given = environment(kDirectoryVariable)) return *given;
-    made_ = RunDirectory::make_new(options_.output_directory, options_.experiment_name + "_" + options_.model_name);
+    made_ = RunDirectory::make_new(options_.output_directory, options_.experiment_name.value_or("experiment") + "_" + options_.model_name);
     return *made_;
   }
 
@@ -46,10 +45,8 @@ int run_train(const Options& options) {
   request.choose_directory = [&] { return directory.get(); };
   const auto body = [&](const World& world) {
     return with_device_errors([&] {
-      if (world.rank == 0 && !request.machine.why_cpu.empty()) {
-        log::warning("this machine has an NVIDIA GPU, but training on the CPU, because {}.", request.machine.why_cpu);
-      }
-      const TrainResult result = train(request, world);
+      BaseCache bases;
+      const TrainResult result = train_and_finish(request, world, bases);
       if (options.json && world.rank == 0) fmt::print("{}\n", dump_json(result.summary));
       std::fflush(stdout);
       return result.exit_code;

@@ -62,6 +62,8 @@ void handle_signals() {
 
 void arm_stop() { armed = true; }
 
+void disarm_stop() { armed = false; }
+
 int stop_signal() { return first_signal; }
 
 std::string signal_name(int signal) {

@@ -19,6 +19,9 @@ void handle_signals();
 // A second Ctrl-C still ends the process at once; one signal that comes by two routes counts once.
 void arm_stop();
 
+// Once nothing is left to save.
+void disarm_stop();
+
 // The first stop signal, or 0. It reaches every rank, but not at the same moment: ranks must agree on when to stop.
 int stop_signal();
 

@@ -45,7 +45,7 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
     throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
   }
   const bool fitted = run.changed_base() || run.config().adapter.start == AdapterStart::LoftQ;
-  if (request.into == MergeInto::Original && request.variant == Variant::Tuned && fitted) {
+  if (request.into_original && request.variant == Variant::Tuned && fitted) {
     throw ConfigError("--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");
   }
 }
@@ -106,7 +106,8 @@ void write_export(const TrainedRun& run, const ExportRequest& request) {
   const AdapterValues values{&adapter.layout, adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
   const WeightFiles files(base);
   WeightReader reader(files, setup, at::kCPU);
-  MergedWeights weights(reader, values, request.into);
+  const MergeInto into = request.into_original ? MergeInto::Original : MergeInto::Trained;
+  MergedWeights weights(reader, values, into);
 
   Staged output(request.output);
   if (request.format == ExportFormat::Gguf) {
@@ -119,7 +120,7 @@ void write_export(const TrainedRun& run, const ExportRequest& request) {
     if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
     write_model_folder(output.path(), weights, format, config);
     write_stop_ids(output.path(), run);
-    requantiser.report(request.into);
+    requantiser.report(into);
   }
   output.commit();
 }

@@ -5,14 +5,11 @@
 
 namespace finetune {
 
-enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter };
-enum class StoredType { Float32, Float16, BFloat16, Q8 };
-
 struct ExportRequest {
   ExportFormat format = ExportFormat::Merged;
   fs::path output;
   std::optional<StoredType> type;  // by default the base's own; for GGUF, float16
-  MergeInto into = MergeInto::Trained;
+  bool into_original = false;  // else into the base as training held it
   Variant variant = Variant::Tuned;
   bool overwrite = false;
 };

@@ -5,14 +5,6 @@
 
 namespace finetune {
 
-// Which of the config's rows a command is to use.
-struct RowChoice {
-  enum class Kind { HeldOut, Full, Training, Validation, Test };  // HeldOut: the test rows, or else the validation rows
-
-  Kind kind = Kind::HeldOut;
-  std::optional<int64_t> limit;  // the first so many
-};
-
 struct ChosenRows {
   std::string name;  // for people
   Examples examples;

@@ -2,12 +2,11 @@
 
 #include "config/load.h"
 #include "data/dataset.h"
+#include "infer/choices.h"
 #include "model/peft.h"
 #include "model/weight_files.h"
 
 namespace finetune {
-
-enum class Variant { Base, Tuned };
 
 // What a run left, to be evaluated, prompted or exported.
 class TrainedRun {

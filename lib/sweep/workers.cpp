@@ -1,6 +1,7 @@
 #include "sweep/workers.h"
 
 #include <fcntl.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
+#include "dist/environment.h"
 #include "dist/signals.h"
 #include "dist/worker.h"
 
@@ -46,7 +48,8 @@ std::optional<WorkerPlace> given_worker_place() {
 }
 
 void work_through_trials(const WorkerPlace& place, const std::function<std::optional<std::string>(const TrialFiles&)>& train) {
-  unsetenv(kPlaceVariable);
+  for (const char* variable : {kPlaceVariable, kReportVariable}) unsetenv(variable);  // it reports through files
+  prctl(PR_SET_NAME, program_invocation_short_name);
   const fs::path current = current_trial_file(place.sweep, place.slot);
   for (size_t index = 0; index < place.trials && stop_signal() == 0; ++index) {
     const TrialFiles trial(place.sweep, index);

@@ -1,6 +1,5 @@
 #include "train/train.h"
 
-#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
 #include "base/log.h"
@@ -222,7 +221,6 @@ class Run {
 }  // namespace
 
 TrainResult train(const TrainRequest& request, const World& world, BaseCache& bases) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
   return Run(request, world, bases).complete();
 }
 

@@ -97,7 +97,7 @@ class NcclGroup final : public Group {
   void connect(const std::vector<std::pair<int, int>>& pairs) override {
     const at::Tensor probe = at::zeros({1}, at::device(device_));
     for (const auto& [first, second] : pairs) {
-      if (rank() != first && rank() != second) continue;
+      if ((rank() != first && rank() != second) || links_.contains({first, second})) continue;
       for (const auto& [from, to] : {std::pair(first, second), std::pair(second, first)}) {
         const bool sender = rank() == from;
         links_[{from, to}] = make_communicator(fmt::format("{}to{}", from, to), sender ? kSender : kReceiver, 2);

@@ -1,0 +1,30 @@
+#include "infer/export.h"
+
+#include <ATen/core/LegacyTypeDispatch.h>
+
+#include "commands.h"
+#include "dist/rank.h"
+#include "dist/signals.h"
+#include "ranks.h"
+
+namespace finetune {
+
+int run_export(const Options& options) {
+  if (!options.format || !options.output) {
+    throw ConfigError("export needs --format (merged, nf4, gguf or gguf-adapter) and --output PATH.");
+  }
+  const TrainedRun run = open_run(options);
+  return run_rank(World{}, [&](const World& /*world*/) {
+    const at::AutoDispatchBelowADInplaceOrView no_autograd;
+    run.base(Variant::Tuned);
+    arm_stop();  // so that what is half written is removed
+    export_run(run, {*options.format, *options.output, options.dtype, options.into_original,
+                     options.no_adapter ? Variant::Base : Variant::Tuned, options.overwrite});
+    const std::string output = fs::absolute(*options.output);
+    log::info("The model is in {}", output);
+    if (options.json) fmt::print("{}\n", dump_json({{"output", output}}));
+    return 0;
+  });
+}
+
+}  // namespace finetune

@@ -1,0 +1,135 @@
+#include <unistd.h>
+
+#include <iostream>
+
+#include "base/stopwatch.h"
+#include "dist/signals.h"
+#include "base/strings.h"
+#include "commands.h"
+#include "infer/generator.h"
+#include "ranks.h"
+#include "report/table.h"
+#include "text/unicode.h"
+
+namespace finetune {
+namespace {
+
+constexpr int64_t kLongestTypedPrompt = 8192;  // tokens; a terminal's line holds 4,096 bytes
+
+// Prints answers in the order of their rows. A terminal gets the first unfinished one as it grows.
+class Printer {
+ public:
+  Printer(const Options& options, const Prompter& prompter)
+      : options_(options), prompter_(prompter), streams_(!options.json && isatty(STDOUT_FILENO) != 0) {}
+
+  void add(int64_t row, std::span<const int32_t> answer, bool done) {
+    if (done) finished_[row] = prompter_.decode(answer);
+    if (!done && row == next_ && streams_) {
+      const std::string text = prompter_.decode(answer);  // whose last character may be only half there
+      show(unicode::strip_right(text, [](char32_t code) { return code == unicode::kReplacement; }));
+    }
+    for (; finished_.contains(next_); ++next_) {
+      const std::string text = std::move(finished_.extract(next_).mapped());
+      if (options_.output) table_.push_back({std::to_string(next_), text});
+      options_.json ? show(dump_json({{"row", next_}, {"response", text}}) + "\n") : show(text + "\n");
+      shown_ = 0;
+    }
+  }
+
+  void finish() const {
+    if (options_.output) write_file(*options_.output, format_csv(table_));
+  }
+
+ private:
+  void show(std::string_view so_far) {
+    const std::string_view fresh = so_far.substr(std::min(shown_, so_far.size()));
+    fmt::print("{}", options_.json ? std::string(fresh) : printable(fresh));
+    if (std::fflush(stdout) != 0) {
+      if (errno == EPIPE) throw Error(static_cast<ExitCode>(exit_code_for_signal(SIGPIPE)), "the output's reader has left.");
+      throw MachineError("cannot write to standard output: {}. Send it elsewhere.", std::generic_category().message(errno));
+    }
+    shown_ += fresh.size();
+  }
+
+  const Options& options_;
+  const Prompter& prompter_;
+  bool streams_;
+  int64_t next_ = 0;
+  size_t shown_ = 0;
+  std::map<int64_t, std::string> finished_;
+  TextRows table_ = {{"row", "response"}};
+};
+
+// Rank 0 reads it, and every rank gets it. Nothing at the end of the input.
+std::optional<std::string> read_line(Group& group, bool typed) {
+  std::string line;
+  if (typed && group.rank() == 0) std::cerr << "> " << std::flush;
+  const bool read = group.rank() == 0 && std::getline(std::cin, line);
+  if (line.ends_with('\r')) line.pop_back();
+  line = group.exchange(read ? ">" + line : "").front();
+  return line.empty() ? std::nullopt : std::optional(line.substr(1));
+}
+
+std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Prompter& prompter, Group& group) {
+  std::vector<TokenIds> prompts;
+  if (!options.prompts.empty()) {
+    for (const std::string& text : options.prompts) prompts.push_back(prompter.from_text(text));
+  } else if (split_for(options) == RowChoice::Kind::Full) {
+    const Config config = with_only(run.config(), std::nullopt);
+    const ModelText text = run.text();
+    prompts = Prompter(config, text).read_files();
+  } else if (options.split) {
+    const Examples rows = choose_rows(run, {*options.split, options.rows}).examples;
+    for (int64_t row = 0; row < rows.size(); ++row) prompts.push_back(question_of(rows[row]).prompt);
+  } else {
+    while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(prompter.from_text(*line));
+  }
+  if (prompts.empty()) throw InputError("there are no prompts. Pass --prompt TEXT, or --dataset FILE, or pipe in one a line.");
+  prompts.resize(std::min(std::ssize(prompts), options.rows.value_or(INT64_MAX)));
+  return prompts;
+}
+
+void predict(const Options& options, const TrainedRun& run, const Placement& place) {
+  const ModelText text = run.text();
+  const Prompter prompter(run.config(), text);
+  const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;
+  Group& group = *place.group;
+  Printer printer(options, prompter);
+  const auto listen = [&](int64_t row, std::span<const int32_t> answer, bool done) {
+    if (group.rank() == 0) printer.add(row, answer, done);
+  };
+  BaseCache bases;
+  const bool reads_input = options.prompts.empty() && !options.names_dataset && !options.split;
+  if (reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0) {
+    Generator generator(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1}, bases);
+    log::info("Type a prompt on each line. Ctrl-D ends.");
+    int64_t row = 0;
+    while (const auto line = read_line(group, /*typed=*/true)) {
+      if (!line->empty()) generator.run(std::vector{prompter.from_text(*line)}, row++, listen);
+    }
+  } else {
+    const std::vector<TokenIds> prompts = read_prompts(options, run, prompter, group);
+    const GenerationRequest request{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)), std::min(options.batch_size, std::ssize(prompts))};
+    Generator generator(run, variant, place, prompter, request, bases);
+    const Stopwatch clock;
+    int64_t tokens = 0;
+    generator.run(prompts, 0, [&](int64_t row, std::span<const int32_t> answer, bool done) {
+      listen(row, answer, done);
+      ++tokens;
+    });
+    log::info("generated {} tokens at {:.1f} tokens/s", tokens, static_cast<double>(tokens) / clock.seconds());
+  }
+  if (group.rank() == 0) printer.finish();
+}
+
+}  // namespace
+
+int run_predict(const Options& options) {
+  if (!options.prompts.empty() && (options.names_dataset || options.split)) {
+    throw ConfigError("--prompt cannot be combined with --dataset or --split. Remove one.");
+  }
+  check_answers_file(options);
+  return run_on_model_ranks(options, [&](const TrainedRun& run, const Placement& place) { predict(options, run, place); });
+}
+
+}  // namespace finetune

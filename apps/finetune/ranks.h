@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "infer/trained_run.h"
+#include "options.h"
+#include "train/placement.h"
+
+namespace finetune {
+
+// The run that --model_path names, with the flags' overrides.
+TrainedRun open_run(const Options& options);
+
+// Calls `body` on each rank of a command that uses a trained model, and gives the exit code. By default there is one
+// rank, or one for each GPU if the model needed several to train.
+int run_on_model_ranks(const Options& options, const std::function<void(const TrainedRun&, const Placement&)>& body);
+
+void warn_if_gpu_is_unused(const Machine& machine);
+
+}  // namespace finetune

@@ -1,0 +1,143 @@
+#include <algorithm>
+#include <set>
+
+#include "base/strings.h"
+#include "commands.h"
+#include "config/dump.h"
+#include "data/sources.h"
+#include "dist/launcher.h"
+#include "dist/rank.h"
+#include "dist/signals.h"
+#include "sweep/results.h"
+#include "sweep/workers.h"
+#include "train/run_directory.h"
+#include "training.h"
+
+namespace finetune {
+namespace {
+
+constexpr size_t kMostProblemsShown = 5;
+
+int count_devices(const Options& options, const Machine& machine) {
+  return options.launch.nproc.value_or(std::max(static_cast<int>(machine.gpus.size()), 1));
+}
+
+bool takes_all_devices(const Config& config) { return config.backend.type != BackendType::Local; }
+
+// A ConfigError names each trial that is wrong. What the others have to say is logged once.
+std::vector<Config> check_trials(const Options& options, const SearchSpace& space) {
+  std::vector<Config> configs;
+  std::vector<std::string> problems;
+  std::set<std::string> said;
+  for (size_t index = 0; index < space.trials.size(); ++index) {
+    ConfigSource source = options.config;
+    source.overrides.push_back({"hyperopt", "null", "the sweep"});
+    for (const auto& [key, value] : space.trials[index].items()) source.overrides.push_back({key, dump_json(value), "the sweep"});
+    try {
+      const auto [config, warnings, notes] = check_config(source);
+      require_data(config);
+      const Machine machine = Machine::survey(choose_device(options, config), options.gpus);
+      check_hardware(config, machine.hardware(takes_all_devices(config) ? count_devices(options, machine) : 1));
+      configs.push_back(config);
+      for (const auto& [level, messages] : {std::pair{log::Level::Warning, warnings}, {log::Level::Note, notes}}) {
+        for (const std::string& message : messages) {
+          if (said.insert(message).second) log::write(level, message);
+        }
+      }
+    } catch (const ConfigError& error) {
+      problems.push_back(fmt::format("trial {}, with {}: {}", index, dump_json(space.trials[index]), error.what()));
+    }
+  }
+  if (problems.empty()) return configs;
+  const size_t count = problems.size();
+  problems.resize(std::min(count, kMostProblemsShown));
+  throw ConfigError("{} of the {} trials cannot run, so none is started.\n{}", count, space.trials.size(), join(problems, "\n"));
+}
+
+// A trial whose model is divided gets ranks of its own.
+std::optional<std::string> launch_trial(const Options& options, const TrialFiles& trial, int ranks) {
+  std::vector<std::string> arguments = {options.arguments[0], "train", "--config", trial.config, "--run_directory", trial.run, "--resume"};
+  if (options.device == DeviceChoice::Cpu) arguments.insert(arguments.end(), {"--device", "cpu"});
+  for (const int gpu : options.gpus) arguments.insert(arguments.end(), {"--gpus", std::to_string(gpu)});
+  const int code = launch(plan_layout(options.launch, ranks), arguments, {});
+  return code == 0 ? std::nullopt : std::optional(fmt::format("it ended with exit code {}. See {}", code, trial.log.string()));
+}
+
+std::optional<std::string> run_trial(const Options& options, const TrialFiles& trial, const WorkerPlace& place, BaseCache& bases) {
+  TrainRequest request{.config = check_config({.file = trial.config}).config,
+                       .command = options.arguments,
+                       .choose_directory = [&] { return trial.run; },
+                       .resume = fs::exists(trial.run)};
+  request.machine = Machine::survey(choose_device(options, request.config), options.gpus);
+  if (takes_all_devices(request.config)) {
+    bases = {};
+    return launch_trial(options, trial, count_devices(options, request.machine));
+  }
+  std::optional<std::string> failure;
+  run_rank({.local_rank = place.slot, .local_size = place.slots}, [&](const World& world) {
+    try {
+      return with_device_errors([&] { return train_and_finish(request, world, bases).exit_code; });
+    } catch (const std::exception& error) {
+      failure = error.what();
+      log::write(log::Level::Error, *failure);
+      return 1;
+    }
+  });
+  return failure;
+}
+
+void announce(const Options& options, const OrderedJson& line) {
+  if (options.json) {
+    fmt::print("{}\n", dump_json(line));
+    std::fflush(stdout);
+  }
+  const std::string trial = fmt::format("trial {}, {}", line["trial"].dump(), dump_json(line["parameters"]));
+  if (line.contains("error")) return log::warning("{}, failed: {}", trial, show(line["error"]));
+  log::info("{}: training loss {}, validation loss {}", trial, show(line["train_loss"]), show(line["validation_loss"]));
+}
+
+int conclude(const Options& options, const SearchSpace& space, const SweepDirectory& directory) {
+  const SweepResults results(space, directory);
+  results.write();
+  const std::string table = format_table(results.table());
+  options.json ? log::info("{}", table) : fmt::print("{}", table);
+  const bool ranked = results.ranked().front().score.has_value();
+  log::info("The {} in {}", ranked ? "report and best_config.yaml are" : "report is", directory.path().string());
+  const size_t unfinished = results.count("unfinished");
+  if (unfinished > 0) log::info("{} trials are unfinished. To go on, add: --resume --run_directory {}", unfinished, directory.path().string());
+  if (stop_signal() != 0) return exit_code_for_signal(stop_signal());
+  if (results.count("failed") == space.trials.size()) throw MachineError("every trial failed. Their logs are in {}.", (directory.path() / "trials").string());
+  if (!ranked && unfinished == 0) log::warning("no trial has a loss on hyperopt.split, so they are not ranked. Hold out rows for it.");
+  return 0;
+}
+
+}  // namespace
+
+int run_sweep(const Options& options) {
+  if (const auto place = given_worker_place()) {
+    BaseCache bases;
+    work_through_trials(*place, [&](const TrialFiles& trial) { return run_trial(options, trial, *place, bases); });
+    return 0;
+  }
+  if (options.launch.nnodes.value_or(1) > 1 || options.metrics_port) {
+    throw ConfigError("a sweep runs on one machine and serves no metrics. Remove --nnodes and --metrics_port.");
+  }
+  const SearchSpace space = read_space(options.config, options.grid);
+  const std::vector<Config> configs = check_trials(options, space);
+  spool_pipes(configs.front());
+  std::vector<std::string> texts(configs.size());
+  std::ranges::transform(configs, texts.begin(), config_to_yaml);
+  const SweepDirectory directory(
+      options.run_directory ? fs::path(*options.run_directory) : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
+      texts, options.resume);
+
+  const int devices = count_devices(options, Machine::survey(choose_device(options, configs.front()), options.gpus));
+  const auto most = std::min<int64_t>({devices, std::ssize(configs), space.most_at_once.value_or(devices)});
+  const int slots = std::ranges::any_of(configs, takes_all_devices) ? 1 : static_cast<int>(most);
+  log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots, (directory.path() / "trials").string());
+  run_workers(directory, slots, options.arguments, options.max_time ? options.max_time : space.time_budget,
+              [&](size_t trial) { announce(options, SweepResults::line_of(space, directory, trial)); });
+  return conclude(options, space, directory);
+}
+
+}  // namespace finetune

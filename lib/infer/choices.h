@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+// What a user may ask of a trained run.
+namespace finetune {
+
+enum class Variant { Base, Tuned };
+
+// Which of the config's rows a command is to use.
+struct RowChoice {
+  enum class Kind { HeldOut, Full, Training, Validation, Test };  // HeldOut: the test rows, or else the validation rows
+
+  Kind kind = Kind::HeldOut;
+  std::optional<int64_t> limit;  // the first so many
+};
+
+enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter };
+enum class StoredType { Float32, Float16, BFloat16, Q8 };
+
+}  // namespace finetune
