@@ -10,7 +10,8 @@ constexpr int kCacheWarps = 16;
 constexpr int kLaneChannels = kLargestCachedHead / kWarp;
 
 template <typename T>
-__global__ void __launch_bounds__(kCacheWarps* kWarp) cached_attention_kernel(Matrix q, CachedAttention attention, Matrix out) {
+__global__ void __launch_bounds__(kCacheWarps* kWarp)
+    cached_attention_kernel(Matrix q, CachedAttention attention, Matrix out) {
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const int64_t size = attention.head_size;

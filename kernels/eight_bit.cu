@@ -16,7 +16,8 @@ __global__ void quantize_eight_bit_kernel(Matrix weight, int8_t* codes, float* s
 
   const float factor = kLargestInt8 / fmaxf(largest, 1e-30F);
   int8_t* target = codes + (blockIdx.x * weight.columns);
-  for_packs<1>(weight.columns, [&](int column) { target[column] = static_cast<int8_t>(rintf(value_at(column) * factor)); });
+  for_packs<1>(weight.columns,
+               [&](int column) { target[column] = static_cast<int8_t>(rintf(value_at(column) * factor)); });
 }
 
 template <typename T, int N>

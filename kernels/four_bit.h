@@ -52,6 +52,7 @@ void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& ou
 void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
 // y = x weight' + addend, straight from the codes. `addend` is optional and may be `y`.
-void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y, Stream stream);
+void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y,
+                      Stream stream);
 
 }  // namespace finetune::kernels

@@ -42,7 +42,8 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
 int run_evaluate(const Options& options) {
   if (options.output && !options.generate) throw ConfigError("--output is for generated answers. Add --generate.");
   check_answers_file(options);
-  return run_on_model_ranks(options, [&](const TrainedRun& run, const Placement& place) { evaluate(options, run, place); });
+  return run_on_model_ranks(options,
+                            [&](const TrainedRun& run, const Placement& place) { evaluate(options, run, place); });
 }
 
 }  // namespace finetune

@@ -71,21 +71,39 @@ log::Level parse_log_level(const std::string& text) {
 
 RowChoice::Kind parse_split(const std::string& text) {
   using enum RowChoice::Kind;
-  return read(kinds::choice<RowChoice::Kind>({{"training", Training}, {"train", Training}, {"validation", Validation}, {"test", Test}, {"full", Full}}), text);
+  return read(
+      kinds::choice<RowChoice::Kind>(
+          {{"training", Training}, {"train", Training}, {"validation", Validation}, {"test", Test}, {"full", Full}}),
+      text);
 }
 
 ExportFormat parse_format(const std::string& text) {
   using enum ExportFormat;
-  return read(kinds::choice<ExportFormat>({{"merged", Merged}, {"nf4", Nf4}, {"gguf", Gguf}, {"gguf-adapter", GgufAdapter}, {"gguf_adapter", GgufAdapter}}), text);
+  return read(kinds::choice<ExportFormat>({{"merged", Merged},
+                                           {"nf4", Nf4},
+                                           {"gguf", Gguf},
+                                           {"gguf-adapter", GgufAdapter},
+                                           {"gguf_adapter", GgufAdapter}}),
+              text);
 }
 
 StoredType parse_stored_type(const std::string& text) {
   using enum StoredType;
-  return read(kinds::choice<StoredType>({{"float32", Float32}, {"f32", Float32}, {"fp32", Float32}, {"float16", Float16}, {"f16", Float16}, {"fp16", Float16},
-                                         {"bfloat16", BFloat16}, {"bf16", BFloat16}, {"q8_0", Q8}}), text);
+  return read(kinds::choice<StoredType>({{"float32", Float32},
+                                         {"f32", Float32},
+                                         {"fp32", Float32},
+                                         {"float16", Float16},
+                                         {"f16", Float16},
+                                         {"fp16", Float16},
+                                         {"bfloat16", BFloat16},
+                                         {"bf16", BFloat16},
+                                         {"q8_0", Q8}}),
+              text);
 }
 
-bool parse_is_original(const std::string& text) { return read(kinds::choice<bool>({{"trained", false}, {"original", true}}), text); }
+bool parse_is_original(const std::string& text) {
+  return read(kinds::choice<bool>({{"trained", false}, {"original", true}}), text);
+}
 
 Override parse_memory_limit(const std::string& text) {
   const std::optional<double> bare = read_amount(text);

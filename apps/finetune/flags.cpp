@@ -207,7 +207,8 @@ Flag switch_flag(const std::vector<std::string>& names, Text help, bool Options:
 void set_generation(Options& options, Text object) {
   const Json values = Json::parse(object, nullptr, /*allow_exceptions=*/false);
   if (!values.is_object()) throw ConfigError(R"(must be a JSON object, such as '{{"temperature": 0.7}}'.)");
-  for (const auto& [key, value] : values.items()) options.config.overrides.push_back({"generation." + key, value.dump(), "--generation_config"});
+  for (const auto& [key, value] : values.items())
+    options.config.overrides.push_back({"generation." + key, value.dump(), "--generation_config"});
 }
 
 std::vector<Flag> trained_run_flags() {
@@ -220,18 +221,32 @@ std::vector<Flag> trained_run_flags() {
 
 std::vector<Flag> answer_flags() {
   return {
-      {{"--split", "-s"}, "NAME", "training, validation, test or full (full with --dataset; else test, or validation)",
+      {{"--split", "-s"},
+       "NAME",
+       "training, validation, test or full (full with --dataset; else test, or validation)",
        [](Options& o, Text name) { o.split = parse_split(name); }},
-      {{"--batch_size", "-bs"}, "N", "The most rows answered at once (128)", [](Options& o, Text count) { o.batch_size = parse_integer(count, 1, kMostRanks); }},
+      {{"--batch_size", "-bs"},
+       "N",
+       "The most rows answered at once (128)",
+       [](Options& o, Text count) { o.batch_size = parse_integer(count, 1, kMostRanks); }},
       {{"--generation_config", "-gc"}, "JSON", "Keys of `generation`, in place of the run's", set_generation},
   };
 }
 
 std::vector<Flag> export_flags() {
   return {
-      {{"--format"}, "NAME", "merged, nf4, gguf or gguf-adapter", [](Options& o, Text name) { o.format = parse_format(name); }},
-      {{"--dtype"}, "TYPE", "float32, float16 or bfloat16 (the base's); for gguf also q8_0 (float16)", [](Options& o, Text name) { o.dtype = parse_stored_type(name); }},
-      {{"--merge_into"}, "WEIGHTS", "trained, the base as the run held it (the default), or original", [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
+      {{"--format"},
+       "NAME",
+       "merged, nf4, gguf or gguf-adapter",
+       [](Options& o, Text name) { o.format = parse_format(name); }},
+      {{"--dtype"},
+       "TYPE",
+       "float32, float16 or bfloat16 (the base's); for gguf also q8_0 (float16)",
+       [](Options& o, Text name) { o.dtype = parse_stored_type(name); }},
+      {{"--merge_into"},
+       "WEIGHTS",
+       "trained, the base as the run held it (the default), or original",
+       [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
   };
 }
 
@@ -255,21 +270,31 @@ std::vector<FlagGroup> flag_groups() {
       {"--plan"}, "", "Read the model's config.json and the data too, and print the memory plan", [](Options& o, Text) {
         o.plan = true;
       }};
-  const Flag rows = {{"--rows"}, "N|all", "Use only the first rows (3 in a preview, else all)", [](Options& o, Text count) {
-                       o.rows = parse_count_or("all", count, kMostInt);
+  const Flag rows = {
+      {"--rows"}, "N|all", "Use only the first rows (3 in a preview, else all)", [](Options& o, Text count) {
+        o.rows = parse_count_or("all", count, kMostInt);
+      }};
+  const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) {
+                       o.grid.push_back(values);
                      }};
-  const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) { o.grid.push_back(values); }};
-  const Flag prompt = {{"--prompt"}, "TEXT", "Answer this; repeatable. Without it or --dataset, each line of standard input",
+  const Flag prompt = {{"--prompt"},
+                       "TEXT",
+                       "Answer this; repeatable. Without it or --dataset, each line of standard input",
                        [](Options& o, Text text) { o.prompts.push_back(text); }};
   return {
       {"Config", {Train, Validate, Preview, Download, Sweep}, config_flags()},
       {"The trained run", {Evaluate, Predict, Export}, trained_run_flags()},
       {"Trials", {Sweep}, {grid}},
       {"Prompts", {Predict}, {prompt}},
-      {"Exact match", {Evaluate}, {switch_flag({"--generate"}, "Generate answers too, and compare them with the expected ones", &Options::generate)}},
+      {"Exact match",
+       {Evaluate},
+       {switch_flag({"--generate"}, "Generate answers too, and compare them with the expected ones",
+                    &Options::generate)}},
       {"Answers", {Predict, Evaluate}, answer_flags()},
       {"Export", {Export}, export_flags()},
-      {"The base alone", {Predict, Export}, {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
+      {"The base alone",
+       {Predict, Export},
+       {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
       {"Rows", {Preview, Evaluate, Predict}, {rows}},
       {"Settings and data", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export}, setting_flags()},
       {"Planning", {Validate}, {plan}},

@@ -107,9 +107,8 @@ void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandN
     if (values_of(app, flag).empty()) continue;
     // Whoever gives another command's flag does not want a run to start.
     if (command.command == Command::Train) {
-      throw ConfigError(
-          "{0} is not a flag of train. Put the command first: `finetune {1} {0}`.", flag.names[0],
-          std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name);
+      throw ConfigError("{0} is not a flag of train. Put the command first: `finetune {1} {0}`.", flag.names[0],
+                        std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name);
     }
     log::note("{}: no effect on {}.", flag.names[0], command.name);
   }
@@ -124,9 +123,11 @@ void note_unused_names(const CLI::App& app, Options& options) {
 
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
-  const bool uses_run = std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export}, options.command) > 0;
+  const bool uses_run =
+      std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export}, options.command) > 0;
   if (uses_run && options.model_path.empty()) {
-    throw ConfigError("no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");
+    throw ConfigError(
+        "no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");
   }
   if (uses_run && (!config.file.empty() || config.text)) {
     throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");

@@ -35,8 +35,8 @@ struct Options {
   std::optional<double> max_time;           // seconds
   std::optional<std::string> metrics_port;  // [ADDRESS:]PORT, which MetricsServer reads
 
-  bool plan = false;                // validate
-  std::optional<int64_t> rows;  // no value: all
+  bool plan = false;              // validate
+  std::optional<int64_t> rows;    // no value: all
   std::vector<std::string> grid;  // sweep
 
   std::string model_path;

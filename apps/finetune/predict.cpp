@@ -3,9 +3,9 @@
 #include <iostream>
 
 #include "base/stopwatch.h"
-#include "dist/signals.h"
 #include "base/strings.h"
 #include "commands.h"
+#include "dist/signals.h"
 #include "infer/generator.h"
 #include "ranks.h"
 #include "report/table.h"
@@ -45,8 +45,10 @@ class Printer {
     const std::string_view fresh = so_far.substr(std::min(shown_, so_far.size()));
     fmt::print("{}", options_.json ? std::string(fresh) : printable(fresh));
     if (std::fflush(stdout) != 0) {
-      if (errno == EPIPE) throw Error(static_cast<ExitCode>(exit_code_for_signal(SIGPIPE)), "the output's reader has left.");
-      throw MachineError("cannot write to standard output: {}. Send it elsewhere.", std::generic_category().message(errno));
+      if (errno == EPIPE)
+        throw Error(static_cast<ExitCode>(exit_code_for_signal(SIGPIPE)), "the output's reader has left.");
+      throw MachineError("cannot write to standard output: {}. Send it elsewhere.",
+                         std::generic_category().message(errno));
     }
     shown_ += fresh.size();
   }
@@ -70,7 +72,8 @@ std::optional<std::string> read_line(Group& group, bool typed) {
   return line.empty() ? std::nullopt : std::optional(line.substr(1));
 }
 
-std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Prompter& prompter, Group& group) {
+std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Prompter& prompter,
+                                   Group& group) {
   std::vector<TokenIds> prompts;
   if (!options.prompts.empty()) {
     for (const std::string& text : options.prompts) prompts.push_back(prompter.from_text(text));
@@ -84,7 +87,8 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
   } else {
     while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(prompter.from_text(*line));
   }
-  if (prompts.empty()) throw InputError("there are no prompts. Pass --prompt TEXT, or --dataset FILE, or pipe in one a line.");
+  if (prompts.empty())
+    throw InputError("there are no prompts. Pass --prompt TEXT, or --dataset FILE, or pipe in one a line.");
   prompts.resize(std::min(std::ssize(prompts), options.rows.value_or(INT64_MAX)));
   return prompts;
 }
@@ -101,7 +105,8 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   BaseCache bases;
   const bool reads_input = options.prompts.empty() && !options.names_dataset && !options.split;
   if (reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0) {
-    Generator generator(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1}, bases);
+    Generator generator(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1},
+                        bases);
     log::info("Type a prompt on each line. Ctrl-D ends.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
@@ -109,7 +114,8 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     }
   } else {
     const std::vector<TokenIds> prompts = read_prompts(options, run, prompter, group);
-    const GenerationRequest request{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)), std::min(options.batch_size, std::ssize(prompts))};
+    const GenerationRequest request{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
+                                    std::min(options.batch_size, std::ssize(prompts))};
     Generator generator(run, variant, place, prompter, request, bases);
     const Stopwatch clock;
     int64_t tokens = 0;
@@ -129,7 +135,8 @@ int run_predict(const Options& options) {
     throw ConfigError("--prompt cannot be combined with --dataset or --split. Remove one.");
   }
   check_answers_file(options);
-  return run_on_model_ranks(options, [&](const TrainedRun& run, const Placement& place) { predict(options, run, place); });
+  return run_on_model_ranks(options,
+                            [&](const TrainedRun& run, const Placement& place) { predict(options, run, place); });
 }
 
 }  // namespace finetune

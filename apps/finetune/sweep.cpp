@@ -32,7 +32,8 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
   for (size_t index = 0; index < space.trials.size(); ++index) {
     ConfigSource source = options.config;
     source.overrides.push_back({"hyperopt", "null", "the sweep"});
-    for (const auto& [key, value] : space.trials[index].items()) source.overrides.push_back({key, dump_json(value), "the sweep"});
+    for (const auto& [key, value] : space.trials[index].items())
+      source.overrides.push_back({key, dump_json(value), "the sweep"});
     try {
       const auto [config, warnings, notes] = check_config(source);
       require_data(config);
@@ -51,19 +52,23 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
   if (problems.empty()) return configs;
   const size_t count = problems.size();
   problems.resize(std::min(count, kMostProblemsShown));
-  throw ConfigError("{} of the {} trials cannot run, so none is started.\n{}", count, space.trials.size(), join(problems, "\n"));
+  throw ConfigError("{} of the {} trials cannot run, so none is started.\n{}", count, space.trials.size(),
+                    join(problems, "\n"));
 }
 
 // A trial whose model is divided gets ranks of its own.
 std::optional<std::string> launch_trial(const Options& options, const TrialFiles& trial, int ranks) {
-  std::vector<std::string> arguments = {options.arguments[0], "train", "--config", trial.config, "--run_directory", trial.run, "--resume"};
+  std::vector<std::string> arguments = {options.arguments[0], "train",   "--config", trial.config,
+                                        "--run_directory",    trial.run, "--resume"};
   if (options.device == DeviceChoice::Cpu) arguments.insert(arguments.end(), {"--device", "cpu"});
   for (const int gpu : options.gpus) arguments.insert(arguments.end(), {"--gpus", std::to_string(gpu)});
   const int code = launch(plan_layout(options.launch, ranks), arguments, {});
-  return code == 0 ? std::nullopt : std::optional(fmt::format("it ended with exit code {}. See {}", code, trial.log.string()));
+  return code == 0 ? std::nullopt
+                   : std::optional(fmt::format("it ended with exit code {}. See {}", code, trial.log.string()));
 }
 
-std::optional<std::string> run_trial(const Options& options, const TrialFiles& trial, const WorkerPlace& place, BaseCache& bases) {
+std::optional<std::string> run_trial(const Options& options, const TrialFiles& trial, const WorkerPlace& place,
+                                     BaseCache& bases) {
   TrainRequest request{.config = check_config({.file = trial.config}).config,
                        .command = options.arguments,
                        .choose_directory = [&] { return trial.run; },
@@ -104,10 +109,14 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
   const bool ranked = results.ranked().front().score.has_value();
   log::info("The {} in {}", ranked ? "report and best_config.yaml are" : "report is", directory.path().string());
   const size_t unfinished = results.count("unfinished");
-  if (unfinished > 0) log::info("{} trials are unfinished. To go on, add: --resume --run_directory {}", unfinished, directory.path().string());
+  if (unfinished > 0)
+    log::info("{} trials are unfinished. To go on, add: --resume --run_directory {}", unfinished,
+              directory.path().string());
   if (stop_signal() != 0) return exit_code_for_signal(stop_signal());
-  if (results.count("failed") == space.trials.size()) throw MachineError("every trial failed. Their logs are in {}.", (directory.path() / "trials").string());
-  if (!ranked && unfinished == 0) log::warning("no trial has a loss on hyperopt.split, so they are not ranked. Hold out rows for it.");
+  if (results.count("failed") == space.trials.size())
+    throw MachineError("every trial failed. Their logs are in {}.", (directory.path() / "trials").string());
+  if (!ranked && unfinished == 0)
+    log::warning("no trial has a loss on hyperopt.split, so they are not ranked. Hold out rows for it.");
   return 0;
 }
 
@@ -128,13 +137,16 @@ int run_sweep(const Options& options) {
   std::vector<std::string> texts(configs.size());
   std::ranges::transform(configs, texts.begin(), config_to_yaml);
   const SweepDirectory directory(
-      options.run_directory ? fs::path(*options.run_directory) : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
+      options.run_directory
+          ? fs::path(*options.run_directory)
+          : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
       texts, options.resume);
 
   const int devices = count_devices(options, Machine::survey(choose_device(options, configs.front()), options.gpus));
   const auto most = std::min<int64_t>({devices, std::ssize(configs), space.most_at_once.value_or(devices)});
   const int slots = std::ranges::any_of(configs, takes_all_devices) ? 1 : static_cast<int>(most);
-  log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots, (directory.path() / "trials").string());
+  log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,
+            (directory.path() / "trials").string());
   run_workers(directory, slots, options.arguments, options.max_time ? options.max_time : space.time_budget,
               [&](size_t trial) { announce(options, SweepResults::line_of(space, directory, trial)); });
   return conclude(options, space, directory);

@@ -25,7 +25,8 @@ class DirectoryChoice {
   fs::path get() {
     if (options_.run_directory) return *options_.run_directory;
     if (const auto given = environment(kDirectoryVariable)) return *given;
-    made_ = RunDirectory::make_new(options_.output_directory, options_.experiment_name.value_or("experiment") + "_" + options_.model_name);
+    made_ = RunDirectory::make_new(options_.output_directory,
+                                   options_.experiment_name.value_or("experiment") + "_" + options_.model_name);
     return *made_;
   }
 

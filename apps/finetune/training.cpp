@@ -20,7 +20,8 @@ void show_answers(const TrainedRun& run, const Machine& machine, BaseCache& base
   for (const Sample& sample : samples) log::info("{}", describe_sample(sample));
   record_evaluation(run, nullptr, samples);
 } catch (const Error& error) {
-  log::warning("there are no sample answers; `finetune evaluate --generate` can give them. The cause: {}", error.what());
+  log::warning("there are no sample answers; `finetune evaluate --generate` can give them. The cause: {}",
+               error.what());
 }
 
 }  // namespace

@@ -7,8 +7,7 @@
 
 namespace finetune {
 
-Staged::Staged(const fs::path& target)
-    : target_(fs::absolute(target).lexically_normal()) {
+Staged::Staged(const fs::path& target) : target_(fs::absolute(target).lexically_normal()) {
   if (!target_.has_filename()) target_ = target_.parent_path();
   aside_ = fmt::format("{}.{}.partial", target_.string(), getpid());
   make_directories(target_.parent_path());

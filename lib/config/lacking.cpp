@@ -40,15 +40,17 @@ void add_generation_keys(std::vector<LackingKey>& keys) {
   };
   constexpr const char* kPlain = "answers are greedy, or sampled by temperature, top_k, top_p and repetition_penalty";
   add("1", kPlain, {"num_beams", "num_beam_groups", "typical_p", "encoder_repetition_penalty", "guidance_scale"});
-  add("0", kPlain, {"min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"});
+  add("0", kPlain,
+      {"min_length", "min_new_tokens", "epsilon_cutoff", "eta_cutoff", "no_repeat_ngram_size", "penalty_alpha"});
   add(kOnlyNull, kPlain,
-      {"max_time", "bad_words_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id", "forced_decoder_ids",
-       "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"});
+      {"max_time", "bad_words_ids", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id",
+       "forced_decoder_ids", "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens",
+       "sequence_bias"});
   add(kOnlyNull, "answers end at the model's own end tokens", {"eos_token_id"});
   add("32", "generation.max_new_tokens sets the length", {"max_length"});
   add(kAny, kUnused,
-      {"length_penalty", "diversity_penalty", "early_stopping", "renormalize_logits", "remove_invalid_values", "use_cache",
-       "prompt_lookup_num_tokens", "pad_token_id", "bos_token_id"});
+      {"length_penalty", "diversity_penalty", "early_stopping", "renormalize_logits", "remove_invalid_values",
+       "use_cache", "prompt_lookup_num_tokens", "pad_token_id", "bos_token_id"});
 }
 
 std::vector<LackingKey> make_table() {

@@ -64,9 +64,9 @@ Kind<ModulePatterns> patterns_of(const Kind<T>& values) {
     for (const auto& [pattern, value] : patterns) map[pattern] = static_cast<T>(value);
     return map;
   };
-  return {"a map such as `{v_proj: 32}`, from a regular expression for the end of a module's path to " +
-              values.description,
-          read, write};
+  return {
+      "a map such as `{v_proj: 32}`, from a regular expression for the end of a module's path to " + values.description,
+      read, write};
 }
 
 }  // namespace

@@ -286,9 +286,12 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
 
 void declare_optimizer(const Section& add, OptimizerConfig& optimizer) {
   add("type", optimizer.type, "adam",
-      choice<OptimizerType>({{"adam", OptimizerType::Adam}, {"adamw", OptimizerType::AdamW}, {"sgd", OptimizerType::Sgd}, {"lion", OptimizerType::Lion}},
-                            {"adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars",
-                             "lbfgs", "radam", "adafactor", "schedule_free_adamw", "muon", "soap"}),
+      choice<OptimizerType>({{"adam", OptimizerType::Adam},
+                             {"adamw", OptimizerType::AdamW},
+                             {"sgd", OptimizerType::Sgd},
+                             {"lion", OptimizerType::Lion}},
+                            {"adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars", "lbfgs", "radam",
+                             "adafactor", "schedule_free_adamw", "muon", "soap"}),
       "The optimizer. Paged and 8-bit names run as their plain forms.");
   add("betas", optimizer.betas, "[0.9, 0.999]", list_of<2>(number(from(0), below(1))), "The decay of the two moments.");
   add("eps", optimizer.eps, "1e-8", number(above(0)), "Added to the denominator.");
@@ -320,8 +323,12 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
                      {"cosine", Decay::Cosine},
                      {"exponential", Decay::Exponential},
                      {"true", Decay::Exponential},
-{"one_cycle", Decay::OneCycle}, {"inverse_sqrt", Decay::InverseSqrt}, {"polynomial", Decay::Polynomial}, {"wsd", Decay::WarmupStableDecay}}),
-      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches. `one_cycle` and `wsd` have a warm-up of their own.");
+                     {"one_cycle", Decay::OneCycle},
+                     {"inverse_sqrt", Decay::InverseSqrt},
+                     {"polynomial", Decay::Polynomial},
+                     {"wsd", Decay::WarmupStableDecay}}),
+      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches. `one_cycle` and `wsd` have a "
+      "warm-up of their own.");
   add("decay_rate", schedule.decay_rate, "0.96", number(from(0), up_to(1)), "For `exponential`: the factor.");
   add("decay_steps", schedule.decay_steps, "10000", integer(1), "For `exponential`: batches for each factor.");
   add("staircase", schedule.staircase, "false", boolean(), "For `exponential`: falls in whole factors.");
@@ -353,7 +360,9 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
 }
 
 void declare_generation(const Section& add, GenerationConfig& generation) {
-  add("max_new_tokens", generation.max_new_tokens, "null", optional_count(), "The longest response. `null` means the output's or else the rows' length cap, or half the context up to 4096.", kFree);
+  add("max_new_tokens", generation.max_new_tokens, "null", optional_count(),
+      "The longest response. `null` means the output's or else the rows' length cap, or half the context up to 4096.",
+      kFree);
   add("do_sample", generation.do_sample, "true", boolean(), "Samples; `false` takes the likeliest token.", kFree);
   add("temperature", generation.temperature, "0.1", number(from(0)), "Divides the logits.", kFree);
   add("top_k", generation.top_k, "50", integer(0), "Samples among this many tokens; 0 means all.", kFree);

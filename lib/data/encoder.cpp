@@ -64,8 +64,7 @@ const Tokenizer& Recipe::tokenizer() const {
 }
 
 std::string Recipe::fingerprint() const {
-  return fmt::format("{} {} {} {}", model_.vocabulary_size, context(),
-                     tokenizer_ ? tokenizer_->fingerprint() : "-",
+  return fmt::format("{} {} {} {}", model_.vocabulary_size, context(), tokenizer_ ? tokenizer_->fingerprint() : "-",
                      chat_template_ ? chat_template_->fingerprint() : "-");
 }
 
@@ -76,7 +75,8 @@ std::vector<Table::Column> encoder_columns(const Config& config) {
 }
 
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  if (is_tokenised(recipe.config(), table, /*answered=*/true, notices)) return token_encoder(recipe, table, rows, notices);
+  if (is_tokenised(recipe.config(), table, /*answered=*/true, notices))
+    return token_encoder(recipe, table, rows, notices);
   if (recipe.config().prompt.chat) return chat_encoder(recipe, table, rows, notices);
   return text_encoder(recipe, table, rows, notices);
 }

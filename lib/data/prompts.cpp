@@ -19,7 +19,8 @@ void add_eos_ids(const fs::path& path, TokenIds& ids) {
   const Json file = read_json(path);
   if (!file.contains("eos_token_id")) return;
   for (const Json& id : file["eos_token_id"]) {
-    if (!id.is_number_integer()) throw InputError("{}: eos_token_id must be an id or a list of ids. Repair it.", path.string());
+    if (!id.is_number_integer())
+      throw InputError("{}: eos_token_id must be an id or a list of ids. Repair it.", path.string());
     ids.push_back(id.get<int32_t>());
   }
 }
@@ -41,7 +42,8 @@ Question question_of(const Example& example) {
 std::vector<TokenIds> Prompter::read_files() const {
   Table table(encoder_columns(recipe_.config()));
   Notices notices;
-  for (const Source& source : find_sources(recipe_.config())) read_rows(read_file(source.path), source.name, table, notices);
+  for (const Source& source : find_sources(recipe_.config()))
+    read_rows(read_file(source.path), source.name, table, notices);
   return encode(table);
 }
 
@@ -68,7 +70,8 @@ std::vector<TokenIds> Prompter::encode(Table& table) const {
   Notices notices;
   const RowEncoder encoder = choose_prompt_encoder(recipe_, table, notices);
   std::vector<Encoded> rows(table.size());
-  parallel_for(rows.size(), [&](size_t row) { rows[row] = encode_row(encoder, table, static_cast<int64_t>(row), recipe_.model()); });
+  parallel_for(rows.size(),
+               [&](size_t row) { rows[row] = encode_row(encoder, table, static_cast<int64_t>(row), recipe_.model()); });
 
   std::vector<TokenIds> prompts;
   Rows cut;
@@ -80,14 +83,16 @@ std::vector<TokenIds> Prompter::encode(Table& table) const {
     if (fills_context || rows[row].prompt_cut) cut.push_back(row);
   }
   if (!cut.empty()) {
-    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length or to leave room in the context.", table.describe(cut));
+    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length or to leave room in the context.",
+                 table.describe(cut));
   }
   return prompts;
 }
 
 TokenIds Prompter::stop_ids() const {
   TokenIds ids;
-  const auto learned = recipe_.config().prompt.chat ? recipe_.chat_template().end_of_turn_id(tokenizer()) : std::nullopt;
+  const auto learned =
+      recipe_.config().prompt.chat ? recipe_.chat_template().end_of_turn_id(tokenizer()) : std::nullopt;
   for (const auto& id : {learned, tokenizer().eos_id()}) {
     if (id) ids.push_back(*id);
   }

@@ -126,9 +126,11 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
   FeatureConfig input = present(config.input_feature);
   const bool templated = config.prompt.text || config.prompt.task;
   const PromptTemplate prompt = template_of(config);
-  for (const std::string& column : prompt.columns()) table.require(column, templated ? "the prompt" : "the input feature");
+  for (const std::string& column : prompt.columns())
+    table.require(column, templated ? "the prompt" : "the input feature");
   if (answered) table.require(present(config.output_feature).column, "the output feature");
-  if (!answered && input.missing_value_strategy == MissingValues::DropRow) input.missing_value_strategy = MissingValues::FillWithConst;
+  if (!answered && input.missing_value_strategy == MissingValues::DropRow)
+    input.missing_value_strategy = MissingValues::FillWithConst;
 
   TextEncoder encoder(recipe, table);
   if (templated) {
@@ -163,7 +165,9 @@ RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices&
 
 RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
   Rows rows = ascending(table.size());
-  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices)](int64_t row) { return encoder.prompt_of(row); };
+  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices)](int64_t row) {
+    return encoder.prompt_of(row);
+  };
 }
 
 }  // namespace finetune

@@ -33,7 +33,8 @@ NumberedExamples Tokenising::run(const Rows& rows) {
   Rows kept;
   for (int64_t start = 0; start < total; start += kRowsAtOnce) {
     std::vector<Encoded> batch(std::min(kRowsAtOnce, total - start));
-    parallel_for(batch.size(), [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
+    parallel_for(batch.size(),
+                 [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
       examples.add({batch[i].input_ids, batch[i].labels});

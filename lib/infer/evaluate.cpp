@@ -58,7 +58,8 @@ OrderedJson score_both(const TrainedRun& run, const ChosenRows& rows, const Plac
   return scores;
 }
 
-std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size, BaseCache& bases) {
+std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size,
+                                BaseCache& bases) {
   const ModelText text = run.text();
   const Prompter prompter(run.config(), text);
   const TokenIds stop_ids = prompter.stop_ids();
@@ -86,13 +87,17 @@ std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, con
 }
 
 double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer) {
-  const auto right = std::ranges::count_if(samples, [&](const Sample& sample) { return trim(sample.*answer) == trim(sample.expected); });
+  const auto right = std::ranges::count_if(
+      samples, [&](const Sample& sample) { return trim(sample.*answer) == trim(sample.expected); });
   return static_cast<double>(right) / static_cast<double>(samples.size());
 }
 
 std::string describe_sample(const Sample& sample) {
   std::string text;
-  for (const auto& [label, value] : {std::pair{"prompt", &sample.prompt}, {"expected", &sample.expected}, {"before", &sample.base}, {"after", &sample.adapter}}) {
+  for (const auto& [label, value] : {std::pair{"prompt", &sample.prompt},
+                                     {"expected", &sample.expected},
+                                     {"before", &sample.base},
+                                     {"after", &sample.adapter}}) {
     text += fmt::format("\n{:>9}  {}", label, join(split(trim(*value), '\n'), "\n           "));
   }
   return text;
@@ -107,7 +112,8 @@ void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const s
   };
   OrderedJson shown = OrderedJson::array();
   for (const Sample& sample : std::span(samples).first(std::min(samples.size(), kMostRecordedSamples))) {
-    shown.push_back({{"prompt", sample.prompt}, {"expected", sample.expected}, {"base", sample.base}, {"adapter", sample.adapter}});
+    shown.push_back(
+        {{"prompt", sample.prompt}, {"expected", sample.expected}, {"base", sample.base}, {"adapter", sample.adapter}});
   }
   try {
     if (!scores.is_null()) write("evaluation.json", scores);

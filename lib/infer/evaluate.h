@@ -19,7 +19,8 @@ struct Sample {
 };
 
 // Generates each row's last answer.
-std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size, BaseCache& bases);
+std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size,
+                                BaseCache& bases);
 
 // The share of answers that equal the expected one, but for white space around them.
 double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer);

@@ -19,7 +19,8 @@ namespace {
 constexpr QuantizationConfig kNf4{4, QuantType::Nf4, /*double_quant=*/true, Precision::Auto};
 
 bool lies_in(const fs::path& inner, const fs::path& outer) {
-  const fs::path relative = fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
+  const fs::path relative =
+      fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
   return !relative.empty() && *relative.begin() != "..";
 }
 
@@ -28,12 +29,15 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   const fs::path base = run.base(Variant::Tuned);
   for (const fs::path& needed : {run.adapter_folder(), base}) {
     if (!lies_in(needed, output) && !(lies_in(output, needed) && fs::exists(output))) continue;
-    throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.", output.string(), needed.string());
+    throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.",
+                      output.string(), needed.string());
   }
   if (!fs::exists(fs::symlink_status(output)) || (fs::is_directory(output) && fs::is_empty(output))) return;
-  if (!request.overwrite) throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
+  if (!request.overwrite)
+    throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
   if (fs::is_directory(output) && !fs::exists(output / "config.json")) {
-    throw ConfigError("--output: {} is a folder that holds no model, so it is not replaced. Choose another path.", output.string());
+    throw ConfigError("--output: {} is a folder that holds no model, so it is not replaced. Choose another path.",
+                      output.string());
   }
 }
 
@@ -46,7 +50,8 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
   }
   const bool fitted = run.changed_base() || run.config().adapter.start == AdapterStart::LoftQ;
   if (request.into_original && request.variant == Variant::Tuned && fitted) {
-    throw ConfigError("--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");
+    throw ConfigError(
+        "--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");
   }
 }
 
@@ -74,8 +79,9 @@ class Requantiser {
 
   void report(MergeInto into) const {
     if (whole_ == 0 || kept_ > 0.9 * whole_) return;
-    log::warning("rounding to 4 bits keeps {:.0f}% of the adapter's change to the weights. {}--format merged keeps it all.",
-                 100 * kept_ / whole_, into == MergeInto::Trained ? "--merge_into original keeps more, and " : "");
+    log::warning(
+        "rounding to 4 bits keeps {:.0f}% of the adapter's change to the weights. {}--format merged keeps it all.",
+        100 * kept_ / whole_, into == MergeInto::Trained ? "--merge_into original keeps more, and " : "");
   }
 
  private:
@@ -103,7 +109,8 @@ void write_export(const TrainedRun& run, const ExportRequest& request) {
   config.trainer.precision = Precision::Float32;
   const ModelSetup setup = setup_for(base, config, {});
   const PeftAdapter adapter = run.adapter(request.variant, setup.architecture);
-  const AdapterValues values{&adapter.layout, adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
+  const AdapterValues values{&adapter.layout,
+                             adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
   const WeightFiles files(base);
   WeightReader reader(files, setup, at::kCPU);
   const MergeInto into = request.into_original ? MergeInto::Original : MergeInto::Trained;

@@ -9,7 +9,7 @@ struct ExportRequest {
   ExportFormat format = ExportFormat::Merged;
   fs::path output;
   std::optional<StoredType> type;  // by default the base's own; for GGUF, float16
-  bool into_original = false;  // else into the base as training held it
+  bool into_original = false;      // else into the base as training held it
   Variant variant = Variant::Tuned;
   bool overwrite = false;
 };

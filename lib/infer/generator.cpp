@@ -38,7 +38,8 @@ int64_t find_refill_length(const TrainedRun& run, int64_t capacity) {
 Generator::Generator(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
                      const GenerationRequest& request, BaseCache& bases)
     : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context())),
-      capacity_(std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
+      capacity_(
+          std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
       refill_length_(find_refill_length(run, capacity_)),
       stop_ids_(prompter.stop_ids()),
       loaded_(run, variant, place, std::max({request.longest_prompt, refill_length_, request.batch_size}), bases),
@@ -54,13 +55,16 @@ Generator::Generator(const TrainedRun& run, Variant variant, const Placement& pl
 // The cache gets what the plan leaves.
 int64_t Generator::count_slots(int64_t wanted) {
   for (const auto& [setup, budget, limit] : loaded_.plan().stages) {
-    const int64_t slot_bytes = capacity_ * setup.layers.size() * 2 * setup.attention.kv_width() * static_cast<int64_t>(c10::elementSize(setup.dtype));
-    const int64_t sampling = std::min(wanted, kRowsSampledAtOnce) * setup.architecture.vocabulary * kSamplingBytesPerLogit;
+    const int64_t slot_bytes = capacity_ * setup.layers.size() * 2 * setup.attention.kv_width() *
+                               static_cast<int64_t>(c10::elementSize(setup.dtype));
+    const int64_t sampling =
+        std::min(wanted, kRowsSampledAtOnce) * setup.architecture.vocabulary * kSamplingBytesPerLogit;
     const int64_t spare = limit - budget.peak() - (setup.has_head() ? sampling : 0);
     if (spare < slot_bytes) {
-      throw MachineError("the keys of one row of {} tokens take {}, and {} is left beside the model. Lower "
-                         "generation.max_new_tokens, raise trainer.memory_limit, or use more GPUs with --nproc.",
-                         capacity_, format_bytes(slot_bytes), format_bytes(std::max<int64_t>(spare, 0)));
+      throw MachineError(
+          "the keys of one row of {} tokens take {}, and {} is left beside the model. Lower "
+          "generation.max_new_tokens, raise trainer.memory_limit, or use more GPUs with --nproc.",
+          capacity_, format_bytes(slot_bytes), format_bytes(std::max<int64_t>(spare, 0)));
     }
     wanted = std::min(wanted, spare / slot_bytes);
   }
@@ -91,7 +95,8 @@ void Generator::run(std::span<const TokenIds> prompts, int64_t first_row, const 
     }
   }
   if (cut_short == 0) return;
-  log::note("{} of {} answers did not end within generation.max_new_tokens ({}) or the context.", cut_short, prompts.size(), max_new_tokens_);
+  log::note("{} of {} answers did not end within generation.max_new_tokens ({}) or the context.", cut_short,
+            prompts.size(), max_new_tokens_);
 }
 
 // As many rows as fit a pass, of those that are not yet cached; or, if all are, all of them.
@@ -156,7 +161,8 @@ TokenIds Generator::choose(const Tensor& hidden, std::span<const int64_t> slots)
       draws.push_back({sequence.ids, kernels::unit_uniform(bits)});
     }
     const ops::Arena::Scope scope(model.scratch());
-    const Tensor logits = model.head().logits(rows(hidden)).narrow(1, 0, architecture.vocabulary).to(at::kFloat).contiguous();
+    const Tensor logits =
+        model.head().logits(rows(hidden)).narrow(1, 0, architecture.vocabulary).to(at::kFloat).contiguous();
     if (const double cap = architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
     std::ranges::copy(choose_tokens(logits, draws, config.generation), std::back_inserter(chosen));
   });

@@ -71,7 +71,8 @@ void GgufFile::write(const fs::path& path) const {
   for (const Entry& entry : entries_) {
     const Tensor tensor = entry.make();
     ensure(tensor.sizes() == entry.shape, "a tensor has the shape that the header gave it");
-    ops::for_chunks(tensor.size(0), kRowsAtOnce, [&](ops::RowRange rows) { file.append(bytes_of(encode(rows(tensor), entry.type))); });
+    ops::for_chunks(tensor.size(0), kRowsAtOnce,
+                    [&](ops::RowRange rows) { file.append(bytes_of(encode(rows(tensor), entry.type))); });
     file.append(padding_after(size_in_bytes(tensor.numel(), entry.type)));
     progress.update(++done);
   }

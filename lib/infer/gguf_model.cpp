@@ -14,10 +14,12 @@ namespace {
 
 const std::map<std::string, std::string>& layer_names() {
   static const std::map<std::string, std::string> names = {
-      {"input_layernorm", "attn_norm"},    {"post_attention_layernorm", "ffn_norm"}, {"self_attn.q_proj", "attn_q"},
-      {"self_attn.k_proj", "attn_k"},      {"self_attn.v_proj", "attn_v"},           {"self_attn.o_proj", "attn_output"},
-      {"self_attn.q_norm", "attn_q_norm"}, {"self_attn.k_norm", "attn_k_norm"},      {"mlp.gate_proj", "ffn_gate"},
-      {"mlp.up_proj", "ffn_up"},           {"mlp.down_proj", "ffn_down"}};
+      {"input_layernorm", "attn_norm"},    {"post_attention_layernorm", "ffn_norm"},
+      {"self_attn.q_proj", "attn_q"},      {"self_attn.k_proj", "attn_k"},
+      {"self_attn.v_proj", "attn_v"},      {"self_attn.o_proj", "attn_output"},
+      {"self_attn.q_norm", "attn_q_norm"}, {"self_attn.k_norm", "attn_k_norm"},
+      {"mlp.gate_proj", "ffn_gate"},       {"mlp.up_proj", "ffn_up"},
+      {"mlp.down_proj", "ffn_down"}};
   return names;
 }
 
@@ -25,8 +27,10 @@ std::string architecture_name(const Architecture& model) {
   const bool plain = model.activation == kernels::Activation::Silu && 2 * model.ropes[0].pairs() == model.head_size;
   if (plain && (model.family == "llama" || model.family == "mistral")) return "llama";
   if (plain && (model.family == "qwen2" || model.family == "qwen3")) return model.family;
-  throw ConfigError("--format: GGUF is written for plain Llama, Mistral and Qwen models, and this is a {}. Export it as "
-                    "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.", model.family);
+  throw ConfigError(
+      "--format: GGUF is written for plain Llama, Mistral and Qwen models, and this is a {}. Export it as "
+      "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.",
+      model.family);
 }
 
 // llama.cpp turns a Llama head's neighbours together, where Transformers turns its halves.
@@ -41,7 +45,8 @@ int64_t faithful_context(const Architecture& model, const Config& config) {
   const int64_t whole = config.stretched(model.context);
   int64_t context = std::min(whole, model.ropes[0].usual_length);
   for (const LayerStyle& layer : model.layers) context = std::min(context, layer.window > 0 ? layer.window : context);
-  if (context < whole) log::note("llama.cpp follows this model for {} tokens only, so that is the file's context.", context);
+  if (context < whole)
+    log::note("llama.cpp follows this model for {} tokens only, so that is the file's context.", context);
   return context;
 }
 
@@ -65,8 +70,9 @@ void add_rope(GgufFile& file, const Architecture& model) {
     file.add("rope_freqs.weight", {rope.pairs()}, StoredType::Float32, [divisors] { return at::tensor(divisors); });
     file.set(prefix + "scaling.attn_factor", rope.usual.amplitude);
   } else {
-    throw ConfigError("--format: this model's RoPE scaling cannot be written as GGUF. Export it as `merged`, and run "
-                      "llama.cpp's convert_hf_to_gguf.py on that.");
+    throw ConfigError(
+        "--format: this model's RoPE scaling cannot be written as GGUF. Export it as `merged`, and run "
+        "llama.cpp's convert_hf_to_gguf.py on that.");
   }
 }
 
@@ -89,8 +95,11 @@ void add_shape(GgufFile& file, const Architecture& model, const Config& config) 
 
 void add_tensors(GgufFile& file, MergedWeights& weights, StoredType type) {
   const Architecture& model = weights.architecture();
-  const auto add = [&](const std::string& name, const std::string& source, const std::vector<int64_t>& shape, const std::string& module) {
-    file.add(name, shape, type, [&weights, source, module] { return in_llama_cpp_order(weights.read(source), module, weights.architecture()); });
+  const auto add = [&](const std::string& name, const std::string& source, const std::vector<int64_t>& shape,
+                       const std::string& module) {
+    file.add(name, shape, type, [&weights, source, module] {
+      return in_llama_cpp_order(weights.read(source), module, weights.architecture());
+    });
   };
   add("token_embd.weight", model.embedding_path() + ".weight", {model.vocabulary, model.hidden}, "");
   add("output_norm.weight", model.weight_prefix() + "norm.weight", {model.hidden}, "");
@@ -126,10 +135,12 @@ void write_gguf_model(const fs::path& path, MergedWeights& weights, const Traine
 }
 
 // Each module's scale goes into its B. An alpha of 0 then tells llama.cpp to scale no further.
-void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter, StoredType type) {
+void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter,
+                        StoredType type) {
   const AdapterStyle& style = adapter.layout->style();
   if (style.dora || style.embedding || style.head) {
-    throw ConfigError("--format: llama.cpp's adapters hold neither DoRA nor whole tables. Pass --format gguf to merge them in.");
+    throw ConfigError(
+        "--format: llama.cpp's adapters hold neither DoRA nor whole tables. Pass --format gguf to merge them in.");
   }
   GgufFile file;
   file.set("general.architecture", architecture_name(model));
@@ -141,7 +152,8 @@ void write_gguf_adapter(const fs::path& path, const Architecture& model, const A
     if (!module) continue;
     const std::string name = fmt::format("blk.{}.{}.weight.lora_", place.layer, layer_names().at(place.name));
     file.add(name + "a", module->a.sizes().vec(), type, [a = module->a] { return a; });
-    file.add(name + "b", module->b.sizes().vec(), type, [&model, lora = *module, place] { return in_llama_cpp_order(lora.b * lora.scale, place.name, model); });
+    file.add(name + "b", module->b.sizes().vec(), type,
+             [&model, lora = *module, place] { return in_llama_cpp_order(lora.b * lora.scale, place.name, model); });
   }
   file.write(path);
 }

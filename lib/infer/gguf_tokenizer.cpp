@@ -13,15 +13,18 @@ namespace {
 std::string splitter_name(const Vocabulary& vocabulary, const fs::path& folder) {
   if (!vocabulary.byte_level) return "default";
   const auto words_with = [](const std::string& numbers) {
-    return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)" + numbers + R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+    return R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|)" + numbers +
+           R"(| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
   };
   const std::string splits = join(vocabulary.splits, ",");
   if (splits == words_with(R"(\p{N}{1,3})")) return "llama-bpe";
   if (splits == words_with(R"(\p{N})")) return "qwen2";
   if (splits == "Digits,ByteLevel") return "smollm";
   if (splits == "ByteLevel") return "gpt-2";
-  throw ConfigError("--format: the tokenizer in {} splits text in a way that has no GGUF name here. Export the model as "
-                    "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.", folder.string());
+  throw ConfigError(
+      "--format: the tokenizer in {} splits text in a way that has no GGUF name here. Export the model as "
+      "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.",
+      folder.string());
 }
 
 }  // namespace
@@ -53,8 +56,10 @@ void add_tokenizer(GgufFile& file, const TrainedRun& run) {
   if (const auto eos = prompter.tokenizer().eos_id()) vocabulary.named_ids["eos_token"] = *eos;
   set("add_bos_token", adds_bos);
   set("add_eos_token", around_nothing.size() > 1);
-  for (const auto& [name, key] : {std::pair{"bos_token", "bos_token_id"}, {"eos_token", "eos_token_id"},
-                                  {"unk_token", "unknown_token_id"}, {"pad_token", "padding_token_id"}}) {
+  for (const auto& [name, key] : {std::pair{"bos_token", "bos_token_id"},
+                                  {"eos_token", "eos_token_id"},
+                                  {"unk_token", "unknown_token_id"},
+                                  {"pad_token", "padding_token_id"}}) {
     if (vocabulary.named_ids.contains(name)) set(key, static_cast<uint32_t>(vocabulary.named_ids[name]));
   }
   if (!stop_ids.empty()) set("eot_token_id", static_cast<uint32_t>(stop_ids.front()));

@@ -20,13 +20,15 @@ Config forward_only(Config config, const Placement& place, int64_t longest_row) 
 
 }  // namespace
 
-LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases)
+LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row,
+                         BaseCache& bases)
     : place_(place),
       config_(forward_only(run.config_for(variant), place, longest_row)),
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
   setup_.trains = false;
-  const Workload workload{.longest_row = longest_row, .mean_row = static_cast<double>(longest_row), .rows = 1, .any_prefix_shared = true};
+  const Workload workload{
+      .longest_row = longest_row, .mean_row = static_cast<double>(longest_row), .rows = 1, .any_prefix_shared = true};
   const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());
   plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});
 

@@ -26,12 +26,15 @@ ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
   if (choice.kind == Kind::Full) return whole_file(run, std::nullopt, choice.limit);
   // A set with a file of its own needs no other file, unless a sample was drawn from them all.
   if (!config.preprocessing.sample_size && config.preprocessing.sample_ratio == 1) {
-    if (config.test_set && (held_out || choice.kind == Kind::Test)) return whole_file(run, config.test_set, choice.limit);
-    if (config.validation_set && (held_out || choice.kind == Kind::Validation)) return whole_file(run, config.validation_set, choice.limit);
+    if (config.test_set && (held_out || choice.kind == Kind::Test))
+      return whole_file(run, config.test_set, choice.limit);
+    if (config.validation_set && (held_out || choice.kind == Kind::Validation))
+      return whole_file(run, config.validation_set, choice.limit);
   }
   const Splits splits = load_splits(config, run.text());
   if (choice.kind == Kind::Training) return {"the training split", first_of(splits.training, choice.limit)};
-  if (choice.kind == Kind::Test || (held_out && splits.test.size() > 0)) return {"the test split", first_of(splits.test, choice.limit)};
+  if (choice.kind == Kind::Test || (held_out && splits.test.size() > 0))
+    return {"the test split", first_of(splits.test, choice.limit)};
   return {"the validation split", first_of(splits.validation, choice.limit)};
 }
 
@@ -45,7 +48,8 @@ Config with_only(Config config, const std::optional<std::string>& dataset) {
 
 ChosenRows choose_rows(const TrainedRun& run, const RowChoice& choice) {
   ChosenRows rows = find_rows(run, choice);
-  if (rows.examples.size() == 0) throw InputError("{} has no rows. Pass --dataset FILE, or another --split.", rows.name);
+  if (rows.examples.size() == 0)
+    throw InputError("{} has no rows. Pass --dataset FILE, or another --split.", rows.name);
   return rows;
 }
 

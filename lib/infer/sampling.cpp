@@ -35,7 +35,8 @@ Tensor sample(const Tensor& logits, std::span<const Draw> draws, const Generatio
 
 }  // namespace
 
-std::vector<int32_t> choose_tokens(const Tensor& logits, std::span<const Draw> draws, const GenerationConfig& settings) {
+std::vector<int32_t> choose_tokens(const Tensor& logits, std::span<const Draw> draws,
+                                   const GenerationConfig& settings) {
   if (settings.repetition_penalty != 1) penalise_repeats(logits, draws, settings.repetition_penalty);
   const auto [largest, likeliest] = logits.max(1);
   const Tensor chosen = settings.do_sample && settings.temperature > 0 ? sample(logits, draws, settings) : likeliest;

@@ -15,6 +15,7 @@ struct Draw {
 };
 
 // The next token for each row of float32 `logits`, which it overwrites. The steps and their order are Transformers'.
-std::vector<int32_t> choose_tokens(const at::Tensor& logits, std::span<const Draw> draws, const GenerationConfig& settings);
+std::vector<int32_t> choose_tokens(const at::Tensor& logits, std::span<const Draw> draws,
+                                   const GenerationConfig& settings);
 
 }  // namespace finetune

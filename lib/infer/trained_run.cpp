@@ -31,22 +31,26 @@ void note_idle_overrides(const ConfigSource& source, const Config& config) {
 
 TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
     : model_(find_model_folder(path)),
-      adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged : RunDirectory::kWeights)),
+      adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged
+                                                                             : RunDirectory::kWeights)),
       own_base_(model_ / RunDirectory::kChangedBase) {
   if (const auto run = directory()) {
     const fs::path file = *run / "description.json";
     const Fields fields(read_json(file), file.string());
     if (fields.count("format_version") > RunDirectory::kVersion) {
-      throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(), RunDirectory::kVersion);
+      throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(),
+                       RunDirectory::kVersion);
     }
     description_ = fields.json();
   }
   if (!fs::exists(adapter_)) {
-    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.", path.string());
+    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
+                     path.string());
   }
   changes.file = model_ / RunDirectory::kHyperparameters;
   // The flags have chosen the device, and the file's limit was for training.
-  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens"}) changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
+  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens"})
+    changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
   const CheckedConfig checked = check_config(changes);
   config_ = checked.config;
   for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
@@ -64,10 +68,14 @@ fs::path TrainedRun::base(Variant variant) const {
   if (fetched_) return *fetched_;
   const Json commit = description_.value("base_model_commit", Json());
   const bool pinned = commit.is_string() && description_.value("base_model", "") == config_.base_model;
-  const fs::path folder = fetch_model(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt).folder;
+  const fs::path folder =
+      fetch_model(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt)
+          .folder;
   const std::string hash = WeightFiles(folder).fingerprint();
   if (description_.value("model_hash", hash) != hash) {
-    throw InputError("{}: this is not the model that the run was trained on. Name that one with --set base_model=FOLDER.", folder.string());
+    throw InputError(
+        "{}: this is not the model that the run was trained on. Name that one with --set base_model=FOLDER.",
+        folder.string());
   }
   return *(fetched_ = folder);
 }

@@ -38,17 +38,21 @@ bool is_gemma(const Architecture& model) { return model.family.starts_with("gemm
 std::optional<QuantizationConfig> read_stored_quantization(const Fields& file) {
   if (!file.has("quantization_config")) return std::nullopt;
   const Fields stored = file.object("quantization_config");
-  const auto loads_in = [&](const std::string& key) { return stored.get<bool>(key, stored.get<bool>("_" + key, false)); };
+  const auto loads_in = [&](const std::string& key) {
+    return stored.get<bool>(key, stored.get<bool>("_" + key, false));
+  };
   const auto method = stored.get<std::string>("quant_method", "bitsandbytes");
   if (method != "bitsandbytes" || loads_in("load_in_4bit") == loads_in("load_in_8bit")) {
     throw InputError(
-        "{}: the weights are already quantised with {}, in a form that cannot be trained here. Name the original 16-bit "
+        "{}: the weights are already quantised with {}, in a form that cannot be trained here. Name the original "
+        "16-bit "
         "model as base_model, and add `quantization: {{bits: 4}}`.",
         file.source(), method);
   }
-  return QuantizationConfig{loads_in("load_in_4bit") ? 4 : 8,
-                            stored.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4" ? QuantType::Nf4 : QuantType::Fp4,
-                            stored.get<bool>("bnb_4bit_use_double_quant", false), Precision::Auto};
+  return QuantizationConfig{
+      loads_in("load_in_4bit") ? 4 : 8,
+      stored.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4" ? QuantType::Nf4 : QuantType::Fp4,
+      stored.get<bool>("bnb_4bit_use_double_quant", false), Precision::Auto};
 }
 
 void refuse_unsupported(const Fields& file, const Fields& text, const std::string& family) {
@@ -191,7 +195,8 @@ std::vector<ModulePlace> Architecture::places(LayerRange range) const {
   for (int64_t layer = range.first; layer < range.end; ++layer) {
     for (const Projection projection : kProjections) {
       const ProjectionShape& shape = projections[projection];
-      for (size_t i = 0; i < shape.modules.size(); ++i) all.push_back({shape.modules[i], shape.in, layer, projection, i});
+      for (size_t i = 0; i < shape.modules.size(); ++i)
+        all.push_back({shape.modules[i], shape.in, layer, projection, i});
     }
   }
   return all;

@@ -76,7 +76,7 @@ struct Architecture {
   double logit_cap = 0;
   double embedding_scale = 1;
   bool tied_head = false;
-  bool beside_vision = false;  // the decoder is one part of a larger checkpoint
+  bool beside_vision = false;                             // the decoder is one part of a larger checkpoint
   std::optional<QuantizationConfig> stored_quantization;  // if bitsandbytes has quantised the files
 
   int64_t depth() const { return std::ssize(layers); }

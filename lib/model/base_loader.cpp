@@ -51,7 +51,7 @@ void BaseLoader::load_vectors(int64_t layer) {
     if (!vectors.biases[projection].defined()) continue;
     for (const Module& module : model_.projections[projection].modules) {
       reader_.transfer(read(model_.weight_path(layer, module.name + ".bias"), {module.out}),
-               vectors.biases[projection].narrow(0, module.first_out, module.out));
+                       vectors.biases[projection].narrow(0, module.first_out, module.out));
     }
   }
 }
@@ -79,7 +79,9 @@ void BaseLoader::load_matrices(int64_t layer) {
 void BaseLoader::refuse_unread_tensors() const {
   const std::string layers = model_.weight_prefix() + "layers.";
   for (const std::string& name : files_.names()) {
-    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq") || bnb::is_side_tensor(name)) continue;
+    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq") ||
+        bnb::is_side_tensor(name))
+      continue;
     const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
     if (layer < model_.depth() && (layer < setup_.layers.first || layer >= setup_.layers.end)) continue;
     throw InputError(

@@ -21,8 +21,10 @@ class PartReader {
   PartReader(const WeightFiles& files, std::string module) : files_(files), module_(std::move(module)) {}
 
   [[noreturn]] void refuse(const std::string& problem) const {
-    throw InputError("{}: the quantised weight of {} {}. Name the original 16-bit model as base_model, with a "
-                     "`quantization` section.", files_.folder().string(), module_, problem);
+    throw InputError(
+        "{}: the quantised weight of {} {}. Name the original 16-bit model as base_model, with a "
+        "`quantization` section.",
+        files_.folder().string(), module_, problem);
   }
 
   Tensor find(const std::string& suffix) const {
@@ -97,13 +99,16 @@ NamedTensors tensors_of(const std::string& module, const FrozenMatrix& matrix, c
     return {{module + ".weight", eight->codes}, {module + ".SCB", eight->scales}};
   }
   const auto& weight = std::get<ops::FourBit>(matrix.form());
-  Json state = {{"quant_type", type_of(weight)}, {"blocksize", kernels::kBlockSize}, {"dtype", dtype},
+  Json state = {{"quant_type", type_of(weight)},
+                {"blocksize", kernels::kBlockSize},
+                {"dtype", dtype},
                 {"shape", matrix.shape().vec()}};
   NamedTensors tensors = {{module + ".weight", weight.codes.unsqueeze(1)},
                           {module + ".weight.absmax", weight.absmax},
                           {module + ".weight.quant_map", code_values(weight)}};
   if (weight.double_quant()) {
-    state.update({{"nested_blocksize", kernels::kScaleGroup}, {"nested_dtype", "float32"},
+    state.update({{"nested_blocksize", kernels::kScaleGroup},
+                  {"nested_dtype", "float32"},
                   {"nested_offset", weight.offset.item<double>()}});
     tensors[module + ".weight.nested_absmax"] = weight.group_absmax;
     tensors[module + ".weight.nested_quant_map"] = weight.levels;

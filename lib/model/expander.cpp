@@ -9,7 +9,9 @@ using ops::Direction;
 
 namespace {
 
-bool belongs_to(Projection projection, Expander::Half half) { return (projection == kQkv) == (half == Expander::Half::Attention); }
+bool belongs_to(Projection projection, Expander::Half half) {
+  return (projection == kQkv) == (half == Expander::Half::Attention);
+}
 
 }  // namespace
 

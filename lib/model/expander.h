@@ -17,7 +17,7 @@ struct Expanded {
   double scale = 1;   // FP8 only: what the two are to be multiplied by
   Tensor a;           // [ranks, in], padded with zeros. Undefined without adapters
   Tensor b;           // [out, ranks]: block-diagonal, and scaled
-  Tensor norms;  // DoRA only, like the next: float32 [out]
+  Tensor norms;       // DoRA only, like the next: float32 [out]
   Tensor gains;
   const std::vector<FrozenMatrix>* frozen = nullptr;  // if nothing was expanded, and the product is to read these
 };
@@ -29,7 +29,8 @@ class Expander {
   enum class Half { Attention, Tail };  // the q, k, v product; the other three
 
   // `lora` has each of this rank's layers.
-  Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare, bool dora, ops::Arena& arena);
+  Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare,
+           bool dora, ops::Arena& arena);
 
   // Once the base is loaded. With shards, all ranks call it.
   void measure_fp8_scales();

@@ -28,7 +28,10 @@ ByProjection<std::vector<FrozenMatrix>> lay_out(ops::Arena& arena, const ModelSe
 
 FrozenMatrix::FrozenMatrix(ops::Arena& arena, const std::optional<QuantizationConfig>& quantization,
                            at::ScalarType dtype, int64_t out, int64_t in)
-    : shape_{out, in}, device_(arena.device()), bytes_{arena.peak(), 0}, form_(take_form(arena, quantization, dtype, out, in)) {
+    : shape_{out, in},
+      device_(arena.device()),
+      bytes_{arena.peak(), 0},
+      form_(take_form(arena, quantization, dtype, out, in)) {
   bytes_.count = arena.peak() - bytes_.first;
 }
 

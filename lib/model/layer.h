@@ -32,7 +32,7 @@ struct LayerContext {
   const BaseWeights& base;
   Expander& expander;
   ops::Arena& scratch;
-  int64_t spare;  // columns after each row of a product's input
+  int64_t spare;          // columns after each row of a product's input
   bool embedding_trains;  // else the first layer needs no input gradient
 
   // [rows, columns], with the spare columns beyond.

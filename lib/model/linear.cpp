@@ -21,7 +21,8 @@ Tensor ranks_of(const ops::LoraModule& module, const Tensor& tensor, int64_t dim
   return tensor.narrow(dimension, module.first_rank, module.rank());
 }
 
-void multiply_frozen(const std::vector<FrozenMatrix>& matrices, const Tensor& x, const Tensor& y, const Tensor& addend) {
+void multiply_frozen(const std::vector<FrozenMatrix>& matrices, const Tensor& x, const Tensor& y,
+                     const Tensor& addend) {
   int64_t first = 0;
   for (const FrozenMatrix& matrix : matrices) {
     const int64_t outs = matrix.shape()[0];

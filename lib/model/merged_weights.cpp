@@ -20,7 +20,8 @@ void heed_signals() {
 MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeInto into)
     : reader_(reader), adapter_(std::move(adapter)), into_(into) {
   const Architecture& model = architecture();
-  for (const ModulePlace& place : model.places({0, model.depth()})) places_.emplace(model.weight_path(place) + ".weight", place);
+  for (const ModulePlace& place : model.places({0, model.depth()}))
+    places_.emplace(model.weight_path(place) + ".weight", place);
   const std::string head = model.own_head_path() + ".weight";
   for (const std::string& name : files().names()) {
     if (name != head && !bnb::is_side_tensor(name) && !name.ends_with("rotary_emb.inv_freq")) names_.push_back(name);
@@ -72,8 +73,10 @@ Tensor MergedWeights::read(const std::string& name) {
   if (name == model.embedding_path() + ".weight") return table(model.embedding_path(), adapter_.embedding());
   if (name == model.own_head_path() + ".weight") return table(model.head_path(), adapter_.head());
   if (name.ends_with(".weight") && bnb::is_quantised(files(), name.substr(0, name.rfind('.')))) {
-    throw InputError("{}: tensor {} is quantised and lies outside the decoder, so it cannot be exported. Pass "
-                     "--set base_model= with the original 16-bit model.", files().folder().string(), name);
+    throw InputError(
+        "{}: tensor {} is quantised and lies outside the decoder, so it cannot be exported. Pass "
+        "--set base_model= with the original 16-bit model.",
+        files().folder().string(), name);
   }
   return files().tensor(name);
 }

@@ -13,7 +13,9 @@ class MergedWeights {
 
   const WeightFiles& files() const { return reader_.files(); }
   const Architecture& architecture() const { return reader_.setup().architecture; }
-  bool tied() const { return architecture().tied_head && !adapter_.embedding().defined() && !adapter_.head().defined(); }
+  bool tied() const {
+    return architecture().tied_head && !adapter_.embedding().defined() && !adapter_.head().defined();
+  }
   // As in the files, but without a tied head or what quantisation adds.
   const std::vector<std::string>& names() const { return names_; }
   // Nothing unless the tensor is a layer's matrix.

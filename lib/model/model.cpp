@@ -160,8 +160,8 @@ void Model::add_embedding_gradient(const Flight& flight) {
   ops::for_chunks(flight.input.tokens(), setup_.chunk_tokens, [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(scratch_);
     const Tensor gradient = rows(flight.hidden);
-    ops::add_to_rows(gradient, rows(flight.input.input_ids), embedding_scale(), scratch_.take(gradient.sizes(), at::kFloat),
-                     adapter_.embedding().in(gradients_));
+    ops::add_to_rows(gradient, rows(flight.input.input_ids), embedding_scale(),
+                     scratch_.take(gradient.sizes(), at::kFloat), adapter_.embedding().in(gradients_));
   });
 }
 

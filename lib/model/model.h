@@ -12,7 +12,7 @@ namespace finetune {
 
 // The sizes of a model's arenas, in bytes.
 struct Footprint {
-  int64_t base = 0;  // the frozen weights, and room to gather their shards
+  int64_t base = 0;    // the frozen weights, and room to gather their shards
   int64_t fixed = 0;   // their expansions, and the adapter with its gradient
   int64_t kept = 0;    // one pass's activations
   int64_t parked = 0;  // and those of them that lie in host memory
@@ -60,7 +60,9 @@ class Model {
   void refresh_tables() const;
 
   // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
-  void skip_work_while(const std::function<bool()>& condition) { skips_layer_ = [condition](int64_t /*layer*/) { return condition(); }; }
+  void skip_work_while(const std::function<bool()>& condition) {
+    skips_layer_ = [condition](int64_t /*layer*/) { return condition(); };
+  }
 
   // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
   Flight begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);

@@ -108,13 +108,15 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
 
 }  // namespace
 
-void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format, const Config& config) {
+void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format,
+                        const Config& config) {
   const fs::path& base = weights.files().folder();
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
-                           "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
-                           "chat_template.json", "preprocessor_config.json", "processor_config.json"}) {
+  for (const char* file :
+       {"generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+        "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+        "chat_template.json", "preprocessor_config.json", "processor_config.json"}) {
     if (fs::exists(base / file)) write_file(folder / file, read_file(base / file));
   }
   if (const auto& chat = config.prompt.chat; chat && chat->template_file) {

@@ -13,6 +13,7 @@ struct FolderFormat {
 
 // Makes a Hugging Face model folder, tensor by tensor, with the base's tokenizer and the config's chat template and
 // RoPE scaling.
-void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format, const Config& config);
+void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format,
+                        const Config& config);
 
 }  // namespace finetune

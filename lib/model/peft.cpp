@@ -43,7 +43,8 @@ std::vector<std::string> resolve_targets(const AdapterConfig& settings, const Ar
 }
 
 // The value of the first pattern that matches the end of the path, from a dot on. It goes into `used`.
-double by_pattern(const ModulePatterns& patterns, const std::string& path, double fallback, std::set<std::string>& used) {
+double by_pattern(const ModulePatterns& patterns, const std::string& path, double fallback,
+                  std::set<std::string>& used) {
   for (const auto& [pattern, value] : patterns) {
     if (!std::regex_match(path, std::regex("(.*\\.)?(" + pattern + ")"))) continue;
     used.insert(pattern);
@@ -61,7 +62,8 @@ OrderedJson patterns_to_json(const ModulePatterns& patterns) {
 void refuse_unused(const char* key, const ModulePatterns& patterns, const std::set<std::string>& used) {
   for (const auto& [pattern, value] : patterns) {
     if (used.contains(pattern)) continue;
-    throw ConfigError("adapter.{}: `{}` applies to no adapted module. Correct it, or add the module to target_modules.", key, pattern);
+    throw ConfigError("adapter.{}: `{}` applies to no adapted module. Correct it, or add the module to target_modules.",
+                      key, pattern);
   }
 }
 
@@ -80,9 +82,8 @@ void refuse_other_features(const Fields& config) {
     throw InputError("{}: peft_type is {}, and only LORA is supported.", config.source(),
                      config.json()["peft_type"].dump());
   }
-  for (const char* key :
-       {"fan_in_fan_out", "lora_bias", "use_qalora", "ensure_weight_tying", "layer_replication",
-        "target_parameters", "trainable_token_indices", "alora_invocation_tokens"}) {
+  for (const char* key : {"fan_in_fan_out", "lora_bias", "use_qalora", "ensure_weight_tying", "layer_replication",
+                          "target_parameters", "trainable_token_indices", "alora_invocation_tokens"}) {
     if (config.has(key) && config.json()[key] != false && !config.json()[key].empty()) {
       throw InputError("{}: `{}` is not supported. Use an adapter without it.", config.source(), key);
     }
@@ -90,9 +91,10 @@ void refuse_other_features(const Fields& config) {
   const Json start = config.get<Json>("init_lora_weights", Json(true));
   for (const char* changes_base : {"pissa", "olora", "corda", "loftq"}) {
     if (!start.is_string() || !start.get<std::string>().starts_with(changes_base)) continue;
-    throw InputError("{}: init_lora_weights is {}, so the adapter needs a base that PEFT changes as it loads. Convert it to "
-                     "a plain adapter there; or, if base_model is that changed base, set the key to true.",
-                     config.source(), start.dump());
+    throw InputError(
+        "{}: init_lora_weights is {}, so the adapter needs a base that PEFT changes as it loads. Convert it to "
+        "a plain adapter there; or, if base_model is that changed base, set the key to true.",
+        config.source(), start.dump());
   }
 }
 
@@ -101,7 +103,9 @@ void refuse_other_features(const Fields& config) {
 void PeftAdapter::fold_in(const Tensor& removed) {
   folded = removed;
   const double alpha_factor = config["use_rslora"] == true ? std::numbers::sqrt2 : 2;  // which keeps the scale
-  const auto multiply = [](OrderedJson& value, double factor) { value = whole_if_possible(value.get<double>() * factor); };
+  const auto multiply = [](OrderedJson& value, double factor) {
+    value = whole_if_possible(value.get<double>() * factor);
+  };
   multiply(config["r"], 2);
   multiply(config["lora_alpha"], alpha_factor);
   for (OrderedJson& rank : config["rank_pattern"]) multiply(rank, 2);
@@ -129,8 +133,10 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
     for (const std::string& target : targets) {
       if (path != target && !path.ends_with("." + target)) continue;
       unmatched.erase(target);
-      const auto rank = static_cast<int64_t>(by_pattern(settings.rank_pattern, path, static_cast<double>(settings.r), used_ranks));
-      shape = {rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, used_alphas), rank, settings.use_rslora)};
+      const auto rank =
+          static_cast<int64_t>(by_pattern(settings.rank_pattern, path, static_cast<double>(settings.r), used_ranks));
+      shape = {rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, used_alphas), rank,
+                                settings.use_rslora)};
     }
     if (shape) paths.push_back(path);
     return shape;
@@ -138,29 +144,34 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
   const auto saves = [&](const char* table) { return std::ranges::count(settings.modules_to_save, table) > 0; };
   AdapterLayout layout(model, choose, {settings.dropout, settings.use_dora, saves("embed_tokens"), saves("lm_head")});
   if (!unmatched.empty()) {
-    throw ConfigError("adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, or all-linear. "
-"adapter.modules_to_save trains embed_tokens and lm_head.",
-                      model.family, fmt::join(unmatched, ", "), join(module_names(model)));
+    throw ConfigError(
+        "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, or all-linear. "
+        "adapter.modules_to_save trains embed_tokens and lm_head.",
+        model.family, fmt::join(unmatched, ", "), join(module_names(model)));
   }
   refuse_unused("rank_pattern", settings.rank_pattern, used_ranks);
   refuse_unused("alpha_pattern", settings.alpha_pattern, used_alphas);
-  return {std::move(layout),
-          {{"peft_type", "LORA"},
-           {"task_type", "CAUSAL_LM"},
-           {"base_model_name_or_path", nullptr},
-           {"r", settings.r},
-           {"lora_alpha", whole_if_possible(settings.alpha)},
-           {"lora_dropout", settings.dropout},
-           {"target_modules", model.beside_vision ? paths : targets},  // short names would match the vision tower too
-           {"use_rslora", settings.use_rslora},
-           {"use_dora", settings.use_dora},
-           {"rank_pattern", patterns_to_json(settings.rank_pattern)},
-           {"alpha_pattern", patterns_to_json(settings.alpha_pattern)},
-           {"modules_to_save", settings.modules_to_save.empty() ? OrderedJson() : OrderedJson(settings.modules_to_save)},
-           {"bias", "none"},
-           {"fan_in_fan_out", false},
-           {"init_lora_weights", true},
-           {"inference_mode", true}}, std::nullopt, settings.start, settings.loftq_iter};
+  return {
+      std::move(layout),
+      {{"peft_type", "LORA"},
+       {"task_type", "CAUSAL_LM"},
+       {"base_model_name_or_path", nullptr},
+       {"r", settings.r},
+       {"lora_alpha", whole_if_possible(settings.alpha)},
+       {"lora_dropout", settings.dropout},
+       {"target_modules", model.beside_vision ? paths : targets},  // short names would match the vision tower too
+       {"use_rslora", settings.use_rslora},
+       {"use_dora", settings.use_dora},
+       {"rank_pattern", patterns_to_json(settings.rank_pattern)},
+       {"alpha_pattern", patterns_to_json(settings.alpha_pattern)},
+       {"modules_to_save", settings.modules_to_save.empty() ? OrderedJson() : OrderedJson(settings.modules_to_save)},
+       {"bias", "none"},
+       {"fan_in_fan_out", false},
+       {"init_lora_weights", true},
+       {"inference_mode", true}},
+      std::nullopt,
+      settings.start,
+      settings.loftq_iter};
 }
 
 PeftAdapter no_adapter(const Architecture& model) {
@@ -193,7 +204,9 @@ PeftAdapter read_adapter(const fs::path& folder, const Architecture& model) {
   const auto dropout = fields.get<double>("lora_dropout", 0);
   if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
   const auto holds = [&](const std::string& table) { return file.tensors().contains(peft_key(table, "weight")); };
-  AdapterLayout layout(model, choose, {dropout, fields.get<bool>("use_dora", false), holds(model.module_prefix() + "embed_tokens"), holds("lm_head")});
+  AdapterLayout layout(
+      model, choose,
+      {dropout, fields.get<bool>("use_dora", false), holds(model.module_prefix() + "embed_tokens"), holds("lm_head")});
 
   NamedTensors unused = file.tensors();
   for (const AdapterTensor& tensor : layout.tensors()) {

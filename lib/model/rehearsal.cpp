@@ -11,7 +11,8 @@ bool Rehearsal::repeats_the_last(int64_t layer) const {
   if (local < 2 || layer + 1 == setup.layers.end || setup.recompute[layer] != setup.recompute[layer - 1]) return false;
   const auto shape = [](const ops::LoraModule& module) { return std::pair{module.first_out, module.rank()}; };
   return std::ranges::all_of(kProjections, [&](Projection projection) {
-    return std::ranges::equal(model_.lora_[local][projection].modules, model_.lora_[local - 1][projection].modules, {}, shape, shape);
+    return std::ranges::equal(model_.lora_[local][projection].modules, model_.lora_[local - 1][projection].modules, {},
+                              shape, shape);
   });
 }
 
@@ -29,7 +30,8 @@ Footprint Rehearsal::measure(const ModelSetup& setup) {
   if (setup.has_head()) model_.add_loss(flight, 1, {});
   if (setup.trains) model_.backward(flight);
   const auto& [kept, parked] = model_.slots_.front();
-  return {model_.frozen_.peak(), model_.fixed_.peak(), kept.peak(), parked.peak(), model_.scratch_.peak(), model_.base_.bytes()};
+  return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),
+          parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
 }
 
 }  // namespace finetune

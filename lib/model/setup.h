@@ -18,11 +18,11 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization;
   std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
   at::ScalarType dtype = at::kFloat;
-  bool fp8 = false;  // the base's products
+  bool fp8 = false;        // the base's products
   double noise_alpha = 0;  // NEFTune's
 
   at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
-  bool trains = true;  // else there is no backward pass
+  bool trains = true;                // else there is no backward pass
   ops::AttentionSetup attention{};
   LayerRange layers;
   int shard = 0;  // the part of each frozen layer that this rank holds
@@ -32,7 +32,8 @@ struct ModelSetup {
   int64_t chunk_tokens = 0;  // all that follows attention runs on this many at a time
 
   std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
-    return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt : quantization;
+    return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt
+                                                                                             : quantization;
   }
   bool embeds() const { return layers.first == 0; }
   bool has_head() const { return layers.end == architecture.depth(); }

@@ -39,8 +39,8 @@ void WeightReader::read_stored(const std::string& module, const FrozenMatrix& ma
 
 void WeightReader::read(const std::string& module, const Tensor& target) {
   if (!bnb::is_quantised(files_, module)) return transfer(files_.floats(module + ".weight", target.sizes()), target);
-  const FrozenMatrix stored =
-      FrozenMatrix::alone(device_, setup_.architecture.stored_quantization, setup_.dtype, target.size(0), target.size(1));
+  const FrozenMatrix stored = FrozenMatrix::alone(device_, setup_.architecture.stored_quantization, setup_.dtype,
+                                                  target.size(0), target.size(1));
   read_stored(module, stored);
   stored.expand(target);
 }
@@ -62,7 +62,8 @@ void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
   const Tensor mapped = files_.floats(module + ".weight", matrix.shape());
   if (const auto* dense = std::get_if<Tensor>(&matrix.form())) return transfer(mapped, *dense);
   const bool narrow = device_.is_cuda() && mapped.element_size() == 2;  // a CPU quantises from float32
-  const Tensor weight = at::empty(matrix.shape(), at::device(device_).dtype(narrow ? mapped.scalar_type() : at::kFloat));
+  const Tensor weight =
+      at::empty(matrix.shape(), at::device(device_).dtype(narrow ? mapped.scalar_type() : at::kFloat));
   transfer(mapped, weight);
   matrix.assign(weight);
 }

@@ -14,8 +14,9 @@ void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size,
       throw InputError("a GPU generates with heads of up to {} channels, and the model's have {}. Pass --device cpu.",
                        kernels::kLargestCachedHead, head_size);
     }
-    const kernels::CachedAttention attention{matrix(keys.cache), pointer<int64_t>(keys.places), pointer<int64_t>(keys.positions),
-        head_size, style.window, static_cast<float>(style.scale), static_cast<float>(style.soft_cap)};
+    const kernels::CachedAttention attention{
+        matrix(keys.cache), pointer<int64_t>(keys.places),   pointer<int64_t>(keys.positions),  head_size,
+        style.window,       static_cast<float>(style.scale), static_cast<float>(style.soft_cap)};
     kernels::attend_to_cache(matrix(q), attention, matrix(out), stream);
   };
   dispatch(q, kernel, [&] {

@@ -166,7 +166,8 @@ void expand(const FourBit& weight, const Tensor& out, double factor) {
 
 void multiply(const Tensor& x, const FourBit& weight, const Tensor& y, const Tensor& addend) {
   ensure_alike(y, {addend});
-  ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0), "a product's shapes agree");
+  ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0),
+         "a product's shapes agree");
   const auto kernel = [&](kernels::Stream stream) {
     kernels::four_bit_product(matrix(x), kernel_weight(weight), matrix(addend), matrix(y), stream);
   };

@@ -40,8 +40,9 @@ void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tens
   };
   if (std::isfinite(norm)) {
     for_chunks(step.first_boosted, kTwinBlock, [&](RowRange part) { apply(part, 1); });
-    for_chunks(count - step.first_boosted, kTwinBlock,
-               [&](RowRange part) { apply({step.first_boosted + part.first, part.count}, step.boost); });
+    for_chunks(count - step.first_boosted, kTwinBlock, [&](RowRange part) {
+      apply({step.first_boosted + part.first, part.count}, step.boost);
+    });
   }
   buffers.gradients.zero_();
 }

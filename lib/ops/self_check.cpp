@@ -11,13 +11,13 @@
 #include "ops/attention.h"
 #include "ops/cached_attention.h"
 #include "ops/cross_entropy.h"
-#include "ops/eight_bit.h"
-#include "ops/noise.h"
 #include "ops/dispatch.h"
+#include "ops/eight_bit.h"
 #include "ops/four_bit.h"
 #include "ops/glu.h"
 #include "ops/lora.h"
 #include "ops/matmul.h"
+#include "ops/noise.h"
 #include "ops/norm.h"
 #include "ops/optimizer.h"
 #include "ops/rope.h"
@@ -229,7 +229,8 @@ template <kernels::Rule Kind>
 Tensors optimizer_case(Inputs& in) {
   const int64_t count = in.rows * in.columns;
   const OptimizerBuffers buffers{in.floats({count}), in.floats({count}), in.floats({count}), in.floats({count}).abs_()};
-  const OptimizerStep step{Kind, 0.5F, 1, 0.05F, 0.01F, 0.01F, 0.9F, 0.2F, 0.8F, in.rows % 2 == 0, 0.95F, 0.5F, 1e-6F, 0.1F, count / 2, 3};
+  const OptimizerStep step{Kind,  0.5F, 1,     0.05F, 0.01F,     0.01F, 0.9F, 0.2F, 0.8F, in.rows % 2 == 0,
+                           0.95F, 0.5F, 1e-6F, 0.1F,  count / 2, 3};
   const Tensor norm = in.floats({1});
   const Tensor refused_norm = in.floats({1});
   optimize(buffers, step, norm);
@@ -286,20 +287,26 @@ Tensors attention_case(Inputs in, const AttentionSetup& setup, const AttentionCa
 }  // namespace
 
 std::vector<CheckResult> check_kernels(at::Device device, int capability) {
-  const std::vector<std::pair<const char*, Tensors (*)(Inputs&)>> cases = {{"rms_norm", norm_case},
-                                                                           {"rms_norm by head", head_norm_case},
-                                                                           {"rope", rope_case},
-                                                                           {"swiglu", glu_case<Activation::Silu>},
-                                                                           {"geglu", glu_case<Activation::GeluTanh>},
-                                                                           {"fp8 cast", cast_case},
-                                                                           {"cross_entropy", cross_entropy_case},
-                                                                           {"lora and dropout", lora_case},
-                                                                           {"4-bit weights", four_bit_case},
-                                                                           {"4-bit weights to fp8", fp8_weight_case},
-                                                                           {"matmul", matmul_case},
-                                                                           {"fp8 matmul", fp8_matmul_case},
-                                                                           {"8-bit weights", eight_bit_case}, {"4-bit product", four_bit_product_case}, {"cached attention", cached_attention_case}, {"noise", noise_case},
-{"adam", optimizer_case<kernels::Rule::Adam>}, {"sgd", optimizer_case<kernels::Rule::Sgd>}, {"lion", optimizer_case<kernels::Rule::Lion>}};
+  const std::vector<std::pair<const char*, Tensors (*)(Inputs&)>> cases = {
+      {"rms_norm", norm_case},
+      {"rms_norm by head", head_norm_case},
+      {"rope", rope_case},
+      {"swiglu", glu_case<Activation::Silu>},
+      {"geglu", glu_case<Activation::GeluTanh>},
+      {"fp8 cast", cast_case},
+      {"cross_entropy", cross_entropy_case},
+      {"lora and dropout", lora_case},
+      {"4-bit weights", four_bit_case},
+      {"4-bit weights to fp8", fp8_weight_case},
+      {"matmul", matmul_case},
+      {"fp8 matmul", fp8_matmul_case},
+      {"8-bit weights", eight_bit_case},
+      {"4-bit product", four_bit_product_case},
+      {"cached attention", cached_attention_case},
+      {"noise", noise_case},
+      {"adam", optimizer_case<kernels::Rule::Adam>},
+      {"sgd", optimizer_case<kernels::Rule::Sgd>},
+      {"lion", optimizer_case<kernels::Rule::Lion>}};
   // One row; sizes that packs do not divide; those that they do; rows longer than one sweep of a block.
   const std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
 

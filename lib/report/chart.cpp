@@ -20,7 +20,8 @@ constexpr double kBottom = 226;
 constexpr size_t kMostPoints = 400;
 constexpr size_t kMostDots = 40;
 constexpr size_t kLegendColumns = 4;
-constexpr std::array kColours = {"#3b82c4", "#e07b2a", "#2f9e6e", "#c8507a", "#8a68c9", "#a88a1e", "#38a3b5", "#888888"};
+constexpr std::array kColours = {"#3b82c4", "#e07b2a", "#2f9e6e", "#c8507a",
+                                 "#8a68c9", "#a88a1e", "#38a3b5", "#888888"};
 
 // A range widened to round ticks, and where it lies in the picture.
 struct Axis {
@@ -58,7 +59,8 @@ Points thinned(const Points& points) {
 }
 
 std::string text_at(double x, double y, const char* anchor, const std::string& text, const std::string& extra = "") {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, extra, escape_html(text));
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, extra,
+                     escape_html(text));
 }
 
 std::string draw_axes(const Axis& x, const Axis& y) {
@@ -81,9 +83,11 @@ std::string draw_points(const Points& points, const Axis& x, const Axis& y, doub
       continue;
     }
     line += fmt::format("{:.1f},{:.1f} ", x(across), y(up));
-    if (points.size() <= kMostDots) marks += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"/>)", x(across), y(up));
+    if (points.size() <= kMostDots)
+      marks += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"/>)", x(across), y(up));
   }
-  return fmt::format(R"(<g fill="{0}">{1}<polyline fill="none" stroke="{0}" stroke-width="1.5" points="{2}"/></g>)", colour, marks, line);
+  return fmt::format(R"(<g fill="{0}">{1}<polyline fill="none" stroke="{0}" stroke-width="1.5" points="{2}"/></g>)",
+                     colour, marks, line);
 }
 
 }  // namespace
@@ -110,10 +114,11 @@ std::string draw(const Chart& chart) {
     svg += draw_points(lines[i], x, y, chart.bar_width, colour);
     if (lines.size() == 1) continue;
     bottom += i % kLegendColumns == 0 ? 16 : 0;
-    svg += text_at(kLeft + (100 * static_cast<double>(i % kLegendColumns)), bottom, "start", "● " + chart.series[i].name,
-                   fmt::format(R"(style="fill:{}")", colour));
+    svg += text_at(kLeft + (100 * static_cast<double>(i % kLegendColumns)), bottom, "start",
+                   "● " + chart.series[i].name, fmt::format(R"(style="fill:{}")", colour));
   }
-  return fmt::format(R"(<svg viewBox="0 0 480 {}" role="img" aria-label="{}">{}</svg>)", bottom + 8, escape_html(chart.title), svg);
+  return fmt::format(R"(<svg viewBox="0 0 480 {}" role="img" aria-label="{}">{}</svg>)", bottom + 8,
+                     escape_html(chart.title), svg);
 }
 
 }  // namespace finetune

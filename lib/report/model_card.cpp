@@ -16,7 +16,8 @@ std::string code_block(std::string_view text) {
 std::string how_to_prompt(const Json& config) {
   const Json& prompt = config["prompt"];
   if (prompt.contains("chat")) return "Prompt it through the chat template that it was trained with.\n";
-  if (prompt["template"].is_null() && prompt["task"].is_null()) return "It was trained on prompts as they are, with no template.\n";
+  if (prompt["template"].is_null() && prompt["task"].is_null())
+    return "It was trained on prompts as they are, with no template.\n";
   const std::string task = prompt["task"].is_null() ? "" : "\nIts task was:\n\n" + code_block(show(prompt["task"]));
   if (prompt["template"].is_null()) return "Prompt it with Ludwig's task template.\n" + task;
   return "Prompt it with this template:\n\n" + code_block(show(prompt["template"])) + task;
@@ -38,16 +39,21 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
       {"rank, alpha", fmt::format("{}, {}", show(peft["r"]), show(peft["lora_alpha"]))},
       {"training rows", show(description["rows"]["training"])},
       {"updates", fmt::format("{} of {} rows", show(summary["adapter_update"]), show(description["rows_per_update"]))},
-      {"optimizer", fmt::format("{}, at a rate of {}", show(config["trainer"]["optimizer"]["type"]), show(config["trainer"]["learning_rate"]))},
+      {"optimizer", fmt::format("{}, at a rate of {}", show(config["trainer"]["optimizer"]["type"]),
+                                show(config["trainer"]["learning_rate"]))},
       {"validation loss", show(summary["validation_loss"])},
       {"test loss", show(summary["test_loss"])}};
   // The hub takes only its own ids as a base_model.
-  const std::string base = description["base_model_commit"].is_null() ? "" : fmt::format("base_model: {}\n", description["base_model"].dump());
+  const std::string base = description["base_model_commit"].is_null()
+                               ? ""
+                               : fmt::format("base_model: {}\n", description["base_model"].dump());
   write_file(adapter / "README.md",
-             fmt::format("---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora]\n---\n\n# A LoRA adapter\n\n{}\n## Use\n\n"
-                         "Load the base as it was held in training, then call `peft.PeftModel.from_pretrained(base, FOLDER)`.\n"
-                         "The licences of the base and of the data apply.\n\n{}",
-                         base, code_block(trim(format_table(facts))), how_to_prompt(config)));
+             fmt::format(
+                 "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora]\n---\n\n# A LoRA "
+                 "adapter\n\n{}\n## Use\n\n"
+                 "Load the base as it was held in training, then call `peft.PeftModel.from_pretrained(base, FOLDER)`.\n"
+                 "The licences of the base and of the data apply.\n\n{}",
+                 base, code_block(trim(format_table(facts))), how_to_prompt(config)));
 }
 
 }  // namespace finetune

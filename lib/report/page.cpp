@@ -25,7 +25,9 @@ pre { padding: 1rem; background: #8881; overflow: auto; max-height: 30rem }
 </style>
 )";
 
-std::string element(const char* name, std::string_view text) { return fmt::format("<{0}>{1}</{0}>\n", name, escape_html(text)); }
+std::string element(const char* name, std::string_view text) {
+  return fmt::format("<{0}>{1}</{0}>\n", name, escape_html(text));
+}
 
 }  // namespace
 

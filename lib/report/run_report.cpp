@@ -15,14 +15,16 @@ Json read_if_there(const fs::path& path) { return fs::exists(path) ? read_json(p
 Chart length_chart(const Json& lengths) {
   Chart chart{"Training rows by length", "tokens", {{}}, true, lengths["bin_width"].get<double>()};
   auto& bars = chart.series[0].points;
-  for (const Json& count : lengths["counts"]) bars.emplace_back(static_cast<double>(bars.size()) * chart.bar_width, count.get<double>());
+  for (const Json& count : lengths["counts"])
+    bars.emplace_back(static_cast<double>(bars.size()) * chart.bar_width, count.get<double>());
   return chart;
 }
 
 void add_curves(Page& page, const std::vector<Json>& events, const Json& description) {
   const Json updates = {{"event", "update"}};
   Chart loss{"Loss", "update", {series_of(events, "training", updates, "loss")}, false};
-  for (const char* split : {"validation", "test"}) loss.series.push_back(series_of(events, split, {{"split", split}}, "loss"));
+  for (const char* split : {"validation", "test"})
+    loss.series.push_back(series_of(events, split, {{"split", split}}, "loss"));
   Chart memory{"GPU memory, GiB", "update"};
   Chart busy{"GPU utilisation, %", "update"};
   for (int rank = 0;; ++rank) {
@@ -31,16 +33,21 @@ void add_curves(Page& page, const std::vector<Json>& events, const Json& descrip
     busy.series.push_back(series_of(events, name, {{"rank", rank}}, "utilization_percent"));
     if (memory.series.back().points.empty()) break;
   }
-  const auto by_update = [&](const char* title, const char* key) { return Chart{title, "update", {series_of(events, "", updates, key)}}; };
-  page.charts({loss, by_update("Learning rate", "learning_rate"), by_update("Gradient norm, before clipping", "grad_norm"),
-               by_update("Tokens a second, on all ranks", "tokens_per_s"), memory, busy, length_chart(description["row_lengths"])});
+  const auto by_update = [&](const char* title, const char* key) {
+    return Chart{title, "update", {series_of(events, "", updates, key)}};
+  };
+  page.charts({loss, by_update("Learning rate", "learning_rate"),
+               by_update("Gradient norm, before clipping", "grad_norm"),
+               by_update("Tokens a second, on all ranks", "tokens_per_s"), memory, busy,
+               length_chart(description["row_lengths"])});
 }
 
 TextRows rank_table(const Json& summary) {
   TextRows rows = {{"Rank", "Device", "Rows", "Frozen weights", "Peak memory, GiB", "Adapter's SHA-256"}};
   for (const Json& rank : summary["ranks"]) {
-    rows.push_back({show(rank["rank"]), show(rank["device"]), show(rank["rows"]), format_bytes(rank["weight_bytes"].get<int64_t>()),
-                    show(rank["peak_memory_gib"]), show(rank["adapter_sha256"]).substr(0, 16)});
+    rows.push_back({show(rank["rank"]), show(rank["device"]), show(rank["rows"]),
+                    format_bytes(rank["weight_bytes"].get<int64_t>()), show(rank["peak_memory_gib"]),
+                    show(rank["adapter_sha256"]).substr(0, 16)});
   }
   return rows;
 }
@@ -65,7 +72,8 @@ std::vector<Json> read_metrics(const fs::path& run) {
   return events;
 }
 
-Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key, double factor) {
+Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key,
+                 double factor) {
   Series series{name};
   for (const Json& event : events) {
     bool wanted = event.value(key, Json()).is_number();
@@ -78,7 +86,8 @@ Series series_of(const std::vector<Json>& events, const std::string& name, const
 TextRows score_table(const Json& evaluation) {
   TextRows rows = {{"", "base", "adapter"}};
   for (const char* key : {"loss", "perplexity", "token_accuracy", "exact_match"}) {
-    if (evaluation["adapter"].contains(key)) rows.push_back({key, show(evaluation["base"][key]), show(evaluation["adapter"][key])});
+    if (evaluation["adapter"].contains(key))
+      rows.push_back({key, show(evaluation["base"][key]), show(evaluation["adapter"][key])});
   }
   return rows;
 }
@@ -86,13 +95,17 @@ TextRows score_table(const Json& evaluation) {
 void write_run_report(const fs::path& run) {
   const Json description = read_json(run / "description.json");
   const Json summary = read_if_there(run / "summary.json");
-  Page page(run.filename().string(), fmt::format("{}, {}; {} training rows, {} in an update", show(description["base_model"]),
-                                                 show(description["quantization"]), show(description["rows"]["training"]),
-                                                 show(description["rows_per_update"])));
+  Page page(run.filename().string(),
+            fmt::format("{}, {}; {} training rows, {} in an update", show(description["base_model"]),
+                        show(description["quantization"]), show(description["rows"]["training"]),
+                        show(description["rows_per_update"])));
   if (!summary.is_null()) {
-    page.figures({{"Status", show(summary["status"])}, {"Updates", show(summary["updates"])},
-                  {"Training loss", show(summary["train_loss"])}, {"Validation loss", show(summary["validation_loss"])},
-                  {"Test loss", show(summary["test_loss"])}, {"Tokens a second", show(summary["tokens_per_s"])},
+    page.figures({{"Status", show(summary["status"])},
+                  {"Updates", show(summary["updates"])},
+                  {"Training loss", show(summary["train_loss"])},
+                  {"Validation loss", show(summary["validation_loss"])},
+                  {"Test loss", show(summary["test_loss"])},
+                  {"Tokens a second", show(summary["tokens_per_s"])},
                   {"Peak memory, GiB", show(summary["peak_memory_gib"])}});
   }
   add_curves(page, read_metrics(run), description);

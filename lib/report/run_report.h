@@ -9,7 +9,8 @@ namespace finetune {
 // The whole lines of metrics.jsonl.
 std::vector<Json> read_metrics(const fs::path& run);
 // `key` by update, from the events that have all of `filter`'s values.
-Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key, double factor = 1);
+Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key,
+                 double factor = 1);
 
 // The base's and the adapter's scores side by side, from the content of evaluation.json.
 TextRows score_table(const Json& evaluation);

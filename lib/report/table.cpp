@@ -14,7 +14,8 @@ std::string show(const Json& value) {
   if (value.is_string()) return value.get<std::string>();
   if (!value.is_number_float()) return dump_json(value);
   const auto number = value.get<double>();
-  return std::abs(number) >= 1000 && std::abs(number) < 1e12 ? fmt::format("{:.0f}", number) : fmt::format("{:.4g}", number);
+  return std::abs(number) >= 1000 && std::abs(number) < 1e12 ? fmt::format("{:.0f}", number)
+                                                             : fmt::format("{:.4g}", number);
 }
 
 std::string format_table(const TextRows& rows) {

@@ -57,7 +57,8 @@ std::string record_of(const Json& event) {
   if (event["event"] == "update") add("train", {"loss", "grad_norm", "learning_rate", "tokens_per_s"});
   if (event["event"] == "evaluation") add(event["split"].get<std::string>(), {"loss"});
   if (event["event"] == "gpu") add("gpu" + event["rank"].dump(), {"utilization_percent", "memory_bytes"});
-  return record(event.value("time", 0.0), field(2, kVarint, varint(event["update"].get<uint64_t>())) + field(5, kBytes, summary));
+  return record(event.value("time", 0.0),
+                field(2, kVarint, varint(event["update"].get<uint64_t>())) + field(5, kBytes, summary));
 }
 
 fs::path fresh_file(const fs::path& folder) {

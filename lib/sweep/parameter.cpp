@@ -16,7 +16,8 @@ std::optional<double> to_number(const Node& node) { return kinds::number(kinds::
 
 OrderedJson tidy(double number) {
   number = std::stod(fmt::format("{:.12g}", number));  // 3 * 0.1 is 0.3
-  return number == std::floor(number) && std::abs(number) < 1e15 ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
+  return number == std::floor(number) && std::abs(number) < 1e15 ? OrderedJson(static_cast<int64_t>(number))
+                                                                 : OrderedJson(number);
 }
 
 class EntryReader {
@@ -33,7 +34,8 @@ class EntryReader {
   std::vector<OrderedJson> list(const char* key) {
     used_.emplace_back(key);
     const Node* node = entry_.find(key);
-    if (node != nullptr && node->is_list() && !node->children.empty()) return to_value(*node).get<std::vector<OrderedJson>>();
+    if (node != nullptr && node->is_list() && !node->children.empty())
+      return to_value(*node).get<std::vector<OrderedJson>>();
     fail(fmt::format("needs a list of values for `{}`.", key));
     return {nullptr};
   }
@@ -42,7 +44,8 @@ class EntryReader {
 
   void refuse_other_keys() {
     for (const Node& child : entry_.children) {
-      if (std::ranges::count(used_, child.name) == 0) findings_.error(child.origin, "is not a key of this space. Remove it.");
+      if (std::ranges::count(used_, child.name) == 0)
+        findings_.error(child.origin, "is not a key of this space. Remove it.");
     }
   }
 
@@ -53,25 +56,29 @@ class EntryReader {
 };
 
 // Ray Tune's: [q][log]uniform, [q][log]randint and [q]randn. Only a quantised whole number can equal `upper`.
-std::function<OrderedJson(uint64_t)> read_distribution(EntryReader& reader, bool quantised, bool logarithmic, const std::string& kind) {
+std::function<OrderedJson(uint64_t)> read_distribution(EntryReader& reader, bool quantised, bool logarithmic,
+                                                       const std::string& kind) {
   const double q = quantised ? reader.number("q") : 0;
   if (quantised && q <= 0) reader.fail("needs a `q` above 0.");
   const auto rounded = [q](double value) { return q > 0 ? std::round(value / q) * q : value; };
   if (kind == "randn") {
     return [rounded, mean = reader.number("mean", 0), deviation = reader.number("sd", 1)](uint64_t bits) {
       const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::fold(bits, 0));
-      return tidy(rounded(mean + (deviation * std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle))));
+      return tidy(
+          rounded(mean + (deviation * std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle))));
     };
   }
   const double lower = reader.number("lower");
   const double upper = reader.number("upper");
   if (logarithmic) reader.number("base", 10);  // which changes nothing in the distribution
-  if (lower >= upper || (logarithmic && lower <= 0)) reader.fail("needs `lower` below `upper`, and above 0 on a log scale.");
+  if (lower >= upper || (logarithmic && lower <= 0))
+    reader.fail("needs `lower` below `upper`, and above 0 on a log scale.");
   return [=](uint64_t bits) {
     const double part = kernels::unit_uniform(bits);
     const double value = logarithmic ? lower * std::pow(upper / lower, part) : std::lerp(lower, upper, part);
     if (!quantised) return tidy(kind == "randint" ? std::floor(value) : value);
-    return tidy(std::min(std::max(rounded(value), std::ceil((lower / q) - 1e-9) * q), std::floor((upper / q) + 1e-9) * q));
+    return tidy(
+        std::min(std::max(rounded(value), std::ceil((lower / q) - 1e-9) * q), std::floor((upper / q) + 1e-9) * q));
   };
 }
 
@@ -81,7 +88,8 @@ OrderedJson to_value(const Node& node) {
   if (node.is_null()) return nullptr;
   if (node.is_scalar()) {
     if (node.text == "true" || node.text == "false") return node.text == "true";
-    const bool padded = node.text.size() > 1 && node.text[0] == '0' && std::isdigit(static_cast<uint8_t>(node.text[1])) != 0;
+    const bool padded =
+        node.text.size() > 1 && node.text[0] == '0' && std::isdigit(static_cast<uint8_t>(node.text[1])) != 0;
     const std::optional<double> number = to_number(node);
     return number && !padded ? tidy(*number) : OrderedJson(node.text);
   }
@@ -100,7 +108,8 @@ Parameter read_parameter(const Node& entry, Findings& findings) {
   } else if (space == "choice") {
     parameter.draw = [values = reader.list("categories")](uint64_t bits) { return values[bits % values.size()]; };
   } else if (std::regex_match(space, parts, std::regex("(q?)((log)?(uniform|randint)|randn)"))) {
-    parameter.draw = read_distribution(reader, parts.length(1) > 0, parts[3].matched, parts[4].matched ? parts[4].str() : "randn");
+    parameter.draw =
+        read_distribution(reader, parts.length(1) > 0, parts[3].matched, parts[4].matched ? parts[4].str() : "randn");
   } else {
     reader.fail("needs a `space`: grid_search, choice, [q][log]uniform, [q][log]randint or [q]randn.");
     return parameter;

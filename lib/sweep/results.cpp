@@ -23,16 +23,20 @@ Json field(const SweepResults::Trial& trial, const std::string& key) { return tr
 OrderedJson SweepResults::line_of(const SearchSpace& space, const SweepDirectory& directory, size_t index) {
   const TrialFiles& files = directory.trials()[index];
   const std::optional<std::string> failure = files.failure();
-  OrderedJson line = files.summary().value_or(OrderedJson{{"run_directory", files.run.string()}, {"status", "unfinished"}});
+  OrderedJson line =
+      files.summary().value_or(OrderedJson{{"run_directory", files.run.string()}, {"status", "unfinished"}});
   if (failure) line.update({{"status", "failed"}, {"error", *failure}});
   line["trial"] = index;
   line["parameters"] = space.trials[index];
   return line;
 }
 
-SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& directory) : space_(space), directory_(directory) {
-  for (size_t index = 0; index < space.trials.size(); ++index) trials_.push_back({index, line_of(space, directory, index)});
-  const bool validated = std::ranges::any_of(trials_, [](const Trial& trial) { return field(trial, "validation_loss").is_number(); });
+SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& directory)
+    : space_(space), directory_(directory) {
+  for (size_t index = 0; index < space.trials.size(); ++index)
+    trials_.push_back({index, line_of(space, directory, index)});
+  const bool validated =
+      std::ranges::any_of(trials_, [](const Trial& trial) { return field(trial, "validation_loss").is_number(); });
   split_ = space.split.value_or(validated ? "validation" : "training");
   for (Trial& trial : trials_) {
     const Json loss = field(trial, loss_key(split_));
@@ -85,14 +89,17 @@ void SweepResults::write_statistics() const {
                        {"training_stats", fs::exists(statistics) ? read_json(statistics) : Json()},
                        {"summary", trial.line}});
   }
-  const OrderedJson goal = {{"goal", space_.minimise ? "minimize" : "maximize"}, {"metric", space_.metric}, {"split", split_}};
+  const OrderedJson goal = {
+      {"goal", space_.minimise ? "minimize" : "maximize"}, {"metric", space_.metric}, {"split", split_}};
   write_json(directory_.path() / "hyperopt_statistics.json",
              {{"format_version", SweepDirectory::kVersion}, {"hyperopt_config", goal}, {"hyperopt_results", results}});
 }
 
 void SweepResults::write_report() const {
-  std::vector<Chart> charts = {{"Training loss", "update", {}, false}, {"Validation loss", "update", {}, false},
-                               {"Learning rate", "update"}, {"Tokens a second", "update"}};
+  std::vector<Chart> charts = {{"Training loss", "update", {}, false},
+                               {"Validation loss", "update", {}, false},
+                               {"Learning rate", "update"},
+                               {"Tokens a second", "update"}};
   std::vector<std::string> links;
   TextRows failures = {{"trial", "error"}};
   for (const Trial& trial : trials_) {
@@ -107,7 +114,8 @@ void SweepResults::write_report() const {
     charts[2].series.push_back(series_of(events, files.name, updates, "learning_rate"));
     charts[3].series.push_back(series_of(events, files.name, updates, "tokens_per_s"));
   }
-  Page page(directory_.path().filename(), fmt::format("A sweep of {} trials, the best first. Each links to its own report.", trials_.size()));
+  Page page(directory_.path().filename(),
+            fmt::format("A sweep of {} trials, the best first. Each links to its own report.", trials_.size()));
   page.table(table(), links);
   page.heading("The best trials");
   page.charts(charts);

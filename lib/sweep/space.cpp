@@ -43,7 +43,8 @@ class SectionReader {
     for (const Node& child : node.children) {
       const std::string key = join_key(path, child.name);
       if (key == "parameters" || std::ranges::count(known_, key) > 0) continue;
-      const bool is_section = std::ranges::any_of(known_, [&](const std::string& known) { return known.starts_with(key + "."); });
+      const bool is_section =
+          std::ranges::any_of(known_, [&](const std::string& known) { return known.starts_with(key + "."); });
       if (is_section && !child.is_scalar()) {
         refuse_unknown(child, key);
       } else {
@@ -63,15 +64,21 @@ std::optional<int64_t> read_settings(const Node& section, Findings& findings, Se
   using namespace kinds;
   SectionReader reader(section, findings);
   space.minimise = reader.get("goal", choice<bool>({{"minimize", true}, {"maximize", false}})).value_or(true);
-  space.metric = reader.get("metric", choice<std::string>({{"loss", "loss"}, {"perplexity", "perplexity"}})).value_or("loss");
-  space.split = reader.get("split", choice<std::string>({{"training", "training"}, {"validation", "validation"}, {"test", "test"}}));
+  space.metric =
+      reader.get("metric", choice<std::string>({{"loss", "loss"}, {"perplexity", "perplexity"}})).value_or("loss");
+  space.split = reader.get(
+      "split", choice<std::string>({{"training", "training"}, {"validation", "validation"}, {"test", "test"}}));
   reader.get("output_feature", name());  // there is only one
-  reader.get("search_alg.type", choice<int>({{"variant_generator", 0}, {"random", 1}}, {"hyperopt", "optuna", "bohb", "ax", "bayesopt"}));
-  reader.get("executor.scheduler.type", choice<int>({{"fifo", 0}}, {"async_hyperband", "asha", "hyperband", "median_stopping_rule", "pbt"}));
-  space.most_at_once = reader.get("executor.max_concurrent_trials", optional(integer(1), "auto")).value_or(std::nullopt);
+  reader.get("search_alg.type",
+             choice<int>({{"variant_generator", 0}, {"random", 1}}, {"hyperopt", "optuna", "bohb", "ax", "bayesopt"}));
+  reader.get("executor.scheduler.type",
+             choice<int>({{"fifo", 0}}, {"async_hyperband", "asha", "hyperband", "median_stopping_rule", "pbt"}));
+  space.most_at_once =
+      reader.get("executor.max_concurrent_trials", optional(integer(1), "auto")).value_or(std::nullopt);
   space.time_budget = reader.get("executor.time_budget_s", number(above(0)));
   const std::optional<int64_t> samples = reader.get("executor.num_samples", integer(1, kMostTrials));
-  for (const char* key : {"executor.type", "executor.cpu_resources_per_trial", "executor.gpu_resources_per_trial"}) reader.pass_over(key);
+  for (const char* key : {"executor.type", "executor.cpu_resources_per_trial", "executor.gpu_resources_per_trial"})
+    reader.pass_over(key);
   reader.refuse_unknown(section, "");
   return samples;
 }
@@ -83,7 +90,8 @@ Parameter read_grid_flag(const std::string& assignment, Findings& findings) {
     const Node values = parse_yaml("[" + assignment.substr(equals + 1) + "]", {0, "--grid", parameter.key}, findings);
     if (values.is_list()) parameter.grid = to_value(values).get<std::vector<OrderedJson>>();
   }
-  if (parameter.grid.empty()) throw ConfigError("--grid: must be KEY=A,B, such as adapter.r=8,16, not `{}`.", assignment);
+  if (parameter.grid.empty())
+    throw ConfigError("--grid: must be KEY=A,B, such as adapter.r=8,16, not `{}`.", assignment);
   return parameter;
 }
 
@@ -109,7 +117,8 @@ std::vector<OrderedJson> expand(const std::vector<Parameter>& parameters, size_t
     for (size_t i = 0; i < parameters.size(); ++i) {
       const auto& [key, grid, draw] = parameters[i];
       stride /= std::max<size_t>(grid.size(), 1);
-      const OrderedJson value = draw ? draw(kernels::fold(kernels::fold(seed, index), i)) : grid[index / stride % grid.size()];
+      const OrderedJson value =
+          draw ? draw(kernels::fold(kernels::fold(seed, index), i)) : grid[index / stride % grid.size()];
       assign(trials[index], key == "." ? "" : key, value, key == ".");
     }
   }
@@ -138,11 +147,13 @@ SearchSpace read_space(const ConfigSource& source, const std::vector<std::string
     parameters.push_back(std::move(parameter));
   }
   findings.throw_if_errors();
-  if (parameters.empty()) throw ConfigError("there is nothing to sweep. Pass --grid KEY=A,B, or add hyperopt.parameters to the config.");
+  if (parameters.empty())
+    throw ConfigError("there is nothing to sweep. Pass --grid KEY=A,B, or add hyperopt.parameters to the config.");
   for (const std::string& note : findings.notes()) log::write(log::Level::Note, note);
 
   const bool any_grid = std::ranges::any_of(parameters, [](const Parameter& parameter) { return !parameter.draw; });
-  const auto seed = root.has("random_seed") ? kinds::integer(0, 0xFFFFFFFF).read(*root.find("random_seed")) : std::nullopt;
+  const auto seed =
+      root.has("random_seed") ? kinds::integer(0, 0xFFFFFFFF).read(*root.find("random_seed")) : std::nullopt;
   space.trials = expand(parameters, samples.value_or(any_grid ? 1 : 10), seed.value_or(42));
   return space;
 }

@@ -15,7 +15,8 @@ TrialFiles::TrialFiles(const fs::path& sweep, size_t index)
 std::optional<OrderedJson> TrialFiles::summary() const {
   if (!fs::exists(run / "summary.json")) return std::nullopt;
   OrderedJson content = OrderedJson::parse(read_file(run / "summary.json"), nullptr, /*allow_exceptions=*/false);
-  if (!content.is_object() || (content["status"] != "finished" && content["status"] != "stopped_early")) return std::nullopt;
+  if (!content.is_object() || (content["status"] != "finished" && content["status"] != "stopped_early"))
+    return std::nullopt;
   return content;
 }
 
@@ -28,20 +29,24 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
   const fs::path marker = path_ / "sweep.json";
   make_directories(path_);
   lock_ = FileLock::try_acquire(path_ / ".lock");
-  if (!lock_) throw ConfigError("{}: another sweep is writing there. Wait for it, or choose another --run_directory.", path_.string());
+  if (!lock_)
+    throw ConfigError("{}: another sweep is writing there. Wait for it, or choose another --run_directory.",
+                      path_.string());
   if (fs::exists(path_ / "description.json") || (fs::exists(marker) && !resume)) {
     throw ConfigError("{}: it already holds a {}.", path_.string(),
                       fs::exists(marker) ? "sweep. Pass --resume to continue that, or choose another --run_directory"
                                          : "run. Choose another --run_directory");
   }
   if (fs::exists(marker) && read_json(marker).value("format_version", 0) > kVersion) {
-    throw ConfigError("{}: its format is newer than version {}. Resume with a newer finetune.", marker.string(), kVersion);
+    throw ConfigError("{}: its format is newer than version {}. Resume with a newer finetune.", marker.string(),
+                      kVersion);
   }
   for (size_t index = 0; index < configs.size(); ++index) {
     const TrialFiles& trial = trials_.emplace_back(path_, index);
     if (trial.summary() && read_file(trial.config) != configs[index]) {
-      throw ConfigError("cannot resume: {} finished with other settings, which are in {}. Restore them, or start a new sweep.",
-                        trial.name, trial.config.string());
+      throw ConfigError(
+          "cannot resume: {} finished with other settings, which are in {}. Restore them, or start a new sweep.",
+          trial.name, trial.config.string());
     }
   }
   make_directories(path_ / "trials");

@@ -21,7 +21,9 @@ namespace {
 constexpr const char* kPlaceVariable = "FINETUNE_SWEEP_WORKER";
 
 // Names the trial that the slot's worker is running.
-fs::path current_trial_file(const fs::path& sweep, int slot) { return sweep / "trials" / fmt::format(".slot_{}", slot); }
+fs::path current_trial_file(const fs::path& sweep, int slot) {
+  return sweep / "trials" / fmt::format(".slot_{}", slot);
+}
 
 void log_to(const fs::path& path) {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
@@ -44,10 +46,12 @@ std::optional<WorkerPlace> given_worker_place() {
   const std::optional<std::string> given = environment(kPlaceVariable);
   if (!given) return std::nullopt;
   const std::vector<std::string> fields = split(*given, ':');
-  return WorkerPlace{join({fields.begin() + 3, fields.end()}, ":"), std::stoul(fields[0]), std::stoi(fields[1]), std::stoi(fields[2])};
+  return WorkerPlace{join({fields.begin() + 3, fields.end()}, ":"), std::stoul(fields[0]), std::stoi(fields[1]),
+                     std::stoi(fields[2])};
 }
 
-void work_through_trials(const WorkerPlace& place, const std::function<std::optional<std::string>(const TrialFiles&)>& train) {
+void work_through_trials(const WorkerPlace& place,
+                         const std::function<std::optional<std::string>(const TrialFiles&)>& train) {
   for (const char* variable : {kPlaceVariable, kReportVariable}) unsetenv(variable);  // it reports through files
   prctl(PR_SET_NAME, program_invocation_short_name);
   const fs::path current = current_trial_file(place.sweep, place.slot);

@@ -35,7 +35,8 @@ void for_steps(const Json& step, const char* list, Body body) {
 }
 
 void read_pipeline(const Json& file, Vocabulary& vocabulary) {
-  for_steps(member(file, "normalizer"), "normalizers", [&](const Json& step) { vocabulary.adds_space |= step["type"] == "Prepend"; });
+  for_steps(member(file, "normalizer"), "normalizers",
+            [&](const Json& step) { vocabulary.adds_space |= step["type"] == "Prepend"; });
   for_steps(member(file, "pre_tokenizer"), "pretokenizers", [&](const Json& step) {
     const auto type = step["type"].get<std::string>();
     if (type == "Metaspace") {
@@ -58,7 +59,8 @@ void read_json_pieces(const Json& file, Vocabulary& vocabulary) {
   }
   float rank = 0;
   for (const Json& merge : model["merges"]) {
-    std::string pair = merge.is_string() ? merge.get<std::string>() : merge[0].get<std::string>() + " " + merge[1].get<std::string>();
+    std::string pair =
+        merge.is_string() ? merge.get<std::string>() : merge[0].get<std::string>() + " " + merge[1].get<std::string>();
     if (vocabulary.byte_level) vocabulary.merges.push_back(pair);
     const Json& made = member(ids, pair.erase(pair.find(' ', 1), 1).c_str());
     if (!made.is_number() || made >= vocabulary.scores.size()) continue;
@@ -66,7 +68,8 @@ void read_json_pieces(const Json& file, Vocabulary& vocabulary) {
     score = std::max(score, --rank);
   }
   for (const Json& token : member(file, "added_tokens")) {
-    add_token(vocabulary, token["id"].get<int64_t>(), token["content"].get<std::string>(), token.value("special", false));
+    add_token(vocabulary, token["id"].get<int64_t>(), token["content"].get<std::string>(),
+              token.value("special", false));
   }
 }
 
@@ -93,10 +96,12 @@ Vocabulary read_vocabulary(const fs::path& folder, int64_t size) {
   } else {
     read_sentencepiece_pieces(folder / "tokenizer.model", settings, vocabulary);
   }
-  for (const tokenizers::AddedToken& token : settings.added_tokens) add_token(vocabulary, token.id, token.content, token.special);
+  for (const tokenizers::AddedToken& token : settings.added_tokens)
+    add_token(vocabulary, token.id, token.content, token.special);
   for (const auto& [name, content] : settings.named_tokens) {
     const auto found = std::ranges::find(vocabulary.pieces, content);
-    if (found != vocabulary.pieces.end()) vocabulary.named_ids[name] = static_cast<int32_t>(found - vocabulary.pieces.begin());
+    if (found != vocabulary.pieces.end())
+      vocabulary.named_ids[name] = static_cast<int32_t>(found - vocabulary.pieces.begin());
   }
   if (const auto source = chat::find_source(settings, "default")) vocabulary.chat_template = source->text;
   return vocabulary;

@@ -15,8 +15,10 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
   const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
   const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
     const int64_t scales = in * out / 4;  // while a 4-bit weight expands
-    return std::max({scales, converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
-                     ops::twin_workspace_bytes(tokens, std::max(in, out))});
+    return std::max(
+        {scales,
+         converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
+         ops::twin_workspace_bytes(tokens, std::max(in, out))});
   };
   int64_t most = std::max(converts ? product(setup.chunk_tokens, model.hidden, model.vocabulary + 64) : 0,
                           ops::twin_workspace_bytes(setup.chunk_tokens, model.vocabulary) / 2);

@@ -26,7 +26,9 @@ struct Budget {
   int64_t pinned = 0;     // of host memory, if the device is a GPU
 
   int64_t activations = 0;
-  int64_t peak() const { return model.base + model.fixed + optimizer + slack + std::max(loading, activations + library); }
+  int64_t peak() const {
+    return model.base + model.fixed + optimizer + slack + std::max(loading, activations + library);
+  }
 };
 
 inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }

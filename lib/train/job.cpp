@@ -16,8 +16,9 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
   const fs::path own_base = fs::weakly_canonical(folder / ".." / RunDirectory::kChangedBase);
   const bool in_a_run = fs::exists(own_base.parent_path() / RunDirectory::kHyperparameters);
   if (in_a_run && fs::exists(own_base) && !fs::equivalent(own_base, base)) {
-    throw ConfigError("adapter.pretrained_adapter_weights: {} fits only the base that its run made. Set base_model to {}.",
-                      folder.string(), own_base.string());
+    throw ConfigError(
+        "adapter.pretrained_adapter_weights: {} fits only the base that its run made. Set base_model to {}.",
+        folder.string(), own_base.string());
   }
   return read_adapter(folder, model);
 }
@@ -33,7 +34,9 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
   const std::string& name = scheduler.reduce_eval_split;
   if (scheduler.reduce_on_plateau == 0 || name == "training") return;
   if (evaluates && (name == "test" ? splits.test : splits.validation).size() > 0) return;
-  throw ConfigError("trainer.learning_rate_scheduler.reduce_eval_split: no {} rows are evaluated. Add some, or use `training`.", name);
+  throw ConfigError(
+      "trainer.learning_rate_scheduler.reduce_eval_split: no {} rows are evaluated. Add some, or use `training`.",
+      name);
 }
 
 }  // namespace
@@ -41,13 +44,16 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
 Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
   // Where a row's length changes its rotation or its noise, rows have no prefix in common.
   const Architecture& model = setup.architecture;
-  const bool shareable = setup.noise_alpha == 0 &&
-      std::ranges::all_of(model.ropes, [&](const Rope& rope) { return longest_row(examples) <= rope.usual_length; });
+  const bool shareable = setup.noise_alpha == 0 && std::ranges::all_of(model.ropes, [&](const Rope& rope) {
+                           return longest_row(examples) <= rope.usual_length;
+                         });
   return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
 }
 
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date)
-    : config(config), setup(setup_for(folder, config, hardware)), adapter(adapter_for(config, folder, setup.architecture)) {
+    : config(config),
+      setup(setup_for(folder, config, hardware)),
+      adapter(adapter_for(config, folder, setup.architecture)) {
   if (setup.fp8 && adapter.layout.style().dora) {
     throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
   }
@@ -70,7 +76,8 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
                                 static_cast<double>(training.shared_prefix()),
                     .rows = (std::min(size.rows, rows.size()) + replicas - 1) / replicas,
                     .shared_prefix = training.shared_prefix(),
-                    .deterministic = config.trainer.deterministic, .removes = adapter.removes()};
+                    .deterministic = config.trainer.deterministic,
+                    .removes = adapter.removes()};
   for (const Packer* split : {&training, &validation, &test}) {
     workload.longest_row = std::max(workload.longest_row, longest_row(split->examples()));
     workload.any_prefix_shared = workload.any_prefix_shared || split->shared_prefix() > 0;

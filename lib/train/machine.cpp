@@ -68,7 +68,8 @@ int64_t Machine::memory_limit(const World& world, const TrainerConfig& trainer, 
     const int64_t sharing = (world.local_size + std::ssize(gpus) - 1) / std::ssize(gpus);
     size = gpu(world).memory;
     // A run that is to repeat must get the same plan, whatever happens to be free.
-    free = ((trainer.deterministic ? size - (kGpuContext * sharing) : ops::free_gpu_memory() + held) / sharing) - kGpuHeadroom;
+    free = ((trainer.deterministic ? size - (kGpuContext * sharing) : ops::free_gpu_memory() + held) / sharing) -
+           kGpuHeadroom;
   }
   const int64_t asked = resolve_memory_limit(trainer, size).value_or(free);
   if (asked > free) log::note("the memory limit is {}, but only {} is free.", format_bytes(asked), format_bytes(free));

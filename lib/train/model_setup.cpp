@@ -21,7 +21,8 @@ ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& h
 
 void check_fp8(const ModelSetup& setup) {
   if (!setup.plain_modules.empty() || describe_quantization(setup.quantization) == "int8") {
-    throw ConfigError("trainer.precision: fp8 is expanded from 4-bit weights, and the model's files hold others. Use bfloat16.");
+    throw ConfigError(
+        "trainer.precision: fp8 is expanded from 4-bit weights, and the model's files hold others. Use bfloat16.");
   }
   for (const ProjectionShape& shape : setup.architecture.projections) {
     for (const Module& module : shape.modules) {
@@ -43,13 +44,16 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
   if (!model.stored_quantization) return;
 
   if (start == AdapterStart::Pissa || start == AdapterStart::LoftQ) {
-    throw ConfigError("adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
-                      "quantised. Name the 16-bit model as base_model.", folder.string());
+    throw ConfigError(
+        "adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
+        "quantised. Name the 16-bit model as base_model.",
+        folder.string());
   }
   setup.quantization = model.stored_quantization;
   const std::string stored = describe_quantization(setup.quantization);
   if (describe_quantization(config.quantization) != stored) {
-    log::note("the model's files are already quantised, so its base is held in {}, whatever `quantization` says.", stored);
+    log::note("the model's files are already quantised, so its base is held in {}, whatever `quantization` says.",
+              stored);
   }
   if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
   const WeightFiles files(folder);
@@ -66,7 +70,7 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
   ModelSetup setup{.architecture = model,
                    .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
                    .fp8 = precision == Precision::Fp8,
- .noise_alpha = config.model_parameters.neftune_noise_alpha,
+                   .noise_alpha = config.model_parameters.neftune_noise_alpha,
                    .target = hardware.gpu ? at::kCUDA : at::kCPU,
                    .layers = {0, model.depth()}};
   if (precision == Precision::Float16) setup.dtype = at::kHalf;

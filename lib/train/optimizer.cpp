@@ -6,7 +6,8 @@
 
 namespace finetune {
 
-Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients, int64_t first_boosted)
+Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients,
+                     int64_t first_boosted)
     : config_(config),
       first_boosted_(first_boosted),
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),

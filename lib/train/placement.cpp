@@ -24,7 +24,10 @@ at::Device open_device(at::Device device, const TrainerConfig& trainer) {
 }  // namespace
 
 Placement::Placement(const Machine& machine, const World& world, const TrainerConfig& trainer)
-    : machine(machine), world(world), device(open_device(machine.device(world), trainer)), group(join_group(world, device)) {}
+    : machine(machine),
+      world(world),
+      device(open_device(machine.device(world), trainer)),
+      group(join_group(world, device)) {}
 
 std::vector<int64_t> Placement::gather(int64_t value) const {
   std::vector<int64_t> values;
@@ -43,7 +46,9 @@ std::vector<int64_t> Placement::memory_limits(const TrainerConfig& trainer, int6
   return gather(machine.memory_limit(world, trainer, held));
 }
 
-int64_t Placement::host_limit() const { return std::ranges::min(gather(available_memory() / 10 * 9 / world.local_size)); }
+int64_t Placement::host_limit() const {
+  return std::ranges::min(gather(available_memory() / 10 * 9 / world.local_size));
+}
 
 void Placement::broadcast(const Tensor& values, const Tensor& buffer) const {
   world.rank == 0 && values.defined() ? buffer.copy_(values) : buffer.zero_();

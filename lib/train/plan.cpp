@@ -122,7 +122,9 @@ class Planner {
       setup.recompute[setup.layers.first + layer] = kModes[(rung + depth - 1 - layer) / depth];
     }
     const auto [known, is_new] = budgets_.try_emplace({static_cast<int64_t>(index), tokens, chunk, rung});
-    if (is_new) known->second = measure_budget(rehearsals_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
+    if (is_new)
+      known->second =
+          measure_budget(rehearsals_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
     stage.budget = known->second;
     return stage;
   }
@@ -210,7 +212,7 @@ class Planner {
   const PlanRequest& request_;
   const TrainerConfig& trainer_;
   std::vector<Stage> stages_;
-  mutable std::deque<Rehearsal> rehearsals_;  // by stage
+  mutable std::deque<Rehearsal> rehearsals_;                  // by stage
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
   int64_t first_mode_;
   int64_t last_mode_;

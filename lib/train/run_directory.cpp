@@ -51,7 +51,8 @@ void RunDirectory::remove_if_unused(const fs::path& path) {
   fs::remove(path, ignored);
 }
 
-RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges) : path_(fs::weakly_canonical(fs::absolute(path))), merges_(merges) {
+RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
+    : path_(fs::weakly_canonical(fs::absolute(path))), merges_(merges) {
   make_directories(path_);
   lock_ = lock_soon(path_ / kLockFile);
   if (!lock_) {

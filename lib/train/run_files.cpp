@@ -1,8 +1,8 @@
 #include "train/run_files.h"
 
 #include "base/log.h"
-#include "base/strings.h"
 #include "base/staging.h"
+#include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"
 #include "model/model_writer.h"
@@ -27,7 +27,8 @@ OrderedJson count_lengths(const Examples& rows) {
 
 }  // namespace
 
-void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job, const TrainingState& state, int64_t updates) {
+void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job,
+                       const TrainingState& state, int64_t updates) {
   const Identity& identity = state.identity;
   const OrderedJson config = config_to_json(request.config);
   write_json(directory.description(),
@@ -40,7 +41,10 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
               {"data_hash", identity.data},
               {"started", identity.date},
               {"quantization", describe_quantization(job.setup.quantization)},
-              {"rows", {{"training", job.training.examples().size()}, {"validation", job.validation.examples().size()}, {"test", job.test.examples().size()}}},
+              {"rows",
+               {{"training", job.training.examples().size()},
+                {"validation", job.validation.examples().size()},
+                {"test", job.test.examples().size()}}},
               {"row_lengths", count_lengths(job.training.examples())},
               {"rows_per_update", state.size.rows},
               {"updates", updates},
@@ -48,17 +52,22 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
   write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
   make_directories(directory.path() / "model");
   write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
-  for (const char* earlier : {"summary.json", "evaluation.json", "samples.json"}) fs::remove(directory.path() / earlier);
+  for (const char* earlier : {"summary.json", "evaluation.json", "samples.json"})
+    fs::remove(directory.path() / earlier);
 }
 
-void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device, const Tensor& removed) {
+void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,
+                        const Tensor& removed) {
   if (fs::exists(directory.changed_base())) return;
-  log::note("the adapter will fit only the base that its start changed, which goes to {}.", directory.changed_base().string());
+  log::note("the adapter will fit only the base that its start changed, which goes to {}.",
+            directory.changed_base().string());
   WeightReader reader(files, job.setup, device, {&job.adapter.layout, removed});
   MergedWeights weights(reader, {}, MergeInto::Trained);
   Staged folder(directory.changed_base());
-  write_model_folder(folder.path(), weights,
-                     {weights.stored_type(), job.setup.quantization, [&](const ModulePlace& place) { return reader.held(place); }}, job.config);
+  write_model_folder(
+      folder.path(), weights,
+      {weights.stored_type(), job.setup.quantization, [&](const ModulePlace& place) { return reader.held(place); }},
+      job.config);
   folder.commit();
 }
 

@@ -20,10 +20,12 @@ struct RunOutcome {
 };
 
 // description.json, config.yaml and Ludwig's model_hyperparameters.json.
-void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job, const TrainingState& state, int64_t updates);
+void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job,
+                       const TrainingState& state, int64_t updates);
 
 // The base as the run holds it, for an adapter that fits no other. Does nothing if it is there.
-void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device, const Tensor& removed);
+void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,
+                        const Tensor& removed);
 
 // With the model card and the report. Also gives it, and logs its gist.
 OrderedJson write_summary(const RunDirectory& directory, const TrainingState& state, const Plan& plan,

@@ -11,7 +11,9 @@ namespace finetune {
 namespace {
 
 // Half a cosine from one rate to another, as `part` goes from 0 to 1.
-double anneal(double from, double to, double part) { return to + ((from - to) * (1 + std::cos(std::numbers::pi * part)) / 2); }
+double anneal(double from, double to, double part) {
+  return to + ((from - to) * (1 + std::cos(std::numbers::pi * part)) / 2);
+}
 
 }  // namespace
 
@@ -68,7 +70,8 @@ std::span<const int64_t> Schedule::rows(int64_t update) {
 
 double Schedule::learning_rate(int64_t update) const {
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  double peak = scheduler.decay == Decay::OneCycle ? scheduler.max_lr.value_or(trainer_.learning_rate) : trainer_.learning_rate;
+  double peak =
+      scheduler.decay == Decay::OneCycle ? scheduler.max_lr.value_or(trainer_.learning_rate) : trainer_.learning_rate;
   if (trainer_.learning_rate_scaling == RateScaling::Linear) peak *= static_cast<double>(size_.replicas);
   if (trainer_.learning_rate_scaling == RateScaling::Sqrt) peak *= std::sqrt(size_.replicas);
 
@@ -93,7 +96,8 @@ double Schedule::learning_rate(int64_t update) const {
     case Decay::Cosine:
       return cosine_rate(peak, static_cast<int64_t>(since));
     case Decay::InverseSqrt:
-      return peak / std::sqrt(std::max(static_cast<int64_t>(since) * size_.batches, scheduler.inverse_sqrt_warmup_steps));
+      return peak /
+             std::sqrt(std::max(static_cast<int64_t>(since) * size_.batches, scheduler.inverse_sqrt_warmup_steps));
     case Decay::Polynomial: {  // Ludwig takes the warm-up off twice
       const double left = 1 - std::min((since - warmup) / std::max(total - warmup, 1.0), 1.0);
       return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(left, scheduler.polynomial_power));

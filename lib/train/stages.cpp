@@ -31,8 +31,10 @@ std::vector<int64_t> balanced_depths(const PlanRequest& request, const std::vect
 
   std::vector<int64_t> depths(stages.size(), 1);
   const auto burden = [&](size_t stage) {  // with one more layer
-    const double filled = static_cast<double>(least[stage] + (depths[stage] * layer_bytes)) / static_cast<double>(stages[stage].limit);
-    return std::pair{std::max(filled, kComfortablyFull), static_cast<double>(depths[stage]) + (stage + 1 == stages.size() ? head_work : 0)};
+    const double filled =
+        static_cast<double>(least[stage] + (depths[stage] * layer_bytes)) / static_cast<double>(stages[stage].limit);
+    return std::pair{std::max(filled, kComfortablyFull),
+                     static_cast<double>(depths[stage]) + (stage + 1 == stages.size() ? head_work : 0)};
   };
   for (int64_t placed = std::ssize(stages); placed < model.depth(); ++placed) {
     size_t lightest = 0;

@@ -55,7 +55,8 @@ class Run {
     if (setup.shards > 1) setup.shard = world_.rank;
     const Tensor loaded = bases_.take(files, setup, job.adapter.layout, job.adapter.removes());
     StartingPoint start;
-    if (directory_ && !checkpoint_) start = start_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
+    if (directory_ && !checkpoint_)
+      start = start_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
     group_.exchange("");  // where ranks may wait for as long as it takes
 
     if (place_.device.is_cuda()) ops::limit_gpu_memory(place_.device, stage.limit);
@@ -67,7 +68,8 @@ class Run {
     bases_.keep(model);
     settle_base(job, trainer.removed());
     if (directory_) {
-      if (!job.adapter.layout.style().embedding) warn_of_untrained_tokens(model, job.training.examples(), files.folder());
+      if (!job.adapter.layout.style().embedding)
+        warn_of_untrained_tokens(model, job.training.examples(), files.folder());
       write_description(*directory_, request_, job, state_, updates);
       if (job.changes_base()) write_changed_base(*directory_, job, files, place_.device, trainer.removed());
     }
@@ -166,8 +168,7 @@ class Run {
                         state_.update, schedule.updates(), config_.trainer.train_steps ? "train_steps" : "epochs");
     }
     log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config_.base_model, model.family, model.depth(),
-              describe_quantization(job.setup.quantization),
-              job.adapter.layout.size());
+              describe_quantization(job.setup.quantization), job.adapter.layout.size());
     log::info("device: {}; {}; backend {}", request_.machine.describe(world_.size),
               name_of(resolve_precision(config_, hardware)), name_of(config_.backend.type));
     log::info("data: {} training, {} validation and {} test rows{}", job.training.examples().size(),
@@ -184,7 +185,8 @@ class Run {
   TrainResult conclude(Ending ending, const TrainingState& state, const Plan& plan, const RankSummary& own) {
     require_agreement(group_, {{"the adapter", own.adapter_sha256}}, ExitCode::MachineFailed,
                       "A GPU or a link may be faulty. Resume from the last checkpoint.");
-    const int signal = ending == Ending::Interrupted ? static_cast<int>(std::ranges::max(place_.gather(stop_signal()))) : 0;
+    const int signal =
+        ending == Ending::Interrupted ? static_cast<int>(std::ranges::max(place_.gather(stop_signal()))) : 0;
     RunOutcome outcome{ending == Ending::Finished ? "finished" : "stopped_early", state_.update};
     if (ending == Ending::Interrupted) outcome.status = signal != 0 ? "signal" : "max_time";
     const std::vector<std::string> devices = group_.exchange(own.device);
@@ -194,7 +196,8 @@ class Run {
     for (int rank = 0; rank < world_.size; ++rank)
       outcome.ranks.push_back({devices[rank], weights[rank], peaks[rank], hashes[rank]});
 
-    TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0, .complete = ending != Ending::Interrupted};
+    TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0,
+                       .complete = ending != Ending::Interrupted};
     if (!directory_) return result;
     if (ending == Ending::StoppedEarly) log::info("stopping early: the validation loss no longer falls");
     result.summary = write_summary(*directory_, state, plan, outcome);

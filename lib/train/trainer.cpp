@@ -134,7 +134,8 @@ Tensor Trainer::attempt_update(const Work& work) {
   const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
   const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
   snapshots_.start();
-  backend_.run(work, {{tallies[kLoss]}, kernels::fold(job_.config.random_seed, state_.update),
+  backend_.run(work, {{tallies[kLoss]},
+                      kernels::fold(job_.config.random_seed, state_.update),
                       loss_scale / static_cast<double>(work.labels)});
 
   if (around_.interrupted()) tallies[kInterrupted].fill_(1);

@@ -3,10 +3,10 @@
 #include "base/stopwatch.h"
 #include "model/adapter_start.h"
 #include "train/backend.h"
-#include "train/placement.h"
 #include "train/checkpoints.h"
 #include "train/job.h"
 #include "train/optimizer.h"
+#include "train/placement.h"
 #include "train/reporter.h"
 #include "train/run_directory.h"
 #include "train/snapshots.h"
@@ -26,7 +26,8 @@ class Trainer {
   };
 
   // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from its `start`.
-  Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed, const StartingPoint& start, Surroundings surroundings);
+  Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed,
+          const StartingPoint& start, Surroundings surroundings);
 
   // Leaves a checkpoint and the adapter, however it ends. If training diverges, it throws.
   Ending run();

@@ -22,7 +22,8 @@ std::vector<int32_t> find_suspects(const Tensor& table, const std::vector<int64_
   ops::for_chunks(std::ssize(ids), kRowsAtOnce, [&](ops::RowRange part) {
     const Tensor index = ops::upload(std::span(ids).subspan(part.first, part.count), table.device());
     const Tensor rows = table.index_select(0, index);
-    const Tensor odd = (lengths(rows) < 0.02 * typical) | ((lengths(rows - table[last]) < 0.05 * typical) & (index != last));
+    const Tensor odd =
+        (lengths(rows) < 0.02 * typical) | ((lengths(rows - table[last]) < 0.05 * typical) & (index != last));
     const Tensor found = index.masked_select(odd).cpu();
     for (int64_t i = 0; i < found.numel(); ++i) suspects.push_back(found[i].item<int32_t>());
   });
@@ -53,9 +54,10 @@ void warn_of_untrained_tokens(const Model& model, const Examples& rows, const fs
   }
   if (names.empty()) return;
   names.resize(std::min<size_t>(names.size(), 10));
-  log::warning("the rows use special tokens whose embeddings look untrained: {}. The model may not learn to tell them "
-               "apart, or to stop. Use the model's instruct version, or set adapter.modules_to_save to [embed_tokens, lm_head].",
-               join(names));
+  log::warning(
+      "the rows use special tokens whose embeddings look untrained: {}. The model may not learn to tell them "
+      "apart, or to stop. Use the model's instruct version, or set adapter.modules_to_save to [embed_tokens, lm_head].",
+      join(names));
 }
 
 }  // namespace finetune

@@ -66,7 +66,9 @@ def loss_and_logits(model, rows, before_row=None):
         if before_row:
             before_row(index)
         targets = torch.tensor(row["labels"][1:])
-        logits.append(model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1][targets != -100])
+        logits.append(
+            model(input_ids=torch.tensor([row["input_ids"]]), use_cache=False).logits[0, :-1][targets != -100]
+        )
         labels.append(targets[targets != -100])
     return torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), torch.cat(logits)
 

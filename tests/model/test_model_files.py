@@ -22,7 +22,9 @@ def shard(folder, dtype=np.float32):
 
 
 def test_shards_in_another_type(train, tmp_path):
-    tiny.assert_same_training(train(BRIEF | {"base_model": shard(tiny.write_llama(tmp_path), np.float64)}), train(BRIEF))
+    tiny.assert_same_training(
+        train(BRIEF | {"base_model": shard(tiny.write_llama(tmp_path), np.float64)}), train(BRIEF)
+    )
 
 
 def edit_tensors(change):
@@ -49,7 +51,10 @@ FAULTS = {
     "pointer": (edit_bytes("model.safetensors", lambda data: b"version https://git-lfs.github.com/"), "git lfs pull"),
     "no shard": (lambda folder: (shard(folder) / "model-00002-of-00002.safetensors").unlink(), "model-00002-of"),
     "no tensor": (edit_tensors(lambda tensors: tensors.pop(WEIGHT)), f"{WEIGHT} is missing"),
-    "wrong shape": (edit_tensors(lambda all: all.update({WEIGHT: all[WEIGHT].T.copy()})), rf"{WEIGHT} is F32 \[64, 112"),
+    "wrong shape": (
+        edit_tensors(lambda all: all.update({WEIGHT: all[WEIGHT].T.copy()})),
+        rf"{WEIGHT} is F32 \[64, 112",
+    ),
     "extra layer": (edit_config(num_hidden_layers=2), "model.layers.2.* no place"),
     "broken config": (edit_bytes("config.json", lambda data: data[:-5]), "config.json"),
     "wrong type": (edit_config(hidden_size="64"), "`hidden_size` has the wrong type"),

@@ -28,7 +28,10 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 ORIGINAL = {"original_max_position_embeddings": 24}
 FAMILIES = {
     "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3 | ORIGINAL}),
-    "linear-biases": ("llama", {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}}),
+    "linear-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ),
     "yarn": ("llama", {"max_position_embeddings": 96, "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
     "mistral": ("mistral", {"sliding_window": 9}),
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),

@@ -34,7 +34,8 @@ struct Row {
   static Tensor major(const Tensor& x) { return x.to(at::kFloat).transpose(0, 1); }
 
   Tensor scores() const {
-    const Tensor back = at::arange(q.size(1)).unsqueeze(1) + (from_last_key ? k.size(1) - q.size(1) : 0) - at::arange(k.size(1));
+    const Tensor back =
+        at::arange(q.size(1)).unsqueeze(1) + (from_last_key ? k.size(1) - q.size(1) : 0) - at::arange(k.size(1));
     return (q.bmm(k.transpose(1, 2)) * scale).masked_fill((back < 0) | (back >= window), -INFINITY);
   }
 
@@ -43,7 +44,8 @@ struct Row {
     out.copy_(scores().softmax(2).bmm(v).transpose(0, 1));
   }
 
-  void backward(const Tensor& d_out, const Tensor& out, const Tensor& log_sum, const std::array<Tensor, 3>& into) const {
+  void backward(const Tensor& d_out, const Tensor& out, const Tensor& log_sum,
+                const std::array<Tensor, 3>& into) const {
     const Tensor weights = (scores() - log_sum.unsqueeze(2)).exp();
     const Tensor d_scores =
         weights * (major(d_out).bmm(v.transpose(1, 2)) - (major(d_out) * major(out)).sum(2, true)) * scale;
@@ -62,10 +64,14 @@ class Call {
   Call(const c10::OperatorHandle& op, torch::jit::Stack* stack)
       : schema_(op.schema()), stack_(*stack), values_(std::exchange(*stack, {})) {}
 
-  const c10::IValue& operator[](const char* name) const { return values_.at(schema_.argumentIndexWithName(name).value()); }
+  const c10::IValue& operator[](const char* name) const {
+    return values_.at(schema_.argumentIndexWithName(name).value());
+  }
   Tensor tensor(const char* name) const { return (*this)[name].toTensor(); }
   double scale() const { return (*this)["scale"].toDouble(); }
-  int64_t number(const char* name, int64_t absent) const { return (*this)[name].isNone() ? absent : (*this)[name].toInt(); }
+  int64_t number(const char* name, int64_t absent) const {
+    return (*this)[name].isNone() ? absent : (*this)[name].toInt();
+  }
   std::array<Tensor, 3> gradients() const {
     const auto like = [&](const char* name) { return at::empty(tensor(name).sizes(), tensor(name).options()); };
     return {like("query"), like("key"), like("value")};
