@@ -7,6 +7,7 @@ RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libpcre2-dev libsentencepi
   libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
 TEST_COMMANDS=(shellcheck openssl)
 TEST_PACKAGES=(iproute2 "libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")
+LLAMA_CPP="llama.cpp=9222=cpu*"
 
 installed() { [[ $installed_packages == *" installed:$1 "* ]]; }
 
@@ -66,4 +67,16 @@ install_packages() {
     say "this system has no apt, so install its equivalents of these yourself:" \
       "${RUN_COMMANDS[*]} python3-venv libcurl4-openssl-dev ${RUN_PACKAGES[*]}"
   fi
+}
+
+create_llama_cpp() {
+  if [[ -x $cache/llama.cpp/bin/llama-completion ]]; then return; fi
+  say "installing with micromamba into $cache/llama.cpp: $LLAMA_CPP"
+  micromamba create --quiet --yes --prefix "$cache/llama.cpp" --channel conda-forge "$LLAMA_CPP" ||
+    say "llama.cpp could not be installed, so the tests that need it will skip"
+}
+
+# The distributions lack it, so it comes from conda-forge where there is micromamba. One on PATH will do too.
+install_llama_cpp() {
+  if have micromamba && ! have llama-completion; then locked "$cache/setup.lock" create_llama_cpp; fi
 }

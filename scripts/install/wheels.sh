@@ -9,7 +9,7 @@ declare -A WHEELS=(
   [nvcc]="nvidia-cuda-nvcc nvidia-cuda-crt nvidia-nvvm nvidia-cuda-cccl nvidia-cuda-runtime nvidia-cublas
     nvidia-cusparse nvidia-cusolver"
   [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
-    numpy pyyaml pytest pytest-xdist ruff mypy"
+    gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy"
 )
 
 # Prints a Python that can make the environment. The system's may come without venv, or be too old.

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import os
-import subprocess
 
 import bitsandbytes.functional as bnb
 import numpy as np
@@ -11,70 +9,16 @@ import pytest
 import reference
 import tiny
 import torch
+from peft.optimizers import create_loraplus_optimizer
+from reference import FAMILIES, ROWS, SHAPE, LLAMA3, ORIGINAL, assert_matches, pretrained
 from safetensors.torch import load_file
 
-ROWS = tiny.make_rows(5, seed=2)
 QUANTIZATIONS = {
     "unquantised": None,
     "nf4": {"bits": 4},
     "nf4-plain-scales": {"bits": 4, "bnb_4bit_use_double_quant": False},
     "fp4": {"bits": 4, "bnb_4bit_quant_type": "fp4"},
 }
-SHAPE = {key: value for key, value in tiny.LLAMA.items() if key not in ("model_type", "architectures", "rope_theta")}
-SHAPE |= {"pad_token_id": 0}
-GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 7, "tie_word_embeddings": True}
-LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-ORIGINAL = {"original_max_position_embeddings": 24}
-FAMILIES = {
-    "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3 | ORIGINAL}),
-    "linear-biases": (
-        "llama",
-        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
-    ),
-    "yarn": ("llama", {"max_position_embeddings": 96, "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
-    "mistral": ("mistral", {"sliding_window": 9}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 24}),
-    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "rope_scaling": LONG} | ORIGINAL),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
-    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
-    "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2}),
-}
-
-
-@pytest.fixture
-def probe(programs, tiny_config, tmp_path):
-    def run(changes, rows=ROWS, program="probe"):
-        changes = {
-            "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows),
-            "validation_set": None,
-            "trainer.pass_tokens": 512,
-        } | changes
-        config = tiny.write_config(tmp_path / "config.yaml", tiny.changed(tiny_config, changes))
-        environment = os.environ | {"FINETUNE_CACHE": str(tmp_path)}
-        subprocess.run([programs / program, config, tmp_path / "probe.safetensors"], check=True, env=environment)
-        return {name: value.clone() for name, value in load_file(tmp_path / "probe.safetensors").items()}
-
-    return run
-
-
-def pretrained(folder):
-    return {"adapter": {"type": "lora", "pretrained_adapter_weights": folder}}
-
-
-def assert_matches(ours, model, rows=ROWS, before_row=None, logits_too=True):
-    loss, logits = reference.loss_and_logits(model, rows, before_row)
-    loss.backward()
-    tiny.assert_close(ours["loss"], [loss.item()], 1e-5, "loss")
-    if logits_too:
-        tiny.assert_close(ours["logits"][:, : tiny.VOCABULARY], logits.detach(), 1e-4, "logits")
-    expected = reference.trained(model)
-    assert {name for name in ours if "lora_" in name} == set(expected)
-    for name, parameter in expected.items():
-        tiny.assert_close(ours[name], parameter.grad, 1e-3, name)
-
-
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
 def test_logits_and_gradients(probe, tiny_config, tmp_path, kind):
     base = reference.load_base(tiny_config["base_model"], QUANTIZATIONS[kind])
@@ -83,15 +27,40 @@ def test_logits_and_gradients(probe, tiny_config, tmp_path, kind):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_families(probe, tmp_path, name):
+def test_families(probe, train, tmp_path, name):
     family, settings = FAMILIES[name]
     folder = reference.write_model(tmp_path / "model", family, **SHAPE | settings)
     model = reference.with_random_adapter(reference.load_base(folder), tmp_path / "adapter")
     changes = pretrained(tmp_path / "adapter") | {"base_model": folder, "quantization": None}
+    ours = train({"base_model": folder, "quantization": None, "trainer.epochs": 1}).summary
+    loaded = reference.with_saved_adapter(reference.load_base(folder), ours["adapter"])
+    tiny.assert_close([ours["validation_loss"]], [reference.validation_loss(loaded)], 1e-5)
     for recompute in ("none", "full"):
         model.zero_grad()
         # The probe's logits come before the soft cap.
         assert_matches(probe(changes | {"trainer.recompute": recompute}), model, logits_too=name != "gemma2")
+
+
+def test_gemma3_beside_a_vision_tower(train, tmp_path):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 16, "patch_size": 8}
+    text = SHAPE | FAMILIES["gemma3"][1]
+    folder = reference.write_model(tmp_path, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    ours = train({"base_model": folder, "quantization": None, "trainer.epochs": 1}).summary
+    loaded = reference.with_saved_adapter(reference.load_base(folder), ours["adapter"])
+    tiny.assert_close([ours["validation_loss"]], [reference.validation_loss(loaded)], 1e-5)
+
+
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
+def test_rope_scaling_from_the_config_stretches_the_context(probe, tmp_path, kind):
+    rows = sorted(ROWS, key=lambda row: len(row["input_ids"]))  # Transformers' dynamic scaling remembers longer rows
+    assert len(rows[-1]["input_ids"]) > 16
+    scaling = {"rope_type": kind, "factor": 4.0}
+    scaled = tiny.write_llama(tmp_path / "scaled", max_position_embeddings=16, rope_scaling=scaling)
+    model = reference.with_random_adapter(reference.load_base(scaled), tmp_path / "adapter")
+    changes = {"base_model": tiny.write_llama(tmp_path / "plain", max_position_embeddings=16), "quantization": None}
+    changes |= {"model_parameters.rope_scaling": {"type": kind, "factor": 4}}
+    assert_matches(probe(changes | pretrained(tmp_path / "adapter"), rows), model, rows)
 
 
 def test_both_spellings_of_a_config_agree(probe, tmp_path):
@@ -121,16 +90,42 @@ def test_gradients_under_dropout(probe, tiny_config, tmp_path, program, recomput
     assert_matches(ours, model, rows, reference.use_our_dropout(model, seed=42, probability=0.25, prefix=6))
 
 
-def test_fp8_kernels_follow_their_twins_through_the_model(probe, tiny_config, tmp_path):
-    reference.with_random_adapter(reference.load_base(tiny_config["base_model"]), tmp_path / "adapter")
-    changes = pretrained(tmp_path / "adapter") | {"trainer.recompute": "full"}
-    exact = probe(changes, ROWS[:1])
-    for program in ("probe", "probe_on_host"):
-        ours = probe(changes | {"trainer.precision": "fp8"}, ROWS[:1], program)
-        gradients = [torch.cat([run[name].flatten() for name in exact if "lora_" in name]) for run in (ours, exact)]
-        # Three bits of mantissa on both sides of every product leave an error of about a tenth.
-        assert 0.01 < torch.dist(*gradients) / gradients[1].norm() < 0.25
-        tiny.assert_close(ours["loss"], exact["loss"], 0.02)
+def in_fp8(values, largest):
+    return (values * (448 / largest)).to(torch.float8_e4m3fn).float() * (largest / 448)
+
+
+class Fp8Product(torch.autograd.Function):
+    """One scale for the weight, and one for each token of the input and of the gradient."""
+
+    @staticmethod
+    def forward(context, x, weight):
+        context.weight = in_fp8(weight, weight.abs().max())
+        return in_fp8(x, x.abs().amax(-1, True)) @ context.weight.T
+
+    @staticmethod
+    def backward(context, dy):
+        return in_fp8(dy, dy.abs().amax(-1, True).clamp_min(1e-30)) @ context.weight, None
+
+
+@pytest.mark.parametrize("program", ["probe", "probe_on_host"])
+def test_fp8_is_as_exact_as_a_plain_emulation(probe, tiny_config, tmp_path, program):
+    """Roundings amplify one another, so two FP8 runs agree only in how far they are from the exact one."""
+    rows = ROWS[:3]
+    model = reference.with_random_adapter(reference.load_base(tiny_config["base_model"], {"bits": 4}), tmp_path / "a")
+    parameters = reference.trained(model)
+
+    def gradient():
+        loss = reference.loss_and_logits(model, rows)[0]
+        return torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(parameters.values()))])
+
+    exact = gradient()
+    for module in model.modules():
+        if hasattr(module, "base_layer"):
+            weight = bnb.dequantize_4bit(module.base_layer.weight.data, module.base_layer.weight.quant_state)
+            module.base_layer.forward = lambda x, weight=weight: Fp8Product.apply(x, weight)
+    ours = probe(pretrained(tmp_path / "a") | {"trainer.recompute": "full", "trainer.precision": "fp8"}, rows, program)
+    our_error = torch.dist(torch.cat([ours[name].flatten() for name in parameters]), exact)
+    assert 0.5 < our_error / torch.dist(gradient(), exact) < 1.3
 
 
 @pytest.mark.parametrize("kind", ["nf4", "nf4-plain-scales", "fp4"])
@@ -144,14 +139,47 @@ def test_codes_equal_those_of_bitsandbytes(probe, tmp_path, kind):
         quant_type=quantization.get("bnb_4bit_quant_type", "nf4"),
         compress_statistics=quantization.get("bnb_4bit_use_double_quant", True),
     )
-    values = [state.code[torch.stack([c.flatten() >> 4, c.flatten() & 15]).long()] for c in (ours["codes"], codes)]
-    assert (values[0] != values[1]).sum() <= 1  # a value on a threshold
-    assert torch.equal(ours["absmax"], state.absmax)
-    assert ((ours["expanded"] - bnb.dequantize_4bit(codes, state)).abs() <= 1e-6).sum() >= weight.numel() - 1
+    nibbles = [torch.stack([c.flatten() >> 4, c.flatten() & 15]).long() for c in (ours["gate.weight"], codes)]
+    assert (state.code[nibbles[0]] != state.code[nibbles[1]]).sum() <= 1  # a value on a threshold
+    scales = ours["gate.weight.absmax"]
+    for block in (scales != state.absmax).nonzero().flatten():
+        exact = (weight.flatten()[64 * block :][:64].abs().max() - state.offset) / state.state2.absmax[block // 256]
+        threshold = state.state2.code[[int(scales[block]), int(state.absmax[block])]].mean()
+        assert abs(exact - threshold) < 2**-15  # bitsandbytes' CPU code rounds to this before it compares
+    state.absmax = scales
+    tiny.assert_close(ours["expanded"], bnb.dequantize_4bit(ours["gate.weight"], state), 1e-6)
 
 
-@pytest.mark.parametrize(("kind", "optimizer"), [("unquantised", "adam"), ("nf4", "adamw")])
-def test_ten_updates(train, tiny_config, tmp_path, kind, optimizer):
+class Lion(torch.optim.Optimizer):
+    """As in Chen et al., Symbolic Discovery of Optimization Algorithms."""
+
+    def __init__(self, parameters, **settings):
+        super().__init__(parameters, settings)
+
+    @torch.no_grad()
+    def step(self):
+        for group in self.param_groups:
+            for value in group["params"]:
+                moment = self.state[value].setdefault("moment", torch.zeros_like(value))
+                value -= group["lr"] * (value.grad.lerp(moment, group["betas"][0]).sign() + group["weight_decay"] * value)
+                moment.lerp_(value.grad, 1 - group["betas"][1])
+
+
+OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD, "lion": Lion}
+
+
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "settings", "ratio"),
+    [
+        ("unquantised", "adam", {"betas": (0.8, 0.95)}, 1),
+        ("nf4", "adamw", {}, 1),
+        ("unquantised", "adamw", {}, 2),
+        ("unquantised", "sgd", {"momentum": 0.9, "dampening": 0.3}, 4),
+        ("unquantised", "sgd", {"momentum": 0.9, "nesterov": True}, 1),
+        ("unquantised", "lion", {"betas": (0.8, 0.95)}, 1),
+    ],
+)
+def test_ten_updates(train, tiny_config, tmp_path, kind, optimizer, settings, ratio):
     rows = tiny.make_rows(30, seed=3)
     base = reference.load_base(tiny_config["base_model"], QUANTIZATIONS[kind])
     model = reference.with_random_adapter(base, tmp_path / "adapter")
@@ -160,14 +188,15 @@ def test_ten_updates(train, tiny_config, tmp_path, kind, optimizer):
         "quantization": QUANTIZATIONS[kind],
         "trainer.epochs": 1,
         "trainer.effective_batch_size": 3,
-        "trainer.optimizer": {"type": optimizer, "weight_decay": 0.1, "betas": [0.8, 0.95]},
+        "trainer.optimizer": {"type": optimizer, "weight_decay": 0.1} | settings,
         "trainer.gradient_clipping": {"clipglobalnorm": 2.0, "clipvalue": 0.05},
     }
-    run = train(changes | pretrained(tmp_path / "adapter"))
+    run = train(changes | pretrained(tmp_path / "adapter") | {"adapter.loraplus_lr_ratio": ratio})
 
     parameters = reference.trained(model)
-    kinds = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-    stepper = kinds[optimizer](parameters.values(), lr=0.01, weight_decay=0.1, betas=(0.8, 0.95))
+    stepper = create_loraplus_optimizer(
+        model, OPTIMIZERS[optimizer], lr=0.01, loraplus_lr_ratio=ratio, loraplus_weight_decay=0.1, **settings
+    )
     losses, norms = [], []
     for indices in np.random.RandomState(42).permutation(30).reshape(10, 3):
         loss, _ = reference.loss_and_logits(model, [rows[index] for index in indices])
@@ -185,10 +214,6 @@ def test_peft_loads_the_adapter_and_gets_our_loss(train, tiny_config):
     run = train({"adapter.use_rslora": True})
     base = reference.load_base(tiny_config["base_model"], {"bits": 4})
     model = reference.with_saved_adapter(base, run.summary["adapter"])
-    for module in model.modules():
-        if isinstance(module, torch.nn.Dropout):
-            module.eval()
-    loss, _ = reference.loss_and_logits(model, tiny.make_rows(5, seed=1))
-    tiny.assert_close([run.summary["validation_loss"]], [loss.item()], 1e-5)
+    tiny.assert_close([run.summary["validation_loss"]], [reference.validation_loss(model)], 1e-5)
     assert run.summary["ranks"][0]["adapter_sha256"] == hashlib.sha256(run.adapter_file.read_bytes()).hexdigest()
     assert json.loads((run.adapter_file.parent / "adapter_config.json").read_text())["lora_dropout"] == 0.1

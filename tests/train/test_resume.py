@@ -6,13 +6,13 @@ import resource
 import shutil
 import signal
 import time
-from pathlib import Path
 
 import pytest
 import tiny
-from jobs import alive, wait_until
+from jobs import alive, children_of, wait_until
 
 REPEATABLE = {"trainer.deterministic": True, "trainer.learning_rate_scheduler": {"decay": "cosine", "t_0": 60}}
+REPEATABLE |= {"trainer.gradient_accumulation_steps": 6}  # so that t_0 is ten updates on any number of ranks
 LONG = REPEATABLE | {"trainer.epochs": 12}
 ENDLESS = {"trainer.epochs": 100000}
 
@@ -30,11 +30,6 @@ def updates_logged(directory):
 def await_updates(job, directory, count):
     wait_until(lambda: updates_logged(directory) >= count or job.process.poll() is not None)
     assert job.process.poll() is None, job.log
-
-
-def workers_of(job):
-    tasks = Path(f"/proc/{job.pid}/task").iterdir()
-    return [int(pid) for task in tasks for pid in (task / "children").read_text().split()]
 
 
 def assert_identical(run, reference):
@@ -89,7 +84,7 @@ def test_max_time_saves(train):
 
 
 def test_more_epochs_on_more_ranks_after_everything_has_moved(train, tiny_config, unbroken, tmp_path):
-    batches = {"trainer.effective_batch_size": None, "trainer.gradient_accumulation_steps": 6}
+    batches = {"trainer.effective_batch_size": None}
     first = train(REPEATABLE | batches)
     moved = {
         "base_model": shutil.copytree(tiny_config["base_model"], tmp_path / "model"),
@@ -151,7 +146,7 @@ def test_a_killed_rank_is_restarted_from_the_last_checkpoint(prepare, background
     arguments, directory = prepare(REPEATABLE | {"trainer.epochs": 40}, nproc=2)
     job = background(*arguments, "--max_restarts", 1)
     await_updates(job, directory, 5)
-    os.kill(workers_of(job)[1], signal.SIGKILL)
+    os.kill(children_of(job.pid)[1], signal.SIGKILL)
     assert len(job.expect(0, within=120).errors) == 1
     run = tiny.Run(directory)
     assert run.summary["resumed_from_update"] >= 4 and run.column("update") == list(range(1, 161))
@@ -163,7 +158,7 @@ def test_a_stopped_rank_is_named_and_a_killed_launcher_leaves_no_worker(prepare,
         arguments, directory = prepare(ENDLESS, nproc=2)
         job = background(*arguments, "--stall_timeout", 3)
         await_updates(job, directory, 1)
-        workers = workers_of(job)
+        workers = children_of(job.pid)
         if victim == "rank":
             os.kill(workers[1], signal.SIGSTOP)
             assert "rank 1" in job.expect(4).errors[0]

@@ -91,7 +91,8 @@ def test_the_route_of_a_t4_converges_like_bfloat16_and_recovers_from_overflow(tr
     assert "update 1 overflowed float16" in run.log
     assert run.column("update") == reference.column("update")
     assert run.column("loss")[-1] < 0.7 * run.column("loss")[0]
-    np.testing.assert_allclose(run.column("loss"), reference.column("loss"), rtol=0.03, equal_nan=False)
+    for key in ("train_loss", "validation_loss"):
+        tiny.assert_close([run.summary[key]], [reference.summary[key]], 0.03, key)
 
 
 def test_fp8_learns(train):

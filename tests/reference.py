@@ -1,10 +1,35 @@
 """The same computations by Transformers, PEFT and bitsandbytes, in float32 on the CPU."""
 
+import re
+
 import numpy as np
+import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
+ROWS = tiny.make_rows(5, seed=2)
+SHAPE = {key: value for key, value in tiny.LLAMA.items() if key not in ("model_type", "architectures", "rope_theta")}
+SHAPE |= {"pad_token_id": None}
+GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 7, "tie_word_embeddings": True}
+LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+ORIGINAL = {"original_max_position_embeddings": 24}
+FAMILIES = {
+    "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3 | ORIGINAL}),
+    "linear-biases": (
+        "llama",
+        {"attention_bias": True, "mlp_bias": True, "rope_scaling": {"type": "linear", "factor": 2.0}},
+    ),
+    "yarn": ("llama", {"max_position_embeddings": 96, "rope_scaling": {"rope_type": "yarn", "factor": 4.0} | ORIGINAL}),
+    "mistral": ("mistral", {"sliding_window": 9}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {"head_dim": 24}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5, "rope_scaling": LONG} | ORIGINAL),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
+    "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
+    "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2}),
+}
 PRODUCTS = [
     ["q_proj", "k_proj", "v_proj"],
     ["o_proj"],
@@ -42,8 +67,8 @@ def with_random_adapter(base, folder, **settings):
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
     model = get_peft_model(base, LoraConfig(**settings))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name:
-            parameter.data.normal_(std=0.05)
+        if "lora_B" in name or "modules_to_save" in name or "magnitude" in name:
+            parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model.train()
 
@@ -56,7 +81,12 @@ def with_saved_adapter(base, folder):
 
 
 def trained(model):
-    return {name.replace(".default", ""): value for name, value in model.named_parameters() if value.requires_grad}
+    """By their keys in an adapter's file."""
+
+    def key(name):
+        return re.sub(r"\.modules_to_save|\.default|(?<=vector\.default)\.weight", "", name)
+
+    return {key(name): value for name, value in model.named_parameters() if value.requires_grad}
 
 
 def loss_and_logits(model, rows, before_row=None):
@@ -73,6 +103,30 @@ def loss_and_logits(model, rows, before_row=None):
     return torch.nn.functional.cross_entropy(torch.cat(logits), torch.cat(labels)), torch.cat(logits)
 
 
+def pretrained(folder):
+    return {"adapter": {"type": "lora", "pretrained_adapter_weights": folder}}
+
+
+def assert_matches(ours, model, rows=ROWS, before_row=None, logits_too=True):
+    loss, logits = loss_and_logits(model, rows, before_row)
+    loss.backward()
+    tiny.assert_close(ours["loss"], [loss.item()], 1e-5, "loss")
+    if logits_too:
+        tiny.assert_close(ours["logits"][:, : tiny.VOCABULARY], logits.detach(), 1e-4, "logits")
+    expected = trained(model)
+    assert {name for name in ours if name.startswith("base_model")} == set(expected)
+    for name, parameter in expected.items():
+        tiny.assert_close(ours[name], parameter.grad, 1e-3, name)
+
+
+def validation_loss(model):
+    """On the tiny config's validation rows. bitsandbytes would change its CPU kernel under eval()."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.eval()
+    return loss_and_logits(model, tiny.make_rows(5, seed=1))[0].item()
+
+
 def fold(key, number):
     with np.errstate(over="ignore"):
         bits = np.uint64(key) + (np.uint64(number) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
@@ -81,19 +135,29 @@ def fold(key, number):
     return bits
 
 
+CURRENT = {"row": 0}
+
+
+def set_row(row):
+    CURRENT["row"] = row
+
+
+def token_keys(length, prefix):
+    """[length, 1], for the current row."""
+    position = np.arange(length, dtype=np.uint64)[:, None]
+    return position + (position >= prefix) * np.uint64((CURRENT["row"] + 1) << 32)
+
+
 class CounterDropout(torch.nn.Module):
     """Our masks, in place of PEFT's random ones."""
-
-    row = 0
 
     def __init__(self, seed, probability, prefix):
         super().__init__()
         self.seed, self.probability, self.prefix = seed, probability, prefix
 
     def forward(self, x):
-        position, channel = np.arange(x.shape[1], dtype=np.uint64)[:, None], np.arange(x.shape[2], dtype=np.uint64)
-        key = position + (position >= self.prefix) * np.uint64((CounterDropout.row + 1) << 32)
-        draw = (fold(fold(self.seed, key), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
+        channel = np.arange(x.shape[2], dtype=np.uint64)
+        draw = (fold(fold(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
         return x * torch.from_numpy(draw >= int(self.probability * 65536)) / (1 - self.probability)
 
 
@@ -108,4 +172,4 @@ def use_our_dropout(model, seed, probability, prefix):
                 first_out += module.out_features
                 if hasattr(module, "lora_dropout"):
                     module.lora_dropout["default"] = CounterDropout(key, probability, prefix)
-    return lambda row: setattr(CounterDropout, "row", row)
+    return set_row

@@ -1,0 +1,45 @@
+"""Tiny models that read text, each trained once."""
+
+import functools
+import json
+
+import pytest
+import reference
+import tiny
+import tokenizer_samples
+from text_runs import CHAT_TEMPLATE, ROWS, TEMPLATE, TOKENIZERS
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    @functools.cache
+    def make(name):
+        """A name that starts with "whole-" has no sliding window, which llama.cpp lacks."""
+        plain = (name.removeprefix("whole-"), {"sliding_window": None})
+        family, settings = reference.FAMILIES.get(name, plain)
+        tokenizer = tokenizer_samples.family(TOKENIZERS.get(name, "smollm2"))
+        ids = {f"{role}_token_id": tokenizer.token_to_id(token) for role, token in [("bos", "<s>"), ("eos", "</s>")]}
+        shape = reference.SHAPE | ids | {"vocab_size": tokenizer.get_vocab_size() + 3, "intermediate_size": 128}
+        folder = reference.write_model(tmp_path_factory.mktemp(name), family, **shape | settings)
+        tokenizer.save(str(folder / "tokenizer.json"))
+        names = {"bos_token": "<s>", "eos_token": "</s>", "tokenizer_class": "PreTrainedTokenizerFast"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(names | {"chat_template": CHAT_TEMPLATE}))
+        return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def text_run(train, text_model, tmp_path_factory):
+    rows = tmp_path_factory.mktemp("rows")
+    data = {"training_set": tiny.write_rows(rows / "training.jsonl", ROWS[4:] + ROWS[:2])}
+    data |= {"validation_set": tiny.write_rows(rows / "validation.jsonl", ROWS[:4])}
+
+    @functools.cache
+    def make(name="llama3-tied", changes="{}"):
+        """`changes` is JSON."""
+        settings = {"base_model": text_model(name), "prompt.template": TEMPLATE, "adapter.dropout": 0}
+        settings |= {"generation": {"do_sample": False, "max_new_tokens": 16}}
+        return train(data | settings | json.loads(changes))
+
+    return make

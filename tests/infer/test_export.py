@@ -1,0 +1,132 @@
+"""Exports, in the programs that they are for."""
+
+import json
+import os
+import resource
+import shutil
+import subprocess
+from pathlib import Path
+
+import bitsandbytes.functional as bnb
+import gguf
+import pytest
+import reference
+import tiny
+import torch
+from safetensors.torch import load_file
+from text_runs import ROWS, TEMPLATE, answers, base_of, prompt_ids, tuned
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+VARIED = {"adapter.use_rslora": True, "adapter.rank_pattern": {"k_proj": 2}}
+WEIGHT = "model.layers.1.self_attn.k_proj.weight"
+
+
+@pytest.fixture
+def export(finetune, tmp_path):
+    def run_export(run, kind, *args, name=None, **options):
+        output = tmp_path / (name or kind)
+        finetune("export", "--model_path", run.directory, "--format", kind, "--output", output, *args, **options)
+        return output
+
+    return run_export
+
+
+@pytest.fixture(scope="module")
+def llama_cpp():
+    installed = Path(os.environ.get("FINETUNE_CACHE", "")) / "llama.cpp" / "bin"
+    program = shutil.which("llama-completion", path=f"{installed}:{os.environ['PATH']}")
+    if not program:
+        pytest.skip("llama.cpp is not installed")
+
+    def complete(model, row, *args):
+        exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
+        command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
+        result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
+        assert result.returncode == 0, result.stderr.decode(errors="replace")
+        return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
+
+    return complete
+
+
+def logits(model, run):
+    return model(input_ids=torch.tensor([prompt_ids(run, ROWS[1])])).logits.detach()
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama3-tied", VARIED),
+        ("llama3-tied", {"adapter.use_dora": True, "adapter.modules_to_save": ["lm_head"]}),
+        ("phi3", {}),
+        ("gemma2", {}),
+    ],
+)
+def test_merged_is_the_model_that_was_trained(export, text_run, family, changes):
+    run = text_run(family, json.dumps(changes))
+    folder = export(run, "merged")
+    _, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not report["missing_keys"] and not report["unexpected_keys"]
+    tiny.assert_close(logits(reference.load_base(folder), run), logits(tuned(run), run), 1e-4)
+    assert AutoTokenizer.from_pretrained(folder).chat_template
+
+
+def test_merging_into_the_original_weights(export, text_run, text_model):
+    run = text_run("llama3-tied", json.dumps(VARIED))
+    theirs = reference.with_saved_adapter(reference.load_base(text_model("llama3-tied")), run.summary["adapter"])
+    ours = load_file(export(run, "merged", "--merge_into", "original", "--dtype", "bfloat16") / "model.safetensors")
+    assert {tensor.dtype for tensor in ours.values()} == {torch.bfloat16}
+    tiny.assert_close(ours[WEIGHT].float(), theirs.merge_and_unload().state_dict()[WEIGHT], 2**-8)
+
+
+def test_nf4_is_the_merged_model_quantised(export, text_run):
+    run = text_run("qwen3")
+    model = reference.load_base(export(run, "nf4"))
+    assert isinstance(model.get_parameter(WEIGHT).quant_state, bnb.QuantState)
+    tiny.assert_close(logits(model, run), logits(reference.load_base(export(run, "merged"), {"bits": 4}), run), 1e-3)
+
+
+def test_ludwigs_merge_setting(finetune, text_run):
+    run = text_run("qwen3", json.dumps({"adapter.postprocessor.merge_adapter_into_base_model": True}))
+    merged = reference.load_base(run.directory / "model" / "model_weights")
+    tiny.assert_close(logits(merged, run), logits(tuned(run), run), 1e-4)
+    loss = json.loads(finetune("evaluate", "-m", run.directory, "--json").stdout)["loss"]
+    tiny.assert_close([loss], [run.summary["validation_loss"]], 1e-5)
+
+
+def test_nothing_is_overwritten_unasked_or_left_half_written(export, text_run, tmp_path):
+    run = text_run()
+    for kind in ("merged", "gguf"):
+        output = export(run, kind)
+        stamp = output.stat().st_mtime_ns
+        export(run, kind, code=2)
+        export(run, kind, "--overwrite", code=4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99999,) * 2))
+        assert output.stat().st_mtime_ns == stamp
+        assert export(run, kind, "--overwrite").stat().st_mtime_ns > stamp
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gguf", "merged"]
+    for precious in (run.directory, run.adapter_file, tmp_path):
+        export(run, "merged", "--overwrite", name=precious, code=2)
+    export(text_run("gemma2"), "gguf", name="gemma", code=2)
+
+
+def test_q8_0_as_the_gguf_library_makes_it(export, text_run):
+    run = text_run("qwen3")
+    merged = load_file(export(run, "merged") / "model.safetensors")
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(export(run, "gguf", "--dtype", "q8_0")).tensors}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 3)
+    assert len(tensors) == len(merged)
+    for name, expected in merged.items():
+        ours = tensors[names.get_name(name, try_suffixes=(".weight",))]
+        assert ours.tensor_type.name == ("Q8_0" if expected.dim() == 2 else "F32")
+        theirs = gguf.quantize(expected.numpy(), ours.tensor_type)
+        assert (ours.data != theirs).mean() < 1e-4, name  # a value on a threshold
+
+
+@pytest.mark.parametrize("family", ["llama3-tied", "linear-biases", "yarn", "whole-mistral", "whole-qwen2", "qwen3"])
+def test_llama_cpp_gives_the_same_text(export, llama_cpp, text_run, family):
+    run = text_run(family, json.dumps(VARIED | {"trainer.epochs": 25}))
+    expected = [text.strip() for text in answers(tuned(run), run, ROWS[:2], max_new_tokens=8)]
+    merged = export(run, "gguf")
+    assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected and any(expected)
+    base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
+    assert llama_cpp(base, ROWS[0], "--lora", export(run, "gguf-adapter")) == expected[0]
+    assert expected[0] != answers(base_of(run), run, ROWS[:1], max_new_tokens=8)[0].strip()

@@ -1,0 +1,53 @@
+"""What a run leaves for people to look at."""
+
+import csv
+import html.parser
+import json
+
+import tiny
+from huggingface_hub import ModelCard
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+HOSTILE = '=1+1"</td><script>alert(1)</script>\x1b[2J'
+
+
+class Outline(html.parser.HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.text, self.addresses = [], "", []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.addresses += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_tensorboard_reads_each_update_once_after_a_resume(train):
+    run = train({"trainer.epochs": 3}, "--resume", directory=train().directory)
+    events = EventAccumulator(str(run.directory / "model" / "logs")).Reload()
+    for tag, key, kind in [("train/loss", "loss", "update"), ("validation/loss", "loss", "evaluation")]:
+        assert [scalar.step for scalar in events.Scalars(tag)] == run.column("update", kind)
+        tiny.assert_close([scalar.value for scalar in events.Scalars(tag)], run.column(key, kind), 1e-6)
+
+
+def test_users_text_stays_text(finetune, train, text_model, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": HOSTILE, "answer": HOSTILE}] * 2)
+    changes = {"base_model": text_model("qwen3"), "training_set": rows, "validation_set": rows}
+    changes |= {"prompt.template": "{prompt}```\n<b>", "trainer.sample_answers": 1, "generation.max_new_tokens": 4}
+    run = train(changes)
+    assert "\x1b" not in run.log and all(f" {word}  " in run.log for word in ("prompt", "expected", "before", "after"))
+
+    page = Outline(run.directory / "report.html")
+    assert page.tags.count("svg") >= 5 and not {"script", "b"} & set(page.tags) and not page.addresses
+    assert "<script>alert(1)</script>" in page.text and "learning_rate: 0.01" in page.text
+
+    finetune("evaluate", "-m", run.directory, "--generate", "--output", tmp_path / "answers.csv")
+    assert next(csv.DictReader((tmp_path / "answers.csv").open(newline="")))["expected"] == "'" + HOSTILE
+    assert "exact_match" in Outline(run.directory / "report.html").text
+    assert json.loads((run.directory / "evaluation.json").read_text())["rows"] == 2
+
+    card = ModelCard.load(run.adapter_file.parent / "README.md")
+    assert card.data.library_name == "peft" and "\n    <b>" in card.text

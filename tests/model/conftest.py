@@ -1,0 +1,24 @@
+import os
+import subprocess
+
+import pytest
+import tiny
+from reference import ROWS
+from safetensors.torch import load_file
+
+
+@pytest.fixture
+def probe(programs, environment, tiny_config, tmp_path):
+    def run(changes, rows=ROWS, program="probe"):
+        changes = {
+            "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows),
+            "validation_set": None,
+            "trainer.pass_tokens": 512,
+        } | changes
+        config = tiny.write_config(tmp_path / "config.yaml", tiny.changed(tiny_config, changes))
+        subprocess.run([programs / program, config, tmp_path / "probe.safetensors"], check=True, env=os.environ | environment)
+        return {name: value.clone() for name, value in load_file(tmp_path / "probe.safetensors").items()}
+
+    return run
+
+
