@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"

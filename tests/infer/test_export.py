@@ -99,7 +99,9 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(export, text_run, t
         output = export(run, kind)
         stamp = output.stat().st_mtime_ns
         export(run, kind, code=2)
-        export(run, kind, "--overwrite", code=4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99999,) * 2))
+        export(
+            run, kind, "--overwrite", code=4, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (99999,) * 2)
+        )
         assert output.stat().st_mtime_ns == stamp
         assert export(run, kind, "--overwrite").stat().st_mtime_ns > stamp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gguf", "merged"]

@@ -87,7 +87,9 @@ def test_sampling_is_seeded_and_has_transformers_distribution(predict, text_run)
 def test_every_eos_id_stops(predict, text_run, text_model, tmp_path):
     run = text_run()
     ids = prompt_ids(run, ROWS[0])
-    tokens = base_of(run).generate(input_ids=torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :].tolist()
+    tokens = (
+        base_of(run).generate(input_ids=torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :].tolist()
+    )
     moved = shutil.copytree(text_model("llama3-tied"), tmp_path / "model")
     (moved / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, tokens[-1]]}))
     [response] = predict(run, "--no_adapter", "--set", f"base_model={moved}", "--prompt", ROWS[0]["prompt"])

@@ -14,7 +14,13 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<|left|>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
-TOKENIZERS = {"llama3-tied": "llama3", "linear-biases": "llama2", "whole-mistral": "llama2", "whole-qwen2": "qwen", "qwen3": "qwen"}
+TOKENIZERS = {
+    "llama3-tied": "llama3",
+    "linear-biases": "llama2",
+    "whole-mistral": "llama2",
+    "whole-qwen2": "qwen",
+    "qwen3": "qwen",
+}
 
 
 def config_of(run):

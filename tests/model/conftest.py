@@ -16,9 +16,9 @@ def probe(programs, environment, tiny_config, tmp_path):
             "trainer.pass_tokens": 512,
         } | changes
         config = tiny.write_config(tmp_path / "config.yaml", tiny.changed(tiny_config, changes))
-        subprocess.run([programs / program, config, tmp_path / "probe.safetensors"], check=True, env=os.environ | environment)
+        subprocess.run(
+            [programs / program, config, tmp_path / "probe.safetensors"], check=True, env=os.environ | environment
+        )
         return {name: value.clone() for name, value in load_file(tmp_path / "probe.safetensors").items()}
 
     return run
-
-

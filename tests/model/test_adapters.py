@@ -27,7 +27,9 @@ def start_of(probed, module):
 )
 def test_dora(probe, tiny_config, tmp_path, quantization, dropout, recompute, targets):
     base = reference.load_base(tiny_config["base_model"], quantization)
-    model = reference.with_random_adapter(base, tmp_path / "a", use_dora=True, lora_dropout=dropout, target_modules=targets)
+    model = reference.with_random_adapter(
+        base, tmp_path / "a", use_dora=True, lora_dropout=dropout, target_modules=targets
+    )
     ours = probe(pretrained(tmp_path / "a") | {"quantization": quantization, "trainer.recompute": recompute})
     assert_matches(ours, model, ROWS, reference.use_our_dropout(model, 42, dropout, prefix=6) if dropout else None)
 
@@ -95,7 +97,10 @@ def test_loftq_fits_what_peft_fits(probe, tiny_config, rounds):
 
 VARIANTS = {
     "dora": ({"adapter.use_dora": True}, False),
-    "patterns": ({"adapter.rank_pattern": {"1.mlp.up_proj": 7, "k_proj": 2}, "adapter.alpha_pattern": {"o_proj": 3}}, False),
+    "patterns": (
+        {"adapter.rank_pattern": {"1.mlp.up_proj": 7, "k_proj": 2}, "adapter.alpha_pattern": {"o_proj": 3}},
+        False,
+    ),
     "tables": ({"adapter.modules_to_save": TABLES}, False),
     "pissa": ({"adapter.init_lora_weights": "pissa"}, True),
     "plain pissa": (

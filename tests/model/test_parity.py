@@ -19,6 +19,8 @@ QUANTIZATIONS = {
     "nf4-plain-scales": {"bits": 4, "bnb_4bit_use_double_quant": False},
     "fp4": {"bits": 4, "bnb_4bit_quant_type": "fp4"},
 }
+
+
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
 def test_logits_and_gradients(probe, tiny_config, tmp_path, kind):
     base = reference.load_base(tiny_config["base_model"], QUANTIZATIONS[kind])
@@ -161,7 +163,9 @@ class Lion(torch.optim.Optimizer):
         for group in self.param_groups:
             for value in group["params"]:
                 moment = self.state[value].setdefault("moment", torch.zeros_like(value))
-                value -= group["lr"] * (value.grad.lerp(moment, group["betas"][0]).sign() + group["weight_decay"] * value)
+                value -= group["lr"] * (
+                    value.grad.lerp(moment, group["betas"][0]).sign() + group["weight_decay"] * value
+                )
                 moment.lerp_(value.grad, 1 - group["betas"][1])
 
 

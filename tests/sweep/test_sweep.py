@@ -62,7 +62,10 @@ def test_ludwigs_spaces(sweep):
         "adapter.dropout": {"space": "quniform", "lower": 0, "upper": 0.3, "q": 0.1},
         "adapter.r": {"space": "randint", "lower": 2, "upper": 4},
         "adapter.alpha": {"space": "grid_search", "values": [4, 8]},
-        ".": {"space": "choice", "categories": [{"trainer": {"optimizer": {"type": name}}} for name in ("sgd", "lion")]},
+        ".": {
+            "space": "choice",
+            "categories": [{"trainer": {"optimizer": {"type": name}}} for name in ("sgd", "lion")],
+        },
     }
     section = {"parameters": spaces, "executor": {"type": "ray", "num_samples": 6}, "goal": "maximize"}
     trials, directory, _ = sweep({"hyperopt": section})

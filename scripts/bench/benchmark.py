@@ -1,0 +1,95 @@
+"""Prints one line of JSON for each workload. A rate is the median over whole updates, after the first.
+
+The last loss and gradient norm are printed too, so that a fast run that learns nothing shows.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from peer import time_peer
+from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, make_rows, model_folder
+
+
+def write_config(workload: Workload, model: Path, folder: Path) -> Path:
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload)))
+    trainer = {"epochs": 1, "effective_batch_size": workload.rows, "should_shuffle": False, "learning_rate": 1e-4}
+    config = {
+        "base_model": str(model),
+        "training_set": "rows.jsonl",
+        "input_features": [{"name": "prompt"}],
+        "output_features": [{"name": "answer"}],
+        "quantization": {"bits": 4} if workload.quantised else None,
+        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets},
+        "trainer": trainer | {"optimizer": {"type": "adamw"}} | workload.trainer,
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder / "config.yaml"
+
+
+def run(*command: Any) -> tuple[dict[str, Any], str]:
+    result = subprocess.run([*map(str, command), "--json"], capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(result.stderr)
+    return json.loads(result.stdout), result.stderr
+
+
+def time_ours(program: Path, config: Path) -> dict[str, Any]:
+    directory = config.parent / "run"
+    summary, log = run(program, "--config", config, "--run_directory", directory, "--nproc", 1)
+    events = map(json.loads, (directory / "metrics.jsonl").read_text().splitlines())
+    updates = [event for event in events if event["event"] == "update"]
+    return {
+        "tokens_per_s": statistics.median(update["tokens_per_s"] for update in updates[1:]),
+        "peak_gib": summary["peak_memory_gib"],
+        "planned_gib": summary["plan"]["peak_memory_gib"],
+        "recompute": summary["plan"]["stages"][0]["recompute"],
+        "computed_share": summary["computed_tokens"] / summary["tokens"],
+        "ready_s": float(re.findall(r"ready to train after (\S+) s", log)[0]),
+        "loss": updates[-1]["loss"],
+        "grad_norm": updates[-1]["grad_norm"],
+    }
+
+
+def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]:
+    model = model_folder(workload.model, arguments.folder, with_weights=not arguments.plan)
+    with tempfile.TemporaryDirectory() as folder:
+        if arguments.plan:
+            on_an_h100 = workload.under(**{"memory_limit": "78GiB"} | workload.trainer)
+            return run(
+                arguments.program, "validate", "--plan", "--config", write_config(on_an_h100, model, Path(folder))
+            )[0]
+        figures = time_ours(arguments.program, write_config(workload, model, Path(folder)))
+    return figures | ({"peer": time_peer(workload, model)} if arguments.peer else {})
+
+
+def main() -> int:
+    workloads = GPU_WORKLOADS | CPU_WORKLOADS
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(workloads)}; by default all that suit this machine")
+    parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT beside each")
+    parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
+    parser.add_argument("--program", type=Path, required=True)
+    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 28 GiB")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.names) - set(workloads):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    failures = 0
+    for name in arguments.names or (GPU_WORKLOADS if torch.cuda.is_available() or arguments.plan else CPU_WORKLOADS):
+        try:
+            figures = measure(workloads[name], arguments)
+        except RuntimeError as error:
+            figures, failures = {"error": str(error)}, failures + 1
+        rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
+        print(json.dumps({"workload": name} | rounded), flush=True)
+    return min(failures, 1)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

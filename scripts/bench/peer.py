@@ -1,0 +1,56 @@
+"""The same updates by Transformers and PEFT: with bitsandbytes on a GPU, and in plain float32 on a CPU."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from workloads import Workload, make_rows
+
+
+def padded(rows: list[dict[str, list[int]]], device: str) -> dict[str, torch.Tensor]:
+    def stack(lists: list[list[int]], filler: int) -> torch.Tensor:
+        return torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, lists)), True, filler).to(device)
+
+    ids = stack([row["input_ids"] for row in rows], 0)
+    return {"input_ids": ids, "attention_mask": ids != 0, "labels": stack([row["labels"] for row in rows], -100)}
+
+
+def time_peer(workload: Workload, folder: Path) -> dict[str, float]:
+    device = "cuda" if workload.trainer.get("use_gpu", True) else "cpu"
+    options: dict[str, Any] = {"dtype": torch.float32, "device_map": device}
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        form = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
+        options |= {"dtype": torch.bfloat16, "quantization_config": BitsAndBytesConfig(load_in_4bit=True, **form)}
+    base = AutoModelForCausalLM.from_pretrained(folder, **options)
+    if "memory_limit" in workload.trainer:
+        base.gradient_checkpointing_enable({"use_reentrant": False})
+    lora = LoraConfig(
+        r=workload.rank, lora_alpha=2 * workload.rank, lora_dropout=workload.dropout, target_modules=workload.targets
+    )
+    model = get_peft_model(base, lora).train()
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(parameters, 1e-4, weight_decay=0, fused=True)
+
+    rows, rates = make_rows(workload), []
+    for first in range(0, len(rows), workload.rows):
+        update, started = rows[first : first + workload.rows], time.perf_counter()
+        labels = sum(label != -100 for row in update for label in row["labels"][1:])
+        loss = torch.zeros((), device=device)
+        for start in range(0, len(update), workload.batch):
+            batch = padded(update[start : start + workload.batch], device)
+            part = model(**batch, use_cache=False, num_items_in_batch=labels).loss
+            part.backward()
+            loss += part.detach()
+        norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
+        optimizer.step()
+        optimizer.zero_grad()
+        figures = {"loss": loss.item(), "grad_norm": norm.item()}  # which waits for the device
+        rates.append(sum(len(row["input_ids"]) for row in update) / (time.perf_counter() - started))
+    memory = {"peak_gib": torch.cuda.max_memory_reserved() / 2**30} if device == "cuda" else {}
+    return {"tokens_per_s": statistics.median(rates[1:])} | memory | figures
