@@ -25,6 +25,8 @@ foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data lib/report
   add_subdirectory(${folder})
 endforeach()
 
+include(Install)
+
 if(FINETUNE_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -7,6 +7,7 @@
 #include "commands.h"
 #include "dist/signals.h"
 #include "infer/generator.h"
+#include "infer/rows.h"
 #include "ranks.h"
 #include "report/table.h"
 #include "text/unicode.h"
@@ -110,7 +111,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     log::info("Type a prompt on each line. Ctrl-D ends.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
-      if (!line->empty()) generator.run(std::vector{prompter.from_text(*line)}, row++, listen);
+      if (!line->empty()) generator.run(std::vector(1, prompter.from_text(*line)), row++, listen);
     }
   } else {
     const std::vector<TokenIds> prompts = read_prompts(options, run, prompter, group);

@@ -2,6 +2,7 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
+#include "base/error.h"
 #include "dist/rank.h"
 #include "dist/signals.h"
 #include "infer/evaluate.h"

@@ -21,6 +21,12 @@ target_include_directories(aten INTERFACE ${PROJECT_BINARY_DIR}/include ${TORCH_
 target_compile_definitions(aten INTERFACE USE_DISTRIBUTED AT_PER_OPERATOR_HEADERS)
 target_link_libraries(aten INTERFACE ${TORCH_CPU_LIBRARY} ${TORCH_C10_LIBRARY})
 
+# A wheel brings its own CUDA libraries, and the program must load those that LibTorch loads.
+set(wheels ${TORCH_LIBRARY_DIR}/../../nvidia)
+cmake_path(NORMAL_PATH wheels)
+file(GLOB TORCH_WHEEL_LIBRARY_DIRS ${wheels}/*/lib)
+list(APPEND CMAKE_BUILD_RPATH ${TORCH_WHEEL_LIBRARY_DIRS})
+
 include(CheckLanguage)
 option(FINETUNE_CUDA "Build for NVIDIA GPUs when the CUDA toolkit is found" ON)
 if(FINETUNE_CUDA)
@@ -36,11 +42,6 @@ if(FINETUNE_CUDA AND CMAKE_CUDA_COMPILER AND TORCH_CUDA_LIBRARY)
   enable_language(CUDA)
   find_package(CUDAToolkit REQUIRED)
 
-  # A wheel brings its own CUDA libraries, and the program must load those that LibTorch loads.
-  set(wheels ${TORCH_LIBRARY_DIR}/../../nvidia)
-  cmake_path(NORMAL_PATH wheels)
-  file(GLOB TORCH_WHEEL_LIBRARY_DIRS ${wheels}/*/lib)
-  list(APPEND CMAKE_BUILD_RPATH ${TORCH_WHEEL_LIBRARY_DIRS})
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${wheels}/nccl/include ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
 
   # aten_cuda: for the few sources that name CUDA. LibTorch registers its GPU ops on loading, hence --no-as-needed.

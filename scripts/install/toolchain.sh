@@ -3,6 +3,7 @@
 
 CUDA_MAJOR=13     # that the pinned LibTorch was built with
 OLDEST_DRIVER=580 # that runs it
+OLDEST_CUDA12_DRIVER=525
 
 # Prints the folder on CMAKE_PREFIX_PATH that holds a LibTorch, if any.
 given_libtorch() {
@@ -23,13 +24,13 @@ gpu_driver() {
     sed -n '1{/^[0-9]/p}'
 }
 
-# Sets `nvcc` to the first compiler of that major version or a later one, and `old_nvcc` to one that is older.
+# find_nvcc LEAST [MOST]: sets `nvcc` to the first compiler of such a major version, and `old_nvcc` to another one.
 find_nvcc() {
   local candidate
   nvcc='' old_nvcc=''
   for candidate in "${CUDACXX:-}" "$(command -v nvcc)" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
     [[ -x $candidate && $("$candidate" --version) =~ release\ ([0-9]+) ]] || continue
-    if ((BASH_REMATCH[1] >= $1)); then
+    if ((BASH_REMATCH[1] >= $1 && BASH_REMATCH[1] <= ${2:-99})); then
       nvcc=$(realpath "$candidate") # it finds its headers beside itself, so not through a link
       return
     fi
@@ -55,20 +56,33 @@ use_nvcc_wheels() {
   nvcc=$toolkit/bin/nvcc
 }
 
+# For a driver too old for the pinned LibTorch. NVIDIA's wheels hold no compiler for CUDA 12, so one must be here.
+use_cuda12() {
+  local problem="the NVIDIA driver is version $1, and CUDA $CUDA_MAJOR needs $OLDEST_DRIVER or later"
+  find_nvcc 12 12
+  if ((${1%%.*} < OLDEST_CUDA12_DRIVER)); then
+    say "$problem. Update the driver to train on the GPU."
+  elif [[ -z $nvcc ]]; then
+    say "$problem. To train on the GPU, update it; or put CUDA 12's nvcc on PATH; or build with configs/environment.yml."
+  else
+    [[ -e $cache/cuda12/$CUDA12_TORCH ]] || { say "$problem, so the build is for CUDA 12" && install_cuda12_torch; }
+    libtorch=$cache/cuda12/torch
+  fi
+  [[ -n $libtorch ]]
+}
+
 # Sets `libtorch`, and `nvcc`, which is empty for a CPU build.
 # shellcheck disable=SC2034  # build.sh reads them
 choose_toolchain() {
   local driver
   driver=$(gpu_driver)
   libtorch=$(given_libtorch)
-  if [[ -z $libtorch ]]; then
+  if [[ -z $libtorch && -n $driver ]] && ((${driver%%.*} < OLDEST_DRIVER)) && use_cuda12 "$driver"; then
+    return
+  elif [[ -z $libtorch ]]; then
     install_wheels torch
     libtorch=$(site_packages)/torch
     find_nvcc "$CUDA_MAJOR"
-    if [[ -n $driver ]] && ((${driver%%.*} < OLDEST_DRIVER)); then
-      say "the NVIDIA driver is version $driver, and CUDA $CUDA_MAJOR needs $OLDEST_DRIVER or later." \
-        "Update the driver to train on the GPU."
-    fi
   elif [[ -f $libtorch/lib/libtorch_cuda.so ]]; then
     find_nvcc 0 # whoever brings a LibTorch knows which CUDA it needs
   else

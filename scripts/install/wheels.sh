@@ -2,6 +2,7 @@
 # The wheels, all in one virtual environment in the cache, at the versions in pins.txt.
 
 PINS=$root/scripts/install/pins.txt
+CUDA12_TORCH=torch==2.10.0 # the last on PyPI for CUDA 12. It pins its own CUDA libraries
 
 declare -A WHEELS=(
   [torch]="torch"
@@ -60,3 +61,16 @@ pip_install() {
 
 # install_wheels GROUP
 install_wheels() { wheels_are_current "$1" || locked "$cache/setup.lock" pip_install "$1"; }
+
+# In a folder of its own, so that machines with a newer driver can share the cache.
+pip_install_cuda12_torch() {
+  if [[ -e $cache/cuda12/$CUDA12_TORCH ]]; then return; fi
+  say "installing with pip into $cache/cuda12: $CUDA12_TORCH"
+  rm -rf "$cache/cuda12"
+  env -u PYTHONPATH PIP_USER=0 "$venv/bin/python" -m pip install --disable-pip-version-check --no-input \
+    --only-binary :all: --target "$cache/cuda12" "$CUDA12_TORCH" ||
+    fail "pip could not install $CUDA12_TORCH. Check the network and the disk space, or set FINETUNE_CACHE."
+  mkdir -p "$cache/cuda12" && touch "$cache/cuda12/$CUDA12_TORCH"
+}
+
+install_cuda12_torch() { locked "$cache/setup.lock" pip_install_cuda12_torch; }

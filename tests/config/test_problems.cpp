@@ -111,9 +111,9 @@ TEST_CASE("hardware rules apply only once the hardware is known") {
   const Hardware cpu{};
   const Hardware t4{true, 75};
   const Hardware a100{true, 80};
-  CHECK(fits("trainer: {precision: fp8}", cpu));
-  CHECK(fits("trainer: {precision: fp8}", {true, 89}));
-  CHECK_FALSE(fits("trainer: {precision: fp8}", {true, 86}));
+  CHECK(fits("trainer: {precision: fp8}\nquantization: {bits: 4}", cpu));
+  CHECK(fits("trainer: {precision: fp8}\nquantization: {bits: 4}", {true, 89}));
+  CHECK_FALSE(fits("trainer: {precision: fp8}\nquantization: {bits: 4}", {true, 86}));
   CHECK(fits("trainer: {precision: bfloat16}", a100));
   CHECK_FALSE(fits("trainer: {precision: bfloat16}", t4));
   CHECK_FALSE(fits("quantization: {bnb_4bit_compute_dtype: bfloat16}", t4));
@@ -130,7 +130,7 @@ TEST_CASE("hardware rules apply only once the hardware is known") {
   CHECK(resolve_precision(half, a100) == Precision::Float16);
   CHECK(resolve_precision(load(""), a100) == Precision::BFloat16);
   CHECK(resolve_precision(load(""), t4) == Precision::Float16);
-  CHECK(resolve_precision(load("trainer: {precision: fp8}"), cpu) == Precision::Fp8);
+  CHECK(resolve_precision(load("trainer: {precision: fp8}\nquantization: {bits: 4}"), cpu) == Precision::Fp8);
 
   const TrainerConfig capped = load("trainer: {memory_limit: 4GiB, memory_fraction: 0.5}").trainer;
   CHECK(resolve_memory_limit(capped, 2LL << 30) == 1LL << 30);

@@ -121,6 +121,15 @@ def test_the_cuda_compiler(machine, cuda, driver, compiler, message):
     assert (machine.site / "nvidia/cu13/lib64/libcudart.so").exists() == from_wheels
 
 
+def test_an_older_driver_gets_cuda_12(machine):
+    machine.add("nvcc", "nvidia-smi")
+    older = {"FAKE_CUDA": "12.4", "FAKE_DRIVER": "550.54.15"}
+    assert "for CUDA 12" in machine.run(**older)
+    assert [call.split()[-1] for call in machine.calls("python -m pip")] == ["pyarrow", "torch==2.10.0"]
+    assert "/cuda12/torch;" in machine.calls("cmake")[0]
+    assert not machine.run(**older) and not machine.changes()
+
+
 def test_other_choices_configure_afresh(machine):
     machine.add("nvcc")
     machine.run(FAKE_CUDA="13.0")

@@ -1,0 +1,59 @@
+# `cmake --install` and CPack. The component `program` is small, and finds its libraries where the build did.
+# `libraries` adds copies of LibTorch, CUDA's libraries and Arrow, in the wheels' own layout, which it then prefers.
+
+set(private lib/finetune)
+set(bundled_paths "")
+
+function(finetune_bundle folder destination)
+  install(DIRECTORY ${folder}/ DESTINATION ${private}/${destination} COMPONENT libraries FILES_MATCHING
+          REGEX "/lib[^/]*\\.so[.0-9]*$" REGEX "/(include|tests|lib[^/]*(python|flight|acero|dataset|substrait)[^/]*)$" EXCLUDE)
+  set(bundled_paths ${bundled_paths} "$ORIGIN/../${private}/${destination}" PARENT_SCOPE)
+endfunction()
+
+# A LibTorch in a shared prefix, as from a package manager, stays where it is.
+if(TORCH_LIBRARY_DIR MATCHES "torch/lib$")
+  finetune_bundle(${TORCH_LIBRARY_DIR} torch/lib)
+  foreach(folder IN LISTS TORCH_WHEEL_LIBRARY_DIRS)
+    string(REGEX MATCH "nvidia/[^/]+/lib$" destination ${folder})
+    finetune_bundle(${folder} ${destination})
+  endforeach()
+endif()
+if(TARGET arrow AND ARROW_LIBRARY MATCHES "^(.*/pyarrow)/[^/]+$")
+  finetune_bundle(${CMAKE_MATCH_1} pyarrow)
+endif()
+
+set_target_properties(finetune PROPERTIES INSTALL_RPATH "${bundled_paths};${TORCH_WHEEL_LIBRARY_DIRS}"
+                                          INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS finetune DESTINATION bin COMPONENT program)
+install(DIRECTORY configs DESTINATION share/finetune COMPONENT program)
+install(DIRECTORY docs DESTINATION share/doc/finetune COMPONENT program)
+install(FILES README.md DESTINATION share/doc/finetune COMPONENT program)
+install(FILES scripts/completions/finetune DESTINATION share/bash-completion/completions COMPONENT program)
+install(FILES scripts/completions/_finetune DESTINATION share/zsh/vendor-completions COMPONENT program)
+
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Fine-tunes Llama-family models with LoRA and QLoRA")
+set(CPACK_PACKAGE_CONTACT "the finetune project")
+set(CPACK_PACKAGE_VENDOR finetune)
+set(CPACK_THREADS 0)
+set(CPACK_GENERATOR TZST)
+
+# A Debian package depends on the packages that hold the system's libraries that the program links.
+find_program(DPKG dpkg)
+if(DPKG)
+  set(CPACK_GENERATOR DEB)
+  set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
+  set(depends ca-certificates libstdc++6)
+  get_target_property(fmt_library fmt::fmt LOCATION)
+  foreach(library IN LISTS yaml_LINK_LIBRARIES pcre2_LINK_LIBRARIES utf8proc_LINK_LIBRARIES sentencepiece_LINK_LIBRARIES
+                           CURL_LIBRARIES OPENSSL_CRYPTO_LIBRARY ZLIB_LIBRARIES fmt_library)
+    file(REAL_PATH ${library} file)
+    cmake_path(GET file FILENAME name)
+    execute_process(COMMAND ${DPKG} --search "*/${name}" OUTPUT_VARIABLE owner ERROR_QUIET)
+    if(owner MATCHES "^([^:]+):")
+      list(APPEND depends ${CMAKE_MATCH_1})
+    endif()
+  endforeach()
+  list(FILTER depends EXCLUDE REGEX "-dev$")
+  list(JOIN depends ", " CPACK_DEBIAN_PACKAGE_DEPENDS)
+endif()
+include(CPack)
