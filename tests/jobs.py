@@ -69,7 +69,7 @@ class Job:
 
     def events(self, kind):
         events = map(json.loads, self._out.read_text().split("\n")[:-1])
-        return [event for event in events if event["event"] == kind]
+        return [event for event in events if event.get("event") == kind]
 
     def ranks(self, kind):
         return sorted(event["rank"] for event in self.events(kind))

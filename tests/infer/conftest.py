@@ -39,6 +39,9 @@ def text_run(train, text_model, tmp_path_factory):
     def make(name="llama3-tied", changes="{}"):
         """`changes` is JSON."""
         settings = {"base_model": text_model(name), "prompt.template": TEMPLATE, "adapter.dropout": 0}
+        settings |= {"trainer.epochs": 25}
+        # bitsandbytes' CPU code rounds some quantised scales to the second nearest level.
+        settings |= {"quantization.bnb_4bit_use_double_quant": False}
         settings |= {"generation": {"do_sample": False, "max_new_tokens": 16}}
         return train(data | settings | json.loads(changes))
 

@@ -125,7 +125,7 @@ def test_q8_0_as_the_gguf_library_makes_it(export, text_run):
 
 @pytest.mark.parametrize("family", ["llama3-tied", "linear-biases", "yarn", "whole-mistral", "whole-qwen2", "qwen3"])
 def test_llama_cpp_gives_the_same_text(export, llama_cpp, text_run, family):
-    run = text_run(family, json.dumps(VARIED | {"trainer.epochs": 25}))
+    run = text_run(family, json.dumps(VARIED))
     expected = [text.strip() for text in answers(tuned(run), run, ROWS[:2], max_new_tokens=8)]
     merged = export(run, "gguf")
     assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected and any(expected)

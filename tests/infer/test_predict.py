@@ -121,7 +121,7 @@ def test_a_terminal_is_answered_line_by_line(programs, environment, predict, tex
 
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_evaluate(finetune, text_run, tmp_path, nproc):
-    run = text_run("llama3-tied", json.dumps({"trainer.epochs": 25, "adapter.modules_to_save": ["lm_head"]}))
+    run = text_run("llama3-tied", json.dumps({"adapter.modules_to_save": ["lm_head"]}))
     flags = ["--generate", "--json", "--nproc", nproc, "--output", tmp_path / "answers.csv"]
     scores = json.loads(finetune("evaluate", "--model_path", run.directory / "model", *flags).stdout)
     tiny.assert_close([scores["loss"]], [run.summary["validation_loss"]], 1e-5)

@@ -20,7 +20,9 @@ def prefix(programs, tmp_path_factory):
 
 def shell(prefix, script, **options):
     variables = os.environ | {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "FINETUNE_CACHE": str(prefix / "cache")}
-    return subprocess.run(["bash", "-ec", script], env=variables, text=True, stdout=subprocess.PIPE, check=True, **options).stdout
+    return subprocess.run(
+        ["bash", "-ec", script], env=variables, text=True, stdout=subprocess.PIPE, check=True, **options
+    ).stdout
 
 
 def test_the_package_trains_from_another_folder(programs, tiny_config, tmp_path):
@@ -36,7 +38,9 @@ def test_the_package_trains_from_another_folder(programs, tiny_config, tmp_path)
 
 def test_the_example_configs_are_installed_and_valid(prefix):
     for name in ("quickstart", "qlora", "lora"):
-        resolved = json.loads(shell(prefix, f"finetune validate --json --config {prefix}/share/finetune/configs/{name}.yaml"))
+        resolved = json.loads(
+            shell(prefix, f"finetune validate --json --config {prefix}/share/finetune/configs/{name}.yaml")
+        )
         assert name != "quickstart" or Path(resolved["dataset"]).read_text() == shell(
             prefix, f"python3 {ROOT}/scripts/make_quickstart_data.py"
         )
@@ -44,7 +48,12 @@ def test_the_example_configs_are_installed_and_valid(prefix):
 
 @pytest.mark.parametrize(
     ("typed", "expected"),
-    [("e", "evaluate export"), ("export --fo", "--format"), ("--max_t", "--max_time"), ("export --format g", "gguf gguf-adapter")],
+    [
+        ("e", "evaluate export"),
+        ("export --fo", "--format"),
+        ("--max_t", "--max_time"),
+        ("export --format g", "gguf gguf-adapter"),
+    ],
 )
 def test_bash_completion(prefix, typed, expected):
     script = f"source {prefix}/share/bash-completion/completions/finetune; COMP_WORDS=(finetune {typed}); "

@@ -104,7 +104,7 @@ def test_a_failed_trial_does_not_stop_the_rest(sweep):
 def test_a_killed_worker_and_an_interruption_are_resumed(sweep, prepare, background, train):
     changes, grid = {"trainer.epochs": 30, "trainer.deterministic": True}, ["--grid", "adapter.r=2,3,4"]
     arguments, directory = prepare(changes)
-    job = background("sweep", *arguments, *grid)
+    job = background("sweep", *arguments, *grid, "--json")
     wait_until(lambda: tiny.Run(directory / "trial_0").checkpoints)
     os.kill(children_of(job.pid)[0], signal.SIGKILL)
     wait_until(lambda: tiny.Run(directory / "trial_1").checkpoints)
