@@ -10,7 +10,7 @@ __global__ void quantize_eight_bit_kernel(Matrix weight, int8_t* codes, float* s
   const T* row = row_of<T>(weight, blockIdx.x);
   const auto value_at = [&](int column) { return static_cast<float>(static_cast<__half>(load<1>(row + column)[0])); };
   float largest = 0;
-  for_packs<1>(weight.columns, [&](int column) { largest = fmaxf(largest, fabsf(value_at(column))); });
+  for_packs<1>(weight.columns, [&](int column) { largest = fmaxf(largest, magnitude(value_at(column))); });
   largest = block_reduce<Max>(largest);
   if (threadIdx.x == 0) scales[blockIdx.x] = largest;
 

@@ -14,7 +14,7 @@ __global__ void quantize_four_bit_kernel(const T* weight, int64_t count, Codeboo
   const int64_t index = 2 * ((static_cast<int64_t>(blockIdx.x) * blockDim.x) + threadIdx.x);
   const float even = index < count ? static_cast<float>(weight[index]) : 0;
   const float odd = index + 1 < count ? static_cast<float>(weight[index + 1]) : 0;
-  const float largest = warp_reduce<Max>(fmaxf(fabsf(even), fabsf(odd)));
+  const float largest = warp_reduce<Max>(fmaxf(magnitude(even), magnitude(odd)));
   if (index >= count) return;
   if (index % kBlockSize == 0) absmax[index / kBlockSize] = largest;
   const float reciprocal = 1 / fmaxf(largest, 1e-38F);

@@ -31,7 +31,10 @@ int run_plan(const Options& options, const Config& config) {
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
   log::info("planned for {} x {} in {}, with {} rows an update", world.size, hardware.gpu ? "GPU" : "CPU",
             name_of(resolve_precision(config, hardware)), size.rows);
-  fmt::print("{}\n", options.json ? dump_json(plan_to_json(plan)) : describe_plan(plan));
+  OrderedJson json = plan_to_json(plan);
+  json["balance"] = job.balance(size);
+  fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));
+  if (size.replicas > 1) log::info("the rows keep the ranks {:.1f}% busy", 100 * json["balance"].get<double>());
   return 0;
 }
 

@@ -15,6 +15,9 @@ struct Max {
   __device__ static float combine(float a, float b) { return fmaxf(a, b); }
 };
 
+// NaN counts as infinite, so that a maximum cannot hide it.
+__device__ inline float magnitude(float x) { return isnan(x) ? INFINITY : fabsf(x); }
+
 template <typename Op>
 __device__ float warp_reduce(float value) {
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {

@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sha256.h"
 #include "base/strings.h"
 #include "data/readers.h"
 #include "hub/hub.h"
@@ -25,7 +26,7 @@ struct Setting {
   std::optional<Part> given;
 
   bool is_standard_input() const { return value == "-" || value == "/dev/stdin"; }
-  std::string spool_variable() const { return "FINETUNE_SPOOLED_" + key; }
+  std::string spool_variable() const { return "FINETUNE_SPOOLED_" + sha256(value); }
 };
 
 // `dataset` is only the default, so training_set replaces it.

@@ -27,6 +27,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
   setup_.trains = false;
+  setup_.attention.cudnn = false;  // its plans take longer to build than these passes to run
   const Workload workload{
       .longest_row = longest_row, .mean_row = static_cast<double>(longest_row), .rows = 1, .any_prefix_shared = true};
   const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());

@@ -48,8 +48,8 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
                      path.string());
   }
   changes.file = model_ / RunDirectory::kHyperparameters;
-  // The flags have chosen the device, and the file's limit was for training.
-  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens"})
+  // These were chosen for training, and perhaps for another machine.
+  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
     changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
   const CheckedConfig checked = check_config(changes);
   config_ = checked.config;

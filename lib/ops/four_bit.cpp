@@ -41,7 +41,7 @@ void quantize_twin(const Tensor& weight, const FourBit& out, const Tensor& absma
       std::array<float, kBlockSize> x{};
       std::copy_n(values + first, size, x.begin());
       float largest = 0;
-      for (const float value : x) largest = std::max(largest, std::abs(value));
+      for (const float value : x) largest = std::max(largest, std::isnan(value) ? INFINITY : std::abs(value));
       scales[block] = largest;
       for (float& value : x) value *= 1 / std::max(largest, 1e-38F);
 

@@ -65,6 +65,23 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
 }
 
+double Job::balance(const UpdateSize& size) const {
+  Schedule schedule(config.trainer, size, training.examples().size(), config.random_seed);
+  double work = 0;
+  double time = 0;
+  for (int64_t update = 0; update < schedule.updates_per_epoch(); ++update) {
+    double slowest = 0;
+    for (const RowList& share : training.deal(schedule.rows(update), static_cast<int>(size.replicas))) {
+      double cost = 0;
+      for (const int64_t row : share) cost += training.cost(row);
+      slowest = std::max(slowest, cost);
+      work += cost;
+    }
+    time += slowest * static_cast<double>(size.replicas);
+  }
+  return work / time;
+}
+
 bool Job::changes_base() const {
   return setup.quantization && (adapter.removes() || (adapter.start == AdapterStart::LoftQ && !config.quantization));
 }

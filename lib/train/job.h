@@ -15,6 +15,8 @@ struct Job {
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
 
   Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const;
+  // The share of their time that data-parallel ranks work rather than wait for the slowest, by the first epoch's costs.
+  double balance(const UpdateSize& size) const;
   // Whether the adapter fits only a base of the run's own making.
   bool changes_base() const;
 

@@ -190,7 +190,8 @@ void Trainer::diverge(const std::string& what) {
     kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
   }
   kept = group_.exchange(kept).front();  // no rank may end the run before it is saved
-  throw DivergedError("training diverged after {} updates: {}. Lower trainer.learning_rate{}.{}", state_.update, what,
+  throw DivergedError("training diverged after {} updates: {}. {}{}.{}", state_.update, what,
+    state_.update > 0 ? "Lower trainer.learning_rate" : "Check that the model's weights are finite",
                       scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
 }
 

@@ -41,8 +41,11 @@ def llama_cpp():
     def complete(model, row, *args):
         exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
         command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
-        result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
-        assert result.returncode == 0, result.stderr.decode(errors="replace")
+        for _ in range(5):  # on a busy machine it may exit before its logging thread has printed all
+            result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
+            assert result.returncode == 0, result.stderr.decode(errors="replace")
+            if result.stdout.endswith(b"\n\n"):
+                break
         return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
 
     return complete

@@ -84,6 +84,12 @@ def test_what_cannot_be_trained_is_refused_before_the_weights_are_needed(train, 
     assert name in train({"base_model": tmp_path}, code=3).log
 
 
+@pytest.mark.parametrize("quantization", [None, {"bits": 4}, {"bits": 8}])
+def test_quantising_does_not_hide_a_nan(train, tmp_path, quantization):
+    edit_tensors(lambda tensors: tensors[WEIGHT].put(5, np.nan))(tiny.write_llama(tmp_path))
+    assert "weights are finite" in train({"base_model": tmp_path, "quantization": quantization}, code=5).log
+
+
 def test_an_unknown_target_lists_the_modules(train):
     tiny.assert_says(train({"adapter.target_modules": ["c_attn"]}, code=2).log, "c_attn.*q_proj")
 
