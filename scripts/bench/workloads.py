@@ -97,7 +97,7 @@ def write_random_weights(shape: dict[str, Any], folder: Path) -> None:
         return values.normal_(mean=len(size) == 1, std=0.02).cpu()
 
     torch.manual_seed(0)
-    places = {}
+    places: dict[str, str] = {}
     for index, shard in enumerate(shards):
         file = f"model-{index:05}.safetensors"
         save_file({f"{name}.weight": draw(size) for name, size in shard.items()}, folder / file, {"format": "pt"})

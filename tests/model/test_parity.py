@@ -10,7 +10,7 @@ import reference
 import tiny
 import torch
 from peft.optimizers import create_loraplus_optimizer
-from reference import FAMILIES, ROWS, SHAPE, LLAMA3, ORIGINAL, assert_matches, pretrained
+from reference import FAMILIES, LLAMA3, ORIGINAL, ROWS, SHAPE, assert_matches, pretrained
 from safetensors.torch import load_file
 
 QUANTIZATIONS = {
