@@ -13,9 +13,10 @@ namespace finetune {
 namespace {
 
 // The adapter is safe by now, so a failure here costs only a warning.
-void show_answers(const TrainedRun& run, const Machine& machine, BaseCache& bases) try {
+void show_answers(const TrainedRun& run, const Machine& machine, const World& world, BaseCache& bases) try {
   const int64_t count = run.config().trainer.sample_answers;
-  const Placement alone(machine, World{}, run.config().trainer);
+  const Placement alone(machine, {.local_rank = world.local_rank, .local_size = world.local_size},
+                        run.config().trainer);
   const ChosenRows rows = choose_rows(run, {RowChoice::Kind::HeldOut, count});
   const std::vector<Sample> samples = answer_both(run, rows.examples, alone, count, bases);
   for (const Sample& sample : samples) log::info("{}", describe_sample(sample));
@@ -39,7 +40,7 @@ TrainResult train_and_finish(const TrainRequest& request, const World& world, Ba
   if (config.adapter.merge_into_base) merge_in_place({directory, {}});
   if (config.trainer.sample_answers > 0 && stop_signal() == 0) {
     disarm_stop();
-    show_answers({directory, {}}, request.machine, bases);
+    show_answers({directory, {}}, request.machine, world, bases);
     log::info("\nTry it with: finetune predict --model_path {}", directory.string());
   }
   return result;

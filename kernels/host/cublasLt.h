@@ -9,7 +9,7 @@
 
 // The part of cuBLASLt that matmul.cu uses, as plain column-major loops, to check how products are described to it.
 
-#define CUBLAS_VERSION 130000
+#define CUBLAS_VERSION 130000  // NOLINT(modernize-macro-to-enum): the preprocessor reads it
 
 enum cublasStatus_t { CUBLAS_STATUS_SUCCESS, CUBLAS_STATUS_INVALID_VALUE };
 enum cudaDataType { CUDA_R_32F, CUDA_R_16F, CUDA_R_16BF, CUDA_R_8F_E4M3 };

@@ -40,7 +40,7 @@ void check_pattern(const std::string& pattern) {
   constexpr size_t kLongest = 1000;  // std::regex recurses
   if (pattern.size() > kLongest) throw ConfigError("a pattern may have {} characters. Shorten it.", kLongest);
   try {
-    const std::regex parsed(pattern);
+    std::regex().assign(pattern);
   } catch (const std::regex_error&) {
     throw ConfigError("`{}` is not a regular expression. Correct it.", pattern);
   }

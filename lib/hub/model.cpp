@@ -76,8 +76,9 @@ void fetch_weights(Snapshot& snapshot, const std::string& name, const WeightName
 void fetch_description(Snapshot& snapshot, const std::string& name) {
   fetch_required(snapshot, name, "config.json",
                  "Check the name: it must be a model in the Transformers format, not GGUF files or an adapter.");
-  for (const char* file : {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-                           "added_tokens.json", "chat_template.jinja", "chat_template.json"}) {
+  for (const char* file :
+       {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+        "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
     snapshot.fetch(file);
   }
   const bool has_sentencepiece = snapshot.fetch("tokenizer.model");

@@ -1,5 +1,7 @@
 #include "model/base_loader.h"
 
+#include <ATen/TensorOperators.h>
+
 #include "base/error.h"
 #include "base/progress.h"
 #include "model/bnb_format.h"

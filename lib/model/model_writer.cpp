@@ -113,11 +113,13 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
   const fs::path& base = weights.files().folder();
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  for (const char* file :
-       {"generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
-        "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
-        "chat_template.json", "preprocessor_config.json", "processor_config.json"}) {
-    if (fs::exists(base / file)) write_file(folder / file, read_file(base / file));
+  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+                           "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
+                           "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
+                           "preprocessor_config.json", "processor_config.json"}) {
+    if (!fs::exists(base / file)) continue;
+    make_directories((folder / file).parent_path());
+    write_file(folder / file, read_file(base / file));
   }
   if (const auto& chat = config.prompt.chat; chat && chat->template_file) {
     write_file(folder / "chat_template.jinja", read_file(*chat->template_file));

@@ -1,6 +1,7 @@
 #include "model/peft.h"
 
 #include <ATen/ops/cat.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>

@@ -1,6 +1,7 @@
 #include "model/safetensors.h"
 
 #include <ATen/ops/from_blob.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,5 +1,7 @@
 #include "model/weight_files.h"
 
+#include <fmt/ranges.h>
+
 #include "base/sha256.h"
 #include "model/fields.h"
 

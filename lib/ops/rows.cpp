@@ -31,7 +31,7 @@ void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
     return;
   }
   // On a CPU index_select would first copy the whole of a strided source.
-  const int64_t* sources = index.const_data_ptr<int64_t>();
+  const auto* sources = index.const_data_ptr<int64_t>();
   for (int64_t row = 0; row < to.size(0); ++row) to.select(0, row).copy_(from.select(0, sources[row]));
 }
 

@@ -1,5 +1,7 @@
 #include "train/base_cache.h"
 
+#include <fmt/format.h>
+
 #include "config/names.h"
 
 namespace finetune {

@@ -59,7 +59,10 @@ class Run {
       start = start_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
     group_.exchange("");  // where ranks may wait for as long as it takes
 
-    if (place_.device.is_cuda()) ops::limit_gpu_memory(place_.device, stage.limit);
+    if (place_.device.is_cuda()) {
+      ops::reset_gpu_memory(place_.device);
+      ops::limit_gpu_memory(place_.device, stage.limit);
+    }
     Model model(setup, job.adapter.layout, place_.device, stage.budget.model, &group_, loaded);
     Trainer trainer(job, plan, model, state_, std::exchange(checkpoint_, {}), std::exchange(start, {}),
                     {place_, directory_ ? &*directory_ : nullptr, metrics_ ? &*metrics_ : nullptr,

@@ -1,5 +1,6 @@
 #include "train/trainer.h"
 
+#include <ATen/TensorOperators.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
@@ -16,6 +17,7 @@ namespace finetune {
 namespace {
 
 constexpr double kSecondsBetweenCheckpoints = 540;  // and the update under way, within ten minutes
+constexpr double kSecondsRiskedOnEvaluating = 60;   // an evaluation is followed by a checkpoint, but may be long
 constexpr double kSecondsBetweenGpuReports = 15;
 constexpr int64_t kUpdatesBeforeRaisingScale = 1000;
 constexpr double kMostLossScale = 1 << 24;
@@ -112,7 +114,7 @@ bool Trainer::update() {
   next_work_.reset();
   while (true) {
     const auto tallies = attempt_update(work).to(at::kDouble);
-    const double* tally = tallies.const_data_ptr<double>();
+    const auto* tally = tallies.const_data_ptr<double>();
     const double loss = tally[kLoss] / static_cast<double>(work.labels);
     if (tally[kInterrupted] > 0) return false;
     if (!std::isfinite(loss)) diverge(fmt::format("the loss is {}", loss));
@@ -123,7 +125,7 @@ bool Trainer::update() {
     }
     record_update(work, loss, tally[kNorm]);
     if (tally[kGpuReportDue] > 0) report_gpus();
-    if (tally[kCheckpointDue] > 0 && !schedule_.evaluates_after(state_.update)) checkpoint();
+    if (tally[kCheckpointDue] > 0) checkpoint();
     return true;
   }
 }
@@ -139,8 +141,11 @@ Tensor Trainer::attempt_update(const Work& work) {
                       loss_scale / static_cast<double>(work.labels)});
 
   if (around_.interrupted()) tallies[kInterrupted].fill_(1);
-  if (since_checkpoint_.seconds() > kSecondsBetweenCheckpoints) tallies[kCheckpointDue].fill_(1);
-  if (gradients.is_cuda() && since_gpu_report_.seconds() > kSecondsBetweenGpuReports) tallies[kGpuReportDue].fill_(1);
+  const double unsaved =
+      schedule_.evaluates_after(state_.update + 1) ? kSecondsRiskedOnEvaluating : kSecondsBetweenCheckpoints;
+  if (since_checkpoint_.seconds() > unsaved) tallies[kCheckpointDue].fill_(1);
+  const bool report_due = !since_gpu_report_ || since_gpu_report_->seconds() > kSecondsBetweenGpuReports;
+  if (gradients.is_cuda() && report_due) tallies[kGpuReportDue].fill_(1);
   group_.all_reduce(gradients);
   // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
   gradients[0].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
@@ -191,7 +196,7 @@ void Trainer::diverge(const std::string& what) {
   }
   kept = group_.exchange(kept).front();  // no rank may end the run before it is saved
   throw DivergedError("training diverged after {} updates: {}. {}{}.{}", state_.update, what,
-    state_.update > 0 ? "Lower trainer.learning_rate" : "Check that the model's weights are finite",
+                      state_.update > 0 ? "Lower trainer.learning_rate" : "Check that the model's weights are finite",
                       scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
 }
 
@@ -269,7 +274,7 @@ void Trainer::publish() {
 }
 
 void Trainer::report_gpus() {
-  since_gpu_report_.restart();
+  since_gpu_report_.emplace();
   const std::optional<GpuUsage> own = gpu_usage(gpu_uuid(model_.parameters().device().index()));
   const std::string message =
       own ? fmt::format("{} {} {}", own->utilization_percent.value_or(-1), own->memory_used, own->memory_total) : "";

@@ -76,7 +76,7 @@ class Trainer {
   std::optional<Work> next_work_;
   Stopwatch since_update_;
   Stopwatch since_checkpoint_;
-  Stopwatch since_gpu_report_;
+  std::optional<Stopwatch> since_gpu_report_;
 };
 
 }  // namespace finetune

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import chart
 import torch
 from peer import time_peer
 from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, make_rows, model_folder
@@ -75,19 +76,22 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(workloads)}; by default all that suit this machine")
     parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT beside each")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
     parser.add_argument("--program", type=Path, required=True)
     parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 28 GiB")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(workloads):
         parser.error(f"no such workload: {', '.join(unknown)}")
-    failures = 0
+    failures, results = 0, {}
     for name in arguments.names or (GPU_WORKLOADS if torch.cuda.is_available() or arguments.plan else CPU_WORKLOADS):
         try:
-            figures = measure(workloads[name], arguments)
+            figures = results[name] = measure(workloads[name], arguments)
         except RuntimeError as error:
             figures, failures = {"error": str(error)}, failures + 1
         rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
         print(json.dumps({"workload": name} | rounded), flush=True)
+    if arguments.chart and results and not arguments.plan:
+        arguments.chart.write_text(chart.draw(results))
     return min(failures, 1)
 
 

@@ -52,7 +52,8 @@ GPU_WORKLOADS = {
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,
-    "cpu-dense-float32": replace(CPU, quantised=False),
+    "cpu-300MiB": CPU.under(memory_limit="300MiB"),
+    "cpu-float32": replace(CPU, quantised=False),
     "cpu-short": replace(CPU, rows=8, batch=8, length=None, updates=4, dropout=0.05),
 }
 

@@ -26,6 +26,8 @@ set(wheels ${TORCH_LIBRARY_DIR}/../../nvidia)
 cmake_path(NORMAL_PATH wheels)
 file(GLOB TORCH_WHEEL_LIBRARY_DIRS ${wheels}/*/lib)
 list(APPEND CMAKE_BUILD_RPATH ${TORCH_WHEEL_LIBRARY_DIRS})
+# Unlike a RUNPATH, an RPATH also serves what those libraries open later, such as NVRTC's built-ins for cuDNN.
+target_link_options(aten INTERFACE LINKER:--disable-new-dtags)
 
 include(CheckLanguage)
 option(FINETUNE_CUDA "Build for NVIDIA GPUs when the CUDA toolkit is found" ON)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from includes import reachable
 
-GCC_ONLY = ("-Winvalid-pch", "-fpch-preprocess", "-Werror")
+GCC_ONLY = ("-Winvalid-pch", "-fpch-preprocess", "-Werror", "-fopenmp")
 
 
 @dataclass

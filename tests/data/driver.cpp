@@ -2,7 +2,7 @@
 //   data_driver splits CONFIG    data_driver rows CONFIG    data_driver order ROWS SEED EPOCH
 //   data_driver ranks CONFIG: spools the pipes, then runs `splits` in two child processes, one after the other
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sys/wait.h>
 #include <unistd.h>
 

@@ -81,7 +81,7 @@ class Call {
   template <typename Body>
   void for_rows(const char* query_offsets, const char* key_offsets, Body body) const {
     const auto range = [&](const char* name, int64_t row) {
-      const int32_t* offsets = tensor(name).const_data_ptr<int32_t>();
+      const auto* offsets = tensor(name).const_data_ptr<int32_t>();
       return RowRange{offsets[row], offsets[row + 1] - offsets[row]};
     };
     for (int64_t row = 0; row + 1 < tensor(query_offsets).numel(); ++row) {

@@ -26,6 +26,8 @@ def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, tmp
 def test_a_newer_version_is_refused(finetune, train, tmp_path):
     run = tiny.Run(shutil.copytree(STORED[0], tmp_path / "run"))
     for file in (run.checkpoints[0], run.directory / "description.json"):
-        file.write_bytes(file.read_bytes().replace(b'version":"1"', b'version":"9"').replace(b'version": 1', b'version": 9'))
+        file.write_bytes(
+            file.read_bytes().replace(b'version":"1"', b'version":"9"').replace(b'version": 1', b'version": 9')
+        )
     assert "newer finetune" in train(CHANGES, "--resume", directory=run.directory, code=2).log
     assert "newer finetune" in finetune("evaluate", "--model_path", run.directory, code=3).stderr
