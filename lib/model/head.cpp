@@ -5,16 +5,13 @@
 #include "ops/rows.h"
 
 namespace finetune {
-namespace {
 
 // As many as make logits no larger than the MLP's temporaries, whose memory they reuse; but enough for a fast product.
-int64_t head_chunk_tokens(const ModelSetup& setup) {
+int64_t Head::chunk_tokens(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
   const int64_t tokens = setup.chunk_tokens * 3 * model.projections[kDown].in / model.vocabulary;
   return std::min(std::max<int64_t>(tokens / 128 * 128, 256), setup.chunk_tokens);
 }
-
-}  // namespace
 
 Tensor Head::logits(const Tensor& hidden) const { return logits(hidden, scratch.take(hidden.sizes(), setup.dtype)); }
 
@@ -29,7 +26,7 @@ void Head::loss(const Tensor& hidden, const Tensor& labels, double gradient_scal
   const Architecture& model = setup.architecture;
   const ops::Arena::Scope scope(scratch);
   const Tensor losses = scratch.take(labels.sizes(), at::kFloat);
-  ops::for_chunks(labels.size(0), head_chunk_tokens(setup), [&](ops::RowRange rows) {
+  ops::for_chunks(labels.size(0), chunk_tokens(setup), [&](ops::RowRange rows) {
     const ops::Arena::Scope chunk_scope(scratch);
     const Tensor x = rows(hidden);
     const Tensor normed = scratch.take(x.sizes(), setup.dtype);

@@ -17,6 +17,8 @@ struct Head {
   ops::Arena& scratch;
   Tensor gradient;  // float32 [vocabulary, hidden], if the table is trained
 
+  static int64_t chunk_tokens(const ModelSetup& setup);
+
   // In scratch: [tokens, padded vocabulary], before any soft cap.
   Tensor logits(const Tensor& hidden) const;
 

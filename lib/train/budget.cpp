@@ -20,7 +20,7 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
          converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
          ops::twin_workspace_bytes(tokens, std::max(in, out))});
   };
-  int64_t most = std::max(converts ? product(setup.chunk_tokens, model.hidden, model.vocabulary + 64) : 0,
+  int64_t most = std::max(converts ? product(Head::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
                           ops::twin_workspace_bytes(setup.chunk_tokens, model.vocabulary) / 2);
   for (const Projection projection : kProjections) {
     const ProjectionShape& shape = model.projections[projection];
