@@ -1,6 +1,6 @@
 #include "config/legacy.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 

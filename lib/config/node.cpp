@@ -1,6 +1,6 @@
 #include "config/node.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <utility>

@@ -1,6 +1,6 @@
 #include "dist/signals.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <atomic>

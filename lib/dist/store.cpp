@@ -2,7 +2,7 @@
 
 #include <c10/util/Logging.h>
 #include <fcntl.h>
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 

@@ -23,16 +23,14 @@ Expander::Expander(const ModelSetup& setup, BaseWeights& base, const std::vector
     const int64_t in = setup.architecture.projections[projection].in;
     const int64_t out = setup.architecture.projections[projection].out;
     Expanded& room = room_[projection];
+    const Tensor whole = arena.take({out + spare, in + spare}, setup.dtype);
+    room.weight = whole.slice(0, 0, out).slice(1, 0, in);
+    room.a = whole.slice(0, out).slice(1, 0, in);
+    room.b = whole.slice(0, 0, out).slice(1, in);
     if (setup.fp8) {
-      room.weight = arena.take({out, in}, at::kFloat8_e4m3fn);
-      room.transposed = arena.take({in, out}, at::kFloat8_e4m3fn);
-      room.a = arena.take({spare, in}, setup.dtype);
-      room.b = arena.take({out, spare}, setup.dtype);
-    } else {
-      const Tensor whole = arena.take({out + spare, in + spare}, setup.dtype);
-      room.weight = whole.slice(0, 0, out).slice(1, 0, in);
-      room.a = whole.slice(0, out).slice(1, 0, in);
-      room.b = whole.slice(0, 0, out).slice(1, in);
+      ops::Arena bytes(whole.view(-1).view(at::kByte));
+      fp8_room_[projection] = {bytes.take({out, in}, at::kFloat8_e4m3fn), bytes.take({in, out}, at::kFloat8_e4m3fn), 1,
+                               arena.take({spare, in}, setup.dtype), arena.take({out, spare}, setup.dtype)};
     }
     if (!dora) continue;
     room.norms = arena.take({out}, at::kFloat);
@@ -57,7 +55,7 @@ void Expander::measure_fp8_scales() {
 
 void Expander::advance(int64_t layer, Half half, Direction direction) {
   const Step step{layer, half, direction};
-  if (skips_) return expand(step);
+  if (form_ == Form::Frozen) return expand(step);
   if (started_ != step) start(step);
   stream_.join();
   for (const Projection projection : kProjections) {
@@ -86,14 +84,15 @@ void Expander::expand(const Step& step) {
 
 void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection projection) {
   const int64_t local = step.layer - setup_.layers.first;
-  const Expanded& room = room_[projection];
+  const bool fp8 = form_ == Form::Fp8;
+  const Expanded& room = (fp8 ? fp8_room_ : room_)[projection];
   Expanded& result = expanded_[projection];
-  result = {room.weight, room.transposed, fp8_scales_[local][projection]};
+  result = {room.weight, room.transposed, fp8 ? fp8_scales_[local][projection] : 1};
 
-  const bool transposes = setup_.fp8 && step.direction == Direction::Backward;
+  const bool transposes = fp8 && step.direction == Direction::Backward;
   const std::vector<Module>& modules = setup_.architecture.projections[projection].modules;
-  if (skips_) result.frozen = &frozen.matrices[projection];
-  for (size_t i = 0; i < modules.size() && !skips_; ++i) {
+  if (form_ == Form::Frozen) result.frozen = &frozen.matrices[projection];
+  for (size_t i = 0; i < modules.size() && form_ != Form::Frozen; ++i) {
     const FrozenMatrix& matrix = frozen.matrices[projection][i];
     const ops::RowRange rows{modules[i].first_out, modules[i].out};
     if (!transposes || setup_.replays(step.layer)) matrix.expand(rows(room.weight), 1 / result.scale);

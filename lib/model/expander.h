@@ -26,7 +26,8 @@ struct Expanded {
 // While one half of a layer multiplies, the other half's matrices are free to be filled.
 class Expander {
  public:
-  enum class Half { Attention, Tail };  // the q, k, v product; the other three
+  enum class Half { Attention, Tail };    // the q, k, v product; the other three
+  enum class Form { Wide, Fp8, Frozen };  // the setup's type; FP8; not expanded, for too few tokens to repay that
 
   // `lora` has each of this rank's layers.
   Expander(const ModelSetup& setup, BaseWeights& base, const std::vector<ByProjection<LoraGroup>>& lora, int64_t spare,
@@ -35,8 +36,9 @@ class Expander {
   // Once the base is loaded. With shards, all ranks call it.
   void measure_fp8_scales();
 
-  // Between passes. Decoding has too few tokens to repay expanding.
-  void skip_expanding(bool skips) { skips_ = skips; }
+  // Between passes.
+  void set_form(Form form) { form_ = form; }
+  Form form() const { return form_; }
 
   // Readies this half for the current stream, and starts on the one that follows in that direction.
   void advance(int64_t layer, Half half, ops::Direction direction);
@@ -60,12 +62,13 @@ class Expander {
   BaseWeights& base_;
   const std::vector<ByProjection<LoraGroup>>& lora_;
   ops::SideStream stream_;
-  ByProjection<Expanded> room_;  // with all the spare columns
+  ByProjection<Expanded> room_;      // with all the spare columns
+  ByProjection<Expanded> fp8_room_;  // whose weights lie in the same bytes
   ByProjection<Expanded> expanded_;
   std::vector<ByProjection<double>> fp8_scales_;
   std::optional<Step> started_;
   Tensor merged_;  // DoRA only: room for the largest product's W + b a
-  bool skips_ = false;
+  Form form_ = Form::Wide;
 };
 
 }  // namespace finetune

@@ -18,7 +18,7 @@ Tensor LayerContext::take_operand(ops::Arena& arena, int64_t rows, int64_t colum
 
 Operand LayerContext::with_fp8(const Tensor& values) const {
   Operand operand(values);
-  if (setup.fp8) {
+  if (expander.form() == Expander::Form::Fp8) {
     operand.fp8 = scratch.take(values.sizes(), at::kFloat8_e4m3fn);
     operand.scales = scratch.take({values.size(0)}, at::kFloat);
   }

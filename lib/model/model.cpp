@@ -86,7 +86,7 @@ Flight Model::begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_
 
 void Model::forward(Flight& flight) {
   if (setup_.embeds()) embed(flight);
-  expander_.skip_expanding(decodes_frozen(flight.input));
+  expander_.set_form(form_for(flight));
   for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
     const Layer current = layer(index, flight);
     const auto run = [&](ops::Arena& arena) {
@@ -165,10 +165,15 @@ void Model::add_embedding_gradient(const Flight& flight) {
   });
 }
 
-// With more tokens than the fused kernel takes at once, an expansion is shared by enough of them to pay.
-bool Model::decodes_frozen(const PassInput& input) const {
-  if (!input.cache || !input.cache->decoding || adapter_.style().dora) return false;
-  return !setup_.quantization || (setup_.quantization->bits == 4 && input.tokens() <= kernels::kFusedTokens);
+// FP8 is for training alone: evaluation measures the model as it will be used. With more tokens than the fused kernel
+// takes at once, an expansion is shared by enough of them to pay.
+Expander::Form Model::form_for(const Flight& flight) const {
+  if (flight.dropout_seed && setup_.fp8) return Expander::Form::Fp8;
+  const PassInput& input = flight.input;
+  const bool direct =
+      !setup_.quantization || (setup_.quantization->bits == 4 && input.tokens() <= kernels::kFusedTokens);
+  const bool decodes = input.cache && input.cache->decoding;
+  return decodes && direct && !adapter_.style().dora ? Expander::Form::Frozen : Expander::Form::Wide;
 }
 
 bool Model::skipped(int64_t index, Direction direction) {

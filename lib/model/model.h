@@ -85,7 +85,7 @@ class Model {
   double embedding_scale() const;
   void embed(const Flight& flight) const;
   void add_embedding_gradient(const Flight& flight);
-  bool decodes_frozen(const PassInput& input) const;
+  Expander::Form form_for(const Flight& flight) const;
   bool skipped(int64_t index, ops::Direction direction);
   void skip(int64_t index, ops::Direction direction);
 

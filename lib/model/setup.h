@@ -18,7 +18,7 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization;
   std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
   at::ScalarType dtype = at::kFloat;
-  bool fp8 = false;        // the base's products
+  bool fp8 = false;        // the base's products, in training
   double noise_alpha = 0;  // NEFTune's
 
   at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device

@@ -1,6 +1,6 @@
 #include "report/page.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 namespace finetune {
 namespace {

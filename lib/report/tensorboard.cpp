@@ -1,6 +1,6 @@
 #include "report/tensorboard.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 #include <unistd.h>
 
 #include <bit>

@@ -1,6 +1,6 @@
 // Calls lib/hub for the Python tests:  hub_driver model|description|adapter|dataset NAME [COMMIT]
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include "base/error.h"
 #include "base/log.h"

@@ -95,10 +95,13 @@ def test_the_route_of_a_t4_converges_like_bfloat16_and_recovers_from_overflow(tr
         tiny.assert_close([run.summary[key]], [reference.summary[key]], 0.03, key)
 
 
-def test_fp8_learns(train):
-    losses = [train({"trainer.precision": name}).summary["validation_loss"] for name in ("fp8", "bfloat16")]
+def test_fp8_learns_and_is_evaluated_in_16_bits(finetune, train):
+    runs = [train({"trainer.precision": name}) for name in ("fp8", "bfloat16")]
+    losses = [run.summary["validation_loss"] for run in runs]
     assert losses[0] != losses[1]
     tiny.assert_close(*losses, 0.03)
+    again = finetune("evaluate", "-m", runs[0].directory, "--set", "trainer.precision=bfloat16", "--json")
+    tiny.assert_close(json.loads(again.stdout)["loss"], losses[0], 1e-3)
 
 
 def test_prometheus_metrics(prepare, background):

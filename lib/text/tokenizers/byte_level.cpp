@@ -1,6 +1,6 @@
 #include "text/tokenizers/byte_level.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <array>
 #include <charconv>
