@@ -254,7 +254,7 @@ CheckResult compare(const std::string& name, const Tensors& actual, const Tensor
   CheckResult worst{name, 0, 0};
   for (size_t i = 0; i < expected.size() && worst.passed(); ++i) {
     const Tensor wanted = expected[i].to(at::kDouble);
-    const double error = ((actual[i].cpu().to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
+    const auto error = ((actual[i].cpu().to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
     const CheckResult result{name, error, tolerance.value_or(tolerance_of(expected[i].scalar_type()))};
     if (!result.passed() || error > worst.error) worst = result;
   }
