@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/progress.h"
+#include "text/chat.h"
 
 namespace finetune {
 namespace {
@@ -86,6 +87,8 @@ void Tokenising::report(Notices& notices) const {
   warn(cut_away_, "Dropped", " in which truncation left nothing to learn. " + row_cap + ".");
   warn(unlabelled_, "Dropped", " with nothing to learn: no assistant turn, or no label after the first token.");
   warn(target_empty_, "The target is empty in", ", which teaches the model to answer with nothing.");
+  if (!recipe_.config().prompt.chat) return;
+  for (const std::string& omission : recipe_.chat_template().omissions()) notices.warn("{}", omission);
 }
 
 }  // namespace finetune

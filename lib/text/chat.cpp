@@ -114,6 +114,8 @@ EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokeniz
   return {std::move(ids), std::move(labels)};
 }
 
+std::set<std::string> ChatTemplate::omissions() const { return state_->omissions.warnings(); }
+
 std::optional<int32_t> ChatTemplate::end_of_turn_id(const Tokenizer& tokenizer) const {
   return find_end_of_turn(state_->formats.front(), tokenizer);
 }

@@ -4,6 +4,7 @@
 #include <ctime>
 #include <memory>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,8 @@ class ChatTemplate {
 
   // Learns the assistant's turns and their end-of-turn tokens. A conversation without such a turn learns nothing.
   EncodedChat encode(const Conversation& conversation, const Tokenizer& tokenizer) const;
+  // A warning for each kind of thing that the template has left out of the conversations encoded so far.
+  std::set<std::string> omissions() const;
   // The token that ends an assistant's turn, at which generation should stop.
   std::optional<int32_t> end_of_turn_id(const Tokenizer& tokenizer) const;
 

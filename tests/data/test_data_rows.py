@@ -153,6 +153,14 @@ def test_conversations_learn_only_the_assistant(data):
     assert "data.jsonl, line 2: " in data.rows([rows[0], {"messages": [7]}], **CHAT, code=3).log
 
 
+def test_what_the_template_leaves_out_is_said_of_cached_data_too(data):
+    data.write("model/chat_template.jinja", "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}")
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
+    config = data.config([{"messages": turns, "tools": [{"name": "f"}]}] * 20, **CHAT)
+    for _ in range(2):
+        assert data.run("splits", config).log.count("leaves out the list of tools") == 1
+
+
 def test_tools_reach_the_template(data):
     tools = [{"type": "function", "function": {"name": "f"}}]
     call = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}

@@ -77,6 +77,7 @@ class Driver {
     if (call == "template") return load_template(request);
     if (call == "render") return chat().render(conversation(request));
     if (call == "prompt") return chat().render_prompt(conversation(request));
+    if (call == "omissions") return chat().omissions();
     if (call == "end_of_turn") return chat().end_of_turn_id(tokenizer()).value_or(-1);
     if (call == "label") {
       const EncodedChat encoded = chat().encode(conversation(request), tokenizer());

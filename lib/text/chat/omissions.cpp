@@ -1,6 +1,6 @@
 #include "text/chat/omissions.h"
 
-#include "base/log.h"
+#include "base/error.h"
 #include "base/strings.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/operators.h"
@@ -27,7 +27,7 @@ bool omits_content(const Format& format, const Dialogue& dialogue, size_t index,
 
 void Omissions::check(const Format& format, const Dialogue& dialogue, const std::string& text) {
   const Source& source = format.source();
-  if (dialogue.tools.truthy() && !holds(source.text, "tools")) warn_once(format, "the list of tools");
+  if (dialogue.tools.truthy() && !holds(source.text, "tools")) add(format, "the list of tools");
   std::set<std::string> roles;
   for (size_t i = 0; i < dialogue.messages.size(); ++i) {
     const Value& message = dialogue.messages[i];
@@ -39,16 +39,21 @@ void Omissions::check(const Format& format, const Dialogue& dialogue, const std:
     }
     const std::string role = attribute(message, "role").string();
     if (roles.insert(role).second && omits_content(format, dialogue, i, text)) {
-      warn_once(format, fmt::format("the content of \"{}\" turns", role));
+      add(format, fmt::format("the content of \"{}\" turns", role));
     }
   }
 }
 
-void Omissions::warn_once(const Format& format, const std::string& what) {
+void Omissions::add(const Format& format, const std::string& what) {
   const std::lock_guard lock(mutex_);
-  if (!reported_.insert(what).second) return;
-  log::warning("{} leaves out {}. If the model should see it, name another chat template in the config.",
-               format.source().name, what);
+  warnings_.insert(
+      fmt::format("{} leaves out {}. If the model should see it, name another chat template in the config.",
+                  format.source().name, what));
+}
+
+std::set<std::string> Omissions::warnings() const {
+  const std::lock_guard lock(mutex_);
+  return warnings_;
 }
 
 }  // namespace finetune::chat

@@ -12,14 +12,15 @@ namespace finetune::chat {
 class Omissions {
  public:
   // Lost tool calls are an InputError, since the model would learn to answer with nothing.
-  // Other parts that are missing from `text` get one warning of each kind.
+  // Other parts that are missing from `text` add to the warnings.
   void check(const Format& format, const Dialogue& dialogue, const std::string& text);
+  std::set<std::string> warnings() const;
 
  private:
-  void warn_once(const Format& format, const std::string& what);
+  void add(const Format& format, const std::string& what);
 
-  std::mutex mutex_;
-  std::set<std::string> reported_;
+  mutable std::mutex mutex_;
+  std::set<std::string> warnings_;
 };
 
 }  // namespace finetune::chat
