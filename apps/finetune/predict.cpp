@@ -4,13 +4,13 @@
 
 #include "base/stopwatch.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "commands.h"
 #include "dist/signals.h"
 #include "infer/generator.h"
 #include "infer/rows.h"
 #include "ranks.h"
 #include "report/table.h"
-#include "text/unicode.h"
 
 namespace finetune {
 namespace {

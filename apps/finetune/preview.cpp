@@ -5,12 +5,12 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "commands.h"
 #include "data/dataset.h"
 #include "data/sources.h"
 #include "hub/hub.h"
 #include "text/tokenizer.h"
-#include "text/unicode.h"
 
 namespace finetune {
 namespace {

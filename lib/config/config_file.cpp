@@ -1,12 +1,11 @@
 #include "config/config_file.h"
 
-#include <iconv.h>
-
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
 #include <system_error>
 
+#include "base/charset.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "config/yaml.h"
@@ -14,49 +13,19 @@
 namespace finetune {
 namespace {
 
-using namespace std::string_view_literals;
-
 [[noreturn]] void fail(const Findings& findings, int line, std::string_view message) {
   throw ConfigError("{}", findings.locate({.line = line}, message));
 }
 
-std::optional<std::string> convert(std::string bytes, const char* encoding) {
-  iconv_t converter = iconv_open("UTF-8", encoding);
-  if (reinterpret_cast<intptr_t>(converter) == -1) return std::nullopt;
-  std::string text(3 * bytes.size(), '\0');
-  char* in = bytes.data();
-  char* out = text.data();
-  size_t in_left = bytes.size();
-  size_t out_left = text.size();
-  iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  text.resize(text.size() - out_left);
-  return in_left == 0 ? std::optional(text) : std::nullopt;
-}
-
-// A config starts with a byte-order mark or an ASCII character, so its first bytes tell the wide encodings apart.
-const char* guess_encoding(std::string_view bytes) {
-  if (bytes.size() < 4) return "UTF-8";
-  if (bytes.starts_with("\0\0"sv)) return "UTF-32BE";
-  if (bytes.substr(2, 2) == "\0\0"sv) return "UTF-32LE";
-  if (bytes.starts_with("\xFE\xFF") || bytes[0] == '\0') return "UTF-16BE";
-  if (bytes.starts_with("\xFF\xFE") || bytes[1] == '\0') return "UTF-16LE";
-  return "UTF-8";
-}
-
 std::string decode(const std::string& bytes, Findings& findings) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const std::string encoding = guess_encoding(bytes);
-  std::optional<std::string> text = convert(bytes, encoding.c_str());
-  if (!text && encoding == "UTF-8" && !bytes.starts_with(kByteOrderMark)) {
-    text = convert(bytes, "WINDOWS-1252");
-    findings.warning({}, "is not UTF-8, and was read as Windows-1252. If its letters look wrong, save it as UTF-8.");
-  }
+  const Decoded decoded = decode_charset(bytes);
+  const auto line = static_cast<int>(decoded.line);
+  if (!decoded.problem.empty()) fail(findings, line, decoded.problem);
+  if (!decoded.warning.empty()) findings.warning({.line = line}, decoded.warning);
   // The YAML parser takes 0x04 for the end of the file.
-  if (!text || text->find_first_of("\0\x04"sv) != std::string::npos) {
+  if (decoded.text.find('\x04') != std::string::npos)
     fail(findings, 0, "is not a text file. Save the config as YAML in UTF-8.");
-  }
-  return text->substr(text->starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0);
+  return decoded.text;
 }
 
 std::vector<std::string> split_lines(std::string_view text) {
@@ -93,10 +62,20 @@ void expand_tab_indents(std::vector<std::string>& lines, Findings& findings) {
   }
 }
 
+// As in `key: >+`, or with all that may surround it, `key: &anchor >2+  # comment`.
+bool opens_folded_keep(std::string_view line) {
+  line = trim(line.substr(0, line.find(" #")));
+  const size_t mark = line.rfind(" >");
+  if (mark == std::string_view::npos || line.starts_with('#')) return false;
+  const std::string_view style = line.substr(mark + 2);
+  return trim(line.substr(0, std::min(mark, line.find(" &")))).ends_with(':') &&
+         style.find('+') != std::string_view::npos && style.find_first_not_of("+123456789") == std::string_view::npos;
+}
+
 // The YAML parser loses the trailing blank lines that this style is meant to keep.
 void refuse_folded_keep(const std::vector<std::string>& lines, Findings& findings) {
   for (int i = 0; i < std::ssize(lines); ++i) {
-    if (!trim(lines[i]).ends_with(": >+")) continue;
+    if (!opens_folded_keep(lines[i])) continue;
     findings.error({.line = i + 1}, "text in the style `>+` cannot be read. Use `|+`, `>` or double quotes.");
   }
 }

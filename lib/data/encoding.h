@@ -7,8 +7,7 @@
 
 namespace finetune {
 
-// A text file's content as UTF-8 without a byte-order mark, from UTF-8, UTF-16, UTF-32 or Windows-1252.
-// Where every line ends in CRLF, or every line in CR, they end in LF.
+// A text file's content as UTF-8. Where every line ends in CRLF, or every line in CR, they end in LF.
 std::string decode_text(std::string bytes, std::string_view file, Notices& notices);
 
 std::string lower_case(std::string_view text);

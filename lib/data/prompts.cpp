@@ -4,12 +4,12 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/unicode.h"
 #include "data/order.h"
 #include "data/readers.h"
 #include "data/sources.h"
 #include "data/tokenise.h"
 #include "text/chat.h"
-#include "text/unicode.h"
 
 namespace finetune {
 namespace {

@@ -147,7 +147,10 @@ TEST_CASE("broken and oversized YAML is refused") {
   CHECK_THAT(error_on("dataset: \"rows.csv\ntrainer: {epochs: 1}\n"), Contains("not valid YAML"));
   CHECK_THAT(error_on("---\ntrainer: {epochs: 1}\n"), Contains("second YAML document"));
   CHECK_THAT(error_on("trainer:\n  epochs: 1\n\tbatch_size: 2\n"), Contains(":7: is indented with a tab"));
-  CHECK_THAT(error_on("prompt:\n  task: >+\n    a\n\n"), Contains(":6: text in the style `>+`"));
+  for (const std::string style : {">+", " >+  # kept", ">2+", "&task >+2"}) {
+    CHECK_THAT(error_on("prompt:\n  task: " + style + "\n    a\n\n"), Contains(":6: text in the style `>+`"));
+  }
+  CHECK_THAT(error_on("prompt:\n  task: caf\u00e9 \xff\n"), Contains(":6: byte 0xFF is not UTF-8"));
   CHECK_THAT(error_on("dataset:\u00a0rows.csv\nrandom_seed: 1\n"), Contains("no-break space"));
   CHECK_THAT(error_on("trainer:\n\u00a0 epochs: 1\n"), Contains("no-break space"));
   CHECK_THAT(error_from(source_of("```yaml\n" + kSample + "```\n")), Contains("Remove the ```"));

@@ -1,8 +1,8 @@
 // Any bytes as a data file: encodings, gzip, delimited text and JSON rows.
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "data/readers.h"
-#include "text/unicode.h"
 
 using namespace finetune;
 

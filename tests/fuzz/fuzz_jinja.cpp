@@ -1,10 +1,10 @@
 // Any text as a chat template: parsing, rendering and finding the assistant's turns.
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "text/chat/format.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/from_json.h"
-#include "text/unicode.h"
 
 using namespace finetune;
 

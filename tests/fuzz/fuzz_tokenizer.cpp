@@ -4,9 +4,9 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
 #include "text/tokenizers/settings.h"
-#include "text/unicode.h"
 
 using namespace finetune;
 

@@ -14,9 +14,9 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "data/json_scanner.h"
 #include "data/readers.h"
-#include "text/unicode.h"
 
 namespace finetune {
 namespace {

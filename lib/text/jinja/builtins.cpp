@@ -4,10 +4,10 @@
 
 #include <map>
 
+#include "base/unicode.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

@@ -5,8 +5,8 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "text/jinja/methods.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/unicode.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/print.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

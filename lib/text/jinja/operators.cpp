@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/unicode.h"
 #include "text/jinja/budget.h"
 #include "text/jinja/methods.h"
 #include "text/jinja/print.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

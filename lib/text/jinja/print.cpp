@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/unicode.h"
 #include "text/jinja/budget.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

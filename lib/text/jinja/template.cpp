@@ -1,9 +1,9 @@
 #include "text/jinja/template.h"
 
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "text/jinja/evaluator.h"
 #include "text/jinja/parser.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 namespace {

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "base/unicode.h"
 #include "text/jinja/budget.h"
-#include "text/unicode.h"
 
 namespace finetune::jinja {
 

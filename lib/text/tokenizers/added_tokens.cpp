@@ -1,6 +1,6 @@
 #include "text/tokenizers/added_tokens.h"
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

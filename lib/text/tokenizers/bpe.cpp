@@ -3,9 +3,9 @@
 #include <queue>
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "text/tokenizers/byte_level.h"
 #include "text/tokenizers/steps.h"
-#include "text/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

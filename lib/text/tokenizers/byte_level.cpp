@@ -5,7 +5,7 @@
 #include <array>
 #include <charconv>
 
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

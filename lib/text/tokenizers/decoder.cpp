@@ -1,9 +1,9 @@
 #include "text/tokenizers/decoder.h"
 
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "text/tokenizers/byte_level.h"
 #include "text/tokenizers/steps.h"
-#include "text/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

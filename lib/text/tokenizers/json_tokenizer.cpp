@@ -1,6 +1,7 @@
 // tokenizer.json: the pipeline of Hugging Face's tokenizers library.
 
 #include "base/error.h"
+#include "base/unicode.h"
 #include "text/tokenizers/bpe.h"
 #include "text/tokenizers/byte_level.h"
 #include "text/tokenizers/decoder.h"
@@ -9,7 +10,6 @@
 #include "text/tokenizers/segmenting_tokenizer.h"
 #include "text/tokenizers/settings.h"
 #include "text/tokenizers/steps.h"
-#include "text/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

@@ -1,7 +1,7 @@
 #include "text/tokenizers/normalizer.h"
 
+#include "base/unicode.h"
 #include "text/tokenizers/steps.h"
-#include "text/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

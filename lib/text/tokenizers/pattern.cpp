@@ -8,7 +8,7 @@
 #include <cctype>
 
 #include "base/error.h"
-#include "text/unicode.h"
+#include "base/unicode.h"
 
 namespace finetune::tokenizers {
 namespace {

@@ -2,8 +2,8 @@
 
 #include "base/error.h"
 #include "base/sha256.h"
+#include "base/unicode.h"
 #include "text/tokenizers/settings.h"
-#include "text/unicode.h"
 
 namespace finetune::tokenizers {
 
