@@ -8,7 +8,7 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/matmul.h"
 
-#define FINETUNE_SCALE_VECTORS (CUBLAS_VERSION >= 120900)
+#define FINETUNE_SCALES_ROWS(version) ((version) >= 120900)
 
 // cuBLASLt is column-major, and so sees each of our matrices transposed: we ask for out' = op(b)' op(a)'.
 namespace finetune::kernels {
@@ -50,7 +50,7 @@ class Problem {
     set(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (product.row_scales != nullptr) {
-#if FINETUNE_SCALE_VECTORS
+#if FINETUNE_SCALES_ROWS(CUBLAS_VERSION)
       set(CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
       set(CUBLASLT_MATMUL_DESC_B_SCALE_MODE, CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F);
 #endif
@@ -120,7 +120,9 @@ class Problem {
 }  // namespace
 
 bool matmul(const Matmul& product, void* workspace, Stream stream) {
-  if (!FINETUNE_SCALE_VECTORS && product.row_scales != nullptr) return false;
+  // The library that was loaded may be older than its header.
+  static const bool scales_rows = FINETUNE_SCALES_ROWS(std::min<size_t>(CUBLAS_VERSION, cublasLtGetVersion()));
+  if (product.row_scales != nullptr && !scales_rows) return false;
   // Every layer repeats the same few shapes for each token count, and the pass budget bounds the token counts.
   static std::map<Problem::Shape, std::optional<cublasLtMatmulAlgo_t>> algorithms;
   Problem problem(product);

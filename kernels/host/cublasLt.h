@@ -72,6 +72,7 @@ struct cublasLtMatrixLayoutOpaque_t {
 };
 using cublasLtMatrixLayout_t = cublasLtMatrixLayoutOpaque_t*;
 
+inline size_t cublasLtGetVersion() { return CUBLAS_VERSION; }
 inline const char* cublasLtGetStatusString(cublasStatus_t) { return "invalid value"; }
 inline cublasStatus_t cublasLtCreate(cublasLtHandle_t*) { return CUBLAS_STATUS_SUCCESS; }
 inline cublasStatus_t cublasLtMatmulDescInit(void*, int, cudaDataType) { return CUBLAS_STATUS_SUCCESS; }

@@ -19,11 +19,14 @@ if(TORCH_LIBRARY_DIR MATCHES "torch/lib$")
   endforeach()
 endif()
 if(TARGET arrow AND ARROW_LIBRARY MATCHES "^(.*/pyarrow)/[^/]+$")
-  finetune_bundle(${CMAKE_MATCH_1} pyarrow)
+  set(arrow_folder ${CMAKE_MATCH_1})
+  finetune_bundle(${arrow_folder} pyarrow)
 endif()
 
-set_target_properties(finetune PROPERTIES INSTALL_RPATH "${bundled_paths};${TORCH_WHEEL_LIBRARY_DIRS}"
-                                          INSTALL_RPATH_USE_LINK_PATH ON)
+# The build has the same search path. CMake would else pad it with empty entries, which mean the working directory.
+set(search_path ${bundled_paths} ${TORCH_WHEEL_LIBRARY_DIRS} ${TORCH_LIBRARY_DIR} ${arrow_folder})
+set_target_properties(finetune PROPERTIES INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON
+                                          BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS finetune DESTINATION bin COMPONENT program)
 install(DIRECTORY configs DESTINATION share/finetune COMPONENT program)
 install(DIRECTORY docs DESTINATION share/doc/finetune COMPONENT program)

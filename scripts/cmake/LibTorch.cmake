@@ -47,11 +47,12 @@ if(FINETUNE_CUDA AND CMAKE_CUDA_COMPILER AND TORCH_CUDA_LIBRARY)
   find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${wheels}/nccl/include ${CUDAToolkit_INCLUDE_DIRS} REQUIRED)
 
   # aten_cuda: for the few sources that name CUDA. LibTorch registers its GPU ops on loading, hence --no-as-needed.
+  # cuBLAS fails beside another release's cuBLASLt. With both linked, one search path finds the two.
   add_library(aten_cuda INTERFACE IMPORTED)
   target_include_directories(aten_cuda INTERFACE ${NCCL_INCLUDE_DIR})
   target_compile_definitions(aten_cuda INTERFACE USE_C10D_NCCL)
   target_link_libraries(aten_cuda INTERFACE aten "-Wl,--push-state,--no-as-needed" ${TORCH_CUDA_LIBRARY}
-                        "-Wl,--pop-state" ${TORCH_C10_CUDA_LIBRARY} CUDA::cudart)
+                        ${CUDA_cublas_LIBRARY} "-Wl,--pop-state" ${TORCH_C10_CUDA_LIBRARY} CUDA::cudart)
   message(STATUS "Building for CUDA ${CUDAToolkit_VERSION}, architectures ${CMAKE_CUDA_ARCHITECTURES}")
 else()
   set(FINETUNE_BACKEND cpu)

@@ -36,6 +36,19 @@ def test_the_package_trains_from_another_folder(programs, tiny_config, tmp_path)
     assert str(ROOT) not in shell(tmp_path, "ldd $(command -v finetune)")
 
 
+def test_no_library_comes_from_the_working_directory(finetune, tmp_path):
+    (tmp_path / "libstdc++.so.6").write_text("not a library")
+    assert finetune("--version", cwd=tmp_path).stdout.startswith("finetune ")
+
+
+def test_cublas_and_cublaslt_are_found_by_one_search_path(programs):
+    needed = subprocess.check_output(["readelf", "--dynamic", programs / "finetune"], text=True)
+    if "libtorch_cuda" not in needed:
+        pytest.skip("the build is for the CPU")
+    assert "[libcublas.so" in needed
+    assert "[libcublasLt.so" in needed
+
+
 def test_the_example_configs_are_installed_and_valid(prefix):
     for name in ("quickstart", "qlora", "lora"):
         resolved = json.loads(
