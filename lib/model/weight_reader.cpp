@@ -21,11 +21,11 @@ void WeightReader::transfer(const Tensor& mapped, const Tensor& target) {
     const Tensor from = piece(mapped.view(-1));
     const Tensor to = piece(target.view(-1));
     if (to.is_cuda()) {
-      Stage& stage = stages_[pieces_++ % stages_.size()];
-      if (!stage.pinned.defined()) stage.pinned = at::empty({kPieceBytes}, at::dtype(at::kByte).pinned_memory(true));
-      stage.copied.synchronize();
-      to.copy_(stage.pinned.view(to.scalar_type()).narrow(0, 0, piece.count).copy_(from), /*non_blocking=*/true);
-      stage.copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(to.device()));
+      std::optional<Stage>& stage = stages_[pieces_++ % stages_.size()];
+      if (!stage) stage = Stage{at::empty({kPieceBytes}, at::dtype(at::kByte).pinned_memory(true))};
+      stage->copied.synchronize();
+      to.copy_(stage->pinned.view(to.scalar_type()).narrow(0, 0, piece.count).copy_(from), /*non_blocking=*/true);
+      stage->copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(to.device()));
     } else {
       to.copy_(from);
     }

@@ -42,7 +42,7 @@ class WeightReader {
   const ModelSetup& setup_;
   at::Device device_;
   AdapterValues removed_;
-  std::array<Stage, 2> stages_;
+  std::array<std::optional<Stage>, 2> stages_;  // made on first use: a build without CUDA cannot make an event
   size_t pieces_ = 0;
 };
 

@@ -51,8 +51,9 @@ if(FINETUNE_CUDA AND CMAKE_CUDA_COMPILER AND TORCH_CUDA_LIBRARY)
   add_library(aten_cuda INTERFACE IMPORTED)
   target_include_directories(aten_cuda INTERFACE ${NCCL_INCLUDE_DIR})
   target_compile_definitions(aten_cuda INTERFACE USE_C10D_NCCL)
-  target_link_libraries(aten_cuda INTERFACE aten "-Wl,--push-state,--no-as-needed" ${TORCH_CUDA_LIBRARY}
-                        ${CUDA_cublas_LIBRARY} "-Wl,--pop-state" ${TORCH_C10_CUDA_LIBRARY} CUDA::cudart)
+  set(libraries "-Wl,--push-state,--no-as-needed" ${TORCH_CUDA_LIBRARY} ${CUDA_cublas_LIBRARY} "-Wl,--pop-state"
+                ${TORCH_C10_CUDA_LIBRARY} CUDA::cudart)
+  target_link_libraries(aten_cuda INTERFACE aten "$<$<NOT:$<BOOL:$<TARGET_PROPERTY:WITHOUT_TORCH_CUDA>>>:${libraries}>")
   message(STATUS "Building for CUDA ${CUDAToolkit_VERSION}, architectures ${CMAKE_CUDA_ARCHITECTURES}")
 else()
   set(FINETUNE_BACKEND cpu)
