@@ -37,8 +37,8 @@ def environment(tmp_path_factory):
 def finetune(environment):
     """Runs the command and checks its exit code."""
 
-    def run(*args, code=0, env=None, timeout=600, **options):
-        command = [PROGRAMS / "finetune", *map(str, args)]
+    def run(*args, code=0, env=None, timeout=600, program="finetune", **options):
+        command = [PROGRAMS / program, *map(str, args)]
         variables = os.environ | environment | (env or {})
         result = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=timeout, **options)
         assert result.returncode == code, result.stderr

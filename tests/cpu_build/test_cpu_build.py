@@ -1,7 +1,7 @@
 """Without LibTorch's CUDA half, merely making one of its objects is an error, which a CUDA build does not show."""
 
+import functools
 import json
-import os
 import subprocess
 
 import pytest
@@ -9,14 +9,8 @@ import tiny
 
 
 @pytest.fixture
-def cpu_build(programs, environment):
-    def run(*args):
-        command = [programs / "finetune_for_cpu", *map(str, args)]
-        result = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment, timeout=600)
-        assert result.returncode == 0, result.stderr
-        return result
-
-    return run
+def cpu_build(finetune):
+    return functools.partial(finetune, program="finetune_for_cpu")
 
 
 def test_it_has_no_cuda_and_says_so(programs, cpu_build):

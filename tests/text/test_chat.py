@@ -117,14 +117,13 @@ def test_turns_that_cannot_be_found_are_refused(ours, model):
         ours("label", messages=TURNS)
 
 
-def test_what_a_template_leaves_out_is_reported(programs, model, tmp_path):
+def test_what_a_template_leaves_out_is_reported(ours, model):
     model(chat_template=loop("{% if m.role != 'system' %}{{ m.content | upper }}<end>{% endif %}"))
-    with Driver(programs, tmp_path) as ours:
-        for _ in range(2):
-            ours("label", messages=[{"role": "system", "content": "Be brief."}, *TURNS], tools=[{"name": "f"}])
-        with pytest.raises(RefusedError, match="turn 2 has tool calls"):
-            ours("label", messages=[TURNS[0], CALLING])
-        system, tools = ours("omissions")
+    for _ in range(2):
+        ours("label", messages=[{"role": "system", "content": "Be brief."}, *TURNS], tools=[{"name": "f"}])
+    with pytest.raises(RefusedError, match="turn 2 has tool calls"):
+        ours("label", messages=[TURNS[0], CALLING])
+    system, tools = ours("omissions")
     assert "leaves out the list of tools" in tools
     assert 'leaves out the content of "system" turns' in system
 
