@@ -28,7 +28,9 @@ Tensor encode(const Tensor& values, StoredType type) {
   if (type != StoredType::Q8) return values.to(type == StoredType::Float16 ? at::kHalf : at::kBFloat16).contiguous();
   const Tensor blocks = values.to(at::kFloat).reshape({-1, kQ8Block});
   const Tensor scales = blocks.abs().amax(1, /*keepdim=*/true) / 127;
-  const Tensor codes = (blocks / scales.clamp_min(1e-30)).round_().to(at::kChar);
+  // As ggml does: times the reciprocal, with halves rounded away from zero. A 4-bit base has many values near a half.
+  const Tensor scaled = blocks * scales.clamp_min(1e-30).reciprocal_();
+  const Tensor codes = scaled.trunc().add_(scaled.frac().mul_(2).trunc_()).to(at::kChar);
   return at::cat({scales.to(at::kHalf).view(at::kChar), codes}, 1);
 }
 

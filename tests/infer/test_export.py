@@ -123,7 +123,7 @@ def test_q8_0_as_the_gguf_library_makes_it(export, text_run):
         ours = tensors[names.get_name(name, try_suffixes=(".weight",))]
         assert ours.tensor_type.name == ("Q8_0" if expected.dim() == 2 else "F32")
         theirs = gguf.quantize(expected.numpy(), ours.tensor_type)
-        assert (ours.data != theirs).mean() < 1e-4, name  # a value on a threshold
+        assert (ours.data == theirs).all(), name
 
 
 @pytest.mark.parametrize("family", ["llama3-tied", "linear-biases", "yarn", "whole-mistral", "whole-qwen2", "qwen3"])
