@@ -1,7 +1,9 @@
 """The same computations by Transformers, PEFT and bitsandbytes, in float32 on the CPU."""
 
+import math
 import re
 
+import bitsandbytes.functional as bnb
 import numpy as np
 import tiny
 import torch
@@ -36,6 +38,19 @@ PRODUCTS = [
     ["gate_proj", "up_proj"],
     ["down_proj"],
 ]
+
+
+def dequantize_4bit(codes, absmax, blocksize, quant_type, shape, dtype):
+    """The layout's definition: two codes a byte, the high one first, in blocks that ignore the ends of rows."""
+    packed = codes.flatten().view(torch.uint8).long()
+    values = bnb.get_4bit_type(quant_type, "cpu")[torch.stack([packed >> 4, packed & 15], 1).flatten()]
+    count = math.prod(shape)
+    return (values[:count] * absmax.float().repeat_interleave(blocksize)[:count]).view(*shape).to(dtype)
+
+
+# On AVX-512, the kernel of bitsandbytes 0.50 takes the wrong scales for rows whose width is not a multiple of 64.
+BITSANDBYTES = torch.library.Library("bitsandbytes", "IMPL")
+BITSANDBYTES.impl("dequantize_4bit", dequantize_4bit, "CPU", allow_override=True)
 
 
 def write_model(folder, family, **settings):

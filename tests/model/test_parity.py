@@ -21,6 +21,13 @@ QUANTIZATIONS = {
 }
 
 
+@pytest.mark.parametrize("width", [64, 96, 111, 112])
+def test_the_reference_expands_rows_of_any_width(width):
+    weight = torch.randn(48, width, generator=torch.Generator().manual_seed(0))
+    error = torch.dist(bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4")), weight) / weight.norm()
+    assert 0.08 < error < 0.1  # NF4's own
+
+
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
 def test_logits_and_gradients(probe, tiny_config, tmp_path, kind):
     base = reference.load_base(tiny_config["base_model"], QUANTIZATIONS[kind])
