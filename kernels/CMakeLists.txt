@@ -17,7 +17,6 @@ if(FINETUNE_BACKEND STREQUAL cuda)
   target_include_directories(finetune_kernels PUBLIC ${PROJECT_SOURCE_DIR})
   target_compile_options(finetune_kernels PRIVATE --expt-relaxed-constexpr -lineinfo
                          "$<$<BOOL:${FINETUNE_WERROR}>:--Werror=all-warnings>")
-  target_link_libraries(finetune_kernels PRIVATE CUDA::cublasLt)
 else()
   finetune_host_kernels(finetune_kernels STATIC)
 endif()

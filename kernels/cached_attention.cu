@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kCacheWarps* kWarp)
 
 void attend_to_cache(const Matrix& q, const CachedAttention& attention, const Matrix& out, Stream stream) {
   dispatch(q.dtype, [&]<typename T>() {
-    launch(cached_attention_kernel<T>, {q.rows, q.columns / attention.head_size}, kCacheWarps * kWarp, stream, q,
-           attention, out);
+    launch<cached_attention_kernel<T>>({q.rows, q.columns / attention.head_size}, kCacheWarps * kWarp, stream, q,
+                                       attention, out);
   });
 }
 

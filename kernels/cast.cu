@@ -13,7 +13,7 @@ __global__ void cast_kernel(Matrix x, Fp8Rows fp8) {
 
 void cast_to_fp8(const Matrix& x, const Fp8Rows& fp8, Stream stream) {
   dispatch(x.dtype, packable({x}), [&]<typename T, int N>() {
-    launch(cast_kernel<T, N>, {x.rows}, threads_for(x.columns / N), stream, x, fp8);
+    launch<cast_kernel<T, N>>({x.rows}, threads_for(x.columns / N), stream, x, fp8);
   });
 }
 

@@ -51,8 +51,8 @@ __global__ void __launch_bounds__(kLossThreads) cross_entropy_kernel(Matrix logi
 
 void cross_entropy(const Matrix& logits, const CrossEntropy& loss, float* losses, Stream stream) {
   dispatch(logits.dtype, packable({logits}), [&]<typename T, int N>() {
-    launch(cross_entropy_kernel<T, N>, {logits.rows}, threads_for(logits.columns / N, kLossThreads), stream, logits,
-           loss, losses);
+    launch<cross_entropy_kernel<T, N>>({logits.rows}, threads_for(logits.columns / N, kLossThreads), stream, logits,
+                                       loss, losses);
   });
 }
 

@@ -34,13 +34,13 @@ __global__ void expand_eight_bit_kernel(const int8_t* codes, const float* scales
 
 void quantize_eight_bit(const Matrix& weight, int8_t* codes, float* scales, Stream stream) {
   dispatch(weight.dtype, [&]<typename T>() {
-    launch(quantize_eight_bit_kernel<T>, {weight.rows}, threads_for(weight.columns), stream, weight, codes, scales);
+    launch<quantize_eight_bit_kernel<T>>({weight.rows}, threads_for(weight.columns), stream, weight, codes, scales);
   });
 }
 
 void expand_eight_bit(const int8_t* codes, const float* scales, const Matrix& out, Stream stream) {
   dispatch(out.dtype, packable({out}), [&]<typename T, int N>() {
-    launch(expand_eight_bit_kernel<T, N>, {out.rows}, threads_for(out.columns / N), stream, codes, scales, out);
+    launch<expand_eight_bit_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, codes, scales, out);
   });
 }
 

@@ -67,8 +67,8 @@ __global__ void expand_transposed_kernel(FourBitWeight weight, float factor, Mat
 void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream) {
   const auto run = [&]<typename T, int N>() {
     const int threads = threads_for(ceil_div(out.columns / N, kPacksInFlight), kExpandThreads);
-    launch(expand_kernel<T, N>, {out.rows, ceil_div(ceil_div(out.columns / N, kPacksInFlight), threads)}, threads,
-           stream, weight, factor, out);
+    launch<expand_kernel<T, N>>({out.rows, ceil_div(ceil_div(out.columns / N, kPacksInFlight), threads)}, threads,
+                                stream, weight, factor, out);
   };
   if (out.dtype == DType::Fp8) {
     run.operator()<Fp8, kPack>();
@@ -79,7 +79,7 @@ void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& ou
 
 void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream) {
   const Grid grid{ceil_div(out.columns / kThreadRows, kThreadsDown), ceil_div(out.rows / kPack, kThreadsAcross)};
-  launch(expand_transposed_kernel, grid, kExpandThreads, stream, weight, factor, out);
+  launch<expand_transposed_kernel>(grid, kExpandThreads, stream, weight, factor, out);
 }
 
 }  // namespace finetune::kernels

@@ -51,8 +51,7 @@ void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& ou
 // out = the transpose of weight * factor, in FP8, whose products need it. Both sizes are multiples of 16.
 void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
-// y = x weight' + addend, straight from the codes. `addend` is optional and may be `y`.
-void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y,
-                      Stream stream);
+// y = x weight', straight from the codes.
+void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream);
 
 }  // namespace finetune::kernels

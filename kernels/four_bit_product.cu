@@ -10,7 +10,7 @@ constexpr int kProductWarps = 4;
 constexpr int kRowsPerWarp = 4;  // each pack of x is read once for this many
 
 template <typename T, int N, int Tokens>
-__global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix addend, Matrix y) {
+__global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix y) {
   const float* values = share_values(weight.codebook);
   const int lane = static_cast<int>(threadIdx.x % kWarp);
   const int64_t first_row = ((static_cast<int64_t>(blockIdx.x) * kProductWarps) + (threadIdx.x / kWarp)) * kRowsPerWarp;
@@ -43,23 +43,23 @@ __global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix a
   for (int entry = 0; entry < kRowsPerWarp * Tokens; ++entry) {
     const int64_t row = first_row + (entry / Tokens);
     const int64_t token = first_token + (entry % Tokens);
-    float sum = warp_reduce<Sum>(sums[entry / Tokens][entry % Tokens]);
+    const float sum = warp_reduce<Sum>(sums[entry / Tokens][entry % Tokens]);
     if (lane != entry || row >= y.columns || token >= y.rows) continue;
-    if (addend.data != nullptr) sum += static_cast<float>(row_of<T>(addend, token)[row]);
     row_of<T>(y, token)[row] = static_cast<T>(sum);
   }
 }
 
 }  // namespace
 
-void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& addend, const Matrix& y,
-                      Stream stream) {
+void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream) {
   static_assert(kRowsPerWarp * kFusedTokens <= kWarp);
   dispatch(x.dtype, packable({x}), [&]<typename T, int N>() {
-    const bool single = x.rows == 1;
-    launch(single ? four_bit_product_kernel<T, N, 1> : four_bit_product_kernel<T, N, kFusedTokens>,
-           {ceil_div(y.columns, int64_t{kProductWarps} * kRowsPerWarp), ceil_div(x.rows, single ? 1 : kFusedTokens)},
-           kProductWarps * kWarp, stream, x, weight, addend, y);
+    const Grid grid{ceil_div(y.columns, int64_t{kProductWarps} * kRowsPerWarp), ceil_div(x.rows, kFusedTokens)};
+    if (x.rows == 1) {
+      launch<four_bit_product_kernel<T, N, 1>>(grid, kProductWarps * kWarp, stream, x, weight, y);
+    } else {
+      launch<four_bit_product_kernel<T, N, kFusedTokens>>(grid, kProductWarps * kWarp, stream, x, weight, y);
+    }
   });
 }
 

@@ -59,15 +59,15 @@ __global__ void glu_backward_kernel(Activation activation, Matrix dy, Matrix gat
 
 void glu(Activation activation, const Matrix& gate_up, const Matrix& out, const Fp8Rows& fp8, Stream stream) {
   dispatch(out.dtype, packable({gate_up, out}), [&]<typename T, int N>() {
-    launch(glu_kernel<T, N>, {out.rows}, threads_for(out.columns / N), stream, activation, gate_up, out, fp8);
+    launch<glu_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, activation, gate_up, out, fp8);
   });
 }
 
 void glu_backward(Activation activation, const Matrix& dy, const Matrix& gate_up, const Matrix& d_gate_up,
                   const Fp8Rows& fp8, const Matrix& out, Stream stream) {
   dispatch(dy.dtype, packable({dy, gate_up, d_gate_up, out}), [&]<typename T, int N>() {
-    launch(glu_backward_kernel<T, N>, {dy.rows}, threads_for(dy.columns / N), stream, activation, dy, gate_up,
-           d_gate_up, fp8, out);
+    launch<glu_backward_kernel<T, N>>({dy.rows}, threads_for(dy.columns / N), stream, activation, dy, gate_up,
+                                      d_gate_up, fp8, out);
   });
 }
 

@@ -6,7 +6,6 @@ namespace finetune::kernels {
 namespace {
 
 constexpr int kLoraThreads = 128;
-constexpr int kTokensPerThread = 8;  // each pack of `a` is read once for this many
 
 // One thread an element: of `a` where blockIdx.y is 0, and of `b` where it is 1.
 template <typename T>
@@ -44,52 +43,18 @@ __global__ void dropout_kernel(Matrix x, DropoutMask mask, Matrix out) {
   });
 }
 
-template <typename T, int N>
-__global__ void add_dropped_product_kernel(Matrix du, Matrix a, DropoutMask mask, Matrix dx) {
-  const int64_t first_token = static_cast<int64_t>(blockIdx.x) * kTokensPerThread;
-  const unsigned column = ((blockIdx.y * blockDim.x) + threadIdx.x) * N;
-  if (column >= dx.columns) return;
-
-  Floats<N> products[kTokensPerThread] = {};
-  for (int64_t rank = 0; rank < a.rows; ++rank) {
-    const Floats<N> weights = load<N>(row_of<T>(a, rank) + column);
-#pragma unroll
-    for (int t = 0; t < kTokensPerThread; ++t) {
-      const float factor = first_token + t < du.rows ? static_cast<float>(row_of<T>(du, first_token + t)[rank]) : 0;
-      for (int i = 0; i < N; ++i) products[t][i] += factor * weights[i];
-    }
-  }
-#pragma unroll
-  for (int t = 0; t < kTokensPerThread; ++t) {
-    if (first_token + t >= dx.rows) break;
-    const uint64_t key = mask.row_key(first_token + t);
-    T* address = row_of<T>(dx, first_token + t) + column;
-    Floats<N> values = load<N>(address);
-    for (int i = 0; i < N; ++i) values[i] += products[t][i] * mask.factor(key, column + i);
-    store(address, values);
-  }
-}
-
 }  // namespace
 
 void place_lora(const LoraModules& lora, const Matrix& a, const Matrix& b, Stream stream) {
   const int64_t elements = std::max(a.rows * a.columns, b.rows * b.columns);
   dispatch(a.dtype, [&]<typename T>() {
-    launch(place_lora_kernel<T>, {ceil_div(elements, kLoraThreads), 2}, kLoraThreads, stream, lora, a, b);
+    launch<place_lora_kernel<T>>({ceil_div(elements, kLoraThreads), 2}, kLoraThreads, stream, lora, a, b);
   });
 }
 
 void dropout(const Matrix& x, const DropoutMask& mask, const Matrix& out, Stream stream) {
   dispatch(x.dtype, packable({x, out}), [&]<typename T, int N>() {
-    launch(dropout_kernel<T, N>, {x.rows}, threads_for(x.columns / N), stream, x, mask, out);
-  });
-}
-
-void add_dropped_product(const Matrix& du, const Matrix& a, const DropoutMask& mask, const Matrix& dx, Stream stream) {
-  dispatch(dx.dtype, packable({a, dx}), [&]<typename T, int N>() {
-    const int threads = threads_for(dx.columns / N, kLoraThreads);
-    launch(add_dropped_product_kernel<T, N>, {ceil_div(dx.rows, kTokensPerThread), ceil_div(dx.columns / N, threads)},
-           threads, stream, du, a, mask, dx);
+    launch<dropout_kernel<T, N>>({x.rows}, threads_for(x.columns / N), stream, x, mask, out);
   });
 }
 

@@ -29,7 +29,4 @@ void place_lora(const LoraModules& lora, const Matrix& a, const Matrix& b, Strea
 // out = x * mask
 void dropout(const Matrix& x, const DropoutMask& mask, const Matrix& out, Stream stream);
 
-// dx += (du a) * mask, for du: [tokens, rank] and a: [rank, in]. The product itself is never stored.
-void add_dropped_product(const Matrix& du, const Matrix& a, const DropoutMask& mask, const Matrix& dx, Stream stream);
-
 }  // namespace finetune::kernels

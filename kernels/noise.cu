@@ -20,7 +20,7 @@ __global__ void add_noise_kernel(Noise noise, Matrix x) {
 
 void add_noise(const Noise& noise, const Matrix& x, Stream stream) {
   dispatch(x.dtype, packable({x}), [&]<typename T, int N>() {
-    launch(add_noise_kernel<T, N>, {x.rows}, threads_for(x.columns / N), stream, noise, x);
+    launch<add_noise_kernel<T, N>>({x.rows}, threads_for(x.columns / N), stream, noise, x);
   });
 }
 

@@ -74,16 +74,16 @@ __global__ void rms_norm_backward_kernel(Matrix dy, Matrix x, Norm norm, bool ac
 void add_rms_norm(const Matrix& x, const Matrix& branch, const Norm& norm, const Matrix& sum, const Matrix& out,
                   const Fp8Rows& fp8, Stream stream) {
   dispatch(x.dtype, packable({x, branch, sum, out}) && norm.width % kPack == 0, [&]<typename T, int N>() {
-    launch(add_rms_norm_kernel<T, N>, {x.rows, x.columns / norm.width}, threads_for(norm.width / N), stream, x, branch,
-           norm, sum, out, fp8);
+    launch<add_rms_norm_kernel<T, N>>({x.rows, x.columns / norm.width}, threads_for(norm.width / N), stream, x, branch,
+                                      norm, sum, out, fp8);
   });
 }
 
 void rms_norm_backward(const Matrix& dy, const Matrix& x, const Norm& norm, bool accumulate, const Matrix& dx,
                        const Fp8Rows& fp8, Stream stream) {
   dispatch(x.dtype, packable({dy, x, dx}) && norm.width % kPack == 0, [&]<typename T, int N>() {
-    launch(rms_norm_backward_kernel<T, N>, {x.rows, x.columns / norm.width}, threads_for(norm.width / N), stream, dy, x,
-           norm, accumulate, dx, fp8);
+    launch<rms_norm_backward_kernel<T, N>>({x.rows, x.columns / norm.width}, threads_for(norm.width / N), stream, dy, x,
+                                           norm, accumulate, dx, fp8);
   });
 }
 

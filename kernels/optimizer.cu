@@ -49,7 +49,7 @@ __global__ void step_kernel(OptimizerBuffers buffers, OptimizerStep step, const 
     const float clipped = fminf(fmaxf(buffers.gradients[index] * factor, -step.max_value), step.max_value);
     buffers.gradients[index] = 0;
     if (!isfinite(norm)) return;
-    const float parameter = buffers.parameters[index];
+    const float parameter = buffers.previous[index] = buffers.parameters[index];
     const float boost = index < step.first_boosted ? 1 : step.boost;
     const float direction = advance(buffers, step, index, clipped + (step.l2 * parameter));
     buffers.parameters[index] = (parameter * (1 - (boost * step.fade))) - (boost * step.step_size * direction);
@@ -60,8 +60,8 @@ __global__ void step_kernel(OptimizerBuffers buffers, OptimizerStep step, const 
 
 void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, float* partials, float* norm, Stream stream) {
   const Grid grid{std::min<int64_t>(ceil_div(ceil_div(buffers.count, 4), kOptimizerThreads), kNormPartials)};
-  launch(sum_squares_kernel, grid, kOptimizerThreads, stream, buffers, step.unscale, partials);
-  launch(step_kernel, grid, kOptimizerThreads, stream, buffers, step, partials, norm);
+  launch<sum_squares_kernel>(grid, kOptimizerThreads, stream, buffers, step.unscale, partials);
+  launch<step_kernel>(grid, kOptimizerThreads, stream, buffers, step, partials, norm);
 }
 
 }  // namespace finetune::kernels

@@ -33,6 +33,7 @@ struct OptimizerBuffers {
   float* gradients;
   float* first_moments;
   float* second_moments;
+  float* previous;  // the parameters before the latest step that was taken
   int64_t count;
 };
 

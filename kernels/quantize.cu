@@ -42,15 +42,15 @@ __global__ void quantize_scales_kernel(const float* absmax, int64_t count, const
 void quantize_four_bit(const Matrix& weight, const Codebook& codebook, uint8_t* codes, float* absmax, Stream stream) {
   const int64_t count = weight.rows * weight.columns;
   dispatch(weight.dtype, [&]<typename T>() {
-    launch(quantize_four_bit_kernel<T>, {ceil_div(ceil_div(count, 2), kQuantizeThreads)}, kQuantizeThreads, stream,
-           weight.data, count, codebook, codes, absmax);
+    launch<quantize_four_bit_kernel<T>>({ceil_div(ceil_div(count, 2), kQuantizeThreads)}, kQuantizeThreads, stream,
+                                        static_cast<const T*>(weight.data), count, codebook, codes, absmax);
   });
 }
 
 void quantize_scales(const float* absmax, int64_t count, const float* offset, const float* levels, uint8_t* quantised,
                      float* group_absmax, Stream stream) {
-  launch(quantize_scales_kernel, {ceil_div(count, kScaleGroup)}, kScaleGroup, stream, absmax, count, offset, levels,
-         quantised, group_absmax);
+  launch<quantize_scales_kernel>({ceil_div(count, kScaleGroup)}, kScaleGroup, stream, absmax, count, offset, levels,
+                                 quantised, group_absmax);
 }
 
 }  // namespace finetune::kernels

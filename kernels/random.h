@@ -28,10 +28,24 @@ struct DropoutMask {
 
   constexpr uint64_t row_key(int64_t token) const { return fold(seed, token_keys[token]); }
 
-  // 0 or 1 / (1 - probability). One draw serves four channels, at 16 bits each.
+  // One 64-bit draw serves four channels. A channel is dropped if its 16 bits are below this.
+  constexpr uint32_t threshold() const { return static_cast<uint32_t>(probability * 65536); }
+  // Of the channels that are kept.
+  constexpr float scale() const { return 1 / (1 - probability); }
+
   constexpr float factor(uint64_t row, uint32_t channel) const {
     const auto draw = static_cast<uint32_t>(fold(row, channel / 4) >> (channel % 4 * 16)) & 0xFFFFU;
-    return draw < static_cast<uint32_t>(probability * 65536) ? 0 : 1 / (1 - probability);
+    return draw < threshold() ? 0 : scale();
+  }
+
+  // Bit i says whether channel first + i is kept, for a `first` that is a multiple of 8.
+  constexpr uint32_t kept_of_eight(uint64_t row, uint32_t first) const {
+    const uint64_t draws[] = {fold(row, first / 4), fold(row, (first / 4) + 1)};
+    uint32_t kept = 0;
+    for (uint32_t i = 0; i < 8; ++i) {
+      kept |= ((static_cast<uint32_t>(draws[i / 4] >> (i % 4 * 16)) & 0xFFFFU) < threshold() ? 0U : 1U) << i;
+    }
+    return kept;
   }
 };
 

@@ -32,7 +32,7 @@ __global__ void rope_kernel(Matrix qkv, Rotation rotation, Fp8Rows fp8) {
 void rope(const Matrix& qkv, const Rotation& rotation, const Fp8Rows& fp8, Stream stream) {
   const bool packed = packable({qkv}) && rotation.pairs % kPack == 0 && rotation.head_size % kPack == 0;
   dispatch(qkv.dtype, packed, [&]<typename T, int N>() {
-    launch(rope_kernel<T, N>, {qkv.rows}, threads_for(rotation.heads * rotation.pairs / N), stream, qkv, rotation, fp8);
+    launch<rope_kernel<T, N>>({qkv.rows}, threads_for(rotation.heads * rotation.pairs / N), stream, qkv, rotation, fp8);
   });
 }
 

@@ -10,8 +10,9 @@
 #include "dist/checks.h"
 #include "dist/group.h"
 #include "dist/launcher.h"
+#include "dist/nvml.h"
 #include "dist/rank.h"
-#include "ops/self_check.h"
+#include "ops/kernel_checks.h"
 #include "train/machine.h"
 
 namespace finetune {
@@ -25,36 +26,51 @@ void print(const Options& options, const std::string& check, bool ok, const std:
   std::fflush(stdout);
 }
 
+bool check_gpu(const Options& options, const ops::Gpu& gpu, at::Device device) {
+  ops::activate_gpu(device);
+  size_t checks = 0;
+  size_t passed = 0;
+  for (const auto check : {ops::check_kernels, ops::check_long_sums, ops::check_attention}) {
+    for (const ops::CheckResult& result : check(device, gpu.capability)) {
+      ++checks;
+      passed += result.passed() ? 1 : 0;
+      if (!result.passed())
+        print(options, result.name, false, fmt::format("on GPU {} it {}", gpu.index, result.verdict()));
+    }
+  }
+  print(options, fmt::format("GPU {}", gpu.index), passed == checks,
+        fmt::format("{}, sm_{}, {}; {} of {} kernel checks agree with their twins", gpu.name, gpu.capability,
+                    format_bytes(gpu.memory), passed, checks));
+  return passed == checks;
+}
+
+// Every kind of transfer that a backend uses. One that gives wrong values throws.
+void check_links(const Options& options, Group& group, at::Device device) {
+  const auto report = [&](const std::string& check, const std::string& detail) {
+    if (group.size() > 1 && group.rank() == 0) print(options, check, true, detail);
+  };
+  const std::string links = device.is_cuda() ? "NCCL" : "ranks";
+  const std::string size = format_bytes(kLinkTestBytes);
+  check_all_reduces(group, device, kLinkTestBytes / 64);
+  const double summing = time_all_reduce(group, device, kLinkTestBytes);
+  report(links, fmt::format("{} ranks summed {} in {:.1f} ms", group.size(), size, 1000 * summing));
+  const double gathering = time_all_gather(group, device, kLinkTestBytes);
+  report(links + " for fsdp", fmt::format("{} ranks gathered {} in {:.1f} ms", group.size(), size, 1000 * gathering));
+  check_neighbours(group, device, kLinkTestBytes);
+  report(links + " for pipeline", fmt::format("neighbours sent {} each way", size));
+}
+
 // On this rank's GPU, and then between the ranks.
 int check_rank(const Options& options, const Machine& machine, const World& world) {
   const at::Device device = machine.device(world);
-  bool all_passed = true;
-  if (device.is_cuda()) {
-    const ops::Gpu& gpu = machine.gpu(world);
-    ops::activate_gpu(device);
-    std::vector<ops::CheckResult> results = ops::check_kernels(device, gpu.capability);
-    std::ranges::move(ops::check_attention(device, gpu.capability), std::back_inserter(results));
-    const auto passed = std::ranges::count_if(results, &ops::CheckResult::passed);
-    all_passed = passed == std::ssize(results);
-    for (const ops::CheckResult& result : results) {
-      if (result.passed()) continue;
-      print(options, result.name, false,
-            fmt::format("on GPU {} it is off by {:.3g}, and {:.3g} is allowed", gpu.index, result.error,
-                        result.tolerance));
-    }
-    print(options, fmt::format("GPU {}", gpu.index), all_passed,
-          fmt::format("{}, sm_{}, {}; {} of {} kernel checks agree with their twins", gpu.name, gpu.capability,
-                      format_bytes(gpu.memory), passed, results.size()));
-  }
+  const bool all_passed = !device.is_cuda() || check_gpu(options, machine.gpu(world), device);
   const std::unique_ptr<Group> group = join_group(world, device);
-  const double seconds = time_all_reduce(*group, device, kLinkTestBytes);
-  if (world.size > 1 && world.rank == 0) {
-    print(options, device.is_cuda() ? "NCCL" : "ranks", true,
-          fmt::format("{} ranks summed {} in {:.1f} ms", world.size, format_bytes(kLinkTestBytes), 1000 * seconds));
-  }
+  check_links(options, *group, device);
   if (std::ranges::count(group->exchange(all_passed ? "" : "failed"), "failed") == 0) return 0;
   throw MachineError(
-      "some kernels disagree with their twins. Do not train on this GPU; try another, or another driver.");
+      "some kernels disagree with their twins. A run's self-check avoids those that it has a choice of, and refuses "
+      "the "
+      "others. Try another driver, or set trainer.kernels: plain, which is slow.");
 }
 
 }  // namespace
@@ -75,6 +91,8 @@ int run_doctor(const Options& options) {
     print(options, "GPUs", machine.why_cpu.empty(),
           fmt::format("none is used, because {}. Training runs on the CPU; kernels and NCCL were not checked", why));
     if (!machine.why_cpu.empty()) return static_cast<int>(ExitCode::MachineFailed);
+  } else {
+    print(options, "driver", true, fmt::format("{}; {}", driver_version(), ops::describe_gpu_software()));
   }
   // A lone GPU gets two ranks, so that NCCL is checked there too.
   const auto gpus = static_cast<int>(machine.gpus.size());

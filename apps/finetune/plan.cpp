@@ -23,14 +23,15 @@ int run_plan(const Options& options, const Config& config) {
   const Hardware hardware = elsewhere ? Hardware{true, 90, world.size} : machine.hardware(world.size);
   if (hardware.gpu) check_hardware(config, hardware);
   if (!machine.gpus.empty()) ops::activate_gpu(machine.device(world));
-  const int64_t limit = elsewhere ? trainer.memory_limit.value_or(kUnlimited) : machine.memory_limit(world, trainer);
+  const int64_t limit = elsewhere ? trainer.memory_limit.value_or(kUnlimited)
+                                  : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
 
   const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr));
   const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
   const Plan plan =
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
   log::info("planned for {} x {} in {}, with {} rows an update", world.size, hardware.gpu ? "GPU" : "CPU",
-            name_of(resolve_precision(config, hardware)), size.rows);
+            name_of(job.setup.precision()), size.rows);
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
   fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));

@@ -125,7 +125,9 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
 int run_sweep(const Options& options) {
   if (const auto place = given_worker_place()) {
     BaseCache bases;
-    work_through_trials(*place, [&](const TrialFiles& trial) { return run_trial(options, trial, *place, bases); });
+    work_through_trials(
+        *place, [&](const TrialFiles& trial) { return run_trial(options, trial, *place, bases); },
+        [] { return ops::fatal_gpu_error().empty(); });
     return 0;
   }
   if (options.launch.nnodes.value_or(1) > 1 || options.metrics_port) {

@@ -15,7 +15,8 @@ namespace {
 // The adapter is safe by now, so a failure here costs only a warning.
 void show_answers(const TrainedRun& run, const Machine& machine, const World& world, BaseCache& bases) try {
   const int64_t count = run.config().trainer.sample_answers;
-  const Placement alone(machine, {.local_rank = world.local_rank, .local_size = world.local_size},
+  // The run's other ranks now only wait, but a sweep's other workers may need their share of a device.
+  const Placement alone(machine, {.local_rank = world.local_rank, .local_size = world.size > 1 ? 1 : world.local_size},
                         run.config().trainer);
   const ChosenRows rows = choose_rows(run, {RowChoice::Kind::HeldOut, count});
   const std::vector<Sample> samples = answer_both(run, rows.examples, alone, count, bases);

@@ -9,6 +9,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/failure.h"
 #include "kernels/types.h"
 
 namespace finetune::kernels {
@@ -28,15 +29,15 @@ struct Grid {
   int64_t y = 1;
 };
 
-template <typename... Parameters, typename... Arguments>
-void launch(void (*kernel)(Parameters...), Grid grid, int threads, Stream stream, Arguments... arguments) {
+template <auto Kernel, typename... Arguments>
+void launch(Grid grid, int threads, Stream stream, Arguments... arguments) {
   if (grid.x == 0 || grid.y == 0) return;
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y));
   config.blockDim = dim3(static_cast<unsigned>(threads));
   config.stream = stream;
-  const cudaError_t status = cudaLaunchKernelEx(&config, kernel, static_cast<Parameters>(arguments)...);
-  if (status != cudaSuccess) throw std::runtime_error(std::string("CUDA kernel launch: ") + cudaGetErrorString(status));
+  const cudaError_t status = cudaLaunchKernelEx(&config, Kernel, arguments...);
+  if (status != cudaSuccess) throw Failure(std::string("a kernel's launch failed: ") + cudaGetErrorString(status));
 }
 
 // Whether every row of every matrix can be moved in aligned packs.

@@ -3,4 +3,6 @@
 #include "kernels/host/small_float.h"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier)
-using __half = finetune::kernels::host::SmallFloat<uint16_t, 10, false>;
+struct __half : finetune::kernels::host::SmallFloat<uint16_t, 10, false> {
+  using SmallFloat::SmallFloat;
+};

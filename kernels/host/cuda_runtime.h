@@ -12,7 +12,7 @@
 #define __global__
 #define __device__
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 
 struct CUstream_st;
 
@@ -26,6 +26,7 @@ struct dim3 {
 extern dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 void __syncthreads();
+void __syncwarp();
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 
 #define __expf expf
@@ -45,9 +46,8 @@ struct cudaLaunchConfig_t {
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 
-template <typename... Parameters>
-cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
-                               Parameters... arguments) {
+template <typename Kernel, typename... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, Kernel kernel, Arguments... arguments) {
   return run_grid(*config, [&] { kernel(arguments...); });
 }
 

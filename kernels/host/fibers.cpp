@@ -11,16 +11,26 @@ namespace {
 
 constexpr unsigned kLanes = 32;
 constexpr unsigned kMostThreads = 1024;
-constexpr size_t kStackBytes = 32 << 10;
+constexpr size_t kStackBytes = 64 << 10;
+
+// Where a fiber goes on. swapcontext would make a system call at every switch, and the compiler's own jumps make none.
+using Place = std::array<void*, 5>;
+
+__attribute__((noinline, no_sanitize("address"))) void jump_to(Place& place) { __builtin_longjmp(place.data(), 1); }
+
+__attribute__((noinline, no_sanitize("address"))) void switch_between(Place& from, Place& to) {
+  if (__builtin_setjmp(from.data()) == 0) jump_to(to);
+}
 
 struct Barrier {
   unsigned arrived = 0;
   unsigned generation = 0;
 };
 
+// Runs one thread of each block in turn.
 struct Fiber {
-  ucontext_t context{};
   std::vector<char> stack = std::vector<char>(kStackBytes);
+  Place place{};
   bool finished = false;
   const Barrier* barrier = nullptr;  // the one that it last waited at, and in which generation
   unsigned generation = 0;
@@ -29,7 +39,7 @@ struct Fiber {
 };
 
 std::vector<Fiber> fibers;
-ucontext_t scheduler;
+Place scheduler;
 Barrier block_barrier;
 std::array<Barrier, kMostThreads / kLanes> warp_barriers;
 const std::function<void()>* thread_body = nullptr;
@@ -39,34 +49,39 @@ void wait_at(Barrier& barrier, unsigned threads) {
   fiber.barrier = &barrier;
   fiber.generation = barrier.generation;
   if (++barrier.arrived == threads) barrier = {0, barrier.generation + 1};
-  swapcontext(&fiber.context, &scheduler);
+  switch_between(fiber.place, scheduler);
 }
 
 void fiber_main() {
-  (*thread_body)();
-  fibers[threadIdx.x].finished = true;
+  for (const size_t index = fibers.size() - 1;; (*thread_body)()) {
+    fibers[index].finished = true;
+    switch_between(fibers[index].place, scheduler);
+  }
 }
 
-void reset(Fiber& fiber) {
-  getcontext(&fiber.context);
-  fiber.context.uc_stack = {.ss_sp = fiber.stack.data(), .ss_flags = 0, .ss_size = fiber.stack.size()};
-  fiber.context.uc_link = &scheduler;
-  makecontext(&fiber.context, fiber_main, 0);
-  fiber.finished = false;
-  fiber.barrier = nullptr;
-  fiber.shuffles = 0;
+// A context is needed only to get onto the new stack.
+__attribute__((noinline, no_sanitize("address"))) void add_fiber() {
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {.ss_sp = fibers.emplace_back().stack.data(), .ss_flags = 0, .ss_size = kStackBytes};
+  makecontext(&start, fiber_main, 0);
+  if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&start);
 }
 
 // Odd blocks run their threads backwards, so that a missing barrier shows.
 void run_block() {
-  for (unsigned thread = 0; thread < blockDim.x; ++thread) reset(fibers[thread]);
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
+    fibers[thread].finished = false;
+    fibers[thread].barrier = nullptr;
+    fibers[thread].shuffles = 0;
+  }
   for (unsigned running = blockDim.x; running > 0;) {
     bool moved = false;
     for (unsigned turn = 0; turn < blockDim.x; ++turn) {
       threadIdx = dim3(blockIdx.x % 2 == 0 ? turn : blockDim.x - 1 - turn, 0);
       Fiber& fiber = fibers[threadIdx.x];
       if (fiber.finished || (fiber.barrier != nullptr && fiber.barrier->generation == fiber.generation)) continue;
-      swapcontext(&scheduler, &fiber.context);
+      switch_between(scheduler, fiber.place);
       running -= fiber.finished ? 1 : 0;
       moved = true;
     }
@@ -79,11 +94,13 @@ void run_block() {
 // NOLINTBEGIN(bugprone-reserved-identifier)
 void __syncthreads() { wait_at(block_barrier, blockDim.x); }
 
+void __syncwarp() { wait_at(warp_barriers[threadIdx.x / kLanes], kLanes); }
+
 float __shfl_xor_sync(unsigned /*mask*/, float value, int distance) {
   const unsigned thread = threadIdx.x;
   const unsigned turn = fibers[thread].shuffles++ % 2;
   fibers[thread].offered[turn] = value;
-  wait_at(warp_barriers[thread / kLanes], kLanes);
+  __syncwarp();
   return fibers[thread ^ distance].offered[turn];
 }
 // NOLINTEND(bugprone-reserved-identifier)
@@ -92,7 +109,7 @@ cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void(
   gridDim = config.gridDim;
   blockDim = config.blockDim;
   if (blockDim.x == 0 || blockDim.x > kMostThreads || gridDim.y > 65535) return cudaErrorInvalidConfiguration;
-  if (fibers.size() < blockDim.x) fibers.resize(blockDim.x);
+  while (fibers.size() < blockDim.x) add_fiber();
   thread_body = &thread;
   for (blockIdx.y = 0; blockIdx.y < gridDim.y; ++blockIdx.y) {
     for (blockIdx.x = 0; blockIdx.x < gridDim.x; ++blockIdx.x) run_block();

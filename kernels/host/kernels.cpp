@@ -1,4 +1,5 @@
 // Every kernel, compiled for the host against the stand-in headers of this folder.
+#include "kernels/attention.cu"
 #include "kernels/cached_attention.cu"
 #include "kernels/cast.cu"
 #include "kernels/cross_entropy.cu"
@@ -7,7 +8,7 @@
 #include "kernels/four_bit_product.cu"
 #include "kernels/glu.cu"
 #include "kernels/lora.cu"
-#include "kernels/matmul.cu"
+#include "kernels/lora_matmuls.cu"
 #include "kernels/noise.cu"
 #include "kernels/norm.cu"
 #include "kernels/optimizer.cu"

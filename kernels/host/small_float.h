@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstdint>
 
@@ -13,12 +14,13 @@ class SmallFloat {
   SmallFloat() = default;
 
   explicit SmallFloat(float value) {
-    const double magnitude = std::fabs(value);
     int code = std::isnan(value) ? kNan : kOverflow;
     if (std::isfinite(value)) {
-      const int exponent = std::max(std::ilogb(magnitude), kLeastExponent);
-      const auto steps = static_cast<int>(std::nearbyint(std::ldexp(magnitude, Mantissa - exponent)));
-      code = std::min(((exponent - kLeastExponent) * kImplicitOne) + steps, kOverflow);
+      const int exponent =
+          std::max(static_cast<int>(std::bit_cast<uint32_t>(value) >> 23U & 255U) - 127, kLeastExponent);
+      const double steps = std::fabs(value) * power_of_two(Mantissa - exponent);
+      const auto rounded = static_cast<int>((steps + 0x1p52) - 0x1p52);  // the sum has no bits for a fraction
+      code = std::min(((exponent - kLeastExponent) * kImplicitOne) + rounded, kOverflow);
     }
     bits_ = static_cast<Bits>(code + (std::signbit(value) ? kSign : 0));
   }
@@ -26,8 +28,8 @@ class SmallFloat {
   explicit operator float() const {
     const int code = bits_ % kSign;
     const int binade = std::max(code / kImplicitOne, 1) - 1;
-    float magnitude =
-        std::ldexp(static_cast<float>(code - (binade * kImplicitOne)), binade + kLeastExponent - Mantissa);
+    auto magnitude =
+        static_cast<float>((code - (binade * kImplicitOne)) * power_of_two(binade + kLeastExponent - Mantissa));
     if (code > kOverflow) magnitude = NAN;
     if (code == kOverflow && !Saturates) magnitude = INFINITY;
     return bits_ >= kSign ? -magnitude : magnitude;
@@ -39,6 +41,10 @@ class SmallFloat {
   static constexpr int kLeastExponent = 2 - (kSign / kImplicitOne / 2);
   static constexpr int kNan = kSign - 1;
   static constexpr int kOverflow = Saturates ? kNan - 1 : kSign - kImplicitOne;
+
+  static double power_of_two(int exponent) {
+    return std::bit_cast<double>(static_cast<uint64_t>(exponent + 1023) << 52U);
+  }
 
   Bits bits_;
 };

@@ -165,6 +165,7 @@ struct TrainerConfig {
   AutoCount pass_tokens;                  // the token budget of one pass
   bool share_prefix;
   bool portable_attention;  // the route that a T4 takes, on any GPU
+  bool plain_kernels;       // a GPU runs the twins
   double initial_loss_scale;
   OptimizerConfig optimizer;
   ClippingConfig gradient_clipping;

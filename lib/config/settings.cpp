@@ -280,6 +280,8 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
   add("share_prefix", trainer.share_prefix, "true", boolean(),
       "Computes the tokens that start every row once a pass, not once a row.", kFree);
   add("portable_attention", trainer.portable_attention, "false", boolean(), "Uses a T4's attention on any GPU.", kFree);
+  add("kernels", trainer.plain_kernels, "auto", choice<bool>({{"auto", false}, {"plain", true}}),
+      "`plain` runs LibTorch's own ops in place of our kernels: slow, for a GPU that fails the self-check.", kFree);
   add("deterministic", trainer.deterministic, "false", boolean(),
       "Makes a GPU run repeat bit for bit. CPU runs always do.", kFree);
 }

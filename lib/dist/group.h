@@ -32,7 +32,8 @@ class Group {
   // Readies send and receive, both ways, between the two ranks of each pair. Every rank calls it with the same pairs,
   // before the first transfer: NCCL blocks both ends while it connects, which would deadlock a running pipeline.
   virtual void connect(const std::vector<std::pair<int, int>>& pairs) = 0;
-  // Transfers from one rank to another arrive in order. The two directions are independent: neither waits on the other.
+  // On a GPU, a rank's transfers and collectives run one after another, and a send may last until it is received. So
+  // there must be one order of all the run's transfers, in which every rank starts its own.
   virtual Wait send(const at::Tensor& tensor, int to) = 0;
   virtual Wait receive(const at::Tensor& tensor, int from) = 0;
   // Every rank's message, in rank order, through the host. Also a barrier.

@@ -2,6 +2,8 @@
 
 #include <dlfcn.h>
 
+#include <array>
+
 namespace finetune {
 namespace {
 
@@ -20,6 +22,7 @@ struct Nvml {
   int (*by_pci_id)(const char*, Device*) = nullptr;
   int (*utilization)(Device, Utilization*) = nullptr;
   int (*memory)(Device, Memory*) = nullptr;
+  int (*driver_version)(char*, unsigned) = nullptr;
 };
 
 std::optional<Nvml> load_nvml() {
@@ -33,14 +36,25 @@ std::optional<Nvml> load_nvml() {
   const bool complete = find(nvml.init, "nvmlInit_v2") && find(nvml.by_uuid, "nvmlDeviceGetHandleByUUID") &&
                         find(nvml.by_pci_id, "nvmlDeviceGetHandleByPciBusId_v2") &&
                         find(nvml.utilization, "nvmlDeviceGetUtilizationRates") &&
-                        find(nvml.memory, "nvmlDeviceGetMemoryInfo");
+                        find(nvml.memory, "nvmlDeviceGetMemoryInfo") &&
+                        find(nvml.driver_version, "nvmlSystemGetDriverVersion");
   return complete && nvml.init() == 0 ? std::optional(nvml) : std::nullopt;
+}
+
+const std::optional<Nvml>& library() {
+  static const std::optional<Nvml> nvml = load_nvml();
+  return nvml;
 }
 
 }  // namespace
 
+std::string driver_version() {
+  std::array<char, 80> text{};  // NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE
+  return library() && library()->driver_version(text.data(), text.size()) == 0 ? text.data() : "unknown";
+}
+
 std::optional<GpuUsage> gpu_usage(const std::string& id) {
-  static const std::optional<Nvml> nvml = load_nvml();
+  const std::optional<Nvml>& nvml = library();
   if (!nvml) return std::nullopt;
   const auto look_up = id.find(':') == std::string::npos ? nvml->by_uuid : nvml->by_pci_id;
   Nvml::Device device = nullptr;

@@ -18,4 +18,7 @@ std::string gpu_uuid(int device_index);
 // By UUID or by PCI id ("0000:3b:00.0"). Empty when the driver's NVML library is absent or does not know the GPU.
 std::optional<GpuUsage> gpu_usage(const std::string& id);
 
+// Such as "580.65.06", or "unknown".
+std::string driver_version();
+
 }  // namespace finetune

@@ -1,21 +1,14 @@
 #include "infer/generator.h"
 
-#include <ATen/ops/empty.h>
-
 #include <algorithm>
-#include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "infer/sampling.h"
 #include "kernels/random.h"
 
 namespace finetune {
 namespace {
-
-constexpr int64_t kRowsSampledAtOnce = 32;
-constexpr int64_t kSamplingBytesPerLogit = 48;
 
 // Ludwig's default, but for a cap that keeps a long context from taking all the memory.
 int64_t resolve_max_new_tokens(const Config& config, int64_t context) {
@@ -43,23 +36,14 @@ Generator::Generator(const TrainedRun& run, Variant variant, const Placement& pl
       refill_length_(find_refill_length(run, capacity_)),
       stop_ids_(prompter.stop_ids()),
       loaded_(run, variant, place, std::max({request.longest_prompt, refill_length_, request.batch_size}), bases),
-      slots_(count_slots(request.batch_size)) {
-  const ModelSetup& setup = loaded_.model().setup();
-  cache_ = at::empty({setup.layers.size(), std::ssize(slots_) * capacity_, 2 * setup.attention.kv_width()},
-                     at::device(place.device).dtype(setup.dtype));
-  std::vector<std::pair<int, int>> neighbours;
-  for (int rank = 1; rank < place.world.size; ++rank) neighbours.emplace_back(rank - 1, rank);
-  if (!neighbours.empty()) place.group->connect(neighbours);
-}
+      slots_(count_slots(request.batch_size)),
+      stepper_(loaded_, std::ssize(slots_), capacity_) {}
 
 // The cache gets what the plan leaves.
 int64_t Generator::count_slots(int64_t wanted) {
   for (const auto& [setup, budget, limit] : loaded_.plan().stages) {
-    const int64_t slot_bytes = capacity_ * setup.layers.size() * 2 * setup.attention.kv_width() *
-                               static_cast<int64_t>(c10::elementSize(setup.dtype));
-    const int64_t sampling =
-        std::min(wanted, kRowsSampledAtOnce) * setup.architecture.vocabulary * kSamplingBytesPerLogit;
-    const int64_t spare = limit - budget.peak() - (setup.has_head() ? sampling : 0);
+    const int64_t slot_bytes = Stepper::bytes_per_slot(setup, capacity_);
+    const int64_t spare = limit - budget.peak() - Stepper::sampling_bytes(setup, wanted);
     if (spare < slot_bytes) {
       throw MachineError(
           "the keys of one row of {} tokens take {}, and {} is left beside the model. Lower "
@@ -116,57 +100,14 @@ std::vector<int64_t> Generator::next_slots() const {
   return fresh.empty() ? cached : fresh;
 }
 
-// Only each row's last token is a label, so that the last layer and the head do no more.
 TokenIds Generator::step(std::span<const int64_t> slots) {
-  const bool decoding = slots_[slots.front()].value().cached;
-  Pass pass;
-  std::vector<int64_t> places;
+  std::vector<Stepper::Row> rows;
   for (const int64_t slot : slots) {
-    const TokenIds& ids = slots_[slot].value().ids;
-    pass.lengths.push_back(decoding ? 1 : std::ssize(ids));
-    for (int64_t position = std::ssize(ids) - pass.lengths.back(); position < std::ssize(ids); ++position) {
-      pass.input_ids.push_back(ids[position]);
-      pass.positions.push_back(position);
-      places.push_back((slot * capacity_) + position);
-    }
-    pass.label_tokens.push_back(pass.tokens() - 1);
+    const Sequence& sequence = slots_[slot].value();
+    const uint64_t bits = kernels::fold(kernels::fold(loaded_.config().random_seed, sequence.row), sequence.ids.size());
+    rows.push_back({slot, sequence.ids, kernels::unit_uniform(bits)});
   }
-  pass.dropout_keys.resize(pass.tokens());
-  pass.labels.resize(slots.size());
-
-  Model& model = loaded_.model();
-  Group& group = *loaded_.place().group;
-  Flight flight = model.begin(pass, 0, std::nullopt);
-  flight.input.cache = {cache_, ops::upload(places, cache_.device()), decoding};
-  if (!model.setup().embeds()) group.receive(flight.buffer, group.rank() - 1)();
-  model.forward(flight);
-  if (!model.setup().has_head()) group.send(flight.buffer, group.rank() + 1)();
-
-  TokenIds chosen = model.setup().has_head() ? choose(flight.hidden, slots) : TokenIds(slots.size());
-  const std::string of_last_stage = group.exchange(std::string(bytes_of(std::span<const int32_t>(chosen)))).back();
-  std::memcpy(chosen.data(), of_last_stage.data(), of_last_stage.size());
-  return chosen;
-}
-
-TokenIds Generator::choose(const Tensor& hidden, std::span<const int64_t> slots) {
-  Model& model = loaded_.model();
-  const Architecture& architecture = model.setup().architecture;
-  const Config& config = loaded_.config();
-  TokenIds chosen;
-  ops::for_chunks(std::ssize(slots), std::min(kRowsSampledAtOnce, model.setup().chunk_tokens), [&](ops::RowRange rows) {
-    std::vector<Draw> draws;
-    for (const int64_t slot : slots.subspan(rows.first, rows.count)) {
-      const Sequence& sequence = slots_[slot].value();
-      const uint64_t bits = kernels::fold(kernels::fold(config.random_seed, sequence.row), sequence.ids.size());
-      draws.push_back({sequence.ids, kernels::unit_uniform(bits)});
-    }
-    const ops::Arena::Scope scope(model.scratch());
-    const Tensor logits =
-        model.head().logits(rows(hidden)).narrow(1, 0, architecture.vocabulary).to(at::kFloat).contiguous();
-    if (const double cap = architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
-    std::ranges::copy(choose_tokens(logits, draws, config.generation), std::back_inserter(chosen));
-  });
-  return chosen;
+  return slots_[slots.front()].value().cached ? stepper_.decode(rows) : stepper_.prefill(rows);
 }
 
 }  // namespace finetune

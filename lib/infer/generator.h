@@ -2,6 +2,7 @@
 
 #include "data/prompts.h"
 #include "infer/loaded_model.h"
+#include "infer/stepper.h"
 
 namespace finetune {
 
@@ -34,7 +35,6 @@ class Generator {
   int64_t count_slots(int64_t wanted);
   std::vector<int64_t> next_slots() const;
   TokenIds step(std::span<const int64_t> slots);
-  TokenIds choose(const Tensor& hidden, std::span<const int64_t> slots);
 
   int64_t max_new_tokens_;
   int64_t capacity_;  // of one slot in the cache, in tokens
@@ -42,7 +42,7 @@ class Generator {
   TokenIds stop_ids_;
   LoadedModel loaded_;
   std::vector<std::optional<Sequence>> slots_;
-  Tensor cache_;
+  Stepper stepper_;
 };
 
 }  // namespace finetune

@@ -1,6 +1,7 @@
 #include "infer/loaded_model.h"
 
 #include "train/model_setup.h"
+#include "train/self_check.h"
 
 namespace finetune {
 namespace {
@@ -26,10 +27,14 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
       config_(forward_only(run.config_for(variant), place, longest_row)),
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
+  place.open_links(BackendType::Pipeline);
+  choose_attention(place, config_.trainer, setup_);
   setup_.trains = false;
   setup_.attention.cudnn = false;  // its plans take longer to build than these passes to run
-  const Workload workload{
-      .longest_row = longest_row, .mean_row = static_cast<double>(longest_row), .rows = 1, .any_prefix_shared = true};
+  const Workload workload{.longest_row = longest_row,
+                          .mean_row = static_cast<double>(longest_row),
+                          .rows = 1,
+                          .longest_prefix = longest_row};
   const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());
   plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});
 

@@ -2,20 +2,18 @@
 
 #include <ATen/core/Tensor.h>
 
-#include <span>
-#include <vector>
-
 #include "config/config.h"
 
 namespace finetune {
 
-struct Draw {
-  std::span<const int32_t> seen;  // the prompt, and the answer so far
-  double uniform;                 // above 0 and below 1
+// What the rows of logits are sampled with, on their device.
+struct Draws {
+  at::Tensor uniforms;  // float64 [rows, 1], above 0 and below 1
+  at::Tensor seen;      // int64 [rows, any]: each row's tokens so far, with any repeats. Only for a repetition penalty
 };
 
-// The next token for each row of float32 `logits`, which it overwrites. The steps and their order are Transformers'.
-std::vector<int32_t> choose_tokens(const at::Tensor& logits, std::span<const Draw> draws,
-                                   const GenerationConfig& settings);
+// For float32 `logits`, which are overwritten: int64 [rows], with -1 where they are not finite.
+// It is as in Transformers: the repetition penalty, then temperature, top-k and top-p. The host does not wait.
+at::Tensor choose_tokens(const at::Tensor& logits, const Draws& draws, const GenerationConfig& settings);
 
 }  // namespace finetune

@@ -25,7 +25,7 @@ class Part {
   Tensor dropped(const Tensor& x) const {
     if (linear_.dropout.probability == 0) return x;
     Tensor out = take(x.size(0), x.size(1));
-    ops::dropout(x, linear_.dropout_of(module_), out);
+    ops::dropout(x, linear_.dropout.of(module_), out);
     return out;
   }
 

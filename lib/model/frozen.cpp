@@ -61,9 +61,9 @@ Tensor FrozenMatrix::expanded() const {
   return out;
 }
 
-void FrozenMatrix::multiply(const Tensor& x, const Tensor& y, const Tensor& addend) const {
-  if (const auto* four = std::get_if<ops::FourBit>(&form_)) return ops::multiply(x, *four, y, addend);
-  ops::matmul(x, std::get<Tensor>(form_).t(), y, addend);
+void FrozenMatrix::multiply(const Tensor& x, const Tensor& y) const {
+  if (const auto* four = std::get_if<ops::FourBit>(&form_)) return ops::multiply(x, *four, y);
+  ops::matmul(x, std::get<Tensor>(form_).t(), y);
 }
 
 int64_t FrozenLayer::size(const ModelSetup& setup, int64_t layer) {

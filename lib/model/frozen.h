@@ -26,8 +26,8 @@ class FrozenMatrix {
   void expand(const Tensor& out, double factor = 1) const;
   // A new float32 matrix.
   Tensor expanded() const;
-  // y = x weight' + addend, without expanding. Not for 8 bits.
-  void multiply(const Tensor& x, const Tensor& y, const Tensor& addend) const;
+  // y = x weight', without expanding. Not for 8 bits.
+  void multiply(const Tensor& x, const Tensor& y) const;
   double magnitude_bound() const { return ops::magnitude_bound(std::get<ops::FourBit>(form_)); }
 
   const Form& form() const { return form_; }

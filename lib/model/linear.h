@@ -14,7 +14,6 @@ struct Linear {
   ops::Arena& scratch;
 
   bool adapted() const { return weights.a.defined(); }
-  ops::Dropout dropout_of(const ops::LoraModule& module) const;
 
   void thin_product(const Tensor& x, const Tensor& u) const;
   // `residual` is added if it is defined.

@@ -74,6 +74,7 @@ class Model {
   void idle(ops::Direction direction);
 
  private:
+  friend class LayerTrial;
   friend class Rehearsal;
 
   struct Slot {

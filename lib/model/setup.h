@@ -22,6 +22,7 @@ struct ModelSetup {
   double noise_alpha = 0;  // NEFTune's
 
   at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
+  bool plain_kernels = false;        // a GPU runs the twins
   bool trains = true;                // else there is no backward pass
   ops::AttentionSetup attention{};
   LayerRange layers;
@@ -34,6 +35,10 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
     return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt
                                                                                              : quantization;
+  }
+  Precision precision() const {
+    if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
+    return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;
   }
   bool embeds() const { return layers.first == 0; }
   bool has_head() const { return layers.end == architecture.depth(); }

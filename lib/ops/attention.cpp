@@ -1,28 +1,35 @@
 #include "ops/attention.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 
-#include "ops/memory.h"
+#include "ops/attention_weights.h"
+#include "ops/plain_attention.h"
 
 namespace finetune::ops {
 namespace {
 
-constexpr int64_t kRowPadding = 128;  // flash attention pads each row's workspace by this many tokens
 constexpr int64_t kMostBatchTokens = 16384;
 constexpr int64_t kLongRow = 4096;
 constexpr int64_t kShortestCudnnRow = 256;
 constexpr size_t kMostEqualShapes = 16;
+constexpr int64_t kMostPrefixCopies = 8;
 
-bool takes_one_row(AttentionMethod method) {
-  return method == AttentionMethod::Plain || method == AttentionMethod::Cpu;
+// The plain method's launches are worth more than the memory for a whole pass.
+int64_t most_batch_tokens(const AttentionSetup& setup, int64_t budget) {
+  return setup.method == AttentionMethod::Plain && setup.device == at::kCUDA ? budget
+                                                                             : std::min(budget, kMostBatchTokens);
 }
 
-// A batch's rows, each counted with its prefix and padding, fit in this.
-int64_t batch_capacity(int64_t budget) { return std::min(budget, kMostBatchTokens) * 5 / 4; }
+// What a batch of several rows may allocate: enough for a whole pass of rows that are neither tiny nor very unequal.
+int64_t most_batch_bytes(const AttentionSetup& setup, int64_t budget) {
+  const int64_t tokens = most_batch_tokens(setup, budget);
+  const int64_t rows = std::clamp<int64_t>(tokens / 64, 1, 64);
+  return call_bytes(setup, {rows, tokens, 2 * tokens / rows});
+}
 
 bool all_equal(std::span<const int64_t> lengths) {
   return std::ranges::count(lengths, lengths[0]) == std::ssize(lengths);
@@ -39,112 +46,151 @@ bool suits_cudnn(std::span<const int64_t> lengths, bool equal_pass) {
   return shapes.contains(shape);
 }
 
+// How many of the first rows make a batch.
+size_t count_batch(const AttentionSetup& setup, std::span<const int64_t> lengths, int64_t budget, bool equal_pass) {
+  const auto stands_alone = [&](int64_t length) {
+    return setup.method == AttentionMethod::Cpu || (setup.cudnn && length >= kLongRow && !equal_pass);
+  };
+  const int64_t most_bytes = most_batch_bytes(setup, budget);
+  CallSize size{1, lengths[0], lengths[0]};
+  for (const int64_t length : lengths.subspan(1)) {
+    const CallSize grown{size.rows + 1, size.tokens + length, std::max(size.longest, length)};
+    if (stands_alone(grown.longest) || grown.tokens > most_batch_tokens(setup, budget) ||
+        call_bytes(setup, grown) > most_bytes)
+      break;
+    size = grown;
+  }
+  return size.rows;
+}
+
+AttentionSetup plain(AttentionSetup setup) {
+  setup.method = AttentionMethod::Plain;
+  setup.cudnn = false;
+  return setup;
+}
+
+// A library's backward pass has a block for each head and each 64 or 128 keys of a row, so a short prefix would leave
+// most of the GPU idle. Its queries are cut into equal pieces, each with a copy of it.
+std::vector<int64_t> pieces_for_prefix(int64_t tokens, int64_t prefix) {
+  const int64_t count =
+      std::clamp<int64_t>(std::min(tokens / std::max<int64_t>(prefix, 128), 1024 / prefix), 1, kMostPrefixCopies);
+  std::vector<int64_t> pieces;
+  for (int64_t piece = 0; piece < count; ++piece) pieces.push_back((tokens + piece) / count);
+  return pieces;
+}
+
 }  // namespace
 
 Attention::Attention(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths, int64_t budget,
                      at::Device device)
     : setup_(setup), prefix_(prefix), device_(device) {
-  if (device.is_meta()) return;
-  if (prefix > 0) add_batch(0, 0, {&prefix, 1}, false);
-  const bool equal_pass = all_equal(lengths);
-  const auto stands_alone = [&](int64_t length) {
-    return takes_one_row(setup.method) || (setup.cudnn && length >= kLongRow && !equal_pass);
-  };
-  int64_t first_token = prefix;
-  while (!lengths.empty()) {
-    size_t count = 1;
-    for (int64_t size = prefix + lengths[0] + kRowPadding; count < lengths.size(); ++count) {
-      size += prefix + lengths[count] + kRowPadding;
-      if (size > batch_capacity(budget) || stands_alone(lengths[0]) || stands_alone(lengths[count])) break;
+  if (device.is_meta() || lengths.empty()) return;
+  std::vector<int64_t> all(lengths.begin(), lengths.end());
+  if (prefix > 0) all.insert(all.begin(), prefix);
+  const bool equal_pass = all_equal(all);
+  int64_t first_token = 0;
+  for (std::span<const int64_t> rest = all; !rest.empty();) {
+    const std::span<const int64_t> rows = rest.first(count_batch(setup, rest, budget, equal_pass));
+    const RowRange tokens{first_token, std::accumulate(rows.begin(), rows.end(), int64_t{0})};
+    Batch& batch = batches_.emplace_back(Batch{tokens, AttentionRows(setup, 0, rows, device)});
+    batch.own.cudnn = setup.cudnn && suits_cudnn(rows, equal_pass);
+    if (prefix > 0) {
+      const int64_t skipped = first_token == 0 ? prefix : 0;
+      batch.followers = {first_token + skipped, tokens.count - skipped};
+      batch.lengths.assign(rows.begin() + (skipped > 0 ? 1 : 0), rows.end());
     }
-    add_batch(first_token, prefix, lengths.first(count), equal_pass);
-    first_token += batches_.back().tokens.count;
-    lengths = lengths.subspan(count);
+    first_token += tokens.count;
+    rest = rest.subspan(rows.size());
   }
 }
 
-void Attention::add_batch(int64_t first_token, int64_t prefix, std::span<const int64_t> lengths, bool equal_pass) {
-  std::vector<int64_t> keys;
-  std::vector<int64_t> own_keys;
-  std::vector<int64_t> prefix_keys;
-  int64_t token = first_token;
-  for (const int64_t length : lengths) {
-    for (int64_t position = 0; prefix > 0 && position < prefix + length; ++position) {
-      (position < prefix ? prefix_keys : own_keys).push_back(std::ssize(keys));
-      keys.push_back(position < prefix ? position : token + position - prefix);
-    }
-    token += length;
+// Under a window each query sees another part of the prefix, which only the plain method can express.
+AttentionRows& Attention::rows_to_prefix(Batch& batch, const AttentionStyle& style) const {
+  const bool cut = style.window > 0 && style.window < prefix_ + std::ranges::max(batch.lengths);
+  if (cut || setup_.method == AttentionMethod::Plain) {
+    return batch.to_window ? *batch.to_window : batch.to_window.emplace(plain(setup_), prefix_, batch.lengths, device_);
   }
-  Batch batch{{first_token, token - first_token}, AttentionRows(setup_.method, prefix, lengths, device_)};
-  batch.rows.cudnn = setup_.cudnn && prefix == 0 && suits_cudnn(lengths, equal_pass);
-  if (prefix > 0) {
-    batch.keys = upload(keys, device_);
-    batch.own_keys = upload(own_keys, device_);
-    batch.prefix_keys = upload(prefix_keys, device_);
-  }
-  batches_.push_back(std::move(batch));
+  if (batch.to_prefix) return *batch.to_prefix;
+  const bool one_row = setup_.method == AttentionMethod::Cpu;
+  return batch.to_prefix.emplace(setup_, prefix_,
+                                 one_row ? batch.lengths : pieces_for_prefix(batch.followers.count, prefix_), device_);
 }
 
-Heads Attention::heads_of(const Tensor& qkv, const Batch& batch) const {
-  const auto keys_from = [&](int64_t column) {
-    const Tensor all = qkv.narrow(1, column, setup_.kv_width());
-    if (!batch.keys.defined()) return by_head(batch.tokens(all));
-    return by_head(all.index({batch.keys}));
-  };
-  return {by_head(batch.tokens(qkv).narrow(1, 0, setup_.query_width())), keys_from(setup_.query_width()),
-          keys_from(setup_.query_width() + setup_.kv_width())};
+Heads Attention::heads_of(const Tensor& qkv, RowRange tokens) const {
+  const auto parts = tokens(qkv).split_with_sizes({setup_.query_width(), setup_.kv_width(), setup_.kv_width()}, 1);
+  return {by_head(parts[0]), by_head(parts[1]), by_head(parts[2])};
+}
+
+Heads Attention::heads_to_prefix(const Tensor& qkv, const Batch& batch, const AttentionRows& rows) const {
+  Tensor kv = qkv.narrow(0, 0, prefix_).slice(1, setup_.query_width());
+  if (rows.method != AttentionMethod::Plain && rows.count > 1) kv = kv.repeat({rows.count, 1});
+  return {heads_of(qkv, batch.followers).q, by_head(kv.slice(1, 0, setup_.kv_width())),
+          by_head(kv.slice(1, setup_.kv_width()))};
 }
 
 void Attention::forward(const Tensor& qkv, const AttentionStyle& style, const Tensor& out, const Tensor& log_sum) {
   for (Batch& batch : batches_) {
-    const Attended result = attend(batch.rows, heads_of(qkv, batch), style);
-    by_head(batch.tokens(out)).copy_(result.out);
-    batch.tokens(log_sum).copy_(result.log_sum);
+    {
+      const Attended own = attend(batch.own, heads_of(qkv, batch.tokens), style);
+      by_head(batch.tokens(out)).copy_(own.out);
+      batch.tokens(log_sum).copy_(own.log_sum);
+    }
+    if (batch.lengths.empty()) continue;
+    AttentionRows& rows = rows_to_prefix(batch, style);
+    const Attended other = attend(rows, heads_to_prefix(qkv, batch, rows), style);
+    merge_attention({other.out.flatten(1).to(out.scalar_type()), other.log_sum.contiguous()},
+                    {batch.followers(out), batch.followers(log_sum)});
   }
 }
 
 void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& out, const Tensor& log_sum,
                          const AttentionStyle& style, const Tensor& d_qkv) {
   if (batches_.empty()) return;
-  const int64_t width = setup_.kv_width();
-  const Tensor d_kv = d_qkv.narrow(1, setup_.query_width(), 2 * width);
-  const Tensor d_prefix = at::zeros({prefix_, 2 * width}, d_qkv.options().dtype(at::kFloat));
-  for (const Batch& batch : batches_) {
-    const Attended result{by_head(batch.tokens(out)), batch.tokens(log_sum)};
-    const Heads gradients =
-        attend_backward(batch.rows, heads_of(qkv, batch), style, result, by_head(batch.tokens(d_out)));
-    by_head(batch.tokens(d_qkv).narrow(1, 0, setup_.query_width())).copy_(gradients.q);
-
-    for (const auto& [gradient, column] : {std::pair{gradients.k, int64_t{0}}, std::pair{gradients.v, width}}) {
-      const Tensor own = batch.keys.defined() ? gradient.index({batch.own_keys}) : gradient;
-      by_head(batch.tokens(d_kv).narrow(1, column, width)).copy_(own);
-      if (!batch.keys.defined()) continue;
-      const Tensor by_row = gradient.index({batch.prefix_keys}).reshape({-1, prefix_, width});
-      d_prefix.narrow(1, column, width).add_(by_row.sum(0, /*keepdim=*/false, at::kFloat));
+  // The rows' gradients of the prefix's k and v are summed in float32.
+  const Tensor d_prefix = at::zeros({2, prefix_, setup_.kv_heads, setup_.head_size}, log_sum.options());
+  for (Batch& batch : batches_) {
+    const auto gradients = [&](const AttentionRows& rows, const Heads& heads, RowRange tokens) {
+      return attend_backward(rows, heads, style, {by_head(tokens(out)), tokens(log_sum)}, by_head(tokens(d_out)));
+    };
+    {
+      const Heads own = gradients(batch.own, heads_of(qkv, batch.tokens), batch.tokens);
+      const Heads target = heads_of(d_qkv, batch.tokens);
+      target.q.copy_(own.q);
+      target.k.copy_(own.k);
+      target.v.copy_(own.v);
     }
+    if (batch.lengths.empty()) continue;
+    const AttentionRows& rows = rows_to_prefix(batch, style);
+    const Heads other = gradients(rows, heads_to_prefix(qkv, batch, rows), batch.followers);
+    const auto over_copies = [&](const Tensor& gradient) {
+      return gradient.size(0) == prefix_ ? gradient : gradient.unflatten(0, {-1, prefix_}).sum(0, false, at::kFloat);
+    };
+    heads_of(d_qkv, batch.followers).q.add_(other.q);
+    d_prefix[0].add_(over_copies(other.k));
+    d_prefix[1].add_(over_copies(other.v));
   }
-  if (prefix_ > 0) d_kv.narrow(0, 0, prefix_).add_(d_prefix);
+  if (prefix_ == 0) return;
+  const Heads target = heads_of(d_qkv, {0, prefix_});
+  target.k.add_(d_prefix[0]);
+  target.v.add_(d_prefix[1]);
 }
 
 int64_t Attention::workspace_bytes(const AttentionSetup& setup, const Workload& workload) {
   const int64_t row = workload.longest_row;
-  const int64_t query = setup.query_width();
-  const int64_t kv = 2 * setup.kv_width();
-  const int64_t size = workload.element_size;
-  if (takes_one_row(setup.method)) {  // in float32: the inputs, the gradients, and the scores or the mask
-    const int64_t tensors = 4 * row * ((size == 4 ? 3 : 5) * query + (workload.masked ? 4 : 2) * kv);
-    if (setup.method == AttentionMethod::Plain)
-      return (2 * tensors) + (24 * std::min(kPlainScores, setup.heads * row * row));
-    const int64_t tiles = 8 * std::min<int64_t>(row, 256) * std::min<int64_t>(row, 512) * at::get_num_threads();
-    return tensors + tiles + (workload.masked ? 5 * row * row : 0);
-  }
-  const int64_t tokens = std::max(batch_capacity(workload.budget), round_up(row, kCudnnRowMultiple) + kRowPadding);
-  // Contiguous copies of out and its gradient, dq, and dk and dv for every query head; then what the method adds.
-  int64_t per_token = size * (5 * query + (workload.masked ? 3 : 1) * kv);
-  if (setup.method == AttentionMethod::Efficient) per_token += (2 * size + 12) * query;  // repeated heads; float32 sums
-  if (setup.method == AttentionMethod::Flash) per_token += 4 * query;                    // dq in float32
-  if (setup.method == AttentionMethod::Flash && workload.deterministic) per_token += int64_t{4} * 160 * setup.head_size;
-  return tokens * (per_token + (16 * setup.heads));
+  const bool one_row = setup.method == AttentionMethod::Cpu;
+  const int64_t tokens = one_row ? row : std::max(most_batch_tokens(setup, workload.budget), row);
+  int64_t most = std::max(call_bytes(setup, {1, row, row}), one_row ? 0 : most_batch_bytes(setup, workload.budget));
+  if (one_row && workload.windowed) most += 5 * row * row;  // its mask
+  if (!one_row && workload.longest_prefix > 0)
+    most += call_bytes(setup, {kMostPrefixCopies, 256, 128});  // its copies, and their padding
+  const auto plain_bytes = [&](bool causal, int64_t keys) {
+    return call_bytes(plain(setup), {1, tokens, row}) + plain_attention::scores_bytes(setup, causal, tokens, keys);
+  };
+  const bool is_plain = setup.method == AttentionMethod::Plain;
+  if (is_plain) most = std::max(most, plain_bytes(true, row));
+  if (workload.longest_prefix > 0 && (is_plain || workload.windowed))
+    most = std::max(most, plain_bytes(false, workload.longest_prefix));
+  return most + (4 * workload.longest_prefix * 3 * setup.kv_width());
 }
 
 }  // namespace finetune::ops

@@ -1,5 +1,6 @@
 #include "ops/attention_methods.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
@@ -10,15 +11,16 @@
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
 #include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "ops/memory.h"
+#include "ops/plain_attention.h"
 
 namespace finetune::ops {
 namespace {
@@ -33,14 +35,8 @@ struct Backward {
 };
 
 std::optional<int64_t> window_of(const AttentionRows& rows, const AttentionStyle& style) {
-  if (style.window == 0 || style.window >= rows.longest_key) return std::nullopt;
+  if (!rows.causal || style.window == 0 || style.window >= rows.longest_key) return std::nullopt;
   return style.window;
-}
-
-// bool [queries, keys]: what the queries that start at position `first` may not see.
-Tensor hidden_keys(int64_t first, int64_t queries, int64_t keys, int64_t window, at::Device device) {
-  const Tensor seen = at::ones({queries, keys}, at::device(device).dtype(at::kBool)).tril_(first);
-  return (window > 0 ? seen.triu_(first - window + 1) : seen).logical_not_();
 }
 
 // Gives each query head its own copy of k or v; and the gradient of that.
@@ -52,62 +48,11 @@ Tensor sum_heads(const Tensor& gradient, int64_t kv_heads) { return gradient.unf
 // float32 [heads, tokens, ...]
 Tensor head_major(const Tensor& x) { return x.to(at::kFloat).transpose(0, 1); }
 
-// Calls body(queries, scores, slope) for each chunk of one row's queries. Scores are [heads, queries, keys], and
-// `slope` is the derivative of the soft cap, if there is one.
-template <typename Body>
-void for_plain_scores(const Heads& in, const Tensor& keys, const AttentionStyle& style, Body body) {
-  const int64_t length = keys.size(1);
-  for_chunks(in.q.size(0), std::max<int64_t>(kPlainScores / (in.q.size(1) * length), 1), [&](RowRange queries) {
-    const Tensor scores = head_major(queries(in.q)).bmm(keys.transpose(1, 2)).mul_(style.scale);
-    Tensor slope;
-    if (style.soft_cap > 0) {
-      slope = 1 - scores.div_(style.soft_cap).tanh_().square();
-      scores.mul_(style.soft_cap);
-    }
-    const int64_t first = length - in.q.size(0) + queries.first;
-    body(queries,
-         scores.masked_fill_(hidden_keys(first, queries.count, length, style.window, keys.device()), -INFINITY), slope);
-  });
-}
-
-Attended plain(const Heads& in, const AttentionStyle& style) {
-  const int64_t heads = in.q.size(1);
-  const Tensor values = head_major(repeat_heads(in.v, heads));
-  const Attended result{at::empty(in.q.sizes(), values.options()), at::empty({in.q.size(0), heads}, values.options())};
-  for_plain_scores(in, head_major(repeat_heads(in.k, heads)), style,
-                   [&](RowRange queries, const Tensor& scores, const Tensor& /*slope*/) {
-                     queries(result.log_sum).copy_(scores.logsumexp(2).t());
-                     queries(result.out).copy_(scores.softmax(2).bmm(values).transpose(0, 1));
-                   });
-  return result;
-}
-
-Heads plain_backward(const Backward& call) {
-  const int64_t heads = call.in.q.size(1);
-  const Tensor keys = head_major(repeat_heads(call.in.k, heads));
-  const Tensor values = head_major(repeat_heads(call.in.v, heads));
-  const Tensor dq = at::empty(call.in.q.sizes(), keys.options());
-  const Tensor dk = at::zeros(keys.sizes(), keys.options());
-  const Tensor dv = at::zeros(keys.sizes(), keys.options());
-  for_plain_scores(call.in, keys, call.style, [&](RowRange queries, const Tensor& scores, const Tensor& slope) {
-    const Tensor weights = scores.softmax(2);
-    const Tensor d_out = head_major(queries(call.d_out));
-    const Tensor d_scores = d_out.bmm(values.transpose(1, 2));
-    d_scores.sub_((d_scores * weights).sum(2, /*keepdim=*/true)).mul_(weights).mul_(call.style.scale);
-    if (slope.defined()) d_scores.mul_(slope);
-    queries(dq).copy_(d_scores.bmm(keys).transpose(0, 1));
-    dk.baddbmm_(d_scores.transpose(1, 2), head_major(queries(call.in.q)));
-    dv.baddbmm_(weights.transpose(1, 2), d_out);
-  });
-  return {dq, sum_heads(dk.transpose(0, 1), call.in.k.size(1)), sum_heads(dv.transpose(0, 1), call.in.k.size(1))};
-}
-
-// The CPU kernel's own causal mask knows no prefix and no window.
+// The CPU kernel's own causal mask knows no window.
 std::optional<Tensor> cpu_mask(const AttentionRows& rows, const AttentionStyle& style) {
-  const int64_t prefix = rows.longest_key - rows.longest_query;
-  if (prefix == 0 && !window_of(rows, style)) return std::nullopt;
-  return at::zeros({rows.longest_query, rows.longest_key})
-      .masked_fill_(hidden_keys(prefix, rows.longest_query, rows.longest_key, style.window, at::kCPU), -INFINITY);
+  if (!window_of(rows, style)) return std::nullopt;
+  const Tensor seen = at::ones({rows.longest_query, rows.longest_key}, at::kBool).tril_().triu_(1 - style.window);
+  return at::zeros(seen.sizes()).masked_fill_(seen.logical_not_(), -INFINITY);
 }
 
 Tensor to_cpu_layout(const Tensor& x) { return head_major(x).unsqueeze(0); }
@@ -116,7 +61,7 @@ Tensor from_cpu_layout(const Tensor& x) { return x.squeeze(0).transpose(0, 1); }
 Attended cpu(const AttentionRows& rows, const Heads& in, const AttentionStyle& style) {
   const auto mask = cpu_mask(rows, style);
   const auto [out, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
-      to_cpu_layout(in.q), to_cpu_layout(in.k), to_cpu_layout(in.v), 0, /*is_causal=*/!mask, mask, style.scale);
+      to_cpu_layout(in.q), to_cpu_layout(in.k), to_cpu_layout(in.v), 0, rows.causal && !mask, mask, style.scale);
   return {from_cpu_layout(out), from_cpu_layout(log_sum)};
 }
 
@@ -124,12 +69,12 @@ Heads cpu_backward(const Backward& call) {
   const auto mask = cpu_mask(call.rows, call.style);
   const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
       to_cpu_layout(call.d_out), to_cpu_layout(call.in.q), to_cpu_layout(call.in.k), to_cpu_layout(call.in.v),
-      to_cpu_layout(call.result.out), to_cpu_layout(call.result.log_sum), 0, /*is_causal=*/!mask, mask,
+      to_cpu_layout(call.result.out), to_cpu_layout(call.result.log_sum), 0, call.rows.causal && !mask, mask,
       call.style.scale);
   return {from_cpu_layout(dq), from_cpu_layout(dk), from_cpu_layout(dv)};
 }
 
-// Flash attention aligns its causal mask to the last key, and counts a window in keys to the left and right.
+// Flash attention counts a window in keys to the left and right.
 std::pair<std::optional<int64_t>, std::optional<int64_t>> flash_window(const AttentionRows& rows,
                                                                        const AttentionStyle& style) {
   if (!window_of(rows, style)) return {};
@@ -143,7 +88,7 @@ Attended flash(AttentionRows& rows, const Heads& in, const AttentionStyle& style
   const auto [left, right] = flash_window(rows, style);
   const auto [out, log_sum, state, unused, debug] =
       at::_flash_attention_forward(in.q, in.k, in.v, rows.query_offsets, rows.key_offsets, flash_longest_query(rows),
-                                   rows.longest_key, 0, /*is_causal=*/true, false, style.scale, left, right);
+                                   rows.longest_key, 0, rows.causal, false, style.scale, left, right);
   rows.random_state = {state, unused};
   return {out, log_sum.t()};
 }
@@ -152,15 +97,14 @@ Heads flash_backward(const Backward& call) {
   const AttentionRows& rows = call.rows;
   const auto [left, right] = flash_window(rows, call.style);
   const auto [dq, dk, dv] = at::_flash_attention_backward(
-      call.d_out.contiguous(), call.in.q, call.in.k, call.in.v, call.result.out.contiguous(),
-      call.result.log_sum.t().contiguous(), rows.query_offsets, rows.key_offsets, flash_longest_query(rows),
-      rows.longest_key, 0, /*is_causal=*/true, rows.random_state.first, rows.random_state.second, call.style.scale,
-      left, right);
+      call.d_out, call.in.q, call.in.k, call.in.v, call.result.out.contiguous(), call.result.log_sum.t().contiguous(),
+      rows.query_offsets, rows.key_offsets, flash_longest_query(rows), rows.longest_key, 0, rows.causal,
+      rows.random_state.first, rows.random_state.second, call.style.scale, left, right);
   return {dq, dk, dv};
 }
 
-// Mask types: 1 is causal from the first key, and 2 from the last.
-int64_t efficient_mask(const AttentionRows& rows) { return rows.longest_key == rows.longest_query ? 1 : 2; }
+// 1 is causal from the first key.
+int64_t efficient_mask(const AttentionRows& rows) { return rows.causal ? 1 : 0; }
 
 Attended efficient(AttentionRows& rows, const Heads& in, const AttentionStyle& style) {
   const int64_t heads = in.q.size(1);
@@ -179,7 +123,7 @@ Heads efficient_backward(const Backward& call) {
       at::full({rows.count * round_up(rows.longest_query, 32), heads}, INFINITY, call.result.log_sum.options())
           .index_copy_(0, rows.padded_positions, call.result.log_sum);
   const auto [dq, dk, dv, d_bias] = at::_efficient_attention_backward(
-      call.d_out.contiguous().unsqueeze(0), call.in.q.unsqueeze(0), repeat_heads(call.in.k, heads).unsqueeze(0),
+      call.d_out.unsqueeze(0), call.in.q.unsqueeze(0), repeat_heads(call.in.k, heads).unsqueeze(0),
       repeat_heads(call.in.v, heads).unsqueeze(0), std::nullopt, call.result.out.contiguous().unsqueeze(0),
       rows.query_offsets, rows.key_offsets, rows.longest_query, rows.longest_key,
       log_sum.view({rows.count, -1, heads}).transpose(1, 2).contiguous(), 0, rows.random_state.first,
@@ -211,8 +155,8 @@ Heads cudnn_backward(const Backward& call) {
   const AttentionRows& rows = call.rows;
   const Tensor q = to_cudnn_layout(call.in.q, rows);
   const auto [dq, dk, dv] = at::_scaled_dot_product_cudnn_attention_backward(
-      to_cudnn_layout(call.d_out.contiguous(), rows), q, to_cudnn_layout(call.in.k, rows),
-      to_cudnn_layout(call.in.v, rows), to_cudnn_layout(call.result.out.contiguous(), rows),
+      to_cudnn_layout(call.d_out, rows), q, to_cudnn_layout(call.in.k, rows), to_cudnn_layout(call.in.v, rows),
+      to_cudnn_layout(call.result.out, rows).transpose(1, 2).contiguous().transpose(1, 2),
       to_cudnn_layout(call.result.log_sum.unsqueeze(2), rows).contiguous(), rows.cudnn_random_state.first,
       rows.cudnn_random_state.second, {}, {}, {}, q.size(2), q.size(2), 0, /*is_causal=*/true, call.style.scale);
   return {from_cudnn_layout(dq, rows), from_cudnn_layout(dk, rows), from_cudnn_layout(dv, rows)};
@@ -220,23 +164,39 @@ Heads cudnn_backward(const Backward& call) {
 
 }  // namespace
 
-AttentionRows::AttentionRows(AttentionMethod method, int64_t prefix, std::span<const int64_t> lengths,
+const char* name_of(AttentionMethod method) {
+  constexpr std::array kNames = {"plain", "CPU", "flash", "memory-efficient"};
+  return kNames.at(static_cast<size_t>(method));
+}
+
+AttentionRows::AttentionRows(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths,
                              at::Device device)
-    : method(method),
+    : method(setup.method),
+      causal(prefix == 0),
       count(std::ssize(lengths)),
       longest_query(std::ranges::max(lengths)),
-      longest_key(prefix + longest_query) {
-  if (method == AttentionMethod::Plain || method == AttentionMethod::Cpu) return;
+      longest_key(causal ? longest_query : prefix) {
+  if (method == AttentionMethod::Cpu) return;
   std::vector<int64_t> queries = {0};
   std::vector<int64_t> keys = {0};
   std::vector<int64_t> positions;
   for (int64_t row = 0; row < count; ++row) {
+    const int64_t first_key = causal ? queries.back() : 0;
+    for (int64_t i = 0; i < lengths[row]; ++i) {
+      if (method == AttentionMethod::Efficient) positions.push_back((row * round_up(longest_query, 32)) + i);
+      if (method == AttentionMethod::Plain) spans.insert(spans.end(), {first_key, first_key + prefix + i});
+    }
     queries.push_back(queries.back() + lengths[row]);
-    keys.push_back(keys.back() + prefix + lengths[row]);
-    for (int64_t i = 0; i < lengths[row]; ++i) positions.push_back((row * round_up(longest_query, 32)) + i);
+    keys.push_back(keys.back() + prefix);
+  }
+  if (method == AttentionMethod::Plain) {
+    chunk = plain_attention::chunk_for(setup, causal, queries.back(), longest_key);
+    while (std::ssize(spans) % (2 * chunk) != 0) spans.insert(spans.end(), {1, 0});  // which sees nothing
+    spans_on_device = upload(spans, device).view({-1, 2});
+    return;
   }
   query_offsets = upload(queries, device, at::kInt);
-  key_offsets = upload(keys, device, at::kInt);
+  key_offsets = causal ? query_offsets : upload(keys, device, at::kInt);
   if (method == AttentionMethod::Efficient) padded_positions = upload(positions, device);
 }
 
@@ -244,7 +204,7 @@ Attended attend(AttentionRows& rows, const Heads& heads, const AttentionStyle& s
   if (rows.cudnn && !window_of(rows, style)) return cudnn(rows, heads, style);
   if (rows.method == AttentionMethod::Flash) return flash(rows, heads, style);
   if (rows.method == AttentionMethod::Efficient) return efficient(rows, heads, style);
-  return rows.method == AttentionMethod::Cpu ? cpu(rows, heads, style) : plain(heads, style);
+  return rows.method == AttentionMethod::Cpu ? cpu(rows, heads, style) : plain_attention::forward(rows, heads, style);
 }
 
 Heads attend_backward(const AttentionRows& rows, const Heads& heads, const AttentionStyle& style,
@@ -253,7 +213,46 @@ Heads attend_backward(const AttentionRows& rows, const Heads& heads, const Atten
   if (rows.cudnn && !window_of(rows, style)) return cudnn_backward(call);
   if (rows.method == AttentionMethod::Flash) return flash_backward(call);
   if (rows.method == AttentionMethod::Efficient) return efficient_backward(call);
-  return rows.method == AttentionMethod::Cpu ? cpu_backward(call) : plain_backward(call);
+  return rows.method == AttentionMethod::Cpu ? cpu_backward(call)
+                                             : plain_attention::backward(rows, heads, style, result, d_out);
+}
+
+// The backward passes take the most. The libraries' parts follow their sources in LibTorch 2.11 and cuDNN's front end.
+int64_t call_bytes(const AttentionSetup& setup, const CallSize& size) {
+  const int64_t stored = setup.element_size;
+  const int64_t q = setup.query_width();
+  const int64_t kv = 2 * setup.kv_width();
+  const int64_t statistics = 16 * setup.heads;  // for each query, padded or not: log-sum-exps in two layouts, and dots
+
+  if (setup.method == AttentionMethod::Cpu) {  // in float32: the inputs, the gradients, and each thread's tiles
+    const int64_t tiles = 8 * std::min<int64_t>(size.longest, 256) * std::min<int64_t>(size.longest, 512);
+    return (4 * size.tokens * (((stored == 4 ? 3 : 5) * q) + (2 * kv))) + (tiles * at::get_num_threads());
+  }
+  if (setup.method ==
+      AttentionMethod::Plain) {  // q, d_out, out and dq in chunks; dq by token; k and v; their float32 sums
+    return (size.tokens + plain_attention::most_padding(setup, size.tokens)) *
+           ((5 * stored * q) + ((stored + 4) * kv) + statistics);
+  }
+  if (setup.method == AttentionMethod::Efficient) {
+    // out; k and v for every query head; three gradients; the sums of two; and three float32 tensors for d_out . out.
+    const int64_t by_token = size.tokens * ((((6 * stored) + 12) * q) + (stored * kv));
+    // Its float32 tiles of dq go by the rows times the longest row. Those of dk and dv take as much as 256 more tokens
+    // for each row and head, and for up to 200 splits of the keys.
+    const int64_t tile_width = 4 * round_up(setup.head_size, 128);
+    const int64_t padded = size.rows * (round_up(size.longest, 128) + 256);
+    return by_token + (padded * ((setup.heads * tile_width) + statistics)) + (200 * 256 * tile_width);
+  }
+  // Flash: out; dq; dk and dv for every query head, and their sums; dq in float32, with 128 more tokens for each row.
+  // To be deterministic it has a copy of the last for about each multiprocessor.
+  const int64_t sum_width = 4 * round_up(setup.head_size, setup.head_size > 128 ? 64 : 32);
+  const int64_t sums = ((setup.heads + (setup.deterministic ? 200 : 0)) * sum_width) + statistics;
+  const int64_t flash = (size.tokens * stored * ((4 * q) + kv)) + ((size.tokens + (128 * size.rows)) * sums);
+  // cuDNN: padded copies of five inputs; three gradients; and in its workspace, dq in float32, and dk and dv for every
+  // query head. Several rows are not padded, and only `out` is copied.
+  const int64_t padded = size.rows == 1 ? round_up(size.tokens, kCudnnRowMultiple) : size.tokens;
+  const int64_t copies = size.rows == 1 ? (3 * q) + kv : q;
+  const int64_t cudnn = padded * ((stored * (copies + (3 * q) + kv)) + (4 * q) + statistics);
+  return std::max(flash, setup.cudnn ? cudnn : 0);
 }
 
 }  // namespace finetune::ops

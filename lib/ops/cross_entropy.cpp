@@ -18,7 +18,7 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const LossSetting
                                      static_cast<float>(settings.gradient_scale)};
     kernels::cross_entropy(matrix(logits), loss, pointer<float>(losses), stream);
   };
-  dispatch_rows(logits, kernel, [&](RowRange rows) {
+  const auto twin = [&](RowRange rows) {
     const Tensor real = rows(logits).narrow(1, 0, vocabulary);
     const Tensor capped = cap > 0 ? (real.to(at::kFloat) / cap).tanh_().mul_(cap) : real.to(at::kFloat);
     const Tensor log_probabilities = capped.log_softmax(1);
@@ -26,11 +26,13 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const LossSetting
     rows(losses).copy_(-log_probabilities.gather(1, label).squeeze(1));
     if (settings.gradient_scale == 0) return;
 
-    const Tensor gradient = log_probabilities.exp_().scatter_(1, label, -1, "add");
+    const Tensor gradient =
+        log_probabilities.exp_().scatter_add_(1, label, label.new_full(label.sizes(), -1, at::kFloat));
     if (cap > 0) gradient.mul_(1 - (capped / cap).square_());
     real.copy_(gradient.mul_(settings.gradient_scale));
     rows(logits).slice(1, vocabulary).zero_();
-  });
+  };
+  dispatch_rows("cross-entropy", logits, kernel, twin, losses);
 }
 
 }  // namespace finetune::ops

@@ -30,6 +30,11 @@ std::string describe_build();
 void activate_gpu(at::Device device);
 kernels::Stream current_stream(at::Device device);
 
+// What the self-check's verdict holds for, besides the card: the driver, and the libraries as they were loaded.
+std::string describe_gpu_software();
+// Why this process can no longer use its GPU, after a fault that CUDA does not recover from; or nothing.
+std::string fatal_gpu_error();
+
 int64_t free_gpu_memory();
 int64_t peak_gpu_memory(at::Device device);
 // Gives back unused blocks, lifts the limit and forgets the peak.
@@ -38,6 +43,8 @@ void reset_gpu_memory(at::Device device);
 void release_gpu_memory();
 // Past this, the allocator gives back unused blocks or fails.
 void limit_gpu_memory(at::Device device, int64_t bytes);
+// Whether the GPU can no longer give all that the limit allows, since something else has taken memory.
+bool gpu_memory_was_taken();
 
 // Page-locked host bytes, which a GPU copies while it computes. LibTorch would round the size up to a power of two.
 Tensor pinned_bytes(int64_t count);

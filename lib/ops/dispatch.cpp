@@ -5,17 +5,14 @@
 #include <ATen/ops/full_like.h>
 
 #include "base/error.h"
+#include "ops/comparison.h"
 #include "ops/device.h"
 
 namespace finetune::ops {
 namespace {
 
 bool kernels_on_host = false;
-
-int64_t twin_block_rows(int64_t columns) {
-  constexpr int64_t kElementsPerThread = 64 << 10;
-  return std::max<int64_t>(1, kElementsPerThread * at::get_num_threads() / std::max<int64_t>(columns, 1));
-}
+bool twins_on_gpu = false;
 
 kernels::DType kernel_type(at::ScalarType dtype) {
   if (dtype == at::kHalf) return kernels::DType::Float16;
@@ -37,27 +34,39 @@ KernelsOnHost::KernelsOnHost() { kernels_on_host = true; }
 
 KernelsOnHost::~KernelsOnHost() { kernels_on_host = false; }
 
-void dispatch(const Tensor& on, const Kernel& kernel, const std::function<void()>& twin) {
-  if (on.is_meta()) return;
-  if (on.is_cuda() || kernels_on_host) {
-    kernel(current_stream(on.device()));
-  } else {
-    twin();
-  }
+void use_twins_on_gpu(bool twins) { twins_on_gpu = twins; }
+
+bool runs_gpu_kernels(at::Device device) { return device.is_cuda() && !twins_on_gpu; }
+
+void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const std::function<void()>& twin) {
+  const at::Device device = outputs.begin()->device();
+  if (device.is_meta()) return;
+  if (!runs_gpu_kernels(device) && !kernels_on_host) return twin();
+  const auto launch = [&] { kernel(current_stream(device)); };
+  if (TwinComparison* comparison = TwinComparison::current()) return comparison->run(op, outputs, launch, twin);
+  launch();
 }
 
-void dispatch_rows(const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin) {
-  dispatch(out.values, kernel, [&] {
-    for_chunks(out.values.size(0), twin_block_rows(out.values.size(1)), [&](RowRange rows) {
+void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin,
+                   const Tensor& other_output) {
+  dispatch(op, {out.values, out.fp8, out.scales, other_output}, kernel, [&] {
+    for_chunks(out.values.size(0), twin_block_rows(out.values.device().type(), out.values.size(1)), [&](RowRange rows) {
       twin(rows);
       if (out.fp8.defined()) cast_twin(rows(out.values), rows(out.fp8), rows(out.scales));
     });
   });
 }
 
-int64_t twin_workspace_bytes(int64_t rows, int64_t columns) {
-  constexpr int64_t kTemporaries = 7;
-  return kTemporaries * std::min(rows, twin_block_rows(columns)) * columns * 4;
+int64_t twin_block_rows(at::DeviceType device, int64_t columns) {
+  constexpr int64_t kElementsOnGpu = 1 << 20;
+  constexpr int64_t kElementsPerThread = 64 << 10;
+  const int64_t elements = device == at::kCUDA ? kElementsOnGpu : kElementsPerThread * at::get_num_threads();
+  return std::max<int64_t>(1, elements / std::max<int64_t>(columns, 1));
+}
+
+int64_t twin_workspace_bytes(at::DeviceType device, int64_t rows, int64_t columns) {
+  const int64_t temporaries = device == at::kCUDA ? 16 : 7;  // a GPU also draws random bits in tensors
+  return temporaries * std::min(rows, twin_block_rows(device, columns)) * columns * 4;
 }
 
 kernels::Matrix matrix(const Tensor& tensor) {

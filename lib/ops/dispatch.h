@@ -8,7 +8,8 @@
 // How ops reach their kernels and twins.
 namespace finetune::ops {
 
-// While one lives, CPU tensors go to the kernels too. Only for programs that link the kernels' host build.
+// While one lives, CPU tensors go to the kernels too, though matmuls stay with their twin. Only for programs that link
+// the kernels' host build.
 class KernelsOnHost {
  public:
   KernelsOnHost();
@@ -17,17 +18,25 @@ class KernelsOnHost {
   ~KernelsOnHost();
 };
 
-using Kernel = std::function<void(kernels::Stream)>;
+// For `trainer.kernels: plain`.
+void use_twins_on_gpu(bool twins);
+bool runs_gpu_kernels(at::Device device);
 
-// Runs one of the two, by the device of `on`.
-void dispatch(const Tensor& on, const Kernel& kernel, const std::function<void()>& twin);
+using Kernel = std::function<void(kernels::Stream)>;
+using Outputs = std::initializer_list<Tensor>;
+
+// Runs one of the two, by the device of the first output; or both, during a TwinComparison. The outputs are all that
+// the op writes, and any but the first may be undefined.
+void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const std::function<void()>& twin);
 
 // The same, for a twin that treats each row of `out` alone. It gets blocks of rows, so that its temporaries are small
 // and stay in the cache, and its result is cast to FP8 for it.
-void dispatch_rows(const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin);
+void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin,
+                   const Tensor& other_output = {});
 
-// The most that such a twin holds in temporaries.
-int64_t twin_workspace_bytes(int64_t rows, int64_t columns);
+// How many rows such a twin gets at once, and the most that it holds in temporaries.
+int64_t twin_block_rows(at::DeviceType device, int64_t columns);
+int64_t twin_workspace_bytes(at::DeviceType device, int64_t rows, int64_t columns);
 
 // An undefined tensor gives an absent argument.
 kernels::Matrix matrix(const Tensor& tensor);

@@ -20,11 +20,12 @@ void quantize(const Tensor& weight, const EightBit& out) {
   const auto kernel = [&](kernels::Stream stream) {
     kernels::quantize_eight_bit(matrix(weight), pointer<int8_t>(out.codes), pointer<float>(out.scales), stream);
   };
-  dispatch_rows(weight, kernel, [&](RowRange rows) {
+  const auto twin = [&](RowRange rows) {
     const Tensor values = rows(weight).to(at::kHalf).to(at::kFloat);
     const Tensor largest = rows(out.scales).copy_(values.abs().amax(1)).clamp_min(1e-30).unsqueeze(1);
     rows(out.codes).copy_(values.mul_(at::full_like(largest, kLargestInt8).div_(largest)).round_());
-  });
+  };
+  dispatch_rows("8-bit quantisation", out.codes, kernel, twin, out.scales);
 }
 
 void expand(const EightBit& weight, const Tensor& out) {
@@ -32,7 +33,7 @@ void expand(const EightBit& weight, const Tensor& out) {
   const auto kernel = [&](kernels::Stream stream) {
     kernels::expand_eight_bit(pointer<int8_t>(weight.codes), pointer<float>(weight.scales), matrix(out), stream);
   };
-  dispatch_rows(out, kernel, [&](RowRange rows) {
+  dispatch_rows("8-bit expansion", out, kernel, [&](RowRange rows) {
     rows(out).copy_(rows(weight.codes) * (rows(weight.scales) / kLargestInt8).unsqueeze(1));
   });
 }

@@ -5,6 +5,8 @@
 #include <ATen/ops/bucketize.h>
 #include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
+#include <ATen/ops/tensor.h>
 
 #include <array>
 #include <cmath>
@@ -28,7 +30,15 @@ Tensor in_groups(const Tensor& values, int64_t size) {
   return at::constant_pad_nd(values, {0, round_up(values.numel(), size) - values.numel()}).view({-1, size});
 }
 
+// For a GPU it goes through the host, once for each weight.
 void quantize_twin(const Tensor& weight, const FourBit& out, const Tensor& absmax) {
+  if (weight.is_cuda()) {
+    const FourBit on_host{out.codebook, at::empty(out.codes.sizes(), at::kByte), at::empty(absmax.sizes(), at::kFloat)};
+    quantize_twin(weight.cpu(), on_host, on_host.absmax);
+    out.codes.copy_(on_host.codes);
+    absmax.copy_(on_host.absmax);
+    return;
+  }
   const Tensor flat = weight.to(at::kFloat).flatten();
   const float* values = pointer<float>(flat);
   auto* codes = pointer<uint8_t>(out.codes);
@@ -102,6 +112,28 @@ void expand_twin(const FourBit& weight, const Tensor& out, double factor) {
   });
 }
 
+// float32, by tensor ops alone: some rows of a weight with that many columns.
+Tensor expand_on_gpu(const FourBit& weight, RowRange rows, int64_t columns, double factor) {
+  constexpr int64_t kGroupWeights = int64_t{kBlockSize} * kScaleGroup;
+  const int64_t first = rows.first * columns / kGroupWeights * kGroupWeights;  // whole groups of scales
+  const int64_t end = (rows.first + rows.count) * columns;
+  const auto part = [&](const Tensor& values, int64_t weights_each) {
+    return values.defined() ? values.slice(0, first / weights_each, blocks_of(end, weights_each)) : values;
+  };
+  const Tensor scales = block_scales({weight.codebook,
+                                      {},
+                                      part(weight.absmax, kBlockSize),
+                                      weight.levels,
+                                      part(weight.group_absmax, kGroupWeights),
+                                      weight.offset});
+  const Tensor bytes = part(weight.codes, 2).to(at::kInt);
+  const Tensor codes = at::stack({bytes.bitwise_right_shift(4), bytes.bitwise_and(15)}, 1).flatten();
+  const Tensor book = at::tensor(at::ArrayRef<float>(weight.codebook->values)).to(codes.device());
+  const Tensor blocks = in_groups(book.index_select(0, codes), kBlockSize);
+  blocks.mul_((scales.narrow(0, 0, blocks.size(0)) * factor).unsqueeze(1));
+  return blocks.flatten().slice(0, (rows.first * columns) - first, end - first).view({rows.count, columns});
+}
+
 kernels::FourBitWeight kernel_weight(const FourBit& weight) {
   kernels::BlockScales scales{nullptr, nullptr, pointer<float>(weight.levels), pointer<float>(weight.group_absmax),
                               pointer<float>(weight.offset)};
@@ -135,7 +167,7 @@ void quantize(const Tensor& weight, const FourBit& out) {
     kernels::quantize_four_bit(matrix(weight), *out.codebook, pointer<uint8_t>(out.codes), pointer<float>(absmax),
                                stream);
   };
-  dispatch(weight, weights_kernel, [&] { quantize_twin(weight, out, absmax); });
+  dispatch("4-bit quantisation", {out.codes, absmax}, weights_kernel, [&] { quantize_twin(weight, out, absmax); });
   if (!out.double_quant()) return;
 
   out.levels.copy_(scale_levels(), /*non_blocking=*/true);
@@ -145,7 +177,8 @@ void quantize(const Tensor& weight, const FourBit& out) {
                              pointer<float>(out.levels), pointer<uint8_t>(out.absmax), pointer<float>(out.group_absmax),
                              stream);
   };
-  dispatch(weight, scales_kernel, [&] { quantize_scales_twin(absmax, out); });
+  dispatch("double quantisation", {out.absmax, out.group_absmax}, scales_kernel,
+           [&] { quantize_scales_twin(absmax, out); });
 }
 
 void expand(const FourBit& weight, const Tensor& out, double factor) {
@@ -157,25 +190,32 @@ void expand(const FourBit& weight, const Tensor& out, double factor) {
     const auto launch = transposed ? kernels::expand_four_bit_transposed : kernels::expand_four_bit;
     launch(kernel_weight(weight), static_cast<float>(factor), matrix(transposed ? out.t() : out), stream);
   };
-  dispatch(out, kernel, [&] {
+  dispatch("4-bit expansion", {out}, kernel, [&] {
+    if (out.is_cuda()) {
+      return for_chunks(out.size(0), twin_block_rows(at::kCUDA, 4 * out.size(1)),
+                        [&](RowRange rows) { rows(out).copy_(expand_on_gpu(weight, rows, out.size(1), factor)); });
+    }
     const Tensor values = out.scalar_type() == at::kFloat ? out : at::empty(out.sizes(), at::kFloat);
     expand_twin(weight, values, factor);
     if (!values.is_same(out)) out.copy_(values);
   });
 }
 
-void multiply(const Tensor& x, const FourBit& weight, const Tensor& y, const Tensor& addend) {
-  ensure_alike(y, {addend});
+void multiply(const Tensor& x, const FourBit& weight, const Tensor& y) {
   ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0),
          "a product's shapes agree");
   const auto kernel = [&](kernels::Stream stream) {
-    kernels::four_bit_product(matrix(x), kernel_weight(weight), matrix(addend), matrix(y), stream);
+    kernels::four_bit_product(matrix(x), kernel_weight(weight), matrix(y), stream);
   };
-  dispatch(y, kernel, [&] {
+  dispatch("the 4-bit matmul", {y}, kernel, [&] {
+    if (y.is_cuda()) {
+      return for_chunks(y.size(1), twin_block_rows(at::kCUDA, x.size(1)), [&](RowRange outs) {
+        outs(y.t()).copy_(expand_on_gpu(weight, outs, x.size(1), 1).mm(x.to(at::kFloat).t()));
+      });
+    }
     const Tensor values = at::empty({y.size(1), x.size(1)});
     expand_twin(weight, values, 1);
-    const Tensor product = x.to(at::kFloat).mm(values.t());
-    y.copy_(addend.defined() ? product.add_(addend) : product);
+    y.copy_(x.to(at::kFloat).mm(values.t()));
   });
 }
 

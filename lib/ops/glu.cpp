@@ -25,7 +25,7 @@ void glu(Activation activation, const Tensor& gate_up, const Operand& out) {
   const auto kernel = [&](kernels::Stream stream) {
     kernels::glu(activation, matrix(gate_up), matrix(out.values), fp8_rows(out), stream);
   };
-  dispatch_rows(out, kernel, [&](RowRange rows) {
+  dispatch_rows("GLU", out, kernel, [&](RowRange rows) {
     const Tensor input = rows(gate_up).to(at::kFloat);
     rows(out.values).copy_(activate(activation, gate_of(input)).mul_(up_of(input)));
   });
@@ -39,7 +39,7 @@ void glu_backward(Activation activation, const Tensor& dy, const Tensor& gate_up
     kernels::glu_backward(activation, matrix(dy), matrix(gate_up), matrix(d_gate_up.values), fp8_rows(d_gate_up),
                           matrix(out), stream);
   };
-  dispatch_rows(d_gate_up, kernel, [&](RowRange rows) {
+  const auto twin = [&](RowRange rows) {
     const Tensor input = rows(gate_up).to(at::kFloat);
     const Tensor gate = gate_of(input);
     const Tensor activated = activate(activation, gate);
@@ -49,7 +49,8 @@ void glu_backward(Activation activation, const Tensor& dy, const Tensor& gate_up
                                               : at::gelu_backward(d_activated, gate, "tanh"));
     up_of(rows(d_gate_up.values)).copy_(rows(dy) * activated);
     if (out.defined()) rows(out).copy_(activated.mul_(up_of(input)));
-  });
+  };
+  dispatch_rows("GLU's gradient", d_gate_up, kernel, twin, out);
 }
 
 }  // namespace finetune::ops

@@ -2,21 +2,52 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 
 #include "base/error.h"
-#include "kernels/lora.h"
+#include "kernels/lora_matmuls.h"
 #include "ops/dispatch.h"
+#include "ops/random.h"
 
 namespace finetune::ops {
 namespace {
 
 kernels::DropoutMask kernel_mask(const Dropout& dropout) {
-  return {pointer<int64_t>(dropout.token_keys), dropout.seed, static_cast<float>(dropout.probability)};
+  const bool has_keys = dropout.token_keys.defined() && !dropout.token_keys.is_meta();
+  return {has_keys ? pointer<int64_t>(dropout.token_keys) : nullptr, dropout.seed,
+          static_cast<float>(dropout.probability)};
 }
 
+// Without masks to tell them apart, the modules are one.
+kernels::MaskedModules kernel_modules(const DroppedModules& lora) {
+  ensure(lora.modules.size() <= kernels::LoraModules::kMost, "a projection has few modules");
+  kernels::MaskedModules result{};
+  for (const LoraModule& module : lora.modules) {
+    if (lora.dropout.probability > 0 || result.count == 0) {
+      result.modules[result.count++] = {kernel_mask(lora.dropout.of(module)), static_cast<int>(module.first_rank), 0};
+    }
+    result.modules[result.count - 1].rank += static_cast<int>(module.rank());
+  }
+  return result;
+}
+
+RowRange ranks_of(const LoraModule& module) { return {module.first_rank, module.rank()}; }
+
+// The tensor's columns for the module's ranks.
+Tensor columns_of(const LoraModule& module, const Tensor& tensor) { return ranks_of(module)(tensor.t()).t(); }
+
+int64_t count_ranks(const DroppedModules& lora) { return lora.modules.back().first_rank + lora.modules.back().rank(); }
+
+// float32 [rows, columns]. On a CPU, a loop is several times as fast as tensor ops.
 Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
   const kernels::DropoutMask mask = kernel_mask(dropout);
+  if (dropout.token_keys.is_cuda()) {
+    const Tensor bits = random_bits(dropout.seed, rows(dropout.token_keys), round_up(columns, 4) / 4);
+    const Tensor draws =
+        bits.unsqueeze(2).bitwise_right_shift(at::arange(0, 64, 16, bits.options())).bitwise_and_(0xFFFF);
+    return draws.flatten(1).narrow(1, 0, columns).ge(int64_t{mask.threshold()}).to(at::kFloat).mul_(mask.scale());
+  }
   const Tensor factors = at::empty({rows.count, round_up(columns, 4)}, at::kFloat);
   const auto width = static_cast<uint32_t>(factors.size(1));
   auto* data = pointer<float>(factors);
@@ -34,6 +65,10 @@ Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
 
 }  // namespace
 
+Dropout Dropout::of(const LoraModule& module) const {
+  return {token_keys, kernels::fold(seed, module.first_out), probability};
+}
+
 void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tensor& b) {
   ensure(modules.size() <= kernels::LoraModules::kMost && a.size(0) == b.size(1), "the adapters suit the product");
   const auto kernel = [&](kernels::Stream stream) {
@@ -49,7 +84,7 @@ void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tens
     }
     kernels::place_lora(lora, matrix(a), matrix(b), stream);
   };
-  dispatch(a, kernel, [&] {
+  dispatch("LoRA's placement", {a, b}, kernel, [&] {
     a.zero_();
     b.zero_();
     for (const LoraModule& module : modules) {
@@ -65,18 +100,69 @@ void dropout(const Tensor& x, const Dropout& dropout, const Tensor& out) {
   ensure_alike(x, {out});
   ensure(dropout.token_keys.numel() == x.size(0), "each token has a dropout key");
   dispatch_rows(
-      out, [&](kernels::Stream stream) { kernels::dropout(matrix(x), kernel_mask(dropout), matrix(out), stream); },
+      "dropout", out,
+      [&](kernels::Stream stream) { kernels::dropout(matrix(x), kernel_mask(dropout), matrix(out), stream); },
       [&](RowRange rows) { rows(out).copy_(mask_twin(dropout, rows, x.size(1)).mul_(rows(x))); });
 }
 
-void add_dropped_product(const Tensor& du, const Tensor& a, const Dropout& dropout, const Tensor& dx) {
-  ensure(du.size(0) == dx.size(0) && du.size(1) == a.size(0) && a.size(1) == dx.size(1), "the factors' shapes agree");
-  ensure(dropout.token_keys.numel() == dx.size(0), "each token has a dropout key");
+void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, const Tensor& u) {
+  ensure(lora.dropout.token_keys.numel() == x.size(0) && u.size(0) == x.size(0) && a.size(1) == x.size(1),
+         "the down projection's shapes agree");
   const auto kernel = [&](kernels::Stream stream) {
-    kernels::add_dropped_product(matrix(du), matrix(a), kernel_mask(dropout), matrix(dx), stream);
+    kernels::dropped_down(matrix(x), matrix(a), kernel_modules(lora), matrix(u), stream);
   };
-  dispatch_rows(dx, kernel, [&](RowRange rows) {
-    rows(dx).addcmul_(rows(du).to(at::kFloat).mm(a.to(at::kFloat)), mask_twin(dropout, rows, dx.size(1)));
+  dispatch("LoRA's down projection", {u.narrow(1, 0, count_ranks(lora))}, kernel, [&] {
+    for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
+      for (const LoraModule& module : lora.modules) {
+        const Tensor dropped = mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x));
+        columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
+      }
+    });
+  });
+}
+
+void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModules& lora, Arena& scratch,
+                            const Tensor& da) {
+  ensure(lora.dropout.token_keys.numel() == x.size(0) && du.size(0) == x.size(0) && da.size(1) == x.size(1),
+         "the shapes of A's gradient agree");
+  const Arena::Scope scope(scratch);
+  const Tensor partials =
+      scratch.take({kernels::count_a_gradient_partials(kernel_modules(lora), x.size(1))}, at::kFloat);
+  const auto kernel = [&](kernels::Stream stream) {
+    kernels::add_a_gradient(matrix(du), matrix(x), kernel_modules(lora), pointer<float>(partials), matrix(da), stream);
+  };
+  dispatch("LoRA's gradient of A", {da}, kernel, [&] {
+    for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
+      for (const LoraModule& module : lora.modules) {
+        const Tensor dropped = mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x));
+        ranks_of(module)(da).addmm_(columns_of(module, rows(du)).to(at::kFloat).t(), dropped);
+      }
+    });
+  });
+}
+
+void add_lora(const LoraTerm& term, const Tensor& row_scales, const Tensor& residual, const Tensor& y) {
+  const std::span<const LoraModule> modules = term.lora.modules;
+  const Dropout& dropout = term.lora.dropout;
+  ensure_alike(y, {residual});
+  ensure(modules.empty() || (term.left.size(0) == y.size(0) && term.right.size(1) == y.size(1)),
+         "LoRA's term has y's shape");
+  ensure(dropout.probability == 0 || dropout.token_keys.numel() == y.size(0), "each token has a dropout key");
+  const auto kernel = [&](kernels::Stream stream) {
+    const bool transposed = !modules.empty() && term.right.stride(1) != 1;
+    kernels::add_lora({matrix(term.left), matrix(transposed ? term.right.t() : term.right), transposed,
+                       kernel_modules(term.lora), pointer<float>(row_scales), matrix(residual)},
+                      matrix(y), stream);
+  };
+  dispatch_rows("LoRA's sum", y, kernel, [&](RowRange rows) {
+    const Tensor sum = rows(y).to(at::kFloat);
+    if (row_scales.defined()) sum.mul_(rows(row_scales).unsqueeze(1));
+    for (const LoraModule& module : modules) {
+      const Tensor product =
+          columns_of(module, rows(term.left)).to(at::kFloat).mm(ranks_of(module)(term.right).to(at::kFloat));
+      sum.add_(dropout.probability > 0 ? product.mul_(mask_twin(dropout.of(module), rows, y.size(1))) : product);
+    }
+    rows(y).copy_(residual.defined() ? sum.add_(rows(residual)) : sum);
   });
 }
 

@@ -2,7 +2,7 @@
 
 #include <span>
 
-#include "ops/operand.h"
+#include "ops/memory.h"
 
 namespace finetune::ops {
 
@@ -28,12 +28,36 @@ struct Dropout {
   Tensor token_keys;  // int64 [tokens]
   uint64_t seed = 0;
   double probability = 0;
+
+  // As in PEFT, the modules of a projection have independent masks.
+  Dropout of(const LoraModule& module) const;
 };
 
 // out = x * mask
 void dropout(const Tensor& x, const Dropout& dropout, const Tensor& out);
 
-// dx += (du a) * mask, for du: [tokens, rank] and a: [rank, in].
-void add_dropped_product(const Tensor& du, const Tensor& a, const Dropout& dropout, const Tensor& dx);
+// The modules of one projection, with its dropout.
+struct DroppedModules {
+  std::span<const LoraModule> modules;
+  Dropout dropout;
+};
+
+// For each module's ranks: u = (x * its mask) a'. x: [tokens, in]; a: [ranks, in]; u: [tokens, ranks].
+void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, const Tensor& u);
+
+// For each module's ranks: da += du' (x * its mask), for a float32 `da`.
+void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModules& lora, Arena& scratch,
+                            const Tensor& da);
+
+// The sum over the modules of (left right) * mask, each over its own ranks: u b' in the forward pass, and du a in the
+// backward. The default is no term at all.
+struct LoraTerm {
+  Tensor left;   // [tokens, ranks]
+  Tensor right;  // [ranks, columns], which may be a transposed view
+  DroppedModules lora;
+};
+
+// y = y * row_scales + term + residual, rounded once. The scales and the residual may be undefined.
+void add_lora(const LoraTerm& term, const Tensor& row_scales, const Tensor& residual, const Tensor& y);
 
 }  // namespace finetune::ops

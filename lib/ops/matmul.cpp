@@ -1,110 +1,118 @@
 #include "ops/matmul.h"
 
-#include <ATen/TensorOperators.h>
-#include <ATen/ops/addcmul.h>
 #include <ATen/ops/addmm.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/mul.h>
 #include <ATen/ops/ones.h>
 
-#include <map>
-
 #include "base/error.h"
-#include "kernels/matmul.h"
+#include "ops/device.h"
 #include "ops/dispatch.h"
+#include "ops/matmul_algorithms.h"
+#include "ops/matmul_tuner.h"
 
 namespace finetune::ops {
 namespace {
 
 constexpr int64_t kMostFp8Columns = 1 << 18;
-constexpr int64_t kRescaledElements = 16 << 20;
+constexpr int64_t kLibTorchWorkspaceBytes = 33 << 20;  // for its own cuBLAS, which the twins call
+constexpr int64_t kGpuTwinBlock = 1024;
 
 struct Workspace {
   Tensor bytes;
-  Tensor ones;  // the weight's side of an FP8 product's scales
+  Tensor ones;  // the weight's side of an FP8 matmul's scales
 };
 
-// Products all run on one stream. The tensors are never freed, as CUDA may be gone when statics are destroyed.
-const Workspace& workspace(at::Device device) {
-  static auto& by_type = *new std::map<at::DeviceType, Workspace>;
-  Workspace& found = by_type[device.type()];
-  if (!found.bytes.defined()) {
-    found = {at::empty({kernels::kMatmulWorkspaceBytes}, at::device(device).dtype(at::kByte)),
-             at::ones({kMostFp8Columns}, at::device(device).dtype(at::kFloat))};
-  }
-  return found;
+// Matmuls all run on one stream. The tensors are never freed, as CUDA may be gone when statics are destroyed.
+const Workspace& workspace_on(at::Device device) {
+  static const auto& only = *new Workspace{at::empty({cublaslt::kWorkspaceBytes}, at::device(device).dtype(at::kByte)),
+                                           at::ones({kMostFp8Columns}, at::device(device).dtype(at::kFloat))};
+  return only;
 }
 
-bool launch(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha,
-            const Tensor& row_scales, kernels::Stream stream) {
-  const Workspace& space = workspace(out.device());
-  const bool transpose_a = a.stride(1) != 1;
-  const bool transpose_b = b.stride(1) != 1;
-  const kernels::Matmul product{matrix(transpose_a ? a.t() : a),
-                                transpose_a,
-                                matrix(transpose_b ? b.t() : b),
-                                transpose_b,
-                                matrix(addend),
-                                matrix(out),
-                                static_cast<float>(alpha),
-                                pointer<float>(row_scales),
-                                row_scales.defined() ? pointer<float>(space.ones) : nullptr};
-  return kernels::matmul(product, space.bytes.data_ptr(), stream);
+bool is_transposed(const Tensor& tensor) { return tensor.stride(-1) != 1; }
+
+cublaslt::Matmul::Operand stored(const Tensor& tensor) {
+  if (!tensor.defined()) return {};
+  const Tensor rows = is_transposed(tensor) ? tensor.mT() : tensor;
+  if (rows.dim() == 2) return {matrix(rows)};
+  return {matrix(rows[0]), rows.size(0) > 1 ? rows.stride(0) : 0};
 }
 
-void launch_or_fail(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha,
-                    kernels::Stream stream) {
-  if (launch(a, b, out, addend, alpha, {}, stream)) return;
-  throw MachineError("cuBLASLt cannot multiply {} x {} by {} x {} in {} on this GPU. Try another trainer.precision.",
-                     a.size(0), a.size(1), b.size(0), b.size(1), c10::toString(a.scalar_type()));
-}
-
-void twin(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha) {
-  Tensor result = out.scalar_type() == at::kFloat ? out : at::empty(out.sizes(), at::kFloat);
-  at::addmm_out(result, addend.defined() ? addend.to(at::kFloat) : result, a.to(at::kFloat), b.to(at::kFloat),
-                /*beta=*/addend.defined() ? 1 : 0, alpha);
+void multiply_in_float32(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha,
+                         int64_t depth) {
+  Tensor result = out.scalar_type() == at::kFloat ? out : at::empty(out.sizes(), out.options().dtype(at::kFloat));
+  for_chunks(a.size(1), depth, [&](RowRange terms) {
+    const bool adds = terms.first == 0 && addend.defined();
+    at::addmm_out(result, adds ? addend.to(at::kFloat) : result, terms(a.t()).t().to(at::kFloat),
+                  terms(b).to(at::kFloat),
+                  /*beta=*/adds || terms.first > 0 ? 1 : 0, alpha);
+  });
   if (!result.is_same(out)) out.copy_(result);
 }
 
-void ensure_product(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend) {
-  ensure_alike(out, {addend});
-  ensure(a.size(1) == b.size(0) && a.size(0) == out.size(0) && b.size(1) == out.size(1) && a.dtype() == b.dtype(),
-         "a product's shapes and types agree");
+bool launch(const MatmulCall& call) {
+  ensure(call.a.size(-1) == call.b.size(-2) && call.a.dtype() == call.b.dtype(), "a matmul's factors agree");
+  if (MatmulTuner* tuner = MatmulTuner::current()) tuner->tune(call);
+  return MatmulAlgorithms::of_process().run(call.for_cublaslt(), call.workspace(), current_stream(call.out.device()));
 }
 
 }  // namespace
 
-void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha) {
-  ensure_product(a, b, out, addend);
-  dispatch(
-      out, [&](kernels::Stream stream) { launch_or_fail(a, b, out, addend, alpha, stream); },
-      [&] { twin(a, b, out, addend, alpha); });
+cublaslt::Matmul MatmulCall::for_cublaslt() const {
+  return {stored(a),
+          is_transposed(a),
+          stored(b),
+          is_transposed(b),
+          stored(addend),
+          stored(out),
+          out.dim() == 3 ? out.size(0) : 1,
+          static_cast<float>(alpha),
+          pointer<float>(row_scales),
+          row_scales.defined() ? pointer<float>(workspace_on(out.device()).ones) : nullptr};
 }
 
-void matmul_fp8(const Operand& a, const Tensor& weight, const Tensor& out, const Tensor& addend, double alpha) {
-  ensure_product(a.fp8, weight.t(), out, addend);
-  ensure(out.size(1) <= kMostFp8Columns, "an FP8 product's columns have scales");
-  const auto kernel = [&](kernels::Stream stream) {
-    const bool aligned = reinterpret_cast<uintptr_t>(a.scales.data_ptr()) % 16 == 0;
-    if (aligned && launch(a.fp8, weight.t(), out, addend, alpha, a.scales, stream)) return;
-    // Not every GPU takes a scale a row. bfloat16 has the range to hold the product unscaled.
-    for_chunks(out.size(0), std::max<int64_t>(kRescaledElements / out.size(1), 1), [&](RowRange rows) {
-      const Tensor unscaled = at::empty(rows(out).sizes(), out.options());
-      launch_or_fail(rows(a.fp8), weight.t(), unscaled, {}, alpha, stream);
-      Tensor result = rows(out);
-      if (addend.defined()) {
-        at::addcmul_out(result, rows(addend), unscaled, rows(a.scales).unsqueeze(1));
-      } else {
-        at::mul_out(result, unscaled, rows(a.scales).unsqueeze(1));
-      }
+void* MatmulCall::workspace() const { return workspace_on(out.device()).bytes.data_ptr(); }
+
+// A GPU's plan has no room for float32 copies of whole matrices, so there the work is cut into blocks.
+void MatmulCall::run_twin() const {
+  if (out.dim() == 3) {
+    for (int64_t i = 0; i < out.size(0); ++i)
+      MatmulCall{a[i], b[i], out[i], addend.defined() ? addend[i] : addend, alpha}.run_twin();
+    return;
+  }
+  const int64_t block = out.is_cuda() ? kGpuTwinBlock : INT32_MAX;
+  for_chunks(out.size(0), 2 * block, [&](RowRange rows) {
+    for_chunks(out.size(1), 2 * block, [&](RowRange columns) {
+      const auto part = [&](const Tensor& whole) { return whole.defined() ? columns(rows(whole).t()).t() : whole; };
+      multiply_in_float32(rows(a), columns(b.t()).t(), part(out), part(addend), alpha, block);
     });
-  };
-  dispatch(out, kernel,
-           [&] { twin(a.fp8.to(at::kFloat).mul_(a.scales.unsqueeze(1)), weight.t(), out, addend, alpha); });
+  });
 }
 
-int64_t matmul_workspace_bytes() {
-  return kernels::kMatmulWorkspaceBytes + (4 * kMostFp8Columns) + (2 * kRescaledElements);
+void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha) {
+  ensure_alike(out, {addend});
+  ensure(a.size(-2) == out.size(-2) && b.size(-1) == out.size(-1), "a matmul's result has its factors' shape");
+  const MatmulCall call{a, b, out, addend, alpha};
+  if (out.is_meta()) return;
+  if (!runs_gpu_kernels(out.device())) return call.run_twin();
+  if (launch(call)) return;
+  throw MachineError(
+      "cuBLASLt has no sound algorithm for a matmul of {} x {} by {} x {} in {} on this GPU. Try another "
+      "trainer.precision; or set trainer.kernels: plain, which is slow.",
+      a.size(-2), a.size(-1), b.size(-2), b.size(-1), c10::toString(a.scalar_type()));
 }
+
+bool try_scaled_matmul(const Operand& a, const Tensor& b, const Tensor& out, const Tensor& addend, double alpha) {
+  ensure_alike(out, {addend});
+  return runs_gpu_kernels(out.device()) && out.size(1) <= kMostFp8Columns &&
+         reinterpret_cast<uintptr_t>(a.scales.data_ptr()) % 16 == 0 && launch({a.fp8, b, out, addend, alpha, a.scales});
+}
+
+void reserve_matmul_workspace(at::Device device) {
+  const Tensor square = workspace_on(device).ones.narrow(0, 0, 64).view({8, 8});
+  square.mm(square);
+}
+
+int64_t matmul_workspace_bytes() { return cublaslt::kWorkspaceBytes + (4 * kMostFp8Columns) + kLibTorchWorkspaceBytes; }
 
 }  // namespace finetune::ops

@@ -36,12 +36,13 @@ void add_rms_norm(const Tensor& x, const Tensor& branch, const Norm& norm, const
     kernels::add_rms_norm(matrix(x), matrix(branch), kernel_norm(norm), matrix(sum), matrix(out.values), fp8_rows(out),
                           stream);
   };
-  dispatch_rows(out, kernel, [&](RowRange rows) {
+  const auto twin = [&](RowRange rows) {
     const Tensor total = branch.defined() ? rows(x) + rows(branch) : rows(x);
     if (sum.defined()) rows(sum).copy_(total);
     const Tensor groups = grouped(total, norm);
     rows(out.values).copy_((groups * inverse_rms(groups, norm)).flatten(1).mul_(norm.weight));
-  });
+  };
+  dispatch_rows("RMSNorm", out, kernel, twin, sum);
 }
 
 void rms_norm_backward(const Tensor& dy, const Tensor& x, const Norm& norm, Write write, const Operand& dx) {
@@ -51,7 +52,7 @@ void rms_norm_backward(const Tensor& dy, const Tensor& x, const Norm& norm, Writ
     kernels::rms_norm_backward(matrix(dy), matrix(x), kernel_norm(norm), write == Write::Accumulate, matrix(dx.values),
                                fp8_rows(dx), stream);
   };
-  dispatch_rows(dx, kernel, [&](RowRange rows) {
+  dispatch_rows("RMSNorm's gradient", dx, kernel, [&](RowRange rows) {
     const Tensor input = grouped(rows(x), norm);
     const Tensor gradient = grouped(rows(dy) * norm.weight, norm);
     const Tensor r = inverse_rms(input, norm);

@@ -10,7 +10,7 @@
 namespace finetune::ops {
 namespace {
 
-constexpr int64_t kTwinBlock = 16 << 10;  // one thread's, so that ranks with unequal cores sum in one order
+constexpr int64_t kCpuBlock = 16 << 10;  // one thread's, so that ranks with unequal cores sum in one order
 
 Tensor advance(const OptimizerStep& step, const Tensor& gradient, const Tensor& first, const Tensor& second) {
   const Tensor mixed = step.rule == kernels::Rule::Lion ? (first * step.mix).add_(gradient, 1 - step.mix) : Tensor();
@@ -23,8 +23,9 @@ Tensor advance(const OptimizerStep& step, const Tensor& gradient, const Tensor& 
 
 void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm_out) {
   const int64_t count = buffers.parameters.numel();
+  const int64_t block = norm_out.is_cuda() ? twin_block_rows(at::kCUDA, 1) : kCpuBlock;
   double squares = 0;
-  for_chunks(count, kTwinBlock, [&](RowRange part) {
+  for_chunks(count, block, [&](RowRange part) {
     squares += (part(buffers.gradients) * step.unscale).square_().sum().item<double>();
   });
   const auto norm = static_cast<float>(std::sqrt(squares));
@@ -33,14 +34,15 @@ void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tens
   const float factor = step.unscale * std::min(step.max_norm / (norm + 1e-6F), 1.0F);
   const auto apply = [&](RowRange part, float boost) {
     const Tensor parameter = part(buffers.parameters);
+    part(buffers.previous).copy_(parameter);
     const Tensor gradient =
         part(buffers.gradients).mul_(factor).clamp_(-step.max_value, step.max_value).add_(parameter, step.l2);
     const Tensor direction = advance(step, gradient, part(buffers.first_moments), part(buffers.second_moments));
     parameter.mul_(1 - (boost * step.fade)).sub_(direction, boost * step.step_size);
   };
   if (std::isfinite(norm)) {
-    for_chunks(step.first_boosted, kTwinBlock, [&](RowRange part) { apply(part, 1); });
-    for_chunks(count - step.first_boosted, kTwinBlock, [&](RowRange part) {
+    for_chunks(step.first_boosted, block, [&](RowRange part) { apply(part, 1); });
+    for_chunks(count - step.first_boosted, block, [&](RowRange part) {
       apply({step.first_boosted + part.first, part.count}, step.boost);
     });
   }
@@ -50,15 +52,19 @@ void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tens
 }  // namespace
 
 void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm) {
-  ensure_alike(buffers.parameters, {buffers.gradients, buffers.first_moments, buffers.second_moments});
+  ensure_alike(buffers.parameters,
+               {buffers.gradients, buffers.first_moments, buffers.second_moments, buffers.previous});
   const auto kernel = [&](kernels::Stream stream) {
     const Tensor partials = at::empty({kernels::kNormPartials}, norm.options());
     kernels::optimize(
         {pointer<float>(buffers.parameters), pointer<float>(buffers.gradients), pointer<float>(buffers.first_moments),
-         pointer<float>(buffers.second_moments), buffers.parameters.numel()},
+         pointer<float>(buffers.second_moments), pointer<float>(buffers.previous), buffers.parameters.numel()},
         step, pointer<float>(partials), pointer<float>(norm), stream);
   };
-  dispatch(norm, kernel, [&] { twin(buffers, step, norm); });
+  dispatch(
+      "the optimizer's step",
+      {norm, buffers.parameters, buffers.gradients, buffers.first_moments, buffers.second_moments, buffers.previous},
+      kernel, [&] { twin(buffers, step, norm); });
 }
 
 }  // namespace finetune::ops

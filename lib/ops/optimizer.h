@@ -11,6 +11,7 @@ struct OptimizerBuffers {
   Tensor gradients;
   Tensor first_moments;
   Tensor second_moments;
+  Tensor previous;  // the parameters before the latest step that was taken
 };
 
 using kernels::OptimizerStep;

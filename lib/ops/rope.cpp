@@ -20,7 +20,7 @@ void rope(const Operand& qkv, const Angles& angles, int64_t heads, int64_t head_
         pointer<float>(angles.cos), pointer<float>(angles.sin), pairs, heads, head_size, inverse};
     kernels::rope(matrix(qkv.values), rotation, fp8_rows(qkv), stream);
   };
-  dispatch_rows(qkv, kernel, [&](RowRange rows) {
+  dispatch_rows(inverse ? "RoPE's gradient" : "RoPE", qkv, kernel, [&](RowRange rows) {
     const Tensor by_head = rows(qkv.values).narrow(1, 0, heads * head_size).unflatten(1, {heads, head_size});
     const Tensor low = by_head.narrow(2, 0, pairs);
     const Tensor high = by_head.narrow(2, pairs, pairs);

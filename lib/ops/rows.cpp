@@ -46,7 +46,8 @@ void add_to_rows(const Tensor& from, const Tensor& index, double factor, const T
 void cast_to_fp8(const Operand& operand) {
   if (!operand.fp8.defined()) return;
   dispatch_rows(
-      operand, [&](kernels::Stream stream) { kernels::cast_to_fp8(matrix(operand.values), fp8_rows(operand), stream); },
+      "the cast to FP8", operand,
+      [&](kernels::Stream stream) { kernels::cast_to_fp8(matrix(operand.values), fp8_rows(operand), stream); },
       [](RowRange /*already_written*/) {});
 }
 

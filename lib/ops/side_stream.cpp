@@ -19,6 +19,10 @@ void order(const c10::Stream& first, const c10::Stream& then) {
 
 }  // namespace
 
+void synchronize(c10::Device device) {
+  if (device.is_cuda()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+}
+
 SideStream::SideStream(c10::Device device) {
   if (device.is_cuda()) stream_ = c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device);
 }
@@ -31,10 +35,6 @@ void SideStream::run(const std::function<void()>& work) const {
 
 void SideStream::join() const {
   if (stream_) order(*stream_, current_beside(*stream_));
-}
-
-void SideStream::finish() const {
-  if (stream_) stream_->synchronize();
 }
 
 }  // namespace finetune::ops

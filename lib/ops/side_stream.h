@@ -8,6 +8,9 @@
 
 namespace finetune::ops {
 
+// The host waits for the device's current stream.
+void synchronize(c10::Device device);
+
 // GPU work that runs beside the current stream's. On other devices it runs at once.
 class SideStream {
  public:
@@ -17,8 +20,6 @@ class SideStream {
   void run(const std::function<void()>& work) const;
   // The current stream goes on only after all the work given so far.
   void join() const;
-  // The host waits for it.
-  void finish() const;
 
  private:
   std::optional<c10::Stream> stream_;

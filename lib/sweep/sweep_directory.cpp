@@ -1,8 +1,18 @@
 #include "sweep/sweep_directory.h"
 
 #include "base/error.h"
+#include "config/dump.h"
+#include "config/load.h"
 
 namespace finetune {
+namespace {
+
+// The file is resolved again, since one from an earlier release lacks the settings that were added later.
+bool holds_settings(const fs::path& file, const std::string& resolved) {
+  return read_file(file) == resolved || config_to_yaml(check_config({.file = file}).config) == resolved;
+}
+
+}  // namespace
 
 TrialFiles::TrialFiles(const fs::path& sweep, size_t index)
     : name(fmt::format("trial_{}", index)),
@@ -43,7 +53,7 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
   }
   for (size_t index = 0; index < configs.size(); ++index) {
     const TrialFiles& trial = trials_.emplace_back(path_, index);
-    if (trial.summary() && read_file(trial.config) != configs[index]) {
+    if (trial.summary() && !holds_settings(trial.config, configs[index])) {
       throw ConfigError(
           "cannot resume: {} finished with other settings, which are in {}. Restore them, or start a new sweep.",
           trial.name, trial.config.string());

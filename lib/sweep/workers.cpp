@@ -30,7 +30,7 @@ void log_to(const fs::path& path) {
   if (file) dup2(file.get(), STDERR_FILENO);
 }
 
-// Says whether the worker died in a trial, so that another should take its place.
+// Says whether the worker ended within a trial, so that another should take its place.
 bool blame_trial(const SweepDirectory& directory, const Worker& worker) {
   const fs::path current = current_trial_file(directory.path(), worker.rank());
   if (!fs::exists(current)) return false;
@@ -51,7 +51,8 @@ std::optional<WorkerPlace> given_worker_place() {
 }
 
 void work_through_trials(const WorkerPlace& place,
-                         const std::function<std::optional<std::string>(const TrialFiles&)>& train) {
+                         const std::function<std::optional<std::string>(const TrialFiles&)>& train,
+                         const std::function<bool()>& can_go_on) {
   for (const char* variable : {kPlaceVariable, kReportVariable}) unsetenv(variable);  // it reports through files
   prctl(PR_SET_NAME, program_invocation_short_name);
   const fs::path current = current_trial_file(place.sweep, place.slot);
@@ -63,6 +64,7 @@ void work_through_trials(const WorkerPlace& place,
     log_to(trial.log);
     const std::optional<std::string> failure = train(trial);
     if (failure && stop_signal() == 0) write_file(trial.error, *failure);
+    if (failure && !can_go_on()) return;  // the slot's file stays, so that a new worker takes its place
     fs::remove(current);
   }
 }

@@ -18,9 +18,11 @@ struct WorkerPlace {
 std::optional<WorkerPlace> given_worker_place();
 
 // In a worker: runs each trial that no other has taken, with its log in the trial's file, until a signal asks to stop.
-// `train` gives why a trial failed, or nothing.
+// `train` gives why a trial failed, or nothing. After a failure that the process cannot go on from, such as a GPU's
+// fatal error, it returns, and is replaced.
 void work_through_trials(const WorkerPlace& place,
-                         const std::function<std::optional<std::string>(const TrialFiles&)>& train);
+                         const std::function<std::optional<std::string>(const TrialFiles&)>& train,
+                         const std::function<bool()>& can_go_on);
 
 // Starts the workers with `arguments`, passes signals on, and replaces a worker that dies, whose trial has then failed.
 // Calls `on_settled` once for each trial that ends. Returns when no worker is left.

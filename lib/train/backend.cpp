@@ -12,9 +12,6 @@ Backend::Backend(Model& model, Group& group, const Plan& plan, std::function<boo
       slots_(plan.stage_of(group.rank()).budget.slots),
       interrupted_(std::move(interrupted)) {
   model.skip_work_while(interrupted_);
-  std::vector<std::pair<int, int>> neighbours;
-  for (int stage = 1; stage < stages_; ++stage) neighbours.emplace_back(stage - 1, stage);
-  if (stages_ > 1) group.connect(neighbours);
 }
 
 Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const {
@@ -39,6 +36,10 @@ Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const
 }
 
 // Each stage runs ahead by as many passes as there are stages after it, then alternates forward and backward.
+//
+// Two neighbours must start their transfers in one order. While a stage runs pass i forward, the next runs an earlier
+// pass j backward, and then both have something to send. The gradient goes first: its receive is posted before the
+// forward pass, so it arrives during that, and the activations follow.
 void Backend::run(const Work& work, const Objective& objective) {
   model_.refresh_tables();
   if (model_.setup().shards > 1) return run_sharded(work, objective);
@@ -46,8 +47,13 @@ void Backend::run(const Work& work, const Objective& objective) {
   const int64_t slots = std::ssize(slots_);
   for (int64_t step = 0; step < passes + slots - 1; ++step) {
     if (stages_ == 1 && interrupted_()) break;
-    if (step < passes) forward(work.passes[step], step % slots, objective);
-    if (objective.dropout_seed && step >= slots - 1) backward((step + 1) % slots);
+    const int64_t oldest = (step + 1) % slots;
+    const bool goes_back = objective.dropout_seed && step >= slots - 1;
+    if (step < passes) begin(work.passes[step], step % slots, objective);
+    const Group::Wait wait_for_gradient = goes_back ? receive_gradient(oldest) : Group::Wait();
+    if (step < passes) forward(step % slots, objective);
+    if (wait_for_gradient) wait_for_gradient();
+    if (goes_back) backward(oldest);
   }
   for (Slot& slot : slots_) slot.finish_sending();
 }
@@ -56,7 +62,8 @@ void Backend::run_sharded(const Work& work, const Objective& objective) {
   for (int64_t round = 0; round < work.rounds; ++round) {
     if (std::ranges::count(group_.exchange(interrupted_() ? "stop" : ""), "stop") > 0) return;
     if (round < std::ssize(work.passes)) {
-      forward(work.passes[round], 0, objective);
+      begin(work.passes[round], 0, objective);
+      forward(0, objective);
       if (objective.dropout_seed) backward(0);
     } else {
       model_.idle(ops::Direction::Forward);
@@ -65,11 +72,16 @@ void Backend::run_sharded(const Work& work, const Objective& objective) {
   }
 }
 
-void Backend::forward(const Pass& pass, int64_t slot, const Objective& objective) {
+void Backend::begin(const Pass& pass, int64_t slot, const Objective& objective) {
   Slot& own = slots_[slot];
   own.finish_sending();
-  Flight& flight = own.flight.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
+  const Flight& flight = own.flight.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
   if (!model_.setup().embeds()) group_.receive(flight.buffer, group_.rank() - 1)();
+}
+
+void Backend::forward(int64_t slot, const Objective& objective) {
+  Slot& own = slots_[slot];
+  Flight& flight = *own.flight;
   model_.forward(flight);
   if (model_.setup().has_head()) {
     model_.add_loss(flight, objective.gradient_scale, objective.scores);
@@ -78,10 +90,15 @@ void Backend::forward(const Pass& pass, int64_t slot, const Objective& objective
   }
 }
 
+// Into the buffer that the pass's activations were sent from. The last stage has its gradient from the loss.
+Group::Wait Backend::receive_gradient(int64_t slot) {
+  if (model_.setup().has_head()) return {};
+  slots_[slot].finish_sending();
+  return group_.receive(slots_[slot].flight->buffer, group_.rank() + 1);
+}
+
 void Backend::backward(int64_t slot) {
   Slot& own = slots_[slot];
-  own.finish_sending();
-  if (!model_.setup().has_head()) group_.receive(own.flight->buffer, group_.rank() + 1)();
   model_.backward(*own.flight);
   if (!model_.setup().embeds()) own.sending = group_.send(own.flight->buffer, group_.rank() - 1);
 }

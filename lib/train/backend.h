@@ -26,7 +26,7 @@ struct Objective {
 // Afterwards the sum over the ranks of the gradients, and of the loss, is that of all the rows.
 class Backend {
  public:
-  // While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
+  // The group's links are open. While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
   Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
 
   Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
@@ -40,7 +40,9 @@ class Backend {
     void finish_sending();
   };
 
-  void forward(const Pass& pass, int64_t slot, const Objective& objective);
+  void begin(const Pass& pass, int64_t slot, const Objective& objective);
+  void forward(int64_t slot, const Objective& objective);
+  Group::Wait receive_gradient(int64_t slot);
   void backward(int64_t slot);
   void run_sharded(const Work& work, const Objective& objective);
 

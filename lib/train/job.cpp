@@ -52,6 +52,7 @@ Packer packer_for(const Examples& examples, const Config& config, const ModelSet
 
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date)
     : config(config),
+      hardware(hardware),
       setup(setup_for(folder, config, hardware)),
       adapter(adapter_for(config, folder, setup.architecture)) {
   if (setup.fp8 && adapter.layout.style().dora) {
@@ -86,23 +87,24 @@ bool Job::changes_base() const {
   return setup.quantization && (adapter.removes() || (adapter.start == AdapterStart::LoftQ && !config.quantization));
 }
 
-Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const {
+Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
+               std::optional<double> gather_rate) const {
   const Examples& rows = training.examples();
   const int replicas = count_replicas(config.backend, static_cast<int>(limits.size()));
   Workload workload{.mean_row = (static_cast<double>(rows.tokens()) / static_cast<double>(rows.size())) -
                                 static_cast<double>(training.shared_prefix()),
                     .rows = (std::min(size.rows, rows.size()) + replicas - 1) / replicas,
                     .shared_prefix = training.shared_prefix(),
-                    .deterministic = config.trainer.deterministic,
                     .removes = adapter.removes()};
   for (const Packer* split : {&training, &validation, &test}) {
     workload.longest_row = std::max(workload.longest_row, longest_row(split->examples()));
-    workload.any_prefix_shared = workload.any_prefix_shared || split->shared_prefix() > 0;
+    workload.longest_prefix = std::max(workload.longest_prefix, split->shared_prefix());
   }
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
   }
-  return make_plan({config, setup, adapter.layout, workload, limits, host_limit});
+  return make_plan({config, setup, adapter.layout, workload, limits, host_limit,
+                    gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate)});
 }
 
 int count_replicas(const BackendConfig& backend, int ranks) {

@@ -14,13 +14,16 @@ struct Job {
   // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print.
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
 
-  Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit) const;
+  // `gather_rate` is from Placement::open_links.
+  Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
+            std::optional<double> gather_rate = {}) const;
   // The share of their time that data-parallel ranks work rather than wait for the slowest, by the first epoch's costs.
   double balance(const UpdateSize& size) const;
   // Whether the adapter fits only a base of the run's own making.
   bool changes_base() const;
 
   const Config& config;
+  Hardware hardware;
   ModelSetup setup;
   PeftAdapter adapter;
   Packer training;

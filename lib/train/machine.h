@@ -20,8 +20,10 @@ struct Machine {
   const ops::Gpu& gpu(const World& world) const { return gpus[world.local_rank % gpus.size()]; }
   at::Device device(const World& world) const;
   std::string describe(int ranks) const;
+  // The most that share one, if this machine's ranks all see the same GPUs.
+  int64_t ranks_to_a_device(const World& world) const;
   // What this rank may reserve, once its device is active, with the `held` bytes that it has already.
-  int64_t memory_limit(const World& world, const TrainerConfig& trainer, int64_t held = 0) const;
+  int64_t memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held = 0) const;
 };
 
 // Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.

@@ -11,12 +11,27 @@ namespace {
 ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
   using ops::AttentionMethod;
   const Architecture& model = setup.architecture;
-  if (model.attention_cap > 0) return AttentionMethod::Plain;
+  if (model.attention_cap > 0 || setup.plain_kernels) return AttentionMethod::Plain;
   if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
   if (model.head_size % 8 != 0) return AttentionMethod::Plain;
   const bool flash =
       !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
   return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
+}
+
+// Gemma 3 was trained in bfloat16, and its residual grows far beyond float16's largest number.
+Precision choose_precision(const Architecture& model, const Config& config, const Hardware& hardware) {
+  const Precision precision = resolve_precision(config, hardware);
+  if (precision != Precision::Float16 || !model.family.starts_with("gemma3")) return precision;
+  if (config.trainer.precision != Precision::Auto ||
+      (config.quantization && config.quantization->compute_dtype != Precision::Auto)) {
+    log::warning(
+        "Gemma 3 overflows float16, which the config asks for. Set trainer.precision to float32, or to bfloat16 on "
+        "sm_80 and later.");
+    return precision;
+  }
+  log::note("Gemma 3 overflows float16 and this GPU has no bfloat16, so it computes in float32, which is slower.");
+  return Precision::Float32;
 }
 
 void check_fp8(const ModelSetup& setup) {
@@ -66,12 +81,13 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware) {
   const Architecture model = read_architecture(folder, config.model_parameters);
-  const Precision precision = resolve_precision(config, hardware);
+  const Precision precision = choose_precision(model, config, hardware);
   ModelSetup setup{.architecture = model,
                    .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
                    .fp8 = precision == Precision::Fp8,
                    .noise_alpha = config.model_parameters.neftune_noise_alpha,
                    .target = hardware.gpu ? at::kCUDA : at::kCPU,
+                   .plain_kernels = hardware.gpu && config.trainer.plain_kernels,
                    .layers = {0, model.depth()}};
   if (precision == Precision::Float16) setup.dtype = at::kHalf;
   choose_quantization(folder, config, setup);
@@ -79,7 +95,14 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
   const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);
   const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
                      model.head_size <= 128 && !config.trainer.deterministic;
-  setup.attention = {model.heads, model.kv_heads, model.head_size, method, cudnn};
+  setup.attention = {model.heads,
+                     model.kv_heads,
+                     model.head_size,
+                     method,
+                     cudnn,
+                     setup.target,
+                     static_cast<int64_t>(c10::elementSize(setup.dtype)),
+                     hardware.gpu && config.trainer.deterministic};
   return setup;
 }
 

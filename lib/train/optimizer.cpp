@@ -11,7 +11,7 @@ Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const 
     : config_(config),
       first_boosted_(first_boosted),
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),
-               at::zeros_like(parameters)} {}
+               at::zeros_like(parameters), at::zeros_like(parameters)} {}
 
 void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const {
   const OptimizerConfig& settings = config_.trainer.optimizer;

@@ -10,6 +10,10 @@ struct Placement {
   // Opens the device and joins the group.
   Placement(const Machine& machine, const World& world, const TrainerConfig& trainer);
 
+  // Checks every kind of transfer that the backend uses. NCCL takes its buffers at the first of each, so this comes
+  // before memory_limits. Under fsdp on GPUs, it gives the bytes a second that a gather brings to the slowest rank.
+  std::optional<double> open_links(BackendType backend) const;
+
   // Every rank's, in order.
   std::vector<int64_t> gather(int64_t value) const;
   // The oldest GPU of all the machines decides.

@@ -36,6 +36,11 @@ class Planner {
     const Recompute leanest = on_gpu() ? Recompute::Offload : Recompute::Full;
     first_mode_ = mode_index(chosen ? trainer_.recompute : fastest);
     last_mode_ = mode_index(chosen ? trainer_.recompute : leanest);
+    // A token costs 2 operations a weight in each direction.
+    const ModelSetup& setup = stages_.front().setup;
+    const auto foreign_bytes = static_cast<double>(FrozenLayer::size(setup, 0)) * (1 - (1.0 / setup.shards));
+    gather_tokens_ =
+        foreign_bytes * request.gather_cost / (2 * static_cast<double>(setup.architecture.layer_parameters()));
   }
 
   Plan best() const {
@@ -44,7 +49,7 @@ class Planner {
     for (const int64_t tokens : pass_sizes()) {
       for (const int64_t chunk : chunk_sizes(tokens)) {
         for (int64_t mode = first_mode_; mode <= last_mode_; ++mode) {
-          if (cutting_time(tokens, chunk) * kModeTimes[mode] > fastest * kNearlyAsFast) break;
+          if (update_time(tokens, chunk, kModeTimes[mode]) > fastest * kNearlyAsFast) break;
           const std::optional<Candidate> candidate = fit(tokens, chunk, mode);
           if (!candidate) break;
           fastest = std::min(fastest, candidate->time);
@@ -111,6 +116,14 @@ class Planner {
     return (1 + (count * overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
   }
 
+  // Under fsdp a pass gathers every layer twice, whatever its size. That runs beside the compute, so the longer counts.
+  double update_time(int64_t tokens, int64_t chunk, double layer_time) const {
+    const Workload& work = request_.workload;
+    const double gathering =
+        static_cast<double>(passes(tokens)) * gather_tokens_ / (static_cast<double>(work.rows) * work.mean_row);
+    return std::max(layer_time * cutting_time(tokens, chunk), gathering);
+  }
+
   // Each rung of the ladder moves one more layer, from the first on, to the next leaner mode.
   Stage at_rung(size_t index, int64_t tokens, int64_t chunk, int64_t rung) const {
     Stage stage = stages_[index];
@@ -158,7 +171,7 @@ class Planner {
       for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
         time += kModeTimes[mode_index(setup.recompute[layer])] / static_cast<double>(setup.layers.size());
       }
-      candidate.time = std::max(candidate.time, time * cutting_time(tokens, chunk));
+      candidate.time = std::max(candidate.time, update_time(tokens, chunk, time));
       candidate.plan.stages.push_back(*stage);
     }
     return candidate;
@@ -216,6 +229,7 @@ class Planner {
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
   int64_t first_mode_;
   int64_t last_mode_;
+  double gather_tokens_;  // that could be computed while a pass gathers its layers
 };
 
 }  // namespace
@@ -233,6 +247,17 @@ Recompute Plan::heaviest_recompute() const {
 }
 
 Plan make_plan(const PlanRequest& request) { return Planner(request).best(); }
+
+// The rates of matmuls are estimates, for a usual card of each architecture. A CPU's link is its rendezvous store.
+double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate) {
+  constexpr double kPcieRate = 10e9;
+  if (!hardware.gpu) return 100e9 / 100e6;
+  const std::map<int, double> teraflops = {{0, 30}, {80, 230}, {86, 80}, {89, 120}, {90, 650}, {100, 1400}, {110, 200}};
+  double operations = 1e12 * std::prev(teraflops.upper_bound(hardware.compute_capability))->second;
+  if (setup.fp8) operations *= 1.7;
+  if (setup.dtype == at::kFloat) operations /= 8;
+  return operations / rate.value_or(kPcieRate);
+}
 
 // In multiply-adds: 2 a weight, forward and backward; 7 a key and channel in attention, at about half the speed.
 RowCost row_cost(const Architecture& model) {

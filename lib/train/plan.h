@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "config/compatibility.h"
 #include "train/budget.h"
 
 namespace finetune {
@@ -12,6 +13,7 @@ struct PlanRequest {
   Workload workload;
   std::vector<int64_t> limits;  // bytes, by rank
   int64_t host_limit;           // for what one rank pins
+  double gather_cost = 0;
 };
 
 // What the ranks of one pipeline stage do; the other backends have a single stage.
@@ -34,6 +36,10 @@ struct Plan {
 // The fastest plan that fits, by a model of where the time goes; of those that are nearly as fast, the leanest.
 // A pure function of the request, so all ranks get the same. If none fits, a MachineError says what would.
 Plan make_plan(const PlanRequest& request);
+
+// The floating-point operations that a rank could do while a gather brings it one byte. Without a measured rate, in
+// bytes a second, GPUs are taken to be on PCIe.
+double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate);
 
 // How a row's work compares with its tokens', for dealing rows to ranks.
 RowCost row_cost(const Architecture& model);

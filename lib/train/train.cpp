@@ -12,6 +12,7 @@
 #include "dist/signals.h"
 #include "hub/hub.h"
 #include "train/run_files.h"
+#include "train/self_check.h"
 #include "train/untrained_tokens.h"
 
 namespace finetune {
@@ -44,9 +45,11 @@ class Run {
     open_state();
     Job job(config_, fetch_description(), hardware, state_.identity.date);
     check_identity("data", state_.identity.data, data_fingerprint(job));
+    const std::optional<double> gather_rate = place_.open_links(config_.backend.type);
+    choose_attention(place_, config_.trainer, job.setup);
     const std::vector<int64_t> limits = place_.memory_limits(config_.trainer, bases_.size());
-    const Plan plan = job.plan(state_.size, limits, place_.host_limit());
-    const int64_t updates = announce(job, plan, hardware);
+    const Plan plan = job.plan(state_.size, limits, place_.host_limit(), gather_rate);
+    const int64_t updates = announce(job, plan);
     const WeightFiles files(fetch(ModelFiles::All));
     check_identity("model", state_.identity.model, files.fingerprint());
 
@@ -80,6 +83,7 @@ class Run {
     model.prepare(stage.budget.slots);
     // Freed at once, it stays with the allocator, and the libraries' temporaries are cut from it.
     if (place_.device.is_cuda()) at::empty({stage.budget.library}, at::device(place_.device).dtype(at::kByte));
+    check_layer(place_, config_.trainer, model, job.adapter.layout);
 
     arm_stop();
     group_.exchange("");
@@ -163,7 +167,7 @@ class Run {
     recorded = hash;
   }
 
-  int64_t announce(const Job& job, const Plan& plan, const Hardware& hardware) const {
+  int64_t announce(const Job& job, const Plan& plan) const {
     const Architecture& model = job.setup.architecture;
     const Schedule schedule(config_.trainer, state_.size, job.training.examples().size(), config_.random_seed);
     if (state_.update > schedule.updates()) {
@@ -172,8 +176,8 @@ class Run {
     }
     log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config_.base_model, model.family, model.depth(),
               describe_quantization(job.setup.quantization), job.adapter.layout.size());
-    log::info("device: {}; {}; backend {}", request_.machine.describe(world_.size),
-              name_of(resolve_precision(config_, hardware)), name_of(config_.backend.type));
+    log::info("device: {}; {}; backend {}", request_.machine.describe(world_.size), name_of(job.setup.precision()),
+              name_of(config_.backend.type));
     log::info("data: {} training, {} validation and {} test rows{}", job.training.examples().size(),
               job.validation.examples().size(), job.test.examples().size(),
               job.training.shared_prefix() > 0

@@ -46,7 +46,6 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
       schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
       backend_(model, group_, plan, around_.interrupted),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_boosted()),
-      snapshots_(model.parameters()),
       scales_loss_(model.setup().dtype == at::kHalf) {
   if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
   // Rows counted on ranks that are gone go to those that remain.
@@ -68,8 +67,7 @@ void Trainer::restore(const std::optional<Checkpoint>& resumed, const StartingPo
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) {
     share(prefix, buffer.is_same(model_.parameters()) ? start.values : Tensor(), buffer);
   }
-  snapshots_.start();
-  snapshots_.confirm();
+  optimizer_.buffers().previous.copy_(model_.parameters());
 }
 
 double Trainer::learning_rate() const {
@@ -117,8 +115,8 @@ bool Trainer::update() {
     const auto* tally = tallies.const_data_ptr<double>();
     const double loss = tally[kLoss] / static_cast<double>(work.labels);
     if (tally[kInterrupted] > 0) return false;
-    if (!std::isfinite(loss)) diverge(fmt::format("the loss is {}", loss));
-    snapshots_.confirm();
+    // A step that ruins the adapter shows only in the next loss, so the last good adapter is the one before it.
+    if (!std::isfinite(loss)) diverge(fmt::format("the loss is {}", loss), optimizer_.buffers().previous);
     if (!std::isfinite(tally[kNorm])) {
       lower_loss_scale();
       continue;
@@ -135,7 +133,6 @@ Tensor Trainer::attempt_update(const Work& work) {
   const Tensor& gradients = model_.gradients();
   const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
   const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
-  snapshots_.start();
   backend_.run(work, {{tallies[kLoss]},
                       kernels::fold(job_.config.random_seed, state_.update),
                       loss_scale / static_cast<double>(work.labels)});
@@ -149,7 +146,6 @@ Tensor Trainer::attempt_update(const Work& work) {
   group_.all_reduce(gradients);
   // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
   gradients[0].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
-  snapshots_.join();
   optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
   if (!next_work_ && state_.update + 1 < schedule_.updates()) {
@@ -180,17 +176,17 @@ void Trainer::record_update(const Work& work, double loss, double norm) {
 }
 
 void Trainer::lower_loss_scale() {
-  if (!scales_loss_ || state_.loss_scale <= 1) diverge("the gradient is not finite");
+  if (!scales_loss_ || state_.loss_scale <= 1) diverge("the gradient is not finite", model_.parameters());
   state_.loss_scale /= 2;
   state_.updates_at_scale = 0;
   log::note("update {} overflowed float16, and runs again with a loss scale of {}.", state_.update + 1,
             state_.loss_scale);
 }
 
-void Trainer::diverge(const std::string& what) {
+void Trainer::diverge(const std::string& what, const Tensor& last_good) {
   std::string kept;
   if (around_.directory != nullptr) {
-    job_.adapter.save(around_.directory->adapter(), best_.defined() ? best_ : snapshots_.last_good());
+    job_.adapter.save(around_.directory->adapter(), best_.defined() ? best_ : last_good.cpu());
     write_run_report(around_.directory->path());
     kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
   }
@@ -211,7 +207,7 @@ bool Trainer::evaluate() {
     if (!wanted || split->examples().size() == 0) continue;
     const std::optional<double> loss = loss_on(*split);
     if (!loss) return false;
-    if (!std::isfinite(*loss)) diverge(fmt::format("the {} loss is {}", name, *loss));
+    if (!std::isfinite(*loss)) diverge(fmt::format("the {} loss is {}", name, *loss), optimizer_.buffers().previous);
     evaluation.losses[name] = *loss;
   }
   const auto validation_loss = [](const Evaluation& one) { return one.losses.at("validation"); };

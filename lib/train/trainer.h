@@ -9,7 +9,6 @@
 #include "train/placement.h"
 #include "train/reporter.h"
 #include "train/run_directory.h"
-#include "train/snapshots.h"
 
 namespace finetune {
 
@@ -49,7 +48,7 @@ class Trainer {
   Tensor attempt_update(const Work& work);
   void record_update(const Work& work, double loss, double norm);
   void lower_loss_scale();
-  [[noreturn]] void diverge(const std::string& what);
+  [[noreturn]] void diverge(const std::string& what, const Tensor& last_good);
 
   bool evaluate();
   std::optional<double> loss_on(const Packer& split);
@@ -68,7 +67,6 @@ class Trainer {
   Schedule schedule_;
   Backend backend_;
   Optimizer optimizer_;
-  Snapshots snapshots_;
   Tensor best_;
   Tensor removed_;
   bool scales_loss_;

@@ -22,6 +22,7 @@ int find(std::string_view id, std::string_view known, int index, void** device) 
 extern "C" {
 
 int nvmlInit_v2() { return 0; }
+int nvmlSystemGetDriverVersion(char* /*version*/, unsigned /*length*/) { return kNotSupported; }
 
 int nvmlDeviceGetHandleByUUID(const char* id, void** device) {
   return find(id, "GPU-1", 0, device) == 0 ? 0 : find(id, "MIG-2", 1, device);

@@ -72,24 +72,30 @@ void check_exchange(Group& group) {
   for (int rank = 0; rank < group.size(); ++rank) ensure(messages[rank] == message(rank), "exchange keeps the bytes");
 }
 
-// One forward, one backward: neighbours send to each other before either receives. Every stage adds 1 both ways.
+// One forward, one backward, in the order of the pipeline's transfers: a gradient's receive is posted before the
+// forward pass that precedes it. Every stage adds 1 both ways.
 void check_pipeline(Group& group, at::Device device) {
   constexpr int kPasses = 5;
   const int stage = group.rank();
   const int last = group.size() - 1;
   const auto filled = [&](int value) { return at::full({1 << 18}, value, at::device(device).dtype(at::kInt)); };
   std::vector<Group::Wait> sends;
-  const auto relay = [&](int from, int to, int expected) {
-    if (from >= 0 && from <= last) {
-      const at::Tensor received = filled(-1);
-      group.receive(received, from)();
+  const auto post = [&](int from, int expected) -> Group::Wait {
+    if (from < 0 || from > last) return [] {};
+    const at::Tensor received = filled(-1);
+    return [=, wait = group.receive(received, from)] {
+      wait();
       ensure(received.equal(filled(expected)), "transfers arrive in order");
-    }
-    if (to >= 0 && to <= last) sends.push_back(group.send(filled(expected + 1), to));
+    };
   };
   for (int step = 0; step < kPasses + last - stage; ++step) {
-    if (step < kPasses) relay(stage - 1, stage + 1, 100 * step + stage);
-    if (const int pass = step - (last - stage); pass >= 0) relay(stage + 1, stage - 1, 100 * pass + 2 * last - stage);
+    const int pass = step - (last - stage);
+    const int gradient = 100 * pass + 2 * last - stage;
+    if (step < kPasses) post(stage - 1, 100 * step + stage)();
+    const Group::Wait receive_gradient = post(pass >= 0 ? stage + 1 : -1, gradient);
+    if (step < kPasses && stage < last) sends.push_back(group.send(filled(100 * step + stage + 1), stage + 1));
+    receive_gradient();
+    if (pass >= 0 && stage > 0) sends.push_back(group.send(filled(gradient + 1), stage - 1));
   }
   for (const Group::Wait& wait : sends) wait();
 }

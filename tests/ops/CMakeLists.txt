@@ -5,8 +5,4 @@ target_sources(host_kernels PRIVATE sanitizer_options.cpp)
 target_compile_options(host_kernels PRIVATE ${sanitizers})
 target_link_options(host_kernels PUBLIC ${sanitizers})
 
-add_library(attention_stand_ins OBJECT attention_stand_ins.cpp)
-target_compile_options(attention_stand_ins PRIVATE -O0)
-target_link_libraries(attention_stand_ins PRIVATE finetune_ops finetune_warnings)
-
-finetune_test(ops host_kernels attention_stand_ins finetune_ops)
+finetune_test(ops host_kernels finetune_ops)

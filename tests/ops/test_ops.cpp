@@ -5,15 +5,18 @@
 #undef CHECK  // LibTorch's
 #include <catch2/catch.hpp>
 
+#include "kernels/random.h"
+#include "ops/dispatch.h"
+#include "ops/kernel_checks.h"
 #include "ops/lora.h"
 #include "ops/memory.h"
-#include "ops/self_check.h"
+#include "ops/random.h"
 
 namespace finetune::ops {
 namespace {
 
 void expect_all_pass(const std::vector<CheckResult>& results) {
-  REQUIRE(results.size() > 30);
+  REQUIRE(results.size() > 10);
   for (const CheckResult& result : results) {
     INFO(result.name << ": off by " << result.error << ", with " << result.tolerance << " allowed");
     CHECK(result.passed());
@@ -30,9 +33,43 @@ Tensor kept_by(uint64_t seed, const Tensor& keys) {
 
 TEST_CASE("every kernel, run on the host, agrees with its twin") { expect_all_pass(check_kernels(at::kCPU, 90)); }
 
-TEST_CASE("every attention method agrees with the plain one") { expect_all_pass(check_attention(at::kCPU, 90)); }
+TEST_CASE("long sums, run on the host, agree with their twins") { expect_all_pass(check_long_sums(at::kCPU, 90)); }
 
-TEST_CASE("a check fails on NaN") { CHECK_FALSE(CheckResult{"", NAN, 1}.passed()); }
+TEST_CASE("the CPU's attention methods agree with the twins in float32") {
+  expect_all_pass(check_attention(at::kCPU, 90));
+}
+
+TEST_CASE("a check fails on NaN") {
+  CHECK_FALSE(CheckResult{"", NAN, 1}.passed());
+  const Tensor sound = at::ones({3, 1 << 20});  // several blocks
+  const Tensor broken = sound.clone();
+  broken[1][5].fill_(NAN);
+  CHECK(relative_error(sound, sound) == 0);
+  CHECK(std::isnan(relative_error(broken, sound)));
+  CHECK(std::isnan(relative_error(sound, broken)));
+}
+
+TEST_CASE("random bits in tensors are those of the kernels") {
+  const Tensor keys = at::arange(-2, 3).mul(int64_t{1} << 40);
+  const Tensor bits = random_bits(UINT64_MAX - 5, keys, 7);
+  for (int64_t i = 0; i < bits.numel(); ++i) {
+    const uint64_t row = kernels::fold(UINT64_MAX - 5, keys[i / 7].item<int64_t>());
+    CHECK(static_cast<uint64_t>(bits.view(-1)[i].item<int64_t>()) == kernels::fold(row, i % 7));
+  }
+}
+
+TEST_CASE("LoRA's term is not lost in the rounding of the residual") {
+  // 256 + 0.75 rounds to 256 in bfloat16, so the term would be lost if the base's -256 came last.
+  const auto constant = [](double value) { return at::ones({1, 1}, at::kBFloat16).mul(value); };
+  const std::vector<LoraModule> modules = {{at::ones({1, 1}), at::ones({1, 1})}};
+  for (const bool on_host : {false, true}) {
+    std::optional<KernelsOnHost> kernels;
+    if (on_host) kernels.emplace();
+    const Tensor y = constant(-128);
+    add_lora({constant(0.75), constant(1), {modules}}, at::ones({1}).mul(2), constant(256), y);
+    CHECK(y.item<float>() == 0.75F);
+  }
+}
 
 TEST_CASE("dropout keeps the right share, independently by seed, token and channel") {
   const Tensor kept = kept_by(1, at::arange(512));

@@ -96,6 +96,15 @@ def test_nothing_starts_unless_every_trial_is_valid(sweep, changes, flags, messa
     assert not directory.exists()
 
 
+def test_it_resumes_from_a_release_with_fewer_settings(sweep):
+    trials, directory, _ = sweep({}, "--grid", "adapter.r=2")
+    stored = directory / "trials/trial_0.yaml"
+    assert "  kernels: auto\n" in stored.read_text()
+    stored.write_text(stored.read_text().replace("  kernels: auto\n", ""))
+    assert "other settings" in sweep({}, "--grid", "adapter.r=3", "--resume", directory=directory, code=2)[2]
+    assert sweep({}, "--grid", "adapter.r=2", "--resume", directory=directory)[0] == trials
+
+
 def test_a_failed_trial_does_not_stop_the_rest(sweep):
     trials, _, _ = sweep({"trainer.optimizer.type": "adamw"}, "--grid", "trainer.optimizer.weight_decay=1e20,0")
     assert [trial["status"] for trial in trials] == ["failed", "finished"] and "diverged" in trials[0]["error"]

@@ -94,3 +94,10 @@ def test_max_memory_moves_layers(plan):
     first, second = plan(LLAMA3_8B, 4, 512, 20, "--backend", "pipeline", "--nproc", 2, "--set", caps)["stages"]
     assert first["peak_memory_gib"] <= 4 and first["layers"][1] < 16
     assert (first["passes_in_flight"], second["passes_in_flight"]) == (2, 1)
+
+
+def test_fsdp_takes_large_passes_since_each_gathers_the_whole_model(plan):
+    """Over PCIe, an H100 computes some 12,000 tokens while one pass's gathers arrive."""
+    sharded = plan(LLAMA3_8B, 64, 512, 12, "--backend", "fsdp", "--nproc", 4)
+    whole = plan(LLAMA3_8B, 64, 512, 16, "--nproc", 4)  # with as much to spare
+    assert sharded["pass_tokens"] >= 16 * 512 > whole["pass_tokens"]

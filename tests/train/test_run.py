@@ -119,4 +119,8 @@ def test_doctor(finetune):
     checks = [json.loads(line) for line in finetune("doctor", "--json", "--nproc", 2).stdout.splitlines()]
     assert all(check["ok"] for check in checks)
     assert {"build", "host"} < {check["check"] for check in checks}
-    assert "2 ranks summed" in checks[-1]["detail"]
+    assert [check["detail"].split(" 64.0 MiB")[0] for check in checks[-3:]] == [
+        "2 ranks summed",
+        "2 ranks gathered",
+        "neighbours sent",
+    ]

@@ -2,7 +2,6 @@
 #include <c10/cuda/CUDAFunctions.h>
 
 #include <cstdlib>
-#include <map>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
@@ -16,8 +15,6 @@
 
 namespace finetune {
 namespace {
-
-using Communicator = c10::intrusive_ptr<c10d::ProcessGroupNCCL>;
 
 // The hub's timeout comes first, since it can name the rank. NCCL's is for a hung GPU or a broken link.
 constexpr double kTimeoutMargin = 30;
@@ -46,9 +43,8 @@ Group::Wait wait_for(c10::intrusive_ptr<c10d::Work> work, std::vector<at::Tensor
 
 class NcclGroup final : public Group {
  public:
-  NcclGroup(const World& world, std::string name, at::Device device, std::unique_ptr<Group> host)
-      : name_(std::move(name)),
-        device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
+  NcclGroup(const World& world, const std::string& name, at::Device device, std::unique_ptr<Group> host)
+      : device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
         timeout_(static_cast<int64_t>(std::min(world.stall_timeout + kTimeoutMargin, kLongestTimeout))),
         host_(std::move(host)) {
     c10::cuda::set_device(device_.index());
@@ -57,25 +53,25 @@ class NcclGroup final : public Group {
         address_of_rank_0(world),
         c10d::TCPStoreOptions{
             .port = static_cast<uint16_t>(world.monitor->store_port()), .waitWorkers = false, .timeout = timeout_});
-    all_ = make_communicator("all", world.rank, world.size);
-    all_->eagerConnectSingleDevice(device_);
+    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
+    options->timeout = timeout_;
+    options->group_name = name;
+    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store_),
+                                                        world.rank, world.size, options);
+    nccl_->eagerConnectSingleDevice(device_);
   }
 
+  // Shutting down waits for the other ranks. After a failure they may never come, and the process is about to end.
   ~NcclGroup() override {
-    // Shutting down waits for the other ranks. After a failure they may never come, and the process is about to end.
-    const auto close = [failed = std::uncaught_exceptions() > 0](Communicator& communicator) {
-      try {
-        if (!failed) {
-          communicator->shutdown();
-          return;
-        }
-      } catch (const std::exception& error) {
-        log::warning("NCCL did not shut down: {}", error.what());
+    try {
+      if (std::uncaught_exceptions() == 0) {
+        nccl_->shutdown();
+        return;
       }
-      communicator.release();  // its destructor could block too
-    };
-    for (auto& [ends, link] : links_) close(link);
-    close(all_);
+    } catch (const std::exception& error) {
+      log::warning("NCCL did not shut down: {}", error.what());
+    }
+    nccl_.release();  // its destructor could block too
   }
 
   int rank() const override { return host_->rank(); }
@@ -83,61 +79,53 @@ class NcclGroup final : public Group {
 
   void all_reduce(const at::Tensor& tensor) override {
     std::vector tensors{tensor};
-    all_->allreduce(tensors)->wait();
+    nccl_->allreduce(tensors)->wait();
   }
 
   Wait all_gather(const at::Tensor& whole, const at::Tensor& part) override {
     at::Tensor output = whole;
     at::Tensor input = part;
-    return wait_for(all_->_allgather_base(output, input), {whole, part});
+    return wait_for(nccl_->_allgather_base(output, input), {whole, part});
   }
 
-  // Each direction has a communicator, and so a stream, of its own: on a shared one a send would hold up a receive.
-  // NCCL connects in the first transfer and blocks both hosts meanwhile. All ranks do that here, in one order.
+  // NCCL connects in the first transfer each way, and blocks both hosts meanwhile. All ranks do that here, in one
+  // order.
   void connect(const std::vector<std::pair<int, int>>& pairs) override {
     const at::Tensor probe = at::zeros({1}, at::device(device_));
     for (const auto& [first, second] : pairs) {
-      if ((rank() != first && rank() != second) || links_.contains({first, second})) continue;
       for (const auto& [from, to] : {std::pair(first, second), std::pair(second, first)}) {
-        const bool sender = rank() == from;
-        links_[{from, to}] = make_communicator(fmt::format("{}to{}", from, to), sender ? kSender : kReceiver, 2);
-        (sender ? send(probe, to) : receive(probe, from))();
-        c10::cuda::device_synchronize();
+        if (rank() == from) send(probe, to)();
+        if (rank() == to) receive(probe, from)();
       }
     }
+    c10::cuda::device_synchronize();
   }
 
   Wait send(const at::Tensor& tensor, int to) override {
-    std::vector tensors{tensor};
-    return wait_for(links_.at({rank(), to})->send(tensors, kReceiver, 0), {tensor});
+    return transfer(tensor, [&](std::vector<at::Tensor>& tensors) { nccl_->send(tensors, to, 0); });
   }
 
   Wait receive(const at::Tensor& tensor, int from) override {
-    std::vector tensors{tensor};
-    return wait_for(links_.at({from, rank()})->recv(tensors, kSender, 0), {tensor});
+    return transfer(tensor, [&](std::vector<at::Tensor>& tensors) { nccl_->recv(tensors, from, 0); });
   }
 
   std::vector<std::string> exchange(const std::string& message) override { return host_->exchange(message); }
 
  private:
-  static constexpr int kSender = 0;  // ranks within a link
-  static constexpr int kReceiver = 1;
-
-  Communicator make_communicator(const std::string& name, int rank, int size) const {
-    const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-    options->timeout = timeout_;
-    options->group_name = fmt::format("{}/{}", name_, name);
-    const auto store = c10::make_intrusive<c10d::PrefixStore>(options->group_name, store_);
-    return c10::make_intrusive<c10d::ProcessGroupNCCL>(store, rank, size, options);
+  // Alone, a transfer would get a communicator of its own for each pair of ranks, and NCCL does not promise that two
+  // communicators make progress at the same time. In a batch, even of one, it takes the group's, and its stream.
+  Wait transfer(const at::Tensor& tensor, const std::function<void(std::vector<at::Tensor>&)>& start) {
+    std::vector tensors{tensor};
+    nccl_->startCoalescing();
+    start(tensors);
+    return wait_for(nccl_->endCoalescing(), {tensor});
   }
 
-  std::string name_;
   at::Device device_;
   std::chrono::seconds timeout_;
   std::unique_ptr<Group> host_;
   c10::intrusive_ptr<c10d::Store> store_;
-  Communicator all_;
-  std::map<std::pair<int, int>, Communicator> links_;  // by sender and receiver: one order for all ranks to close in
+  c10::intrusive_ptr<c10d::ProcessGroupNCCL> nccl_;
 };
 
 }  // namespace

@@ -1,17 +1,23 @@
 #include "ops/device.h"
 
 #include <ATen/Context.h>
+#include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
+#include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <nccl.h>
+#include <torch/version.h>
 
 #include "base/error.h"
 #include "base/strings.h"
 
 namespace finetune::ops {
 namespace {
+
+bool activated = false;
+int64_t memory_limit = INT64_MAX;
 
 void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
@@ -60,10 +66,32 @@ std::string describe_build() {
 void activate_gpu(at::Device device) {
   check(cudaSetDevice(device.index()), "open the GPU");
   at::globalContext().lazyInitDevice(at::kCUDA);
+  activated = true;
 }
 
 kernels::Stream current_stream(at::Device device) {
   return device.is_cuda() ? c10::cuda::getCurrentCUDAStream(device.index()).stream() : nullptr;
+}
+
+std::string describe_gpu_software() {
+  int driver = 0;
+  int runtime = 0;
+  check(cudaDriverGetVersion(&driver), "name its driver");
+  check(cudaRuntimeGetVersion(&runtime), "name its runtime");
+  const at::CUDAHooksInterface& hooks = at::detail::getCUDAHooks();
+  return fmt::format("driver for CUDA {}, runtime {}, cuBLASLt {}, cuDNN {}, LibTorch {}", version_text(driver),
+                     version_text(runtime), cublasLtGetVersion(), hooks.hasCuDNN() ? hooks.versionCuDNN() : 0,
+                     TORCH_VERSION);
+}
+
+// Such an error is given by every call from then on, while any other is cleared by reading it.
+std::string fatal_gpu_error() {
+  if (!activated) return "";
+  cudaGetLastError();
+  size_t free = 0;
+  size_t total = 0;
+  const cudaError_t status = cudaMemGetInfo(&free, &total);
+  return status == cudaSuccess ? "" : cudaGetErrorString(status);
 }
 
 int64_t free_gpu_memory() {
@@ -81,6 +109,7 @@ void release_gpu_memory() { c10::cuda::CUDACachingAllocator::emptyCache(); }
 
 void reset_gpu_memory(at::Device device) {
   release_gpu_memory();
+  memory_limit = INT64_MAX;
   c10::cuda::CUDACachingAllocator::setMemoryFraction(1, device.index());
   c10::cuda::CUDACachingAllocator::resetPeakStats(device.index());
 }
@@ -90,6 +119,12 @@ void limit_gpu_memory(at::Device device, int64_t bytes) {
   check(cudaGetDeviceProperties(&card, device.index()), "describe a GPU");
   const double fraction = static_cast<double>(bytes) / static_cast<double>(card.totalGlobalMem);
   c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(fraction, 1.0), device.index());
+  memory_limit = bytes;
+}
+
+bool gpu_memory_was_taken() {
+  const auto statistics = c10::cuda::CUDACachingAllocator::getDeviceStats(c10::cuda::current_device());
+  return free_gpu_memory() + statistics.reserved_bytes[0].current < memory_limit;
 }
 
 Tensor pinned_bytes(int64_t count) {

@@ -1,4 +1,4 @@
-#include "ops/self_check.h"
+#include "ops/kernel_checks.h"
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/TensorOperators.h>
@@ -7,11 +7,12 @@
 #include <fmt/format.h>
 
 #include <cmath>
-#include <numeric>
 
 #include "ops/attention.h"
+#include "ops/attention_checks.h"
 #include "ops/cached_attention.h"
 #include "ops/cross_entropy.h"
+#include "ops/device.h"
 #include "ops/dispatch.h"
 #include "ops/eight_bit.h"
 #include "ops/four_bit.h"
@@ -133,11 +134,46 @@ Tensors lora_case(Inputs& in) {
   const std::vector<LoraModule> modules = {{in.floats({3, in.columns}), in.floats({7, 3}), 2, 0, 0},
                                            {in.floats({2, in.columns}), in.floats({5, 2}), 0.5, 3, 12}};
   const Dropout mask{in.integers(in.rows, int64_t{1} << 40), 7, 0.3};
-  Tensors results = {in.matrix(8, in.columns), in.matrix(17, 8), in.matrix(), in.matrix()};
+  Tensors results = {in.matrix(8, in.columns), in.matrix(17, 8), in.matrix()};
   place_lora(modules, results[0], results[1]);
   dropout(in.matrix(), mask, results[2]);
-  const Tensor du = in.matrix(in.rows, 5);
-  add_dropped_product(du, in.matrix(5, in.columns), mask, results[3]);
+  return results;
+}
+
+// Ranks that start off a pack's edge, and, on shorter rows, more than one block takes.
+Tensors lora_matmuls_case(Inputs& in) {
+  std::vector<LoraModule> modules;
+  int64_t ranks = 0;
+  for (const int64_t rank : {16, 3, in.columns < 200 && in.rows < 200 ? 70 : 8}) {
+    modules.push_back({in.floats({rank, 1}), in.floats({1, rank}), 1, ranks, std::ssize(modules)});
+    ranks += rank;
+  }
+  const DroppedModules lora{modules, {in.integers(in.rows, int64_t{1} << 40), 7, 0.3}};
+  const Tensor x = in.matrix();
+  const Tensor a = in.matrix(ranks, in.columns);
+  const Tensor du = in.matrix(in.rows, ranks);
+  Tensors results = {in.matrix(in.rows, ranks), in.floats({ranks, in.columns}), in.matrix(), in.matrix(), in.matrix()};
+  Arena scratch(in.device, 32 << 20);
+  dropped_down(x, a, lora, results[0]);
+  add_dropped_a_gradient(du, x, lora, scratch, results[1]);
+  add_lora({du, a, lora}, {}, {}, results[2]);
+  add_lora({du, in.matrix(in.columns, ranks).t(), {modules}}, in.floats({in.rows}), x, results[3]);
+  add_lora({}, in.floats({in.rows}), {}, results[4]);
+  return results;
+}
+
+// Its softmax and the merging, under a prefix, a window and a soft cap.
+Tensors plain_attention_case(Inputs& in) {
+  const AttentionSetup setup{4, 2, std::min<int64_t>(in.columns, 40), AttentionMethod::Plain, false, in.device.type()};
+  const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2};
+  const std::vector<int64_t> lengths = {in.rows, 30};
+  const int64_t tokens = 7 + in.rows + 30;
+  const Tensor qkv = in.matrix(tokens, 2 * setup.query_width());
+  Tensors results = {in.matrix(tokens, setup.query_width()), in.matrix(tokens, qkv.size(1))};
+  const Tensor log_sum = in.floats({tokens, setup.heads});
+  Attention attention(setup, 7, lengths, tokens, in.device);
+  attention.forward(qkv, style, results[0], log_sum);
+  attention.backward(in.matrix(tokens, setup.query_width()).contiguous(), qkv, results[0], log_sum, style, results[1]);
   return results;
 }
 
@@ -161,10 +197,9 @@ Tensors four_bit_product_case(Inputs& in) {
   Arena arena(in.device, 1 << 20);
   const FourBit weight = FourBit::take(arena, 19 * in.columns, nf4_codebook(), true);
   quantize(in.matrix(19, in.columns).contiguous(), weight);
-  Tensors results = {in.matrix(in.rows, 19), in.matrix(in.rows, 19)};
-  multiply(in.matrix(), weight, results[0], {});
-  multiply(in.matrix(), weight, results[1], results[1]);
-  return results;
+  const Tensor y = in.matrix(in.rows, 19);
+  multiply(in.matrix(), weight, y);
+  return {y};
 }
 
 Tensors eight_bit_case(Inputs& in) {
@@ -220,16 +255,21 @@ Tensors matmul_case(Inputs& in) {
 Tensors fp8_matmul_case(Inputs& in) {
   const Operand x = in.operand(48);
   const Tensor weight = in.fp8(32, 48);
+  const Tensor residual = in.matrix(in.rows, 32);
   Tensors results = {in.matrix(in.rows, 32), in.matrix(in.rows, 32)};
-  matmul_fp8(x, weight, results[0], {}, 0.25);
-  matmul_fp8(x, weight, results[1], results[1], 0.25);
+  for (const Tensor& y : results) {  // the first by the matmul alone, where the card can
+    if (y.is_same(results[0]) && try_scaled_matmul(x, weight.t(), y, residual, 0.25)) continue;
+    matmul(x.fp8, weight.t(), y, {}, 0.25);
+    add_lora({}, x.scales, residual, y);
+  }
   return results;
 }
 
 template <kernels::Rule Kind>
 Tensors optimizer_case(Inputs& in) {
   const int64_t count = in.rows * in.columns;
-  const OptimizerBuffers buffers{in.floats({count}), in.floats({count}), in.floats({count}), in.floats({count}).abs_()};
+  const OptimizerBuffers buffers{in.floats({count}), in.floats({count}), in.floats({count}), in.floats({count}).abs_(),
+                                 in.floats({count})};
   const OptimizerStep step{Kind,  0.5F, 1,     0.05F, 0.01F,     0.01F, 0.9F, 0.2F, 0.8F, in.rows % 2 == 0,
                            0.95F, 0.5F, 1e-6F, 0.1F,  count / 2, 3};
   const Tensor norm = in.floats({1});
@@ -237,7 +277,8 @@ Tensors optimizer_case(Inputs& in) {
   optimize(buffers, step, norm);
   buffers.gradients[count - 1].fill_(INFINITY);
   optimize(buffers, step, refused_norm);
-  return {buffers.parameters,  buffers.gradients + 1, buffers.first_moments, buffers.second_moments, norm,
+  return {buffers.parameters,     buffers.gradients + 1, buffers.first_moments,
+          buffers.second_moments, buffers.previous,      norm,
           refused_norm.isinf()};
 }
 
@@ -266,48 +307,48 @@ std::vector<at::ScalarType> types_of(int capability) {
   return {at::kFloat, at::kHalf, at::kBFloat16};
 }
 
-struct AttentionCase {
-  const char* name;
-  int64_t prefix;
-  std::vector<int64_t> lengths;
-  int64_t window;
-};
+using Case = Tensors (*)(Inputs&);
 
-Tensors attention_case(Inputs in, const AttentionSetup& setup, const AttentionCase& rows) {
-  const int64_t tokens = std::accumulate(rows.lengths.begin(), rows.lengths.end(), rows.prefix);
-  const AttentionStyle style{0.2, rows.window};
-  const Tensor qkv = in.matrix(tokens, setup.query_width() + (2 * setup.kv_width()));
-  const Tensor log_sum = in.floats({tokens, setup.heads});
-  Tensors results = {in.matrix(tokens, setup.query_width()), in.matrix(tokens, qkv.size(1)), log_sum};
-  Attention attention(setup, rows.prefix, rows.lengths, tokens + 256, in.device);
-  attention.forward(qkv, style, results[0], log_sum);
-  attention.backward(in.matrix(tokens, setup.query_width()), qkv, results[0], log_sum, style, results[1]);
-  return results;
+CheckResult check(const char* op, Case run, const Inputs& inputs, std::optional<double> tolerance = {}) {
+  const std::string name =
+      fmt::format("{} ({}, {} x {})", op, c10::toString(inputs.dtype), inputs.rows, inputs.columns);
+  Inputs for_twin(at::kCPU, inputs.dtype, inputs.rows, inputs.columns);
+  Inputs for_kernel = inputs;
+  const Tensors expected = run(for_twin);
+  std::optional<KernelsOnHost> on_host;
+  if (inputs.device.is_cpu()) on_host.emplace();
+  try {
+    return compare(name, run(for_kernel), expected, tolerance);
+  } catch (const std::runtime_error& error) {  // a launch or a matmul that is refused should not hide the other results
+    if (!fatal_gpu_error().empty()) throw;
+    return {name, NAN, 0, error.what()};
+  }
 }
 
 }  // namespace
 
 std::vector<CheckResult> check_kernels(at::Device device, int capability) {
-  const std::vector<std::pair<const char*, Tensors (*)(Inputs&)>> cases = {
-      {"rms_norm", norm_case},
-      {"rms_norm by head", head_norm_case},
-      {"rope", rope_case},
-      {"swiglu", glu_case<Activation::Silu>},
-      {"geglu", glu_case<Activation::GeluTanh>},
-      {"fp8 cast", cast_case},
-      {"cross_entropy", cross_entropy_case},
-      {"lora and dropout", lora_case},
-      {"4-bit weights", four_bit_case},
-      {"4-bit weights to fp8", fp8_weight_case},
-      {"matmul", matmul_case},
-      {"fp8 matmul", fp8_matmul_case},
-      {"8-bit weights", eight_bit_case},
-      {"4-bit product", four_bit_product_case},
-      {"cached attention", cached_attention_case},
-      {"noise", noise_case},
-      {"adam", optimizer_case<kernels::Rule::Adam>},
-      {"sgd", optimizer_case<kernels::Rule::Sgd>},
-      {"lion", optimizer_case<kernels::Rule::Lion>}};
+  const std::vector<std::pair<const char*, Case>> cases = {{"rms_norm", norm_case},
+                                                           {"rms_norm by head", head_norm_case},
+                                                           {"rope", rope_case},
+                                                           {"swiglu", glu_case<Activation::Silu>},
+                                                           {"geglu", glu_case<Activation::GeluTanh>},
+                                                           {"fp8 cast", cast_case},
+                                                           {"cross_entropy", cross_entropy_case},
+                                                           {"lora and dropout", lora_case},
+                                                           {"lora's matmuls", lora_matmuls_case},
+                                                           {"plain attention", plain_attention_case},
+                                                           {"4-bit weights", four_bit_case},
+                                                           {"4-bit weights to fp8", fp8_weight_case},
+                                                           {"matmul", matmul_case},
+                                                           {"fp8 matmul", fp8_matmul_case},
+                                                           {"8-bit weights", eight_bit_case},
+                                                           {"4-bit product", four_bit_product_case},
+                                                           {"cached attention", cached_attention_case},
+                                                           {"noise", noise_case},
+                                                           {"adam", optimizer_case<kernels::Rule::Adam>},
+                                                           {"sgd", optimizer_case<kernels::Rule::Sgd>},
+                                                           {"lion", optimizer_case<kernels::Rule::Lion>}};
   // One row; sizes that packs do not divide; those that they do; rows longer than one sweep of a block.
   const std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
 
@@ -315,41 +356,41 @@ std::vector<CheckResult> check_kernels(at::Device device, int capability) {
   for (const auto& [name, run] : cases) {
     for (const at::ScalarType dtype : types_of(capability)) {
       if (run == fp8_matmul_case && (dtype != at::kBFloat16 || capability < 89)) continue;
-      for (const auto& [rows, columns] : shapes) {
-        Inputs for_twin(at::kCPU, dtype, rows, columns);
-        Inputs for_kernel(device, dtype, rows, columns);
-        const Tensors expected = run(for_twin);
-        std::optional<KernelsOnHost> on_host;
-        if (device.is_cpu()) on_host.emplace();
-        results.push_back(compare(fmt::format("{}, {}, {} x {}", name, c10::toString(dtype), rows, columns),
-                                  run(for_kernel), expected));
-      }
+      for (const auto& [rows, columns] : shapes) results.push_back(check(name, run, {device, dtype, rows, columns}));
     }
   }
   return results;
 }
 
-std::vector<CheckResult> check_attention(at::Device device, int capability) {
-  const std::vector<AttentionCase> cases = {{"ragged rows", 0, {150, 70, 33, 2, 1}, 0},
-                                            {"a shared prefix", 37, {140, 5, 2}, 0},
-                                            {"a window and a prefix", 20, {130, 9}, 16},
-                                            {"equal rows", 0, {256, 256}, 0},
-                                            {"one padded row", 0, {300}, 0}};
+// cuBLASLt splits such sums, and tensor cores round them towards zero, so these have a run's tolerance.
+std::vector<CheckResult> check_long_sums(at::Device device, int capability) {
   std::vector<CheckResult> results;
   for (const at::ScalarType dtype : types_of(capability)) {
-    std::vector<std::pair<const char*, AttentionSetup>> setups = {
-        {"efficient", {4, 2, 32, AttentionMethod::Efficient}}};
-    if (device.is_cpu()) setups.push_back({"cpu", {4, 2, 32, AttentionMethod::Cpu}});
-    if (dtype != at::kFloat && capability >= 80) setups.push_back({"flash", {4, 2, 32, AttentionMethod::Flash}});
-    if (dtype != at::kFloat && capability >= 90) setups.push_back({"cuDNN", {4, 2, 32, AttentionMethod::Flash, true}});
-    for (const AttentionCase& rows : cases) {
-      const Tensors expected = attention_case({at::kCPU, dtype, 0, 0}, {4, 2, 32, AttentionMethod::Plain}, rows);
-      for (const auto& [name, setup] : setups) {
+    const double tolerance = tolerance_in_a_run(dtype);
+    results.push_back(check("matmul over tokens", matmul_case, {device, dtype, 16384, 256}, tolerance));
+    results.push_back(check("matmul over a vocabulary", matmul_case, {device, dtype, 16, 131072}, tolerance));
+    results.push_back(check("lora's matmuls", lora_matmuls_case, {device, dtype, 4099, 136}, tolerance));
+    results.push_back(check("cross_entropy", cross_entropy_case, {device, dtype, 2, 262208}, tolerance));
+  }
+  return results;
+}
+
+std::vector<CheckResult> check_attention(at::Device device, int capability) {
+  std::vector<CheckResult> results;
+  for (const at::ScalarType dtype : types_of(capability)) {
+    for (const int64_t size : {64, 96, 128, 256}) {
+      AttentionCheck check(dtype, {1 / std::sqrt(size), /*window=*/1}, device);
+      const auto add = [&](AttentionMethod method, bool cudnn = false) {
+        const AttentionSetup setup{
+            4, 2, size, method, cudnn, device.type(), static_cast<int64_t>(c10::elementSize(dtype))};
         // These methods round the attention weights to the stored type too.
-        results.push_back(compare(fmt::format("{} attention, {}, {}", name, c10::toString(dtype), rows.name),
-                                  attention_case({device, dtype, 0, 0}, setup, rows), expected,
-                                  2 * tolerance_of(dtype)));
-      }
+        std::ranges::move(check.compare(setup, 2 * tolerance_of(dtype)), std::back_inserter(results));
+      };
+      add(AttentionMethod::Plain);
+      add(device.is_cpu() ? AttentionMethod::Cpu : AttentionMethod::Efficient);
+      if (device.is_cpu() || dtype == at::kFloat) continue;
+      if (capability >= 80) add(AttentionMethod::Flash);
+      if (capability >= 90 && size <= 128) add(AttentionMethod::Flash, /*cudnn=*/true);
     }
   }
   return results;

@@ -1,0 +1,182 @@
+#pragma once
+
+#include <mma.h>
+
+#include <cstring>
+#include <type_traits>
+
+#include "kernels/common/launch.cuh"
+#include "kernels/common/pack.cuh"
+
+// Small matmuls inside a kernel: parts of matrices are staged in shared memory, and warps multiply 16 x 16 tiles.
+namespace finetune::kernels {
+
+constexpr int kTile = 16;
+
+// A pack as whole registers. As elements, a 16-bit pack would be taken apart as soon as it is read, and so waited for.
+template <typename T>
+struct alignas(sizeof(T) * kPack) PackBits {
+  uint32_t words[sizeof(T) * kPack / 4];
+
+  __device__ Floats<kPack> floats() const {
+    Pack<T, kPack> pack;
+    memcpy(static_cast<void*>(&pack), words, sizeof(words));
+    return load<kPack>(pack.values);
+  }
+
+  // Zeroes element i unless bit i is set.
+  __device__ void keep(uint32_t bits) {
+#pragma unroll
+    for (unsigned i = 0; i < kPack; ++i) {
+      const uint32_t element = sizeof(T) == 4 ? ~0U : 0xFFFFU << (i % 2 * 16);
+      words[i * sizeof(T) / 4] &= (bits >> i) % 2 != 0 ? ~0U : ~element;
+    }
+  }
+};
+
+template <typename T>
+__device__ bool is_whole_pack(const T* address, int64_t count) {
+  return count >= kPack && reinterpret_cast<uintptr_t>(address) % sizeof(PackBits<T>) == 0;
+}
+
+// These two are for edges and odd shapes. Inlined, they would double the registers that the usual path takes.
+template <typename T>
+__device__ __attribute__((noinline)) PackBits<T> read_elements(const T* address, int64_t count) {
+  Pack<T, kPack> pack = {};
+  for (int i = 0; i < kPack; ++i) {
+    if (i < count) pack[i] = address[i];
+  }
+  PackBits<T> bits;
+  memcpy(bits.words, &pack, sizeof(pack));
+  return bits;
+}
+
+template <typename T>
+__device__ __attribute__((noinline)) void write_elements(T* address, int64_t count, Floats<kPack> values) {
+  for (int i = 0; i < kPack; ++i) {
+    if (i < count) address[i] = static_cast<T>(values[i]);
+  }
+}
+
+// The pack that starts at (row, column), with zeros beyond the matrix's edges. It need not be aligned.
+template <typename T>
+__device__ PackBits<T> read_pack(const Matrix& matrix, int64_t row, int64_t column) {
+  if (row >= matrix.rows || column >= matrix.columns) return {};
+  const T* address = row_of<T>(matrix, row) + column;
+  if (is_whole_pack(address, matrix.columns - column)) return *reinterpret_cast<const PackBits<T>*>(address);
+  return read_elements(address, matrix.columns - column);
+}
+
+template <typename T>
+__device__ void write_pack(const Matrix& matrix, int64_t row, int64_t column, const Floats<kPack>& values) {
+  if (row >= matrix.rows || column >= matrix.columns) return;
+  T* address = row_of<T>(matrix, row) + column;
+  if (is_whole_pack(address, matrix.columns - column)) return store(address, values);
+  write_elements(address, matrix.columns - column, values);
+}
+
+// Part of a matrix in shared memory. Rows are padded by a pack, so that a tile's column lies in many banks.
+template <typename T, int Rows, int Columns>
+struct alignas(32) Staged {
+  static constexpr int kStride = Columns + kPack;
+
+  T values[Rows * kStride];
+
+  __device__ T* at(int row, int column) { return &values[(row * kStride) + column]; }
+
+  // `Threads` threads copy the part that starts at (row, column), each calling change(pack, its row, its column).
+  // All of a thread's reads come before its first write, so that their latencies overlap.
+  template <int Threads, typename Change>
+  __device__ void fill(const Matrix& matrix, int64_t row, int64_t column, Change change) {
+    constexpr int kAcross = Columns / kPack;
+    constexpr int kRounds = static_cast<int>(ceil_div(Rows * kAcross, Threads));
+    const auto index = [](int round) { return (round * Threads) + static_cast<int>(threadIdx.x % Threads); };
+    PackBits<T> packs[kRounds];
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (index(round) >= Rows * kAcross) break;
+      packs[round] = read_pack<T>(matrix, row + (index(round) / kAcross), column + (index(round) % kAcross * kPack));
+    }
+#pragma unroll
+    for (int round = 0; round < kRounds; ++round) {
+      if (index(round) >= Rows * kAcross) break;
+      const int down = index(round) / kAcross;
+      const int across = index(round) % kAcross * kPack;
+      if (row + down < matrix.rows) change(packs[round], row + down, column + across);
+      *reinterpret_cast<PackBits<T>*>(at(down, across)) = packs[round];
+    }
+  }
+
+  template <int Threads>
+  __device__ void fill(const Matrix& matrix, int64_t row, int64_t column) {
+    fill<Threads>(matrix, row, column, [](PackBits<T>& /*pack*/, int64_t /*row*/, int64_t /*column*/) {});
+  }
+};
+
+// Tensor cores take float16 from sm_70 on and bfloat16 from sm_80. They would round float32 to 10 bits.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+template <typename T>
+constexpr bool kOnTensorCores = std::is_same_v<T, __half>;
+#else
+template <typename T>
+constexpr bool kOnTensorCores = !std::is_same_v<T, float>;
+#endif
+
+// A 16 x 16 tile of float32 sums, spread over a warp, all of whose threads make the same calls.
+// Addresses are multiples of 32 bytes, and strides of 16.
+template <typename T, bool = kOnTensorCores<T>>
+class Tile {
+ public:
+  __device__ Tile() { nvcuda::wmma::fill_fragment(sums_, 0.0F); }
+
+  // Adds op(a) op(b), for row-major tiles in shared memory.
+  template <bool TransposeA, bool TransposeB>
+  __device__ void add_product(const T* a, int a_stride, const T* b, int b_stride) {
+    namespace wmma = nvcuda::wmma;
+    wmma::fragment<wmma::matrix_a, kTile, kTile, kTile, T, Layout<TransposeA>> left;
+    wmma::fragment<wmma::matrix_b, kTile, kTile, kTile, T, Layout<TransposeB>> right;
+    wmma::load_matrix_sync(left, a, a_stride);
+    wmma::load_matrix_sync(right, b, b_stride);
+    wmma::mma_sync(sums_, left, right, sums_);
+  }
+
+  __device__ void store(float* out, int stride) const {
+    nvcuda::wmma::store_matrix_sync(out, sums_, stride, nvcuda::wmma::mem_row_major);
+  }
+
+ private:
+  template <bool Transposed>
+  using Layout = std::conditional_t<Transposed, nvcuda::wmma::col_major, nvcuda::wmma::row_major>;
+
+  nvcuda::wmma::fragment<nvcuda::wmma::accumulator, kTile, kTile, kTile, float> sums_;
+};
+
+// The same without tensor cores. A thread has half a row.
+template <typename T>
+class Tile<T, false> {
+ public:
+  template <bool TransposeA, bool TransposeB>
+  __device__ void add_product(const T* a, int a_stride, const T* b, int b_stride) {
+#pragma unroll 1
+    for (int k = 0; k < kTile; ++k) {
+      const auto left = static_cast<float>(TransposeA ? a[(k * a_stride) + row()] : a[(row() * a_stride) + k]);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const int j = first_column() + i;
+        sums_[i] += left * static_cast<float>(TransposeB ? b[(j * b_stride) + k] : b[(k * b_stride) + j]);
+      }
+    }
+  }
+
+  __device__ void store(float* out, int stride) const {
+    for (int i = 0; i < kPack; ++i) out[(row() * stride) + first_column() + i] = sums_[i];
+  }
+
+ private:
+  __device__ static int row() { return static_cast<int>(threadIdx.x % kWarp / 2); }
+  __device__ static int first_column() { return static_cast<int>(threadIdx.x % 2 * kPack); }
+
+  Floats<kPack> sums_ = {};
+};
+
+}  // namespace finetune::kernels

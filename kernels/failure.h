@@ -1,0 +1,12 @@
+#pragma once
+
+#include <stdexcept>
+
+namespace finetune::kernels {
+
+// CUDA refused a launch. The cause may be an earlier fault, after which the context is dead.
+struct Failure : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+}  // namespace finetune::kernels

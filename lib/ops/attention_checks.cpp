@@ -1,0 +1,137 @@
+#include "ops/attention_checks.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/randn.h>
+#include <fmt/format.h>
+
+#include <bit>
+#include <cmath>
+#include <numeric>
+
+#include "ops/attention.h"
+#include "ops/device.h"
+#include "ops/timing.h"
+
+namespace finetune::ops {
+namespace {
+
+constexpr int64_t kTimedRows = 4;
+constexpr int64_t kSmallAllocations = 24 << 20;  // which the allocator keeps apart from large blocks
+constexpr int64_t kSpareColumns = 8;             // qkv and `out` are views with a stride, as in the model
+
+// A wider model is run on more tokens, and has the memory for them.
+int64_t timed_length(const AttentionSetup& setup) {
+  return std::clamp<int64_t>(static_cast<int64_t>(std::bit_ceil<uint64_t>(setup.query_width())), 256, 2048);
+}
+
+int64_t qkv_width(const AttentionSetup& setup) { return setup.query_width() + (2 * setup.kv_width()); }
+
+// One forward and one backward pass.
+struct Trial {
+  Trial(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths, const at::TensorOptions& options)
+      : tokens(std::accumulate(lengths.begin(), lengths.end(), prefix)),
+        attention(setup, prefix, lengths, tokens, options.device()),
+        qkv(at::empty({tokens, qkv_width(setup) + kSpareColumns}, options).narrow(1, 0, qkv_width(setup))),
+        d_out(at::empty({tokens, setup.query_width()}, options)),
+        out(at::empty({tokens, setup.query_width() + kSpareColumns}, options).narrow(1, 0, setup.query_width())),
+        d_qkv(at::empty(qkv.sizes(), options)),
+        log_sum(at::empty({tokens, setup.heads}, options.dtype(at::kFloat))) {}
+
+  void run(const AttentionStyle& style) {
+    attention.forward(qkv, style, out, log_sum);
+    attention.backward(d_out, qkv, out, log_sum, style, d_qkv);
+  }
+
+  int64_t tokens;
+  Attention attention;
+  Tensor qkv;
+  Tensor d_out;
+  Tensor out;
+  Tensor d_qkv;
+  Tensor log_sum;
+};
+
+}  // namespace
+
+std::string describe(const AttentionSetup& setup) {
+  return fmt::format("{} attention", setup.cudnn ? "cuDNN" : name_of(setup.method));
+}
+
+AttentionCheck::AttentionCheck(at::ScalarType dtype, const AttentionStyle& style, at::Device device)
+    : dtype_(dtype),
+      style_(style),
+      device_(device),
+      cases_{{"ragged rows", 0, {150, 70, 33, 2, 1}, 0, false},
+             {"a shared prefix", 37, {140, 125, 2}, 0, false},
+             {"equal rows", 0, {256, 256}, 0, true},
+             {"one padded row", 0, {300}, 0, true}} {
+  if (style.window > 0) cases_.push_back({"a window and a prefix", 20, {130, 9}, 16, false});
+}
+
+// Gives out, dq, dk, dv and the log-sum-exps.
+std::vector<Tensor> AttentionCheck::run(const Case& rows, const AttentionSetup& setup, at::Device device,
+                                        at::ScalarType dtype) const {
+  Trial trial(setup, rows.prefix, rows.lengths, at::device(device).dtype(dtype));
+  const at::Generator generator = at::detail::createCPUGenerator(1);
+  for (const Tensor& input : {trial.qkv, trial.d_out}) input.copy_(at::randn(input.sizes(), generator).to(dtype_));
+  trial.run({style_.scale, rows.window, style_.soft_cap});
+  const auto gradients = trial.d_qkv.split_with_sizes({setup.query_width(), setup.kv_width(), setup.kv_width()}, 1);
+  return {trial.out, gradients[0], gradients[1], gradients[2], trial.log_sum};
+}
+
+std::vector<CheckResult> AttentionCheck::compare(const AttentionSetup& setup, double tolerance) {
+  const AttentionSetup twin{setup.heads, setup.kv_heads, setup.head_size, AttentionMethod::Plain, false, at::kCPU, 4};
+  std::vector<CheckResult> results;
+  for (Case& rows : cases_) {
+    if (rows.for_cudnn != setup.cudnn) continue;
+    if (rows.expected.empty()) rows.expected = run(rows, twin, at::kCPU, at::kFloat);
+    CheckResult& result = results.emplace_back(CheckResult{
+        fmt::format("{} ({}, heads of {}, {})", describe(setup), c10::toString(dtype_), setup.head_size, rows.name), 0,
+        tolerance});
+    try {
+      const std::vector<Tensor> actual = run(rows, setup, device_, dtype_);
+      for (size_t i = 0; i < actual.size() && result.passed(); ++i) {
+        const double error = relative_error(actual[i], rows.expected[i].to(device_));
+        if (!(error <= result.error)) result.error = error;  // NaN too
+      }
+    } catch (const c10::Error& error) {
+      if (!fatal_gpu_error().empty() || dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr) throw;
+      result.error = NAN;
+      result.refusal = error.what_without_backtrace();
+    }
+  }
+  return results;
+}
+
+std::optional<double> AttentionCheck::seconds(const AttentionSetup& setup, bool equal_rows) const {
+  const int64_t length = timed_length(setup);
+  std::vector<int64_t> lengths;
+  for (int64_t row = 0; row < kTimedRows; ++row)
+    lengths.push_back(equal_rows ? length : length - (row * length / kTimedRows));
+  reset_gpu_memory(device_);
+  Trial trial(setup, 0, lengths, at::device(device_).dtype(dtype_));
+  const int64_t workspace = Attention::workspace_bytes(setup, {trial.tokens, length, 0, false});
+  at::empty({workspace}, at::device(device_).dtype(at::kByte));  // freed at once, for the temporaries to be cut from
+  trial.qkv.normal_();
+  trial.d_out.normal_();
+  const auto run = [&] { trial.run({style_.scale, 0, style_.soft_cap}); };
+  const int64_t reserved = peak_gpu_memory(device_);
+  run();
+  if (setup.cudnn && peak_gpu_memory(device_) > reserved + kSmallAllocations) return std::nullopt;
+  return seconds_on_gpu(device_, run);
+}
+
+int64_t AttentionCheck::bytes(AttentionSetup setup) {
+  const int64_t length = timed_length(setup);
+  int64_t workspace = 0;
+  for (const AttentionMethod method : {AttentionMethod::Flash, AttentionMethod::Efficient, AttentionMethod::Plain}) {
+    setup.method = method;
+    workspace = std::max(workspace, Attention::workspace_bytes(setup, {kTimedRows * length, length, length, true}));
+  }
+  const int64_t token_bytes =
+      (2 * (qkv_width(setup) + setup.query_width() + kSpareColumns) * setup.element_size) + (4 * setup.heads);
+  return workspace + (kTimedRows * length * token_bytes);
+}
+
+}  // namespace finetune::ops

@@ -1,0 +1,27 @@
+#include "ops/random.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full_like.h>
+
+namespace finetune::ops {
+namespace {
+
+// int64 wraps as uint64 does, but its shift brings in the sign, which is masked off.
+Tensor fold(const Tensor& key, const Tensor& number) {
+  const auto mixed = [](const Tensor& bits, int shift, uint64_t factor) {
+    const Tensor high = bits.bitwise_right_shift(shift).bitwise_and_(static_cast<int64_t>(UINT64_MAX >> shift));
+    return high.bitwise_xor_(bits).mul_(static_cast<int64_t>(factor));
+  };
+  const Tensor bits = key + ((number + 1) * static_cast<int64_t>(0x9E3779B97F4A7C15ULL));
+  return mixed(mixed(mixed(bits, 30, 0xBF58476D1CE4E5B9ULL), 27, 0x94D049BB133111EBULL), 31, 1);
+}
+
+}  // namespace
+
+Tensor random_bits(uint64_t seed, const Tensor& token_keys, int64_t count) {
+  const Tensor rows = fold(at::full_like(token_keys, static_cast<int64_t>(seed)), token_keys);
+  return fold(rows.unsqueeze(1), at::arange(count, token_keys.options()));
+}
+
+}  // namespace finetune::ops
