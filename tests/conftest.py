@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import tiny
 from jobs import Job
+from simulator import Simulator
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("FINETUNE_BUILD", ROOT / "build")) / "bin"
@@ -30,7 +31,10 @@ def shared():
 @pytest.fixture(scope="session")
 def environment(tmp_path_factory):
     """A cache of its own. Tiny models gain nothing from threads, which spin while other tests need the cores."""
-    return {"FINETUNE_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    variables = {"FINETUNE_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
+    if card := os.environ.get("FINETUNE_TESTS_ON"):  # a simulated card, for the tests that use a GPU if there is one
+        variables |= Simulator(PROGRAMS / "finetune", tmp_path_factory.mktemp("card"), card).variables()
+    return variables
 
 
 @pytest.fixture(scope="session")

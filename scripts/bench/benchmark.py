@@ -1,6 +1,7 @@
 """Prints one line of JSON for each workload. A rate is the median over whole updates, after the first.
 
 The last loss and gradient norm are printed too, so that a fast run that learns nothing shows.
+Workloads named simulated-* need no GPU, and give counts in place of times.
 """
 
 import argparse
@@ -14,24 +15,10 @@ from typing import Any
 
 import chart
 import torch
+from counts import SIMULATED, Counts
 from peer import time_peer
-from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, make_rows, model_folder
-
-
-def write_config(workload: Workload, model: Path, folder: Path) -> Path:
-    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload)))
-    trainer = {"epochs": 1, "effective_batch_size": workload.rows, "should_shuffle": False, "learning_rate": 1e-4}
-    config = {
-        "base_model": str(model),
-        "training_set": "rows.jsonl",
-        "input_features": [{"name": "prompt"}],
-        "output_features": [{"name": "answer"}],
-        "quantization": {"bits": 4} if workload.quantised else None,
-        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets},
-        "trainer": trainer | {"optimizer": {"type": "adamw"}} | workload.trainer,
-    }
-    (folder / "config.yaml").write_text(json.dumps(config))
-    return folder / "config.yaml"
+from simulator import library_beside
+from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, model_folder, write_config
 
 
 def run(*command: Any) -> tuple[dict[str, Any], str]:
@@ -70,22 +57,42 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]
     return figures | ({"peer": time_peer(workload, model)} if arguments.peer else {})
 
 
+def count(name: str, program: Path) -> dict[str, Any]:
+    if not library_beside(program).exists():
+        raise RuntimeError("the simulated GPU was not built. It needs the CUDA 13 toolkit; see docs/simulated-gpu.md.")
+    with tempfile.TemporaryDirectory() as folder:
+        return SIMULATED[name](Counts(program, Path(folder)))
+
+
+def default_names(arguments: argparse.Namespace) -> list[str]:
+    if arguments.simulate:
+        return list(SIMULATED)
+    if torch.cuda.is_available() or arguments.plan:
+        return list(GPU_WORKLOADS)
+    return [*CPU_WORKLOADS, *(SIMULATED if library_beside(arguments.program).exists() else [])]
+
+
 def main() -> int:
     workloads = GPU_WORKLOADS | CPU_WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"of {', '.join(workloads)}; by default all that suit this machine")
+    names = [*workloads, *SIMULATED]
+    parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all that suit this machine")
     parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT beside each")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
+    parser.add_argument("--simulate", action="store_true", help="only print the simulated GPU's counts")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
     parser.add_argument("--program", type=Path, required=True)
-    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 28 GiB")
+    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 33 GiB")
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(workloads):
+    if unknown := set(arguments.names) - set(names):
         parser.error(f"no such workload: {', '.join(unknown)}")
     failures, results = 0, {}
-    for name in arguments.names or (GPU_WORKLOADS if torch.cuda.is_available() or arguments.plan else CPU_WORKLOADS):
+    for name in arguments.names or default_names(arguments):
         try:
-            figures = results[name] = measure(workloads[name], arguments)
+            if name in SIMULATED:
+                figures = count(name, arguments.program)
+            else:
+                figures = results[name] = measure(workloads[name], arguments)
         except RuntimeError as error:
             figures, failures = {"error": str(error)}, failures + 1
         rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))

@@ -9,13 +9,18 @@ from typing import Any
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
+from simulator import tensor_shapes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
+GEMMA2 = {"model_type": "gemma2", "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
+GEMMA2 |= {"vocab_size": 256000, "tie_word_embeddings": True, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+GEMMA2 |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "max_position_embeddings": 8192}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama3-8b": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
     "llama2-7b": LLAMA | {"intermediate_size": 11008, "num_key_value_heads": 32, "vocab_size": 32000},
+    "gemma2-2b": GEMMA2 | {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
 }
 EVERY_PROJECTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 TEMPLATE_TOKENS = 37  # that an Alpaca template starts every row with
@@ -28,6 +33,8 @@ class Workload:
     length: int | None  # all learned; without one, rows are like Code Alpaca's: 141 tokens on average
     updates: int
     batch: int  # the peer's rows at once
+    shortest: int | None = None  # with it, lengths are drawn evenly from here up to `length`
+    prefix: int = 0  # more tokens, which start every row and are not learned
     rank: int = 16
     dropout: float = 0
     targets: list[str] = field(default_factory=lambda: EVERY_PROJECTION)
@@ -43,12 +50,15 @@ SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targe
 CPU = Workload(SMOL, rows=4, length=128, updates=6, batch=4, rank=8, trainer={"use_gpu": False})
 GPU_WORKLOADS = {
     "dense": DENSE,
+    "dense-dropout": replace(DENSE, dropout=0.05),
     "dense-fp8": DENSE.under(precision="fp8"),
     "dense-10GiB": DENSE.under(memory_limit="10GiB"),
     "dense-8GiB": DENSE.under(memory_limit="8GiB"),
     "short": SHORT,
     "short-t4": SHORT.under(precision="float16", portable_attention=True, memory_limit="14GiB"),
     "long": Workload("llama3-8b", rows=1, length=32768, updates=4, batch=1).under(memory_limit="12GiB"),
+    "prefixed": Workload("llama3-8b", 64, 60, 5, batch=4, shortest=3, prefix=1000, dropout=0.05),
+    "gemma2": Workload("gemma2-2b", 16, 1988, 5, batch=2, shortest=40, prefix=60, dropout=0.05),
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,
@@ -64,12 +74,29 @@ def make_rows(workload: Workload) -> list[dict[str, list[int]]]:
     def tokens(count: float) -> list[int]:
         return chance.choices(range(3, 32000), k=int(count))
 
-    template, rows = tokens(TEMPLATE_TOKENS), []
+    template, prefix, rows = tokens(TEMPLATE_TOKENS), tokens(workload.prefix), []
     for _ in range(workload.rows * workload.updates):
-        prompt = [] if workload.length else template + tokens(8 + chance.gammavariate(3, 10))
-        answer = tokens(workload.length or 3 + chance.gammavariate(1.3, 49))
+        prompt = prefix if workload.length else template + tokens(8 + chance.gammavariate(3, 10))
+        length = chance.randint(workload.shortest, workload.length or 0) if workload.shortest else workload.length
+        answer = tokens(length or 3 + chance.gammavariate(1.3, 49))
         rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
     return rows
+
+
+def write_config(workload: Workload, model: Path, folder: Path) -> Path:
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in make_rows(workload)))
+    trainer = {"epochs": 1, "effective_batch_size": workload.rows, "should_shuffle": False, "learning_rate": 1e-4}
+    config = {
+        "base_model": str(model),
+        "training_set": "rows.jsonl",
+        "input_features": [{"name": "prompt"}],
+        "output_features": [{"name": "answer"}],
+        "quantization": {"bits": 4} if workload.quantised else None,
+        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets},
+        "trainer": trainer | {"optimizer": {"type": "adamw"}} | workload.trainer,
+    }
+    (folder / "config.yaml").write_text(json.dumps(config))
+    return folder / "config.yaml"
 
 
 def model_folder(name: str, cache: Path, with_weights: bool) -> Path:
@@ -84,23 +111,14 @@ def model_folder(name: str, cache: Path, with_weights: bool) -> Path:
 
 
 def write_random_weights(shape: dict[str, Any], folder: Path) -> None:
-    hidden, inner, vocabulary = shape["hidden_size"], shape["intermediate_size"], shape["vocab_size"]
-    keys = hidden // shape["num_attention_heads"] * shape["num_key_value_heads"]
-    layer = {"input_layernorm": [hidden], "post_attention_layernorm": [hidden], "mlp.down_proj": [hidden, inner]}
-    layer |= {f"self_attn.{name}_proj": [hidden if name in "qo" else keys, hidden] for name in "qkvo"}
-    layer |= {f"mlp.{name}_proj": [inner, hidden] for name in ("gate", "up")}
-    shards = [{"model.embed_tokens": [vocabulary, hidden], "lm_head": [vocabulary, hidden], "model.norm": [hidden]}]
-    for index in range(shape["num_hidden_layers"]):
-        shards.append({f"model.layers.{index}.{name}": size for name, size in layer.items()})
-
     def draw(size: list[int]) -> torch.Tensor:
         values = torch.empty(size, dtype=torch.bfloat16, device="cuda" if torch.cuda.is_available() else "cpu")
         return values.normal_(mean=len(size) == 1, std=0.02).cpu()
 
     torch.manual_seed(0)
     places: dict[str, str] = {}
-    for index, shard in enumerate(shards):
+    for index, shard in enumerate(tensor_shapes(shape)):
         file = f"model-{index:05}.safetensors"
-        save_file({f"{name}.weight": draw(size) for name, size in shard.items()}, folder / file, {"format": "pt"})
-        places |= {f"{name}.weight": file for name in shard}
+        save_file({name: draw(size) for name, size in shard.items()}, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(shard, file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))

@@ -1,0 +1,109 @@
+"""What the simulated GPU can show of a real one's work. None of it is a time."""
+
+import json
+import os
+import statistics
+import subprocess
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+from simulator import Simulator, write_hollow_model
+from workloads import DENSE, GPU_WORKLOADS, SHAPES, Workload, write_config
+
+Figures = dict[str, Any]
+
+
+class Counts:
+    """Runs workloads at their real sizes, in a folder that it fills."""
+
+    def __init__(self, program: Path, folder: Path) -> None:
+        self.program, self.folder = program, folder
+
+    def run(self, card: str, *arguments: Any) -> tuple[Simulator, str]:
+        simulator = Simulator(self.program, Path(mkdtemp(dir=self.folder)), card, computes=False)
+        command = [self.program, *map(str, arguments)]
+        result = subprocess.run(command, capture_output=True, text=True, env=os.environ | simulator.variables())
+        if result.returncode != 0 or simulator.violations():
+            raise RuntimeError("\n".join([result.stderr, *simulator.violations()]))
+        return simulator, result.stdout
+
+    def train(self, workload: Workload, card: str) -> tuple[Simulator, Figures]:
+        folder = Path(mkdtemp(dir=self.folder))
+        config = write_config(workload, write_hollow_model(SHAPES[workload.model], folder / "model"), folder)
+        simulator, summary = self.run(card, "--config", config, "--run_directory", folder / "run", "--json")
+        for checkpoint in folder.glob("run/model/training_checkpoints/*"):
+            checkpoint.unlink()
+        return simulator, json.loads(summary)
+
+    def update(self, workload: Workload, card: str = "h100") -> Figures:
+        """The median update after the first."""
+        simulator, summary = self.train(workload, card)
+        names = ["launches", "host_waits", "heuristic_queries", "bytes_to_host", "matrix_bytes"]
+        figures = {name: statistics.median_low(update[name] for update in simulator.updates()) for name in names}
+        peaks = {
+            "peak_gib": simulator.totals()["peak_bytes"] / 2**30,
+            "planned_gib": summary["plan"]["peak_memory_gib"],
+        }
+        return {"card": card} | figures | peaks
+
+    def dropout(self) -> Figures:
+        """The bytes that it adds to a layer, beside those of a dropped copy, written and read twice for each module."""
+        shape = SHAPES[DENSE.model]
+        fixed = replace(DENSE, updates=2).under(recompute="partial")
+        without, dropped = (self.update(replace(fixed, dropout=rate))["matrix_bytes"] for rate in (0, 0.05))
+        copies = 4 * 2 * DENSE.rows * 2048 * (6 * shape["hidden_size"] + shape["intermediate_size"])
+        added = (dropped - without) / shape["num_hidden_layers"]
+        return {"added_mib": added / 2**20, "copies_mib": copies / 2**20, "share": added / copies}
+
+    def fp8(self) -> Figures:
+        """Launches an update, under one plan, with and without cuBLASLt's scales for each row."""
+        workload = replace(DENSE, updates=2).under(precision="fp8", memory_limit="20GiB")
+        return {f"{card}_launches": self.update(workload, card)["launches"] for card in ("h100", "l4")}
+
+    def decode(self) -> Figures:
+        """For each token of one row, from the difference between a shorter and a longer answer."""
+        summary = self.train(replace(DENSE, rows=1, length=16, updates=1), "h100")[1]
+        command = ["predict", "--model_path", summary["run_directory"], "--prompt", "ab"]
+        short, long = (self.run("h100", *command, "--set", f"generation.max_new_tokens={n}")[0] for n in (4, 14))
+        added = long.totals() - short.totals()
+        return {name: added[name] / 10 for name in ("launches", "graph_launches", "host_waits")}
+
+
+def quickstart(counts: Counts) -> Figures:
+    """The quickstart's first updates, computed by the kernels' host build and by the CPU path."""
+    config = Path(__file__).parents[2] / "configs/quickstart.yaml"
+    few = ["preprocessing.sample_size=25", "trainer.sample_answers=0", "trainer.checkpoints_per_epoch=1"]
+    command = [counts.program, "--config", config, *(word for change in few for word in ("--set", change))]
+
+    def losses(device: str, variables: dict[str, str]) -> list[float]:
+        run = counts.folder / device
+        arguments = [*command, "--device", device, "--run_directory", run]
+        result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | variables)
+        if result.returncode != 0:
+            raise RuntimeError(result.stderr)
+        events = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+        return [event["loss"] for event in events if event["event"] in ("update", "evaluation")]
+
+    simulator = Simulator(counts.program, counts.folder / "card", self_check=True)
+    on_card, on_cpu = losses("cuda", simulator.variables()), losses("cpu", {})
+    return {"h100_bfloat16": on_card, "cpu_float32": on_cpu, "violations": simulator.violations()}
+
+
+def of_workload(name: str, card: str = "h100") -> Callable[[Counts], Figures]:
+    return lambda counts: counts.update(GPU_WORKLOADS[name], card)
+
+
+SIMULATED: dict[str, Callable[[Counts], Figures]] = {
+    "simulated-dense": of_workload("dense"),
+    "simulated-short": of_workload("short"),
+    "simulated-long": of_workload("long"),
+    "simulated-prefixed": of_workload("prefixed", "l4"),
+    "simulated-gemma2": of_workload("gemma2"),
+    "simulated-dropout": Counts.dropout,
+    "simulated-fp8": Counts.fp8,
+    "simulated-decode": Counts.decode,
+    "simulated-quickstart": quickstart,
+}

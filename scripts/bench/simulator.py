@@ -1,0 +1,97 @@
+"""Runs the CUDA build on the simulated GPU of tests/simulated_gpu, and reads what that counted."""
+
+import json
+import math
+import struct
+from collections import Counter
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer, models
+
+
+def library_beside(program: Path) -> Path:
+    return program.parent.parent / "tests/simulated_gpu/libcuda.so.1"
+
+
+@dataclass
+class Simulator:
+    """One run's card. docs/simulated-gpu.md explains the settings."""
+
+    program: Path
+    folder: Path
+    card: str = "h100"
+    cards: int = 1
+    computes: bool = True
+    self_check: bool = False
+    late: str = "side"
+    faults: str = ""
+
+    def variables(self) -> dict[str, str]:
+        library = library_beside(self.program)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return {
+            "LD_PRELOAD": str(library),
+            "LD_LIBRARY_PATH": str(library.parent),
+            "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(self.cards))),
+            "SIMULATED_GPU": self.card,
+            "SIMULATED_GPU_FOLDER": str(self.folder),
+            "SIMULATED_GPU_COMPUTES": str(int(self.computes)),
+            "SIMULATED_GPU_LATE": self.late,
+            "SIMULATED_GPU_FAULTS": self.faults,
+            "FINETUNE_SKIP_SELF_CHECK": str(int(not self.self_check)),
+        }
+
+    def events(self, kind: str) -> list[dict[str, Any]]:
+        log = self.folder / "log.jsonl"
+        events = map(json.loads, log.read_text().splitlines() if log.exists() else [])
+        return [event for event in events if event.pop("event") == kind]
+
+    def violations(self) -> list[str]:
+        """Calls that a real library would have refused."""
+        return [event["what"] for event in self.events("violation")]
+
+    def totals(self) -> Counter[str]:
+        """Of the process that ended last."""
+        return Counter(self.events("exit")[-1])
+
+    def updates(self) -> list[Counter[str]]:
+        """What each update after the first added, for a run of one rank."""
+        return [Counter(after) - Counter(before) for before, after in pairwise(self.events("update"))]
+
+
+def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
+    """For Llama, Mistral and Gemma 2: the tensors outside the layers, and then each layer's."""
+    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+    head = config.get("head_dim", hidden // config["num_attention_heads"])
+    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (config["model_type"] == "gemma2")
+    layer = {f"{name}_layernorm": [hidden] for name in norms} | {"mlp.down_proj": [hidden, inner]}
+    layer |= {f"self_attn.{name}_proj": [queries if name == "q" else keys, hidden] for name in "qkv"}
+    layer |= {"self_attn.o_proj": [hidden, queries]} | {f"mlp.{name}_proj": [inner, hidden] for name in ("gate", "up")}
+    tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
+    groups = [{name: [vocabulary, hidden] for name in tables} | {"model.norm": [hidden]}]
+    for index in range(config["num_hidden_layers"]):
+        groups.append({f"model.layers.{index}.{name}": size for name, size in layer.items()})
+    return [{f"{name}.weight": size for name, size in group.items()} for group in groups]
+
+
+def write_hollow_model(config: dict[str, Any], folder: Path) -> Path:
+    """For a card that only counts: the weights are a sparse file, which takes no disk."""
+    header: dict[str, Any] = {}
+    end = 0
+    for group in tensor_shapes(config):
+        for name, shape in group.items():
+            header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [end, end := end + 2 * math.prod(shape)]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    (folder / "config.json").write_text(json.dumps(config | {"eos_token_id": 2}))
+    Tokenizer(models.BPE({"a": 0, "b": 1, "</s>": 2}, [])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    return folder

@@ -1,0 +1,71 @@
+"""Runs the program on the simulated GPU. Any call that a real library would refuse fails the test."""
+
+import functools
+import json
+
+import pytest
+import reference
+import tiny
+from simulator import Simulator, library_beside
+
+SHORT = {"trainer.epochs": 1}
+
+
+@pytest.fixture(scope="session")
+def program(programs):
+    if not library_beside(programs / "finetune").exists():
+        pytest.skip("the simulated GPU needs a build with CUDA 13")
+    return programs / "finetune"
+
+
+@pytest.fixture
+def card(program, tmp_path_factory):
+    made = []
+
+    def make(name="h100", **settings):
+        made.append(Simulator(program, tmp_path_factory.mktemp("card"), name, **settings))
+        return made[-1]
+
+    yield make
+    assert [violation for simulator in made for violation in simulator.violations()] == []
+
+
+@pytest.fixture
+def train_on(train):
+    """One epoch of the tiny config, with a rank for each card."""
+
+    def run(simulator, changes=None, *args, env=None, **options):
+        variables = simulator.variables() | (env or {})
+        return train(SHORT | (changes or {}), *args, nproc=simulator.cards, env=variables, timeout=100, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def assert_as_on_cpu(train):
+    """Losses and gradient norms. 16-bit and FP8 runs round at other places than the CPU's emulation of them."""
+    tolerances = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "fp8": 4e-2}
+
+    @functools.cache
+    def on_cpu(changes):
+        return train(SHORT | json.loads(changes), "--device", "cpu")
+
+    def check(run, changes=None):
+        changes = changes or {}
+        expected = on_cpu(json.dumps(changes, default=str, sort_keys=True))
+        assert run.summary["ranks"][0]["device"].startswith("cuda")
+        tiny.assert_same_training(run, expected, tolerances[changes.get("trainer.precision", "float32")])
+
+    return check
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """The changes for a tiny model of that family."""
+
+    @functools.cache
+    def make(name):
+        kind, settings = reference.FAMILIES[name]
+        return {"base_model": reference.write_model(tmp_path_factory.mktemp(name), kind, **reference.SHAPE | settings)}
+
+    return make

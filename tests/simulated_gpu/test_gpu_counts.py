@@ -1,0 +1,102 @@
+"""Real models' sizes, on a card that only counts: the memory plan, and the host's work."""
+
+import json
+import os
+import random
+
+import pytest
+import tiny
+from counts import Counts
+from simulator import write_hollow_model
+from workloads import GPU_WORKLOADS, SHAPES
+
+LLAMA = SHAPES["llama3-8b"]
+MODELS = SHAPES | {
+    "mistral-7b": LLAMA | {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 1024},
+    "heads-of-96": LLAMA
+    | {"hidden_size": 3072, "intermediate_size": 8192, "num_key_value_heads": 32, "vocab_size": 32064},
+    "llama3-1b": LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
+}
+PRECISIONS = {"t4": ["float16", "float32"], "l4": ["bfloat16", "fp8"], "h100": ["bfloat16", "fp8"]}
+LENGTHS = {
+    "skewed": lambda chance, row: min(2048, 20 + int(chance.lognormvariate(4.6, 1))),
+    "outliers": lambda chance, row: 2047 if row % 40 == 0 else chance.randint(3, 90),
+    "tiny": lambda chance, row: chance.randint(2, 9),
+    "equal": lambda chance, row: 1001,
+    "long": lambda chance, row: chance.choice([4099, 8000, 300]),
+}
+
+
+@pytest.fixture
+def check_plan(card, finetune, tiny_config, tmp_path):
+    """Trains two updates. The card must never have given more than the plan said, even in the self-check."""
+
+    def check(name, model, lengths, prefix, changes, self_check=False):
+        rows = [{"input_ids": [3] * prefix + [4 + index % 99] * length} for index, length in enumerate(lengths)]
+        rows = [row | {"labels": [-100] * prefix + row["input_ids"][prefix:]} for row in rows]
+        changes = changes | {"base_model": write_hollow_model(MODELS[model], tmp_path / "model"), "trainer.epochs": 1}
+        changes |= {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows), "validation_set": None}
+        changes |= {"trainer.effective_batch_size": len(rows) // 2}
+        config = tiny.write_config(tmp_path / "config.yaml", tiny.changed(tiny_config, changes))
+        simulator = card(name, computes=False, self_check=self_check)
+        arguments, variables = ["--config", config, "--json"], simulator.variables()
+        if changes.get("trainer.memory_limit") == "least":  # the tightest plan there is
+            limit = ["--set", "trainer.memory_limit=1MiB"]
+            refusal = finetune("validate", "--plan", *arguments, *limit, env=variables, code=4).stderr
+            arguments += ["--set", f"trainer.memory_limit={tiny.suggested_limit(refusal)}"]
+        summary = json.loads(finetune(*arguments, "--run_directory", tmp_path / "run", env=variables).stdout)
+        assert 0 < simulator.totals()["peak_bytes"] <= summary["plan"]["peak_memory_gib"] * 2**30, changes
+
+    return check
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("FINETUNE_PLAN_SEEDS", 15))))
+def test_an_accepted_plan_never_reserves_more_than_it_said(check_plan, seed):
+    chance = random.Random(seed)
+    name, kind = list(PRECISIONS)[seed % 3], list(LENGTHS)[seed % 5]
+    count = {"long": 6, "equal": 8}.get(kind, chance.choice([64, 128]))
+    changes = {"trainer.precision": chance.choice(PRECISIONS[name]), "adapter.dropout": chance.choice([0, 0.05])}
+    changes |= {"trainer.memory_limit": chance.choice([None, "least"]), "trainer.deterministic": chance.random() < 0.2}
+    lengths = [LENGTHS[kind](chance, row) for row in range(count)]
+    check_plan(
+        name, chance.choice(list(MODELS)), lengths, chance.choice([0, 0, 37, 131]), changes, self_check=seed % 4 == 0
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "lengths", "changes"),
+    [
+        ("t4", "heads-of-96", [2048] + [30] * 63, {"trainer.precision": "float16"}),
+        ("h100", "llama3-8b", [32000] * 2, {"trainer.precision": "bfloat16", "trainer.memory_limit": "least"}),
+    ],
+    ids=["one long row among short ones", "a row that cuDNN pads"],
+)
+def test_the_libraries_padding_is_planned(check_plan, name, model, lengths, changes):
+    check_plan(name, model, lengths, 0, changes)
+
+
+@pytest.fixture
+def counts(program, environment, tmp_path, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return Counts(program, tmp_path)
+
+
+@pytest.mark.parametrize(("workload", "name", "most"), [("prefixed", "l4", 7000), ("gemma2", "h100", 12000)])
+def test_launches_and_queries_in_an_update(counts, workload, name, most):
+    figures = counts.update(GPU_WORKLOADS[workload], name)
+    assert 1000 < figures["launches"] <= most
+    assert figures["host_waits"] == 1 and (figures["heuristic_queries"] == 0 or workload == "gemma2")
+
+
+def test_dropout_adds_less_than_half_the_bytes_of_copies(counts):
+    assert 0 < counts.dropout()["share"] <= 0.5
+
+
+def test_fp8_takes_no_more_launches_without_scales_by_row(counts):
+    figures = counts.fp8()
+    assert 0.95 < figures["l4_launches"] / figures["h100_launches"] < 1.05
+
+
+def test_a_decoded_token_is_one_graph_and_one_wait(counts):
+    assert counts.decode() == {"launches": 0, "graph_launches": 1, "host_waits": 1}

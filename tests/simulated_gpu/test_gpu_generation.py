@@ -1,0 +1,52 @@
+"""Generation from CUDA graphs, against the CPU path."""
+
+import json
+
+import pytest
+import tiny
+import tokenizer_samples
+
+SAMPLED = ["do_sample=true", "temperature=1", "top_p=0.9", "top_k=20", "repetition_penalty=1.3"]
+
+
+@pytest.fixture(scope="module")
+def predict(train, finetune, tmp_path_factory):
+    """Eleven rows, so that a batch starts too large for the 4-bit kernel, and shrinks as answers end."""
+    folder = tmp_path_factory.mktemp("text")
+    tokenizer = tokenizer_samples.family("smollm2")
+    shape = {"vocab_size": tokenizer.get_vocab_size(), "eos_token_id": tokenizer.token_to_id("</s>")}
+    model = tiny.write_llama(folder / "model", **shape)
+    tokenizer.save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
+    rows = [{"prompt": f"say {count} times", "answer": " the" * (1 + count % 5)} for count in range(11)]
+    data = tiny.write_rows(folder / "rows.jsonl", rows)
+    changes = {"base_model": model, "training_set": data, "validation_set": None, "trainer.epochs": 20}
+    run = train(changes | {"generation": {"do_sample": False, "max_new_tokens": 8}}, "--device", "cpu")
+
+    def answer(*args, **options):
+        return finetune("predict", "--model_path", run.directory, "--dataset", data, "--json", *args, **options).stdout
+
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("cards", "late", "arguments"),
+    [
+        (1, "side", []),
+        (1, "main", ["--batch_size", 4, *(word for key in SAMPLED for word in ("--set", f"generation.{key}"))]),
+        (2, "side", ["--batch_size", 1]),
+    ],
+)
+def test_graphs_give_the_cpus_answers(card, predict, cards, late, arguments):
+    simulator = card("l4", cards=cards, late=late)
+    expected = predict(*arguments, "--device", "cpu")
+    assert predict(*arguments, "--nproc", cards, env=simulator.variables()) == expected
+    assert simulator.totals()["graph_launches"] > 0 and "the" in expected
+
+
+def test_plain_kernels_give_them_too(card, predict):
+    t4 = card("t4")
+    assert predict("--set", "trainer.kernels=plain", "--batch_size", 4, env=t4.variables()) == predict(
+        "--device", "cpu"
+    )
+    assert t4.totals()["own_launches"] == 0

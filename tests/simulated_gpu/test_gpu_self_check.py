@@ -1,0 +1,116 @@
+"""The self-check and `doctor`, on healthy cards and on cards with a fault."""
+
+import json
+
+import pytest
+import tiny
+
+BFLOAT16 = {"trainer.precision": "bfloat16"}
+
+
+@pytest.fixture
+def checked(card, train_on, tmp_path):
+    """Trains with the self-check, whose cache is this test's own. Gives the run and the card."""
+
+    def run(name="h100", changes=BFLOAT16, *args, env=None, code=0, **settings):
+        simulator = card(name, self_check=True, **settings)
+        variables = {"FINETUNE_CACHE": str(tmp_path / "cache")} | (env or {})
+        return train_on(simulator, changes, *args, env=variables, code=code), simulator
+
+    return run
+
+
+def test_it_runs_once_changes_nothing_and_keeps_the_fastest(checked, card, train_on, tmp_path):
+    first, _ = checked()
+    assert "the kernels agree with their twins" in first.log and "flash attention, and cuDNN" in first.log
+    assert "warning" not in first.log
+    again, h100 = checked()
+    assert "self-check" not in again.log
+    assert all(update["algorithm_6"] > 0 and update["algorithm_21"] == 0 for update in h100.updates())
+    assert all(update["heuristic_queries"] == 0 for update in h100.updates())
+
+    skipped = train_on(card(), BFLOAT16)
+    assert "FINETUNE_SKIP_SELF_CHECK is set" in skipped.log
+    assert first.adapter_file.read_bytes() == again.adapter_file.read_bytes() == skipped.adapter_file.read_bytes()
+
+    assert "self-check" in checked(env={"SIMULATED_GPU_DRIVER": "13010"})[0].log
+    for record in (tmp_path / "cache/self-check").iterdir():
+        record.write_text(record.read_text().replace("tokens", "tokenz"))
+    assert "agree with their twins" in checked()[0].log
+
+
+@pytest.mark.parametrize(
+    ("name", "backend", "changes"),
+    [
+        ("l4", "fsdp", {"trainer.precision": "fp8", "trainer.recompute": "offload"}),
+        ("t4", "pipeline", {"trainer.precision": "float16", "quantization.bits": 8, "adapter.use_dora": True}),
+    ],
+)
+def test_it_passes_on_two_ranks(checked, assert_as_on_cpu, name, backend, changes):
+    run, _ = checked(name, changes, "--backend", backend, cards=2, late="main")
+    assert "agree with their twins" in run.log and "warning" not in run.log
+    assert_as_on_cpu(run, changes)
+
+
+def test_candidates_that_disagree_are_dropped(checked, assert_as_on_cpu):
+    for _ in ("found", "cached"):
+        run, h100 = checked(faults="flash,cudnn,algorithm-21")
+        tiny.assert_says(run.log, r"warning: self-check: flash attention \(.*\) is off by")
+        tiny.assert_says(run.log, r"warning: self-check: cuDNN attention \(.*\) is off by")
+        assert all(update["flash_attention_calls"] == update["algorithm_21"] == 0 for update in h100.updates())
+        assert_as_on_cpu(run, BFLOAT16)
+
+
+def test_cudnn_is_dropped_if_its_workspace_is_not_as_planned(checked):
+    run, _ = checked(faults="cudnn-workspace")
+    assert "cuDNN attention takes more memory than is planned" in run.log and "and cuDNN" not in run.log
+
+
+def test_a_deterministic_run_keeps_the_first_suggestion(checked):
+    run, t4 = checked("t4", {"trainer.deterministic": True})
+    assert "agree with their twins" in run.log
+    assert all(update["algorithm_21"] > 0 and update["algorithm_6"] == 0 for update in t4.updates()[2:])
+
+
+@pytest.mark.parametrize(
+    ("faults", "op"),
+    [
+        ("rms_norm_backward_kernel", "RMSNorm's gradient"),
+        ("a_gradient_kernel", "LoRA's gradient of A"),
+        ("quantize_four_bit_kernel", "4-bit quantisation"),
+        ("algorithm-21,algorithm-6,algorithm-0", "no sound algorithm for a matmul"),
+        ("efficient,merge_attention_kernel", "memory-efficient attention"),
+    ],
+)
+def test_if_nothing_agrees_the_op_is_named(checked, faults, op):
+    run, _ = checked("t4", {}, faults=faults, code=4)
+    assert op in run.log.partition("error: ")[2] and "trainer.kernels: plain" in run.log
+    assert not (run.directory / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"trainer.precision": "fp8"}, {"quantization.bits": 8, "model_parameters.neftune_noise_alpha": 5}],
+)
+def test_plain_kernels_use_none_of_ours(checked, assert_as_on_cpu, changes):
+    run, l4 = checked("l4", changes | {"trainer.kernels": "plain"})
+    assert "trainer.kernels is plain" in run.log
+    assert not any(total for name, total in l4.totals().items() if name.startswith(("own_", "algorithm_", "flash_")))
+    assert_as_on_cpu(run, changes)
+
+
+def doctor(finetune, simulator, *args, code=0):
+    result = finetune("doctor", "--json", *args, env=simulator.variables(), code=code)
+    return [json.loads(line) for line in result.stdout.splitlines()], result.stderr
+
+
+def test_doctor_passes_a_healthy_card(finetune, card):
+    checks, _ = doctor(finetune, card(), "--nproc", 1)
+    assert all(check["ok"] for check in checks)
+    tiny.assert_says(checks[-1]["detail"], r"sm_90.* (\d{3}) of \1 kernel checks")
+
+
+def test_doctor_names_a_faulty_kernel_and_a_faulty_collective(finetune, card):
+    checks, log = doctor(finetune, card("t4", faults="rope_kernel,all-gather"), code=4)
+    assert {check["check"].split()[0] for check in checks if not check["ok"]} == {"rope", "GPU"}
+    assert checks[-1]["check"] == "NCCL" and "an all-gather gave wrong values" in log
