@@ -109,7 +109,7 @@ template <typename T, int N>
 __global__ void merge_attention_kernel(Matrix other, Matrix other_log_sum, Matrix out, Matrix log_sum) {
   const int size = static_cast<int>(out.columns / log_sum.columns);
   const float* theirs = row_of<float>(other_log_sum, blockIdx.x);
-  float* ours = row_of<float>(log_sum, blockIdx.x);
+  auto* ours = row_of<float>(log_sum, blockIdx.x);
   for_packs<N>(out.columns, [&](int column) {
     const float share = 1 / (1 + __expf(ours[column / size] - theirs[column / size]));
     const Floats<N> added = load<N>(row_of<T>(other, blockIdx.x) + column);

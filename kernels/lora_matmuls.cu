@@ -48,8 +48,7 @@ __device__ Slice slice_at(const MaskedModules& lora, int index) {
   Slice found{};
   int first_tile = 0;
 #pragma unroll
-  for (int i = 0; i < LoraModules::kMost; ++i) {
-    const MaskedModules::Module& module = lora.modules[i];
+  for (const MaskedModules::Module& module : lora.modules) {
     const int skipped = index * kSliceTiles * kTile;
     if (index >= 0 && skipped < module.rank) {
       const int ranks = module.rank - skipped < kSliceTiles * kTile ? module.rank - skipped : kSliceTiles * kTile;
@@ -230,7 +229,8 @@ __device__ void multiply_ranks(const Matrix& left, const Matrix& right, int firs
     }
   }
 #pragma unroll
-  for (int tile = 0; tile < kSumWarps; ++tile) sums[tile].store(product.at(own_token, tile * kTile), product.kStride);
+  for (int tile = 0; tile < kSumWarps; ++tile)
+    sums[tile].store(product.at(own_token, tile * kTile), Staged<float, kSumSide, kSumSide>::kStride);
   __syncthreads();
 }
 

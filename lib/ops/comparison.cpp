@@ -20,7 +20,8 @@ TwinComparison* current_comparison = nullptr;
 
 // In blocks, so that a GPU needs no room for a copy.
 void for_blocks(const Tensor& tensor, const std::function<void(RowRange)>& body) {
-  for_chunks(tensor.size(0), twin_block_rows(at::kCUDA, tensor.numel() / std::max<int64_t>(tensor.size(0), 1)), body);
+  for_chunks(tensor.size(0), twin_block_rows(at::kCUDA, tensor.numel() / std::max<int64_t>(tensor.size(0), 1)),
+             std::cref(body));
 }
 
 void copy_in_blocks(const Tensor& from, const Tensor& to) {

@@ -9,11 +9,25 @@ namespace {
 using cublaslt::Algorithm;
 using cublaslt::Matmul;
 
+int64_t next_power_of_two(int64_t size) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(size))); }
+
+// Only attention has batches. Its keys come in multiples of 256, which can grow without a change of alignment.
+Matmul largest_batched(Matmul matmul) {
+  for (Matmul::Operand* matrix : {&matmul.a, &matmul.b, &matmul.addend, &matmul.out}) {
+    for (int64_t* size : {&matrix->rows, &matrix->columns, &matrix->stride}) {
+      if (*size > 0 && *size % 256 == 0) *size = next_power_of_two(*size);
+    }
+    matrix->batch_stride = std::max(matrix->batch_stride, matrix->rows * matrix->stride);
+  }
+  return matmul;
+}
+
 // The tokens are the rows of `a` as it is stored: those of the result, or else the terms of each sum.
 // They are never a contiguous extent, so their number has no bearing on alignment.
 Matmul largest_of_kind(Matmul matmul) {
-  const auto tokens = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(matmul.a.rows)));
-  if (matmul.batch > 1 || (matmul.transpose_a && matmul.transpose_b)) return matmul;
+  if (matmul.batch > 1) return largest_batched(matmul);
+  if (matmul.transpose_a && matmul.transpose_b) return matmul;
+  const int64_t tokens = next_power_of_two(matmul.a.rows);
   matmul.a.rows = tokens;
   if (matmul.transpose_a) {
     matmul.b.rows = tokens;

@@ -46,7 +46,7 @@ std::optional<double> Placement::open_links(BackendType backend) const {
   if (backend != BackendType::Fsdp || world.size == 1) return std::nullopt;
   const double seconds = time_all_gather(*group, device, bytes);
   const int64_t slowest = std::ranges::max(gather(std::llround(1e9 * seconds)));
-  const auto arrived = static_cast<double>(bytes - (bytes / world.size));
+  const auto arrived = static_cast<double>(bytes) * (1 - (1.0 / world.size));
   return device.is_cuda() ? std::optional(arrived * 1e9 / static_cast<double>(slowest)) : std::nullopt;
 }
 

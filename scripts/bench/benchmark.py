@@ -15,7 +15,7 @@ from typing import Any
 
 import chart
 import torch
-from counts import SIMULATED, Counts
+from counts import COMPUTED, SIMULATED, Counts
 from peer import time_peer
 from simulator import library_beside
 from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, model_folder, write_config
@@ -61,7 +61,7 @@ def count(name: str, program: Path) -> dict[str, Any]:
     if not library_beside(program).exists():
         raise RuntimeError("the simulated GPU was not built. It needs the CUDA 13 toolkit; see docs/simulated-gpu.md.")
     with tempfile.TemporaryDirectory() as folder:
-        return SIMULATED[name](Counts(program, Path(folder)))
+        return (SIMULATED | COMPUTED)[name](Counts(program, Path(folder)))
 
 
 def default_names(arguments: argparse.Namespace) -> list[str]:
@@ -75,7 +75,7 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
 def main() -> int:
     workloads = GPU_WORKLOADS | CPU_WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*workloads, *SIMULATED]
+    names = [*workloads, *SIMULATED, *COMPUTED]
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all that suit this machine")
     parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT beside each")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
@@ -89,7 +89,7 @@ def main() -> int:
     failures, results = 0, {}
     for name in arguments.names or default_names(arguments):
         try:
-            if name in SIMULATED:
+            if name not in workloads:
                 figures = count(name, arguments.program)
             else:
                 figures = results[name] = measure(workloads[name], arguments)

@@ -6,6 +6,7 @@ import statistics
 import subprocess
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
@@ -24,7 +25,7 @@ class Counts:
 
     def run(self, card: str, *arguments: Any) -> tuple[Simulator, str]:
         simulator = Simulator(self.program, Path(mkdtemp(dir=self.folder)), card, computes=False)
-        command = [self.program, *map(str, arguments)]
+        command = list(map(str, [self.program, *arguments]))
         result = subprocess.run(command, capture_output=True, text=True, env=os.environ | simulator.variables())
         if result.returncode != 0 or simulator.violations():
             raise RuntimeError("\n".join([result.stderr, *simulator.violations()]))
@@ -72,15 +73,16 @@ class Counts:
         return {name: added[name] / 10 for name in ("launches", "graph_launches", "host_waits")}
 
 
-def quickstart(counts: Counts) -> Figures:
+def quickstart(counts: Counts, precision: str) -> Figures:
     """The quickstart's first updates, computed by the kernels' host build and by the CPU path."""
     config = Path(__file__).parents[2] / "configs/quickstart.yaml"
     few = ["preprocessing.sample_size=25", "trainer.sample_answers=0", "trainer.checkpoints_per_epoch=1"]
-    command = [counts.program, "--config", config, *(word for change in few for word in ("--set", change))]
+    few.append(f"trainer.precision={precision}")
+    command = [str(counts.program), "--config", str(config), *(word for change in few for word in ("--set", change))]
 
     def losses(device: str, variables: dict[str, str]) -> list[float]:
         run = counts.folder / device
-        arguments = [*command, "--device", device, "--run_directory", run]
+        arguments = [*command, "--device", device, "--run_directory", str(run)]
         result = subprocess.run(arguments, capture_output=True, text=True, env=os.environ | variables)
         if result.returncode != 0:
             raise RuntimeError(result.stderr)
@@ -89,7 +91,13 @@ def quickstart(counts: Counts) -> Figures:
 
     simulator = Simulator(counts.program, counts.folder / "card", self_check=True)
     on_card, on_cpu = losses("cuda", simulator.variables()), losses("cpu", {})
-    return {"h100_bfloat16": on_card, "cpu_float32": on_cpu, "violations": simulator.violations()}
+    difference = max(abs(ours / theirs - 1) for ours, theirs in zip(on_card, on_cpu, strict=True))
+    return {
+        "losses": on_card,
+        "on_cpu": on_cpu,
+        "largest_difference": f"{difference:.1e}",
+        "violations": simulator.violations(),
+    }
 
 
 def of_workload(name: str, card: str = "h100") -> Callable[[Counts], Figures]:
@@ -105,5 +113,9 @@ SIMULATED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-dropout": Counts.dropout,
     "simulated-fp8": Counts.fp8,
     "simulated-decode": Counts.decode,
-    "simulated-quickstart": quickstart,
+}
+# These compute, and take minutes each, so they run only by name.
+COMPUTED: dict[str, Callable[[Counts], Figures]] = {
+    f"simulated-quickstart-{precision}": partial(quickstart, precision=precision)
+    for precision in ("float32", "bfloat16")
 }

@@ -57,8 +57,8 @@ GPU_WORKLOADS = {
     "short": SHORT,
     "short-t4": SHORT.under(precision="float16", portable_attention=True, memory_limit="14GiB"),
     "long": Workload("llama3-8b", rows=1, length=32768, updates=4, batch=1).under(memory_limit="12GiB"),
-    "prefixed": Workload("llama3-8b", 64, 60, 5, batch=4, shortest=3, prefix=1000, dropout=0.05),
-    "gemma2": Workload("gemma2-2b", 16, 1988, 5, batch=2, shortest=40, prefix=60, dropout=0.05),
+    "prefixed": Workload("llama3-8b", 64, 60, 11, batch=4, shortest=3, prefix=1000, dropout=0.05),
+    "gemma2": Workload("gemma2-2b", 16, 1988, 11, batch=2, shortest=40, prefix=60, dropout=0.05),
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,

@@ -86,7 +86,7 @@ def counts(program, environment, tmp_path, monkeypatch):
 def test_launches_and_queries_in_an_update(counts, workload, name, most):
     figures = counts.update(GPU_WORKLOADS[workload], name)
     assert 1000 < figures["launches"] <= most
-    assert figures["host_waits"] == 1 and (figures["heuristic_queries"] == 0 or workload == "gemma2")
+    assert (figures["heuristic_queries"], figures["host_waits"]) == (0, 1)
 
 
 def test_dropout_adds_less_than_half_the_bytes_of_copies(counts):
