@@ -24,10 +24,9 @@ Matmul largest_batched(Matmul matmul) {
 
 // The tokens are the rows of `a` as it is stored: those of the result, or else the terms of each sum.
 // They are never a contiguous extent, so their number has no bearing on alignment.
-Matmul largest_of_kind(Matmul matmul) {
-  if (matmul.batch > 1) return largest_batched(matmul);
-  if (matmul.transpose_a && matmul.transpose_b) return matmul;
-  const int64_t tokens = next_power_of_two(matmul.a.rows);
+bool has_tokens(const Matmul& matmul) { return matmul.batch == 1 && !(matmul.transpose_a && matmul.transpose_b); }
+
+Matmul with_tokens(Matmul matmul, int64_t tokens) {
   matmul.a.rows = tokens;
   if (matmul.transpose_a) {
     matmul.b.rows = tokens;
@@ -36,6 +35,11 @@ Matmul largest_of_kind(Matmul matmul) {
     if (matmul.addend.data != nullptr) matmul.addend.rows = tokens;
   }
   return matmul;
+}
+
+Matmul largest_of_kind(const Matmul& matmul) {
+  if (has_tokens(matmul)) return with_tokens(matmul, next_power_of_two(matmul.a.rows));
+  return matmul.batch > 1 ? largest_batched(matmul) : matmul;
 }
 
 }  // namespace
@@ -62,7 +66,12 @@ MatmulAlgorithms::Kind MatmulAlgorithms::kind_of(const Matmul& matmul) {
 std::vector<Algorithm>& MatmulAlgorithms::candidates(const Matmul& matmul) {
   const Kind kind = kind_of(matmul);
   auto found = by_kind.find(kind);
-  if (found == by_kind.end()) found = by_kind.emplace(kind, cublaslt::suggest(largest_of_kind(matmul))).first;
+  if (found == by_kind.end()) {
+    const Matmul largest = largest_of_kind(matmul);
+    found = by_kind.emplace(kind, cublaslt::suggest(largest)).first;
+    // The last chunk of some later pass will have fewer tokens, so the first pass asks for those kinds too.
+    if (has_tokens(largest) && largest.a.rows > 1) candidates(with_tokens(largest, largest.a.rows / 2));
+  }
   std::erase_if(found->second, [&](const Algorithm& algorithm) { return banned.contains(algorithm.id); });
   return found->second;
 }
