@@ -36,11 +36,11 @@ class Planner {
     const Recompute leanest = on_gpu() ? Recompute::Offload : Recompute::Full;
     first_mode_ = mode_index(chosen ? trainer_.recompute : fastest);
     last_mode_ = mode_index(chosen ? trainer_.recompute : leanest);
-    // A token costs 2 operations a weight in each direction.
     const ModelSetup& setup = stages_.front().setup;
-    const auto foreign_bytes = static_cast<double>(FrozenLayer::size(setup, 0)) * (1 - (1.0 / setup.shards));
-    gather_tokens_ =
-        foreign_bytes * request.gather_cost / (2 * static_cast<double>(setup.architecture.layer_parameters()));
+    const Architecture& model = setup.architecture;
+    gathered_bytes_ = static_cast<double>(FrozenLayer::size(setup, 0) * model.depth()) * (1 - (1.0 / setup.shards));
+    // A token costs 2 operations a weight in each direction.
+    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.layer_parameters() * model.depth());
   }
 
   Plan best() const {
@@ -116,11 +116,13 @@ class Planner {
     return (1 + (count * overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
   }
 
-  // Under fsdp a pass gathers every layer twice, whatever its size. That runs beside the compute, so the longer counts.
-  double update_time(int64_t tokens, int64_t chunk, double layer_time) const {
+  // Under fsdp a pass gathers every layer twice, whatever its size, and what it offloads crosses the same link twice.
+  // That runs beside the compute, so the longer of the two counts.
+  double update_time(int64_t tokens, int64_t chunk, double layer_time, int64_t offloaded_bytes = 0) const {
     const Workload& work = request_.workload;
-    const double gathering =
-        static_cast<double>(passes(tokens)) * gather_tokens_ / (static_cast<double>(work.rows) * work.mean_row);
+    const double bytes = gathered_bytes_ > 0 ? gathered_bytes_ + static_cast<double>(offloaded_bytes) : 0;
+    const double gathering = static_cast<double>(passes(tokens)) * bytes * tokens_per_byte_ /
+                             (static_cast<double>(work.rows) * work.mean_row);
     return std::max(layer_time * cutting_time(tokens, chunk), gathering);
   }
 
@@ -171,7 +173,7 @@ class Planner {
       for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
         time += kModeTimes[mode_index(setup.recompute[layer])] / static_cast<double>(setup.layers.size());
       }
-      candidate.time = std::max(candidate.time, update_time(tokens, chunk, time));
+      candidate.time = std::max(candidate.time, update_time(tokens, chunk, time, stage->budget.model.parked));
       candidate.plan.stages.push_back(*stage);
     }
     return candidate;
@@ -229,7 +231,8 @@ class Planner {
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
   int64_t first_mode_;
   int64_t last_mode_;
-  double gather_tokens_;  // that could be computed while a pass gathers its layers
+  double gathered_bytes_;   // from other ranks, in one direction of a pass
+  double tokens_per_byte_;  // that could be computed while it arrives
 };
 
 }  // namespace
