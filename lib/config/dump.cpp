@@ -31,13 +31,29 @@ OrderedJson result_settings(const Config& config) {
   return flat;
 }
 
+// A setting that `before` lacks was added later, with a default that does what was done until then.
 std::vector<std::string> changed_settings(const Json& before, const Config& config) {
   const Json now = result_settings(config);
-  Json either = before;
+  const auto in_before = [&](const std::string& section) {
+    for (const auto& entry : before.items()) {
+      if (entry.key().starts_with(section + ".")) return true;
+    }
+    return false;
+  };
+  Config defaults{};
+  add_sections(defaults, in_before);
+  Findings ignored("the defaults");
+  Json then = Json::object();
+  for (const Setting& setting : settings_of(defaults)) {
+    if (!setting.default_value.empty()) setting.read(parse_yaml(setting.default_value, {}, ignored));
+    if (setting.affects_result) then[setting.key] = before.value(setting.key, Json(setting.write()));
+  }
+
+  Json either = then;
   either.update(now);
   std::vector<std::string> changes;
   for (const auto& entry : either.items()) {
-    const Json old_value = before.value(entry.key(), Json());
+    const Json old_value = then.value(entry.key(), Json());
     const Json new_value = now.value(entry.key(), Json());
     if (old_value == new_value) continue;
     changes.push_back(fmt::format("{}: was {}, is now {}", entry.key(), dump_json(old_value), dump_json(new_value)));

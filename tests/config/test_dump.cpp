@@ -45,6 +45,18 @@ trainer: {learning_rate: 0.1234567890123456, batch_size: auto, memory_limit: 15G
   }
 }
 
+TEST_CASE("a setting that a stored run has never heard of had its default") {
+  const Config config = load("quantization: {bits: 4}");
+  Json before = Json::parse(dump_json(result_settings(config)));
+  for (const char* key : {"adapter.use_dora", "trainer.optimizer.eps", "quantization.bnb_4bit_quant_type"}) {
+    REQUIRE(before.erase(key) == 1);
+  }
+  before["trainer.no_longer_a_setting"] = 3;
+  CHECK(changed_settings(before, config).empty());
+  CHECK(join(changed_settings(before, load("quantization: {bits: 4}", {"adapter.use_dora=true"}))) ==
+        "adapter.use_dora: was false, is now true");
+}
+
 TEST_CASE("a resumed run is told which settings changed its result") {
   const Json before = Json::parse(dump_json(result_settings(load("quantization: {bits: 4}"))));
   const auto changes = [&](const std::vector<std::string>& sets) {
