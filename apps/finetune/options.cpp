@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/files.h"
+#include "base/staging.h"
 #include "base/strings.h"
 #include "flags.h"
 
@@ -152,6 +153,9 @@ void check_answers_file(const Options& options) {
     throw ConfigError("--output: {} exists. Choose another path, or for a file pass --overwrite.", *options.output);
   }
   make_directories(fs::absolute(*options.output).parent_path());
+  // Answers take long, so a folder that cannot be written must show now.
+  const Staged trial(*options.output);
+  write_file(trial.path(), "");
 }
 
 std::optional<Options> parse_options(const std::vector<std::string>& arguments) {

@@ -26,7 +26,6 @@ int run_on_model_ranks(const Options& options, const std::function<void(const Tr
       const Patience patience(world);  // loading, and a user who types, take their own time
       warn_if_gpu_is_unused(machine);
       body(run, Placement(machine, world, run.config().trainer));
-      std::fflush(stdout);
       return 0;
     });
   };

@@ -8,6 +8,7 @@
 #include "dist/launcher.h"
 #include "dist/rank.h"
 #include "dist/signals.h"
+#include "infer/trained_run.h"
 #include "sweep/results.h"
 #include "sweep/workers.h"
 #include "train/run_directory.h"
@@ -54,6 +55,22 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
   problems.resize(std::min(count, kMostProblemsShown));
   throw ConfigError("{} of the {} trials cannot run, so none is started.\n{}", count, space.trials.size(),
                     join(problems, "\n"));
+}
+
+// Finished trials are ranked with the new ones, so their model and data must still be what they were.
+void require_unchanged_inputs(const SweepDirectory& directory) {
+  std::set<std::string> checked;
+  for (const TrialFiles& trial : directory.trials()) {
+    if (!trial.summary()) continue;
+    const Json description = read_json(trial.run / "description.json");
+    if (!checked.insert(description.value("model_hash", "") + description.value("data_hash", "")).second) continue;
+    try {
+      TrainedRun(trial.run, {}).splits();
+    } catch (const InputError& error) {
+      const std::string cause = error.what();
+      throw InputError("cannot resume: {}. Restore that, or start a new sweep.", cause.substr(0, cause.find(". ")));
+    }
+  }
 }
 
 // A trial whose model is divided gets ranks of its own.
@@ -143,6 +160,7 @@ int run_sweep(const Options& options) {
           ? fs::path(*options.run_directory)
           : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
       texts, options.resume);
+  require_unchanged_inputs(directory);
 
   const int devices = count_devices(options, Machine::survey(choose_device(options, configs.front()), options.gpus));
   const auto most = std::min<int64_t>({devices, std::ssize(configs), space.most_at_once.value_or(devices)});
@@ -150,6 +168,7 @@ int run_sweep(const Options& options) {
   log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,
             (directory.path() / "trials").string());
   run_workers(directory, slots, options.arguments, options.max_time ? options.max_time : space.time_budget,
+              options.launch.stall_timeout,
               [&](size_t trial) { announce(options, SweepResults::line_of(space, directory, trial)); });
   return conclude(options, space, directory);
 }

@@ -49,7 +49,6 @@ int run_train(const Options& options) {
       BaseCache bases;
       const TrainResult result = train_and_finish(request, world, bases);
       if (options.json && world.rank == 0) fmt::print("{}\n", dump_json(result.summary));
-      std::fflush(stdout);
       return result.exit_code;
     });
   };

@@ -80,7 +80,11 @@ CacheEntry::CacheEntry(const fs::path& folder, const std::string& key, int64_t l
   try {
     make_directories(folder / "locks");
     // A lock file can never be removed safely, so keys share a fixed number of them.
-    lock_ = FileLock::acquire(folder / "locks" / key.substr(0, 2));
+    const fs::path lock = folder / "locks" / key.substr(0, 2);
+    lock_ = FileLock::try_acquire(lock);
+    if (lock_) return;
+    log::info("Waiting for another process that is tokenising data, and holds {}", lock.string());
+    lock_ = FileLock::acquire(lock);
   } catch (const MachineError& error) {
     report_unwritable(error);
   }

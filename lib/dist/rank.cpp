@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "base/failure.h"
 #include "base/log.h"
 #include "base/resources.h"
 #include "base/strings.h"
@@ -30,24 +31,23 @@ void prepare_process(const World& world) {
   }
 }
 
-std::pair<ExitCode, std::string> classify_current_exception() {
-  try {
-    throw;
-  } catch (const Error& error) {
-    return {error.code(), error.what()};
-  } catch (const std::bad_alloc&) {
-    return {ExitCode::MachineFailed, "out of memory."};
-  } catch (const c10::Error& error) {
-    const std::string message = error.what_without_backtrace();
-    const bool machine = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
-                         dynamic_cast<const c10::DistError*>(&error) != nullptr ||
-                         message.find("can't allocate memory") != std::string::npos ||  // the CPU's allocator
-                         message.find("CUDA error: out of memory") != std::string::npos;
-    if (machine) return {ExitCode::MachineFailed, message};
-    return {ExitCode::Bug, fmt::format("this is a bug: {}", error.what())};
-  } catch (const std::exception& error) {
-    return {ExitCode::Bug, fmt::format("this is a bug: {}", error.what())};
+// LibTorch has its own types for a lack of memory and for a lost connection.
+int run_with_our_errors(const std::function<int(const World&)>& body, World& world) try {
+  prepare_process(world);
+  if (world.size > 1) {
+    world.monitor = std::make_shared<Monitor>(world);
+    world.restart_count = world.monitor->restart_count();
   }
+  const int code = body(world);
+  if (code == 0) flush_output();  // before the other ranks hear of a success
+  return world.monitor ? world.monitor->finish(code) : code;
+} catch (const c10::Error& error) {
+  const std::string message = error.what_without_backtrace();
+  const bool machine = dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+                       dynamic_cast<const c10::DistError*>(&error) != nullptr ||
+                       message.find("can't allocate memory") != std::string::npos;  // the CPU's allocator
+  if (!machine) throw;
+  throw MachineError("{}", message);
 }
 
 }  // namespace
@@ -55,17 +55,13 @@ std::pair<ExitCode, std::string> classify_current_exception() {
 int run_rank(World world, const std::function<int(const World&)>& body) {
   Outcome outcome;
   try {
-    prepare_process(world);
-    if (world.size > 1) {
-      world.monitor = std::make_shared<Monitor>(world);
-      world.restart_count = world.monitor->restart_count();
-    }
-    outcome.code = body(world);
-    if (world.monitor) outcome.code = world.monitor->finish(outcome.code);
+    outcome.code = run_with_our_errors(body, world);
   } catch (const std::exception&) {
-    const auto [code, message] = classify_current_exception();
-    const std::string who = world.size > 1 ? fmt::format("rank {}: ", world.rank) : "";
-    outcome = failure(code, world.rank, who + std::string(utf8_prefix(message, kLongestMessage)));
+    const auto [code, message] = current_failure();
+    const std::string who = world.size > 1 && !message.empty() ? fmt::format("rank {}: ", world.rank) : "";
+    outcome = {code, world.rank, who + std::string(utf8_prefix(message, kLongestMessage))};
+    if (world.size > 1 && outcome.orderly())
+      outcome.message = "Standard output was closed.";  // else the rest would wait
     if (world.monitor) world.monitor->fail(outcome);
   }
   report(outcome, world.local_rank == 0);

@@ -27,7 +27,10 @@ bool lies_in(const fs::path& inner, const fs::path& outer) {
 void check_output(const TrainedRun& run, const ExportRequest& request) {
   const fs::path& output = request.output;
   const fs::path base = run.base(Variant::Tuned);
-  for (const fs::path& needed : {run.adapter_folder(), base}) {
+  std::vector<fs::path> precious = run.directory() ? RunDirectory::parts_of(*run.directory()) : std::vector<fs::path>();
+  precious.insert(precious.begin(),
+                  {run.adapter_folder(), run.adapter_folder().parent_path() / RunDirectory::kHyperparameters, base});
+  for (const fs::path& needed : precious) {
     if (!lies_in(needed, output) && !(lies_in(output, needed) && fs::exists(output))) continue;
     throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.",
                       output.string(), needed.string());
@@ -35,9 +38,12 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   if (!fs::exists(fs::symlink_status(output)) || (fs::is_directory(output) && fs::is_empty(output))) return;
   if (!request.overwrite)
     throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
-  if (fs::is_directory(output) && !fs::exists(output / "config.json")) {
-    throw ConfigError("--output: {} is a folder that holds no model, so it is not replaced. Choose another path.",
-                      output.string());
+  if (!fs::is_directory(output)) return;
+  if (request.format == ExportFormat::Gguf || request.format == ExportFormat::GgufAdapter) {
+    throw ConfigError("--output: {} is a folder, which a GGUF file never replaces. Name the file.", output.string());
+  }
+  if (const std::optional<std::string> reason = why_not_a_written_model(output)) {
+    throw ConfigError("--output: {} is not replaced, since {}. Choose another path.", output.string(), *reason);
   }
 }
 

@@ -31,7 +31,7 @@ ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
     if (config.validation_set && (held_out || choice.kind == Kind::Validation))
       return whole_file(run, config.validation_set, choice.limit);
   }
-  const Splits splits = load_splits(config, run.text());
+  const Splits splits = run.splits();
   if (choice.kind == Kind::Training) return {"the training split", first_of(splits.training, choice.limit)};
   if (choice.kind == Kind::Test || (held_out && splits.test.size() > 0))
     return {"the test split", first_of(splits.test, choice.limit)};

@@ -4,6 +4,7 @@
 #include "config/dump.h"
 #include "hub/hub.h"
 #include "model/fields.h"
+#include "train/job.h"
 #include "train/run_directory.h"
 
 namespace finetune {
@@ -16,6 +17,13 @@ fs::path find_model_folder(const fs::path& path) {
   }
   throw InputError("{}: this is not a run: it has no model/{}. Give --model_path the directory that training printed.",
                    path.string(), RunDirectory::kHyperparameters);
+}
+
+bool shapes_data(const Override& change) {
+  constexpr std::array kSections = {"dataset",  "training_set",  "validation_set",  "test_set",
+                                    "prompt",   "preprocessing", "input_features",  "output_features",
+                                    "defaults", "random_seed",   "model_parameters"};
+  return std::ranges::any_of(kSections, [&](const char* section) { return change.key.starts_with(section); });
 }
 
 void note_idle_overrides(const ConfigSource& source, const Config& config) {
@@ -33,7 +41,8 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
     : model_(find_model_folder(path)),
       adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged
                                                                              : RunDirectory::kWeights)),
-      own_base_(model_ / RunDirectory::kChangedBase) {
+      own_base_(model_ / RunDirectory::kChangedBase),
+      other_data_(std::ranges::any_of(changes.overrides, shapes_data)) {
   if (const auto run = directory()) {
     const fs::path file = *run / "description.json";
     const Fields fields(read_json(file), file.string());
@@ -96,6 +105,17 @@ ModelText TrainedRun::text() const {
   const fs::path folder = base(Variant::Tuned);
   const Architecture model = read_architecture(folder, config_.model_parameters);
   return {folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
+}
+
+// Even one row fewer draws the split anew, which would put rows that were trained on among the held-out ones.
+Splits TrainedRun::splits() const {
+  Splits splits = load_splits(config_, text());
+  const std::string hash = fingerprint(splits.training, splits.validation, splits.test);
+  if (other_data_ || description_.value("data_hash", hash) == hash) return splits;
+  throw InputError(
+      "{}: the data has changed since {} was trained, so its held-out rows are no longer known. Restore it, or name "
+      "the rows to use with --dataset.",
+      config_.dataset.value_or(config_.training_set.value_or("")), directory().value_or(model_).string());
 }
 
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {

@@ -26,6 +26,8 @@ class TrainedRun {
   Config config_for(Variant variant) const;
   ModelText text() const;
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
+  // As training had them. Rows that have changed since are an InputError, unless the flags ask for other data.
+  Splits splits() const;
   const fs::path& adapter_folder() const { return adapter_; }
 
  private:
@@ -34,6 +36,7 @@ class TrainedRun {
   fs::path own_base_;
   Json description_ = Json::object();
   Config config_;
+  bool other_data_;  // is asked for
   mutable std::optional<fs::path> fetched_;
 };
 

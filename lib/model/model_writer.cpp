@@ -62,6 +62,20 @@ class ShardWriter {
   std::vector<std::vector<std::string>> shards_;
 };
 
+constexpr std::array kCopiedFiles = {"generation_config.json",
+                                     "tokenizer.json",
+                                     "tokenizer.model",
+                                     "tokenizer_config.json",
+                                     "special_tokens_map.json",
+                                     "added_tokens.json",
+                                     "vocab.json",
+                                     "merges.txt",
+                                     "chat_template.jinja",
+                                     "chat_template.json",
+                                     "additional_chat_templates/tool_use.jinja",
+                                     "preprocessor_config.json",
+                                     "processor_config.json"};
+
 std::string torch_name(at::ScalarType dtype) {
   if (dtype == at::kFloat) return "float32";
   return dtype == at::kHalf ? "float16" : "bfloat16";
@@ -113,10 +127,7 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
   const fs::path& base = weights.files().folder();
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  for (const char* file : {"generation_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
-                           "special_tokens_map.json", "added_tokens.json", "vocab.json", "merges.txt",
-                           "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja",
-                           "preprocessor_config.json", "processor_config.json"}) {
+  for (const char* file : kCopiedFiles) {
     if (!fs::exists(base / file)) continue;
     make_directories((folder / file).parent_path());
     write_file(folder / file, read_file(base / file));
@@ -125,6 +136,21 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
     write_file(folder / "chat_template.jinja", read_file(*chat->template_file));
   }
   write_tensors(folder, weights, format);
+}
+
+std::optional<std::string> why_not_a_written_model(const fs::path& folder) {
+  bool has_weights = false;
+  for (const auto& entry : fs::recursive_directory_iterator(folder)) {
+    const std::string name = entry.path().lexically_relative(folder);
+    const bool weights =
+        name.starts_with("model") && name.ends_with(".safetensors") && name.find('/') == std::string::npos;
+    has_weights = has_weights || weights;
+    if (weights || name == "config.json" || name == "model.safetensors.index.json" ||
+        name == "additional_chat_templates" || std::ranges::count(kCopiedFiles, name) > 0)
+      continue;
+    return fmt::format("it holds {}, which is no part of a model", name);
+  }
+  return has_weights ? std::nullopt : std::optional("it holds no model");
 }
 
 }  // namespace finetune

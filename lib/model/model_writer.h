@@ -16,4 +16,7 @@ struct FolderFormat {
 void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format,
                         const Config& config);
 
+// Nothing, if the folder holds weights and only such files as write_model_folder writes.
+std::optional<std::string> why_not_a_written_model(const fs::path& folder);
+
 }  // namespace finetune

@@ -62,6 +62,11 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
   make_directories(path_ / "trials");
   for (size_t index = 0; index < configs.size(); ++index) {
     write_file(trials_[index].config, configs[index]);
+    // A trial that diverged before its first checkpoint left an adapter, which a run would refuse to replace.
+    const fs::path model = trials_[index].run / "model";
+    const std::string failure = trials_[index].failure().value_or("");
+    if (failure.starts_with("training diverged") && !fs::exists(model / "training_checkpoints"))
+      fs::remove_all(trials_[index].run);
     fs::remove(trials_[index].error);
   }
   write_json(marker, {{"format_version", kVersion}, {"trials", configs.size()}});

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
+#include "dist/awake_clock.h"
 #include "dist/environment.h"
 #include "dist/signals.h"
 #include "dist/worker.h"
@@ -31,12 +32,12 @@ void log_to(const fs::path& path) {
 }
 
 // Says whether the worker ended within a trial, so that another should take its place.
-bool blame_trial(const SweepDirectory& directory, const Worker& worker) {
-  const fs::path current = current_trial_file(directory.path(), worker.rank());
+bool blame_trial(const SweepDirectory& directory, int slot, const std::string& failure) {
+  const fs::path current = current_trial_file(directory.path(), slot);
   if (!fs::exists(current)) return false;
   const TrialFiles& trial = directory.trials().at(std::stoul(read_file(current)));
   fs::remove(current);
-  if (!trial.settled()) write_file(trial.error, "its process died: " + worker.outcome().message);
+  if (!trial.settled()) write_file(trial.error, failure);
   return true;
 }
 
@@ -70,7 +71,8 @@ void work_through_trials(const WorkerPlace& place,
 }
 
 void run_workers(const SweepDirectory& directory, int slots, const std::vector<std::string>& arguments,
-                 std::optional<double> seconds, const std::function<void(size_t trial)>& on_settled) {
+                 std::optional<double> seconds, double stall_timeout,
+                 const std::function<void(size_t trial)>& on_settled) {
   handle_signals();
   arm_stop();
   std::signal(SIGCHLD, SIG_DFL);
@@ -84,6 +86,7 @@ void run_workers(const SweepDirectory& directory, int slots, const std::vector<s
   for (int slot = 0; slot < slots; ++slot) start(slot);
 
   const Stopwatch clock;
+  AwakeClock awake;
   bool stopping = false;
   std::set<size_t> told;
   for (bool running = true; running;) {
@@ -93,8 +96,19 @@ void run_workers(const SweepDirectory& directory, int slots, const std::vector<s
     running = false;
     for (int slot = 0; slot < slots; ++slot) {
       if (must_stop) workers[slot]->signal(stop_signal() != 0 ? stop_signal() : SIGTERM);
-      workers[slot]->poll(clock.seconds());
-      if (!workers[slot]->running() && !stopping && blame_trial(directory, *workers[slot])) start(slot);
+      const double now = awake.now();
+      workers[slot]->poll(now);
+      if (workers[slot]->running() && now - workers[slot]->stopped_since().value_or(now) > stall_timeout) {
+        log::warning("worker {} has been stopped for {:g} s (--stall_timeout), and is replaced.", slot, stall_timeout);
+        workers[slot].reset();  // which kills it
+        blame_trial(directory, slot, "its process was stopped or frozen");
+        start(slot);
+        if (stopping) workers[slot]->signal(SIGKILL);
+      }
+      if (!workers[slot]->running() && !stopping &&
+          blame_trial(directory, slot, "its process died: " + workers[slot]->outcome().message)) {
+        start(slot);
+      }
       running = running || workers[slot]->running();
     }
     for (size_t index = 0; index < trials.size(); ++index) {

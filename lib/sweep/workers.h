@@ -24,9 +24,10 @@ void work_through_trials(const WorkerPlace& place,
                          const std::function<std::optional<std::string>(const TrialFiles&)>& train,
                          const std::function<bool()>& can_go_on);
 
-// Starts the workers with `arguments`, passes signals on, and replaces a worker that dies, whose trial has then failed.
-// Calls `on_settled` once for each trial that ends. Returns when no worker is left.
+// Starts the workers with `arguments`, passes signals on, and replaces a worker that dies or stalls, whose trial has
+// then failed. Calls `on_settled` once for each trial that ends. Returns when no worker is left.
 void run_workers(const SweepDirectory& directory, int slots, const std::vector<std::string>& arguments,
-                 std::optional<double> seconds, const std::function<void(size_t trial)>& on_settled);
+                 std::optional<double> seconds, double stall_timeout,
+                 const std::function<void(size_t trial)>& on_settled);
 
 }  // namespace finetune

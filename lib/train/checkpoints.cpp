@@ -13,7 +13,13 @@ std::string checksum(const std::string& state, const NamedTensors& tensors) {
   return safetensors_sha256(tensors, {{"state", state}});
 }
 
+// A file that cannot be read may be sound, so that is the machine's failure, where damage is an InputError.
 Checkpoint open_checkpoint(const fs::path& path) {
+  try {
+    const MappedFile readable(path);
+  } catch (const InputError& error) {
+    throw MachineError("{}", error.what());
+  }
   const SafetensorsFile file(path);
   Metadata metadata = file.metadata();
   if (std::strtol(metadata["format_version"].c_str(), nullptr, 10) > Checkpoints::kVersion) {
@@ -30,8 +36,8 @@ Checkpoint open_checkpoint(const fs::path& path) {
 
 std::map<int64_t, fs::path> Checkpoints::by_update() const {
   std::map<int64_t, fs::path> files;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(folder_, absent)) {
+  if (!fs::exists(folder_)) return files;
+  for (const auto& entry : fs::directory_iterator(folder_)) {
     const std::string name = entry.path().filename();
     if (name.starts_with(kPrefix) && name.ends_with(".safetensors")) {
       files[std::strtoll(name.c_str() + kPrefix.size(), nullptr, 10)] = entry.path();

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sha256.h"
 #include "hub/hub.h"
 #include "train/run_directory.h"
 
@@ -105,6 +106,10 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
   }
   return make_plan({config, setup, adapter.layout, workload, limits, host_limit,
                     gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate)});
+}
+
+std::string fingerprint(const Examples& training, const Examples& validation, const Examples& test) {
+  return sha256(training.fingerprint() + validation.fingerprint() + test.fingerprint());
 }
 
 int count_replicas(const BackendConfig& backend, int ranks) {

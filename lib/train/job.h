@@ -34,6 +34,9 @@ struct Job {
 // Shares the rows' prefix where the config and the model allow it.
 Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
 
+// What a run knows its data by.
+std::string fingerprint(const Examples& training, const Examples& validation, const Examples& test);
+
 // The ranks that each take their own rows.
 int count_replicas(const BackendConfig& backend, int ranks);
 

@@ -1,14 +1,32 @@
 #include "train/run_directory.h"
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
 #include "base/error.h"
+#include "base/log.h"
+#include "base/sha256.h"
 
 namespace finetune {
 namespace {
 
 constexpr const char* kLockFile = ".lock";
+constexpr const char* kAdapterFile = "adapter_model.safetensors";
+constexpr std::array kResults = {"evaluation.json", "samples.json"};
+
+// A link counts even if it leads nowhere. Any error but absence throws.
+bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
+
+// A run writes this file first, so without it nothing in the folder is a run's. Ludwig's has no model hash.
+bool describes_a_run(const fs::path& file) {
+  if (!is_present(file)) return false;
+  try {
+    return Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false).contains("model_hash");
+  } catch (const InputError& error) {
+    throw MachineError("{}", error.what());
+  }
+}
 
 // A run that was killed a moment ago may still hold it.
 std::optional<FileLock> lock_soon(const fs::path& path) {
@@ -59,12 +77,57 @@ RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
     throw ConfigError("{}: another run is writing there. Wait for it, or choose another --run_directory.",
                       path_.string());
   }
-  if (!resume && (fs::exists(description()) || fs::exists(path_ / "model"))) {
+  if (!describes_a_run(description())) {
+    for (const fs::path& part : parts_of(path_)) {
+      if (!is_present(part)) continue;
+      throw ConfigError(
+          "{}: a run would replace {}, which no run of finetune is known to have written. Move that, or "
+          "choose another --run_directory.",
+          path_.string(), part.lexically_relative(path_).string());
+    }
+    return;
+  }
+  if (!resume) {
     throw ConfigError("{}: it already holds a run. Pass --resume to continue that, or choose another --run_directory.",
                       path_.string());
   }
-  if (!fs::exists(description())) return;
   for (const fs::path& folder : {path_, path_ / "model", adapter(), checkpoints()}) remove_partial_files(folder);
+}
+
+std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
+  std::vector<fs::path> parts;
+  for (const char* name : {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json",
+                           "summary.json", "report.html", kResults[0], kResults[1]}) {
+    parts.push_back(run / name);
+  }
+  for (const char* name :
+       {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, "training_checkpoints", "logs"}) {
+    parts.push_back(run / "model" / name);
+  }
+  return parts;
+}
+
+std::optional<Checkpoint> RunDirectory::resume_point() const {
+  if (std::optional<Checkpoint> latest = Checkpoints(checkpoints()).latest()) return latest;
+  for (const fs::path& result :
+       {path_ / "summary.json", path_ / "model" / kWeights, path_ / "model" / kAdapterIfMerged}) {
+    if (!is_present(result) || (fs::is_directory(result) && fs::is_empty(result))) continue;
+    throw ConfigError(
+        "{}: it has no checkpoint to resume from, and starting afresh would replace {}. Choose another "
+        "--run_directory; "
+        "adapter.pretrained_adapter_weights trains an adapter further.",
+        path_.string(), result.lexically_relative(path_).string());
+  }
+  log::note("{} has no checkpoint, so the run starts afresh.", path_.string());
+  fs::remove_all(changed_base());  // that of a run that died, and which the new adapter need not fit
+  return std::nullopt;
+}
+
+void RunDirectory::forget_results_unless(const std::function<std::string()>& new_sha256) const {
+  if (std::ranges::none_of(kResults, [&](const char* name) { return is_present(path_ / name); })) return;
+  const fs::path file = adapter() / kAdapterFile;
+  if (is_present(file) && sha256(MappedFile(file).bytes()) == new_sha256()) return;
+  for (const char* name : kResults) fs::remove(path_ / name);
 }
 
 }  // namespace finetune

@@ -1,13 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
+#include "train/checkpoints.h"
 
 namespace finetune {
 
-// The folder that a run writes, held by one run at a time.
+// The folder that a run writes, held by one run at a time. It alone decides what state that folder is in, and replaces
+// nothing that it cannot prove to be the run's own and unfinished.
 class RunDirectory {
  public:
   static constexpr int kVersion = 1;
@@ -22,8 +26,17 @@ class RunDirectory {
   // Removes a folder that no run has written in.
   static void remove_if_unused(const fs::path& path);
 
-  // A folder that another run is using, or that holds a run and is not to be resumed, is a ConfigError.
+  // The files and folders that a run writes there, whether or not it has yet.
+  static std::vector<fs::path> parts_of(const fs::path& run);
+
+  // A ConfigError if another run is using the folder, if it holds a run and is not to be resumed, or if it holds no run
+  // but has files that a run would replace.
   RunDirectory(const fs::path& path, bool resume, bool merges);
+
+  // Where the run is to go on from; or nothing, if it starts afresh. An adapter with no checkpoint is a ConfigError.
+  std::optional<Checkpoint> resume_point() const;
+  // Call it before the adapter is saved. Scores and samples are of the adapter that is there, and go if that changes.
+  void forget_results_unless(const std::function<std::string()>& new_sha256) const;
 
   const fs::path& path() const { return path_; }
   fs::path description() const { return path_ / "description.json"; }

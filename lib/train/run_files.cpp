@@ -52,8 +52,7 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
   write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
   make_directories(directory.path() / "model");
   write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
-  for (const char* earlier : {"summary.json", "evaluation.json", "samples.json"})
-    fs::remove(directory.path() / earlier);
+  fs::remove(directory.path() / "summary.json");
 }
 
 void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,

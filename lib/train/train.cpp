@@ -3,7 +3,6 @@
 #include <ATen/ops/empty.h>
 
 #include "base/log.h"
-#include "base/sha256.h"
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"
@@ -19,11 +18,6 @@ namespace finetune {
 namespace {
 
 constexpr int64_t kLinkTestBytes = 1 << 20;
-
-std::string data_fingerprint(const Job& job) {
-  return sha256(job.training.examples().fingerprint() + job.validation.examples().fingerprint() +
-                job.test.examples().fingerprint());
-}
 
 // One rank's way from a request to a trained adapter. All that can refuse the run comes before the weights load.
 class Run {
@@ -44,7 +38,8 @@ class Run {
     const Hardware hardware = agree_on_settings();
     open_state();
     Job job(config_, fetch_description(), hardware, state_.identity.date);
-    check_identity("data", state_.identity.data, data_fingerprint(job));
+    check_identity("data", state_.identity.data,
+                   fingerprint(job.training.examples(), job.validation.examples(), job.test.examples()));
     const std::optional<double> gather_rate = place_.open_links(config_.backend.type);
     choose_attention(place_, config_.trainer, job.setup);
     const std::vector<int64_t> limits = place_.memory_limits(config_.trainer, bases_.size());
@@ -117,9 +112,7 @@ class Run {
     if (world_.rank == 0) {
       const bool resume = request_.resume || world_.restart_count > 0;
       directory_.emplace(request_.choose_directory(), resume, config_.adapter.merge_into_base);
-      if (resume) checkpoint_ = Checkpoints(directory_->checkpoints()).latest();
-      if (resume && !checkpoint_)
-        log::note("{} has no checkpoint, so the run starts afresh.", directory_->path().string());
+      if (resume) checkpoint_ = directory_->resume_point();
       state_ = checkpoint_
                    ? checkpoint_->state
                    : TrainingState{{.settings = result_settings(config_), .date = std::time(nullptr)},

@@ -186,7 +186,7 @@ void Trainer::lower_loss_scale() {
 void Trainer::diverge(const std::string& what, const Tensor& last_good) {
   std::string kept;
   if (around_.directory != nullptr) {
-    job_.adapter.save(around_.directory->adapter(), best_.defined() ? best_ : last_good.cpu());
+    save_adapter(best_.defined() ? best_ : last_good.cpu());
     write_run_report(around_.directory->path());
     kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
   }
@@ -261,10 +261,15 @@ void Trainer::checkpoint() {
   Checkpoints(around_.directory->checkpoints()).save(state_, tensors);
 }
 
+void Trainer::save_adapter(const Tensor& values) const {
+  around_.directory->forget_results_unless([&] { return job_.adapter.file_sha256(values); });
+  job_.adapter.save(around_.directory->adapter(), values);
+}
+
 void Trainer::publish() {
   if (around_.directory == nullptr) return;
   const auto& output = job_.config.output_feature;
-  job_.adapter.save(around_.directory->adapter(), kept_adapter());
+  save_adapter(kept_adapter());
   write_json(around_.directory->path() / "training_statistics.json",
              training_statistics(state_, output ? output->name : "output"));
 }

@@ -55,6 +55,7 @@ class Trainer {
   bool stops_early() const;
 
   void checkpoint();
+  void save_adapter(const Tensor& values) const;
   void publish();
   void report_gpus();
 

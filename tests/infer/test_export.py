@@ -108,9 +108,20 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(export, text_run, t
         assert output.stat().st_mtime_ns == stamp
         assert export(run, kind, "--overwrite").stat().st_mtime_ns > stamp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["gguf", "merged"]
-    for precious in (run.directory, run.adapter_file, tmp_path):
+    for precious in (run.directory, run.adapter_file, tmp_path, run.checkpoints[0], run.directory / "summary.json"):
         export(run, "merged", "--overwrite", name=precious, code=2)
     export(text_run("gemma2"), "gguf", name="gemma", code=2)
+
+
+def test_only_an_exported_model_is_overwritten(export, text_run, tmp_path):
+    run = text_run()
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/config.json").write_text('{"my": "app"}')
+    (export(run, "merged") / "notes.txt").write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    for kind, name in [("gguf", "project"), ("merged", "project"), ("gguf", "merged"), ("merged", "merged")]:
+        export(run, kind, "--overwrite", name=name, code=2)
+    assert sorted(tmp_path.rglob("*")) == before
 
 
 def test_q8_0_as_the_gguf_library_makes_it(export, text_run):

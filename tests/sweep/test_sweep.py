@@ -126,6 +126,29 @@ def test_a_killed_worker_and_an_interruption_are_resumed(sweep, prepare, backgro
     assert run_of(trials[1]).adapter_file.read_bytes() == train(changes | {"adapter.r": 3}).adapter_file.read_bytes()
 
 
+def test_a_stopped_worker_fails_its_trial(prepare, background):
+    arguments, directory = prepare({"trainer.epochs": 30})
+    job = background("sweep", *arguments, "--grid", "adapter.r=2,3", "--stall_timeout", 1, "--json")
+    wait_until(lambda: tiny.Run(directory / "trial_0").checkpoints)
+    os.kill(children_of(job.pid)[0], signal.SIGSTOP)
+    tiny.assert_says(job.expect(0).log, "(?s)--stall_timeout.*trial 0.*stopped or frozen.*trial 1.*training loss")
+
+
+def test_it_does_not_resume_on_other_data(sweep, tmp_path):
+    changes = {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(8))}
+    _, directory, _ = sweep(changes, "--grid", "adapter.r=2")
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(8, seed=5))
+    log = sweep(changes, "--grid", "adapter.r=2,3", "--resume", directory=directory, code=3)[2]
+    assert "the data has changed" in log and not (directory / "trial_1").exists()
+
+
+def test_a_diverged_trial_is_tried_again(sweep):
+    changes, key = {"trainer.optimizer.type": "adamw"}, "trainer.optimizer.weight_decay"
+    _, directory, _ = sweep(changes, "--grid", f"{key}=0,1e20")
+    trials, _, _ = sweep(changes, "--grid", f"{key}=0,0.1", "--resume", directory=directory)
+    assert [trial["status"] for trial in trials] == ["finished", "finished"]
+
+
 def test_the_shell_sweep(programs, environment, tiny_config, tmp_path):
     config = tiny.write_config(tmp_path / "config.yaml", tiny_config)
     variables = os.environ | environment | {"FINETUNE": str(programs / "finetune"), "RATES": "0.001 0.01", "RANKS": "2"}
