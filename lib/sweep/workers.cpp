@@ -41,6 +41,19 @@ bool blame_trial(const SweepDirectory& directory, int slot, const std::string& f
   return true;
 }
 
+// Polls the worker, and kills one that has been stopped for too long. Its trial then fails, as if it had died.
+bool needs_replacing(const SweepDirectory& directory, Worker& worker, double now, double stall_timeout, bool stopping) {
+  worker.poll(now);
+  if (!worker.running())
+    return !stopping && blame_trial(directory, worker.rank(), "its process died: " + worker.outcome().message);
+  if (now - worker.stopped_since().value_or(now) <= stall_timeout) return false;
+  log::warning("worker {} has been stopped for {:g} s (--stall_timeout), and is killed.", worker.rank(), stall_timeout);
+  worker.signal(SIGKILL);
+  if (stopping) return false;
+  blame_trial(directory, worker.rank(), "its process was stopped or frozen");
+  return true;
+}
+
 }  // namespace
 
 std::optional<WorkerPlace> given_worker_place() {
@@ -96,19 +109,7 @@ void run_workers(const SweepDirectory& directory, int slots, const std::vector<s
     running = false;
     for (int slot = 0; slot < slots; ++slot) {
       if (must_stop) workers[slot]->signal(stop_signal() != 0 ? stop_signal() : SIGTERM);
-      const double now = awake.now();
-      workers[slot]->poll(now);
-      if (workers[slot]->running() && now - workers[slot]->stopped_since().value_or(now) > stall_timeout) {
-        log::warning("worker {} has been stopped for {:g} s (--stall_timeout), and is replaced.", slot, stall_timeout);
-        workers[slot].reset();  // which kills it
-        blame_trial(directory, slot, "its process was stopped or frozen");
-        start(slot);
-        if (stopping) workers[slot]->signal(SIGKILL);
-      }
-      if (!workers[slot]->running() && !stopping &&
-          blame_trial(directory, slot, "its process died: " + workers[slot]->outcome().message)) {
-        start(slot);
-      }
+      if (needs_replacing(directory, *workers[slot], awake.now(), stall_timeout, stopping)) start(slot);
       running = running || workers[slot]->running();
     }
     for (size_t index = 0; index < trials.size(); ++index) {
