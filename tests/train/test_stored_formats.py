@@ -1,4 +1,7 @@
-"""What each version of the stored formats left must still open. Add a folder to stored/ for each new version."""
+"""What each version of the stored formats left must still open. Add folders for each new version.
+
+stored/ has finished runs, and interrupted/ a run and a sweep that a signal stopped. Their paths start with /data.
+"""
 
 import json
 import shutil
@@ -6,8 +9,12 @@ from pathlib import Path
 
 import pytest
 import tiny
+import torch
+from tokenizers import Tokenizer, models
+from transformers import AutoModelForCausalLM
 
 STORED = sorted((Path(__file__).parent / "stored").iterdir())
+INTERRUPTED = sorted((Path(__file__).parent / "interrupted").iterdir())
 CHANGES = {"adapter.r": 1, "adapter.target_modules": ["v_proj"]}  # to the tiny config, with which one epoch was trained
 
 
@@ -21,6 +28,52 @@ def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, tmp
     resumed = train(CHANGES, "--resume", directory=stored.directory)
     assert resumed.summary["resumed_from_update"] == 4
     tiny.assert_same_training(resumed, train(CHANGES))
+
+
+def restore(folder, target, tiny_config):
+    """A copy whose paths lead to the tiny model and rows."""
+    shutil.copytree(folder, target)
+    for file in [*target.rglob("*.json"), *target.rglob("*.yaml")]:
+        file.write_text(file.read_text().replace('"/data/', f'"{Path(tiny_config["base_model"]).parent}/'))
+    return target
+
+
+@pytest.mark.parametrize("folder", INTERRUPTED, ids=lambda folder: folder.name)
+def test_an_interrupted_run_is_resumed(train, tiny_config, tmp_path, folder):
+    resumed = train(CHANGES, "--resume", directory=restore(folder / "run", tmp_path / "run", tiny_config))
+    assert resumed.summary["resumed_from_update"] == 1
+    tiny.assert_same_training(resumed, train(CHANGES))
+
+
+@pytest.mark.parametrize("folder", INTERRUPTED, ids=lambda folder: folder.name)
+def test_an_interrupted_sweep_is_resumed(finetune, prepare, train, tiny_config, tmp_path, folder):
+    arguments, sweep = prepare(CHANGES, directory=restore(folder / "sweep", tmp_path / "sweep", tiny_config))
+    finished = tiny.Run(sweep / "trial_0").adapter_file.read_bytes()
+    finetune("sweep", *arguments, "--grid", "adapter.alpha=8,4,2", "--resume")
+    trials = [tiny.Run(sweep / f"trial_{index}") for index in range(3)]
+    assert [(trial.summary["resumed_from_update"], trial.summary["updates"]) for trial in trials] == [
+        (0, 8),
+        (1, 8),
+        (0, 8),
+    ]
+    assert trials[0].adapter_file.read_bytes() == finished
+    tiny.assert_same_training(trials[1], train(CHANGES | {"adapter.alpha": 4}))
+
+
+@pytest.mark.parametrize("folder", [*STORED, *(folder / "run" for folder in INTERRUPTED)])
+def test_a_stored_run_answers_and_is_exported(finetune, tiny_config, tmp_path, folder):
+    """The answer is the merged model's, in Transformers."""
+    model = shutil.copytree(tiny_config["base_model"], tmp_path / "model")
+    letters = {chr(0x100 + index): index for index in range(tiny.VOCABULARY)}
+    Tokenizer(models.BPE(letters, [])).save(str(model / "tokenizer.json"))
+    (model / "tokenizer_config.json").write_text(json.dumps({"eos_token": chr(0x102)}))
+    run = ["--model_path", shutil.copytree(folder, tmp_path / "run"), "--set", f"base_model={model}"]
+    greedy = ["--set", "generation={do_sample: false, max_new_tokens: 4}"]
+    answer = json.loads(finetune("predict", *run, *greedy, "--prompt", chr(0x110) + chr(0x120), "--json").stdout)
+    finetune("export", *run, "--format", "merged", "--output", tmp_path / "merged")
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    expected = merged.generate(torch.tensor([[0x10, 0x20]]), do_sample=False, max_new_tokens=4)[0, 2:].tolist()
+    assert [letters[letter] for letter in answer["response"].replace(" ", "")] == expected
 
 
 def test_a_newer_version_is_refused(finetune, train, tmp_path):
