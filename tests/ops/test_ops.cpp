@@ -15,8 +15,8 @@
 namespace finetune::ops {
 namespace {
 
-void expect_all_pass(const std::vector<CheckResult>& results) {
-  REQUIRE(results.size() > 10);
+void expect_all_pass(const std::vector<CheckResult>& results, size_t at_least = 31) {
+  REQUIRE(results.size() >= at_least);
   for (const CheckResult& result : results) {
     INFO(result.name << ": off by " << result.error << ", with " << result.tolerance << " allowed");
     CHECK(result.passed());
@@ -33,7 +33,7 @@ Tensor kept_by(uint64_t seed, const Tensor& keys) {
 
 TEST_CASE("every kernel, run on the host, agrees with its twin") { expect_all_pass(check_kernels(at::kCPU, 90)); }
 
-TEST_CASE("long sums, run on the host, agree with their twins") { expect_all_pass(check_long_sums(at::kCPU, 90)); }
+TEST_CASE("long sums, run on the host, agree with their twins") { expect_all_pass(check_long_sums(at::kCPU, 90), 12); }
 
 TEST_CASE("the CPU's attention methods agree with the twins in float32") {
   expect_all_pass(check_attention(at::kCPU, 90));
