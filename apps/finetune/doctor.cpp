@@ -69,8 +69,7 @@ int check_rank(const Options& options, const Machine& machine, const World& worl
   if (std::ranges::count(group->exchange(all_passed ? "" : "failed"), "failed") == 0) return 0;
   throw MachineError(
       "some kernels disagree with their twins. A run's self-check avoids those that it has a choice of, and refuses "
-      "the "
-      "others. Try another driver, or set trainer.kernels: plain, which is slow.");
+      "the others. Try another driver, or set trainer.kernels: plain, which is slow.");
 }
 
 }  // namespace

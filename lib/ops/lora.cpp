@@ -63,6 +63,16 @@ Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
   return factors.narrow(1, 0, columns);
 }
 
+// Calls body(module, some rows, those rows of x under the module's mask, in float32).
+template <typename Body>
+void for_dropped_blocks(const Tensor& x, const DroppedModules& lora, Body body) {
+  for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
+    for (const LoraModule& module : lora.modules) {
+      body(module, rows, mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x)));
+    }
+  });
+}
+
 }  // namespace
 
 Dropout Dropout::of(const LoraModule& module) const {
@@ -112,11 +122,8 @@ void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, 
     kernels::dropped_down(matrix(x), matrix(a), kernel_modules(lora), matrix(u), stream);
   };
   dispatch("LoRA's down projection", {u.narrow(1, 0, count_ranks(lora))}, kernel, [&] {
-    for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
-      for (const LoraModule& module : lora.modules) {
-        const Tensor dropped = mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x));
-        columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
-      }
+    for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
+      columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
     });
   });
 }
@@ -132,11 +139,8 @@ void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModu
     kernels::add_a_gradient(matrix(du), matrix(x), kernel_modules(lora), pointer<float>(partials), matrix(da), stream);
   };
   dispatch("LoRA's gradient of A", {da}, kernel, [&] {
-    for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
-      for (const LoraModule& module : lora.modules) {
-        const Tensor dropped = mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x));
-        ranks_of(module)(da).addmm_(columns_of(module, rows(du)).to(at::kFloat).t(), dropped);
-      }
+    for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
+      ranks_of(module)(da).addmm_(columns_of(module, rows(du)).to(at::kFloat).t(), dropped);
     });
   });
 }

@@ -105,8 +105,9 @@ void MatmulTuner::tune(const MatmulCall& call) {
       continue;
     }
     const double seconds = times ? seconds_on_gpu(call.out.device(), run) : best;
-    sound.insert(seconds < best * kClearlyFaster ? sound.begin() : sound.end(), candidate);
-    if (seconds < best * kClearlyFaster) best = seconds;
+    const bool fastest = seconds < best * kClearlyFaster;
+    sound.insert(fastest ? sound.begin() : sound.end(), candidate);
+    if (fastest) best = seconds;
   }
   if (seconds_ > 0) candidates = sound;  // else the choice must stay what it would be without a tuner
   call.out.zero_();

@@ -114,8 +114,7 @@ std::optional<Checkpoint> RunDirectory::resume_point() const {
     if (!is_present(result) || (fs::is_directory(result) && fs::is_empty(result))) continue;
     throw ConfigError(
         "{}: it has no checkpoint to resume from, and starting afresh would replace {}. Choose another "
-        "--run_directory; "
-        "adapter.pretrained_adapter_weights trains an adapter further.",
+        "--run_directory; adapter.pretrained_adapter_weights trains an adapter further.",
         path_.string(), result.lexically_relative(path_).string());
   }
   log::note("{} has no checkpoint, so the run starts afresh.", path_.string());
