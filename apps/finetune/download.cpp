@@ -1,5 +1,6 @@
 #include "base/json.h"
 #include "commands.h"
+#include "data/sources.h"
 #include "hub/hub.h"
 
 namespace finetune {
@@ -17,12 +18,9 @@ int run_download(const Options& options) {
     log::info("Adapter: {}", folder);
     result["adapter"] = folder;
   }
-  for (const auto& address : {config.dataset, config.training_set, config.validation_set, config.test_set}) {
-    if (!address || !address->starts_with("hf://")) continue;
-    for (const fs::path& file : fetch_dataset(*address)) {
-      log::info("Data: {}", file.string());
-      result["data"].push_back(file.string());
-    }
+  for (const fs::path& file : download_data(config)) {
+    log::info("Data: {}", file.string());
+    result["data"].push_back(file.string());
   }
   if (options.json) fmt::print("{}\n", dump_json(result));
   return 0;

@@ -1,5 +1,7 @@
 #include "infer/evaluate.h"
 
+#include <algorithm>
+
 #include "commands.h"
 #include "ranks.h"
 #include "report/run_report.h"
@@ -11,20 +13,40 @@ constexpr size_t kSamplesShown = 3;
 
 void write_answers(const fs::path& path, const std::vector<Sample>& samples) {
   TextRows rows = {{"row", "prompt", "expected", "base", "adapter"}};
-  for (const auto& [prompt, expected, base, adapter] : samples) {
-    rows.push_back({std::to_string(rows.size() - 1), prompt, expected, base, adapter});
+  for (const auto& [row, prompt, expected, base, adapter] : samples) {
+    rows.push_back({std::to_string(row), prompt, expected, base, adapter});
   }
   write_file(path, format_csv(rows));
+}
+
+// By a flag, alone or within the whole section.
+bool sets_generation(const Options& options, std::string_view key) {
+  return std::ranges::any_of(options.config.overrides, [&](const Override& change) {
+    return change.key.starts_with("generation") && (change.key + change.value).find(key) != std::string::npos;
+  });
+}
+
+// A stored config has Ludwig's default, which samples, and so would give a score that is partly chance.
+Options greedy_unless_asked(Options options) {
+  constexpr std::array kSampling = {"do_sample", "temperature", "top_k", "top_p"};
+  if (std::ranges::none_of(kSampling, [&](const char* key) { return sets_generation(options, key); })) {
+    options.config.overrides.push_back({"generation.do_sample", "false", "evaluate"});
+  }
+  return options;
 }
 
 void evaluate(const Options& options, const TrainedRun& run, const Placement& place) {
   BaseCache bases;
   const ChosenRows rows = choose_rows(run, {split_for(options), options.rows});
-  OrderedJson scores = score_both(run, rows, place, bases);
+  const Variants variants = options.no_base ? Variants{Variant::Tuned} : Variants{Variant::Base, Variant::Tuned};
+  OrderedJson scores = score_rows(run, rows, variants, place, bases);
   std::vector<Sample> samples;
   if (options.generate) {
-    samples = answer_both(run, rows.examples, place, options.batch_size, bases);
-    scores["base"]["exact_match"] = exact_match(samples, &Sample::base);
+    const bool bounded = !sets_generation(options, "max_new_tokens");
+    samples =
+        answer_rows(run, rows.examples, {options.batch_size, variants, /*every_turn=*/true, bounded}, place, bases);
+    scores["answers"] = samples.size();
+    if (!options.no_base) scores["base"]["exact_match"] = exact_match(samples, &Sample::base);
     scores["adapter"]["exact_match"] = exact_match(samples, &Sample::adapter);
   }
   if (place.world.rank != 0) return;
@@ -42,7 +64,7 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
 int run_evaluate(const Options& options) {
   if (options.output && !options.generate) throw ConfigError("--output is for generated answers. Add --generate.");
   check_answers_file(options);
-  return run_on_model_ranks(options,
+  return run_on_model_ranks(greedy_unless_asked(options),
                             [&](const TrainedRun& run, const Placement& place) { evaluate(options, run, place); });
 }
 

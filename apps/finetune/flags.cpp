@@ -31,12 +31,22 @@ void unset_in_file(Options& options, Text key) {
   options.config.overrides.insert(options.config.overrides.begin(), {key, "null", "the command line"});
 }
 
-// A flag that stands for a config key, and displaces the file's `rival` key.
-Flag key_flag(const std::vector<std::string>& names, Text value_name, Text key, Text help, Text rival = {}) {
+// A flag that stands for a config key.
+Flag key_flag(const std::vector<std::string>& names, Text value_name, Text key, Text help) {
   return {names, value_name, help, [=](Options& options, Text value) {
-            if (!rival.empty()) unset_in_file(options, rival);
-            options.names_dataset |= key == "dataset";
             options.config.overrides.push_back({key, value, names[0], true});
+          }};
+}
+
+// One that names data, and displaces the file's `rival` key. Given again, it adds to what it named before.
+Flag data_flag(Text key, Text help, Text rival = {}) {
+  const std::string name = "--" + key;
+  return {{name}, "PATH", help, [=](Options& options, Text path) {
+            if (!rival.empty()) unset_in_file(options, rival);
+            Paths& paths = options.named_data[key];
+            paths.push_back(path);
+            const bool alone = paths.size() == 1;
+            options.config.overrides.push_back({key, alone ? path : dump_json(paths), name, alone});
           }};
 }
 
@@ -113,10 +123,10 @@ std::vector<Flag> setting_flags() {
        "",
        "Only warn of unknown keys",
        [](Options& o, Text) { o.config.allow_unknown_keys = true; }},
-      key_flag({"--dataset"}, "PATH", "dataset", "The rows, to be split", "training_set"),
-      key_flag({"--training_set"}, "PATH", "training_set", "Training rows, in place of --dataset", "dataset"),
-      key_flag({"--validation_set"}, "PATH", "validation_set", "Validation rows"),
-      key_flag({"--test_set"}, "PATH", "test_set", "Test rows"),
+      data_flag("dataset", "The rows, to be split; repeatable, like the next three", "training_set"),
+      data_flag("training_set", "Training rows, in place of --dataset", "dataset"),
+      data_flag("validation_set", "Validation rows"),
+      data_flag("test_set", "Test rows"),
       key_flag({"--random_seed", "-rs"}, "N", "random_seed", "The seed (42)"),
       key_flag({"--backend", "-b"}, "TYPE", "backend.type", "local, fsdp or pipeline"),
       {{"--gpu_memory_limit", "-gml"},
@@ -286,10 +296,11 @@ std::vector<FlagGroup> flag_groups() {
       {"The trained run", {Evaluate, Predict, Export}, trained_run_flags()},
       {"Trials", {Sweep}, {grid}},
       {"Prompts", {Predict}, {prompt}},
-      {"Exact match",
+      {"Scores",
        {Evaluate},
-       {switch_flag({"--generate"}, "Generate answers too, and compare them with the expected ones",
-                    &Options::generate)}},
+       {switch_flag({"--generate"}, "Generate every answer too, greedily, and compare it with the expected one",
+                    &Options::generate),
+        switch_flag({"--no_base"}, "Score the adapter alone, in half the time", &Options::no_base)}},
       {"Answers", {Predict, Evaluate}, answer_flags()},
       {"Export", {Export}, export_flags()},
       {"The base alone",

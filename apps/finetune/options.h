@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -20,6 +21,7 @@ struct Options {
   Command command = Command::Train;
   std::vector<std::string> arguments;  // as typed, the program's name first
   ConfigSource config;
+  std::map<std::string, Paths> named_data;  // by --dataset and its kin, under their keys
   bool json = false;
   log::Level log_level = log::Level::Info;
 
@@ -44,15 +46,17 @@ struct Options {
   std::optional<std::string> output;
   bool overwrite = false;
 
-  bool names_dataset = false;  // evaluate and predict, like the next four
-  std::optional<RowChoice::Kind> split;
+  std::optional<RowChoice::Kind> split;  // evaluate and predict, like the next four
   int64_t batch_size = 128;
   bool generate = false;
+  bool no_base = false;
   std::vector<std::string> prompts;
 
   std::optional<ExportFormat> format;
   std::optional<StoredType> dtype;
   bool into_original = false;
+
+  bool names_dataset() const { return named_data.contains("dataset"); }
 };
 
 inline DeviceChoice choose_device(const Options& options, const Config& config) {
@@ -61,7 +65,7 @@ inline DeviceChoice choose_device(const Options& options, const Config& config) 
 
 // As in Ludwig, a dataset that is named is used whole.
 inline RowChoice::Kind split_for(const Options& options) {
-  return options.split.value_or(options.names_dataset ? RowChoice::Kind::Full : RowChoice::Kind::HeldOut);
+  return options.split.value_or(options.names_dataset() ? RowChoice::Kind::Full : RowChoice::Kind::HeldOut);
 }
 
 // Refuses an --output that exists, unless it may be overwritten.

@@ -79,7 +79,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
   if (!options.prompts.empty()) {
     for (const std::string& text : options.prompts) prompts.push_back(prompter.from_text(text));
   } else if (split_for(options) == RowChoice::Kind::Full) {
-    const Config config = with_only(run.config(), std::nullopt);
+    const Config config = without_held_out_sets(run.config());
     const ModelText text = run.text();
     prompts = Prompter(config, text).read_files();
   } else if (options.split) {
@@ -96,7 +96,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
 
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
   const ModelText text = run.text();
-  const Prompter prompter(run.config(), text);
+  const Prompter prompter(run.config(), text, run.taught_tokens());
   const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;
   Group& group = *place.group;
   Printer printer(options, prompter);
@@ -104,7 +104,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     if (group.rank() == 0) printer.add(row, answer, done);
   };
   BaseCache bases;
-  const bool reads_input = options.prompts.empty() && !options.names_dataset && !options.split;
+  const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
   if (reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0) {
     Generator generator(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1},
                         bases);
@@ -132,7 +132,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
 }  // namespace
 
 int run_predict(const Options& options) {
-  if (!options.prompts.empty() && (options.names_dataset || options.split)) {
+  if (!options.prompts.empty() && (options.names_dataset() || options.split)) {
     throw ConfigError("--prompt cannot be combined with --dataset or --split. Remove one.");
   }
   check_answers_file(options);

@@ -35,11 +35,16 @@ std::unique_ptr<Tokenizer> tokenizer_if_any(const fs::path& folder) {
   }
 }
 
-// Decoding may drop the space that starts a text, so a stretch is what it adds to the text of all before it.
+// Decoding may drop the space that starts a text, so a stretch is what it adds to the text of a few tokens before it.
 std::string text_of(std::span<const int32_t> ids, size_t start, size_t end, const Tokenizer* tokenizer) {
   if (tokenizer == nullptr) return fmt::format(" {} ", fmt::join(ids.subspan(start, end - start), " "));
-  const std::string before = tokenizer->decode(ids.first(start), false);
-  const std::string whole = tokenizer->decode(ids.first(end), false);
+  std::string before;
+  size_t from = start - std::min<size_t>(start, 16);
+  for (const size_t earliest = from - std::min<size_t>(from, 3);; --from) {  // back to the start of a character
+    before = tokenizer->decode(ids.subspan(from, start - from), false);
+    if (from == earliest || !before.starts_with("\uFFFD")) break;
+  }
+  const std::string whole = tokenizer->decode(ids.subspan(from, end - from), false);
   return printable(unicode::repaired({std::ranges::mismatch(before, whole).in2, whole.end()}));
 }
 

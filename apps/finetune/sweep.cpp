@@ -64,12 +64,13 @@ void require_unchanged_inputs(const SweepDirectory& directory) {
     if (!trial.summary()) continue;
     const Json description = read_json(trial.run / "description.json");
     if (!checked.insert(description.value("model_hash", "") + description.value("data_hash", "")).second) continue;
-    try {
-      TrainedRun(trial.run, {}).splits();
-    } catch (const InputError& error) {
-      const std::string cause = error.what();
-      throw InputError("cannot resume: {}. Restore that, or start a new sweep.", cause.substr(0, cause.find(". ")));
+    const TrainedRun run(trial.run, {});
+    const std::optional<DataChange> change = run.change_in(load_splits(run.config(), run.text()));
+    if (change && !change->by_program) {
+      throw InputError("cannot resume: {} since {} finished. Restore it, or start a new sweep.", change->cause,
+                       trial.name);
     }
+    if (change) log::warning("{} is ranked with trials on other tokens: {}.", trial.name, change->cause);
   }
 }
 

@@ -19,7 +19,7 @@ void show_answers(const TrainedRun& run, const Machine& machine, const World& wo
   const Placement alone(machine, {.local_rank = world.local_rank, .local_size = world.size > 1 ? 1 : world.local_size},
                         run.config().trainer);
   const ChosenRows rows = choose_rows(run, {RowChoice::Kind::HeldOut, count});
-  const std::vector<Sample> samples = answer_both(run, rows.examples, alone, count, bases);
+  const std::vector<Sample> samples = answer_rows(run, rows.examples, {count}, alone, bases);
   for (const Sample& sample : samples) log::info("{}", describe_sample(sample));
   record_evaluation(run, nullptr, samples);
 } catch (const Error& error) {

@@ -12,6 +12,8 @@ namespace finetune {
 
 // A count that the config may leave to us: no value means `auto`.
 using AutoCount = std::optional<int64_t>;
+// Files, folders, globs or hf:// addresses, whose rows follow one another.
+using Paths = std::vector<std::string>;
 
 enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
 enum class Recompute { Auto, None, Partial, Full, Offload };
@@ -19,7 +21,17 @@ enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 enum class QuantType { Nf4, Fp4 };
 enum class AdapterStart { Default, Gaussian, Pissa, LoftQ };
 enum class OptimizerType { Adam, AdamW, Sgd, Lion };
-enum class Decay { None, Linear, Cosine, Exponential, OneCycle, InverseSqrt, Polynomial, WarmupStableDecay };
+enum class Decay {
+  None,
+  Linear,
+  Cosine,
+  CosineOnce,
+  Exponential,
+  OneCycle,
+  InverseSqrt,
+  Polynomial,
+  WarmupStableDecay
+};
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
@@ -35,7 +47,10 @@ struct FeatureConfig {
 
 struct ChatConfig {
   std::string column;
+  std::optional<std::string> completion_column;
   std::optional<std::string> template_file;  // in place of the model's own
+  std::string template_kwargs;               // a JSON object, or empty
+  bool keep_reasoning = false;
 };
 
 struct PromptConfig {
@@ -143,6 +158,7 @@ struct TrainerConfig {
   RateScaling learning_rate_scaling;
   int64_t epochs;
   std::optional<int64_t> train_steps;
+  std::optional<int64_t> max_updates;
   AutoCount batch_size;
   AutoCount gradient_accumulation_steps;
   AutoCount effective_batch_size;
@@ -183,10 +199,10 @@ struct GenerationConfig {
 
 struct Config {
   std::string base_model;  // a folder or a hub id; presets are already resolved
-  std::optional<std::string> dataset;
-  std::optional<std::string> training_set;
-  std::optional<std::string> validation_set;
-  std::optional<std::string> test_set;
+  Paths dataset;
+  Paths training_set;
+  Paths validation_set;
+  Paths test_set;
   int64_t random_seed;
   std::optional<FeatureConfig> input_feature;  // both are absent only with prompt.chat
   std::optional<FeatureConfig> output_feature;

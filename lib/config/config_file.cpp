@@ -1,6 +1,7 @@
 #include "config/config_file.h"
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <fstream>
 #include <system_error>
@@ -12,6 +13,8 @@
 
 namespace finetune {
 namespace {
+
+constexpr size_t kMaxFileBytes = 64 << 20;  // with a vocabulary in it
 
 [[noreturn]] void fail(const Findings& findings, int line, std::string_view message) {
   throw ConfigError("{}", findings.locate({.line = line}, message));
@@ -94,17 +97,28 @@ std::string unescape_json(const std::string& text) {
   return plain;
 }
 
+// Ludwig's model_hyperparameters.json holds the tokenizer's whole vocabulary, of which nothing is used.
+std::string without_vocabulary(const std::string& text) {
+  if (text.find("\"vocab\"") == std::string::npos || !Json::accept(text)) return text;
+  const auto keeps = [](int depth, OrderedJson::parse_event_t event, const OrderedJson& key) {
+    if (depth > kMaxJsonDepth) return false;  // what is left is refused for its depth
+    return event != OrderedJson::parse_event_t::key || depth < 3 || (key != "vocab" && key != "str2freq");
+  };
+  return dump_json(OrderedJson::parse(text, keeps), 4);
+}
+
 }  // namespace
 
 std::string read_config_file(const std::string& file) {
   std::ifstream stream(file, std::ios::binary);
-  std::string bytes(kMaxYamlBytes + 1, '\0');
-  if (stream) stream.read(bytes.data(), std::ssize(bytes));
+  std::string bytes;
+  for (std::array<char, 1 << 16> block{}; stream && bytes.size() <= kMaxFileBytes;) {
+    bytes.append(block.data(), stream.read(block.data(), block.size()).gcount());
+  }
   if (!stream.is_open() || stream.bad()) {
     throw ConfigError("{}: cannot read the config: {}. Check the path given to --config.", file,
                       std::generic_category().message(errno));
   }
-  bytes.resize(stream.gcount());
   return bytes;
 }
 
@@ -114,11 +128,12 @@ fs::path config_folder(const std::string& file) {
 }
 
 Node parse_config_text(const std::string& bytes, Findings& findings) {
-  if (bytes.size() > kMaxYamlBytes) {
+  const std::string text = bytes.size() > kMaxFileBytes ? bytes : without_vocabulary(decode(bytes, findings));
+  if (text.size() > kMaxYamlBytes) {
     fail(findings, 0,
          fmt::format("is larger than {}, the most for a config. Data goes in --dataset.", format_bytes(kMaxYamlBytes)));
   }
-  std::vector<std::string> lines = split_lines(unescape_json(decode(bytes, findings)));
+  std::vector<std::string> lines = split_lines(unescape_json(text));
   expand_tab_indents(lines, findings);
   refuse_folded_keep(lines, findings);
   Node root = parse_yaml(join(lines, "\n"), {}, findings);

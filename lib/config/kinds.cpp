@@ -49,6 +49,20 @@ OrderedJson write_byte_size(int64_t bytes) {
   return bytes;
 }
 
+// With the types that Python's YAML reader gives.
+OrderedJson to_json(const Node& node) {
+  if (node.is_null()) return nullptr;
+  if (node.is_scalar()) {
+    if (node.quoted) return node.text;
+    if (const std::optional<bool> truth = boolean().read(node)) return *truth;
+    const OrderedJson number = OrderedJson::parse(node.text, nullptr, /*allow_exceptions=*/false);
+    return number.is_number() ? number : OrderedJson(node.text);
+  }
+  OrderedJson whole = node.is_list() ? OrderedJson::array() : OrderedJson::object();
+  for (const Node& child : node.children) (node.is_list() ? whole[whole.size()] : whole[child.name]) = to_json(child);
+  return whole;
+}
+
 }  // namespace
 
 bool is_word(const Node& node, std::string_view word) {
@@ -104,6 +118,15 @@ Kind<std::string> text() {
 
 Kind<std::string> name() {
   return {"a name", [](const Node& node) { return node.text.empty() ? std::nullopt : std::optional(node.text); }};
+}
+
+Kind<std::string> variables() {
+  const auto read = [](const Node& node) -> std::optional<std::string> {
+    if (!node.is_null() && !node.is_map()) return std::nullopt;
+    return node.children.empty() ? "" : dump_json(to_json(node));
+  };
+  return {"a map such as `{enable_thinking: false}`, or `null`", read,
+          [](const std::string& json) { return json.empty() ? OrderedJson() : OrderedJson::parse(json); }};
 }
 
 }  // namespace finetune::kinds

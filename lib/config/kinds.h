@@ -45,10 +45,12 @@ Kind<int64_t> integer(int64_t lowest, int64_t highest = kLargestCount);
 Kind<double> number(Bound lowest, std::optional<Bound> highest = {});
 Kind<int64_t> byte_size();
 Kind<std::string> text();
-Kind<std::string> name();  // text that is not empty
+Kind<std::string> name();       // text that is not empty
+Kind<std::string> variables();  // any map, as JSON; empty for null
 
 // These give absolute paths. `folder` is the config file's.
 Kind<std::string> file_path(const fs::path& folder);
+Kind<Paths> file_paths(const fs::path& folder);
 Kind<std::string> folder_or_hub_id(const fs::path& folder);
 Kind<std::string> model_name(const fs::path& folder);  // or one of Ludwig's presets
 

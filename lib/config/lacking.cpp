@@ -104,6 +104,7 @@ std::vector<LackingKey> make_table() {
       {"backend.processor", kAny, kLauncher},
       {"backend.loader", kAny, kLauncher},
       {"backend.preprocessor_kwargs", kAny, kLauncher},
+      {"backend.credentials", kAny, "data is read from local files and the hub"},
       {"backend.cache_*", kAny, "the cache is where FINETUNE_CACHE says"},
       {"backend.zero_optimization", kAny, "backend.type: fsdp shards the model"},
       {"backend.fp16", kAny, "trainer.precision sets the precision"},

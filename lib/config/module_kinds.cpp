@@ -1,7 +1,7 @@
 #include <algorithm>
-#include <regex>
 
 #include "base/error.h"
+#include "base/regex.h"
 #include "config/kinds.h"
 
 namespace finetune::kinds {
@@ -36,15 +36,7 @@ std::optional<ModuleNames> read_tables(const Node& node) {
 
 OrderedJson write_names(const ModuleNames& names) { return names.empty() ? OrderedJson() : OrderedJson(names); }
 
-void check_pattern(const std::string& pattern) {
-  constexpr size_t kLongest = 1000;  // std::regex recurses
-  if (pattern.size() > kLongest) throw ConfigError("a pattern may have {} characters. Shorten it.", kLongest);
-  try {
-    std::regex().assign(pattern);
-  } catch (const std::regex_error&) {
-    throw ConfigError("`{}` is not a regular expression. Correct it.", pattern);
-  }
-}
+void check_pattern(const std::string& pattern) { const Regex compiled(pattern); }
 
 template <typename T>
 Kind<ModulePatterns> patterns_of(const Kind<T>& values) {

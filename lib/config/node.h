@@ -22,6 +22,7 @@ struct Node {
   std::string text;
   std::vector<Node> children;
   Origin origin;
+  bool quoted = false;  // so it is text, whatever it spells
 
   bool is_null() const { return type == Type::Null; }
   bool is_scalar() const { return type == Type::Scalar; }

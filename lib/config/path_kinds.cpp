@@ -71,6 +71,24 @@ Kind<std::string> file_path(const fs::path& folder) {
           }};
 }
 
+Kind<Paths> file_paths(const fs::path& folder) {
+  const auto read = [one = file_path(folder)](const Node& node) -> std::optional<Paths> {
+    Paths paths;
+    if (node.is_null()) return paths;
+    for (const Node& item : node.is_list() ? node.children : std::vector{node}) {
+      const std::optional<std::string> path = one.read(item);
+      if (!path) return std::nullopt;
+      paths.push_back(*path);
+    }
+    return paths;
+  };
+  const auto write = [](const Paths& paths) {
+    if (paths.empty()) return OrderedJson();
+    return paths.size() == 1 ? OrderedJson(paths[0]) : OrderedJson(paths);
+  };
+  return {"a path, a list of paths, or `null`", read, write};
+}
+
 Kind<std::string> folder_or_hub_id(const fs::path& folder) {
   return {"a folder or a Hugging Face id", [=](const Node& node) { return read_folder_or_hub_id(node, folder); }};
 }

@@ -43,7 +43,8 @@ class RuleChecker {
                                    config_.quantization ? "a base with `quantization` cannot itself be trained"
                                                         : "full fine-tuning is not supported"));
     }
-    if (config_.dataset && config_.training_set) error("training_set", "takes the place of `dataset`. Give only one.");
+    if (!config_.dataset.empty() && !config_.training_set.empty())
+      error("training_set", "takes the place of `dataset`. Give only one.");
     for (const auto& [key, message] : find_conflicts(config_)) error(key, message);
   }
 
@@ -132,7 +133,7 @@ class RuleChecker {
     if (!root_.has("trainer.learning_rate")) {
       findings_.note("trainer.learning_rate is Ludwig's default of 0.001, which is high for LoRA; 0.0002 is usual.");
     }
-    if (!root_.has("trainer.epochs") && !trainer_.train_steps) {
+    if (!root_.has("trainer.epochs") && !trainer_.train_steps && !trainer_.max_updates) {
       findings_.note("trainer.epochs is Ludwig's default of 100; 1 to 3 is usual.");
     }
     if (!root_.has("preprocessing.split.probabilities") && config_.preprocessing.split.type != SplitType::Fixed &&
@@ -151,6 +152,9 @@ class RuleChecker {
       if (!backend.device_map.empty()) note("backend.device_map", message);
       if (!backend.max_memory.empty()) note("backend.max_memory", message);
     }
+    if (trainer_.train_steps && trainer_.max_updates) {
+      note("trainer.train_steps", "no effect, since trainer.max_updates is set.");
+    }
     if (trainer_.enable_gradient_checkpointing && trainer_.recompute == Recompute::None) {
       note("trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
     }
@@ -167,7 +171,9 @@ class RuleChecker {
   void error(std::string_view key, std::string_view message) { findings_.error(origin_of(root_, key), message); }
   void note(std::string_view key, std::string_view message) { findings_.note(origin_of(root_, key), message); }
 
-  bool sets_are_given() const { return config_.training_set || config_.validation_set || config_.test_set; }
+  bool sets_are_given() const {
+    return !config_.training_set.empty() || !config_.validation_set.empty() || !config_.test_set.empty();
+  }
 
   bool is_feature_column(const std::string& column) const {
     return (config_.input_feature && config_.input_feature->column == column) ||

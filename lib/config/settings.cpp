@@ -97,7 +97,7 @@ Kind<int64_t> bit_widths() {
 Kind<QuantType> quant_types() { return choice<QuantType>({{"nf4", QuantType::Nf4}, {"fp4", QuantType::Fp4}}); }
 
 void declare_sources(const Section& add, Config& config, const fs::path& folder) {
-  const auto path = optional(file_path(folder));
+  const Kind<Paths> path = file_paths(folder);
   add.only("model_type", "llm", "The kind of model.", {"ecd", "gbm"});
   add("base_model", config.base_model, kRequired, model_name(folder), "The model to adapt.", kFree);
   add("dataset", config.dataset, "null", path, "The rows, which `preprocessing.split` divides.", kFree);
@@ -113,7 +113,7 @@ void declare_feature(const Section& add, FeatureConfig& feature, const char* on_
   add("name", feature.name, kRequired, name(), "The feature's name.");
   add.only("type", "text", "The feature's type.", {"category", "binary", "number", "sequence", "image", "audio"});
   add("column", feature.column, "null", or_word(name(), "null", [&] { return feature.name; }),
-      "Its column in the data; `null` means the name.");
+      "Its column in the data, or a field in one, such as `meta.question`; `null` means the name.");
   const Section prepare = add / "preprocessing";
   prepare("max_sequence_length", feature.max_sequence_length, "null", optional_count(),
           "Keeps only this many tokens from the start.");
@@ -138,8 +138,14 @@ void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& fo
   if (!prompt.chat) return;
   add("chat.column", prompt.chat->column, "messages", name(),
       "Trains on the conversations in this column. The feature lists may then be left out.");
+  add("chat.completion_column", prompt.chat->completion_column, "null", optional(name()),
+      "The turns that follow those of `column`. Only these are then learned.");
   add("chat.template_file", prompt.chat->template_file, "null", optional(file_path(folder)),
       "A Jinja chat template, in place of the model's own.", kFree);
+  add("chat.template_kwargs", prompt.chat->template_kwargs, "null", variables(),
+      "Variables for the chat template. A row's `chat_template_kwargs` override them.");
+  add("chat.keep_reasoning", prompt.chat->keep_reasoning, "false", boolean(),
+      "Keeps the reasoning that the chat template would leave out, between `<think>` and `</think>`.");
 }
 
 void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
@@ -233,6 +239,8 @@ void declare_loop(const Section& add, TrainerConfig& trainer) {
   add("epochs", trainer.epochs, "100", integer(1), "Passes over the training rows.", kFree);
   add("train_steps", trainer.train_steps, "null", optional_count(), "Batches to train on, in place of `epochs`.",
       kFree);
+  add("max_updates", trainer.max_updates, "null", optional_count(),
+      "Updates to make, in place of `epochs` and `train_steps`: Hugging Face's `max_steps`.", kFree);
   add("batch_size", trainer.batch_size, "1", auto_count(),
       "Rows in a batch, on each rank. It sets an update's size, not the memory in use.");
   add("gradient_accumulation_steps", trainer.gradient_accumulation_steps, "auto", auto_count(),
@@ -323,21 +331,23 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
                      {"false", Decay::None},
                      {"linear", Decay::Linear},
                      {"cosine", Decay::Cosine},
+                     {"cosine_once", Decay::CosineOnce},
                      {"exponential", Decay::Exponential},
                      {"true", Decay::Exponential},
                      {"one_cycle", Decay::OneCycle},
                      {"inverse_sqrt", Decay::InverseSqrt},
                      {"polynomial", Decay::Polynomial},
                      {"wsd", Decay::WarmupStableDecay}}),
-      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches. `one_cycle` and `wsd` have a "
-      "warm-up of their own.");
+      "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches; `cosine_once` is Hugging Face's "
+      "`cosine`, and falls over the whole run. `one_cycle` and `wsd` have a warm-up of their own.");
   add("decay_rate", schedule.decay_rate, "0.96", number(from(0), up_to(1)), "For `exponential`: the factor.");
   add("decay_steps", schedule.decay_steps, "10000", integer(1), "For `exponential`: batches for each factor.");
   add("staircase", schedule.staircase, "false", boolean(), "For `exponential`: falls in whole factors.");
   add("t_0", schedule.t_0, "null", optional_count(),
       "For `cosine`: batches in the first period; `null` means one evaluation interval.");
   add("t_mult", schedule.t_mult, "1", integer(1), "For `cosine`: each period is this many times the last.");
-  add("eta_min", schedule.eta_min, "0.0", number(from(0), up_to(1)), "For `cosine`: the lowest rate.");
+  add("eta_min", schedule.eta_min, "0.0", number(from(0), up_to(1)),
+      "For `cosine` and `cosine_once`: the lowest rate.");
   const Kind<double> share = number(from(0), up_to(1));
   add("max_lr", schedule.max_lr, "null", optional(share), "For `one_cycle`: the peak, in place of `learning_rate`.");
   add("pct_start", schedule.pct_start, "0.3", share, "For `one_cycle`: the share of the run over which it rises.");

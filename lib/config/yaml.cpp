@@ -3,6 +3,8 @@
 #include <yaml-cpp/emitter.h>
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/exceptions.h>
+#include <yaml-cpp/node/impl.h>
+#include <yaml-cpp/node/parse.h>
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
@@ -31,11 +33,34 @@ std::string complete_characters(const std::string& text) {
   return whole;
 }
 
+// The quoted scalar that `rest` starts with, behind any anchor or tag, without its closing quote. Empty if there is
+// none.
+std::string_view open_quotation(std::string_view rest) {
+  while (rest.starts_with('&') || rest.starts_with('!')) {
+    rest = trim(rest.substr(std::min(rest.find_first_of(" \t\n"), rest.size())));
+  }
+  if (!rest.starts_with('"') && !rest.starts_with('\'')) return {};
+  for (size_t at = 1; at < rest.size(); ++at) {
+    const bool escapes = rest[0] == '"' ? rest[at] == '\\' : rest.substr(at, 2) == "''";
+    if (!escapes && rest[at] == rest[0]) return rest.substr(0, at);
+    at += escapes ? 1 : 0;
+  }
+  return {};
+}
+
+// The parser drops the blank lines that end a quoted scalar, so it gets the scalar again with a letter after them.
+std::string with_final_lines(std::string_view quotation) {
+  std::string text = YAML::Load(fmt::format("{}x{}", quotation, quotation[0])).Scalar();
+  text.pop_back();
+  return text;
+}
+
 // Builds the tree from the parser's events. The library's own tree shares aliased nodes, even in cycles, and hides
 // repeated keys.
 class TreeBuilder : public YAML::EventHandler {
  public:
-  TreeBuilder(Origin origin, Findings& findings) : start_(std::move(origin)), findings_(findings) {}
+  TreeBuilder(std::string_view source, Origin origin, Findings& findings)
+      : source_(source), start_(std::move(origin)), findings_(findings) {}
 
   Node take_root() { return std::move(root_); }
   [[noreturn]] void fail(const YAML::Mark& mark, std::string_view message) const {
@@ -50,7 +75,11 @@ class TreeBuilder : public YAML::EventHandler {
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Node::Type::Null, mark), anchor); }
   void OnScalar(const YAML::Mark& mark, const std::string& /*tag*/, YAML::anchor_t anchor,
                 const std::string& text) override {
-    add(make(Node::Type::Scalar, mark, complete_characters(text)), anchor);
+    const std::string_view quotation = open_quotation(source_.substr(std::min<size_t>(mark.pos, source_.size())));
+    const bool spans_lines = quotation.find('\n') != std::string_view::npos;
+    Node node = make(Node::Type::Scalar, mark, complete_characters(spans_lines ? with_final_lines(quotation) : text));
+    node.quoted = !quotation.empty();
+    add(std::move(node), anchor);
   }
   void OnAlias(const YAML::Mark& mark, YAML::anchor_t anchor) override {
     mark_ = mark;
@@ -140,6 +169,7 @@ class TreeBuilder : public YAML::EventHandler {
 
   static constexpr size_t kLongestKey = 200;  // a key is repeated in the origin of every value under it
 
+  std::string_view source_;
   Origin start_;
   Findings& findings_;
   YAML::Mark mark_;
@@ -215,7 +245,7 @@ void emit(YAML::Emitter& out, const OrderedJson& value) {
 }  // namespace
 
 Node parse_yaml(const std::string& text, const Origin& origin, Findings& findings) {
-  TreeBuilder builder(origin, findings);
+  TreeBuilder builder(text, origin, findings);
   std::istringstream stream(with_closing_comment(text));
   try {
     YAML::Parser parser(stream);

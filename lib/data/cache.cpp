@@ -13,9 +13,10 @@ namespace finetune {
 namespace {
 
 // The file, in this machine's byte order: a Header; each split's ends, ids and labels, which keeps every array
-// aligned; the notices, each a level digit, a message and a zero; and a CRC-32 of all before it.
+// aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a message and a zero; and a CRC-32 of
+// all before it.
 struct Header {
-  static constexpr int64_t kVersion = 1;
+  static constexpr int64_t kVersion = 2;
 
   int64_t version = kVersion;
   std::array<uint64_t, 3> rows{};
@@ -65,8 +66,11 @@ Content map_entry(const fs::path& path) {
     splits.*kParts.at(part) = {
         {take<int64_t>(bytes, header.rows.at(part)), take<int32_t>(bytes, tokens), take<int32_t>(bytes, tokens)}, file};
   }
+  const size_t end = bytes.find('\0');
+  const Json provenance = parse_json(bytes.substr(0, end), "its provenance");
+  splits.provenance = {provenance[0], provenance[1], provenance[2]};
   MappedFile::release(file->bytes());
-  return {splits, bytes};
+  return {splits, bytes.substr(end + 1)};
 }
 
 void report_unwritable(const Error& error) {
@@ -116,7 +120,8 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
     header.tokens.at(part) = input_ids.size();
     parts.insert(parts.end(), {bytes_of(ends), bytes_of(input_ids), bytes_of(labels)});
   }
-  std::string text;
+  const auto& [rows, recipe, corrections] = splits.provenance;
+  std::string text = dump_json(OrderedJson::array({rows, recipe, corrections})) + '\0';
   for (const auto& [level, message] : notices.entries()) {
     text += fmt::format("{}{}{}", static_cast<int>(level), printable(message), '\0');
   }

@@ -36,8 +36,8 @@ class Key {
     add(name, column, max_length, lowercase, strategy, fill_value);
   }
   void add_one(const ChatConfig& chat) {
-    const auto& [column, template_file] = chat;
-    add(column, template_file);
+    const auto& [column, completion_column, template_file, template_kwargs, keep_reasoning] = chat;
+    add(column, completion_column, template_file, template_kwargs, keep_reasoning);
   }
   void add_one(const PromptConfig& prompt) {
     const auto& [text, task, chat] = prompt;
@@ -75,7 +75,8 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   const Config& config = recipe.config();
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
           config.random_seed);
-  for (const Source& source : sources) key.add(source.name, source.given, source.named, content_hash(source.path));
+  for (const Source& source : sources)
+    key.add(source.name, source.given, source.named, source.selected, content_hash(source.path));
   return key.finish();
 }
 

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "base/sha256.h"
 #include "data/cache.h"
 #include "data/cache_key.h"
 #include "data/order.h"
@@ -31,6 +32,8 @@ Data read_data(const Config& config, const Sources& sources, Notices& notices) {
     const int64_t start = data.table.size();
     read_rows(read_file(source.path), source.name, data.table, notices);
     if (data.table.size() == start && sources.size() > 1) notices.warn("{}: there are no rows in it.", source.name);
+    if (source.selected)
+      notices.correct("every path that is given is read, and of a dataset only the split that is asked for");
     data.ends.push_back(data.table.size());
   }
   return data;
@@ -64,6 +67,10 @@ SplitRows choose_split(const Config& config, const Data& data, Rows rows, const 
           "The dataset has files named for training and files named to be held out, but they are pooled and "
           "split anew. To keep them apart, set preprocessing.split.type to fixed.");
     } else if (!data.table.in_any_file(split.column)) {
+      const auto says_eval = [](const Source& source) {
+        return source.path.filename().string().find("eval") != std::string::npos;
+      };
+      if (std::ranges::any_of(sources, says_eval)) notices.correct("files named `eval` are for testing");
       return split_by_file(data, std::move(rows), sources, &Source::named);
     }
   }
@@ -86,9 +93,20 @@ void warn_of_shared_rows(const Examples& training, const NumberedExamples& held_
       name, table.describe(shared), held_out.examples.size());
 }
 
-Splits prepare_splits(const Recipe& recipe, const Sources& sources, Notices& notices) {
+// With the set that each row's file is for.
+std::string hash_rows(const Data& data, const Sources& sources) {
+  Sha256 hash;
+  hash.add(data.table.fingerprint());
+  for (size_t i = 0; i < sources.size(); ++i) {
+    const std::optional<Part> part = sources[i].given ? sources[i].given : sources[i].named;
+    if (part) hash.add(fmt::format(" {}:{}:{}", sources[i].given.has_value(), static_cast<int>(*part), data.ends[i]));
+  }
+  return hash.finish();
+}
+
+Splits prepare_splits(const Recipe& recipe, Data data, const Sources& sources, Notices& notices) {
   const Config& config = recipe.config();
-  Data data = read_data(config, sources, notices);
+  const std::string rows_hash = hash_rows(data, sources);
   const int64_t total = data.table.size();
   Rows rows = total == 0 ? Rows() : sample_rows(total, config.preprocessing, config.random_seed);
   if (std::ssize(rows) < total) notices.note("Using a random sample of {} of the {} rows.", rows.size(), total);
@@ -109,28 +127,35 @@ Splits prepare_splits(const Recipe& recipe, const Sources& sources, Notices& not
   }
   warn_of_shared_rows(training, validation, "validation", data.table, notices);
   warn_of_shared_rows(training, test, "test", data.table, notices);
-  return {training, validation.examples, test.examples};
+  return {
+      training, validation.examples, test.examples, {rows_hash, sha256(recipe.fingerprint()), notices.corrections()}};
 }
 
-}  // namespace
+Config with_chat(Config config, const ChatConfig& chat) {
+  config.prompt.chat = chat;
+  return config;
+}
 
-Splits load_splits(const Config& config, const ModelText& model) {
-  const Sources sources = find_sources(config);
+// Nothing but `implied_chat` if there is one: those tokens are cached under the config that names it.
+Splits find_splits(const Config& config, const ModelText& model, const Sources& sources, Notices& notices) {
   const Recipe recipe(config, model);
   const std::string key = cache_key(recipe, sources);
   const CacheEntry entry(cache_directory() / "data", key);
-  Notices notices;
   if (std::optional<Splits> cached = entry.load(notices)) return *cached;
-  const Splits splits = prepare_splits(recipe, sources, notices);
+  Data data = read_data(config, sources, notices);
+  if (const auto chat = implied_chat(recipe, data.table, notices)) return {.implied_chat = chat};
+  const Splits splits = prepare_splits(recipe, std::move(data), sources, notices);
   const bool changed_meanwhile = cache_key(recipe, sources) != key;
   return changed_meanwhile ? splits : entry.store(splits, notices);
 }
 
-NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit) {
-  const Sources sources = find_sources(config);
+NumberedExamples tokenise_in_order(const Config& config, const ModelText& model, const Sources& sources,
+                                   std::optional<int64_t> limit, Notices& notices) {
   const Recipe recipe(config, model);
-  Notices notices;
   Data data = read_data(config, sources, notices);
+  if (const auto chat = implied_chat(recipe, data.table, notices)) {
+    return tokenise_in_order(with_chat(config, *chat), model, sources, limit, notices);
+  }
   Rows rows = ascending(data.table.size());
   Tokenising tokenising(recipe, data.table, choose_encoder(recipe, data.table, rows, notices));
   require_rows(data, sources);
@@ -138,6 +163,25 @@ NumberedExamples load_rows(const Config& config, const ModelText& model, std::op
   NumberedExamples result = tokenising.run(rows);
   tokenising.report(notices);
   return result;
+}
+
+}  // namespace
+
+Splits load_splits(const Config& config, const ModelText& model) {
+  const Sources sources = find_sources(config);
+  Notices notices;
+  Splits splits = find_splits(config, model, sources, notices);
+  if (const std::optional<ChatConfig> chat = splits.implied_chat) {
+    splits = find_splits(with_chat(config, *chat), model, sources, notices);
+    splits.implied_chat = chat;
+  }
+  return splits;
+}
+
+NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit,
+                           std::optional<Part> only) {
+  Notices notices;
+  return tokenise_in_order(config, model, find_sources(config, only), limit, notices);
 }
 
 }  // namespace finetune

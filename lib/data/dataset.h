@@ -8,6 +8,8 @@
 #include "base/files.h"
 #include "config/config.h"
 #include "data/examples.h"
+#include "hub/splits.h"
+#include "text/conversation.h"
 
 namespace finetune {
 
@@ -22,10 +24,19 @@ struct ModelText {
 // From the folder's config.json.
 ModelText read_model_text(const fs::path& folder);
 
+// What tokens were made from. With the same rows and recipe, only another release gives others.
+struct Provenance {
+  std::string rows;    // a hash of the rows as they were read
+  std::string recipe;  // one of the tokenizer and the chat template
+  Corrections corrections;
+};
+
 struct Splits {
   Examples training;
   Examples validation;  // may be empty
   Examples test;        // may be empty
+  Provenance provenance;
+  std::optional<ChatConfig> implied_chat;  // if the rows proved to be conversations, though the config does not say so
 };
 
 // Reads, samples, splits and tokenises the config's data, reporting what it dropped or cut.
@@ -36,7 +47,8 @@ struct NumberedExamples {
   std::vector<int64_t> rows;  // each example's place among the files' rows, from 0; dropped rows leave gaps
 };
 
-// The first rows, or all, in file order, with no sampling or splitting.
-NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit);
+// The first rows, or all, in file order, with no sampling or splitting. With `only`, those of that given set.
+NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit,
+                           std::optional<Part> only = {});
 
 }  // namespace finetune

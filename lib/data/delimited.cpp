@@ -83,14 +83,27 @@ std::optional<Problem> first_problem(const Layout& layout) {
   RecordReader records = layout.records();
   const size_t width = records.next() ? records.cells().size() : 0;
   const size_t named = filled_width(records.cells());
-  while (records.fault() == Fault::None && records.next()) {
-    const size_t filled = filled_width(records.cells());
-    if (filled == 0 || (filled <= width && records.cells().size() >= named)) continue;
+  const std::string first_name(width > 0 ? trim(records.cells()[0]) : "");  // a repeated header is no row
+  const auto misfit = [&] {
     return Problem{Fault::None,
                    fmt::format("line {}: {} cells, but the header on line {} has {}. Give each row every column, and "
                                "quote cells that hold a line break or the delimiter {}.",
                                records.line(), records.cells().size(), layout.line, named,
                                excerpt({&layout.dialect.delimiter, 1}))};
+  };
+  // Some programs end every row with a delimiter. In only some rows, it may be one that a cell should have quoted.
+  std::optional<Problem> widest;
+  size_t most = width;
+  size_t fewest = SIZE_MAX;
+  while (records.fault() == Fault::None && records.next()) {
+    const size_t filled = filled_width(records.cells());
+    const size_t cells = records.cells().size();
+    if (filled == 0) continue;
+    if (filled > width || cells < named) return misfit();
+    if (cells > most) widest = misfit();
+    most = std::max(most, cells);
+    if (cells != width || trim(records.cells()[0]) != first_name) fewest = std::min(fewest, cells);
+    if (widest && fewest < most) return widest;
   }
   if (records.fault() == Fault::None) return std::nullopt;
   return Problem{records.fault(), fmt::format("line {}: {}", records.line(), explain(records.fault()))};
@@ -123,6 +136,16 @@ bool is_spaced(const Layout& layout) {
   return false;
 }
 
+// Whether the record has several lines, each of which would be a row of TSV.
+bool looks_like_several_rows(const std::vector<std::string>& cells) {
+  if (cells.size() < 2 ||
+      std::ranges::none_of(cells, [](const auto& cell) { return cell.find('\t') != std::string::npos; }))
+    return false;
+  return std::ranges::all_of(split(join(cells, "\t"), '\n'), [&](const std::string& line) {
+    return trim(line).empty() || std::ranges::count(line, '\t') == std::ssize(cells) - 1;
+  });
+}
+
 void add_rows(const Layout& layout, const std::string& file, Table& table, Notices& notices) {
   RecordReader records = layout.records();
   records.next();
@@ -130,17 +153,26 @@ void add_rows(const Layout& layout, const std::string& file, Table& table, Notic
   const Table::Positions positions = table.declare(header, layout.line);
   std::vector<Cell> cells;
   int64_t repeated_headers = 0;
+  Rows swallowing;
   while (records.next()) {
     if (filled_width(records.cells()) == 0) continue;
     if (records.cells() == header) {
       ++repeated_headers;
       continue;
     }
+    if (layout.dialect.delimiter == '\t' && looks_like_several_rows(records.cells()))
+      swallowing.push_back(table.size());
     cells.clear();
     for (const std::string& text : records.cells()) {
       cells.push_back({text.empty() ? Cell::Kind::Missing : Cell::Kind::Text, text});
     }
     table.add_row(positions, cells, records.line());
+  }
+  if (!swallowing.empty()) {
+    notices.warn(
+        "A quoted cell spans lines that each look like a row, in {}. If its quote is part of the text, put the cell in "
+        "quotes and write that one twice (\"\").",
+        table.describe(swallowing));
   }
   if (repeated_headers > 0) notices.note("{}: skipped lines that repeat the header: {}.", file, repeated_headers);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -47,8 +48,11 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
   } catch (const InputError&) {
     tokenizer_failure_ = std::current_exception();
   }
-  if (config.prompt.chat) {
-    chat_template_ = std::make_unique<ChatTemplate>(model.folder, config.prompt.chat->template_file, model.date);
+  if (const std::optional<ChatConfig>& chat = config.prompt.chat) {
+    const OrderedJson variables =
+        chat->template_kwargs.empty() ? OrderedJson() : OrderedJson::parse(chat->template_kwargs);
+    chat_template_ = std::make_unique<ChatTemplate>(
+        model.folder, ChatOptions{chat->template_file, model.date, variables, chat->keep_reasoning});
   }
 }
 
@@ -66,6 +70,15 @@ const Tokenizer& Recipe::tokenizer() const {
 std::string Recipe::fingerprint() const {
   return fmt::format("{} {} {} {}", model_.vocabulary_size, context(), tokenizer_ ? tokenizer_->fingerprint() : "-",
                      chat_template_ ? chat_template_->fingerprint() : "-");
+}
+
+void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
+                            std::string_view advice, Notices& notices) {
+  for (const auto& [name, tally] : table.unread()) {
+    if (!matters(ascii_lower(trim(name)))) continue;
+    notices.warn("Nothing reads the column {}, in {}. {}", dump_json(utf8_prefix(name, 60)), table.describe(tally),
+                 advice);
+  }
 }
 
 std::vector<Table::Column> encoder_columns(const Config& config) {

@@ -22,6 +22,8 @@ struct Encoded {
   bool prompt_cut = false;
   bool target_cut = false;
   bool target_empty = false;
+  std::vector<Remark> remarks;
+  Corrections corrections;
 
   // Keeps the start.
   void cut_to(size_t length);
@@ -41,6 +43,7 @@ class Recipe {
   const ModelText& model() const { return model_; }
   int64_t context() const { return config_.stretched(model_.context_length); }
   size_t max_length() const;
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const { return *chat_template_; }
   std::string fingerprint() const;
@@ -68,6 +71,13 @@ RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
 std::vector<Table::Column> token_columns();
 RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 RowEncoder token_prompt_encoder(const Table& table);
+
+// One warning for each column that the table has not read, if `matters` holds for its name in lower case.
+void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
+                            std::string_view advice, Notices& notices);
+
+// TRL's layout: where the two features hold messages, the chat settings under which they are trained.
+std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table, Notices& notices);
 
 // All the columns that a row of any kind may use, and the encoder for the kind that the table holds.
 std::vector<Table::Column> encoder_columns(const Config& config);

@@ -6,7 +6,6 @@
 #include <memory>
 
 #include "base/error.h"
-#include "base/strings.h"
 #include "data/readers.h"
 
 namespace finetune {
@@ -31,10 +30,7 @@ std::string gunzip(std::string_view bytes, const std::string& file, int64_t limi
     }
     bytes.remove_prefix(offered - stream.avail_in);
     content.append(reinterpret_cast<const char*>(block.data()), block.size() - stream.avail_out);
-    if (std::ssize(content) > limit) {
-      throw InputError("{}: it expands to more than {}, too much for the memory that is free. Split it into shards.",
-                       file, format_bytes(limit));
-    }
+    if (std::ssize(content) > limit) refuse_expansion(file, limit);
     if (status != Z_STREAM_END) continue;
     if (bytes.find_first_not_of('\0') == std::string_view::npos) return content;
     inflateReset(&stream);  // files joined with cat

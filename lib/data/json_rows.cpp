@@ -79,28 +79,43 @@ std::vector<std::string> names_of(const std::vector<Member>& members) {
   return names;
 }
 
+// Of an object, or of the first object in a list.
+std::vector<std::string> first_keys(JsonScanner value) {
+  value.take('[');
+  std::vector<std::string> keys;
+  if (value.peek() != '{') return keys;
+  value.each_member([&](std::string& key) {
+    keys.push_back(std::move(key));
+    value.skip_value();
+  });
+  return keys;
+}
+
 // {"version": 1, "data": [{...}, ...]}: the one list whose first object has some of the columns.
 std::optional<JsonScanner> wrapped_list(const std::vector<Member>& members, const Table& table) {
   if (table.count_known(names_of(members)) > 0) return std::nullopt;
   std::vector<JsonScanner> lists;
   for (const Member& member : members) {
-    JsonScanner first = member.value;
-    if (!first.take('[') || first.peek() != '{') continue;
-    std::vector<std::string> names;
-    first.each_member([&](std::string& key) {
-      names.push_back(std::move(key));
-      first.skip_value();
-    });
-    if (table.count_known(names) > 0) lists.push_back(member.value);
+    if (member.opening == '[' && table.count_known(first_keys(member.value)) > 0) lists.push_back(member.value);
   }
   return lists.size() == 1 ? std::optional(lists[0]) : std::nullopt;
+}
+
+// A file of one row may look like columns too, if its cells are all lists of turns, or all objects with fields.
+bool is_one_row(const std::vector<Member>& members, const Table& table) {
+  const std::vector<std::string> keys = first_keys(members[0].value);
+  if (members[0].opening == '[' && std::ranges::count(keys, "role") + std::ranges::count(keys, "from") > 0) return true;
+  const bool numbered =
+      members[0].opening == '{' && !keys.empty() && keys[0].find_first_not_of("0123456789") == std::string::npos;
+  return !numbered && table.reads_inside(names_of(members));
 }
 
 // {"a": {"0": ..., "1": ...}, "b": ...}, which pandas writes by default, or the same with lists.
 bool holds_columns(const std::vector<Member>& members, const Table& table) {
   if (members.empty()) return false;
   const char opening = members[0].opening;
-  if (std::ranges::count(members, opening, &Member::opening) != std::ssize(members)) return false;
+  if (std::ranges::count(members, opening, &Member::opening) != std::ssize(members) || is_one_row(members, table))
+    return false;
   std::vector<Table::Column> lists = table.columns();
   std::erase_if(lists, [](const Table::Column& column) { return !column.holds_lists; });
   return opening == '{' || (opening == '[' && Table(lists).count_known(names_of(members)) == 0);

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/log.h"
+#include "text/conversation.h"
 
 namespace finetune {
 
@@ -16,6 +18,7 @@ class Notices {
   };
 
   void add(log::Level level, std::string message) {
+    if (!said_.insert(message).second) return;
     log::write(level, message);
     entries_.push_back({level, std::move(message)});
   }
@@ -30,10 +33,16 @@ class Notices {
     add(log::Level::Warning, fmt::format(format, std::forward<Args>(args)...));
   }
 
+  // Said only to a run whose tokens it has changed.
+  void correct(std::string correction) { corrections_.insert(std::move(correction)); }
+
   const std::vector<Entry>& entries() const { return entries_; }
+  const Corrections& corrections() const { return corrections_; }
 
  private:
   std::vector<Entry> entries_;
+  std::set<std::string> said_;
+  Corrections corrections_;
 };
 
 }  // namespace finetune

@@ -1,6 +1,7 @@
 #include "data/prompts.h"
 
 #include <algorithm>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "base/parallel.h"
@@ -25,18 +26,38 @@ void add_eos_ids(const fs::path& path, TokenIds& ids) {
   }
 }
 
-}  // namespace
-
-Question question_of(const Example& example) {
+// The last stretch of labels before `end`. With none, the prompt is all of the tokens up to there.
+Question last_question(const Example& example, size_t end) {
   const auto [ids, labels] = example;
-  size_t end = ids.size();
+  const size_t size = end;
   while (end > 1 && labels[end - 1] == kNoLabel) --end;
   size_t start = end;
   while (start > 1 && labels[start - 1] != kNoLabel) --start;
-  if (start == end) return {{ids.begin(), ids.end()}};
-  const std::span prompt = ids.first(start);
+  const std::span prompt = ids.first(start == end ? size : start);
   const std::span answer = ids.subspan(start, end - start);
   return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
+}
+
+}  // namespace
+
+Question question_of(const Example& example) { return last_question(example, example.input_ids.size()); }
+
+std::vector<Question> questions_of(const Example& example) {
+  std::vector<Question> questions = {question_of(example)};
+  while (!questions.back().answer.empty()) questions.push_back(last_question(example, questions.back().prompt.size()));
+  if (questions.size() > 1) questions.pop_back();
+  std::ranges::reverse(questions);
+  return questions;
+}
+
+std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer) {
+  std::unordered_set<int32_t> labels;
+  for (int64_t row = 0; row < examples.size(); ++row) {
+    for (const int32_t label : examples[row].labels.subspan(1)) labels.insert(label);
+  }
+  std::set<int32_t> special(labels.begin(), labels.end());
+  std::erase_if(special, [&](int32_t id) { return !tokenizer.is_special(id); });
+  return special;
 }
 
 std::vector<TokenIds> Prompter::read_files() const {
@@ -105,7 +126,9 @@ TokenIds Prompter::stop_ids() const {
 }
 
 std::string Prompter::decode(std::span<const int32_t> ids) const {
-  return unicode::repaired(tokenizer().decode(ids, /*skip_special=*/true));
+  TokenIds kept(ids.begin(), ids.end());
+  std::erase_if(kept, [&](int32_t id) { return tokenizer().is_special(id) && !shown_.contains(id); });
+  return unicode::repaired(tokenizer().decode(kept, /*skip_special=*/false));
 }
 
 }  // namespace finetune

@@ -1,5 +1,7 @@
 #include "data/readers.h"
 
+#include <sys/resource.h>
+
 #include <array>
 
 #include "base/error.h"
@@ -40,6 +42,16 @@ void refuse_other_formats(std::string_view bytes, const std::string& file) {
   for (const auto& [start, name, fix] : kFormats) {
     if (bytes.starts_with(start)) throw InputError("{}: this is {}. {}.", file, name, fix);
   }
+}
+
+// Text is held twice over while it is read, and its tokens come on top.
+int64_t expansion_limit() {
+  int64_t bytes = available_memory();
+  for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) == 0) bytes = static_cast<int64_t>(std::min<rlim_t>(bytes, limit.rlim_cur));
+  }
+  return bytes / 4;
 }
 
 // A header or a title may start with a bracket too, but not go on as JSON does.
@@ -83,10 +95,15 @@ std::string format_of(const fs::path& file) {
   return name.extension().string();
 }
 
+void refuse_expansion(const std::string& file, int64_t limit) {
+  throw InputError("{}: it expands to more than {}, too much for the memory that is free. Split it into shards.", file,
+                   format_bytes(limit));
+}
+
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
-  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, available_memory() / 4);
+  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, expansion_limit());
   if (const auto format = arrow_format(bytes)) {
-    read_arrow_rows(bytes, *format, file, table);
+    read_arrow_rows(bytes, *format, file, expansion_limit(), table, notices);
     return;
   }
   refuse_other_formats(bytes, file);

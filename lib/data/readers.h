@@ -23,9 +23,11 @@ void read_delimited(std::string_view text, const std::string& file, Table& table
 void read_json_rows(std::string_view text, const std::string& file, Table& table);
 
 enum class ArrowFormat { Parquet, File, Stream };  // Feather is an Arrow file; the datasets library writes streams
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, Table& table);
 
-// Refuses to expand past `limit` bytes.
+// These two refuse to expand past `limit` bytes, by calling the third.
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
+                     Notices& notices);
 std::string gunzip(std::string_view bytes, const std::string& file, int64_t limit);
+[[noreturn]] void refuse_expansion(const std::string& file, int64_t limit);
 
 }  // namespace finetune

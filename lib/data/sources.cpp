@@ -7,7 +7,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <cstring>
 
 #include "base/error.h"
@@ -24,6 +23,7 @@ struct Setting {
   std::string key;
   std::string value;
   std::optional<Part> given;
+  bool among_others;  // under its key
 
   bool is_standard_input() const { return value == "-" || value == "/dev/stdin"; }
   std::string spool_variable() const { return "FINETUNE_SPOOLED_" + sha256(value); }
@@ -32,18 +32,14 @@ struct Setting {
 // `dataset` is only the default, so training_set replaces it.
 std::vector<Setting> settings_of(const Config& config) {
   std::vector<Setting> settings;
-  if (config.training_set) {
-    settings.push_back({"training_set", *config.training_set, Part::Training});
-  } else if (config.dataset) {
-    settings.push_back({"dataset", *config.dataset});
-    if (config.validation_set || config.test_set) settings[0].given = Part::Training;
-  } else {
-    throw ConfigError(
-        "There is no data to train on. Pass --dataset FILE, or --training_set FILE, or add "
-        "`dataset: FILE` to the config.");
-  }
-  if (config.validation_set) settings.push_back({"validation_set", *config.validation_set, Part::Validation});
-  if (config.test_set) settings.push_back({"test_set", *config.test_set, Part::Test});
+  const auto add = [&](const char* key, const Paths& paths, std::optional<Part> given) {
+    for (const std::string& path : paths) settings.push_back({key, path, given, paths.size() > 1});
+  };
+  const bool holds_out = !config.validation_set.empty() || !config.test_set.empty();
+  add("training_set", config.training_set, Part::Training);
+  if (settings.empty()) add("dataset", config.dataset, holds_out ? std::optional(Part::Training) : std::nullopt);
+  add("validation_set", config.validation_set, Part::Validation);
+  add("test_set", config.test_set, Part::Test);
   return settings;
 }
 
@@ -122,43 +118,42 @@ std::vector<fs::path> files_matching(const std::string& pattern) {
   return files;
 }
 
-std::vector<fs::path> files_of(const std::string& value) {
-  if (value.starts_with("hf://")) return fetch_dataset(value);
+// A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.
+DataFiles files_of(const Setting& setting) {
+  const std::string& value = setting.value;
+  if (value.starts_with("hf://")) return fetch_dataset(value, setting.given);
   if (value.find("://") != std::string::npos) {
     throw ConfigError("Data at {}:// cannot be fetched. Download it and name the file, or use hf://org/name.",
                       value.substr(0, value.find("://")));
   }
   std::error_code error;
   const fs::file_status status = fs::status(value, error);
-  if (fs::is_regular_file(status) || status.type() == fs::file_type::none) return {value};
-  std::vector<fs::path> files = fs::is_directory(status) ? files_in(value) : files_matching(value);
-  sort_by_name(files);
-  return files;
-}
-
-std::optional<Part> part_named_by(const fs::path& path) {
-  for (const fs::path& name : {path.filename(), path.parent_path().filename()}) {
-    std::string words = name.string();
-    std::ranges::replace_if(
-        words, [](uint8_t letter) { return std::isalpha(letter) == 0; }, ' ');
-    for (const std::string& word : split(words, ' ')) {
-      if (const auto part = part_called(word)) return part;
-    }
-  }
-  return std::nullopt;
+  if (fs::is_regular_file(status) || status.type() == fs::file_type::none) return {{{value}}, true};
+  std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value) : files_matching(value);
+  sort_by_name(paths);
+  std::vector<DataFile> files(paths.size());
+  std::ranges::transform(paths, files.begin(), with_named_part);
+  if (fs::is_directory(status) && setting.given) keep_part(files, *setting.given, value);
+  return {files, files.size() == paths.size()};
 }
 
 }  // namespace
 
-std::optional<Part> part_called(std::string_view word) {
-  const std::string name = ascii_lower(word);
-  if (name == "train" || name == "training") return Part::Training;
-  if (name == "validation" || name == "valid" || name == "val" || name == "dev") return Part::Validation;
-  if (name == "test" || name == "testing") return Part::Test;
-  return std::nullopt;
+void require_data(const Config& config) {
+  if (!config.dataset.empty() || !config.training_set.empty()) return;
+  throw ConfigError(
+      "There is no data to train on. Pass --dataset FILE, or --training_set FILE, or add `dataset: FILE` to the "
+      "config.");
 }
 
-void require_data(const Config& config) { settings_of(config); }
+std::vector<fs::path> download_data(const Config& config) {
+  std::vector<fs::path> paths;
+  for (const Setting& setting : settings_of(config)) {
+    if (!setting.value.starts_with("hf://")) continue;
+    for (const DataFile& file : files_of(setting).files) paths.push_back(file.path);
+  }
+  return paths;
+}
 
 void spool_pipes(const Config& config) {
   const std::vector<Setting> settings = settings_of(config);
@@ -172,17 +167,20 @@ void spool_pipes(const Config& config) {
   }
 }
 
-std::vector<Source> find_sources(const Config& config) {
+std::vector<Source> find_sources(const Config& config, std::optional<Part> only) {
+  if (!only) require_data(config);
   spool_pipes(config);
   std::vector<Source> sources;
   for (const Setting& setting : settings_of(config)) {
+    if (only && setting.given != only) continue;
     if (const auto copy = environment(setting.spool_variable().c_str())) {
       sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given});
       continue;
     }
-    const std::vector<fs::path> files = files_of(setting.value);
-    for (const fs::path& file : files) {
-      sources.push_back({file, file.string(), setting.given, files.size() > 1 ? part_named_by(file) : std::nullopt});
+    const auto [files, whole] = files_of(setting);
+    for (const auto& [path, part] : files) {
+      sources.push_back(
+          {path, path.string(), setting.given, files.size() > 1 ? part : std::nullopt, !whole || setting.among_others});
     }
   }
   return sources;

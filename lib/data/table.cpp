@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/sha256.h"
 #include "base/strings.h"
 #include "data/encoding.h"
+#include "data/fields.h"
 
 namespace finetune {
 namespace {
@@ -28,6 +30,10 @@ std::vector<std::string> loose_names(std::span<const std::string> names) {
 }
 
 std::string advice_on_missing(std::string_view column, const std::vector<std::string>& names) {
+  if (const std::vector<std::string> path = field_path(column);
+      path.size() > 1 && std::ranges::count(names, path[0]) > 0) {
+    return fmt::format("No row has that field inside '{}'. Check its keys.", path[0]);
+  }
   if (const auto close = nearest(column, names)) return fmt::format("Did you mean '{}'?", *close);
   for (const char* chat : {"messages", "conversations"}) {
     if (std::ranges::count(names, chat) > 0)
@@ -42,6 +48,21 @@ std::vector<size_t> positions_of(const std::string& name, std::span<const std::s
     if (names[i] == name) positions.push_back(i);
   }
   return positions;
+}
+
+// A name that matches as a whole, dots and all, comes before a field inside another.
+std::vector<Table::Position> find_column(const std::string& column, std::span<const std::string> names,
+                                         std::span<const std::string> loose) {
+  for (std::vector<std::string> path : {std::vector{column}, field_path(column)}) {
+    std::vector<size_t> indices = positions_of(path[0], names);
+    if (indices.empty()) indices = positions_of(loose_name(path[0]), loose);
+    path.erase(path.begin());
+    std::vector<Table::Position> found;
+    found.reserve(indices.size());
+    for (const size_t index : indices) found.push_back({index, path});
+    if (!found.empty()) return found;
+  }
+  return {};
 }
 
 }  // namespace
@@ -63,8 +84,16 @@ void Table::begin_file(std::string name, std::string_view unit) {
 
 size_t Table::count_known(std::span<const std::string> names) const {
   const std::vector<std::string> loose = loose_names(names);
-  return std::ranges::count_if(
-      columns_, [&](const Column& column) { return !positions_of(loose_name(column.name), loose).empty(); });
+  return std::ranges::count_if(columns_,
+                               [&](const Column& column) { return !find_column(column.name, names, loose).empty(); });
+}
+
+bool Table::reads_inside(std::span<const std::string> names) const {
+  const std::vector<std::string> loose = loose_names(names);
+  return std::ranges::any_of(columns_, [&](const Column& column) {
+    const std::vector<Position> found = find_column(column.name, names, loose);
+    return !found.empty() && !found[0].field.empty();
+  });
 }
 
 Table::Positions Table::declare(std::span<const std::string> names, int64_t place) {
@@ -74,24 +103,39 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
   }
   const std::vector<std::string> loose = loose_names(names);
   Positions positions(columns_.size());
+  std::vector<bool> read(names.size());
   for (size_t column = 0; column < columns_.size(); ++column) {
     const std::string& name = columns_[column].name;
-    std::vector<size_t> found = positions_of(name, names);
-    if (found.empty()) found = positions_of(loose_name(name), loose);
+    const std::vector<Position> found = find_column(name, names, loose);
     if (found.size() > 1) {
       throw InputError("{}: both {} and {} could be the column '{}'. Rename one of them.", where_in_current_file(place),
-                       excerpt(names[found[0]]), excerpt(names[found[1]]), name);
+                       excerpt(names[found[0].index]), excerpt(names[found[1].index]), name);
     }
     if (found.empty()) continue;
     positions[column] = found[0];
-    file.has_column[column] = true;
+    read[found[0].index] = true;
+    if (found[0].field.empty()) file.has_column[column] = true;  // a field shows only in the rows
+  }
+  declared_ = names.size();
+  declared_unread_.clear();
+  for (size_t i = 0; i < names.size() && declared_unread_.size() < kNamesShown; ++i) {
+    if (!read[i] && !names[i].empty()) declared_unread_.emplace_back(i, names[i]);
   }
   return positions;
 }
 
 void Table::add_row(const Positions& positions, std::span<const Cell> cells, int64_t place) {
-  for (const std::optional<size_t>& position : positions) {
-    const Cell cell = position && *position < cells.size() ? cells[*position] : Cell{};
+  for (const auto& [index, name] : declared_unread_) {
+    const bool empty = cells.size() == declared_ && (cells[index].text.empty() || cells[index].text == "[]");
+    if (empty || (unread_.size() == kNamesShown && !unread_.contains(name))) continue;
+    ++unread_.try_emplace(name, Tally{0, size()}).first->second.rows;
+  }
+  std::string field;
+  for (size_t column = 0; column < positions.size(); ++column) {
+    const std::optional<Position>& position = positions[column];
+    Cell cell = position && position->index < cells.size() ? cells[position->index] : Cell{};
+    if (position && !position->field.empty()) cell = field_of(cell, position->field, field);
+    if (!cell.missing()) files_.back().has_column[column] = true;
     if (cell.text.size() > kMaxCellBytes) {
       throw InputError("{}: a cell holds {}, and the limit is {}. Split it over several rows.",
                        where_in_current_file(place), format_bytes(std::ssize(cell.text)), format_bytes(kMaxCellBytes));
@@ -139,9 +183,26 @@ std::string Table::where(int64_t row) const {
 }
 
 std::string Table::describe(const Rows& rows) const {
-  const std::string first = where(std::ranges::min(rows));
-  return rows.size() == 1 ? fmt::format("1 row ({})", first)
-                          : fmt::format("{} rows (the first at {})", rows.size(), first);
+  return describe(Tally{std::ssize(rows), std::ranges::min(rows)});
+}
+
+std::string Table::describe(const Tally& tally) const {
+  const std::string first = where(tally.first_row);
+  return tally.rows == 1 ? fmt::format("1 row ({})", first)
+                         : fmt::format("{} rows (the first at {})", tally.rows, first);
+}
+
+// Missing cells add nothing, so the hash stays when a later release looks for more columns.
+std::string Table::fingerprint() const {
+  Sha256 hash;
+  for (int64_t row = 0; row < size(); ++row) {
+    for (size_t column = 0; column < columns_.size(); ++column) {
+      const Cell cell = at(row, column);
+      if (!cell.missing()) hash.add(fmt::format("{} {}:", columns_[column].name, cell.text.size())).add(cell.text);
+    }
+    hash.add("\n");
+  }
+  return hash.finish();
 }
 
 std::string Table::where_in_current_file(int64_t place) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <set>
 #include <span>
@@ -33,8 +34,16 @@ class Table {
     std::string name;
     bool holds_lists = false;
   };
-  // For each of the table's columns, its position among a file's names, if it is there.
-  using Positions = std::vector<std::optional<size_t>>;
+  // Where a file has one of the table's columns: among its names, and perhaps inside the cell there.
+  struct Position {
+    size_t index;
+    std::vector<std::string> field;
+  };
+  using Positions = std::vector<std::optional<Position>>;  // by column
+  struct Tally {
+    int64_t rows = 0;
+    int64_t first_row = 0;
+  };
 
   explicit Table(const std::vector<Column>& columns);
 
@@ -42,6 +51,8 @@ class Table {
   void begin_file(std::string name, std::string_view unit);
   // How many columns these names would supply.
   size_t count_known(std::span<const std::string> names) const;
+  // Whether a column is a field inside one of them.
+  bool reads_inside(std::span<const std::string> names) const;
   // Names match whatever their case and the spaces around them, but an exact match comes first.
   Positions declare(std::span<const std::string> names, int64_t place);
   // `cells` is in the order of the declared names.
@@ -58,7 +69,13 @@ class Table {
   void set(int64_t row, size_t column, Cell cell);
   std::string where(int64_t row) const;          // "data.csv, line 7"
   std::string describe(const Rows& rows) const;  // "3 rows (the first at data.csv, line 7)"
+  std::string describe(const Tally& tally) const;
   std::string where_in_current_file(int64_t place) const;
+
+  // Some of the files' other columns, with the rows that have them.
+  const std::map<std::string, Tally>& unread() const { return unread_; }
+  // A hash of the cells, whatever files and formats they came from.
+  std::string fingerprint() const;
 
  private:
   struct File {
@@ -81,6 +98,9 @@ class Table {
   std::vector<int64_t> places_;
   std::vector<Stored> cells_;  // [rows, columns]
   std::string text_;
+  std::map<std::string, Tally> unread_;
+  std::vector<std::pair<size_t, std::string>> declared_unread_;  // by the latest declare, with their positions
+  size_t declared_ = 0;
 };
 
 // The start of a value in quotes, on one line, for a message.

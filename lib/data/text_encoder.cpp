@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "data/encoder.h"
 #include "data/encoding.h"
 #include "data/missing.h"
@@ -50,11 +51,13 @@ class TextEncoder {
           recipe.model().folder.string());
     }
     eos_ = *eos;
+    opening_ = tokenizer_.encode("", Specials::AddBefore);
+    tokenizer_closes_ = tokenizer_.encode("", Specials::Add).size() > opening_.size();
   }
 
   void check_room_for_cells() const {
     const std::vector<std::string_view> no_cells(prompt_columns_.size());
-    const size_t fixed = encode(template_.render(no_cells), input_, Specials::Add).size();
+    const size_t fixed = encode_prompt(template_.render(no_cells)).input_ids.size();
     if (fixed <= std::min(cap_of(input_), max_length_)) return;
     throw ConfigError("prompt.template has {} tokens of its own, but {} allows {}. Raise that or shorten the template.",
                       fixed,
@@ -67,7 +70,7 @@ class TextEncoder {
     std::vector<std::string_view> cells;
     cells.reserve(prompt_columns_.size());
     for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
-    Encoded result{encode(template_.render(cells), input_, Specials::Add)};
+    Encoded result = encode_prompt(template_.render(cells));
     result.prompt_cut = cut(result.input_ids, cap_of(input_));
     return result;
   }
@@ -75,7 +78,8 @@ class TextEncoder {
   Encoded operator()(int64_t row) const {
     Encoded result = prompt_of(row);
     Ids prompt = std::exchange(result.input_ids, {});
-    Ids target = encode(table_.at(row, target_column_).text, output_, Specials::Omit);
+    Ids target = encode(table_.at(row, target_column_).text, output_);
+    if (remove_final_eos(target)) result.corrections.emplace(kNotDoubled);
     result.target_empty = target.empty();
     result.target_cut = cut(target, cap_of(output_));
     if (!result.target_cut) target.push_back(eos_);
@@ -94,8 +98,38 @@ class TextEncoder {
   }
 
  private:
-  Ids encode(std::string_view text, const FeatureConfig& feature, Specials specials) const {
-    return feature.lowercase ? tokenizer_.encode(lower_case(text), specials) : tokenizer_.encode(text, specials);
+  static constexpr const char* kNotDoubled = "BOS and EOS are not doubled";
+
+  Ids encode(std::string_view text, const FeatureConfig& feature) const {
+    return tokenizer_.encode(feature.lowercase ? lower_case(text) : text, Specials::Omit);
+  }
+
+  // With one BOS, if the tokenizer adds that, whether or not the text has its own. An EOS that it adds is left out.
+  Encoded encode_prompt(std::string_view text) const {
+    const Ids ids = encode(text, input_);
+    std::span<const int32_t> rest = ids;
+    while (!opening_.empty() && rest.size() >= opening_.size() &&
+           std::ranges::equal(rest.first(opening_.size()), opening_)) {
+      rest = rest.subspan(opening_.size());
+    }
+    Encoded result{opening_};
+    result.input_ids.insert(result.input_ids.end(), rest.begin(), rest.end());
+    if (rest.size() < ids.size()) result.corrections.emplace(kNotDoubled);
+    if (tokenizer_closes_) result.corrections.emplace("no EOS comes between prompt and target");
+    return result;
+  }
+
+  // With any white space behind it. Says whether there was one.
+  bool remove_final_eos(Ids& target) const {
+    const size_t size = target.size();
+    for (size_t end = size; end > 0; --end) {
+      if (target[end - 1] == eos_) {
+        target.resize(end - 1);
+      } else if (!trim(tokenizer_.decode({&target[end - 1], 1}, false)).empty()) {
+        break;
+      }
+    }
+    return target.size() < size;
   }
 
   const Table& table_;
@@ -107,6 +141,8 @@ class TextEncoder {
   size_t target_column_;
   std::vector<size_t> prompt_columns_;
   int32_t eos_ = 0;
+  Ids opening_;
+  bool tokenizer_closes_ = false;
 };
 
 void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input, const Table& table, const Rows& rows,
@@ -160,6 +196,9 @@ std::vector<Table::Column> text_columns(const Config& config) {
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
   TextEncoder encoder = prepare_prompts(recipe, table, rows, /*answered=*/true, notices);
   handle_missing(present(recipe.config().output_feature), table, rows, notices);
+  warn_of_unread_columns(
+      table, [](const std::string& name) { return name == "system" || name == "system_prompt" || name == "history"; },
+      "Name it in prompt.template, or set prompt.chat.column and prompt.chat.completion_column.", notices);
   return encoder;
 }
 

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <charconv>
 
 #include "base/error.h"
@@ -11,6 +12,7 @@ namespace finetune {
 namespace {
 
 constexpr std::string_view kSeparators = ", \t\r\n";
+constexpr std::array kLossMasks = {"completion_mask", "assistant_masks", "loss_mask"};  // 0 where nothing is learned
 
 // A JSON list, or what NumPy prints into a CSV cell: [1 2 3].
 std::vector<int32_t> read_integers(std::string_view cell, std::string_view column) {
@@ -22,7 +24,10 @@ std::vector<int32_t> read_integers(std::string_view cell, std::string_view colum
     const std::string_view word = rest.substr(0, rest.find_first_of(kSeparators));
     const auto [end, error] = std::from_chars(word.begin(), word.end(), values.emplace_back());
     if (error != std::errc() || end != word.end()) {
-      throw InputError("{} holds {}. Write a list of whole numbers, such as [1, 2, 3].", column, excerpt(word));
+      const std::string truth = column.find("mask") == std::string_view::npos ? "" : ascii_lower(word);
+      values.back() = truth == "true" ? 1 : 0;
+      if (truth != "true" && truth != "false")
+        throw InputError("{} holds {}. Write a list of whole numbers, such as [1, 2, 3].", column, excerpt(word));
     }
     rest.remove_prefix(word.size());
   }
@@ -54,6 +59,12 @@ Encoded read_row(const Table& table, int64_t row) {
   const size_t length = result.input_ids.size();
   const Cell labels = cell("labels");
   result.labels = labels.missing() ? result.input_ids : read_beside_ids(labels.text, "labels", length);
+  for (const char* column : kLossMasks) {
+    if (cell(column).missing()) continue;
+    const std::vector<int32_t> mask = read_beside_ids(cell(column).text, column, length);
+    for (size_t i = 0; i < length; ++i) result.labels[i] = mask[i] == 0 ? kNoLabel : result.labels[i];
+    result.corrections.insert(fmt::format("`{}` says which tokens are learned", column));
+  }
   if (const Cell mask = cell("attention_mask"); !mask.missing()) {
     remove_padding(result, read_beside_ids(mask.text, "attention_mask", length));
   }
@@ -62,11 +73,19 @@ Encoded read_row(const Table& table, int64_t row) {
 
 }  // namespace
 
-std::vector<Table::Column> token_columns() { return {{"input_ids", true}, {"labels", true}, {"attention_mask", true}}; }
+std::vector<Table::Column> token_columns() {
+  std::vector<Table::Column> columns = {{"input_ids", true}, {"labels", true}, {"attention_mask", true}};
+  for (const char* mask : kLossMasks) columns.push_back({mask, true});
+  return columns;
+}
 
 RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {
   table.require("input_ids", "data that is already tokenised");
   drop_missing("input_ids", table, rows, notices);
+  const auto may_mask = [](const std::string& name) {
+    return name.find("mask") != std::string::npos || name.find("weight") != std::string::npos || name == "label";
+  };
+  warn_of_unread_columns(table, may_mask, "Give `labels`, with -100 where nothing is learned.", notices);
   return [&recipe, &table](int64_t row) {
     Encoded result = read_row(table, row);
     result.cut_to(recipe.max_length());

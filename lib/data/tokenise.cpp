@@ -1,16 +1,17 @@
 #include "data/tokenise.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/progress.h"
-#include "text/chat.h"
 
 namespace finetune {
 namespace {
 
 constexpr int64_t kRowsAtOnce = 16'384;  // bounds the memory of rows that are not yet packed
+constexpr size_t kMostRemarks = 50;      // data may have another key in every row
 
 void check_ids(const Encoded& row, int64_t vocabulary) {
   const auto check = [&](int32_t id, const char* column) {
@@ -57,6 +58,12 @@ Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, c
 }
 
 bool Tokenising::count(int64_t row, const Encoded& encoded) {
+  corrections_.insert(encoded.corrections.begin(), encoded.corrections.end());
+  for (const Remark& remark : encoded.remarks) {
+    auto& [rows, turns, last_row] = remarks_.try_emplace(remark, Count{{0, row}}).first->second;
+    rows = {rows.rows + (std::exchange(last_row, row) == row ? 0 : 1), std::min(rows.first_row, row)};
+    ++turns;
+  }
   const std::vector<int32_t>& labels = encoded.labels;
   if (labels.empty() || std::count(labels.begin() + 1, labels.end(), kNoLabel) == std::ssize(labels) - 1) {
     (encoded.target_cut ? cut_away_ : unlabelled_).push_back(row);
@@ -87,8 +94,16 @@ void Tokenising::report(Notices& notices) const {
   warn(cut_away_, "Dropped", " in which truncation left nothing to learn. " + row_cap + ".");
   warn(unlabelled_, "Dropped", " with nothing to learn: no assistant turn, or no label after the first token.");
   warn(target_empty_, "The target is empty in", ", which teaches the model to answer with nothing.");
-  if (!recipe_.config().prompt.chat) return;
-  for (const std::string& omission : recipe_.chat_template().omissions()) notices.warn("{}", omission);
+
+  std::vector<std::pair<Remark, Count>> remarks(remarks_.begin(), remarks_.end());
+  std::ranges::stable_sort(remarks, std::greater(), [](const auto& entry) { return entry.second.rows.rows; });
+  for (const auto& [remark, count] : std::span(remarks).first(std::min(remarks.size(), kMostRemarks))) {
+    const std::string turns =
+        remark.of_turn ? fmt::format("{} turn{} of ", count.turns, count.turns == 1 ? "" : "s") : "";
+    notices.warn("{}, in {}{}. {}", remark.what, turns, table_.describe(count.rows), remark.advice);
+  }
+  if (remarks.size() > kMostRemarks) notices.warn("{} rarer warnings are not shown.", remarks.size() - kMostRemarks);
+  for (const std::string& correction : corrections_) notices.correct(correction);
 }
 
 }  // namespace finetune

@@ -8,7 +8,7 @@ namespace finetune {
 // With its ids checked, and its file and line added to an error.
 Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, const ModelText& model);
 
-// Turns rows into examples on all usable cores, and keeps count of what it dropped or cut.
+// Turns rows into examples on all usable cores, and keeps count of what it dropped, cut or could not use.
 class Tokenising {
  public:
   Tokenising(const Recipe& recipe, const Table& table, RowEncoder encoder)
@@ -30,6 +30,13 @@ class Tokenising {
   Rows target_empty_;
   Rows cut_away_;
   Rows unlabelled_;
+  struct Count {
+    Table::Tally rows;
+    int64_t turns = 0;
+    int64_t last_row = -1;
+  };
+  std::map<Remark, Count> remarks_;
+  Corrections corrections_;
 };
 
 }  // namespace finetune

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "dist/environment.h"
+#include "dist/mpi.h"
 #include "dist/slurm.h"
 #include "dist/socket.h"
 
@@ -83,6 +84,24 @@ World world_from_slurm(const LaunchOptions& options, const SlurmStep& step) {
           .master = rendezvous(options, step)};
 }
 
+// MPI does not say where rank 0 is.
+Rendezvous mpi_rendezvous(const LaunchOptions& options, const MpiProcess& process) {
+  if (process.local_size < process.size && !options.master_addr && !environment("MASTER_ADDR")) {
+    throw ConfigError(
+        "mpirun started processes on several machines. Pass --master_addr, the address of the one with rank 0.");
+  }
+  return rendezvous(options, std::nullopt);
+}
+
+World world_from_mpi(const LaunchOptions& options, const MpiProcess& process) {
+  return {.rank = process.rank,
+          .size = process.size,
+          .local_rank = process.local_rank,
+          .local_size = process.local_size,
+          .node = process.rank / std::max(process.local_size, 1),
+          .master = mpi_rendezvous(options, process)};
+}
+
 void note_overruled_flags(const LaunchOptions& options, const World& world) {
   if (world.rank != 0 || environment(kReportVariable)) return;
   if (options.nproc.value_or(world.local_size) != world.local_size || options.nnodes || options.node_rank) {
@@ -118,6 +137,10 @@ std::optional<World> given_world(const LaunchOptions& options) {
   World world;
   if (has_rank_variables(options)) {
     world = world_from_variables(options);
+  } else if (const auto process = mpi_process()) {
+    if (process->local_size == 1 && process->local_rank == 0 && process->size > 1)
+      return std::nullopt;  // one on each machine, which starts that machine's ranks
+    world = world_from_mpi(options, *process);
   } else if (const auto step = slurm_step(); step && step->tasks > step->nodes) {
     world = world_from_slurm(options, *step);
   } else {
@@ -135,7 +158,11 @@ std::optional<World> given_world(const LaunchOptions& options) {
 }
 
 Layout plan_layout(const LaunchOptions& options, int auto_nproc) {
-  const auto step = slurm_step();  // of one task on each node
+  auto step = slurm_step();  // of one task on each node
+  if (const auto process = mpi_process(); process && process->local_size == 1) {
+    const Rendezvous master = mpi_rendezvous(options, *process);
+    step = SlurmStep{.task = process->rank, .nodes = process->size, .first_host = master.address, .port = master.port};
+  }
   Layout layout;
   layout.nproc = options.nproc ? *options.nproc : pet_nproc().value_or(auto_nproc);
   layout.nnodes = options.nnodes ? *options.nnodes : pet_nnodes().value_or(step ? step->nodes : 1);

@@ -2,8 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
 
 #include "base/error.h"
+#include "base/log.h"
 #include "base/strings.h"
 #include "hub/dataset_card.h"
 #include "hub/hub.h"
@@ -13,6 +15,7 @@ namespace finetune {
 namespace {
 
 using hub::Snapshot;
+using Patterns = std::vector<hub::FilePattern>;
 using Names = std::vector<std::string>;
 
 struct Address {
@@ -64,12 +67,17 @@ Address parse_address(const std::string& text) {
   return address;
 }
 
-bool has_data_extension(const std::string& file) {
-  constexpr std::array kExtensions = {".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather"};
-  fs::path name = ascii_lower(file);
+// In the order in which the datasets library prefers them.
+constexpr std::array kExtensions = {".parquet", ".jsonl", ".json", ".csv", ".tsv", ".ndjson", ".feather", ".arrow"};
+
+// A place in that list, or its end.
+size_t format_of(const fs::path& file) {
+  fs::path name = ascii_lower(file.string());
   if (name.extension() == ".gz") name.replace_extension();
-  return std::ranges::find(kExtensions, name.extension().string()) != kExtensions.end();
+  return std::ranges::find(kExtensions, name.extension().string()) - kExtensions.begin();
 }
+
+bool has_data_extension(const std::string& file) { return format_of(file) < kExtensions.size(); }
 
 // Leaves out hidden files, and the JSON in which the datasets library describes a dataset.
 bool is_data(const std::string& file) {
@@ -88,7 +96,7 @@ bool matches(const std::string& pattern, const std::string& file) {
                                                  pattern.rfind("**") == folders ? FNM_PATHNAME : 0) == 0;
 }
 
-Names subset_patterns(Snapshot& snapshot, const Address& address, const Names& files) {
+Patterns subset_patterns(Snapshot& snapshot, const Address& address, const Names& files) {
   std::vector<hub::Subset> subsets;
   if (std::ranges::find(files, "README.md") != files.end()) {
     if (!snapshot.fetch("README.md")) throw InputError("{}: README.md is listed but missing.", address.text);
@@ -96,8 +104,8 @@ Names subset_patterns(Snapshot& snapshot, const Address& address, const Names& f
   }
   const std::string& wanted = address.subset;
   if (subsets.empty()) {
-    if (wanted.empty() || wanted == "default") return {"**"};
-    return {wanted + "/**", "*/" + wanted + "/**", wanted + ".*", "*/" + wanted + ".*"};
+    if (wanted.empty() || wanted == "default") return {{"**"}};
+    return {{wanted + "/**"}, {"*/" + wanted + "/**"}, {wanted + ".*"}, {"*/" + wanted + ".*"}};
   }
   Names names;
   for (const hub::Subset& subset : subsets) {
@@ -109,15 +117,28 @@ Names subset_patterns(Snapshot& snapshot, const Address& address, const Names& f
                    join(names));
 }
 
-Names choose_files(Snapshot& snapshot, const Address& address) {
-  // A file that is named in full needs no listing.
-  const bool is_glob = address.path.find_first_of("*?[") != std::string::npos;
-  if (!is_glob && has_data_extension(address.path) && snapshot.fetch(address.path)) return {address.path};
+template <typename Predicate>
+void leave_out(std::vector<DataFile>& files, const Address& address, const char* reason, const Predicate& unwanted) {
+  const auto first = std::ranges::find_if(files, unwanted);
+  if (first == files.end() || std::ranges::all_of(files, unwanted)) return;
+  const std::string example = first->path;
+  log::note("{}: leaving out files that {}: {}, such as {}.", address.text, reason, std::erase_if(files, unwanted),
+            example);
+}
 
-  Names files = snapshot.list();
-  if (std::ranges::find(files, address.path) != files.end()) return {address.path};
-  const Names patterns =
-      address.path.empty() ? subset_patterns(snapshot, address, files) : Names{address.path, address.path + "/**"};
+// Repositories hold copies: all the splits in one file, or the same rows in another format.
+void leave_out_copies(std::vector<DataFile>& files, const Address& address) {
+  leave_out(files, address, "are not of the training, validation or test split",
+            [](const DataFile& file) { return !file.part; });
+  std::map<std::optional<Part>, std::array<int64_t, kExtensions.size()>> counts;
+  for (const DataFile& file : files) ++counts[file.part].at(format_of(file.path));
+  leave_out(files, address, "are in another format than most", [&](const DataFile& file) {
+    const auto& of_part = counts[file.part];
+    return std::ranges::max_element(of_part) != of_part.begin() + format_of(file.path);
+  });
+}
+
+std::vector<DataFile> matching(Names files, const Patterns& patterns, const Address& address) {
   std::erase_if(files, [](const std::string& file) { return !is_data(file); });
   if (files.empty()) {
     throw InputError(
@@ -125,29 +146,46 @@ Names choose_files(Snapshot& snapshot, const Address& address) {
         address.text, address.repo.id);
   }
   std::ranges::sort(files);
-  Names chosen;
-  std::ranges::copy_if(files, std::back_inserter(chosen), [&](const std::string& file) {
-    return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, file); });
-  });
-  if (chosen.empty()) {
-    files.resize(std::min<size_t>(files.size(), 10));
-    throw InputError("{} matches no data file. Name some of the dataset's, such as: {}.", address.text, join(files));
+  std::vector<DataFile> chosen;
+  for (const std::string& file : files) {
+    const auto pattern = std::ranges::find_if(patterns, [&](const auto& one) { return matches(one.glob, file); });
+    if (pattern == patterns.end()) continue;
+    chosen.push_back(pattern->split.empty() ? with_named_part(file) : DataFile{file, part_in(pattern->split)});
   }
-  return chosen;
+  if (!chosen.empty()) return chosen;
+  files.resize(std::min<size_t>(files.size(), 10));
+  throw InputError("{} matches no data file. Name some of the dataset's, such as: {}.", address.text, join(files));
+}
+
+// What a name in full or a glob asks for is taken as it is.
+DataFiles choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted) {
+  const std::string& path = address.path;
+  const bool is_glob = path.find_first_of("*?[") != std::string::npos;
+  if (!is_glob && has_data_extension(path) && snapshot.fetch(path)) return {{{path}}, true};  // which needs no listing
+
+  const Names names = snapshot.list();
+  if (std::ranges::find(names, path) != names.end()) return {{{path}}, true};
+  std::vector<DataFile> files = matching(
+      names, path.empty() ? subset_patterns(snapshot, address, names) : Patterns{{path}, {path + "/**"}}, address);
+  const size_t matched = files.size();
+  if (!is_glob) leave_out_copies(files, address);
+  if (!is_glob && wanted) keep_part(files, *wanted, address.text);
+  return {files, files.size() == matched};
 }
 
 }  // namespace
 
-std::vector<fs::path> fetch_dataset(const std::string& address) {
+DataFiles fetch_dataset(const std::string& address, std::optional<Part> wanted) {
   const Address parsed = parse_address(address);
-  std::vector<fs::path> result;
+  DataFiles result;
   hub::with_snapshot(parsed.repo, [&](Snapshot& snapshot) {
-    std::vector<fs::path> paths;
-    for (const std::string& file : choose_files(snapshot, parsed)) {
-      if (!snapshot.fetch(file)) throw InputError("{}: {} is listed but missing. Try again later.", address, file);
-      paths.push_back(snapshot.folder() / file);
+    DataFiles chosen = choose_files(snapshot, parsed, wanted);
+    for (auto& [path, part] : chosen.files) {
+      if (!snapshot.fetch(path))
+        throw InputError("{}: {} is listed but missing. Try again later.", address, path.string());
+      path = snapshot.folder() / path;
     }
-    result = std::move(paths);
+    result = std::move(chosen);
   });
   return result;
 }

@@ -22,10 +22,11 @@ Subset parse_subset(const YAML::Node& config) {
   if (!folder.empty() && !folder.ends_with('/')) folder += '/';
   for (const YAML::Node& entry : one_or_many(config["data_files"])) {
     for (const YAML::Node& pattern : one_or_many(entry.IsMap() ? entry["path"] : entry)) {
-      subset.patterns.push_back(fs::path(folder + pattern.as<std::string>()).lexically_normal());
+      subset.patterns.push_back({fs::path(folder + pattern.as<std::string>()).lexically_normal(),
+                                 entry.IsMap() ? entry["split"].as<std::string>("") : ""});
     }
   }
-  if (subset.patterns.empty()) subset.patterns.push_back(folder + "**");
+  if (subset.patterns.empty()) subset.patterns.push_back({folder + "**"});
   return subset;
 }
 

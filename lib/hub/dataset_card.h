@@ -7,10 +7,15 @@
 
 namespace finetune::hub {
 
+struct FilePattern {
+  std::string glob;
+  std::string split;  // empty if the card names none
+};
+
 struct Subset {
   std::string name;
   bool is_default = false;
-  std::vector<std::string> patterns;  // of its files, over all splits
+  std::vector<FilePattern> patterns;
 };
 
 // The `configs` in the YAML at the top of a dataset's README.md. Empty if it has none.

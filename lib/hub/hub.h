@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/files.h"
+#include "hub/splits.h"
 
 namespace finetune {
 
@@ -18,12 +19,19 @@ enum class ModelFiles { Description, All };  // Description: config.json, the to
 // A folder as it is, or a hub id from the Hugging Face cache, downloading what that lacks. With a commit, exactly it.
 LocalModel fetch_model(const std::string& name, ModelFiles files, const std::optional<std::string>& commit = {});
 
-// The same for a PEFT adapter.
+// The parts of [hf://]org/name[@revision].
+struct HubName {
+  std::string id;
+  std::optional<std::string> revision;
+};
+HubName split_hub_name(const std::string& name);
+
+// As fetch_model, for a PEFT adapter.
 LocalModel fetch_adapter(const std::string& name);
 
 // The data files (JSON, JSON Lines, CSV, TSV, Parquet, Arrow; gzipped or not) that an address names, sorted by name:
 //   hf://[datasets/]org/name[@revision][/file, folder or glob]    or Ludwig's    hf://org/name--subset
-// Each path ends with the file's name in the repository. Never empty.
-std::vector<fs::path> fetch_dataset(const std::string& address);
+// With `wanted`, only those of that split, if it has several. Each path ends with the file's name in the repository.
+DataFiles fetch_dataset(const std::string& address, std::optional<Part> wanted = {});
 
 }  // namespace finetune

@@ -72,10 +72,23 @@ void fetch_weights(Snapshot& snapshot, const std::string& name, const WeightName
                    join(weights.safetensors, " or "));
 }
 
+[[noreturn]] void refuse_adapter(const std::string& name) {
+  throw InputError(
+      "{} holds an adapter, not a model. Set base_model to the model that it was made for, and name the adapter with "
+      "--model_load_path or adapter.pretrained_adapter_weights.",
+      name);
+}
+
 // The tokenizer comes last: a cached description that has one was not interrupted before its optional files.
 void fetch_description(Snapshot& snapshot, const std::string& name) {
-  fetch_required(snapshot, name, "config.json",
-                 "Check the name: it must be a model in the Transformers format, not GGUF files or an adapter.");
+  if (!snapshot.fetch("config.json")) {
+    if (snapshot.exists("adapter_config.json")) refuse_adapter(name);
+    throw InputError(
+        "{} has no config.json. Check the name: it must be a model in the Transformers format, not GGUF files.", name);
+  }
+  if (read_json(snapshot.folder() / "config.json").contains("vision_config")) {  // an export needs these to load
+    for (const char* file : {"preprocessor_config.json", "processor_config.json"}) snapshot.fetch(file);
+  }
   for (const char* file :
        {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
         "chat_template.jinja", "chat_template.json", "additional_chat_templates/tool_use.jinja"}) {
@@ -106,10 +119,8 @@ void check_local_weights(const fs::path& folder, const WeightNames& weights) {
 // [hf://]org/name[@revision]. Without the prefix, "models/typo" beside a folder "models" is taken for a path.
 hub::Repo parse_repo(const std::string& name) {
   const bool prefixed = name.starts_with("hf://");
-  const std::string text = name.substr(prefixed ? 5 : 0);
-  const size_t at = text.find('@');
-  hub::Repo repo{hub::RepoKind::Model, text.substr(0, at)};
-  if (at != std::string::npos) repo.revision = text.substr(at + 1);
+  const auto [id, revision] = split_hub_name(name);
+  hub::Repo repo{hub::RepoKind::Model, id, revision.value_or("main")};
 
   std::error_code ignored;
   if (!hub::is_repo_id(repo.id)) {
@@ -135,8 +146,18 @@ LocalModel fetch_from_hub(const hub::Repo& repo, const std::function<void(Snapsh
 
 }  // namespace
 
+HubName split_hub_name(const std::string& name) {
+  const std::string text = name.substr(name.starts_with("hf://") ? 5 : 0);
+  const size_t at = text.find('@');
+  return {text.substr(0, at), at == std::string::npos ? std::nullopt : std::optional(text.substr(at + 1))};
+}
+
 LocalModel fetch_model(const std::string& name, ModelFiles files, const std::optional<std::string>& commit) {
   if (const auto folder = local_folder(name)) {
+    for (const char* inside : {".", "model_weights", "model/model_weights"}) {  // a run, too
+      if (!fs::exists(*folder / "config.json") && fs::exists(*folder / inside / "adapter_config.json"))
+        refuse_adapter(name);
+    }
     if (files == ModelFiles::All) check_local_weights(*folder, model_weights());
     return {*folder};
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <set>
 #include <thread>
 #include <utility>
 
@@ -17,8 +18,9 @@ namespace {
 
 constexpr int kTries = 6;
 constexpr double kFirstWaitSeconds = 0.125;  // doubles with each try
-constexpr double kLongestWaitSeconds = 300;
+constexpr double kLongestWaitSeconds = 301;  // the hub counts requests in windows of five minutes
 constexpr size_t kLongestListing = 256 << 20;
+constexpr size_t kSurelyAllSiblings = 1000;  // the hub cuts only longer lists short
 
 int64_t size_or_zero(const fs::path& path) {
   std::error_code error;
@@ -47,11 +49,31 @@ std::optional<Listing> parse_listing(const std::string& text) {
   try {
     const Json info = Json::parse(text);
     Listing listing{info.at("sha").get<std::string>()};
-    for (const Json& file : info.at("siblings")) listing.files.push_back(file.at("rfilename").get<std::string>());
+    for (const Json& file : info.value("siblings", Json::array()))
+      listing.files.push_back(file.at("rfilename").get<std::string>());
     return is_commit(listing.commit) ? std::optional(listing) : std::nullopt;
   } catch (const Json::exception&) {
     return std::nullopt;
   }
+}
+
+// Retry-After, or the seconds until the window ends in `RateLimit: "api";r=0;t=55`.
+std::optional<double> requested_wait(const Response& response) {
+  if (const auto seconds = response.number("retry-after"); seconds || response.status != 429) return seconds;
+  for (const std::string& field : split(response.header("ratelimit"), ';')) {
+    if (trim(field).starts_with("t="))
+      return std::max(std::strtod(field.c_str() + field.find('=') + 1, nullptr), 0.0) + 1;
+  }
+  return std::nullopt;
+}
+
+// The query of `Link: <URL?QUERY>; rel="next"`. The rest of that address is not needed, and so not trusted.
+std::optional<std::string> next_page(const Response& response) {
+  const std::string links = response.header("link");
+  const size_t relation = links.find("rel=\"next\"");
+  const size_t start = links.find('?', links.rfind('<', relation));
+  if (relation == std::string::npos || start > relation) return std::nullopt;
+  return links.substr(start, links.find('>', start) - start);
 }
 
 }  // namespace
@@ -86,21 +108,51 @@ std::optional<RemoteFile> Remote::describe(const std::string& revision, const st
   return file;
 }
 
-Listing Remote::list(const std::string& revision) {
-  const std::string path = fmt::format("/api/{}s/{}/revision/{}", repo_.noun(), repo_.id, url_encode(revision));
-  std::string body;
+Response Remote::get_listing(const std::string& path, std::string& body) {
+  Response response;
   retry("the list of files", [&] {
     body.clear();
-    const Response response = http_.get(path, 0, [&](const Response&, std::string_view bytes) {
+    response = http_.get(path, 0, [&](const Response&, std::string_view bytes) {
       if (body.append(bytes).size() > kLongestListing) throw PassingFault("the answer does not end");
     });
     if (!response.succeeded()) fail(response);
   });
-  const auto listing = parse_listing(body);
-  if (!listing || (is_commit(revision) && listing->commit != revision)) {
-    throw MachineError("{}: {} gave no valid list of files. Check HF_ENDPOINT and the proxy.", repo_.id, http_.host());
+  return response;
+}
+
+void Remote::fail_to_list() const {
+  throw MachineError("{}: {} gave no valid list of files. Check HF_ENDPOINT and the proxy.", repo_.id, http_.host());
+}
+
+std::vector<std::string> Remote::list_tree(const std::string& commit) try {
+  std::vector<std::string> files;
+  std::set<std::string> asked;
+  for (std::optional<std::string> query = "?recursive=true"; query;) {
+    std::string body;
+    if (!asked.insert(*query).second) fail_to_list();
+    query = next_page(get_listing(fmt::format("/api/{}s/{}/tree/{}{}", repo_.noun(), repo_.id, commit, *query), body));
+    const Json page = Json::parse(body);
+    for (const Json& entry : page.get_ref<const Json::array_t&>()) {
+      if (entry.at("type") == "file") files.push_back(entry.at("path").get<std::string>());
+    }
   }
+  return files;
+} catch (const Json::exception&) {
+  fail_to_list();
+}
+
+// The description of a large repository leaves files out, so its tree is read, page by page. Some mirrors serve none.
+Listing Remote::list(const std::string& revision) {
+  std::string body;
+  get_listing(fmt::format("/api/{}s/{}/revision/{}", repo_.noun(), repo_.id, url_encode(revision)), body);
+  std::optional<Listing> listing = parse_listing(body);
+  if (!listing || (is_commit(revision) && listing->commit != revision)) fail_to_list();
   answered_ = true;
+  try {
+    listing->files = list_tree(listing->commit);
+  } catch (const Error&) {
+    if (listing->files.empty() || listing->files.size() >= kSurelyAllSiblings) throw;
+  }
   return *listing;
 }
 
@@ -188,7 +240,7 @@ void Remote::fail(const Response& response) const {
   const std::string message = http_.without_token(response.header("x-error-message"));
   const std::string answer = fmt::format("HTTP {}{}{}", status, message.empty() ? "" : ", ", utf8_prefix(message, 300));
   if (!response.from_hub || status == 408 || status == 416 || status == 429 || status >= 500) {
-    throw PassingFault(answer, response.number("retry-after"));
+    throw PassingFault(answer, requested_wait(response));
   }
   if (code == "GatedRepo") {
     throw InputError("{} is a gated {}. Ask for access at https://huggingface.co/{}{}, and {}.", repo_.id, repo_.noun(),

@@ -41,6 +41,9 @@ class Remote {
 
  private:
   std::string file_path(const std::string& revision, const std::string& name) const;
+  Response get_listing(const std::string& path, std::string& body);
+  std::vector<std::string> list_tree(const std::string& commit);
+  [[noreturn]] void fail_to_list() const;
   void download_rest(const RemoteFile& file, const fs::path& partial);
   // Tries are counted afresh whenever `progress` reaches a new height.
   void retry(const std::string& what, const std::function<void()>& attempt,

@@ -48,41 +48,49 @@ OrderedJson score(LoadedModel& loaded, const Examples& examples, const char* lab
 
 }  // namespace
 
-OrderedJson score_both(const TrainedRun& run, const ChosenRows& rows, const Placement& place, BaseCache& bases) {
+OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
+                       BaseCache& bases) {
   int64_t labels = 0;
   for (int64_t row = 0; row < rows.examples.size(); ++row) labels += count_labels(rows.examples[row]);
   OrderedJson scores = {{"data", rows.name}, {"rows", rows.examples.size()}, {"labels", labels}};
-  for (const Variant variant : {Variant::Base, Variant::Tuned}) {
+  for (const Variant variant : variants) {
     LoadedModel loaded(run, variant, place, longest_row(rows.examples), bases);
     scores[name_of(variant)] = score(loaded, rows.examples, name_of(variant));
   }
   return scores;
 }
 
-std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size,
-                                BaseCache& bases) {
+std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, const AnswerRequest& request,
+                                const Placement& place, BaseCache& bases) {
   const ModelText text = run.text();
-  const Prompter prompter(run.config(), text);
+  Prompter prompter(run.config(), text, run.taught_tokens());
+  prompter.show_too(special_labels(rows, prompter.tokenizer()));
   const TokenIds stop_ids = prompter.stop_ids();
   std::vector<Sample> samples;
   std::vector<TokenIds> prompts;
-  GenerationRequest request{0, std::min(batch_size, rows.size())};
+  std::vector<int64_t> bounds;
   for (int64_t row = 0; row < rows.size(); ++row) {
-    auto [prompt, answer] = question_of(rows[row]);
-    if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
-    samples.push_back({prompter.decode(prompt), prompter.decode(answer)});
-    request.longest_prompt = std::max(request.longest_prompt, std::ssize(prompt));
-    prompts.push_back(std::move(prompt));
+    for (auto& [prompt, answer] : request.every_turn ? questions_of(rows[row]) : std::vector{question_of(rows[row])}) {
+      if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
+      samples.push_back({row, prompter.decode(prompt), prompter.decode(answer)});
+      // With room for white space around the same text, and for other tokens that spell it.
+      if (request.bounded) bounds.push_back(std::ssize(answer) + (std::ssize(answer) / 4) + 8);
+      prompts.push_back(std::move(prompt));
+    }
   }
-  for (const Variant variant : {Variant::Base, Variant::Tuned}) {
-    Generator generator(run, variant, place, prompter, request, bases);
-    ProgressBar progress(fmt::format("answering with the {}", name_of(variant)), rows.size());
+  const GenerationRequest generation{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
+                                     std::min(request.batch_size, std::ssize(prompts)),
+                                     request.bounded ? std::optional(std::ranges::max(bounds)) : std::nullopt};
+  for (const Variant variant : request.variants) {
+    Generator generator(run, variant, place, prompter, generation, bases);
+    ProgressBar progress(fmt::format("answering with the {}", name_of(variant)), std::ssize(prompts));
     int64_t answered = 0;
-    generator.run(prompts, 0, [&](int64_t row, std::span<const int32_t> answer, bool done) {
+    const auto listen = [&](int64_t index, std::span<const int32_t> answer, bool done) {
       if (!done) return;
-      (variant == Variant::Base ? samples[row].base : samples[row].adapter) = prompter.decode(answer);
+      (variant == Variant::Base ? samples[index].base : samples[index].adapter) = prompter.decode(answer);
       progress.update(++answered);
-    });
+    };
+    generator.run(prompts, 0, listen, bounds);
   }
   return samples;
 }

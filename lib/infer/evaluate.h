@@ -8,19 +8,29 @@ namespace finetune {
 
 // The base and the adapter on the same rows. All ranks call these together, and get the same.
 
+using Variants = std::vector<Variant>;
+
 // {"data", "rows", "labels", "base": SCORES, "adapter": SCORES}, each with loss, perplexity and token_accuracy.
-OrderedJson score_both(const TrainedRun& run, const ChosenRows& rows, const Placement& place, BaseCache& bases);
+OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
+                       BaseCache& bases);
 
 struct Sample {
+  int64_t row;
   std::string prompt;
   std::string expected;
   std::string base;
   std::string adapter;
 };
 
-// Generates each row's last answer.
-std::vector<Sample> answer_both(const TrainedRun& run, const Examples& rows, const Placement& place, int64_t batch_size,
-                                BaseCache& bases);
+struct AnswerRequest {
+  int64_t batch_size;
+  Variants variants = {Variant::Base, Variant::Tuned};
+  bool every_turn = false;  // else each row's last
+  bool bounded = false;     // an answer ends once it is too long to equal the expected one
+};
+
+std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, const AnswerRequest& request,
+                                const Placement& place, BaseCache& bases);
 
 // The share of answers that equal the expected one, but for white space around them.
 double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer);

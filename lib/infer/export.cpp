@@ -10,6 +10,7 @@
 #include "data/prompts.h"
 #include "infer/gguf_model.h"
 #include "model/model_writer.h"
+#include "text/tokenizer_files.h"
 #include "train/model_setup.h"
 #include "train/run_directory.h"
 
@@ -96,28 +97,17 @@ class Requantiser {
   double whole_ = 0;
 };
 
-// Whatever serves the model must stop at the token that training put after each answer.
-void write_stop_ids(const fs::path& folder, const TrainedRun& run) {
-  if (!fs::exists(folder / "tokenizer.json") && !fs::exists(folder / "tokenizer.model")) return;
-  const ModelText text = run.text();
-  const TokenIds ids = Prompter(run.config(), text).stop_ids();
-  const fs::path path = folder / "generation_config.json";
-  Json settings = fs::exists(path) ? read_json(path) : Json::object();
-  if (ids.size() <= settings.value("eos_token_id", Json()).size()) return;
-  settings["eos_token_id"] = ids;
-  write_json(path, settings);
-}
-
 void write_export(const TrainedRun& run, const ExportRequest& request) {
   // The base for an adapter is the one that it was trained on, even if the run changed that.
   const fs::path base = run.base(Variant::Tuned);
   Config config = run.config_for(Variant::Tuned);
   config.trainer.precision = Precision::Float32;
-  const ModelSetup setup = setup_for(base, config, {});
+  ModelSetup setup = setup_for(base, config, {});
+  const WeightFiles files(base);
+  untie_head(setup, files);
   const PeftAdapter adapter = run.adapter(request.variant, setup.architecture);
   const AdapterValues values{&adapter.layout,
                              adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
-  const WeightFiles files(base);
   WeightReader reader(files, setup, at::kCPU);
   const MergeInto into = request.into_original ? MergeInto::Original : MergeInto::Trained;
   MergedWeights weights(reader, values, into);
@@ -132,7 +122,9 @@ void write_export(const TrainedRun& run, const ExportRequest& request) {
     FolderFormat format{request.type ? scalar_type(*request.type) : weights.stored_type()};
     if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
     write_model_folder(output.path(), weights, format, config);
-    write_stop_ids(output.path(), run);
+    const ModelText text = run.text();
+    if (const Prompter prompter(run.config(), text); prompter.recipe().has_tokenizer())
+      write_stop_ids(output.path(), prompter.stop_ids());
     requantiser.report(into);
   }
   output.commit();

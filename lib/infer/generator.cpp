@@ -11,8 +11,9 @@ namespace finetune {
 namespace {
 
 // Ludwig's default, but for a cap that keeps a long context from taking all the memory.
-int64_t resolve_max_new_tokens(const Config& config, int64_t context) {
-  if (config.generation.max_new_tokens) return *config.generation.max_new_tokens;
+int64_t resolve_max_new_tokens(const Config& config, int64_t context, std::optional<int64_t> longest_answer) {
+  const std::optional<int64_t> given = config.generation.max_new_tokens;
+  if (given || longest_answer) return std::min(given.value_or(INT64_MAX), longest_answer.value_or(INT64_MAX));
   auto cap = config.output_feature ? config.output_feature->max_sequence_length : std::nullopt;
   if (!cap) cap = config.preprocessing.global_max_sequence_length;
   return cap ? std::max<int64_t>(*cap, 32) : std::min<int64_t>(context / 2, 4096);
@@ -30,7 +31,7 @@ int64_t find_refill_length(const TrainedRun& run, int64_t capacity) {
 
 Generator::Generator(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
                      const GenerationRequest& request, BaseCache& bases)
-    : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context())),
+    : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context(), request.longest_answer)),
       capacity_(
           std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
       refill_length_(find_refill_length(run, capacity_)),
@@ -55,7 +56,8 @@ int64_t Generator::count_slots(int64_t wanted) {
   return wanted;
 }
 
-void Generator::run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen) {
+void Generator::run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
+                    std::span<const int64_t> bounds) {
   int64_t started = 0;
   int64_t cut_short = 0;
   while (true) {
@@ -73,9 +75,10 @@ void Generator::run(std::span<const TokenIds> prompts, int64_t first_row, const 
       if (!stops) ids.push_back(chosen[i]);
       const bool full = std::ssize(ids) >= std::min(prompt_length + max_new_tokens_, capacity_);
       cached = std::ssize(ids) != refill_length_;
-      cut_short += full ? 1 : 0;
-      listen(row, std::span(ids).subspan(prompt_length), stops || full);
-      if (stops || full) slots_[slots[i]].reset();
+      const bool ends = stops || (!bounds.empty() && std::ssize(ids) - prompt_length >= bounds[row - first_row]);
+      cut_short += full && !ends ? 1 : 0;
+      listen(row, std::span(ids).subspan(prompt_length), ends || full);
+      if (ends || full) slots_[slots[i]].reset();
     }
   }
   if (cut_short == 0) return;

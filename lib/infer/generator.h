@@ -8,7 +8,8 @@ namespace finetune {
 
 struct GenerationRequest {
   int64_t longest_prompt;
-  int64_t batch_size;  // the most rows at once; memory may allow fewer
+  int64_t batch_size;                     // the most rows at once; memory may allow fewer
+  std::optional<int64_t> longest_answer;  // that is of use
 };
 
 // Answers prompts with a key-value cache. A row that ends gives its place to the next, so the batch stays full.
@@ -21,8 +22,10 @@ class Generator {
   Generator(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
             const GenerationRequest& request, BaseCache& bases);
 
-  // The rows are numbered from `first_row`. Warns of answers that were cut short.
-  void run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen);
+  // The rows are numbered from `first_row`. `bounds` may give each a length at which its answer ends. Warns of answers
+  // that were cut short before that.
+  void run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
+           std::span<const int64_t> bounds = {});
 
  private:
   struct Sequence {

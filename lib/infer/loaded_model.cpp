@@ -27,6 +27,8 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
       config_(forward_only(run.config_for(variant), place, longest_row)),
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
+  const WeightFiles files(run.base(variant));
+  untie_head(setup_, files);
   place.open_links(BackendType::Pipeline);
   choose_attention(place, config_.trainer, setup_);
   setup_.trains = false;
@@ -39,7 +41,6 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});
 
   const Stage& stage = plan_.stage_of(place.world.rank);
-  const WeightFiles files(run.base(variant));
   const Tensor loaded = bases.take(files, stage.setup, adapter_.layout, /*changed=*/false);
   Model& model = model_.emplace(stage.setup, adapter_.layout, place.device, stage.budget.model, nullptr, loaded);
   if (!loaded.defined()) model.load(files);

@@ -1,6 +1,7 @@
 #include "infer/rows.h"
 
 #include "base/error.h"
+#include "base/strings.h"
 
 namespace finetune {
 namespace {
@@ -14,22 +15,24 @@ Examples first_of(const Examples& examples, std::optional<int64_t> limit) {
   return std::move(first).finish();
 }
 
-ChosenRows whole_file(const TrainedRun& run, const std::optional<std::string>& file, std::optional<int64_t> limit) {
-  const Config config = with_only(run.config(), file);
-  require_data(config);
-  return {fs::path(config.dataset.value()).filename(), load_rows(config, run.text(), limit).examples};
+std::string name_of(Paths paths) {
+  for (std::string& path : paths) path = fs::path(path).filename();
+  return join(paths);
 }
 
 ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
   const Config& config = run.config();
   const bool held_out = choice.kind == Kind::HeldOut;
-  if (choice.kind == Kind::Full) return whole_file(run, std::nullopt, choice.limit);
+  if (choice.kind == Kind::Full) {
+    return {name_of(config.dataset.empty() ? config.training_set : config.dataset),
+            load_rows(without_held_out_sets(config), run.text(), choice.limit).examples};
+  }
   // A set with a file of its own needs no other file, unless a sample was drawn from them all.
   if (!config.preprocessing.sample_size && config.preprocessing.sample_ratio == 1) {
-    if (config.test_set && (held_out || choice.kind == Kind::Test))
-      return whole_file(run, config.test_set, choice.limit);
-    if (config.validation_set && (held_out || choice.kind == Kind::Validation))
-      return whole_file(run, config.validation_set, choice.limit);
+    if (!config.test_set.empty() && (held_out || choice.kind == Kind::Test))
+      return {name_of(config.test_set), first_of(run.given_set(Part::Test), choice.limit)};
+    if (!config.validation_set.empty() && (held_out || choice.kind == Kind::Validation))
+      return {name_of(config.validation_set), first_of(run.given_set(Part::Validation), choice.limit)};
   }
   const Splits splits = run.splits();
   if (choice.kind == Kind::Training) return {"the training split", first_of(splits.training, choice.limit)};
@@ -40,9 +43,8 @@ ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
 
 }  // namespace
 
-Config with_only(Config config, const std::optional<std::string>& dataset) {
-  if (dataset || config.training_set) config.dataset = dataset ? dataset : config.training_set;
-  config.training_set = config.validation_set = config.test_set = std::nullopt;
+Config without_held_out_sets(Config config) {
+  config.validation_set = config.test_set = {};
   return config;
 }
 

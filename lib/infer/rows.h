@@ -10,8 +10,8 @@ struct ChosenRows {
   Examples examples;
 };
 
-// The config with `dataset`, or else its training rows' file, as its only data.
-Config with_only(Config config, const std::optional<std::string>& dataset);
+// The config with its dataset, or else its training set, as its only data.
+Config without_held_out_sets(Config config);
 
 // An empty choice is an InputError.
 ChosenRows choose_rows(const TrainedRun& run, const RowChoice& choice);

@@ -1,10 +1,11 @@
 #include "infer/trained_run.h"
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "config/dump.h"
 #include "hub/hub.h"
 #include "model/fields.h"
-#include "train/job.h"
+#include "text/tokenizer_files.h"
 #include "train/run_directory.h"
 
 namespace finetune {
@@ -65,6 +66,17 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
   for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
   for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
   note_idle_overrides(changes, config_);
+  const auto names_template = [](const Override& change) {
+    return (change.key + change.value).find("template_file") != std::string::npos;
+  };
+  if (std::ranges::none_of(changes.overrides, names_template)) use_kept_template();
+}
+
+// A model with a second template for tool use keeps its pair, which no one file can replace.
+void TrainedRun::use_kept_template() {
+  if (!config_.prompt.chat || !fs::exists(adapter_ / kChatTemplateFile) || fs::exists(adapter_ / kToolTemplateFile))
+    return;
+  config_.prompt.chat->template_file = adapter_ / kChatTemplateFile;
 }
 
 std::optional<fs::path> TrainedRun::directory() const {
@@ -107,15 +119,44 @@ ModelText TrainedRun::text() const {
   return {folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
 }
 
+std::optional<DataChange> TrainedRun::change_in(const Splits& splits) const {
+  if (other_data_) return std::nullopt;
+  const DataIdentity before{description_.value("data_hash", ""), description_.value("rows_hash", ""),
+                            description_.value("recipe_hash", "")};
+  return find_change(before, identify(splits), splits.provenance.corrections);
+}
+
 // Even one row fewer draws the split anew, which would put rows that were trained on among the held-out ones.
 Splits TrainedRun::splits() const {
   Splits splits = load_splits(config_, text());
-  const std::string hash = fingerprint(splits.training, splits.validation, splits.test);
-  if (other_data_ || description_.value("data_hash", hash) == hash) return splits;
-  throw InputError(
-      "{}: the data has changed since {} was trained, so its held-out rows are no longer known. Restore it, or name "
-      "the rows to use with --dataset.",
-      config_.dataset.value_or(config_.training_set.value_or("")), directory().value_or(model_).string());
+  const std::optional<DataChange> change = change_in(splits);
+  if (!change) return splits;
+  if (!change->by_program) {
+    throw InputError(
+        "{}: {} since {} was trained, so its held-out rows are no longer known. Restore it, or name the rows to use "
+        "with --dataset.",
+        join(config_.dataset.empty() ? config_.training_set : config_.dataset), change->cause,
+        directory().value_or(model_).string());
+  }
+  log::warning("these may not be the rows that training held out: {}.", change->cause);
+  return splits;
+}
+
+Examples TrainedRun::given_set(Part part) const {
+  const Examples rows = load_rows(config_, text(), std::nullopt, part).examples;
+  const std::string name = part == Part::Test ? "test" : "validation";
+  const std::string hash = rows.fingerprint();
+  if (!other_data_ && description_.value("held_out_hashes", Json::object()).value(name, hash) != hash) {
+    log::warning("{}: the data has changed since training, so its scores cannot be compared with the run's {} loss.",
+                 join(part == Part::Test ? config_.test_set : config_.validation_set), name);
+  }
+  return rows;
+}
+
+std::set<int32_t> TrainedRun::taught_tokens() const {
+  const fs::path file = model_ / RunDirectory::kTaughtTokens;
+  if (!fs::exists(file)) return {};
+  return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
 }
 
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {

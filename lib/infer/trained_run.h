@@ -1,7 +1,7 @@
 #pragma once
 
 #include "config/load.h"
-#include "data/dataset.h"
+#include "data/identity.h"
 #include "infer/choices.h"
 #include "model/peft.h"
 #include "model/weight_files.h"
@@ -28,9 +28,17 @@ class TrainedRun {
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
   // As training had them. Rows that have changed since are an InputError, unless the flags ask for other data.
   Splits splits() const;
+  // How these, of the config's data, differ from those that training had.
+  std::optional<DataChange> change_in(const Splits& splits) const;
+  // The rows of validation_set or test_set, which need no other file. If they have changed since, a warning says so.
+  Examples given_set(Part part) const;
+  // The special tokens that training taught.
+  std::set<int32_t> taught_tokens() const;
   const fs::path& adapter_folder() const { return adapter_; }
 
  private:
+  void use_kept_template();
+
   fs::path model_;
   fs::path adapter_;
   fs::path own_base_;

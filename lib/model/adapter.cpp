@@ -17,8 +17,12 @@ std::string peft_key(const std::string& module_path, std::string_view tensor) {
 AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
     : style_(style), layers_(model.depth()) {
   const std::vector<int64_t> table = {model.vocabulary, model.hidden};
-  if (style.embedding) place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), table});
-  if (style.head) place(head_ = {peft_key("lm_head", "weight"), table});
+  for (const bool frozen : {true, false}) {
+    if (style.embedding && style.frozen_embedding == frozen)
+      place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), table});
+    if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), table});
+    if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
+  }
 
   for (const ModulePlace& module : model.places({0, model.depth()})) {
     const std::string path = model.module_path(module);
@@ -26,7 +30,7 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
     if (!lora) continue;
     std::vector<Adapted>& group = layers_[module.layer][module.projection];
     group.push_back({{peft_key(path, "lora_A.weight"), {lora->rank, module.in}},
-                     {peft_key(path, "lora_B.weight"), {module.out, lora->rank}},
+                     {peft_key(path, "lora_B.weight"), {module.out, lora->rank}, 0, lora->scale},
                      {style.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
                      lora->scale,
                      module.first_out});

@@ -21,8 +21,10 @@ struct LoraShape {
 struct AdapterStyle {
   double dropout = 0;
   bool dora = false;
-  bool embedding = false;  // this table and the next are trained whole
+  bool embedding = false;  // the adapter holds this table and the next whole
   bool head = false;
+  bool frozen_embedding = false;  // and does not train them
+  bool frozen_head = false;
 };
 
 // A tensor in the flat buffers that hold an adapter, its gradient and its moments.
@@ -30,6 +32,7 @@ struct AdapterTensor {
   std::string key;  // in PEFT's file
   std::vector<int64_t> shape;
   int64_t offset = 0;
+  double scale = 0;  // of the module, for a B
 
   int64_t size() const { return c10::multiply_integers(shape); }
   // Undefined if the adapter has no such tensor.
@@ -45,7 +48,7 @@ struct LoraGroup {
 };
 
 // Which modules are adapted, and where their tensors lie in a flat float32 buffer:
-// the tables and every A, then every B and DoRA's magnitudes, which LoRA+ trains faster.
+// the tables, frozen ones first, and every A, then every B and DoRA's magnitudes, which LoRA+ trains faster.
 class AdapterLayout {
  public:
   // By a module's path; nothing leaves it frozen.
@@ -54,6 +57,7 @@ class AdapterLayout {
   AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style);
 
   int64_t size() const { return size_; }
+  int64_t first_trained() const { return first_trained_; }
   int64_t first_boosted() const { return first_boosted_; }
   int64_t most_ranks() const { return most_ranks_; }  // in one product
   const AdapterStyle& style() const { return style_; }
@@ -83,6 +87,7 @@ class AdapterLayout {
   AdapterTensor head_;
   std::vector<AdapterTensor> tensors_;
   int64_t size_ = 0;
+  int64_t first_trained_ = 0;
   int64_t first_boosted_ = 0;
   int64_t most_ranks_ = 0;
 };

@@ -64,6 +64,36 @@ void refuse_unsupported(const Fields& file, const Fields& text, const std::strin
                    file.source(), family, experts ? "a mixture of experts, which is " : "", join(names));
 }
 
+// Keys by which Transformers would compute something that we do not.
+void refuse_other_computations(const Fields& config, const std::string& family) {
+  const auto refuse = [&](const char* key) {
+    throw InputError("{}: `{}` is {}, which is not supported. Choose another base_model.", config.source(), key,
+                     utf8_prefix(config.json()[key].dump(), 200));
+  };
+  if (!config.get<bool>("is_causal", true)) refuse("is_causal");
+  if (family.starts_with("gemma") && config.get<Json>("use_bidirectional_attention", Json(false)) != false)
+    refuse("use_bidirectional_attention");
+  if (!config.get<Json>("per_layer_config", Json()).empty()) refuse("per_layer_config");
+  for (const std::string& type : config.get<std::vector<std::string>>("layer_types", std::vector<std::string>())) {
+    if (type != "full_attention" && type != "sliding_attention") refuse("layer_types");
+  }
+}
+
+// Keys that this model's class in Transformers passes over, though another's obeys them.
+void drop_idle_keys(const Architecture& model, const std::string& source, Json& values) {
+  const auto drop = [&](Json& object, const char* key, const Json& usual) {
+    if (!object.contains(key) || object[key].is_null() || object[key] == usual) return;
+    log::note("{}: `{}` has no effect on this type of model, as in Transformers.", source, key);
+    object.erase(key);
+  };
+  if (model.beside_vision) drop(values, "final_logit_softcapping", 0);
+  if (model.family == "phi3") return;
+  drop(values, "partial_rotary_factor", 1);
+  for (const char* rope : {"rope_parameters", "rope_scaling"}) {
+    if (values.contains(rope)) drop(values[rope], "partial_rotary_factor", 1);
+  }
+}
+
 void read_shape(const Fields& config, Architecture& model) {
   model.vocabulary = config.count("vocab_size");
   model.context = config.count("max_position_embeddings", std::nullopt, 1 << 30);
@@ -145,8 +175,9 @@ bool turns(const Fields& config, const std::string& family, int64_t layer) {
 
 bool slides(const Fields& config, const std::string& family, int64_t layer) {
   if (family == "llama") return false;
-  if (family == "mistral" || family == "phi3") return true;
+  if (family == "phi3") return true;
   if (config.has("layer_types")) return of_layer<std::string>(config, "layer_types", layer) == "sliding_attention";
+  if (family == "mistral") return true;
   if (family == "gemma2") return layer % 2 == 0;
   if (family == "gemma3_text") return (layer + 1) % config.count("sliding_window_pattern", 6) != 0;
   if (!config.get<bool>("use_sliding_window", false)) return false;
@@ -224,8 +255,12 @@ Architecture read_architecture(const fs::path& folder, const ModelParameters& pa
   Json values = Json::parse(family_defaults().at(model.family));
   values.update(text.json());
   override_rope_scaling(parameters, values);
+  drop_idle_keys(model, text.source(), values);
+  if (model.beside_vision && file.has("tie_word_embeddings"))
+    values["tie_word_embeddings"] = file.json()["tie_word_embeddings"];
   model.stored_quantization = read_stored_quantization(file);
   const Fields config(values, text.source());
+  refuse_other_computations(config, model.family);
   read_shape(config, model);
   read_projections(config, model);
   read_style(config, model);

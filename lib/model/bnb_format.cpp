@@ -82,6 +82,20 @@ bool is_quantised(const WeightFiles& files, const std::string& module) {
   return files.has(module + ".weight.absmax") || files.has(module + ".SCB");
 }
 
+std::vector<int64_t> shape_of(const WeightFiles& files, const std::string& module) {
+  const PartReader reader(files, module);
+  std::vector<int64_t> shape = reader.find(".weight").sizes().vec();
+  for (const char* type : {"nf4", "fp4"}) {
+    const std::string name = module + kState + type;
+    if (files.has(name))
+      shape = Fields(parse_json(bytes_of(files.tensor(name)), name), name).get<std::vector<int64_t>>("shape");
+  }
+  const int64_t most = 2 * static_cast<int64_t>(reader.find(".weight").nbytes());
+  if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1 || shape[0] > most / shape[1])
+    reader.refuse("has no valid shape");
+  return shape;
+}
+
 bool is_side_tensor(const std::string& name) {
   return name.find(".weight.") != std::string::npos || name.ends_with(".SCB") || name.ends_with(".weight_format");
 }

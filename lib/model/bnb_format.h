@@ -11,6 +11,9 @@ bool is_quantised(const WeightFiles& files, const std::string& module);
 // Whether the tensor holds a quantised weight's scales or settings.
 bool is_side_tensor(const std::string& name);
 
+// Of a quantised weight: [out, in].
+std::vector<int64_t> shape_of(const WeightFiles& files, const std::string& module);
+
 // The stored tensors, each beside the part of `matrix` that it fills. A misfit is an InputError.
 std::vector<std::pair<Tensor, Tensor>> stored_parts(const WeightFiles& files, const std::string& module,
                                                     const FrozenMatrix& matrix);

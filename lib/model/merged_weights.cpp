@@ -57,9 +57,13 @@ Tensor MergedWeights::table(const std::string& module, const Tensor& trained) {
   if (trained.defined()) return trained;
   const std::vector<int64_t> shape = {architecture().vocabulary, architecture().hidden};
   if (!bnb::is_quantised(files(), module)) return files().floats(module + ".weight", shape);
-  const Tensor expanded = at::empty(shape, reader_.device());
-  reader_.read(module, expanded);
-  return expanded.cpu();
+  return dequantised(module, shape);
+}
+
+Tensor MergedWeights::dequantised(const std::string& module, at::IntArrayRef shape) {
+  const Tensor weight = at::empty(shape, reader_.device());
+  reader_.read(module, weight);
+  return weight.cpu();
 }
 
 Tensor MergedWeights::read(const std::string& name) {
@@ -72,12 +76,9 @@ Tensor MergedWeights::read(const std::string& name) {
   }
   if (name == model.embedding_path() + ".weight") return table(model.embedding_path(), adapter_.embedding());
   if (name == model.own_head_path() + ".weight") return table(model.head_path(), adapter_.head());
-  if (name.ends_with(".weight") && bnb::is_quantised(files(), name.substr(0, name.rfind('.')))) {
-    throw InputError(
-        "{}: tensor {} is quantised and lies outside the decoder, so it cannot be exported. Pass "
-        "--set base_model= with the original 16-bit model.",
-        files().folder().string(), name);
-  }
+  const std::string module = name.substr(0, name.rfind('.'));  // as of a vision tower
+  if (name.ends_with(".weight") && bnb::is_quantised(files(), module))
+    return dequantised(module, bnb::shape_of(files(), module));
   return files().tensor(name);
 }
 

@@ -32,6 +32,7 @@ class MergedWeights {
 
  private:
   Tensor table(const std::string& module, const Tensor& trained);
+  Tensor dequantised(const std::string& module, at::IntArrayRef shape);
 
   WeightReader& reader_;
   AdapterValues adapter_;

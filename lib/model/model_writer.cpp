@@ -4,6 +4,7 @@
 #include "base/progress.h"
 #include "base/staging.h"
 #include "model/bnb_format.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
@@ -62,20 +63,6 @@ class ShardWriter {
   std::vector<std::vector<std::string>> shards_;
 };
 
-constexpr std::array kCopiedFiles = {"generation_config.json",
-                                     "tokenizer.json",
-                                     "tokenizer.model",
-                                     "tokenizer_config.json",
-                                     "special_tokens_map.json",
-                                     "added_tokens.json",
-                                     "vocab.json",
-                                     "merges.txt",
-                                     "chat_template.jinja",
-                                     "chat_template.json",
-                                     "additional_chat_templates/tool_use.jinja",
-                                     "preprocessor_config.json",
-                                     "processor_config.json"};
-
 std::string torch_name(at::ScalarType dtype) {
   if (dtype == at::kFloat) return "float32";
   return dtype == at::kHalf ? "float16" : "bfloat16";
@@ -110,6 +97,11 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
   const bool beside_vision = weights.architecture().beside_vision;
   Json& decoder = beside_vision ? description["text_config"] : description;
   override_rope_scaling(config.model_parameters, decoder);
+  if (config.model_parameters.rope_type == "yarn") {  // which Transformers assumes, but vLLM requires
+    const char* key = "original_max_position_embeddings";
+    decoder["rope_scaling"][key] = decoder.value(key, Json(weights.architecture().context));
+  }
+  description.erase("auto_map");  // it names Python files that are not exported, for a family that Transformers has
   description["tie_word_embeddings"] = decoder["tie_word_embeddings"] = weights.tied();
   description["dtype"] = description["torch_dtype"] = torch_name(format.dtype);
   description.erase("quantization_config");
@@ -127,14 +119,9 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
   const fs::path& base = weights.files().folder();
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  for (const char* file : kCopiedFiles) {
-    if (!fs::exists(base / file)) continue;
-    make_directories((folder / file).parent_path());
-    write_file(folder / file, read_file(base / file));
-  }
-  if (const auto& chat = config.prompt.chat; chat && chat->template_file) {
-    write_file(folder / "chat_template.jinja", read_file(*chat->template_file));
-  }
+  const auto& chat = config.prompt.chat;
+  copy_tokenizer_files(base, folder,
+                       chat && chat->template_file ? std::optional(read_file(*chat->template_file)) : std::nullopt);
   write_tensors(folder, weights, format);
 }
 
@@ -146,7 +133,7 @@ std::optional<std::string> why_not_a_written_model(const fs::path& folder) {
         name.starts_with("model") && name.ends_with(".safetensors") && name.find('/') == std::string::npos;
     has_weights = has_weights || weights;
     if (weights || name == "config.json" || name == "model.safetensors.index.json" ||
-        name == "additional_chat_templates" || std::ranges::count(kCopiedFiles, name) > 0)
+        name == "additional_chat_templates" || std::ranges::count(kTokenizerFiles, name) > 0)
       continue;
     return fmt::format("it holds {}, which is no part of a model", name);
   }

@@ -6,11 +6,11 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
-#include <regex>
 #include <set>
 
+#include "base/log.h"
 #include "base/strings.h"
-#include "model/fields.h"
+#include "model/peft_config.h"
 
 namespace finetune {
 namespace {
@@ -18,10 +18,6 @@ namespace {
 constexpr const char* kConfigFile = "adapter_config.json";
 constexpr const char* kWeightsFile = "adapter_model.safetensors";
 const Metadata kPeftMetadata = {{"format", "pt"}};
-
-double lora_scale(double alpha, int64_t rank, bool rslora) {
-  return alpha / (rslora ? std::sqrt(rank) : static_cast<double>(rank));
-}
 
 OrderedJson whole_if_possible(double number) {
   return number == std::floor(number) ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
@@ -43,17 +39,6 @@ std::vector<std::string> resolve_targets(const AdapterConfig& settings, const Ar
   return {"q_proj", "v_proj"};
 }
 
-// The value of the first pattern that matches the end of the path, from a dot on. It goes into `used`.
-double by_pattern(const ModulePatterns& patterns, const std::string& path, double fallback,
-                  std::set<std::string>& used) {
-  for (const auto& [pattern, value] : patterns) {
-    if (!std::regex_match(path, std::regex("(.*\\.)?(" + pattern + ")"))) continue;
-    used.insert(pattern);
-    return value;
-  }
-  return fallback;
-}
-
 OrderedJson patterns_to_json(const ModulePatterns& patterns) {
   OrderedJson map = OrderedJson::object();
   for (const auto& [pattern, value] : patterns) map[pattern] = whole_if_possible(value);
@@ -70,33 +55,85 @@ void refuse_unused(const char* key, const ModulePatterns& patterns, const std::s
 
 NamedTensors tensors_to_save(const PeftAdapter& adapter, const Tensor& flat) {
   NamedTensors tensors = adapter.layout.named(flat);
-  if (!adapter.folded.defined()) return tensors;
-  for (const auto& [key, removed] : adapter.layout.named(adapter.folded)) {
+  for (const auto& [key, removed] : adapter.folded.defined() ? adapter.layout.named(adapter.folded) : NamedTensors()) {
     if (key.ends_with("lora_A.weight")) tensors[key] = at::cat({tensors[key], removed});
     if (key.ends_with("lora_B.weight")) tensors[key] = at::cat({tensors[key], removed.neg()}, 1);
   }
+  for (const AdapterTensor& b : adapter.layout.tensors()) {
+    if (adapter.common_scale && b.scale != 0) tensors[b.key] = tensors[b.key].mul(b.scale / *adapter.common_scale);
+  }
+  tensors.insert(adapter.carried.begin(), adapter.carried.end());
   return tensors;
 }
 
-void refuse_other_features(const Fields& config) {
-  if (config.get<std::string>("peft_type") != "LORA") {
-    throw InputError("{}: peft_type is {}, and only LORA is supported.", config.source(),
-                     config.json()["peft_type"].dump());
+double config_scale(const OrderedJson& config) {
+  const auto get = [&](const char* key, const OrderedJson& otherwise) {
+    return config.contains(key) && !config[key].is_null() ? config[key] : otherwise;
+  };
+  return lora_scale(get("lora_alpha", 8), get("r", 8), get("use_rslora", false));
+}
+
+// vLLM reads neither pattern, and scales every module by lora_alpha and r. So the file gives each module the alpha that
+// makes this its scale in PEFT too.
+void save_with_one_scale(PeftAdapter& adapter, const AdapterConfig& settings) {
+  adapter.common_scale = config_scale(adapter.config);
+  ModulePatterns alphas = settings.rank_pattern;
+  for (auto& [pattern, value] : alphas) {
+    const double ratio = value / static_cast<double>(settings.r);
+    value = settings.alpha * (settings.use_rslora ? std::sqrt(ratio) : ratio);
   }
-  for (const char* key : {"fan_in_fan_out", "lora_bias", "use_qalora", "ensure_weight_tying", "layer_replication",
-                          "target_parameters", "trainable_token_indices", "alora_invocation_tokens"}) {
-    if (config.has(key) && config.json()[key] != false && !config.json()[key].empty()) {
-      throw InputError("{}: `{}` is not supported. Use an adapter without it.", config.source(), key);
+  adapter.config["alpha_pattern"] = patterns_to_json(alphas);
+}
+
+ModulePatterns read_patterns(const OrderedJson& config, const Fields& fields, const std::string& key) {
+  ModulePatterns patterns;
+  const OrderedJson given = config.value(key, OrderedJson());
+  for (const auto& [pattern, value] : given.items()) {
+    if (!given.is_object() || !value.is_number()) fields.fail(key, "must map regular expressions to numbers");
+    patterns.emplace_back(pattern, value.get<double>());
+  }
+  return patterns;
+}
+
+// The tensors give the rank, whichever way the config spells that.
+AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const SafetensorsFile& file,
+                          const Architecture& model) {
+  const ModulePatterns alphas = read_patterns(config, fields, "alpha_pattern");
+  const size_t layers = (model.module_prefix() + "layers.").size();
+  const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
+    const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
+    if (a == file.tensors().end() || a->second.dim() != 2 || a->second.size(0) == 0) return std::nullopt;
+    if (!is_target(fields, path, std::stoll(path.substr(layers)))) {
+      fields.fail(
+          "target_modules",
+          fmt::format("(with exclude_modules and layers_to_transform) leaves out {}, whose tensors PEFT would not use",
+                      path));
     }
+    std::set<std::string> used;
+    const double alpha = by_pattern(alphas, path, fields.get<double>("lora_alpha", 8), used);
+    return LoraShape{a->second.size(0), lora_scale(alpha, a->second.size(0), fields.get<bool>("use_rslora", false))};
+  };
+  const auto dropout = fields.get<double>("lora_dropout", 0);
+  if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
+  // PEFT also stores tables that it does not train, once the vocabulary has been resized.
+  const auto holds = [&](const std::string& table) { return file.tensors().contains(peft_key(table, "weight")); };
+  const std::string embedding = model.module_prefix() + "embed_tokens";
+  try {
+    return {model,
+            choose,
+            {dropout, fields.get<bool>("use_dora", false), holds(embedding), holds("lm_head"),
+             !is_trained_whole(fields, embedding), !is_trained_whole(fields, "lm_head")}};
+  } catch (const ConfigError& error) {
+    throw InputError("{}: alpha_pattern, target_modules or exclude_modules: {}", fields.source(), error.what());
   }
-  const Json start = config.get<Json>("init_lora_weights", Json(true));
-  for (const char* changes_base : {"pissa", "olora", "corda", "loftq"}) {
-    if (!start.is_string() || !start.get<std::string>().starts_with(changes_base)) continue;
-    throw InputError(
-        "{}: init_lora_weights is {}, so the adapter needs a base that PEFT changes as it loads. Convert it to "
-        "a plain adapter there; or, if base_model is that changed base, set the key to true.",
-        config.source(), start.dump());
-  }
+}
+
+[[noreturn]] void refuse_tensor(const SafetensorsFile& file, const std::string& key) {
+  const bool of_table = key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
+  throw InputError("{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
+                   of_table ? "LoRA on lm_head or embed_tokens is not supported: merge this adapter in PEFT, and name "
+                              "the result as base_model."
+                            : "Check that the adapter was made for this base_model.");
 }
 
 }  // namespace
@@ -152,7 +189,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
   }
   refuse_unused("rank_pattern", settings.rank_pattern, used_ranks);
   refuse_unused("alpha_pattern", settings.alpha_pattern, used_alphas);
-  return {
+  PeftAdapter adapter{
       std::move(layout),
       {{"peft_type", "LORA"},
        {"task_type", "CAUSAL_LM"},
@@ -173,54 +210,50 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
       std::nullopt,
       settings.start,
       settings.loftq_iter};
+  if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
+  return adapter;
 }
 
 PeftAdapter no_adapter(const Architecture& model) {
   return {{model, [](const std::string&) { return std::nullopt; }, {}}};
 }
 
-// The tensors say which modules are adapted and at what rank, whichever way the config spells that.
+bool has_own_scales(const PeftAdapter& adapter) {
+  const double scale = config_scale(adapter.config);
+  return std::ranges::any_of(adapter.layout.tensors(), [&](const AdapterTensor& b) {
+    return b.scale != 0 && std::abs((b.scale / scale) - 1) > 1e-9;
+  });
+}
+
 PeftAdapter read_adapter(const fs::path& folder, const Architecture& model) {
   const fs::path config_path = folder / kConfigFile;
   const Fields fields(read_json(config_path), config_path.string());
   refuse_other_features(fields);
+  fields.count("r", 8);
   const OrderedJson config = OrderedJson::parse(read_file(config_path));  // patterns apply in their order
   const SafetensorsFile file(folder / kWeightsFile);
-
-  const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
-    const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
-    if (a == file.tensors().end() || a->second.dim() != 2 || a->second.size(0) == 0) return std::nullopt;
-    auto alpha = fields.get<double>("lora_alpha", 8);
-    try {
-      ModulePatterns patterns;
-      std::set<std::string> used;
-      const OrderedJson given = config.value("alpha_pattern", OrderedJson());
-      for (const auto& [pattern, value] : given.items()) patterns.emplace_back(pattern, value.get<double>());
-      alpha = by_pattern(patterns, path, alpha, used);
-    } catch (const std::exception&) {
-      fields.fail("alpha_pattern", "must map regular expressions to numbers");
-    }
-    return LoraShape{a->second.size(0), lora_scale(alpha, a->second.size(0), fields.get<bool>("use_rslora", false))};
-  };
-  const auto dropout = fields.get<double>("lora_dropout", 0);
-  if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
-  const auto holds = [&](const std::string& table) { return file.tensors().contains(peft_key(table, "weight")); };
-  AdapterLayout layout(
-      model, choose,
-      {dropout, fields.get<bool>("use_dora", false), holds(model.module_prefix() + "embed_tokens"), holds("lm_head")});
+  PeftAdapter adapter{read_layout(config, fields, file, model), config, file.path()};
 
   NamedTensors unused = file.tensors();
-  for (const AdapterTensor& tensor : layout.tensors()) {
+  for (const AdapterTensor& tensor : adapter.layout.tensors()) {
     file.floats(tensor.key, tensor.shape);
     unused.erase(tensor.key);
   }
-  if (!unused.empty() || layout.size() == 0) {
-    throw InputError("{}: {}. Check that the adapter was made for this base_model.", file.path().string(),
-                     unused.empty()
-                         ? "it holds no tensors"
-                         : fmt::format("tensor {} adapts no linear module of a layer", unused.begin()->first));
+  for (const auto& [key, tensor] : unused) {
+    const bool sees =
+        key.find(".vision_tower.") != std::string::npos || key.find(".multi_modal_projector.") != std::string::npos;
+    if (!model.beside_vision || !sees) refuse_tensor(file, key);
+    adapter.carried[key] = tensor.clone();
   }
-  return {std::move(layout), config, file.path()};
+  if (adapter.layout.size() <= adapter.layout.first_trained()) {
+    throw InputError("{}: it holds no tensors to train. Check that the adapter was made for this base_model.",
+                     file.path().string());
+  }
+  if (!unused.empty()) {
+    log::note("{}: the vision tower's {} tensors stay in the adapter, but are neither trained nor merged.",
+              file.path().string(), unused.size());
+  }
+  return adapter;
 }
 
 }  // namespace finetune

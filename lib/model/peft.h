@@ -14,7 +14,9 @@ struct PeftAdapter {
 
   AdapterStart start = AdapterStart::Default;
   int64_t loftq_rounds = 1;
-  Tensor folded;  // see fold_in
+  Tensor folded;                       // see fold_in
+  std::optional<double> common_scale;  // every module is saved with this one, and its B makes up for that
+  NamedTensors carried;                // a vision tower's, which are saved as they were read
 
   // Whether its start takes a low-rank part out of the base.
   bool removes() const { return start == AdapterStart::Pissa || (start == AdapterStart::LoftQ && loftq_rounds > 1); }
@@ -32,6 +34,9 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
 
 // One that adapts nothing.
 PeftAdapter no_adapter(const Architecture& model);
+
+// Whether modules are scaled otherwise than by the config's lora_alpha and r, which vLLM applies to them all.
+bool has_own_scales(const PeftAdapter& adapter);
 
 // One that does not suit the model, or uses a feature that we lack, is an InputError.
 PeftAdapter read_adapter(const fs::path& folder, const Architecture& model);

@@ -51,6 +51,26 @@ std::vector<std::string> WeightFiles::names() const {
   return all;
 }
 
+bool WeightFiles::unties_head(const Architecture& model) const {
+  constexpr int64_t kRowsAtOnce = 4096;
+  const std::string head_name = model.own_head_path() + ".weight";
+  const std::string embedding_name = model.embedding_path() + ".weight";
+  if (!model.tied_head || !has(head_name) || !has(embedding_name)) return false;
+  const Tensor head = tensor(head_name);
+  const Tensor embedding = tensor(embedding_name);
+  if (!head.is_floating_point() || head.dim() != 2 || head.sizes() != embedding.sizes())
+    return false;  // a quantised copy
+  for (int64_t first = 0; first < head.size(0); first += kRowsAtOnce) {
+    const Tensor ours = head.slice(0, first, first + kRowsAtOnce);
+    const Tensor theirs = embedding.slice(0, first, first + kRowsAtOnce);
+    const bool same = bytes_of(ours) == bytes_of(theirs) || ours.to(at::kFloat).equal(theirs.to(at::kFloat));
+    release(ours);
+    release(theirs);
+    if (!same) return true;
+  }
+  return false;
+}
+
 std::string WeightFiles::fingerprint() const {
   constexpr size_t kSamples = 4;
   constexpr size_t kSampleBytes = 4096;

@@ -24,6 +24,10 @@ class WeightFiles {
   // Drops what was read from this process's resident memory, if it lies in the files.
   void release(const Tensor& part) const;
 
+  // Whether there is a head that differs from the embedding, though config.json ties them. Transformers then keeps
+  // both.
+  bool unties_head(const Architecture& model) const;
+
   // A hash of config.json's content, and of every tensor's name, shape and evenly spread samples.
   // It tells models apart wherever they lie, without reading them whole.
   std::string fingerprint() const;

@@ -44,9 +44,9 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
       {"validation loss", show(summary["validation_loss"])},
       {"test loss", show(summary["test_loss"])}};
   // The hub takes only its own ids as a base_model.
-  const std::string base = description["base_model_commit"].is_null()
+  const std::string base = description["base_model_id"].is_null()
                                ? ""
-                               : fmt::format("base_model: {}\n", description["base_model"].dump());
+                               : fmt::format("base_model: {}\n", description["base_model_id"].dump());
   write_file(adapter / "README.md",
              fmt::format(
                  "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora]\n---\n\n# A LoRA "

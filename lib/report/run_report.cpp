@@ -87,7 +87,8 @@ TextRows score_table(const Json& evaluation) {
   TextRows rows = {{"", "base", "adapter"}};
   for (const char* key : {"loss", "perplexity", "token_accuracy", "exact_match"}) {
     if (evaluation["adapter"].contains(key))
-      rows.push_back({key, show(evaluation["base"][key]), show(evaluation["adapter"][key])});
+      rows.push_back({key, show(evaluation.contains("base") ? evaluation["base"][key] : Json()),
+                      show(evaluation["adapter"][key])});
   }
   return rows;
 }

@@ -1,21 +1,29 @@
 #include "text/chat.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/sha256.h"
 #include "base/strings.h"
-#include "text/chat/omissions.h"
+#include "text/chat/fitting.h"
 #include "text/chat/sources.h"
 #include "text/jinja/builtins.h"
-#include "text/jinja/from_json.h"
 
 namespace finetune {
 namespace {
 
 using chat::Format;
+using chat::to_dialogue;
 
-chat::Dialogue to_dialogue(const Conversation& conversation) {
-  return {jinja::from_json(conversation.messages).items(), jinja::from_json(conversation.tools)};
+// The model would learn to answer with nothing.
+void refuse_unwritable_calls(const Format& format, const Conversation& conversation) {
+  for (size_t turn = 0; turn < conversation.messages.size() && !format.mentions("tool_calls"); ++turn) {
+    if (!conversation.messages[turn].contains("tool_calls")) continue;
+    throw InputError(
+        "turn {} has tool calls, which {} cannot write. Name a chat template in the config that can, or put the calls "
+        "in the turn's content.",
+        turn + 1, format.source().name);
+  }
 }
 
 chat::Source main_source(const tokenizers::Settings& settings, const std::optional<fs::path>& file) {
@@ -58,21 +66,29 @@ struct ChatTemplate::State {
     return conversation.tools.is_null() ? formats.front() : formats.back();
   }
 
+  Conversation fitted(Conversation conversation) const {
+    OrderedJson own = std::exchange(conversation.variables, options.variables);
+    if (conversation.variables.is_null()) std::swap(conversation.variables, own);
+    if (!own.is_null()) conversation.variables.update(own);
+    const Format& chosen = format(conversation);
+    return chat::fit_to(chosen, std::move(conversation), options.keep_reasoning);
+  }
+
+  ChatOptions options;
   std::vector<Format> formats;  // the default, then that for tool use if the model has one
   std::string fingerprint;
-  mutable chat::Omissions omissions;
 };
 
-ChatTemplate::ChatTemplate(const fs::path& model_folder, const std::optional<fs::path>& template_file,
-                           std::time_t now) {
+ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& options) {
   const tokenizers::Settings settings(model_folder);
-  jinja::Dict variables = jinja::global_functions(now);
-  const std::string today = jinja::format_time(now, "%F");
+  jinja::Dict variables = jinja::global_functions(options.now);
+  const std::string today = jinja::format_time(options.now, "%F");
   for (const auto& [name, token] : settings.named_tokens) variables.set(name, token);
 
   auto state = std::make_unique<State>();
-  state->formats.emplace_back(main_source(settings, template_file), variables);
-  if (auto source = template_file ? std::nullopt : chat::find_source(settings, "tool_use")) {
+  state->options = options;
+  state->formats.emplace_back(main_source(settings, options.template_file), variables);
+  if (auto source = options.template_file ? std::nullopt : chat::find_source(settings, "tool_use")) {
     state->formats.emplace_back(std::move(*source), variables);
   }
 
@@ -90,31 +106,37 @@ ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
 std::string ChatTemplate::render(const Conversation& conversation) const {
-  return state_->format(conversation).render(to_dialogue(conversation)).text;
+  return state_->format(conversation).render(to_dialogue(state_->fitted(conversation))).text;
 }
 
 std::string ChatTemplate::render_prompt(const Conversation& conversation) const {
-  return state_->format(conversation).render(to_dialogue(conversation), true).text;
+  return state_->format(conversation).render(to_dialogue(state_->fitted(conversation)), true).text;
 }
 
 EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
   const Format& format = state_->format(conversation);
-  const chat::Dialogue dialogue = to_dialogue(conversation);
+  Conversation fitted = state_->fitted(conversation);
+  const chat::Dialogue dialogue = to_dialogue(fitted);
   const jinja::Rendering rendering = format.render(dialogue);
-  state_->omissions.check(format, dialogue, rendering.text);
+  refuse_unwritable_calls(format, conversation);
 
-  std::vector<Span> answers = format.answers(dialogue, rendering);
-  std::vector<int32_t> ids = tokenizer.encode_spans(rendering.text, answers);
+  auto [spans, masked] = format.answers(dialogue, rendering, fitted.pieces);
+  const size_t answers = spans.size();
+  spans.insert(spans.end(), masked.begin(), masked.end());
+  std::vector<int32_t> ids = tokenizer.encode_spans(rendering.text, spans);
   std::vector<int32_t> labels(ids.size(), EncodedChat::kIgnored);
   const std::optional<int32_t> end_of_turn = find_end_of_turn(format, tokenizer);
-  for (const Span& answer : answers) {
-    const size_t end = answer_end(ids, answer, end_of_turn, tokenizer);
-    for (size_t i = answer.begin; i < end; ++i) labels[i] = ids[i];
+  for (size_t span = 0; span < spans.size(); ++span) {
+    const bool learned = span < answers;
+    const size_t end = learned ? answer_end(ids, spans[span], end_of_turn, tokenizer) : spans[span].end;
+    for (size_t i = spans[span].begin; i < end; ++i) labels[i] = learned ? ids[i] : EncodedChat::kIgnored;
   }
-  return {std::move(ids), std::move(labels)};
+  return {std::move(ids), std::move(labels), std::move(fitted.remarks), std::move(fitted.corrections)};
 }
 
-std::set<std::string> ChatTemplate::omissions() const { return state_->omissions.warnings(); }
+std::optional<std::string> ChatTemplate::sole_source() const {
+  return state_->formats.size() == 1 ? std::optional(state_->formats[0].source().text) : std::nullopt;
+}
 
 std::optional<int32_t> ChatTemplate::end_of_turn_id(const Tokenizer& tokenizer) const {
   return find_end_of_turn(state_->formats.front(), tokenizer);

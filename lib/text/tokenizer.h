@@ -20,7 +20,8 @@ struct Span {
 // Safe to use from many threads at once. Text that is not UTF-8 is an InputError.
 class Tokenizer {
  public:
-  enum class Specials { Add, Omit };  // those that the tokenizer puts around a text, such as BOS
+  // Those that the tokenizer puts around a text: all, only those before it, such as BOS, or none.
+  enum class Specials { Add, AddBefore, Omit };
 
   virtual ~Tokenizer() = default;
 

@@ -22,14 +22,19 @@ Checkpoint open_checkpoint(const fs::path& path) {
   }
   const SafetensorsFile file(path);
   Metadata metadata = file.metadata();
-  if (std::strtol(metadata["format_version"].c_str(), nullptr, 10) > Checkpoints::kVersion) {
+  const int64_t version = std::strtol(metadata["format_version"].c_str(), nullptr, 10);
+  if (version > Checkpoints::kVersion) {
     throw ConfigError("{}: its format is version {}, and this program reads up to {}. Resume with a newer finetune.",
                       path.string(), metadata["format_version"], Checkpoints::kVersion);
   }
   if (metadata["sha256"] != checksum(metadata["state"], file.tensors())) {
     throw InputError("{}: its checksum is wrong", path.string());
   }
-  return {parse_state(metadata["state"]), file};
+  try {
+    return {parse_state(metadata["state"], static_cast<int>(version)), file};
+  } catch (const Json::exception&) {
+    throw InputError("{}: its state does not fit its format's version", path.string());
+  }
 }
 
 }  // namespace

@@ -13,7 +13,7 @@ struct Checkpoint {
 // A run's checkpoints: one safetensors file each, with the state, a format version and a checksum in its metadata.
 class Checkpoints {
  public:
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = TrainingState::kVersion;
 
   explicit Checkpoints(fs::path folder) : folder_(std::move(folder)) {}
 

@@ -4,7 +4,6 @@
 
 #include "base/error.h"
 #include "base/log.h"
-#include "base/sha256.h"
 #include "hub/hub.h"
 #include "train/run_directory.h"
 
@@ -27,7 +26,16 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
 PeftAdapter adapter_for(const Config& config, const fs::path& base, const Architecture& model) {
   const auto& pretrained = config.adapter.pretrained_adapter_weights;
   PeftAdapter adapter = pretrained ? read_pretrained(*pretrained, base, model) : new_adapter(config.adapter, model);
-  adapter.config["base_model_name_or_path"] = config.base_model;
+  const HubName name =
+      fs::is_directory(config.base_model) ? HubName{config.base_model} : split_hub_name(config.base_model);
+  adapter.config["base_model_name_or_path"] = name.id;
+  adapter.config.erase("revision");
+  if (name.revision) adapter.config["revision"] = *name.revision;
+  if (pretrained && has_own_scales(adapter)) {
+    log::warning(
+        "the adapter's rank_pattern or alpha_pattern gives modules scales of their own, which vLLM does not read. To "
+        "serve it there, export it with --format merged.");
+  }
   return adapter;
 }
 
@@ -60,7 +68,8 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
     throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
   }
   const Architecture& model = setup.architecture;
-  const Splits splits = load_splits(config, {folder, model.vocabulary, model.context, date});
+  text = {folder, model.vocabulary, model.context, date};
+  splits = load_splits(config, text);
   training = packer_for(splits.training, config, setup);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
@@ -108,8 +117,10 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
                     gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate)});
 }
 
-std::string fingerprint(const Examples& training, const Examples& validation, const Examples& test) {
-  return sha256(training.fingerprint() + validation.fingerprint() + test.fingerprint());
+Config Job::settled_config() const {
+  Config settled = config;
+  if (splits.implied_chat) settled.prompt.chat = splits.implied_chat;
+  return settled;
 }
 
 int count_replicas(const BackendConfig& backend, int ranks) {

@@ -21,11 +21,15 @@ struct Job {
   double balance(const UpdateSize& size) const;
   // Whether the adapter fits only a base of the run's own making.
   bool changes_base() const;
+  // The config, with the chat settings that the data implied.
+  Config settled_config() const;
 
   const Config& config;
   Hardware hardware;
   ModelSetup setup;
   PeftAdapter adapter;
+  ModelText text;
+  Splits splits;
   Packer training;
   Packer validation;
   Packer test;
@@ -33,9 +37,6 @@ struct Job {
 
 // Shares the rows' prefix where the config and the model allow it.
 Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
-
-// What a run knows its data by.
-std::string fingerprint(const Examples& training, const Examples& validation, const Examples& test);
 
 // The ranks that each take their own rows.
 int count_replicas(const BackendConfig& backend, int ranks);

@@ -79,6 +79,14 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 
 }  // namespace
 
+bool untie_head(ModelSetup& setup, const WeightFiles& files) {
+  if (!files.unties_head(setup.architecture)) return false;
+  log::note("{}: config.json ties lm_head to the embedding, but the two differ, so both are used, as in Transformers.",
+            files.folder().string());
+  setup.architecture.tied_head = false;
+  return true;
+}
+
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware) {
   const Architecture model = read_architecture(folder, config.model_parameters);
   const Precision precision = choose_precision(model, config, hardware);

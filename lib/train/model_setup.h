@@ -2,11 +2,15 @@
 
 #include "config/compatibility.h"
 #include "model/setup.h"
+#include "model/weight_files.h"
 
 namespace finetune {
 
 // The folder's model with its quantisation, and the precision and attention method for that hardware.
 // The planner fills in the rest.
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware);
+
+// Where the files hold a head of their own that config.json does not tell of. Says whether they do.
+bool untie_head(ModelSetup& setup, const WeightFiles& files);
 
 }  // namespace finetune

@@ -7,8 +7,9 @@
 namespace finetune {
 
 Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients,
-                     int64_t first_boosted)
+                     int64_t first_trained, int64_t first_boosted)
     : config_(config),
+      first_trained_(first_trained),
       first_boosted_(first_boosted),
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),
                at::zeros_like(parameters), at::zeros_like(parameters)} {}
@@ -25,7 +26,7 @@ void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::
   step.l2 = decoupled ? 0 : settings.weight_decay;
   step.fade = decoupled ? rate * settings.weight_decay : 0;
   step.step_size = rate;
-  step.first_boosted = first_boosted_;
+  step.first_boosted = first_boosted_ - first_trained_;
   step.boost = config_.adapter.loraplus_lr_ratio.value_or(1);
 
   if (settings.type == OptimizerType::Sgd) {
@@ -48,7 +49,11 @@ void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::
     step.eps = settings.eps;
     step.step_size = rate / (1 - std::pow(beta1, steps));
   }
-  ops::optimize(buffers_, step, norm);
+  const auto trained = [&](const ops::Tensor& buffer) { return buffer.slice(0, first_trained_); };
+  if (first_trained_ > 0) buffers_.gradients.slice(0, 0, first_trained_).zero_();
+  ops::optimize({trained(buffers_.parameters), trained(buffers_.gradients), trained(buffers_.first_moments),
+                 trained(buffers_.second_moments), trained(buffers_.previous)},
+                step, norm);
 }
 
 }  // namespace finetune

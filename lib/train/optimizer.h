@@ -8,8 +8,9 @@ namespace finetune {
 // Adam, AdamW, SGD or Lion with clipping, over the adapter's flat buffers.
 class Optimizer {
  public:
-  // LoRA+ raises the rate from element `first_boosted` on.
-  Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients, int64_t first_boosted);
+  // Elements before `first_trained` are frozen. LoRA+ raises the rate from `first_boosted` on.
+  Optimizer(const Config& config, const ops::Tensor& parameters, const ops::Tensor& gradients, int64_t first_trained,
+            int64_t first_boosted);
 
   const ops::OptimizerBuffers& buffers() const { return buffers_; }
 
@@ -18,6 +19,7 @@ class Optimizer {
 
  private:
   const Config& config_;
+  int64_t first_trained_;
   int64_t first_boosted_;
   ops::OptimizerBuffers buffers_;
 };

@@ -101,7 +101,7 @@ std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
     parts.push_back(run / name);
   }
   for (const char* name :
-       {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, "training_checkpoints", "logs"}) {
+       {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, "training_checkpoints", "logs"}) {
     parts.push_back(run / "model" / name);
   }
   return parts;

@@ -5,8 +5,12 @@
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"
+#include "data/prompts.h"
+#include "hub/hub.h"
 #include "model/model_writer.h"
 #include "report/run_report.h"
+#include "text/chat.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
@@ -30,15 +34,21 @@ OrderedJson count_lengths(const Examples& rows) {
 void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job,
                        const TrainingState& state, int64_t updates) {
   const Identity& identity = state.identity;
-  const OrderedJson config = config_to_json(request.config);
+  const OrderedJson config = config_to_json(job.settled_config());
   write_json(directory.description(),
              {{"format_version", RunDirectory::kVersion},
               {"command", join(request.command, " ")},
               {"random_seed", request.config.random_seed},
               {"base_model", request.config.base_model},
+              {"base_model_id",
+               identity.commit.empty() ? OrderedJson() : OrderedJson(split_hub_name(request.config.base_model).id)},
               {"base_model_commit", identity.commit.empty() ? OrderedJson() : OrderedJson(identity.commit)},
               {"model_hash", identity.model},
-              {"data_hash", identity.data},
+              {"data_hash", identity.data.tokens},
+              {"rows_hash", identity.data.rows},
+              {"recipe_hash", identity.data.recipe},
+              {"held_out_hashes",
+               {{"validation", job.splits.validation.fingerprint()}, {"test", job.splits.test.fingerprint()}}},
               {"started", identity.date},
               {"quantization", describe_quantization(job.setup.quantization)},
               {"rows",
@@ -53,6 +63,20 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
   make_directories(directory.path() / "model");
   write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
   fs::remove(directory.path() / "summary.json");
+}
+
+std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& job) {
+  const Config config = job.settled_config();
+  const Prompter prompter(config, job.text);
+  if (!prompter.recipe().has_tokenizer()) return nullptr;  // the rows came tokenised
+  return [&directory, base = job.text.folder, stop_ids = prompter.stop_ids(),
+          taught = special_labels(job.splits.training, prompter.tokenizer()),
+          source = config.prompt.chat ? prompter.recipe().chat_template().sole_source() : std::nullopt] {
+    copy_tokenizer_files(base, directory.adapter(), source);
+    write_stop_ids(directory.adapter(), stop_ids);
+    write_json(directory.path() / "model" / RunDirectory::kTaughtTokens,
+               {{"format_version", RunDirectory::kVersion}, {"special_token_ids", taught}});
+  };
 }
 
 void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,

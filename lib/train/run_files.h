@@ -23,6 +23,10 @@ struct RunOutcome {
 void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job,
                        const TrainingState& state, int64_t updates);
 
+// Gives what puts the tokenizer, the chat template and the stop tokens beside the adapter, once that is first saved.
+// The template is read now, so that a later edit cannot reach the run.
+std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& job);
+
 // The base as the run holds it, for an adapter that fits no other. Does nothing if it is there.
 void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,
                         const Tensor& removed);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "base/log.h"
 #include "data/order.h"
 
 namespace finetune {
@@ -47,7 +48,8 @@ Schedule::Schedule(const TrainerConfig& trainer, UpdateSize size, int64_t traini
       training_rows_(training_rows),
       seed_(seed),
       per_epoch_((training_rows + size.rows - 1) / size.rows),
-      updates_(trainer.train_steps ? to_updates(*trainer.train_steps) : trainer.epochs * per_epoch_),
+      updates_(trainer.max_updates.value_or(trainer.train_steps ? to_updates(*trainer.train_steps)
+                                                                : trainer.epochs * per_epoch_)),
       interval_(per_epoch_ / std::max<int64_t>(trainer.checkpoints_per_epoch, 1)) {
   if (trainer.steps_per_checkpoint > 0) interval_ = to_updates(trainer.steps_per_checkpoint);
   interval_ = std::max<int64_t>(std::min({interval_, per_epoch_, updates_}), 1);
@@ -80,11 +82,11 @@ double Schedule::learning_rate(int64_t update) const {
   if (scheduler.decay == Decay::OneCycle) return one_cycle_rate(peak, step);
   if (scheduler.decay == Decay::WarmupStableDecay) return wsd_rate(peak, step);
 
-  const double warmup =
-      std::max(scheduler.warmup_fraction * total, scheduler.warmup_evaluations * static_cast<double>(interval_));
+  const double warmup = warmup_updates();
   if (step < warmup) return peak * step / std::max(warmup, 1.0);
 
   const double since = step - std::ceil(warmup);
+  const double decayed = std::min(since / std::max(total - std::ceil(warmup), 1.0), 1.0);
   switch (scheduler.decay) {
     case Decay::Linear:
       return peak * std::max((total - warmup - since) / std::max(total - warmup, 1.0), 0.0);
@@ -95,15 +97,40 @@ double Schedule::learning_rate(int64_t update) const {
     }
     case Decay::Cosine:
       return cosine_rate(peak, static_cast<int64_t>(since));
+    case Decay::CosineOnce:
+      return anneal(peak, scheduler.eta_min, decayed);
     case Decay::InverseSqrt:
       return peak /
              std::sqrt(std::max(static_cast<int64_t>(since) * size_.batches, scheduler.inverse_sqrt_warmup_steps));
-    case Decay::Polynomial: {  // Ludwig takes the warm-up off twice
-      const double left = 1 - std::min((since - warmup) / std::max(total - warmup, 1.0), 1.0);
-      return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(left, scheduler.polynomial_power));
-    }
+    case Decay::Polynomial:  // Ludwig takes the warm-up off twice, and so exceeds the peak
+      return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(1 - decayed, scheduler.polynomial_power));
     default:
       return peak;
+  }
+}
+
+// Hugging Face rounds it up, and Ludwig does not.
+double Schedule::warmup_updates() const {
+  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
+  const double updates = std::max(scheduler.warmup_fraction * static_cast<double>(updates_),
+                                  scheduler.warmup_evaluations * static_cast<double>(interval_));
+  return scheduler.decay == Decay::CosineOnce ? std::ceil(updates) : updates;
+}
+
+void Schedule::note_surprises() const {
+  if (trainer_.train_steps && !trainer_.max_updates && updates_ != *trainer_.train_steps) {
+    log::note(
+        "trainer.train_steps counts batches, {} to an update, so {} of them make {} updates. trainer.max_updates "
+        "counts updates.",
+        size_.batches, *trainer_.train_steps, updates_);
+  }
+  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
+  if (scheduler.decay == Decay::Cosine && !scheduler.t_0 &&
+      std::ceil(warmup_updates()) + static_cast<double>(interval_) < static_cast<double>(updates_)) {
+    log::note(
+        "`decay: cosine` restarts at the peak rate after {} updates, as in Ludwig. For one decay over the whole run, "
+        "use cosine_once.",
+        interval_);
   }
 }
 

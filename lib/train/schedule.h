@@ -31,6 +31,10 @@ class Schedule {
   int64_t interval() const { return interval_; }  // between evaluations
   int64_t evaluation_rows(int64_t available) const;
 
+  // Where Ludwig's keys do not mean what a user of Hugging Face's trainer would expect.
+  void note_surprises() const;
+  double warmup_updates() const;
+
   // Valid until a call for another epoch.
   std::span<const int64_t> rows(int64_t update);
   double learning_rate(int64_t update) const;

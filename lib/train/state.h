@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "base/json.h"
+#include "data/identity.h"
 #include "train/schedule.h"
 
 namespace finetune {
@@ -16,14 +17,16 @@ struct Evaluation {
 // What must not change when a run resumes.
 struct Identity {
   Json settings;
-  std::string model;  // hashes
-  std::string data;
+  std::string model;  // a hash
+  DataIdentity data;
   std::string commit;  // the model's, if it came from the hub
   int64_t date = 0;    // of the first start
 };
 
 // All of a run's progress but its tensors. The position in the data and in the schedule follow from `update`.
 struct TrainingState {
+  static constexpr int kVersion = 2;
+
   Identity identity;
   UpdateSize size;
   int64_t update = 0;  // how many are done
@@ -44,10 +47,12 @@ struct TrainingState {
   double seconds = 0;         // in updates
   int64_t metrics_bytes = 0;  // the length of metrics.jsonl
 
+  int trained_under = kVersion;  // the version that made the latest updates
+
   bool evaluated() const { return !evaluations.empty() && evaluations.back().update == update; }
 };
 
 std::string serialize(const TrainingState& state);
-TrainingState parse_state(const std::string& text);
+TrainingState parse_state(const std::string& text, int version = TrainingState::kVersion);
 
 }  // namespace finetune

@@ -10,6 +10,8 @@
 #include "dist/rank.h"
 #include "dist/signals.h"
 #include "hub/hub.h"
+#include "text/tokenizer_files.h"
+#include "train/corrections.h"
 #include "train/run_files.h"
 #include "train/self_check.h"
 #include "train/untrained_tokens.h"
@@ -38,15 +40,19 @@ class Run {
     const Hardware hardware = agree_on_settings();
     open_state();
     Job job(config_, fetch_description(), hardware, state_.identity.date);
-    check_identity("data", state_.identity.data,
-                   fingerprint(job.training.examples(), job.validation.examples(), job.test.examples()));
+    check_data(job.splits);
     const std::optional<double> gather_rate = place_.open_links(config_.backend.type);
     choose_attention(place_, config_.trainer, job.setup);
     const std::vector<int64_t> limits = place_.memory_limits(config_.trainer, bases_.size());
-    const Plan plan = job.plan(state_.size, limits, place_.host_limit(), gather_rate);
+    const auto plan_job = [&] { return job.plan(state_.size, limits, place_.host_limit(), gather_rate); };
+    Plan plan = plan_job();
     const int64_t updates = announce(job, plan);
     const WeightFiles files(fetch(ModelFiles::All));
-    check_identity("model", state_.identity.model, files.fingerprint());
+    check_model(files.fingerprint());
+    const bool untied = untie_head(job.setup, files);
+    if (untied) plan = plan_job();
+    warn_of_corrections(state_, job, untied);
+    state_.trained_under = TrainingState::kVersion;
 
     const Stage& stage = plan.stage_of(world_.rank);
     ModelSetup setup = stage.setup;
@@ -64,7 +70,8 @@ class Run {
     Model model(setup, job.adapter.layout, place_.device, stage.budget.model, &group_, loaded);
     Trainer trainer(job, plan, model, state_, std::exchange(checkpoint_, {}), std::exchange(start, {}),
                     {place_, directory_ ? &*directory_ : nullptr, metrics_ ? &*metrics_ : nullptr,
-                     [this] { return stop_signal() != 0 || out_of_time(); }});
+                     [this] { return stop_signal() != 0 || out_of_time(); },
+                     directory_ ? keep_tokenizer(*directory_, job) : nullptr});
     if (!loaded.defined()) model.load(files, trainer.removed());
     bases_.keep(model);
     settle_base(job, trainer.removed());
@@ -119,10 +126,21 @@ class Run {
                                    resolve_update_size(config_.trainer, count_replicas(config_.backend, world_.size))};
     }
     state_ = parse_state(group_.exchange(world_.rank == 0 ? serialize(state_) : "").front());
+    correct_settings(state_, config_);
+    replace_lost_template();
     if (const auto changes = changed_settings(state_.identity.settings, config_); !changes.empty()) {
       throw ConfigError("cannot resume, as these settings change the result:\n  {}\nRestore them, or start a new run.",
                         join(changes, "\n  "));
     }
+  }
+
+  void replace_lost_template() {
+    std::optional<ChatConfig>& chat = config_.prompt.chat;
+    if (!chat || !chat->template_file) return;
+    const fs::path kept = group_.exchange(checkpoint_ ? directory_->adapter() / kChatTemplateFile : "").front();
+    if (fs::exists(*chat->template_file) || !fs::exists(kept)) return;
+    log::note("{} is gone, so the run's copy of it is used.", *chat->template_file);
+    chat->template_file = kept;
   }
 
   // Rank 0 settles the commit, and the cache's locks let each machine download a file once.
@@ -148,24 +166,39 @@ class Run {
       if (removed.defined()) job.adapter.fold_in(removed);
     } else if (directory_) {
       job.adapter.config["base_model_name_or_path"] = directory_->changed_base().string();
+      job.adapter.config.erase("revision");
     }
   }
 
-  void check_identity(const std::string& what, std::string& recorded, const std::string& hash) {
-    require_agreement(group_, {{"the " + what, hash}}, ExitCode::BadInput);
-    if (!recorded.empty() && recorded != hash) {
-      throw InputError(
-          "cannot resume: the {0} has changed since the run began. Give it the same {0}, or start a new run.", what);
+  void check_data(const Splits& splits) {
+    const DataIdentity now = identify(splits);
+    require_agreement(group_, {{"the data", now.tokens}}, ExitCode::BadInput);
+    if (const auto change = find_change(state_.identity.data, now, splits.provenance.corrections)) {
+      if (!change->by_program) {
+        throw InputError("cannot resume: {} since the run began. Restore it, or start a new run.", change->cause);
+      }
+      log::warning("resuming with other tokens than the run began with: {}.", change->cause);
     }
-    recorded = hash;
+    state_.identity.data = now;
+  }
+
+  void check_model(const std::string& hash) {
+    require_agreement(group_, {{"the model", hash}}, ExitCode::BadInput);
+    if (std::string& recorded = state_.identity.model; recorded.empty() || recorded == hash) {
+      recorded = hash;
+      return;
+    }
+    throw InputError(
+        "cannot resume: the model has changed since the run began. Give it the same model, or start a new run.");
   }
 
   int64_t announce(const Job& job, const Plan& plan) const {
     const Architecture& model = job.setup.architecture;
     const Schedule schedule(config_.trainer, state_.size, job.training.examples().size(), config_.random_seed);
     if (state_.update > schedule.updates()) {
+      const char* key = config_.trainer.train_steps ? "train_steps" : "epochs";
       throw ConfigError("cannot resume: the run has made {} updates, and the config now asks for {}. Raise trainer.{}.",
-                        state_.update, schedule.updates(), config_.trainer.train_steps ? "train_steps" : "epochs");
+                        state_.update, schedule.updates(), config_.trainer.max_updates ? "max_updates" : key);
     }
     log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config_.base_model, model.family, model.depth(),
               describe_quantization(job.setup.quantization), job.adapter.layout.size());
@@ -178,6 +211,7 @@ class Run {
                   : "");
     log::info("schedule: {} updates of {} rows; a checkpoint every {}{}", schedule.updates(), state_.size.rows,
               schedule.interval(), state_.update > 0 ? fmt::format("; resuming after update {}", state_.update) : "");
+    schedule.note_surprises();
     log::info("{}", describe_plan(plan));
     return schedule.updates();
   }
@@ -209,7 +243,7 @@ class Run {
   }
 
   const TrainRequest& request_;
-  const Config& config_;
+  Config config_;
   const World& world_;
   BaseCache& bases_;
   Placement place_;

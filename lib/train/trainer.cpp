@@ -45,7 +45,8 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
       state_(std::move(state)),
       schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
       backend_(model, group_, plan, around_.interrupted),
-      optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_boosted()),
+      optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
+                 job.adapter.layout.first_boosted()),
       scales_loss_(model.setup().dtype == at::kHalf) {
   if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
   // Rows counted on ranks that are gone go to those that remain.
@@ -145,7 +146,7 @@ Tensor Trainer::attempt_update(const Work& work) {
   if (gradients.is_cuda() && report_due) tallies[kGpuReportDue].fill_(1);
   group_.all_reduce(gradients);
   // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
-  gradients[0].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
+  gradients[job_.adapter.layout.first_trained()].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
   optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
   if (!next_work_ && state_.update + 1 < schedule_.updates()) {
@@ -261,9 +262,10 @@ void Trainer::checkpoint() {
   Checkpoints(around_.directory->checkpoints()).save(state_, tensors);
 }
 
-void Trainer::save_adapter(const Tensor& values) const {
+void Trainer::save_adapter(const Tensor& values) {
   around_.directory->forget_results_unless([&] { return job_.adapter.file_sha256(values); });
   job_.adapter.save(around_.directory->adapter(), values);
+  if (around_.furnish) std::exchange(around_.furnish, {})();
 }
 
 void Trainer::publish() {

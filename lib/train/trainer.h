@@ -22,6 +22,7 @@ class Trainer {
     const RunDirectory* directory;
     MetricsServer* metrics;
     std::function<bool()> interrupted;  // once true, it stays true
+    std::function<void()> furnish;      // adds to the adapter's folder, once
   };
 
   // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from its `start`.
@@ -55,7 +56,7 @@ class Trainer {
   bool stops_early() const;
 
   void checkpoint();
-  void save_adapter(const Tensor& values) const;
+  void save_adapter(const Tensor& values);
   void publish();
   void report_gpus();
 

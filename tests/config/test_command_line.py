@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from random import Random
 
 import pytest
 import yaml
@@ -195,3 +196,33 @@ def test_ludwigs_own_configs(finetune, shared):
             written = yaml.safe_load(file.read_text())
             assert resolved["prompt"]["template"] == written.get("prompt", {}).get("template")
             assert resolved["trainer"]["epochs"] == written["trainer"]["epochs"]
+
+
+@pytest.mark.parametrize("style", ["'", '"', None])
+def test_text_is_read_as_pyyaml_wrote_it(finetune, tmp_path, style):
+    random = Random(0)
+    for _ in range(25):
+        text = (
+            "{q}"
+            + "".join(random.choices(["\n", "\n", " ", "'", '"', "é", "\\", "word " * 9], k=8))
+            + "\n" * random.randrange(4)
+        )
+        config = {"base_model": "a/é", "adapter": {"type": "lora"}, "prompt": {"template": text}}
+        config |= {"input_features": [{"name": "q"}], "output_features": [{"name": "a"}]}
+        (tmp_path / "c.yaml").write_text(yaml.safe_dump(config, default_style=style, allow_unicode=True))
+        assert (
+            json.loads(finetune("validate", "-c", tmp_path / "c.yaml", "--json").stdout)["prompt"]["template"] == text
+        )
+
+
+@pytest.mark.parametrize("indent", [None, 4])
+def test_ludwigs_saved_config_is_read_without_its_vocabulary(finetune, tmp_path, indent):
+    words = [f"word{number}" for number in range(128_000)]
+    encoder = {"type": "passthrough", "vocab": words, "str2freq": dict.fromkeys(words, 1)}
+    config = {"base_model": "a/b", "adapter": {"type": "lora"}, "backend": {"type": "local", "credentials": None}}
+    config |= {"input_features": [{"name": "vocab", "encoder": encoder}], "output_features": [{"name": "a"}]}
+    (tmp_path / "c.json").write_text(json.dumps(config, indent=indent))
+    assert (
+        json.loads(finetune("validate", "-c", tmp_path / "c.json", "--json").stdout)["input_features"][0]["name"]
+        == "vocab"
+    )

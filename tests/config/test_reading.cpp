@@ -127,9 +127,9 @@ TEST_CASE("data is found beside the config, and a model here first") {
     scratch.write("conf/c.yaml", "base_model: " + name + kSample.substr(kSample.find('\n')));
     return check_config({.file = file}).config.base_model;
   };
-  CHECK(config.dataset == folder / "rows.csv");
-  CHECK(config.validation_set == folder / "work/v.csv");
-  CHECK(config.test_set == "hf://a/b");
+  CHECK(config.dataset == Paths{folder / "rows.csv"});
+  CHECK(config.validation_set == Paths{folder / "work/v.csv"});
+  CHECK(config.test_set == Paths{"hf://a/b"});
   CHECK(model("both") == folder / "work/both");
   CHECK(model("beside/") == folder / "conf/beside");
   CHECK(model("owner/name") == "owner/name");

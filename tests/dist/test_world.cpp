@@ -57,6 +57,26 @@ Layout layout_in(const Variables& variables, const LaunchOptions& options = {}) 
   return plan_layout(options, 8);
 }
 
+TEST_CASE("mpirun's processes are the ranks, or start those of their machine") {
+  const Variables open_mpi = {{"OMPI_COMM_WORLD_RANK", "5"},
+                              {"OMPI_COMM_WORLD_SIZE", "8"},
+                              {"OMPI_COMM_WORLD_LOCAL_RANK", "1"},
+                              {"OMPI_COMM_WORLD_LOCAL_SIZE", "4"}};
+  CHECK_THROWS_WITH(world_in(open_mpi), Catch::Contains("--master_addr"));
+  const World world = world_in(srun(open_mpi), {.master_addr = "big1"}).value_or(World());
+  CHECK(std::tuple(world.rank, world.size, world.local_rank, world.local_size) == std::tuple(5, 8, 1, 4));
+  CHECK(world.master.address == "big1");
+
+  CHECK(world_in({{"PMI_RANK", "1"}, {"PMI_SIZE", "2"}}).value_or(World()).local_rank == 1);
+  CHECK(world_in(srun({{"PMI_RANK", "9"}, {"PMI_SIZE", "11"}})).value_or(World()).local_size == 3);
+  const Layout layout = layout_in({{"PMI_RANK", "1"},
+                                   {"PMI_SIZE", "2"},
+                                   {"MPI_LOCALRANKID", "0"},
+                                   {"MPI_LOCALNRANKS", "1"},
+                                   {"MASTER_ADDR", "big1"}});
+  CHECK(std::tuple(layout.nproc, layout.nnodes, layout.node_rank) == std::tuple(8, 2, 1));
+}
+
 TEST_CASE("one machine takes a rank a GPU, on a free loopback port") {
   const Layout layout = layout_in({{"MASTER_ADDR", "elsewhere"}, {"MASTER_PORT", "1234"}});
   CHECK(layout.size() == 8);

@@ -1,4 +1,4 @@
-// Calls lib/hub for the Python tests:  hub_driver model|description|adapter|dataset NAME [COMMIT]
+// Calls lib/hub for the Python tests:  hub_driver model|description|adapter|dataset NAME [COMMIT or SPLIT]
 
 #include <fmt/format.h>
 
@@ -13,7 +13,8 @@ void run(const std::vector<std::string>& arguments) {
   const std::string& kind = arguments.at(0);
   const std::string& name = arguments.at(1);
   if (kind == "dataset") {
-    for (const fs::path& file : fetch_dataset(name)) fmt::print("{}\n", file.string());
+    for (const DataFile& file : fetch_dataset(name, part_called(arguments.back())).files)
+      fmt::print("{}\n", file.path.string());
     return;
   }
   const auto commit = arguments.size() > 2 ? std::optional(arguments[2]) : std::nullopt;

@@ -5,7 +5,7 @@ import json
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 LARGE = (".safetensors", ".parquet")  # kept on the file host, under their SHA-256
 
@@ -26,6 +26,7 @@ class Request:
     method: str
     path: str
     headers: object
+    query: dict
 
 
 @dataclass
@@ -43,8 +44,9 @@ def refusal(status, code="", message=""):
 
 class Handler(BaseHTTPRequestHandler):
     def answer(self):
-        request = Request(self.server.role, self.command, unquote(urlsplit(self.path).path), self.headers)
-        reply = self.server.hub.answer(request, urlsplit(self.path).path)
+        url = urlsplit(self.path)
+        request = Request(self.server.role, self.command, unquote(url.path), self.headers, parse_qs(url.query))
+        reply = self.server.hub.answer(request, url.path)
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
             self.send_header(name, value)
@@ -67,6 +69,7 @@ class FakeHub:
         self.tokens = {}  # gated repo to its token
         self.requests = []
         self.faults = []
+        self.page_size = 1000  # of the tree, and the most siblings
         self.servers = []
         self.url, self.files_url = self.serve("hub"), self.serve("files", "127.0.0.2")
 
@@ -129,9 +132,14 @@ class FakeHub:
         files = self.commits[commit]
         if action == "resolve":
             return self.resolve(request, commit, name)
-        info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        info = {"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files][: self.page_size]}
         tree = [{"type": "file", "path": n, "size": len(c), "oid": git_hash(c)} for n, c in files.items()]
-        return Reply(200, body=json.dumps(info if action == "revision" else tree).encode())
+        if action == "revision":
+            return Reply(200, body=json.dumps(info).encode())
+        first = int(request.query.get("cursor", [0])[0])
+        end = first + self.page_size
+        link = {"Link": f'<{self.url}{raw_path}?recursive=true&cursor={end}>; rel="next"'} if end < len(tree) else {}
+        return Reply(200, link, json.dumps(tree[first:end]).encode())
 
     def resolve(self, request, commit, name):
         headers = {"X-Repo-Commit": commit}

@@ -1,8 +1,10 @@
 """hf:// addresses of datasets."""
 
+import json
 from pathlib import Path
 
 import pytest
+import tiny
 from fake_hub import Reply
 
 CARD = b"""---
@@ -26,8 +28,8 @@ def publish(hub, names, card=None, revision="main"):
     hub.publish("datasets/org/set", files, revision)
 
 
-def names(fetch, address, **variables):
-    files = [Path(file) for file in fetch("dataset", address, **variables)]
+def names(fetch, address, *split, **variables):
+    files = [Path(file) for file in fetch("dataset", address, *split, **variables)]
     assert all(str(file).endswith(file.read_text()) for file in files)
     return [file.read_text() for file in files]
 
@@ -35,8 +37,9 @@ def names(fetch, address, **variables):
 @pytest.mark.parametrize(
     ("address", "expected"),
     [
-        ("org/set", DATA),
-        ("datasets/org/set/", DATA),
+        ("org/set", DATA[:3]),
+        ("datasets/org/set/", DATA[:3]),
+        ("org/set/**", DATA),
         ("org/set/top.csv", ["top.csv"]),
         ("org/set/notes.txt", ["notes.txt"]),
         ("org/set@main/a", DATA[:3]),
@@ -96,3 +99,50 @@ def test_a_folder_that_is_only_partly_cached_is_not_taken_for_whole(hub, fetch):
 def test_a_broken_listing_is_a_network_error(hub, fetch):
     hub.fault("GET", "/revision/main", Reply(200, body=b'{"sha": "../x", "siblings": []}'))
     assert "no valid list of files" in fetch.error(4, "dataset", "hf://org/set")
+
+
+@pytest.mark.parametrize(
+    ("files", "card", "expected"),
+    [
+        (DATA, CARD.replace(b"plain", b"default"), [DATA[1:3], DATA[:1]]),
+        (
+            ["a/train-0.csv", "a/test.parquet"],
+            CARD.replace(b"plain", b"default")
+            .replace(b"split: train", b"split: test_sft")
+            .replace(b"split: test\n", b"split: train_sft\n"),
+            [["a/test.parquet"], ["a/train-0.csv"]],
+        ),
+        (["x_train.jsonl", "x_eval.jsonl", "valid.jsonl", "all.jsonl"], None, [["x_train.jsonl"], ["x_eval.jsonl"]]),
+        (["rows.jsonl", "rows.parquet"], None, [["rows.parquet"]] * 2),
+    ],
+)
+def test_a_set_takes_its_own_split(hub, fetch, files, card, expected):
+    publish(hub, files, card)
+    assert names(fetch, "hf://org/set", "train") == expected[0]
+    assert len(list(fetch.cache.glob("*/blobs/*"))) == len(expected[0]) + bool(card)
+    assert names(fetch, "hf://org/set", "test") == expected[1]
+
+
+def test_a_long_list_of_files_is_read_to_its_end(hub, fetch):
+    shards = [f"{index}.csv" for index in range(5)]
+    publish(hub, shards)
+    hub.page_size = 2
+    assert names(fetch, "hf://org/set") == shards
+
+
+def test_a_mirror_needs_no_tree(hub, fetch):
+    commit = hub.publish("datasets/org/set", {"a.csv": b"a.csv"})
+    hub.fault("GET", f"/tree/{commit}", Reply(404))
+    assert names(fetch, "hf://org/set") == ["a.csv"]
+
+
+def test_evaluation_finds_the_test_split_again(hub, finetune, train, tmp_path):
+    rows = {
+        name: tiny.write_rows(tmp_path / name, tiny.make_rows(count, count)).read_bytes()
+        for name, count in [("train.jsonl", 6), ("test.jsonl", 2)]
+    }
+    hub.publish("datasets/org/set", rows)
+    env = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home")}
+    run = train({"training_set": "hf://org/set", "validation_set": None, "test_set": "hf://org/set"}, env=env)
+    assert "6 training, 0 validation and 2 test rows" in run.log and "warning" not in run.log
+    assert json.loads(finetune("evaluate", "-m", run.directory, "--json", env=env).stdout)["rows"] == 2

@@ -192,3 +192,9 @@ def test_certificates_are_checked(hub, fetch, model, tmp_path):
     assert "SSL_CERT_FILE" in fetch.error(4, "model", "org/model")
     for variable in ("SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"):
         assert fetch.files("model", "org/model", HF_HOME=tmp_path / variable, **{variable: certificate}) == model
+
+
+def test_the_hubs_rate_limit_is_waited_out(hub, fetch, model):
+    hub.fault("HEAD", "config.json", Reply(429, {"RateLimit": '"resolvers";r=0;t=1'}), times=1)
+    assert fetch.files("model", "org/model") == model
+    assert "Trying again in 2.0 s" in fetch.log

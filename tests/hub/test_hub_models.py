@@ -146,3 +146,23 @@ def test_a_deleted_blob_is_fetched_again(fetch, model):
 )
 def test_where_the_cache_lies(fetch, model, tmp_path, variables, cache):
     assert Path(fetch("description", "org/model", **variables)[0]).parents[2] == tmp_path / "home" / cache
+
+
+def test_a_model_that_sees_comes_with_its_processor(hub, fetch, model):
+    files = model | {
+        "config.json": b'{"vision_config": {}}',
+        "preprocessor_config.json": b"{}",
+        "processor_config.json": b"{}",
+    }
+    hub.publish("org/seeing", files)
+    assert fetch.files("model", "org/seeing") == files
+
+
+@pytest.mark.parametrize(("name", "revision"), [("org/tiny@v1", "v1"), ("hf://org/tiny", None)])
+def test_an_adapter_names_its_base_as_peft_and_the_hub_do(hub, train, tiny_config, tmp_path, name, revision):
+    files = {file.name: file.read_bytes() for file in Path(tiny_config["base_model"]).iterdir()}
+    hub.publish("org/tiny", files | {"tokenizer.json": b"{}"}, revision or "main")
+    folder = train({"base_model": name}, env={"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}).adapter_file.parent
+    config = json.loads((folder / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config.get("revision")) == ("org/tiny", revision)
+    assert 'base_model: "org/tiny"\n' in (folder / "README.md").read_text()

@@ -59,7 +59,7 @@ OrderedJson render_jinja(const OrderedJson& request) {
 }
 
 Conversation conversation(const OrderedJson& request) {
-  return read_conversation(request.at("messages"), request.value("tools", OrderedJson()));
+  return read_conversation({request.at("messages"), request.value("tools", OrderedJson())});
 }
 
 class Driver {
@@ -77,7 +77,6 @@ class Driver {
     if (call == "template") return load_template(request);
     if (call == "render") return chat().render(conversation(request));
     if (call == "prompt") return chat().render_prompt(conversation(request));
-    if (call == "omissions") return chat().omissions();
     if (call == "end_of_turn") return chat().end_of_turn_id(tokenizer()).value_or(-1);
     if (call == "label") {
       const EncodedChat encoded = chat().encode(conversation(request), tokenizer());
@@ -96,7 +95,7 @@ class Driver {
   std::string load_template(const OrderedJson& request) {
     std::optional<fs::path> file;
     if (request.contains("file")) file = request["file"].get<std::string>();
-    return chat_.emplace(folder_, file, request.value("now", std::time(nullptr))).fingerprint();
+    return chat_.emplace(folder_, ChatOptions{file, request.value("now", std::time(nullptr))}).fingerprint();
   }
 
   const ChatTemplate& chat() { return chat_ ? *chat_ : chat_.emplace(folder_); }

@@ -117,15 +117,10 @@ def test_turns_that_cannot_be_found_are_refused(ours, model):
         ours("label", messages=TURNS)
 
 
-def test_what_a_template_leaves_out_is_reported(ours, model):
-    model(chat_template=loop("{% if m.role != 'system' %}{{ m.content | upper }}<end>{% endif %}"))
-    for _ in range(2):
-        ours("label", messages=[{"role": "system", "content": "Be brief."}, *TURNS], tools=[{"name": "f"}])
+def test_calls_that_a_template_cannot_write_are_refused(ours, model):
+    model(chat_template=PLAIN)
     with pytest.raises(RefusedError, match="turn 2 has tool calls"):
         ours("label", messages=[TURNS[0], CALLING])
-    system, tools = ours("omissions")
-    assert "leaves out the list of tools" in tools
-    assert 'leaves out the content of "system" turns' in system
 
 
 def test_where_the_template_comes_from(ours, model, tmp_path):

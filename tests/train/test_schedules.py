@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 from torch.optim import lr_scheduler
 
 RATE, UPDATES = 0.01, 20
@@ -65,3 +66,27 @@ def test_plateaus_cut_the_rate_so_many_times(train, tmp_path):
         scheduler.step(loss)
     assert run.column("learning_rate") == pytest.approx(expected) and expected[-1] == RATE / 4
     assert "reduce_eval_split" in train(changes | {"validation_set": None}, code=2).log
+
+
+@pytest.mark.parametrize("fraction", [0.13, 0.5])
+@pytest.mark.parametrize("decay", ["cosine_once", "polynomial"])
+def test_decays_that_are_hugging_faces(train, decay, fraction):
+    settings = {"decay": decay, "warmup_fraction": fraction, "polynomial_power": 2, "polynomial_end_lr": 0.1}
+    run = train({"trainer.max_updates": UPDATES, "trainer.batch_size": 2, "trainer.learning_rate_scheduler": settings})
+    warmup, rates = math.ceil(fraction * UPDATES), np.array(run.column("learning_rate")) / RATE
+    if decay == "cosine_once":
+        tiny.assert_close(
+            rates, rates_of(transformers.get_cosine_schedule_with_warmup(optimizer(), warmup, UPDATES)), 1e-9
+        )
+    else:  # whose warm-up is Ludwig's, which is not rounded
+        theirs = transformers.get_polynomial_decay_schedule_with_warmup(optimizer(), warmup, UPDATES, RATE / 10, 2)
+        tiny.assert_close(rates[warmup:], rates_of(theirs)[warmup:], 1e-9)
+    assert rates.max() <= 1 + 1e-12 and "counts batches" not in run.log and "restarts" not in run.log
+
+
+def test_ludwigs_surprising_meanings_get_a_note(train):
+    changes = {"trainer.train_steps": 20, "trainer.batch_size": 2, "trainer.learning_rate_scheduler.decay": "cosine"}
+    log = train(changes).log
+    assert "20 of them make 7 updates" in log
+    tiny.assert_says(log, "restarts at the peak rate after 4 updates.*cosine_once")
+    assert "restarts" not in train(changes | {"trainer.learning_rate_scheduler.t_0": 6}).log

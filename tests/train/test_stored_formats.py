@@ -76,6 +76,24 @@ def test_a_stored_run_answers_and_is_exported(finetune, tiny_config, tmp_path, f
     assert [letters[letter] for letter in answer["response"].replace(" ", "")] == expected
 
 
+def test_a_correction_to_the_rows_of_a_first_release_run_is_warned_of(train, tiny_config, tmp_path):
+    """That release passed over a completion_mask, so these rows gave the tokens that the run has a hash of."""
+
+    def resume(rows, name, code=0):
+        directory = tmp_path / name
+        if not directory.exists():
+            restore(INTERRUPTED[0] / "run", directory, tiny_config)
+        changes = CHANGES | {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+        return train(changes, "--resume", directory=directory, code=code)
+
+    masked = [row | {"completion_mask": [1] * (len(row["labels"]) - 1) + [0]} for row in tiny.make_rows(20)]
+    run = resume(masked, "corrected")
+    assert run.summary["resumed_from_update"] == 1
+    tiny.assert_says(run.log, "warning: resuming with other tokens.*`completion_mask`")
+    assert "the data has changed" in resume(masked[1:], "corrected", code=3).log  # now its rows are known
+    assert "the data has changed" in resume(tiny.make_rows(19), "edited", code=3).log
+
+
 def test_a_newer_version_is_refused(finetune, train, tmp_path):
     run = tiny.Run(shutil.copytree(STORED[0], tmp_path / "run"))
     for file in (run.checkpoints[0], run.directory / "description.json"):

@@ -2,7 +2,9 @@
 #include <arrow/extension_type.h>
 #include <arrow/io/memory.h>
 #include <arrow/ipc/feather.h>
+#include <arrow/ipc/options.h>
 #include <arrow/ipc/reader.h>
+#include <arrow/memory_pool.h>
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
 #include <arrow/table.h>
@@ -14,6 +16,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/unicode.h"
 #include "data/json_scanner.h"
 #include "data/readers.h"
@@ -31,6 +34,7 @@ struct Unreadable : std::runtime_error {
 };
 
 void check(const arrow::Status& status) {
+  if (status.IsOutOfMemory() || status.IsCapacityError()) throw std::bad_alloc();
   if (!status.ok()) throw Unreadable(status.message());
 }
 
@@ -78,7 +82,7 @@ template <typename Lists>
 Kind append_list(const Array& array, int64_t row, std::string& out) {
   const auto& lists = as<Lists>(array);
   out += '[';
-  for (int64_t i = 0; i < lists.value_length(row); ++i) {
+  for (int64_t i = 0; i < lists.value_length(row) && out.size() <= kMaxCellBytes; ++i) {  // the table refuses more
     append_json(*lists.values(), lists.value_offset(row) + i, out.append(i == 0 ? "" : ", "));
   }
   out += ']';
@@ -100,7 +104,7 @@ Kind append_struct(const arrow::StructArray& structs, int64_t row, std::string& 
 
 Kind append_map(const arrow::MapArray& maps, int64_t row, std::string& out) {
   out += '{';
-  for (int64_t i = 0; i < maps.value_length(row); ++i) {
+  for (int64_t i = 0; i < maps.value_length(row) && out.size() <= kMaxCellBytes; ++i) {
     std::string key;
     append_cell(*maps.keys(), maps.value_offset(row) + i, key);
     append_json_string(out.append(i == 0 ? "" : ", "), key);
@@ -108,6 +112,20 @@ Kind append_map(const arrow::MapArray& maps, int64_t row, std::string& out) {
   }
   out += '}';
   return Kind::Json;
+}
+
+// The datasets library stores values of unlike shapes, its Json feature, as text of this type.
+constexpr std::string_view kJsonType = "arrow.json";
+
+Kind append_extension(const arrow::ExtensionArray& array, int64_t row, std::string& out) {
+  std::string text;
+  Kind kind = append_cell(*array.storage(), row, text);
+  if (kind == Kind::Text && array.extension_type()->extension_name() == kJsonType && Json::accept(text)) {
+    const std::string json = text;
+    kind = JsonScanner(json, "a Json cell").read_cell(text);
+  }
+  out += text;
+  return kind;
 }
 
 Kind append_cell(const Array& array, int64_t row, std::string& out) {
@@ -150,7 +168,7 @@ Kind append_cell(const Array& array, int64_t row, std::string& out) {
       return append_cell(*coded.dictionary(), coded.GetValueIndex(row), out);
     }
     case Type::EXTENSION:
-      return append_cell(*as<arrow::ExtensionArray>(array).storage(), row, out);
+      return append_extension(as<arrow::ExtensionArray>(array), row, out);
     default:
       if (arrow::is_nested(array.type_id())) throw Unreadable("a column has the type " + array.type()->ToString());
       out += value_of(array.GetScalar(row))->ToString();
@@ -158,15 +176,34 @@ Kind append_cell(const Array& array, int64_t row, std::string& out) {
   }
 }
 
+// One file on its way into the table. A few bytes of it may stand for gigabytes, so what Arrow decodes at once is
+// limited, and so is the sum of the cells.
+struct Reading {
+  std::shared_ptr<arrow::io::BufferReader> input;
+  arrow::MemoryPool* pool;
+  int64_t bytes_left;
+  Table& table;
+  Notices& notices;
+
+  arrow::ipc::IpcReadOptions ipc_options() const {
+    arrow::ipc::IpcReadOptions options;
+    options.memory_pool = pool;
+    return options;
+  }
+};
+
 // Adds batches to the table, looking only at the columns that it wants.
 class BatchReader {
  public:
-  BatchReader(const arrow::Schema& schema, Table& table)
-      : table_(table), positions_(table.declare(schema.field_names(), 1)) {
-    for (std::optional<size_t>& position : positions_) {
+  BatchReader(const arrow::Schema& schema, const Reading& reading)
+      : table_(reading.table), bytes_left_(reading.bytes_left), positions_(table_.declare(schema.field_names(), 1)) {
+    for (std::optional<Table::Position>& position : positions_) {
       if (!position) continue;
-      names_.push_back(schema.field(static_cast<int>(*position))->name());
-      position = names_.size() - 1;
+      const arrow::Field& field = *schema.field(static_cast<int>(position->index));
+      if (field.type()->ToString().find(kJsonType) != std::string::npos)
+        reading.notices.correct("Json columns are read");
+      position->index = std::ranges::find(names_, field.name()) - names_.begin();
+      if (position->index == names_.size()) names_.push_back(field.name());
     }
   }
 
@@ -197,28 +234,32 @@ class BatchReader {
                          table_.where_in_current_file(rows_), names_[i]);
       }
       cells.push_back({kind, texts[i]});
+      bytes_left_ -= std::ssize(texts[i]);
     }
+    bytes_left_ -= kBytesPerCell * std::ssize(positions_);
+    if (bytes_left_ < 0) throw std::bad_alloc();
     table_.add_row(positions_, cells, rows_);
   }
 
+  static constexpr int64_t kBytesPerCell = 16;  // in the table, beside its text
+
   Table& table_;
+  int64_t bytes_left_;
   Table::Positions positions_;  // into names_
   std::vector<std::string> names_;
   int64_t rows_ = 0;
 };
-
-using Input = std::shared_ptr<arrow::io::BufferReader>;
 
 void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
   if (field.is_leaf()) leaves.push_back(field.column_index);
   for (const auto& child : field.children) collect_leaves(child, leaves);
 }
 
-void read_parquet(const Input& input, Table& table) {
-  const auto file = value_of(parquet::arrow::OpenFile(input, arrow::default_memory_pool()));
+void read_parquet(const Reading& reading) {
+  const auto file = value_of(parquet::arrow::OpenFile(reading.input, reading.pool));
   std::shared_ptr<arrow::Schema> schema;
   check(file->GetSchema(&schema));
-  BatchReader reader(*schema, table);
+  BatchReader reader(*schema, reading);
   std::vector<int> leaves;
   for (const auto& field : file->manifest().schema_fields) {
     if (reader.wants(field.field->name())) collect_leaves(field, leaves);
@@ -229,33 +270,41 @@ void read_parquet(const Input& input, Table& table) {
   }
 }
 
-void read_feather(const Input& input, Table& table) {
-  const auto file = value_of(arrow::ipc::feather::Reader::Open(input));
+void read_feather(const Reading& reading) {
+  const auto file = value_of(arrow::ipc::feather::Reader::Open(reading.input, reading.ipc_options()));
   std::shared_ptr<arrow::Table> whole;
   check(file->Read(&whole));
   check(whole->Validate());
   arrow::TableBatchReader batches(whole);
-  BatchReader(*whole->schema(), table).read(batches);
+  BatchReader(*whole->schema(), reading).read(batches);
 }
 
-void read_stream(const Input& input, Table& table) {
-  const auto batches = value_of(arrow::ipc::RecordBatchStreamReader::Open(input));
-  BatchReader(*batches->schema(), table).read(*batches);
+void read_stream(const Reading& reading) {
+  const auto batches = value_of(arrow::ipc::RecordBatchStreamReader::Open(reading.input, reading.ipc_options()));
+  BatchReader(*batches->schema(), reading).read(*batches);
 }
 
 }  // namespace
 
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, Table& table) {
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
+                     Notices& notices) {
   table.begin_file(file, "row");
-  const auto input = std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes));
+  arrow::ProxyMemoryPool counted(arrow::system_memory_pool());  // the default one reserves a gigabyte at once
+  arrow::CappedMemoryPool pool(&counted, limit);
+  const Reading reading{std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes)), &pool, limit,
+                        table, notices};
   const auto fail = [&](const std::exception& error) {
+    // Parquet's reader passes a failed allocation on as text.
+    if (std::string_view(error.what()).find("Out of memory") != std::string_view::npos) refuse_expansion(file, limit);
     throw InputError("{}: cannot read it as {} ({}). Fetch or export it again.", file,
                      format == ArrowFormat::Parquet ? "Parquet" : "Arrow", error.what());
   };
   try {
-    if (format == ArrowFormat::Parquet) read_parquet(input, table);
-    if (format == ArrowFormat::File) read_feather(input, table);
-    if (format == ArrowFormat::Stream) read_stream(input, table);
+    if (format == ArrowFormat::Parquet) read_parquet(reading);
+    if (format == ArrowFormat::File) read_feather(reading);
+    if (format == ArrowFormat::Stream) read_stream(reading);
+  } catch (const std::bad_alloc&) {
+    refuse_expansion(file, limit);
   } catch (const Unreadable& error) {
     fail(error);
   } catch (const parquet::ParquetException& error) {

@@ -1,15 +1,26 @@
 #include "text/chat/format.h"
 
 #include <algorithm>
+#include <cctype>
 #include <unordered_map>
 
 #include "base/strings.h"
+#include "text/jinja/from_json.h"
+#include "text/jinja/methods.h"
 
 namespace finetune::chat {
 namespace {
 
 using jinja::Rendering;
 using jinja::Value;
+
+constexpr std::string_view kThink = "think>";
+constexpr std::string_view kHiddenThink = "th\x1Ank>";  // as long, so that no offset moves
+
+void overwrite_all(std::string& text, std::string_view from, std::string_view to) {
+  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
+    text.replace(at, from.size(), to);
+}
 
 bool has(const Value& message, std::string_view key, const Value& wanted) {
   const Value* found = message.dict().find(key);
@@ -18,11 +29,25 @@ bool has(const Value& message, std::string_view key, const Value& wanted) {
 
 bool is_answer(const Value& message) { return has(message, "role", "assistant"); }
 bool is_learned(const Value& message) { return !has(message, "weight", int64_t{0}); }
-bool overlap(Span a, Span b) { return a.begin < b.end && b.begin < a.end; }
 std::string_view cut(std::string_view text, Span span) { return text.substr(span.begin, span.end - span.begin); }
 
-Dialogue first_messages(const Dialogue& dialogue, int64_t count) {
-  return {{dialogue.messages.begin(), dialogue.messages.begin() + count}, dialogue.tools};
+// The first `head` messages, then those from `first` up to `end`.
+Dialogue excerpt(const Dialogue& dialogue, int64_t head, int64_t first = 0, int64_t end = 0) {
+  const auto all = dialogue.messages.begin();
+  Dialogue part{{all, all + head}, dialogue.tools, dialogue.variables};
+  part.messages.insert(part.messages.end(), all + first, all + end);
+  return part;
+}
+
+// A piece that the template leaves out is not found, and needs no mask.
+void find_masked(std::string_view text, Span turn, const std::vector<Piece>& pieces, std::vector<Span>& masked) {
+  for (const Piece& piece : pieces) {
+    const std::string_view wanted = trim(piece.text);
+    const size_t at = jinja::find(cut(text, turn), wanted);
+    if (wanted.empty() || at == std::string_view::npos) continue;
+    turn.begin += at + wanted.size();
+    if (!piece.learned) masked.push_back({turn.begin - wanted.size(), turn.begin});
+  }
 }
 
 // How much of a header the turn starts with. It may lack the header's end, as a tool call can, or its start, as a first
@@ -35,8 +60,23 @@ size_t shared_header(std::string_view turn, std::string_view header) {
 
 }  // namespace
 
+Dialogue to_dialogue(const Conversation& conversation) {
+  Dialogue dialogue{jinja::from_json(conversation.messages).items(), jinja::from_json(conversation.tools)};
+  if (!conversation.variables.empty()) dialogue.variables = jinja::from_json(conversation.variables).dict();
+  return dialogue;
+}
+
+std::string hide_think_tags(std::string text) {
+  overwrite_all(text, kThink, kHiddenThink);
+  return text;
+}
+
 Format::Format(Source source, jinja::Dict variables)
     : source_(std::move(source)), template_(source_.text, source_.name), variables_(std::move(variables)) {
+  std::string spaced = source_.text;
+  std::ranges::replace_if(
+      spaced, [](uint8_t letter) { return std::isalnum(letter) == 0 && letter != '_'; }, ' ');
+  for (std::string& word : split(spaced, ' ')) words_.insert(std::move(word));
   try {
     study_sample();
   } catch (const InputError&) {
@@ -46,11 +86,16 @@ Format::Format(Source source, jinja::Dict variables)
 
 Rendering Format::render(const Dialogue& dialogue, bool generation_prompt) const {
   jinja::Dict variables = variables_;
-  variables.set("messages", jinja::Sequence{dialogue.messages});
   variables.set("tools", dialogue.tools);
   variables.set("documents", jinja::None{});
+  for (const auto& [name, value] : dialogue.variables.entries) {
+    if (mentions(name.string())) variables.set(name, value);
+  }
+  variables.set("messages", jinja::Sequence{dialogue.messages});
   variables.set("add_generation_prompt", generation_prompt);
-  return template_.render(variables);
+  Rendering rendering = template_.render(variables);
+  overwrite_all(rendering.text, kHiddenThink, kThink);
+  return rendering;
 }
 
 std::optional<std::string> Format::try_render(const Dialogue& dialogue, bool generation_prompt) const {
@@ -75,6 +120,7 @@ void Format::study_sample() {
   const size_t question = text.find(kContents[2], answer);
   const size_t last_answer = text.find(kContents[3], question);
   if (last_answer == std::string_view::npos) return;
+  opening_ = text.substr(0, text.find(kContents[0]));
   endings_.emplace_back(cut(text, {answer + kContents[1].size(), question}));
   endings_.emplace_back(text.substr(last_answer + kContents[3].size()));
 
@@ -94,27 +140,40 @@ std::vector<Format::Turn> Format::turns(const Dialogue& dialogue, const Renderin
     if (!trim(cut(rendering.text, bytes)).empty()) written[item] = bytes;
   }
   std::vector<Turn> found;
-  for (const Value& message : dialogue.messages) {
-    const auto bytes = written.find(&message.dict());
-    if (is_answer(message) && bytes != written.end()) found.push_back({bytes->second, is_learned(message)});
+  for (size_t i = 0; i < dialogue.messages.size(); ++i) {
+    const auto bytes = written.find(&dialogue.messages[i].dict());
+    if (is_answer(dialogue.messages[i]) && bytes != written.end()) found.push_back({bytes->second, i});
   }
   return found.empty() ? turns_by_prefix(dialogue, rendering.text) : found;
 }
 
-// For templates that do not write as they loop over the messages.
+// For templates that do not write as they loop over the messages: a turn is what its message adds to the text. To
+// render all before every turn would take quadratic time, so the exchanges between the first and this one are left out,
+// unless the text then differs.
 std::vector<Format::Turn> Format::turns_by_prefix(const Dialogue& dialogue, std::string_view text) const {
+  constexpr int kMostWholeRenderings = 200;
   std::vector<Turn> found;
+  // The turn `i`, if the messages from `first` through it, behind `head` that take `skipped` bytes, give the text at
+  // `at`.
+  const auto locate = [&](int64_t head, size_t skipped, int64_t first, int64_t i, size_t at) {
+    const std::string prompt = render(excerpt(dialogue, head, first, i), true).text;
+    const std::string answered = render(excerpt(dialogue, head, first, i + 1)).text;
+    const bool fits = prompt.size() >= skipped && answered.starts_with(prompt) &&
+                      text.substr(at).starts_with(std::string_view(answered).substr(skipped));
+    if (fits) found.push_back({{at + prompt.size() - skipped, at + answered.size() - skipped}, static_cast<size_t>(i)});
+    return fits;
+  };
+  const auto after = [](const Turn& turn) { return static_cast<int64_t>(turn.message) + 1; };
+  int whole_renderings = 0;
   for (int64_t i = 0; i < std::ssize(dialogue.messages); ++i) {
     if (!is_answer(dialogue.messages[i])) continue;
-    const std::string prompt = render(first_messages(dialogue, i), true).text;
-    const std::string answered = render(first_messages(dialogue, i + 1)).text;
-    if (!answered.starts_with(prompt) || !text.starts_with(answered)) {
-      throw InputError(
-          "{}: cannot tell where turn {} is in the text. Name a chat template in the config that puts the "
-          "assistant's turns between {{% generation %}} and {{% endgeneration %}}.",
-          source_.name, i + 1);
-    }
-    found.push_back({{prompt.size(), answered.size()}, is_learned(dialogue.messages[i])});
+    if (!found.empty() && locate(after(found[0]), found[0].bytes.end, after(found.back()), i, found.back().bytes.end))
+      continue;
+    if (++whole_renderings <= kMostWholeRenderings && locate(0, 0, 0, i, 0)) continue;
+    throw InputError(
+        "{}: cannot tell where turn {} is in the text. Name a chat template in the config that puts the "
+        "assistant's turns between {{% generation %}} and {{% endgeneration %}}.",
+        source_.name, i + 1);
   }
   return found;
 }
@@ -123,27 +182,32 @@ std::vector<Format::Turn> Format::turns_by_prefix(const Dialogue& dialogue, std:
 std::string Format::prompted_header(const Dialogue& dialogue, std::string_view before_turn) const {
   if (source_.text.find("add_generation_prompt") == std::string::npos) return "";
   const int64_t first = std::ranges::find_if(dialogue.messages, is_answer) - dialogue.messages.begin();
-  const auto prompt = try_render(first_messages(dialogue, first), true);
+  const auto prompt = try_render(excerpt(dialogue, first), true);
   return prompt && prompt->starts_with(before_turn) ? prompt->substr(before_turn.size()) : "";
 }
 
-std::vector<Span> Format::answers(const Dialogue& dialogue, const Rendering& rendering) const {
+Answers Format::answers(const Dialogue& dialogue, const Rendering& rendering,
+                        const std::map<size_t, std::vector<Piece>>& pieces) const {
   std::vector<Span> spans = rendering.generated;
   const bool marked = !spans.empty();
-  const bool all_learned = std::ranges::all_of(dialogue.messages, is_learned);
+  const bool all_learned = pieces.empty() && std::ranges::all_of(dialogue.messages, is_learned);
   const std::vector<Turn> found = marked && all_learned ? std::vector<Turn>() : turns(dialogue, rendering);
   if (!marked) std::ranges::transform(found, std::back_inserter(spans), &Turn::bytes);
-  if (spans.empty()) return spans;
+  if (spans.empty()) return {};
 
   const std::string header = prompted_header(dialogue, cut(rendering.text, {0, spans[0].begin}));
-  for (const Turn& turn : found) {
-    if (!turn.learned) std::erase_if(spans, [&](Span span) { return overlap(span, turn.bytes); });
+  Answers answers;
+  for (Span span : spans) {
+    const auto turn = std::ranges::partition_point(found, [&](const Turn& one) { return one.bytes.end <= span.begin; });
+    const bool known = turn != found.end() && turn->bytes.begin < span.end;
+    if (known && !is_learned(dialogue.messages[turn->message])) continue;
+    const std::string_view text = cut(rendering.text, span);
+    span.begin += !header.empty() && text.starts_with(header) ? header.size() : shared_header(text, sample_header_);
+    answers.learned.push_back(span);
+    if (known && pieces.contains(turn->message))
+      find_masked(rendering.text, span, pieces.at(turn->message), answers.masked);
   }
-  for (Span& span : spans) {
-    const std::string_view turn = cut(rendering.text, span);
-    span.begin += !header.empty() && turn.starts_with(header) ? header.size() : shared_header(turn, sample_header_);
-  }
-  return spans;
+  return answers;
 }
 
 }  // namespace finetune::chat

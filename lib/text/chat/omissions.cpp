@@ -1,59 +1,171 @@
 #include "text/chat/omissions.h"
 
-#include "base/error.h"
+#include <algorithm>
+
 #include "base/strings.h"
-#include "text/jinja/methods.h"
-#include "text/jinja/operators.h"
+#include "text/chat/fields.h"
+#include "text/chat/turn.h"
 
 namespace finetune::chat {
 namespace {
 
-using jinja::Value;
+using Kind = Omission::Kind;
 
-bool holds(std::string_view text, std::string_view part) { return jinja::find(text, part) != std::string_view::npos; }
+constexpr std::string_view kMarker = "^~^";  // which no change of case or escaping alters
 
-// Content may be in the text in another form, so the proof is that changing it changes nothing.
-bool omits_content(const Format& format, const Dialogue& dialogue, size_t index, const std::string& text) {
-  const Value content = attribute(dialogue.messages[index], "content");
-  if (content.is<std::string>() && holds(text, trim(content.string()))) return false;
-  jinja::Dict message = dialogue.messages[index].dict();
-  message.set("content", content.is<std::string>() ? Value(content.string() + ".") : jinja::Sequence{{content}});
-  Dialogue changed = dialogue;
-  changed.messages[index] = std::move(message);
-  return format.try_render(changed) == text;
+// A template may reword, reorder or escape text, and a short text may be there by chance. So a copy of the conversation
+// gets a numbered marker in each of its parts, and the markers that one rendering lacks show what is left out.
+class Probe {
+ public:
+  Probe(const Format& format, Conversation conversation) : format_(format), marked_(std::move(conversation)) {
+    if (!marked_.tools.empty()) {
+      OrderedJson& tool = marked_.tools[0];
+      const bool named = tool.contains("function") && tool["function"].contains("name");
+      mark(named ? tool["function"]["name"] : tool, {Kind::Tools});
+    }
+    for (size_t turn = 0; turn < marked_.messages.size(); ++turn) mark_turn(marked_.messages[turn], turn);
+  }
+
+  std::vector<Omission> missing() const {
+    const std::optional<std::string> text = format_.try_render(to_dialogue(marked_));
+    if (!text) return {};  // the real rendering will say why
+    std::vector<size_t> seen(parts_.size());
+    for (size_t at = 0; (at = text->find(kMarker, at)) != std::string::npos;) {
+      const size_t number = std::strtoull(text->c_str() + (at += kMarker.size()), nullptr, 10);
+      if (number / 2 < seen.size()) seen[number / 2] |= size_t{1} << (number % 2);
+    }
+    std::vector<Omission> lost;
+    for (size_t part = 0; part < parts_.size(); ++part) {
+      if (seen[part] != wanted_[part]) lost.push_back(parts_[part]);
+    }
+    return lost;
+  }
+
+ private:
+  void add_part(Omission part) {
+    parts_.push_back(std::move(part));
+    wanted_.push_back(0);
+  }
+
+  // One of the latest part's two: for its end, or its start.
+  std::string marker(size_t side = 0) {
+    wanted_.back() |= size_t{1} << side;
+    return fmt::format("{}{}^", kMarker, (2 * (parts_.size() - 1)) + side);
+  }
+
+  // Templates look for tags at the ends of a text, so those stay outside.
+  std::string with_markers(std::string text) {
+    text.insert(text.ends_with('>') ? std::min(text.rfind('<'), text.size()) : text.size(), marker());
+    return text.starts_with('<') ? text : marker(1) + text;
+  }
+
+  void mark(OrderedJson& value, Omission part) {
+    if (is_blank(value)) return;
+    add_part(std::move(part));
+    if (value.is_object()) {
+      value[marker()] = "";
+    } else if (value.is_array()) {
+      value.push_back(marker());
+    } else {
+      value = with_markers(value.is_string() ? value.get<std::string>() : "");
+    }
+  }
+
+  void mark_content(OrderedJson& message, size_t turn) {
+    constexpr std::string_view kEnd = "</think>";
+    const std::string role = message["role"];
+    OrderedJson& content = message["content"];
+    const std::string text = content.is_string() && role == "assistant" ? content.get<std::string>() : "";
+    const size_t end = text.find(kEnd);
+    if (end == std::string::npos) return mark(content, {Kind::Content, turn, role});
+    std::string reasoning = text.substr(0, end);
+    if (!trim(reasoning).empty() && trim(reasoning) != "<think>") {
+      add_part({Kind::InlineReasoning, turn});
+      reasoning += marker();
+    }
+    content = text.substr(end + kEnd.size());
+    mark(content, {Kind::Content, turn, role});
+    content = reasoning.append(kEnd).append(content.get_ref<const std::string&>());
+  }
+
+  void mark_turn(OrderedJson& message, size_t turn) {
+    constexpr std::array kBookkeeping = {"role", "content", "tool_calls", "weight", "tool_call_id", "id"};
+    mark_content(message, turn);
+    const OrderedJson reasoning = message.value(kReasoningKeys[0], OrderedJson());
+    OrderedJson marked_reasoning = reasoning;
+    if (reasoning.is_string()) mark(marked_reasoning, {Kind::KeyedReasoning, turn});
+    const bool is_result = message["role"] == "tool";
+    for (auto& [key, value] : message.get_ref<OrderedJson::object_t&>()) {
+      if (value.is_string() && value == reasoning && std::ranges::count(kReasoningKeys, key) > 0) {
+        value = marked_reasoning;
+      } else if (key == "name" ? !is_result : std::ranges::count(kBookkeeping, key) == 0 && !format_.mentions(key)) {
+        mark(value, {Kind::Key, turn, key});  // one that the template mentions may steer it without being printed
+      }
+    }
+    if (!message.contains("tool_calls")) return;
+    for (OrderedJson& call : message["tool_calls"]) {
+      mark(call["function"]["name"], {Kind::Call, turn});
+      mark(call["function"]["arguments"], {Kind::Arguments, turn});
+    }
+  }
+
+  const Format& format_;
+  Conversation marked_;
+  std::vector<Omission> parts_;
+  std::vector<size_t> wanted_;  // by part: a bit for each of its markers
+};
+
+Remark remark_on(const Omission& omission, const std::string& source) {
+  const auto leaves_out = [&](std::string_view what, bool of_turn = true) -> Remark {
+    return {fmt::format("{} leaves out {}", source, what),
+            "If the model should see it, name another chat template in prompt.chat.template_file.", of_turn};
+  };
+  switch (omission.kind) {
+    case Kind::Content:
+      return leaves_out(fmt::format("the content of {} turns", quoted_name(omission.name)));
+    case Kind::Call:
+    case Kind::Arguments:
+      return leaves_out(R"("tool_calls", or their arguments)");
+    case Kind::Tools:
+      return leaves_out(R"(the list of tools ("tools"))", false);
+    case Kind::Key:
+      return {fmt::format("Nothing reads the key {}", quoted_name(omission.name)),
+              R"(Move its text into "content", or remove it. "weight": 0 keeps a turn from being learned.)"};
+    default:
+      return {fmt::format(R"({} leaves out the reasoning ("<think>" or "reasoning_content"))", source),
+              "To keep it, set prompt.chat.keep_reasoning to true."};
+  }
 }
 
 }  // namespace
 
-void Omissions::check(const Format& format, const Dialogue& dialogue, const std::string& text) {
-  const Source& source = format.source();
-  if (dialogue.tools.truthy() && !holds(source.text, "tools")) add(format, "the list of tools");
-  std::set<std::string> roles;
-  for (size_t i = 0; i < dialogue.messages.size(); ++i) {
-    const Value& message = dialogue.messages[i];
-    if (attribute(message, "tool_calls").truthy() && !holds(source.text, "tool_calls")) {
-      throw InputError(
-          "turn {} has tool calls, which {} cannot write. Name a chat template in the config that can, or "
-          "put the calls in the turn's content.",
-          i + 1, source.name);
-    }
-    const std::string role = attribute(message, "role").string();
-    if (roles.insert(role).second && omits_content(format, dialogue, i, text)) {
-      add(format, fmt::format("the content of \"{}\" turns", role));
-    }
+std::vector<Omission> find_omissions(const Format& format, const Conversation& conversation) {
+  return Probe(format, conversation).missing();
+}
+
+std::vector<Remark> remarks_on(const Format& format, const Conversation& conversation,
+                               const std::vector<Omission>& omissions) {
+  std::set<std::pair<size_t, Remark>> by_turn;
+  for (const Omission& omission : omissions) by_turn.emplace(omission.turn, remark_on(omission, format.source().name));
+  std::vector<Remark> remarks;
+  remarks.reserve(by_turn.size());
+  for (const auto& [turn, remark] : by_turn) remarks.push_back(remark);
+
+  for (const OrderedJson& message : conversation.messages) {
+    const std::string role = message["role"];
+    if (role == "system" || role == "user" || role == "assistant" || role == "tool") continue;
+    const std::string& source = format.source().text;
+    if (source.find("'" + role + "'") != std::string::npos || source.find('"' + role + '"') != std::string::npos)
+      continue;
+    remarks.push_back({fmt::format("The role {} is unknown, and is not learned", quoted_name(role)),
+                       "Use system, user, assistant or tool."});
   }
-}
-
-void Omissions::add(const Format& format, const std::string& what) {
-  const std::lock_guard lock(mutex_);
-  warnings_.insert(
-      fmt::format("{} leaves out {}. If the model should see it, name another chat template in the config.",
-                  format.source().name, what));
-}
-
-std::set<std::string> Omissions::warnings() const {
-  const std::lock_guard lock(mutex_);
-  return warnings_;
+  for (const auto& variable : conversation.variables.items()) {
+    if (format.mentions(variable.key())) continue;
+    remarks.push_back({fmt::format("{} has no variable {}", format.source().name, quoted_name(variable.key())),
+                       "Correct it in chat_template_kwargs or prompt.chat.template_kwargs, or remove it.", false});
+  }
+  return remarks;
 }
 
 }  // namespace finetune::chat

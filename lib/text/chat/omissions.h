@@ -1,26 +1,22 @@
 #pragma once
 
-#include <mutex>
-#include <set>
-#include <string>
-
 #include "text/chat/format.h"
 
 namespace finetune::chat {
 
-// Templates pass over what they do not know without a word. Safe to use from many threads at once.
-class Omissions {
- public:
-  // Lost tool calls are an InputError, since the model would learn to answer with nothing.
-  // Other parts that are missing from `text` add to the warnings.
-  void check(const Format& format, const Dialogue& dialogue, const std::string& text);
-  std::set<std::string> warnings() const;
+// A part of a conversation that does not reach the text. Templates pass over what they do not know without a word.
+struct Omission {
+  enum class Kind { Content, InlineReasoning, KeyedReasoning, Call, Arguments, Key, Tools };
 
- private:
-  void add(const Format& format, const std::string& what);
-
-  mutable std::mutex mutex_;
-  std::set<std::string> warnings_;
+  Kind kind;
+  size_t turn = 0;
+  std::string name;  // the role, the function or the key
 };
+
+std::vector<Omission> find_omissions(const Format& format, const Conversation& conversation);
+
+// On the omissions, and on the roles and variables that the template does not know.
+std::vector<Remark> remarks_on(const Format& format, const Conversation& conversation,
+                               const std::vector<Omission>& omissions);
 
 }  // namespace finetune::chat

@@ -5,22 +5,10 @@
 
 namespace finetune::jinja {
 
-inline Value from_json(const OrderedJson& json) {
-  if (json.is_string()) return json.get<std::string>();
-  if (json.is_boolean()) return json.get<bool>();
-  if (json.is_number_float() || (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX))
-    return json.get<double>();
-  if (json.is_number()) return json.get<int64_t>();
-  if (json.is_array()) {
-    Sequence list;
-    for (const OrderedJson& item : json) list.items.push_back(from_json(item));
-    return list;
-  }
-  if (!json.is_object()) return None{};
-  Dict dict;
-  for (const auto& [key, value] : json.get_ref<const OrderedJson::object_t&>())
-    dict.entries.emplace_back(key, from_json(value));
-  return dict;
-}
+// Parses valid JSON as Python does: keys keep their order, and integers every digit. One that exceeds 64 bits is held
+// as a binary value, which JSON has no other use for. Invalid JSON gives a discarded value.
+OrderedJson parse_exactly(std::string_view text);
+
+Value from_json(const OrderedJson& json);
 
 }  // namespace finetune::jinja

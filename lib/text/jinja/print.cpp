@@ -93,6 +93,7 @@ class JsonWriter {
     if (value.is<std::string>()) return json_string(value.string(), style_.ensure_ascii);
     if (value.is<None>()) return "null";
     if (value.is<bool>()) return value.truthy() ? "true" : "false";
+    if (value.is<LongInteger>()) return to_text(value);
     if (!value.is_number() || !std::isfinite(value.number())) throw InputError("JSON cannot hold {}", value.describe());
     return to_text(value);
   }
@@ -136,6 +137,7 @@ std::string to_text(const Value& value) {
   if (value.is<None>()) return "None";
   if (value.is<bool>()) return value.truthy() ? "True" : "False";
   if (value.is<int64_t>()) return std::to_string(value.integer());
+  if (const auto* number = value.as<LongInteger>()) return number->digits;
   if (value.is<double>()) return float_text(value.number());
   if (const auto* sequence = value.as<Sequence>()) return sequence_text(*sequence);
   if (!value.is<Dict>()) throw InputError("it prints {}", value.describe());

@@ -31,6 +31,7 @@ void Dict::set(Value key, Value value) {
 
 Value::Value(Undefined undefined) : data_(std::make_shared<const Undefined>(std::move(undefined))) {}
 Value::Value(Function function) : data_(std::make_shared<const Function>(std::move(function))) {}
+Value::Value(LongInteger number) : data_(std::make_shared<const LongInteger>(std::move(number))) {}
 
 Value::Value(std::string text) {
   check_text_size(text.size());
@@ -64,8 +65,17 @@ int Value::container_depth() const {
 
 std::string Value::describe() const {
   if (const auto* undefined = as<Undefined>()) return fmt::format("the undefined `{}`", undefined->name);
-  constexpr std::array kNames = {"an undefined value", "none",   "a boolean", "an integer",  "a float",
-                                 "a string",           "a list", "a dict",    "a namespace", "a function"};
+  constexpr std::array kNames = {"an undefined value",
+                                 "none",
+                                 "a boolean",
+                                 "an integer",
+                                 "a float",
+                                 "a string",
+                                 "a list",
+                                 "a dict",
+                                 "a namespace",
+                                 "a function",
+                                 "an integer of more than 64 bits"};
   return kNames[data_.index()];
 }
 
@@ -144,6 +154,7 @@ bool equal(const Value& a, const Value& b) {
              return other != nullptr && equal(entry.second, *other);
            });
   }
+  if (a.is<LongInteger>() && b.is<LongInteger>()) return a.as<LongInteger>()->digits == b.as<LongInteger>()->digits;
   if (a.is<Namespace>()) return a.as<Namespace>() == b.as<Namespace>();
   return (a.is<None>() && b.is<None>()) || (!a.defined() && !b.defined());
 }

@@ -27,6 +27,11 @@ struct Undefined {
 
 struct None {};
 
+// One beyond 64 bits, such as a parcel's number. It can be printed, but not computed with.
+struct LongInteger {
+  std::string digits;
+};
+
 struct Sequence {
   enum class Kind { List, Tuple, Generator };
 
@@ -68,6 +73,7 @@ class Value {
   Value(Dict dict);
   Value(Namespace space);
   Value(Function function);
+  Value(LongInteger number);
 
   // Null unless the value has that type.
   template <typename T>
@@ -109,7 +115,7 @@ class Value {
   [[noreturn]] void expected(std::string_view what) const;
 
   std::variant<Shared<Undefined>, None, bool, int64_t, double, Shared<std::string>, Shared<Sequence>, Shared<Dict>,
-               Shared<Namespace>, Shared<Function>>
+               Shared<Namespace>, Shared<Function>, Shared<LongInteger>>
       data_;
   int depth_ = 0;
 };

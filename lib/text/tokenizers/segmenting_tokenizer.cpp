@@ -2,6 +2,7 @@
 
 #include "base/error.h"
 #include "base/sha256.h"
+#include "base/strings.h"
 #include "base/unicode.h"
 #include "text/tokenizers/settings.h"
 
@@ -74,29 +75,40 @@ std::vector<std::pair<Segment, size_t>> SegmentingTokenizer::encode_segments(std
 
 std::vector<int32_t> SegmentingTokenizer::encode(std::string_view text, Specials specials) const {
   std::vector<int32_t> ids;
-  if (specials == Specials::Add) ids = before_;
+  if (specials != Specials::Omit) ids = before_;
   encode_segments(text, ids);
   if (specials == Specials::Add) ids.insert(ids.end(), after_.begin(), after_.end());
   return ids;
 }
 
-// How many of a segment's tokens end within its `start`, and how many begin there. Normalizers move offsets, so the
-// start is measured by encoding it.
-Span SegmentingTokenizer::count_tokens(std::string_view start, bool opens_text,
+size_t SegmentingTokenizer::width_of(std::string_view text, bool opens_text) const {
+  std::vector<int32_t> ids;
+  if (!text.empty()) encode_segment(text, opens_text, ids);
+  size_t sum = 0;
+  for (const int32_t id : ids) sum += width(id);
+  return sum;
+}
+
+// Moves the cursor on to the end of `start`, a start of its segment, and gives how many of the segment's tokens end
+// within that and how many begin there. Normalizers move offsets, so text is measured by encoding it. Only what is new
+// is encoded, behind a little of the old, whose width is taken off again.
+Span SegmentingTokenizer::count_tokens(Cursor& cursor, std::string_view start, bool opens_text,
                                        std::span<const int32_t> segment_ids) const {
-  std::vector<int32_t> start_ids;
-  encode_segment(start, opens_text, start_ids);
-  size_t wanted = 0;
-  for (const int32_t id : start_ids) wanted += width(id);
-  size_t count = 0;
-  size_t covered = 0;
-  while (count < segment_ids.size() && covered < wanted) covered += width(segment_ids[count++]);
-  return {covered > wanted ? count - 1 : count, count};
+  constexpr size_t kContextBytes = 64;
+  const size_t from = utf8_prefix(start, cursor.bytes - std::min(cursor.bytes, kContextBytes)).size();
+  cursor.width +=
+      width_of(start.substr(from), opens_text) - width_of(start.substr(from, cursor.bytes - from), opens_text);
+  cursor.bytes = start.size();
+  while (cursor.tokens < segment_ids.size() && cursor.covered < cursor.width) {
+    cursor.covered += width(segment_ids[cursor.tokens++]);
+  }
+  return {cursor.covered > cursor.width ? cursor.tokens - 1 : cursor.tokens, cursor.tokens};
 }
 
 std::vector<int32_t> SegmentingTokenizer::encode_spans(std::string_view text, std::span<Span> spans) const {
   std::vector<int32_t> ids;
   const auto segments = encode_segments(text, ids);
+  Cursor cursor;
   // The token that an offset falls inside, or an empty span where it falls between two.
   const auto locate = [&](size_t offset) -> Span {
     const auto found =
@@ -107,8 +119,9 @@ std::vector<int32_t> SegmentingTokenizer::encode_spans(std::string_view text, st
     if (offset <= begin) return {first, first};
     if (segment.id) return {first, first + 1};
     const size_t last = found + 1 == segments.end() ? ids.size() : found[1].second;
-    const Span count =
-        count_tokens(text.substr(begin, offset - begin), begin == 0, std::span(ids).subspan(first, last - first));
+    if (cursor.segment != begin || cursor.bytes > offset - begin) cursor = {begin};
+    const Span count = count_tokens(cursor, text.substr(begin, offset - begin), begin == 0,
+                                    std::span(ids).subspan(first, last - first));
     return {first + count.begin, first + count.end};
   };
   for (Span& span : spans) {

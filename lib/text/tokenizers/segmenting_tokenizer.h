@@ -40,7 +40,18 @@ class SegmentingTokenizer : public Tokenizer {
 
   // Appends the ids, and returns each segment with the index of its first one.
   std::vector<std::pair<Segment, size_t>> encode_segments(std::string_view text, std::vector<int32_t>& ids) const;
-  Span count_tokens(std::string_view start, bool opens_text, std::span<const int32_t> segment_ids) const;
+
+  // How far into a segment offsets have been located.
+  struct Cursor {
+    size_t segment = 0;  // its first byte in the text
+    size_t bytes = 0;
+    size_t width = 0;  // of those bytes
+    size_t tokens = 0;
+    size_t covered = 0;  // the width of those tokens
+  };
+  size_t width_of(std::string_view text, bool opens_text) const;
+  Span count_tokens(Cursor& cursor, std::string_view start, bool opens_text,
+                    std::span<const int32_t> segment_ids) const;
 
   AddedTokenFinder finder_;
   std::unordered_map<int32_t, AddedToken> added_;

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+
+// Which split a file belongs to, by the rules of the datasets library.
+namespace finetune {
+
+enum class Part { Training, Validation, Test };
+
+// "train", "dev", "eval" and the like.
+std::optional<Part> part_called(std::string_view word);
+// By such a word in the name, as in test-00000.parquet or train_sft.
+std::optional<Part> part_in(std::string_view name);
+
+struct DataFile {
+  fs::path path;
+  std::optional<Part> part;
+};
+
+struct DataFiles {
+  std::vector<DataFile> files;  // never empty
+  bool whole = true;            // none that the path or address matches is left out
+};
+
+// By the file's name, or else its folder's.
+DataFile with_named_part(const fs::path& path);
+
+// Where the files are of several splits, keeps only those of `wanted`; if there are none, that is an InputError.
+// `source` is for messages.
+void keep_part(std::vector<DataFile>& files, Part wanted, std::string_view source);
+
+}  // namespace finetune

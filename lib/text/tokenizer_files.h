@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+
+#include "base/files.h"
+
+// The files beside a model's weights that say how text becomes tokens and where an answer ends.
+namespace finetune {
+
+constexpr const char* kChatTemplateFile = "chat_template.jinja";
+constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
+inline constexpr std::array kTokenizerFiles = {
+    "generation_config.json",  "tokenizer.json",     "tokenizer.model", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json",  "vocab.json",      "merges.txt",
+    kChatTemplateFile,         "chat_template.json", kToolTemplateFile, "preprocessor_config.json",
+    "processor_config.json"};
+
+// `chat_template` takes the place of all the model's own.
+void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::optional<std::string>& chat_template);
+
+// Adds the ids to the folder's generation_config.json, so that whatever serves the model stops where training did.
+void write_stop_ids(const fs::path& folder, const std::vector<int32_t>& ids);
+
+}  // namespace finetune
