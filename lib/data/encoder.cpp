@@ -14,15 +14,23 @@ std::vector<Table::Column> configured_columns(const Config& config) {
   return config.prompt.chat ? chat_columns(*config.prompt.chat) : text_columns(config);
 }
 
-// Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
-bool is_tokenised(const Config& config, const Table& table, bool answered, Notices& notices) {
-  if (!table.in_any_file("input_ids")) return false;
+bool has_configured_text(const Config& config, const Table& table, bool answered) {
   std::vector<Table::Column> needed = configured_columns(config);
   if (config.prompt.chat) needed.resize(1);
   if (!config.prompt.chat && !answered) needed.pop_back();
-  const bool has_text = std::ranges::all_of(needed, [&](const Table::Column& column) {
+  return std::ranges::all_of(needed, [&](const Table::Column& column) {
     return column.name != "input_ids" && table.in_any_file(column.name);
   });
+}
+
+bool is_segmented(const Config& config, const Table& table, bool answered) {
+  return table.in_any_file(kSegments) && !has_configured_text(config, table, answered);
+}
+
+// Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
+bool is_tokenised(const Config& config, const Table& table, bool answered, Notices& notices) {
+  if (!table.in_any_file("input_ids")) return false;
+  const bool has_text = has_configured_text(config, table, answered);
   if (has_text)
     notices.note("The column input_ids is not used, since the data also has the text that the config names.");
   return !has_text;
@@ -84,18 +92,21 @@ void warn_of_unread_columns(const Table& table, const std::function<bool(const s
 std::vector<Table::Column> encoder_columns(const Config& config) {
   std::vector<Table::Column> columns = configured_columns(config);
   for (const Table::Column& column : token_columns()) columns.push_back(column);
+  columns.push_back({kSegments, true});
   return columns;
 }
 
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
   if (is_tokenised(recipe.config(), table, /*answered=*/true, notices))
     return token_encoder(recipe, table, rows, notices);
+  if (is_segmented(recipe.config(), table, /*answered=*/true)) return segment_encoder(recipe, table, rows, notices);
   if (recipe.config().prompt.chat) return chat_encoder(recipe, table, rows, notices);
   return text_encoder(recipe, table, rows, notices);
 }
 
 RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
   if (is_tokenised(recipe.config(), table, /*answered=*/false, notices)) return token_prompt_encoder(table);
+  if (is_segmented(recipe.config(), table, /*answered=*/false)) return segment_prompt_encoder(recipe, table);
   return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table) : text_prompt_encoder(recipe, table, notices);
 }
 

@@ -9,7 +9,8 @@
 #include "data/notices.h"
 #include "data/table.h"
 
-// The three kinds of row, and how each becomes tokens: a prompt with a target, a conversation, and ids as they are.
+// The kinds of row, and how each becomes tokens: a prompt with a target, a conversation, labelled segments of text, and
+// ids as they are.
 namespace finetune {
 
 class ChatTemplate;
@@ -67,6 +68,10 @@ RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& noti
 std::vector<Table::Column> chat_columns(const ChatConfig& config);
 RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
+
+constexpr const char* kSegments = "segments";
+RowEncoder segment_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder segment_prompt_encoder(const Recipe& recipe, const Table& table);
 
 std::vector<Table::Column> token_columns();
 RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);

@@ -1,6 +1,7 @@
 #include "sweep/sweep_directory.h"
 
 #include "base/error.h"
+#include "base/log.h"
 #include "config/dump.h"
 #include "config/load.h"
 
@@ -8,8 +9,15 @@ namespace finetune {
 namespace {
 
 // The file is resolved again, since one from an earlier release lacks the settings that were added later.
-bool holds_settings(const fs::path& file, const std::string& resolved) {
-  return read_file(file) == resolved || config_to_yaml(check_config({.file = file}).config) == resolved;
+bool holds_settings(const TrialFiles& trial, std::string resolved) {
+  if (read_file(trial.config) == resolved) return true;
+  const std::string stored = config_to_yaml(check_config({.file = trial.config}).config);
+  if (stored == resolved || read_json(trial.run / "description.json").contains("rows_hash")) return stored == resolved;
+  // The first release kept only one of the line breaks that end a quoted text.
+  for (size_t at = 0; (at = resolved.find(R"(\n\n")")) != std::string::npos;) resolved.erase(at, 2);
+  if (stored == resolved)
+    log::warning("{} ran on other tokens: an earlier release dropped a text's final line breaks.", trial.name);
+  return stored == resolved;
 }
 
 }  // namespace
@@ -53,7 +61,7 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
   }
   for (size_t index = 0; index < configs.size(); ++index) {
     const TrialFiles& trial = trials_.emplace_back(path_, index);
-    if (trial.summary() && !holds_settings(trial.config, configs[index])) {
+    if (trial.summary() && !holds_settings(trial, configs[index])) {
       throw ConfigError(
           "cannot resume: {} finished with other settings, which are in {}. Restore them, or start a new sweep.",
           trial.name, trial.config.string());

@@ -235,3 +235,12 @@ def test_a_long_conversation_without_special_tokens(chat, data, gathers):
     turns = [turn for i in range(600) for turn in (user(f"é{i}?"), assistant(f"{i}é"))]
     loaded = chat([turns], source + "{{ 'assistant:\n' if add_generation_prompt }}")
     assert learned(loaded) == ["".join(f"{i}é;" for i in range(600))]
+
+
+def test_a_template_that_refuses_the_markers_is_not_passed_unchecked(chat):
+    [warning] = warnings(
+        chat(
+            [[user(), assistant()]], template("{{ m.content if m.content | length < 5 else raise_exception('long') }}")
+        )
+    )
+    assert "cannot be checked" in warning

@@ -36,6 +36,13 @@ def test_masks_of_tokenised_rows(data, column):
     assert '"answer_mask"' in data.rows([ids | {"answer_mask": [0, 0, 1, 1]}]).log
 
 
+def test_axolotls_segments(data):
+    assert (
+        data.rows([{"segments": [{"label": False, "text": "<s>Q"}, {"label": True, "text": "A</s>"}]}]).pairs() == CLEAN
+    )
+    assert "line 1: its segments are malformed" in data.rows([{"segments": [{"text": "A"}]}], code=3).log
+
+
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
 def test_nested_fields(data, format):
     row = {"meta": {"q": "Q", "n": 7}, "answers": {"text": ["no", "A"]}}

@@ -3,6 +3,7 @@
 stored/ has finished runs, and interrupted/ a run and a sweep that a signal stopped. Their paths start with /data.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -92,6 +93,35 @@ def test_a_correction_to_the_rows_of_a_first_release_run_is_warned_of(train, tin
     tiny.assert_says(run.log, "warning: resuming with other tokens.*`completion_mask`")
     assert "the data has changed" in resume(masked[1:], "corrected", code=3).log  # now its rows are known
     assert "the data has changed" in resume(tiny.make_rows(19), "edited", code=3).log
+
+
+def test_a_first_release_run_is_told_of_a_corrected_schedule_and_template(train, tiny_config, tmp_path):
+    directory = restore(INTERRUPTED[0] / "run", tmp_path / "run", tiny_config)
+    stored = {"prompt.template": "{prompt}\n", "trainer.learning_rate_scheduler.decay": "polynomial"}
+    stored |= {"trainer.learning_rate_scheduler.warmup_fraction": 0.25}
+    store_settings(tiny.Run(directory).checkpoints[-1], stored)
+    changes = CHANGES | stored | {"prompt.template": "{prompt}\n\n"}
+    log = train(changes, "--resume", directory=directory).log
+    assert "`polynomial` schedule gives lower rates" in log and "prompt.template keeps all its final line breaks" in log
+    assert "earlier release" not in train(changes | {"trainer.epochs": 3}, "--resume", directory=directory).log
+
+
+def store_settings(checkpoint, settings):
+    """By the format that docs/training.md gives."""
+    content = checkpoint.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+
+    def with_metadata(metadata):
+        text = json.dumps(header | {"__metadata__": metadata}, separators=(",", ":"), sort_keys=True).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text + content[end:]
+
+    state = json.loads(header["__metadata__"]["state"])
+    state["identity"]["settings"] |= settings
+    metadata = {"state": json.dumps(state)}
+    checksum = hashlib.sha256(with_metadata(metadata)).hexdigest()
+    checkpoint.write_bytes(with_metadata(metadata | {"format_version": "1", "sha256": checksum}))
 
 
 def test_a_newer_version_is_refused(finetune, train, tmp_path):

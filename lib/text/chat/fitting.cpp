@@ -57,9 +57,8 @@ void try_null_content(const Format& format, Conversation& conversation, std::vec
   for (OrderedJson& message : nulled.messages) {
     if (message.contains("tool_calls") && is_blank(message["content"])) message["content"] = nullptr;
   }
-  if (!format.try_render(to_dialogue(nulled))) return;
   std::vector<Omission> left = find_omissions(format, nulled);
-  if (count(left, Kind::Call) >= count(omissions, Kind::Call)) return;
+  if (count(left, Kind::Unknown) > 0 || count(left, Kind::Call) >= count(omissions, Kind::Call)) return;
   conversation = std::move(nulled);
   conversation.corrections.emplace("tool calls without content reach the text");
   omissions = std::move(left);

@@ -28,7 +28,7 @@ class Probe {
 
   std::vector<Omission> missing() const {
     const std::optional<std::string> text = format_.try_render(to_dialogue(marked_));
-    if (!text) return {};  // the real rendering will say why
+    if (!text) return {{Kind::Unknown}};
     std::vector<size_t> seen(parts_.size());
     for (size_t at = 0; (at = text->find(kMarker, at)) != std::string::npos;) {
       const size_t number = std::strtoull(text->c_str() + (at += kMarker.size()), nullptr, 10);
@@ -128,6 +128,8 @@ Remark remark_on(const Omission& omission, const std::string& source) {
       return leaves_out(R"("tool_calls", or their arguments)");
     case Kind::Tools:
       return leaves_out(R"(the list of tools ("tools"))", false);
+    case Kind::Unknown:
+      return {fmt::format("It cannot be checked what {} leaves out", source), "Look with `finetune preview`.", false};
     case Kind::Key:
       return {fmt::format("Nothing reads the key {}", quoted_name(omission.name)),
               R"(Move its text into "content", or remove it. "weight": 0 keeps a turn from being learned.)"};

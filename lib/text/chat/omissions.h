@@ -6,7 +6,7 @@ namespace finetune::chat {
 
 // A part of a conversation that does not reach the text. Templates pass over what they do not know without a word.
 struct Omission {
-  enum class Kind { Content, InlineReasoning, KeyedReasoning, Call, Arguments, Key, Tools };
+  enum class Kind { Content, InlineReasoning, KeyedReasoning, Call, Arguments, Key, Tools, Unknown };
 
   Kind kind;
   size_t turn = 0;
