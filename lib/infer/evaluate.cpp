@@ -13,7 +13,7 @@
 #include "infer/generator.h"
 #include "report/run_report.h"
 #include "train/backend.h"
-#include "train/job.h"
+#include "train/model_setup.h"
 #include "train/run_directory.h"
 
 namespace finetune {

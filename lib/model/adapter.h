@@ -98,6 +98,7 @@ struct AdapterValues {
   Tensor flat;
 
   std::optional<ops::LoraModule> module(const ModulePlace& place) const;
+  std::optional<ops::LoraModule> operator()(const ModulePlace& place) const { return module(place); }
   Tensor embedding() const { return flat.defined() ? layout->embedding().in(flat) : Tensor(); }
   Tensor head() const { return flat.defined() ? layout->head().in(flat) : Tensor(); }
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/adapter.h"
 #include "model/weight_reader.h"
 
 namespace finetune {

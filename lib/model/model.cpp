@@ -44,7 +44,7 @@ Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, 
 }
 
 void Model::load(const WeightFiles& files, const Tensor& removed) {
-  WeightReader reader(files, setup_, fixed_.device(), {&adapter_, removed});
+  WeightReader reader(files, setup_, fixed_.device(), AdapterValues{&adapter_, removed});
   BaseLoader(reader, base_).load();
 }
 

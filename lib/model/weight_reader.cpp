@@ -53,7 +53,7 @@ Tensor WeightReader::original(const ModulePlace& place) {
 
 void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
   const std::string module = setup_.architecture.weight_path(place);
-  if (const auto removed = removed_.module(place)) {
+  if (const auto removed = removed_ ? removed_(place) : std::nullopt) {
     const Tensor weight = original(place);
     add_low_rank(*removed, -1, weight);
     return matrix.assign(weight);

@@ -2,18 +2,20 @@
 
 #include <c10/core/Event.h>
 
-#include "model/adapter.h"
 #include "model/frozen.h"
 #include "model/weight_files.h"
+#include "ops/lora.h"
 
 namespace finetune {
+
+// The low-rank part that PiSSA or LoftQ takes out of a module's weight before that is quantised, if any.
+using RemovedParts = std::function<std::optional<ops::LoraModule>(const ModulePlace&)>;
 
 // Brings a model's weights from its files to a device, one at a time. The host stages one piece while a GPU copies the
 // one before. Weights are quantised from their stored values, so the codes do not depend on the run's precision.
 class WeightReader {
  public:
-  // `removed` is the low-rank part that PiSSA or LoftQ takes out of the base before that is quantised.
-  WeightReader(const WeightFiles& files, const ModelSetup& setup, at::Device device, AdapterValues removed = {})
+  WeightReader(const WeightFiles& files, const ModelSetup& setup, at::Device device, RemovedParts removed = {})
       : files_(files), setup_(setup), device_(device), removed_(std::move(removed)) {}
 
   const WeightFiles& files() const { return files_; }
@@ -41,7 +43,7 @@ class WeightReader {
   const WeightFiles& files_;
   const ModelSetup& setup_;
   at::Device device_;
-  AdapterValues removed_;
+  RemovedParts removed_;
   std::array<std::optional<Stage>, 2> stages_;  // made on first use: a build without CUDA cannot make an event
   size_t pieces_ = 0;
 };

@@ -50,15 +50,6 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
 
 }  // namespace
 
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
-  // Where a row's length changes its rotation or its noise, rows have no prefix in common.
-  const Architecture& model = setup.architecture;
-  const bool shareable = setup.noise_alpha == 0 && std::ranges::all_of(model.ropes, [&](const Rope& rope) {
-                           return longest_row(examples) <= rope.usual_length;
-                         });
-  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
-}
-
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date)
     : config(config),
       hardware(hardware),

@@ -35,9 +35,6 @@ struct Job {
   Packer test;
 };
 
-// Shares the rows' prefix where the config and the model allow it.
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
-
 // The ranks that each take their own rows.
 int count_replicas(const BackendConfig& backend, int ranks);
 

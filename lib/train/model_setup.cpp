@@ -1,5 +1,7 @@
 #include "train/model_setup.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/log.h"
 #include "config/names.h"
@@ -78,6 +80,15 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 }
 
 }  // namespace
+
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
+  // Where a row's length changes its rotation or its noise, rows have no prefix in common.
+  const Architecture& model = setup.architecture;
+  const bool shareable = setup.noise_alpha == 0 && std::ranges::all_of(model.ropes, [&](const Rope& rope) {
+                           return longest_row(examples) <= rope.usual_length;
+                         });
+  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
+}
 
 bool untie_head(ModelSetup& setup, const WeightFiles& files) {
   if (!files.unties_head(setup.architecture)) return false;

@@ -84,7 +84,7 @@ void write_changed_base(const RunDirectory& directory, const Job& job, const Wei
   if (fs::exists(directory.changed_base())) return;
   log::note("the adapter will fit only the base that its start changed, which goes to {}.",
             directory.changed_base().string());
-  WeightReader reader(files, job.setup, device, {&job.adapter.layout, removed});
+  WeightReader reader(files, job.setup, device, AdapterValues{&job.adapter.layout, removed});
   MergedWeights weights(reader, {}, MergeInto::Trained);
   Staged folder(directory.changed_base());
   write_model_folder(

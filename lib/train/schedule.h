@@ -5,15 +5,9 @@
 #include <vector>
 
 #include "config/config.h"
+#include "train/state.h"
 
 namespace finetune {
-
-// What an update is. It is fixed at the start and stored, so that a run can resume on another number of ranks.
-struct UpdateSize {
-  int64_t rows = 1;
-  int64_t batches = 1;   // Ludwig's steps in one update
-  int64_t replicas = 1;  // the data-parallel ranks that the run started with
-};
 
 UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas);
 

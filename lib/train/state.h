@@ -5,9 +5,15 @@
 
 #include "base/json.h"
 #include "data/identity.h"
-#include "train/schedule.h"
 
 namespace finetune {
+
+// What an update is. It is fixed at the start and stored, so that a run can resume on another number of ranks.
+struct UpdateSize {
+  int64_t rows = 1;
+  int64_t batches = 1;   // Ludwig's steps in one update
+  int64_t replicas = 1;  // the data-parallel ranks that the run started with
+};
 
 struct Evaluation {
   int64_t update = 0;
