@@ -20,8 +20,9 @@ include(Dependencies)
 include(LibTorch)
 
 # Each folder may use only those before it.
-foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data lib/report kernels lib/ops lib/dist
-                        lib/model lib/train lib/infer lib/sweep apps/finetune)
+foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/data lib/report lib/arch lib/telemetry kernels lib/ops
+                        lib/dist lib/weights lib/adapter lib/model lib/engine lib/run lib/generate lib/train
+                        lib/evaluate lib/export lib/sweep apps/finetune)
   add_subdirectory(${folder})
 endforeach()
 

@@ -7,13 +7,13 @@
 #include "base/resources.h"
 #include "base/strings.h"
 #include "commands.h"
-#include "dist/checks.h"
-#include "dist/group.h"
-#include "dist/launcher.h"
-#include "dist/nvml.h"
-#include "dist/rank.h"
+#include "dist/collective/checks.h"
+#include "dist/collective/group.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/rank.h"
+#include "engine/machine.h"
 #include "ops/kernel_checks.h"
-#include "train/machine.h"
+#include "telemetry/nvml.h"
 
 namespace finetune {
 namespace {

@@ -1,6 +1,6 @@
 #include "base/json.h"
 #include "commands.h"
-#include "data/sources.h"
+#include "data/read/sources.h"
 #include "hub/hub.h"
 
 namespace finetune {

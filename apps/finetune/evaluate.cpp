@@ -1,4 +1,4 @@
-#include "infer/evaluate.h"
+#include "evaluate/evaluate.h"
 
 #include <algorithm>
 

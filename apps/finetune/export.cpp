@@ -1,10 +1,10 @@
-#include "infer/export.h"
+#include "export/export.h"
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "commands.h"
-#include "dist/rank.h"
-#include "dist/signals.h"
+#include "dist/launch/rank.h"
+#include "dist/launch/signals.h"
 #include "ranks.h"
 
 namespace finetune {

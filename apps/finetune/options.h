@@ -9,8 +9,8 @@
 #include "base/log.h"
 #include "config/compatibility.h"
 #include "config/load.h"
-#include "dist/world.h"
-#include "infer/choices.h"
+#include "dist/launch/world.h"
+#include "run/choices.h"
 
 namespace finetune {
 

@@ -6,11 +6,11 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "commands.h"
-#include "dist/signals.h"
-#include "infer/generator.h"
-#include "infer/rows.h"
+#include "dist/launch/signals.h"
+#include "generate/generator.h"
 #include "ranks.h"
 #include "report/table.h"
+#include "run/rows.h"
 
 namespace finetune {
 namespace {

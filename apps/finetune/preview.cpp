@@ -8,7 +8,7 @@
 #include "base/unicode.h"
 #include "commands.h"
 #include "data/dataset.h"
-#include "data/sources.h"
+#include "data/read/sources.h"
 #include "hub/hub.h"
 #include "text/tokenizer.h"
 

@@ -2,9 +2,9 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 
-#include "data/sources.h"
-#include "dist/launcher.h"
-#include "dist/rank.h"
+#include "data/read/sources.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/rank.h"
 
 namespace finetune {
 

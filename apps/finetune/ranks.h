@@ -2,9 +2,9 @@
 
 #include <functional>
 
-#include "infer/trained_run.h"
+#include "engine/placement.h"
 #include "options.h"
-#include "train/placement.h"
+#include "run/trained_run.h"
 
 namespace finetune {
 

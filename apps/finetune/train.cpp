@@ -1,9 +1,9 @@
 #include "base/strings.h"
 #include "commands.h"
-#include "data/sources.h"
-#include "dist/launcher.h"
-#include "dist/rank.h"
-#include "train/run_directory.h"
+#include "data/read/sources.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/rank.h"
+#include "run/run_directory.h"
 #include "training.h"
 
 namespace finetune {

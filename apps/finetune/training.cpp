@@ -3,10 +3,10 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "base/error.h"
-#include "dist/rank.h"
-#include "dist/signals.h"
-#include "infer/evaluate.h"
-#include "infer/export.h"
+#include "dist/launch/rank.h"
+#include "dist/launch/signals.h"
+#include "evaluate/evaluate.h"
+#include "export/export.h"
 #include "ranks.h"
 
 namespace finetune {

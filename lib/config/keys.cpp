@@ -8,8 +8,8 @@
 
 #include "base/strings.h"
 #include "config/kinds.h"
-#include "config/lacking.h"
 #include "config/settings.h"
+#include "config/unsupported.h"
 #include "config/yaml.h"
 
 namespace finetune {

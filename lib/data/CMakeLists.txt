@@ -2,8 +2,8 @@ finetune_library(data PUBLIC finetune_base finetune_text PRIVATE finetune_hub Op
 
 include(Arrow)
 if(TARGET arrow)
-  target_sources(finetune_data PRIVATE arrow/reader.cpp)
+  target_sources(finetune_data PRIVATE read/arrow/reader.cpp)
   target_link_libraries(finetune_data PRIVATE arrow)
 else()
-  target_sources(finetune_data PRIVATE arrow/absent.cpp)
+  target_sources(finetune_data PRIVATE read/arrow/absent.cpp)
 endif()

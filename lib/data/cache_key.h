@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "data/encoder.h"
-#include "data/sources.h"
+#include "data/encode/encoder.h"
+#include "data/read/sources.h"
 
 namespace finetune {
 

@@ -7,11 +7,11 @@
 #include "base/sha256.h"
 #include "data/cache.h"
 #include "data/cache_key.h"
-#include "data/order.h"
-#include "data/readers.h"
-#include "data/sources.h"
-#include "data/split.h"
-#include "data/tokenise.h"
+#include "data/encode/tokenise.h"
+#include "data/read/readers.h"
+#include "data/read/sources.h"
+#include "data/split/order.h"
+#include "data/split/split.h"
 
 namespace finetune {
 namespace {

@@ -1,2 +1,2 @@
-finetune_library(dist PUBLIC finetune_base aten PRIVATE ${CMAKE_DL_LIBS})
+finetune_library(dist PUBLIC finetune_telemetry aten)
 finetune_backend_sources(finetune_dist)

@@ -1,2 +1,1 @@
-finetune_library(model PUBLIC finetune_ops finetune_dist finetune_data finetune_config)
-finetune_precompile_aten(finetune_model)
+finetune_library(model PUBLIC finetune_adapter finetune_data)

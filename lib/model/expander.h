@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "model/adapter.h"
-#include "model/base_weights.h"
+#include "adapter/layout.h"
 #include "ops/rope.h"
 #include "ops/side_stream.h"
+#include "weights/base_weights.h"
 
 namespace finetune {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "model/base_weights.h"
+#include "weights/base_weights.h"
 
 namespace finetune {
 

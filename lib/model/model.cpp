@@ -3,10 +3,10 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "kernels/random.h"
-#include "model/base_loader.h"
 #include "ops/device.h"
 #include "ops/noise.h"
 #include "ops/rows.h"
+#include "weights/base_loader.h"
 
 namespace finetune {
 namespace {

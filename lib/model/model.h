@@ -6,7 +6,7 @@
 #include "model/head.h"
 #include "model/layer.h"
 #include "model/offload.h"
-#include "model/weight_files.h"
+#include "weights/weight_files.h"
 
 namespace finetune {
 

@@ -3,9 +3,9 @@
 #include <optional>
 
 #include "data/packing.h"
-#include "model/setup.h"
 #include "ops/memory.h"
 #include "ops/rope.h"
+#include "weights/model_setup.h"
 
 namespace finetune {
 

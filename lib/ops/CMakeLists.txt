@@ -2,4 +2,3 @@ finetune_library(ops PUBLIC finetune_base finetune_kernels aten PRIVATE ${TORCH_
 finetune_backend_sources(finetune_ops)
 # at::parallel_for is OpenMP, inlined. The twins' own loops need -O3 to vectorise.
 target_compile_options(finetune_ops PRIVATE -fopenmp -O3 -ffp-contract=off)
-finetune_precompile_aten(finetune_ops)

@@ -11,10 +11,10 @@
 #include "base/log.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
-#include "dist/awake_clock.h"
-#include "dist/environment.h"
-#include "dist/signals.h"
-#include "dist/worker.h"
+#include "dist/launch/environment.h"
+#include "dist/launch/signals.h"
+#include "dist/launch/worker.h"
+#include "dist/supervise/awake_clock.h"
 
 namespace finetune {
 namespace {

@@ -1,2 +1,1 @@
-finetune_library(train PUBLIC finetune_model finetune_hub finetune_report)
-finetune_precompile_aten(finetune_train)
+finetune_library(train PUBLIC finetune_generate finetune_report)

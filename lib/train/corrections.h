@@ -1,7 +1,7 @@
 #pragma once
 
+#include "run/state.h"
 #include "train/job.h"
-#include "train/state.h"
 
 // A run that an earlier release began goes on under today's rules, and is told where those differ.
 namespace finetune {

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "hub/hub.h"
-#include "train/run_directory.h"
+#include "run/run_directory.h"
 
 namespace finetune {
 namespace {

@@ -1,10 +1,10 @@
 #pragma once
 
+#include "adapter/peft.h"
 #include "data/dataset.h"
-#include "model/peft.h"
-#include "train/machine.h"
-#include "train/model_setup.h"
-#include "train/plan.h"
+#include "engine/machine.h"
+#include "engine/plan.h"
+#include "engine/setup.h"
 #include "train/schedule.h"
 
 namespace finetune {

@@ -1,10 +1,10 @@
 #pragma once
 
 #include "base/progress.h"
-#include "dist/metrics_server.h"
-#include "dist/nvml.h"
 #include "report/tensorboard.h"
-#include "train/state.h"
+#include "run/state.h"
+#include "telemetry/metrics_server.h"
+#include "telemetry/nvml.h"
 
 namespace finetune {
 

@@ -5,7 +5,7 @@
 #include <numbers>
 
 #include "base/log.h"
-#include "data/order.h"
+#include "data/split/order.h"
 
 namespace finetune {
 

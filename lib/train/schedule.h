@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "config/config.h"
-#include "train/state.h"
+#include "run/state.h"
 
 namespace finetune {
 

@@ -6,14 +6,14 @@
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"
-#include "dist/checks.h"
-#include "dist/rank.h"
-#include "dist/signals.h"
+#include "dist/collective/checks.h"
+#include "dist/launch/rank.h"
+#include "dist/launch/signals.h"
+#include "engine/self_check.h"
 #include "hub/hub.h"
 #include "text/tokenizer_files.h"
 #include "train/corrections.h"
 #include "train/run_files.h"
-#include "train/self_check.h"
 #include "train/untrained_tokens.h"
 
 namespace finetune {

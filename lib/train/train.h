@@ -2,8 +2,8 @@
 
 #include "base/json.h"
 #include "base/stopwatch.h"
-#include "train/base_cache.h"
-#include "train/machine.h"
+#include "engine/base_cache.h"
+#include "engine/machine.h"
 
 namespace finetune {
 

@@ -8,8 +8,8 @@
 
 #include "base/log.h"
 #include "base/strings.h"
-#include "data/order.h"
-#include "dist/checks.h"
+#include "data/split/order.h"
+#include "dist/collective/checks.h"
 #include "kernels/random.h"
 #include "report/run_report.h"
 

@@ -1,14 +1,14 @@
 #pragma once
 
+#include "adapter/initialisation.h"
 #include "base/stopwatch.h"
-#include "model/adapter_start.h"
-#include "train/backend.h"
-#include "train/checkpoints.h"
+#include "engine/pass_runner.h"
+#include "engine/placement.h"
+#include "run/checkpoints.h"
+#include "run/run_directory.h"
 #include "train/job.h"
 #include "train/optimizer.h"
-#include "train/placement.h"
 #include "train/reporter.h"
-#include "train/run_directory.h"
 
 namespace finetune {
 

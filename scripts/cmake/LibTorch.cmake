@@ -76,8 +76,3 @@ function(finetune_backend_sources target)
     target_link_libraries(${target} PRIVATE aten_cuda)
   endif()
 endfunction()
-
-# Parsing these takes most of the time of a small source.
-function(finetune_precompile_aten target)
-  target_precompile_headers(${target} PRIVATE <ATen/core/Tensor.h> <ATen/TensorOperators.h> <fmt/format.h>)
-endfunction()

@@ -15,7 +15,8 @@ target_compile_options(finetune_warnings INTERFACE
 # finetune_library(NAME [PUBLIC target...] [PRIVATE target...]): finetune_NAME, from this folder's sources.
 function(finetune_library name)
   cmake_parse_arguments(PARSE_ARGV 1 link "" "" "PUBLIC;PRIVATE")
-  file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+  file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
+  list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|arrow)/")  # of which the build picks some
   add_library(finetune_${name} STATIC ${sources})
   target_include_directories(finetune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)
   target_link_libraries(finetune_${name} PUBLIC ${link_PUBLIC} PRIVATE ${link_PRIVATE} finetune_warnings)

@@ -7,8 +7,8 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTIL
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
-ORDER = ["base", "config", "hub", "text", "data", "report", "kernels"]
-ORDER += ["ops", "dist", "model", "train", "infer", "sweep", "apps"]
+ORDER = ["base", "config", "hub", "text", "data", "report", "arch", "telemetry", "kernels", "ops", "dist", "weights"]
+ORDER += ["adapter", "model", "engine", "run", "generate", "train", "evaluate", "export", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:

@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "config/load.h"
 #include "data/dataset.h"
-#include "data/order.h"
-#include "data/sources.h"
+#include "data/read/sources.h"
+#include "data/split/order.h"
 
 namespace finetune {
 namespace {

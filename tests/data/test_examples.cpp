@@ -2,7 +2,7 @@
 
 #include "data/cache.h"
 #include "data/examples.h"
-#include "data/order.h"
+#include "data/split/order.h"
 #include "support/scratch.h"
 
 namespace finetune {

@@ -2,8 +2,8 @@
 #include <catch2/catch.hpp>
 #include <random>
 
-#include "data/order.h"
 #include "data/packing.h"
+#include "data/split/order.h"
 
 namespace finetune {
 namespace {

@@ -1,7 +1,7 @@
 #include <catch2/catch.hpp>
 
 #include "base/error.h"
-#include "data/readers.h"
+#include "data/read/readers.h"
 
 namespace finetune {
 namespace {

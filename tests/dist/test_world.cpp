@@ -7,9 +7,9 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "dist/activity.h"
-#include "dist/launcher.h"
-#include "dist/world.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/world.h"
+#include "dist/supervise/activity.h"
 
 namespace finetune {
 namespace {

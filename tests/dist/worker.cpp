@@ -16,13 +16,13 @@
 #include "base/log.h"
 #include "base/resources.h"
 #include "base/strings.h"
-#include "dist/checks.h"
-#include "dist/group.h"
-#include "dist/launcher.h"
-#include "dist/metrics_server.h"
-#include "dist/nvml.h"
-#include "dist/rank.h"
-#include "dist/signals.h"
+#include "dist/collective/checks.h"
+#include "dist/collective/group.h"
+#include "dist/launch/launcher.h"
+#include "dist/launch/rank.h"
+#include "dist/launch/signals.h"
+#include "telemetry/metrics_server.h"
+#include "telemetry/nvml.h"
 
 namespace finetune {
 namespace {

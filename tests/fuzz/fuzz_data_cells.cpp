@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "data/split_keys.h"
+#include "data/split/keys.h"
 #include "text/prompt_template.h"
 
 using namespace finetune;

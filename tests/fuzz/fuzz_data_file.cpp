@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "base/unicode.h"
-#include "data/readers.h"
+#include "data/read/readers.h"
 
 using namespace finetune;
 

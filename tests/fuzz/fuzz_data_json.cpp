@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "data/json_scanner.h"
+#include "data/read/json_scanner.h"
 
 using namespace finetune;
 

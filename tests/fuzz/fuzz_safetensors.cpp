@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "model/safetensors.h"
+#include "weights/safetensors.h"
 
 using namespace finetune;
 

@@ -4,13 +4,13 @@
 // Named probe_on_host, it runs the CUDA kernels' host build in place of the twins.
 #include <ATen/ops/zeros.h>
 
+#include "adapter/initialisation.h"
 #include "config/load.h"
-#include "data/order.h"
+#include "data/split/order.h"
 #include "kernels/random.h"
-#include "model/adapter_start.h"
-#include "model/bnb_format.h"
 #include "ops/dispatch.h"
 #include "train/job.h"
+#include "weights/bnb_format.h"
 
 namespace finetune {
 namespace {

@@ -1,10 +1,7 @@
 #include "base/error.h"
-#include "dist/nvml.h"
-#include "dist/transports.h"
+#include "dist/collective/transports.h"
 
 namespace finetune {
-
-std::string gpu_uuid(int /*device_index*/) { return ""; }
 
 std::unique_ptr<Group> make_nccl_group(const World& /*world*/, const std::string& /*name*/, at::Device /*device*/,
                                        std::unique_ptr<Group> /*host*/) {

@@ -8,10 +8,10 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/log.h"
-#include "dist/monitor.h"
-#include "dist/nvml.h"
-#include "dist/socket.h"
-#include "dist/transports.h"
+#include "dist/collective/transports.h"
+#include "dist/supervise/monitor.h"
+#include "dist/supervise/socket.h"
+#include "telemetry/nvml.h"
 
 namespace finetune {
 namespace {

@@ -1,0 +1,1 @@
+finetune_library(adapter PUBLIC finetune_weights finetune_text)

@@ -1,0 +1,96 @@
+#include "adapter/initialisation.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/linalg_eigh.h>
+#include <ATen/ops/zeros.h>
+
+#include <cmath>
+#include <numbers>
+
+#include "base/error.h"
+#include "base/progress.h"
+#include "kernels/random.h"
+
+namespace finetune {
+namespace {
+
+// As in PEFT: uniform within 1 / sqrt(in), or normal with a deviation of 1 / rank.
+void draw_a(const Tensor& a, AdapterStart start, uint64_t seed, const std::string& path) {
+  uint64_t key = seed;
+  for (const char letter : path) key = kernels::fold(key, letter);
+  const auto rank = static_cast<double>(a.size(0));
+  const float bound = 1 / std::sqrt(static_cast<float>(a.size(1)));
+  const auto normal = [&](uint64_t bits) {
+    const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::fold(bits, 0));
+    return static_cast<float>(std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle) / rank);
+  };
+  auto* values = a.data_ptr<float>();
+  for (int64_t i = 0, count = a.numel(); i < count; ++i) {
+    const uint64_t bits = kernels::fold(key, i);
+    values[i] = start == AdapterStart::Gaussian ? normal(bits) : bound * kernels::signed_uniform(bits);
+  }
+}
+
+// Makes scale * B A the nearest matrix of its rank to `target`, with the singular values shared evenly.
+// They come from the Gram matrix of the shorter side, which is many times quicker than a whole SVD.
+void fit(const ops::LoraModule& module, const Tensor& target) {
+  if (module.rank() > std::min(target.size(0), target.size(1))) {
+    throw ConfigError("adapter.r: this start needs a rank of at most {}, the shortest side of a weight. Lower it.",
+                      std::min(target.size(0), target.size(1)));
+  }
+  const bool wide = target.size(0) < target.size(1);
+  const Tensor tall = wide ? target.t() : target;
+  const Tensor right = std::get<1>(at::linalg_eigh(tall.t().mm(tall))).slice(1, -module.rank()).flip(1);
+  const Tensor left = tall.mm(right);  // with the singular values
+  const Tensor root = left.norm(2, 0).clamp_min(1e-30).sqrt();
+  (wide ? module.a.t() : module.b).copy_(left / root / std::sqrt(module.scale));
+  (wide ? module.b : module.a.t()).copy_(right * root / std::sqrt(module.scale));
+}
+
+void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
+  to.a.copy_(from.a);
+  to.b.copy_(from.b);
+}
+
+}  // namespace
+
+StartingPoint start_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
+                            at::Device device, uint64_t seed) {
+  const AdapterLayout& layout = adapter.layout;
+  if (adapter.weights) return {layout.read(SafetensorsFile(*adapter.weights))};
+  const Architecture& model = setup.architecture;
+  const AdapterValues values{&layout, at::zeros({layout.size()})};
+  const AdapterValues removed{&layout, adapter.removes() ? at::zeros({layout.size()}) : Tensor()};
+  WeightReader reader(files, setup, device, removed);
+  WeightReader host_reader(files, setup, at::kCPU);
+  if (layout.style().embedding) host_reader.read(model.embedding_path(), values.embedding());
+  if (layout.style().head) host_reader.read(model.head_path(), values.head());
+
+  const bool fitted = adapter.start == AdapterStart::Pissa || adapter.start == AdapterStart::LoftQ;
+  std::optional<ProgressBar> progress;
+  if (fitted || layout.style().dora) progress.emplace("starting the adapter", model.depth());
+  for (const ModulePlace& place : model.places({0, model.depth()})) {
+    const std::optional<ops::LoraModule> module = values.module(place);
+    if (!module) continue;
+    const auto remove = [&] { copy_factors(*module, removed.module(place).value()); };
+    if (!fitted) draw_a(module->a, adapter.start, seed, model.module_path(place));
+    if (adapter.start == AdapterStart::Pissa) {
+      fit(*module, reader.original(place));
+      remove();
+    }
+    // Each round quantises what the adapter leaves, and fits the adapter to what that misses.
+    for (int64_t round = 0; adapter.start == AdapterStart::LoftQ && round < adapter.loftq_rounds; ++round) {
+      if (round > 0) remove();
+      fit(*module, reader.original(place).sub_(reader.held(place).expanded()));
+    }
+    if (layout.style().dora) {
+      const Tensor weight = reader.held(place).expanded();
+      add_low_rank(*module, 1, weight);
+      module->magnitudes.copy_(weight.norm(2, 1));
+    }
+    if (progress) progress->update(place.layer);
+  }
+  return {values.flat, removed.flat};
+}
+
+}  // namespace finetune

@@ -1,0 +1,92 @@
+#include "adapter/layout.h"
+
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+namespace finetune {
+namespace {
+
+constexpr int64_t kOffsetMultiple = 8;  // aligns the gradients that products write
+
+}  // namespace
+
+std::string peft_key(const std::string& module_path, std::string_view tensor) {
+  return fmt::format("base_model.model.{}.{}", module_path, tensor);
+}
+
+AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
+    : style_(style), layers_(model.depth()) {
+  const std::vector<int64_t> table = {model.vocabulary, model.hidden};
+  for (const bool frozen : {true, false}) {
+    if (style.embedding && style.frozen_embedding == frozen)
+      place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), table});
+    if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), table});
+    if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
+  }
+
+  for (const ModulePlace& module : model.places({0, model.depth()})) {
+    const std::string path = model.module_path(module);
+    const std::optional<LoraShape> lora = choose(path);
+    if (!lora) continue;
+    std::vector<Adapted>& group = layers_[module.layer][module.projection];
+    group.push_back({{peft_key(path, "lora_A.weight"), {lora->rank, module.in}},
+                     {peft_key(path, "lora_B.weight"), {module.out, lora->rank}, 0, lora->scale},
+                     {style.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
+                     lora->scale,
+                     module.first_out});
+    place(group.back().a, /*aligned=*/group.size() == 1);  // with no gap, the group's A is one matrix
+    most_ranks_ = std::max(most_ranks_, (size_ - group.front().a.offset) / module.in);
+  }
+
+  first_boosted_ = size_;
+  for (auto& layer : layers_) {
+    for (std::vector<Adapted>& group : layer) {
+      for (Adapted& module : group) {
+        place(module.b);
+        if (style.dora) place(module.magnitudes);
+      }
+    }
+  }
+}
+
+void AdapterLayout::place(AdapterTensor& tensor, bool aligned) {
+  tensor.offset = aligned ? ops::round_up(size_, kOffsetMultiple) : size_;
+  size_ = tensor.offset + tensor.size();
+  tensors_.push_back(tensor);
+}
+
+LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tensor& flat) const {
+  const std::vector<Adapted>& adapted = layers_[layer][projection];
+  LoraGroup group;
+  if (adapted.empty()) return group;
+  AdapterTensor stacked = adapted.front().a;
+  int64_t& ranks = stacked.shape[0] = 0;
+  for (const auto& [a, b, magnitudes, scale, first_out] : adapted) {
+    group.modules.push_back({a.in(flat), b.in(flat), scale, ranks, first_out, magnitudes.in(flat)});
+    ranks += a.shape[0];
+  }
+  group.a = stacked.in(flat);
+  return group;
+}
+
+NamedTensors AdapterLayout::named(const Tensor& flat, const std::string& prefix) const {
+  NamedTensors tensors;
+  for (const AdapterTensor& tensor : tensors_) tensors[prefix + tensor.key] = tensor.in(flat);
+  return tensors;
+}
+
+Tensor AdapterLayout::read(const SafetensorsFile& file, const std::string& prefix) const {
+  const Tensor flat = at::zeros({size_});
+  for (const AdapterTensor& tensor : tensors_) tensor.in(flat).copy_(file.floats(prefix + tensor.key, tensor.shape));
+  return flat;
+}
+
+std::optional<ops::LoraModule> AdapterValues::module(const ModulePlace& place) const {
+  if (!flat.defined()) return std::nullopt;
+  for (const ops::LoraModule& module : layout->group(place.layer, place.projection, flat).modules) {
+    if (module.first_out == place.first_out) return module;
+  }
+  return std::nullopt;
+}
+
+}  // namespace finetune

@@ -1,0 +1,109 @@
+#pragma once
+
+#include <c10/util/accumulate.h>
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "arch/architecture.h"
+#include "ops/lora.h"
+#include "weights/safetensors.h"
+
+namespace finetune {
+
+struct LoraShape {
+  int64_t rank;
+  double scale;
+};
+
+struct AdapterStyle {
+  double dropout = 0;
+  bool dora = false;
+  bool embedding = false;  // the adapter holds this table and the next whole
+  bool head = false;
+  bool frozen_embedding = false;  // and does not train them
+  bool frozen_head = false;
+};
+
+// A tensor in the flat buffers that hold an adapter, its gradient and its moments.
+struct AdapterTensor {
+  std::string key;  // in PEFT's file
+  std::vector<int64_t> shape;
+  int64_t offset = 0;
+  double scale = 0;  // of the module, for a B
+
+  int64_t size() const { return c10::multiply_integers(shape); }
+  // Undefined if the adapter has no such tensor.
+  Tensor in(const Tensor& flat) const { return key.empty() ? Tensor() : flat.narrow(0, offset, size()).view(shape); }
+};
+
+// One product's adapters, as views of a flat buffer.
+struct LoraGroup {
+  std::vector<ops::LoraModule> modules;
+  Tensor a;  // all of theirs, stacked: [ranks, in]
+
+  int64_t ranks() const { return modules.empty() ? 0 : a.size(0); }
+};
+
+// Which modules are adapted, and where their tensors lie in a flat float32 buffer:
+// the tables, frozen ones first, and every A, then every B and DoRA's magnitudes, which LoRA+ trains faster.
+class AdapterLayout {
+ public:
+  // By a module's path; nothing leaves it frozen.
+  using Choice = std::function<std::optional<LoraShape>(const std::string&)>;
+
+  AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style);
+
+  int64_t size() const { return size_; }
+  int64_t first_trained() const { return first_trained_; }
+  int64_t first_boosted() const { return first_boosted_; }
+  int64_t most_ranks() const { return most_ranks_; }  // in one product
+  const AdapterStyle& style() const { return style_; }
+  const std::vector<AdapterTensor>& tensors() const { return tensors_; }
+  const AdapterTensor& embedding() const { return embedding_; }
+  const AdapterTensor& head() const { return head_; }
+
+  LoraGroup group(int64_t layer, Projection projection, const Tensor& flat) const;
+  NamedTensors named(const Tensor& flat, const std::string& prefix = "") const;
+  // A flat CPU buffer.
+  Tensor read(const SafetensorsFile& file, const std::string& prefix = "") const;
+
+ private:
+  struct Adapted {
+    AdapterTensor a;
+    AdapterTensor b;
+    AdapterTensor magnitudes;
+    double scale;
+    int64_t first_out;
+  };
+
+  void place(AdapterTensor& tensor, bool aligned = true);
+
+  AdapterStyle style_;
+  std::vector<ByProjection<std::vector<Adapted>>> layers_;
+  AdapterTensor embedding_;
+  AdapterTensor head_;
+  std::vector<AdapterTensor> tensors_;
+  int64_t size_ = 0;
+  int64_t first_trained_ = 0;
+  int64_t first_boosted_ = 0;
+  int64_t most_ranks_ = 0;
+};
+
+// A flat buffer with its layout. The default has no tensors.
+struct AdapterValues {
+  const AdapterLayout* layout = nullptr;
+  Tensor flat;
+
+  std::optional<ops::LoraModule> module(const ModulePlace& place) const;
+  std::optional<ops::LoraModule> operator()(const ModulePlace& place) const { return module(place); }
+  Tensor embedding() const { return flat.defined() ? layout->embedding().in(flat) : Tensor(); }
+  Tensor head() const { return flat.defined() ? layout->head().in(flat) : Tensor(); }
+};
+
+// "base_model.model.<path>.<tensor>"
+std::string peft_key(const std::string& module_path, std::string_view tensor);
+
+}  // namespace finetune

@@ -1,0 +1,85 @@
+#include "adapter/merged_weights.h"
+
+#include <ATen/ops/empty.h>
+
+#include "base/error.h"
+#include "dist/launch/signals.h"
+#include "weights/bnb_format.h"
+
+namespace finetune {
+namespace {
+
+void heed_signals() {
+  if (stop_signal() == 0) return;
+  throw Error(static_cast<ExitCode>(exit_code_for_signal(stop_signal())),
+              fmt::format("stopped by {} before the model was written.", signal_name(stop_signal())));
+}
+
+}  // namespace
+
+MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeInto into)
+    : reader_(reader), adapter_(std::move(adapter)), into_(into) {
+  const Architecture& model = architecture();
+  for (const ModulePlace& place : model.places({0, model.depth()}))
+    places_.emplace(model.weight_path(place) + ".weight", place);
+  const std::string head = model.own_head_path() + ".weight";
+  for (const std::string& name : files().names()) {
+    if (name != head && !bnb::is_side_tensor(name) && !name.ends_with("rotary_emb.inv_freq")) names_.push_back(name);
+  }
+  if (!tied()) names_.push_back(head);
+}
+
+std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) const {
+  const auto found = places_.find(name);
+  return found == places_.end() ? std::nullopt : std::optional(found->second);
+}
+
+at::ScalarType MergedWeights::stored_type() const {
+  const Architecture& model = architecture();
+  const Tensor embedding = files().floats(model.embedding_path() + ".weight", {model.vocabulary, model.hidden});
+  return embedding.element_size() == 2 ? embedding.scalar_type() : at::kFloat;
+}
+
+Tensor MergedWeights::base_of(const ModulePlace& place) {
+  heed_signals();
+  return into_ == MergeInto::Trained ? reader_.held(place).expanded() : reader_.original(place);
+}
+
+void MergedWeights::merge(const ModulePlace& place, const Tensor& weight) const {
+  const std::optional<ops::LoraModule> module = adapter_.module(place);
+  if (!module) return;
+  add_low_rank(*module, 1, weight);
+  if (!module->magnitudes.defined()) return;
+  weight.mul_(module->magnitudes.to(weight.device()).div(weight.norm(2, 1).clamp_min(1e-30)).unsqueeze(1));
+}
+
+Tensor MergedWeights::table(const std::string& module, const Tensor& trained) {
+  if (trained.defined()) return trained;
+  const std::vector<int64_t> shape = {architecture().vocabulary, architecture().hidden};
+  if (!bnb::is_quantised(files(), module)) return files().floats(module + ".weight", shape);
+  return dequantised(module, shape);
+}
+
+Tensor MergedWeights::dequantised(const std::string& module, at::IntArrayRef shape) {
+  const Tensor weight = at::empty(shape, reader_.device());
+  reader_.read(module, weight);
+  return weight.cpu();
+}
+
+Tensor MergedWeights::read(const std::string& name) {
+  const Architecture& model = architecture();
+  heed_signals();
+  if (const auto place = place_of(name)) {
+    const Tensor weight = base_of(*place);
+    merge(*place, weight);
+    return weight.cpu();
+  }
+  if (name == model.embedding_path() + ".weight") return table(model.embedding_path(), adapter_.embedding());
+  if (name == model.own_head_path() + ".weight") return table(model.head_path(), adapter_.head());
+  const std::string module = name.substr(0, name.rfind('.'));  // as of a vision tower
+  if (name.ends_with(".weight") && bnb::is_quantised(files(), module))
+    return dequantised(module, bnb::shape_of(files(), module));
+  return files().tensor(name);
+}
+
+}  // namespace finetune

@@ -1,0 +1,259 @@
+#include "adapter/peft.h"
+
+#include <ATen/ops/cat.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <set>
+
+#include "adapter/peft_config.h"
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace finetune {
+namespace {
+
+constexpr const char* kConfigFile = "adapter_config.json";
+constexpr const char* kWeightsFile = "adapter_model.safetensors";
+const Metadata kPeftMetadata = {{"format", "pt"}};
+
+OrderedJson whole_if_possible(double number) {
+  return number == std::floor(number) ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
+}
+
+// Such as q_proj.
+std::vector<std::string> module_names(const Architecture& model) {
+  std::vector<std::string> names;
+  for (const ProjectionShape& shape : model.projections) {
+    for (const Module& module : shape.modules) names.push_back(split(module.name, '.').back());
+  }
+  return names;
+}
+
+std::vector<std::string> resolve_targets(const AdapterConfig& settings, const Architecture& model) {
+  if (settings.target_modules == std::vector<std::string>{"all-linear"}) return module_names(model);
+  if (!settings.target_modules.empty()) return settings.target_modules;
+  if (model.family == "phi3") return {"qkv_proj"};
+  return {"q_proj", "v_proj"};
+}
+
+OrderedJson patterns_to_json(const ModulePatterns& patterns) {
+  OrderedJson map = OrderedJson::object();
+  for (const auto& [pattern, value] : patterns) map[pattern] = whole_if_possible(value);
+  return map;
+}
+
+void refuse_unused(const char* key, const ModulePatterns& patterns, const std::set<std::string>& used) {
+  for (const auto& [pattern, value] : patterns) {
+    if (used.contains(pattern)) continue;
+    throw ConfigError("adapter.{}: `{}` applies to no adapted module. Correct it, or add the module to target_modules.",
+                      key, pattern);
+  }
+}
+
+NamedTensors tensors_to_save(const PeftAdapter& adapter, const Tensor& flat) {
+  NamedTensors tensors = adapter.layout.named(flat);
+  for (const auto& [key, removed] : adapter.folded.defined() ? adapter.layout.named(adapter.folded) : NamedTensors()) {
+    if (key.ends_with("lora_A.weight")) tensors[key] = at::cat({tensors[key], removed});
+    if (key.ends_with("lora_B.weight")) tensors[key] = at::cat({tensors[key], removed.neg()}, 1);
+  }
+  for (const AdapterTensor& b : adapter.layout.tensors()) {
+    if (adapter.common_scale && b.scale != 0) tensors[b.key] = tensors[b.key].mul(b.scale / *adapter.common_scale);
+  }
+  tensors.insert(adapter.carried.begin(), adapter.carried.end());
+  return tensors;
+}
+
+double config_scale(const OrderedJson& config) {
+  const auto get = [&](const char* key, const OrderedJson& otherwise) {
+    return config.contains(key) && !config[key].is_null() ? config[key] : otherwise;
+  };
+  return lora_scale(get("lora_alpha", 8), get("r", 8), get("use_rslora", false));
+}
+
+// vLLM reads neither pattern, and scales every module by lora_alpha and r. So the file gives each module the alpha that
+// makes this its scale in PEFT too.
+void save_with_one_scale(PeftAdapter& adapter, const AdapterConfig& settings) {
+  adapter.common_scale = config_scale(adapter.config);
+  ModulePatterns alphas = settings.rank_pattern;
+  for (auto& [pattern, value] : alphas) {
+    const double ratio = value / static_cast<double>(settings.r);
+    value = settings.alpha * (settings.use_rslora ? std::sqrt(ratio) : ratio);
+  }
+  adapter.config["alpha_pattern"] = patterns_to_json(alphas);
+}
+
+ModulePatterns read_patterns(const OrderedJson& config, const Fields& fields, const std::string& key) {
+  ModulePatterns patterns;
+  const OrderedJson given = config.value(key, OrderedJson());
+  for (const auto& [pattern, value] : given.items()) {
+    if (!given.is_object() || !value.is_number()) fields.fail(key, "must map regular expressions to numbers");
+    patterns.emplace_back(pattern, value.get<double>());
+  }
+  return patterns;
+}
+
+// The tensors give the rank, whichever way the config spells that.
+AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const SafetensorsFile& file,
+                          const Architecture& model) {
+  const ModulePatterns alphas = read_patterns(config, fields, "alpha_pattern");
+  const size_t layers = (model.module_prefix() + "layers.").size();
+  const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
+    const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
+    if (a == file.tensors().end() || a->second.dim() != 2 || a->second.size(0) == 0) return std::nullopt;
+    if (!is_target(fields, path, std::stoll(path.substr(layers)))) {
+      fields.fail(
+          "target_modules",
+          fmt::format("(with exclude_modules and layers_to_transform) leaves out {}, whose tensors PEFT would not use",
+                      path));
+    }
+    std::set<std::string> used;
+    const double alpha = by_pattern(alphas, path, fields.get<double>("lora_alpha", 8), used);
+    return LoraShape{a->second.size(0), lora_scale(alpha, a->second.size(0), fields.get<bool>("use_rslora", false))};
+  };
+  const auto dropout = fields.get<double>("lora_dropout", 0);
+  if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
+  // PEFT also stores tables that it does not train, once the vocabulary has been resized.
+  const auto holds = [&](const std::string& table) { return file.tensors().contains(peft_key(table, "weight")); };
+  const std::string embedding = model.module_prefix() + "embed_tokens";
+  try {
+    return {model,
+            choose,
+            {dropout, fields.get<bool>("use_dora", false), holds(embedding), holds("lm_head"),
+             !is_trained_whole(fields, embedding), !is_trained_whole(fields, "lm_head")}};
+  } catch (const ConfigError& error) {
+    throw InputError("{}: alpha_pattern, target_modules or exclude_modules: {}", fields.source(), error.what());
+  }
+}
+
+[[noreturn]] void refuse_tensor(const SafetensorsFile& file, const std::string& key) {
+  const bool of_table = key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
+  throw InputError("{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
+                   of_table ? "LoRA on lm_head or embed_tokens is not supported: merge this adapter in PEFT, and name "
+                              "the result as base_model."
+                            : "Check that the adapter was made for this base_model.");
+}
+
+}  // namespace
+
+void PeftAdapter::fold_in(const Tensor& removed) {
+  folded = removed;
+  const double alpha_factor = config["use_rslora"] == true ? std::numbers::sqrt2 : 2;  // which keeps the scale
+  const auto multiply = [](OrderedJson& value, double factor) {
+    value = whole_if_possible(value.get<double>() * factor);
+  };
+  multiply(config["r"], 2);
+  multiply(config["lora_alpha"], alpha_factor);
+  for (OrderedJson& rank : config["rank_pattern"]) multiply(rank, 2);
+  for (OrderedJson& alpha : config["alpha_pattern"]) multiply(alpha, alpha_factor);
+}
+
+void PeftAdapter::save(const fs::path& folder, const Tensor& flat) const {
+  make_directories(folder);
+  write_json(folder / kConfigFile, config);
+  write_safetensors(folder / kWeightsFile, tensors_to_save(*this, flat), kPeftMetadata);
+}
+
+std::string PeftAdapter::file_sha256(const Tensor& flat) const {
+  return safetensors_sha256(tensors_to_save(*this, flat), kPeftMetadata);
+}
+
+PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model) {
+  const std::vector<std::string> targets = resolve_targets(settings, model);
+  std::set<std::string> unmatched(targets.begin(), targets.end());
+  std::set<std::string> used_ranks;
+  std::set<std::string> used_alphas;
+  std::vector<std::string> paths;
+  const auto choose = [&](const std::string& path) {
+    std::optional<LoraShape> shape;
+    for (const std::string& target : targets) {
+      if (path != target && !path.ends_with("." + target)) continue;
+      unmatched.erase(target);
+      const auto rank =
+          static_cast<int64_t>(by_pattern(settings.rank_pattern, path, static_cast<double>(settings.r), used_ranks));
+      shape = {rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, used_alphas), rank,
+                                settings.use_rslora)};
+    }
+    if (shape) paths.push_back(path);
+    return shape;
+  };
+  const auto saves = [&](const char* table) { return std::ranges::count(settings.modules_to_save, table) > 0; };
+  AdapterLayout layout(model, choose, {settings.dropout, settings.use_dora, saves("embed_tokens"), saves("lm_head")});
+  if (!unmatched.empty()) {
+    throw ConfigError(
+        "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, or all-linear. "
+        "adapter.modules_to_save trains embed_tokens and lm_head.",
+        model.family, fmt::join(unmatched, ", "), join(module_names(model)));
+  }
+  refuse_unused("rank_pattern", settings.rank_pattern, used_ranks);
+  refuse_unused("alpha_pattern", settings.alpha_pattern, used_alphas);
+  PeftAdapter adapter{
+      std::move(layout),
+      {{"peft_type", "LORA"},
+       {"task_type", "CAUSAL_LM"},
+       {"base_model_name_or_path", nullptr},
+       {"r", settings.r},
+       {"lora_alpha", whole_if_possible(settings.alpha)},
+       {"lora_dropout", settings.dropout},
+       {"target_modules", model.beside_vision ? paths : targets},  // short names would match the vision tower too
+       {"use_rslora", settings.use_rslora},
+       {"use_dora", settings.use_dora},
+       {"rank_pattern", patterns_to_json(settings.rank_pattern)},
+       {"alpha_pattern", patterns_to_json(settings.alpha_pattern)},
+       {"modules_to_save", settings.modules_to_save.empty() ? OrderedJson() : OrderedJson(settings.modules_to_save)},
+       {"bias", "none"},
+       {"fan_in_fan_out", false},
+       {"init_lora_weights", true},
+       {"inference_mode", true}},
+      std::nullopt,
+      settings.start,
+      settings.loftq_iter};
+  if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
+  return adapter;
+}
+
+PeftAdapter no_adapter(const Architecture& model) {
+  return {{model, [](const std::string&) { return std::nullopt; }, {}}};
+}
+
+bool has_own_scales(const PeftAdapter& adapter) {
+  const double scale = config_scale(adapter.config);
+  return std::ranges::any_of(adapter.layout.tensors(), [&](const AdapterTensor& b) {
+    return b.scale != 0 && std::abs((b.scale / scale) - 1) > 1e-9;
+  });
+}
+
+PeftAdapter read_adapter(const fs::path& folder, const Architecture& model) {
+  const fs::path config_path = folder / kConfigFile;
+  const Fields fields(read_json(config_path), config_path.string());
+  refuse_other_features(fields);
+  fields.count("r", 8);
+  const OrderedJson config = OrderedJson::parse(read_file(config_path));  // patterns apply in their order
+  const SafetensorsFile file(folder / kWeightsFile);
+  PeftAdapter adapter{read_layout(config, fields, file, model), config, file.path()};
+
+  NamedTensors unused = file.tensors();
+  for (const AdapterTensor& tensor : adapter.layout.tensors()) {
+    file.floats(tensor.key, tensor.shape);
+    unused.erase(tensor.key);
+  }
+  for (const auto& [key, tensor] : unused) {
+    const bool sees =
+        key.find(".vision_tower.") != std::string::npos || key.find(".multi_modal_projector.") != std::string::npos;
+    if (!model.beside_vision || !sees) refuse_tensor(file, key);
+    adapter.carried[key] = tensor.clone();
+  }
+  if (adapter.layout.size() <= adapter.layout.first_trained()) {
+    throw InputError("{}: it holds no tensors to train. Check that the adapter was made for this base_model.",
+                     file.path().string());
+  }
+  if (!unused.empty()) {
+    log::note("{}: the vision tower's {} tensors stay in the adapter, but are neither trained nor merged.",
+              file.path().string(), unused.size());
+  }
+  return adapter;
+}
+
+}  // namespace finetune

@@ -1,0 +1,1 @@
+finetune_library(arch PUBLIC finetune_config)

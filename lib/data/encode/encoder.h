@@ -1,0 +1,92 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <memory>
+
+#include "config/config.h"
+#include "data/dataset.h"
+#include "data/notices.h"
+#include "data/read/table.h"
+
+// The kinds of row, and how each becomes tokens: a prompt with a target, a conversation, labelled segments of text, and
+// ids as they are.
+namespace finetune {
+
+class ChatTemplate;
+class Tokenizer;
+
+// A row without a label after its first position is dropped by the caller.
+struct Encoded {
+  std::vector<int32_t> input_ids;
+  std::vector<int32_t> labels;
+  bool prompt_cut = false;
+  bool target_cut = false;
+  bool target_empty = false;
+  std::vector<Remark> remarks;
+  Corrections corrections;
+
+  // Keeps the start.
+  void cut_to(size_t length);
+};
+
+// Safe to call from many threads. The caller adds the file and line to an InputError.
+using RowEncoder = std::function<Encoded(int64_t row)>;
+
+// What shapes tokens besides the data. Rows that are already tokenised need no tokenizer, so the lack of one is an
+// error only once it is asked for.
+class Recipe {
+ public:
+  Recipe(const Config& config, const ModelText& model);
+  ~Recipe();
+
+  const Config& config() const { return config_; }
+  const ModelText& model() const { return model_; }
+  int64_t context() const { return config_.stretched(model_.context_length); }
+  size_t max_length() const;
+  bool has_tokenizer() const { return tokenizer_ != nullptr; }
+  const Tokenizer& tokenizer() const;
+  const ChatTemplate& chat_template() const { return *chat_template_; }
+  std::string fingerprint() const;
+
+ private:
+  const Config& config_;
+  const ModelText& model_;
+  std::unique_ptr<const Tokenizer> tokenizer_;
+  std::exception_ptr tokenizer_failure_;
+  std::unique_ptr<const ChatTemplate> chat_template_;
+};
+
+// Each `_encoder` checks that the table has its columns, and deals with the missing values among `rows`.
+// A `_prompt_encoder` gives only what comes before the last answer, which rows may lack, and drops no row.
+
+std::vector<std::string> prompt_columns(const Config& config);
+std::vector<Table::Column> text_columns(const Config& config);
+RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
+RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
+
+std::vector<Table::Column> chat_columns(const ChatConfig& config);
+RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
+
+constexpr const char* kSegments = "segments";
+RowEncoder segment_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder segment_prompt_encoder(const Recipe& recipe, const Table& table);
+
+std::vector<Table::Column> token_columns();
+RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder token_prompt_encoder(const Table& table);
+
+// One warning for each column that the table has not read, if `matters` holds for its name in lower case.
+void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
+                            std::string_view advice, Notices& notices);
+
+// TRL's layout: where the two features hold messages, the chat settings under which they are trained.
+std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table, Notices& notices);
+
+// All the columns that a row of any kind may use, and the encoder for the kind that the table holds.
+std::vector<Table::Column> encoder_columns(const Config& config);
+RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
+RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
+
+}  // namespace finetune

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "data/encode/encoder.h"
+
+namespace finetune {
+
+using TokenIds = std::vector<int32_t>;
+
+// An example cut before one of its answers.
+struct Question {
+  TokenIds prompt;
+  TokenIds answer;
+};
+
+// One for each stretch of labels: each of the assistant's turns, in a conversation. Never empty.
+std::vector<Question> questions_of(const Example& example);
+// The last of those.
+Question question_of(const Example& example);
+
+// Those that the examples teach, such as a <tool_call>.
+std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer);
+
+// Makes prompts as training made the starts of its rows, and says where answers end.
+class Prompter {
+ public:
+  // `shown` are the special tokens that belong to an answer's text.
+  Prompter(const Config& config, const ModelText& model, std::set<int32_t> shown = {})
+      : recipe_(config, model), shown_(std::move(shown)) {}
+
+  void show_too(const std::set<int32_t>& ids) { shown_.insert(ids.begin(), ids.end()); }
+  const Recipe& recipe() const { return recipe_; }
+
+  const Tokenizer& tokenizer() const { return recipe_.tokenizer(); }
+  int64_t context() const { return recipe_.context(); }
+
+  // One for every row of the config's data, in file order. The rows need no answers.
+  std::vector<TokenIds> read_files() const;
+  // The text is the user's turn, or else the input column; a template's other columns are empty.
+  TokenIds from_text(std::string_view text) const;
+
+  // Every end-of-sequence token that the model's files name, and the one that training put after each answer.
+  TokenIds stop_ids() const;
+  // Without the other special tokens, and with U+FFFD for broken characters.
+  std::string decode(std::span<const int32_t> ids) const;
+
+ private:
+  std::vector<TokenIds> encode(Table& table) const;
+
+  Recipe recipe_;
+  std::set<int32_t> shown_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,48 @@
+#include "data/read/encoding.h"
+
+#include "base/charset.h"
+#include "base/error.h"
+#include "base/unicode.h"
+
+namespace finetune {
+namespace {
+
+// A file with LF anywhere on its own has not been converted, so a CR in its cells is data.
+void unify_line_ends(std::string& text) {
+  const size_t first = text.find('\n');
+  for (size_t at = first; at != std::string::npos; at = text.find('\n', at + 1)) {
+    if (at == 0 || text[at - 1] != '\r') return;
+  }
+  replace_all(text, first == std::string::npos ? "\r" : "\r\n", "\n");
+}
+
+}  // namespace
+
+std::string decode_text(std::string bytes, std::string_view file, Notices& notices) {
+  Decoded decoded = decode_charset(std::move(bytes));
+  if (!decoded.problem.empty()) throw InputError("{}, line {}: {}", file, decoded.line, decoded.problem);
+  if (!decoded.warning.empty()) notices.warn("{}, line {}: {}", file, decoded.line, decoded.warning);
+  unify_line_ends(decoded.text);
+  return std::move(decoded.text);
+}
+
+std::string lower_case(std::string_view text) {
+  std::string result;
+  while (!text.empty()) {
+    const unicode::Character character = unicode::first(text);
+    unicode::append(result, unicode::to_lower(character.code));
+    text.remove_prefix(character.size);
+  }
+  return result;
+}
+
+void replace_all(std::string& text, std::string_view from, std::string_view to) {
+  std::string result;
+  size_t done = 0;
+  for (size_t at = 0; (at = text.find(from, done)) != std::string::npos; done = at + from.size()) {
+    result.append(text, done, at - done).append(to);
+  }
+  if (done > 0) text = std::move(result.append(text, done));
+}
+
+}  // namespace finetune

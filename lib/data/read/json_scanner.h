@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "data/read/table.h"
+
+namespace finetune {
+
+// Walks JSON text. Unlike a JSON library it keeps numbers as they are spelled, knows its line, and takes the NaN
+// that Python writes for a missing value. A fault is an InputError that names the file and the line.
+class JsonScanner {
+ public:
+  JsonScanner(std::string_view text, std::string_view file) : text_(text), file_(file) {}
+
+  // The next character that is not a space; zero at the end.
+  char peek();
+  bool take(char wanted);
+  int64_t line() const { return line_; }
+  [[noreturn]] void fail(std::string_view expected) const;
+
+  // The callback must read one value.
+  void each_item(const std::function<void()>& read_item);
+  void each_member(const std::function<void(std::string& key)>& read_member);
+
+  // A string's text, or any other value as JSON on one line, spaced as Python writes it.
+  Cell::Kind read_cell(std::string& text);
+  void skip_value();
+
+ private:
+  void each_between(char open, char close, const std::function<void()>& read_part);
+  void append_value(std::string& json);
+  void read_string(std::string& text);
+  void append_escaped(std::string& text);
+  char32_t read_hex();
+  std::string_view read_word();
+
+  std::string_view text_;
+  std::string_view file_;
+  size_t at_ = 0;
+  int64_t line_ = 1;
+  int depth_ = 0;
+};
+
+void append_json_string(std::string& json, std::string_view text);
+
+}  // namespace finetune

@@ -1,0 +1,120 @@
+#include "data/read/readers.h"
+
+#include <sys/resource.h>
+
+#include <array>
+
+#include "base/error.h"
+#include "base/resources.h"
+#include "base/strings.h"
+#include "data/read/encoding.h"
+
+namespace finetune {
+namespace {
+
+std::optional<ArrowFormat> arrow_format(std::string_view bytes) {
+  if (bytes.starts_with("PAR1")) return ArrowFormat::Parquet;
+  if (bytes.starts_with("ARROW1") || bytes.starts_with("FEA1")) return ArrowFormat::File;
+  if (bytes.starts_with("\xFF\xFF\xFF\xFF")) return ArrowFormat::Stream;
+  return std::nullopt;
+}
+
+void refuse_other_formats(std::string_view bytes, const std::string& file) {
+  constexpr std::string_view kExport = "Export the rows as JSON Lines, CSV or Parquet";
+  constexpr std::string_view kUnpack = "Unpack it, or compress it with gzip";
+  struct Format {
+    std::string_view start, name, fix;
+  };
+  constexpr std::array kFormats = {
+      Format{"PK\x03\x04", "an Excel or OpenDocument workbook, or a zip archive",
+             "Save the sheet as CSV UTF-8, or unzip it"},
+      Format{"\xD0\xCF\x11\xE0", "an Excel workbook", "Save the sheet as CSV UTF-8"},
+      Format{"\x28\xB5\x2F\xFD", "compressed with zstd", kUnpack},
+      Format{"\xFD\x37zXZ", "compressed with xz", kUnpack},
+      Format{"BZh91AY", "compressed with bzip2", kUnpack},
+      Format{"\x80\x04\x95", "a Python pickle", kExport},
+      Format{"\x80\x05\x95", "a Python pickle", kExport},
+      Format{"\x89HDF", "HDF5", kExport},
+      Format{"SQLite format 3", "an SQLite database", kExport},
+      Format{"version https://git-lfs", "a Git LFS pointer, not the data", "Run `git lfs pull`"},
+      Format{"<!DOCTYPE html", "a web page", "Download the raw file"},
+      Format{"<!doctype html", "a web page", "Download the raw file"}};
+  for (const auto& [start, name, fix] : kFormats) {
+    if (bytes.starts_with(start)) throw InputError("{}: this is {}. {}.", file, name, fix);
+  }
+}
+
+// Text is held twice over while it is read, and its tokens come on top.
+int64_t expansion_limit() {
+  int64_t bytes = available_memory();
+  for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) == 0) bytes = static_cast<int64_t>(std::min<rlim_t>(bytes, limit.rlim_cur));
+  }
+  return bytes / 4;
+}
+
+// A header or a title may start with a bracket too, but not go on as JSON does.
+bool looks_like_json(std::string_view text) {
+  text = trim(text);
+  if (text.empty()) return false;
+  const std::string_view after = trim(text.substr(1));
+  const std::string_view may_follow = text[0] == '{' ? "\"'}" : "{[]\"";
+  return (text[0] == '{' || text[0] == '[') && (after.empty() || may_follow.find(after[0]) != std::string_view::npos);
+}
+
+bool is_named_json(const std::string& file) {
+  const std::string format = format_of(file);
+  return format == ".json" || format == ".jsonl" || format == ".ndjson";
+}
+
+// As around data that was copied from a chat. Line ends stay, here and below, so that lines keep their numbers.
+bool remove_code_fence(std::string& text) {
+  const size_t closing = text.rfind("\n```");
+  if (!text.starts_with("```") || closing == std::string::npos || trim(text.substr(closing)) != "```") return false;
+  text.erase(closing + 1).erase(0, text.find('\n'));
+  return true;
+}
+
+bool remove_comments_above_json(std::string& text) {
+  std::string_view rest = text;
+  size_t lines = 0;
+  for (; (rest.starts_with("//") || rest.starts_with('#')) && rest.find('\n') != std::string_view::npos; ++lines) {
+    rest.remove_prefix(rest.find('\n') + 1);
+  }
+  if (lines == 0 || !looks_like_json(rest)) return false;
+  text.replace(0, text.size() - rest.size(), lines, '\n');
+  return true;
+}
+
+}  // namespace
+
+std::string format_of(const fs::path& file) {
+  fs::path name = ascii_lower(file.filename().string());
+  if (name.extension() == ".gz") name.replace_extension();
+  return name.extension().string();
+}
+
+void refuse_expansion(const std::string& file, int64_t limit) {
+  throw InputError("{}: it expands to more than {}, too much for the memory that is free. Split it into shards.", file,
+                   format_bytes(limit));
+}
+
+void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
+  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, expansion_limit());
+  if (const auto format = arrow_format(bytes)) {
+    read_arrow_rows(bytes, *format, file, expansion_limit(), table, notices);
+    return;
+  }
+  refuse_other_formats(bytes, file);
+  std::string text = decode_text(std::move(bytes), file, notices);
+  if (remove_code_fence(text)) notices.note("{}: skipped the ``` lines around the data.", file);
+  if (remove_comments_above_json(text)) notices.note("{}: skipped the comments above the JSON.", file);
+  if (looks_like_json(text) || is_named_json(file)) {
+    read_json_rows(text, file, table);
+  } else {
+    read_delimited(text, file, table, notices);
+  }
+}
+
+}  // namespace finetune

@@ -1,0 +1,189 @@
+#include "data/read/sources.h"
+
+#include <fcntl.h>
+#include <glob.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/sha256.h"
+#include "base/strings.h"
+#include "data/read/readers.h"
+#include "hub/hub.h"
+
+namespace finetune {
+namespace {
+
+struct Setting {
+  std::string key;
+  std::string value;
+  std::optional<Part> given;
+  bool among_others;  // under its key
+
+  bool is_standard_input() const { return value == "-" || value == "/dev/stdin"; }
+  std::string spool_variable() const { return "FINETUNE_SPOOLED_" + sha256(value); }
+};
+
+// `dataset` is only the default, so training_set replaces it.
+std::vector<Setting> settings_of(const Config& config) {
+  std::vector<Setting> settings;
+  const auto add = [&](const char* key, const Paths& paths, std::optional<Part> given) {
+    for (const std::string& path : paths) settings.push_back({key, path, given, paths.size() > 1});
+  };
+  const bool holds_out = !config.validation_set.empty() || !config.test_set.empty();
+  add("training_set", config.training_set, Part::Training);
+  if (settings.empty()) add("dataset", config.dataset, holds_out ? std::optional(Part::Training) : std::nullopt);
+  add("validation_set", config.validation_set, Part::Validation);
+  add("test_set", config.test_set, Part::Test);
+  return settings;
+}
+
+void spool(const Setting& setting) {
+  const bool is_input = setting.is_standard_input();
+  if (is_input && isatty(STDIN_FILENO) != 0) {
+    throw ConfigError("{} is -, but standard input is a terminal. Pipe the data in, or name a file.", setting.key);
+  }
+  const Descriptor input(is_input ? dup(STDIN_FILENO) : open(setting.value.c_str(), O_RDONLY | O_CLOEXEC));
+  // A file without a name, open until the process ends, so that nothing is left behind however it ends.
+  const int copy = memfd_create("dataset", MFD_CLOEXEC);
+  if (copy < 0) throw MachineError("{}: cannot keep a copy of the pipe. Save it to a file first.", setting.key);
+  const std::string path = fmt::format("/proc/{}/fd/{}", getpid(), copy);
+  AppendedFile output(path);
+  std::array<char, 1 << 16> block{};
+  for (ssize_t size = 0; (size = read(input.get(), block.data(), block.size())) != 0;) {
+    if (size < 0 && errno != EINTR) throw InputError("{}: cannot read {}. Name a file.", setting.key, setting.value);
+    if (size > 0) output.append({block.data(), static_cast<size_t>(size)});
+  }
+  setenv(setting.spool_variable().c_str(), path.c_str(), 1);
+}
+
+// Not the notes that come with a dataset, nor the descriptions and working copies that the datasets library saves.
+bool is_shard(const fs::path& path) {
+  constexpr std::array kFormats = {".json", ".jsonl",   ".ndjson", ".csv",   ".tsv",    ".tab",
+                                   ".txt",  ".parquet", ".pq",     ".arrow", ".feather"};
+  constexpr std::array kOthers = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
+                                  "state.json",        "readme.txt",         "license.txt"};
+  const std::string name = ascii_lower(path.filename().string());
+  const bool is_copy = name.starts_with("cache-") && name.ends_with(".arrow");
+  return std::ranges::count(kFormats, format_of(path)) > 0 && std::ranges::count(kOthers, name) == 0 && !is_copy;
+}
+
+// Numbers count as numbers: part-2 comes before part-10.
+void sort_by_name(std::vector<fs::path>& paths) {
+  std::ranges::sort(paths, [](const fs::path& a, const fs::path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
+}
+
+std::vector<fs::path> files_in(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::vector<std::string> others;
+  std::error_code error;
+  for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    std::error_code unknown;  // reading such a file will say what is wrong with it
+    if (name.starts_with('.') || name.starts_with('_') || name.starts_with("~$")) {
+      entry.disable_recursion_pending();
+    } else if (entry->is_directory(unknown) && !entry->is_symlink(unknown)) {
+      continue;
+    } else if (is_shard(entry->path())) {
+      files.push_back(entry->path());
+    } else {
+      others.push_back(name);
+    }
+  }
+  if (error) throw InputError("{}: cannot list: {}. Check its permissions.", folder.string(), error.message());
+  if (files.empty()) {
+    throw InputError("{}: no JSON, CSV, TSV, Parquet or Arrow files here. Name the files, or a glob.", folder.string());
+  }
+  if (!others.empty()) {
+    log::note("{}: skipped files that are not data: {}, such as {}.", folder.string(), others.size(),
+              std::ranges::min(others));
+  }
+  return files;
+}
+
+std::vector<fs::path> files_matching(const std::string& pattern) {
+  glob_t found{};
+  std::vector<fs::path> files;
+  if (glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE | GLOB_MARK, nullptr, &found) == 0) {
+    files.assign(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  }
+  globfree(&found);
+  std::erase_if(files, [](const fs::path& path) { return !path.has_filename(); });
+  if (files.empty()) throw InputError("{}: no such file. Check the path of the dataset.", pattern);
+  return files;
+}
+
+// A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.
+DataFiles files_of(const Setting& setting) {
+  const std::string& value = setting.value;
+  if (value.starts_with("hf://")) return fetch_dataset(value, setting.given);
+  if (value.find("://") != std::string::npos) {
+    throw ConfigError("Data at {}:// cannot be fetched. Download it and name the file, or use hf://org/name.",
+                      value.substr(0, value.find("://")));
+  }
+  std::error_code error;
+  const fs::file_status status = fs::status(value, error);
+  if (fs::is_regular_file(status) || status.type() == fs::file_type::none) return {{{value}}, true};
+  std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value) : files_matching(value);
+  sort_by_name(paths);
+  std::vector<DataFile> files(paths.size());
+  std::ranges::transform(paths, files.begin(), with_named_part);
+  if (fs::is_directory(status) && setting.given) keep_part(files, *setting.given, value);
+  return {files, files.size() == paths.size()};
+}
+
+}  // namespace
+
+void require_data(const Config& config) {
+  if (!config.dataset.empty() || !config.training_set.empty()) return;
+  throw ConfigError(
+      "There is no data to train on. Pass --dataset FILE, or --training_set FILE, or add `dataset: FILE` to the "
+      "config.");
+}
+
+std::vector<fs::path> download_data(const Config& config) {
+  std::vector<fs::path> paths;
+  for (const Setting& setting : settings_of(config)) {
+    if (!setting.value.starts_with("hf://")) continue;
+    for (const DataFile& file : files_of(setting).files) paths.push_back(file.path);
+  }
+  return paths;
+}
+
+void spool_pipes(const Config& config) {
+  const std::vector<Setting> settings = settings_of(config);
+  if (std::ranges::count_if(settings, &Setting::is_standard_input) > 1) {
+    throw ConfigError("Only one set of data can come from standard input (-). Name files for the others.");
+  }
+  for (const Setting& setting : settings) {
+    std::error_code error;
+    const bool is_pipe = setting.is_standard_input() || fs::is_fifo(setting.value, error);
+    if (is_pipe && !environment(setting.spool_variable().c_str())) spool(setting);
+  }
+}
+
+std::vector<Source> find_sources(const Config& config, std::optional<Part> only) {
+  if (!only) require_data(config);
+  spool_pipes(config);
+  std::vector<Source> sources;
+  for (const Setting& setting : settings_of(config)) {
+    if (only && setting.given != only) continue;
+    if (const auto copy = environment(setting.spool_variable().c_str())) {
+      sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given});
+      continue;
+    }
+    const auto [files, whole] = files_of(setting);
+    for (const auto& [path, part] : files) {
+      sources.push_back(
+          {path, path.string(), setting.given, files.size() > 1 ? part : std::nullopt, !whole || setting.among_others});
+    }
+  }
+  return sources;
+}
+
+}  // namespace finetune

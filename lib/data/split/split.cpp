@@ -1,0 +1,135 @@
+#include "data/split/split.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "data/read/sources.h"
+#include "data/split/keys.h"
+#include "data/split/order.h"
+#include "data/split/stratify.h"
+
+namespace finetune {
+namespace {
+
+using Shares = std::array<double, 3>;
+using Sizes = std::array<int64_t, 3>;
+
+SplitRows slices(const Rows& rows, const Sizes& sizes) {
+  SplitRows parts;
+  auto start = rows.begin();
+  for (size_t part = 0; part < parts.size(); start += sizes.at(part++)) {
+    parts.at(part).assign(start, start + sizes.at(part));
+  }
+  return parts;
+}
+
+SplitRows split_randomly(const Rows& rows, const Shares& shares, int64_t seed) {
+  constexpr int64_t kFewestHeldOut = 3;
+  const auto count = static_cast<double>(rows.size());
+  Sizes sizes{std::min(std::ssize(rows), static_cast<int64_t>(std::ceil(shares[0] * count)))};
+  const int64_t rest = std::ssize(rows) - sizes[0];
+  sizes[1] = shares[2] > 0 ? std::min(rest, static_cast<int64_t>(shares[1] * count)) : rest;
+  sizes[2] = rest - sizes[1];
+  for (const size_t part : {2, 1}) {
+    const int64_t moved = sizes.at(part) == 0 ? 0 : std::clamp<int64_t>(kFewestHeldOut - sizes.at(part), 0, sizes[0]);
+    sizes[0] -= moved;
+    sizes.at(part) += moved;
+  }
+  return slices(RandomState(seed).shuffled(rows), sizes);
+}
+
+SplitRows split_as_marked(const Table& table, Rows rows, const std::string& column) {
+  std::ranges::sort(rows);
+  const size_t index = table.index_of(column);
+  SplitRows parts;
+  for (const int64_t row : rows) {
+    const std::string_view mark = trim(table.at(row, index).text);
+    const std::optional<double> number = read_number(mark);
+    const std::optional<Part> part = number == 0 || number == 1 || number == 2
+                                         ? static_cast<Part>(static_cast<int>(number.value_or(0)))
+                                         : part_called(mark);
+    if (!part) {
+      throw InputError("{}: '{}' is {}. Write 0 for training, 1 for validation or 2 for test.", table.where(row),
+                       column, excerpt(mark));
+    }
+    parts.at(static_cast<size_t>(*part)).push_back(row);
+  }
+  return parts;
+}
+
+SplitRows split_by_hash(const Table& table, const Rows& rows, size_t column, const Shares& shares) {
+  SplitRows parts;
+  for (const int64_t row : rows) {
+    const double place = std::ldexp(split_hash(table.at(row, column)), -32);
+    parts.at(place < shares[0] ? 0 : place < shares[0] + shares[1] ? 1 : 2).push_back(row);
+  }
+  return parts;
+}
+
+SplitRows split_by_time(const Table& table, Rows rows, const SplitConfig& config, Notices& notices) {
+  const size_t column = table.index_of(config.column);
+  std::vector<double> times(table.size());
+  const auto is_number = [&](int64_t row) { return read_number(trim(table.at(row, column).text)).has_value(); };
+  const bool numbers = std::ranges::all_of(rows, is_number);
+  for (const int64_t row : rows) {
+    const std::string_view text = trim(table.at(row, column).text);
+    const std::optional<double> time = numbers ? read_number(text) : read_time(text);
+    if (!time) {
+      throw InputError(
+          "{}: '{}' is {}, which is not a date with the year first. Write it as 2024-01-31 or "
+          "2024-01-31T13:45:00Z.",
+          table.where(row), config.column, excerpt(text));
+    }
+    times[row] = *time;
+  }
+  std::ranges::stable_sort(rows, {}, [&](int64_t row) { return times[row]; });
+  Sizes sizes{};
+  int64_t left = std::ssize(rows);
+  for (size_t part = 0; part < sizes.size(); left -= sizes.at(part++)) {
+    sizes.at(part) =
+        std::min(left, static_cast<int64_t>(config.probabilities.at(part) * static_cast<double>(rows.size())));
+  }
+  if (left > 0) {
+    notices.note("The datetime split rounds its sizes down, which leaves out the newest {}.",
+                 table.describe({rows.end() - left, rows.end()}));
+  }
+  return slices(rows, sizes);
+}
+
+SplitRows split_in_strata(const Table& table, const Rows& rows, size_t column, const Shares& shares, int64_t seed) {
+  if (shares[1] + shares[2] == 0) return {rows};
+  auto [training, rest] = stratify(table, column, rows, 1 - shares[0], seed);
+  if (shares[1] == 0) return {std::move(training), {}, std::move(rest)};
+  auto [validation, test] = stratify(table, column, rest, shares[2] / (shares[1] + shares[2]), seed);
+  return {std::move(training), std::move(validation), std::move(test)};
+}
+
+}  // namespace
+
+Rows sample_rows(int64_t rows, const PreprocessingConfig& config, int64_t seed) {
+  const bool by_size = config.sample_size && *config.sample_size < rows;
+  if (!by_size && config.sample_ratio >= 1) return ascending(rows);
+  const double size =
+      by_size ? static_cast<double>(*config.sample_size) : config.sample_ratio * static_cast<double>(rows);
+  if (size < 1) {
+    throw InputError("preprocessing.sample_ratio {} leaves less than one of the {} rows. Raise it.",
+                     config.sample_ratio, rows);
+  }
+  Rows sample = RandomState(seed).permutation(rows);
+  sample.resize(std::lrint(size));  // halves go to the even side, as in Python
+  return sample;
+}
+
+SplitRows split_rows(const Table& table, Rows rows, const SplitConfig& config, int64_t seed, Notices& notices) {
+  if (config.type == SplitType::Random) return split_randomly(rows, config.probabilities, seed);
+  table.require(config.column, "preprocessing.split");
+  const size_t column = table.index_of(config.column);
+  if (config.type == SplitType::Fixed) return split_as_marked(table, std::move(rows), config.column);
+  if (config.type == SplitType::Hash) return split_by_hash(table, rows, column, config.probabilities);
+  if (config.type == SplitType::Datetime) return split_by_time(table, std::move(rows), config, notices);
+  return split_in_strata(table, rows, column, config.probabilities, seed);
+}
+
+}  // namespace finetune

@@ -1,0 +1,1 @@
+finetune_library(engine PUBLIC finetune_model)

@@ -1,0 +1,61 @@
+#include "engine/budget.h"
+
+#include <algorithm>
+
+#include "ops/attention_checks.h"
+#include "ops/dispatch.h"
+#include "ops/matmul.h"
+#include "weights/base_loader.h"
+
+namespace finetune {
+namespace {
+
+// What the largest twin or product holds for a moment.
+int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
+  const Architecture& model = setup.architecture;
+  const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
+  const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
+    const int64_t scales = in * out / 4;  // while a 4-bit weight expands
+    return std::max(
+        {scales,
+         converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
+         ops::twin_workspace_bytes(at::kCPU, tokens, std::max(in, out))});
+  };
+  int64_t most = std::max(converts ? product(Head::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
+                          ops::twin_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
+  for (const Projection projection : kProjections) {
+    const ProjectionShape& shape = model.projections[projection];
+    most = std::max(most, product(projection == kQkv ? setup.pass_tokens : setup.chunk_tokens, shape.in, shape.out));
+  }
+  return most;
+}
+
+}  // namespace
+
+Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots) {
+  const AdapterLayout& adapter = rehearsal.adapter();
+  const Architecture& model = setup.architecture;
+  const bool gpu = setup.target == at::kCUDA;
+  const int64_t adapter_bytes = 4 * adapter.size();
+  Budget budget{.model = rehearsal.measure(setup),
+                .slots = slots,
+                .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
+                .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
+  budget.activations = budget.model.scratch + (slots * (budget.model.kept + (gpu ? 0 : budget.model.parked)));
+  budget.pinned = gpu ? slots * budget.model.parked : 0;
+
+  const bool windowed = std::ranges::any_of(
+      model.layers, [&](const LayerStyle& layer) { return layer.window > 0 && layer.window < workload.longest_row; });
+  const int64_t attention = ops::Attention::workspace_bytes(
+      setup.attention, {setup.pass_tokens, workload.longest_row, workload.longest_prefix, windowed});
+  // On a GPU, twins run in the self-check. They work in blocks of a fixed size.
+  budget.library = std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1)
+                                           : cpu_workspace(setup, adapter.most_ranks() + setup.rank_multiple()));
+  budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
+  budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
+  // Each pass also has attention's indices.
+  budget.slack = (32 * slots * setup.pass_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
+  return budget;
+}
+
+}  // namespace finetune

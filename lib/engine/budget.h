@@ -1,0 +1,40 @@
+#pragma once
+
+#include "engine/dry_run.h"
+
+namespace finetune {
+
+// The rows that a plan must serve.
+struct Workload {
+  int64_t longest_row = 0;  // in any split
+  double mean_row = 0;      // of the training rows, without a shared prefix
+  int64_t rows = 0;         // in one update, for one data-parallel rank
+  int64_t shared_prefix = 0;
+  int64_t longest_prefix = 0;  // that any split shares
+  bool removes = false;        // the adapter's start takes a part out of the base, which the host keeps
+};
+
+// All that one rank takes of its device, in bytes.
+struct Budget {
+  Footprint model;
+  int slots = 1;          // passes in flight
+  int64_t optimizer = 0;  // its moments and the last good adapter; on a CPU also the best one
+  int64_t workspace = 0;  // that cuBLAS keeps
+  int64_t library = 0;    // a bound on what attention and twins allocate for themselves
+  int64_t loading = 0;    // given back before activations are taken
+  int64_t checking = 0;   // by the self-check of attention, before anything else is taken
+  int64_t slack = 0;      // the allocator's rounding
+  int64_t pinned = 0;     // of host memory, if the device is a GPU
+
+  int64_t activations = 0;
+  int64_t peak() const {
+    const int64_t running = model.base + model.fixed + optimizer + std::max(loading, activations + library);
+    return workspace + slack + std::max(checking, running);
+  }
+};
+
+inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots);
+
+}  // namespace finetune

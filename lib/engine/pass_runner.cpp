@@ -1,0 +1,110 @@
+#include "engine/pass_runner.h"
+
+#include <algorithm>
+
+namespace finetune {
+
+Backend::Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
+    : model_(model),
+      group_(group),
+      stages_(static_cast<int>(plan.stages.size())),
+      least_passes_(stages_ > 1 ? std::max<int64_t>(plan.passes, stages_) : 1),
+      slots_(plan.stage_of(group.rank()).budget.slots),
+      interrupted_(std::move(interrupted)) {
+  model.skip_work_while(interrupted_);
+}
+
+Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const {
+  const int64_t budget = model_.setup().pass_tokens;
+  const std::vector<RowList> shares = packer.deal(rows, group_.size() / stages_);
+  Work work{.rows = std::vector<int64_t>(group_.size())};
+  for (const RowList& share : shares) work.rounds = std::max(work.rounds, std::ssize(packer.cut(share, budget)));
+  for (const int64_t row : rows) {
+    work.tokens += std::ssize(packer.examples()[row].input_ids);
+    work.labels += count_labels(packer.examples()[row]);
+  }
+  work.computed_tokens = work.tokens;
+  for (int replica = 0; replica < std::ssize(shares); ++replica) {
+    // Sharded ranks wait for one another at every layer, so they cut alike.
+    const auto cuts = packer.cut(shares[replica], budget, model_.setup().shards > 1 ? work.rounds : least_passes_);
+    work.rows[replica] = std::ssize(shares[replica]);
+    work.computed_tokens -= packer.shared_prefix() * (work.rows[replica] - std::ssize(cuts));
+    if (stages_ == 1 && replica != group_.rank()) continue;
+    for (const RowList& cut : cuts) work.passes.push_back(packer.pack(cut));
+  }
+  return work;
+}
+
+// Each stage runs ahead by as many passes as there are stages after it, then alternates forward and backward.
+//
+// Two neighbours must start their transfers in one order. While a stage runs pass i forward, the next runs an earlier
+// pass j backward, and then both have something to send. The gradient goes first: its receive is posted before the
+// forward pass, so it arrives during that, and the activations follow.
+void Backend::run(const Work& work, const Objective& objective) {
+  model_.refresh_tables();
+  if (model_.setup().shards > 1) return run_sharded(work, objective);
+  const int64_t passes = std::ssize(work.passes);
+  const int64_t slots = std::ssize(slots_);
+  for (int64_t step = 0; step < passes + slots - 1; ++step) {
+    if (stages_ == 1 && interrupted_()) break;
+    const int64_t oldest = (step + 1) % slots;
+    const bool goes_back = objective.dropout_seed && step >= slots - 1;
+    if (step < passes) begin(work.passes[step], step % slots, objective);
+    const Group::Wait wait_for_gradient = goes_back ? receive_gradient(oldest) : Group::Wait();
+    if (step < passes) forward(step % slots, objective);
+    if (wait_for_gradient) wait_for_gradient();
+    if (goes_back) backward(oldest);
+  }
+  for (Slot& slot : slots_) slot.finish_sending();
+}
+
+void Backend::run_sharded(const Work& work, const Objective& objective) {
+  for (int64_t round = 0; round < work.rounds; ++round) {
+    if (std::ranges::count(group_.exchange(interrupted_() ? "stop" : ""), "stop") > 0) return;
+    if (round < std::ssize(work.passes)) {
+      begin(work.passes[round], 0, objective);
+      forward(0, objective);
+      if (objective.dropout_seed) backward(0);
+    } else {
+      model_.idle(ops::Direction::Forward);
+      if (objective.dropout_seed) model_.idle(ops::Direction::Backward);
+    }
+  }
+}
+
+void Backend::begin(const Pass& pass, int64_t slot, const Objective& objective) {
+  Slot& own = slots_[slot];
+  own.finish_sending();
+  const Flight& flight = own.flight.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
+  if (!model_.setup().embeds()) group_.receive(flight.buffer, group_.rank() - 1)();
+}
+
+void Backend::forward(int64_t slot, const Objective& objective) {
+  Slot& own = slots_[slot];
+  Flight& flight = *own.flight;
+  model_.forward(flight);
+  if (model_.setup().has_head()) {
+    model_.add_loss(flight, objective.gradient_scale, objective.scores);
+  } else {
+    own.sending = group_.send(flight.buffer, group_.rank() + 1);
+  }
+}
+
+// Into the buffer that the pass's activations were sent from. The last stage has its gradient from the loss.
+Group::Wait Backend::receive_gradient(int64_t slot) {
+  if (model_.setup().has_head()) return {};
+  slots_[slot].finish_sending();
+  return group_.receive(slots_[slot].flight->buffer, group_.rank() + 1);
+}
+
+void Backend::backward(int64_t slot) {
+  Slot& own = slots_[slot];
+  model_.backward(*own.flight);
+  if (!model_.setup().embeds()) own.sending = group_.send(own.flight->buffer, group_.rank() - 1);
+}
+
+void Backend::Slot::finish_sending() {
+  if (sending) std::exchange(sending, {})();
+}
+
+}  // namespace finetune

@@ -1,0 +1,57 @@
+#pragma once
+
+#include "engine/plan.h"
+
+namespace finetune {
+
+// This rank's passes for some rows.
+struct Work {
+  std::vector<Pass> passes;
+  int64_t rounds = 0;  // under fsdp, the most passes that any rank has: they all gather that often
+  // Over all ranks.
+  std::vector<int64_t> rows;  // by rank; a pipeline's count for the rank that feeds it
+  int64_t tokens = 0;
+  int64_t computed_tokens = 0;
+  int64_t labels = 0;
+};
+
+// What the passes are to compute.
+struct Objective {
+  Scores scores;
+  std::optional<uint64_t> dropout_seed;  // absent in evaluation
+  double gradient_scale = 0;
+};
+
+// Runs passes on all ranks. `local` is the case of one stage and one shard; `fsdp` has shards, and `pipeline` stages.
+// Afterwards the sum over the ranks of the gradients, and of the loss, is that of all the rows.
+class Backend {
+ public:
+  // The group's links are open. While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
+  Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
+
+  Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
+  void run(const Work& work, const Objective& objective);
+
+ private:
+  struct Slot {
+    std::optional<Flight> flight;
+    Group::Wait sending;
+
+    void finish_sending();
+  };
+
+  void begin(const Pass& pass, int64_t slot, const Objective& objective);
+  void forward(int64_t slot, const Objective& objective);
+  Group::Wait receive_gradient(int64_t slot);
+  void backward(int64_t slot);
+  void run_sharded(const Work& work, const Objective& objective);
+
+  Model& model_;
+  Group& group_;
+  int stages_;
+  int64_t least_passes_;
+  std::vector<Slot> slots_;
+  std::function<bool()> interrupted_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,272 @@
+#include "engine/plan.h"
+
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <map>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "engine/stages.h"
+
+namespace finetune {
+namespace {
+
+// From the fastest to the leanest, with a layer's relative time. The times follow from the work that each repeats.
+constexpr std::array kModes = {Recompute::None, Recompute::Partial, Recompute::Full, Recompute::Offload};
+constexpr std::array kModeTimes = {1.0, 1.015, 1.29, 1.32};
+
+constexpr std::array<int64_t, 3> kChunkSizes = {8192, 2048, 512};
+constexpr double kNearlyAsFast = 1.02;
+
+int64_t mode_index(Recompute mode) { return std::ranges::find(kModes, mode) - kModes.begin(); }
+
+struct Candidate {
+  Plan plan;
+  double time;
+};
+
+class Planner {
+ public:
+  explicit Planner(const PlanRequest& request)
+      : request_(request), trainer_(request.config.trainer), stages_(split_into_stages(request)) {
+    for (const Stage& stage : stages_) rehearsals_.emplace_back(stage.setup, request.adapter);
+    const bool chosen = trainer_.recompute != Recompute::Auto;
+    const Recompute fastest = trainer_.enable_gradient_checkpointing ? Recompute::Full : Recompute::None;
+    const Recompute leanest = on_gpu() ? Recompute::Offload : Recompute::Full;
+    first_mode_ = mode_index(chosen ? trainer_.recompute : fastest);
+    last_mode_ = mode_index(chosen ? trainer_.recompute : leanest);
+    const ModelSetup& setup = stages_.front().setup;
+    const Architecture& model = setup.architecture;
+    gathered_bytes_ = static_cast<double>(FrozenLayer::size(setup, 0) * model.depth()) * (1 - (1.0 / setup.shards));
+    // A token costs 2 operations a weight in each direction.
+    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.layer_parameters() * model.depth());
+  }
+
+  Plan best() const {
+    std::vector<Candidate> candidates;
+    double fastest = INFINITY;
+    for (const int64_t tokens : pass_sizes()) {
+      for (const int64_t chunk : chunk_sizes(tokens)) {
+        for (int64_t mode = first_mode_; mode <= last_mode_; ++mode) {
+          if (update_time(tokens, chunk, kModeTimes[mode]) > fastest * kNearlyAsFast) break;
+          const std::optional<Candidate> candidate = fit(tokens, chunk, mode);
+          if (!candidate) break;
+          fastest = std::min(fastest, candidate->time);
+          candidates.push_back(*candidate);
+        }
+      }
+    }
+    std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.time > fastest * kNearlyAsFast; });
+    if (candidates.empty()) refuse();
+    return std::ranges::min(candidates, {}, [](const Candidate& candidate) { return candidate.plan.peak(); }).plan;
+  }
+
+ private:
+  bool on_gpu() const { return request_.setup.target == at::kCUDA; }
+
+  // A rank's share of an update in 1, 2, 3, 4, 6, 9... passes, down to the longest row.
+  std::vector<int64_t> pass_sizes() const {
+    const Workload& work = request_.workload;
+    if (trainer_.pass_tokens) return {std::max(*trainer_.pass_tokens, work.longest_row)};
+    const auto rows = static_cast<double>(work.rows);
+    const auto longest = static_cast<double>(work.longest_row - work.shared_prefix);
+    const double share = std::min(rows * longest, (1.1 * rows * work.mean_row) + longest);
+    std::vector<int64_t> sizes;
+    for (int64_t passes = 1; sizes.empty() || sizes.back() > work.longest_row;
+         passes += std::max<int64_t>(passes / 2, 1)) {
+      const auto tokens = work.shared_prefix + static_cast<int64_t>(std::ceil(share / static_cast<double>(passes)));
+      // Beyond this, a larger pass gains less than a thousandth.
+      if (static_cast<double>(tokens) > 1000 * overhead_tokens() && tokens > work.longest_row) continue;
+      sizes.push_back(std::max(tokens, work.longest_row));
+    }
+    return sizes;
+  }
+
+  // Each cuts the pass evenly.
+  static std::vector<int64_t> chunk_sizes(int64_t tokens) {
+    std::vector<int64_t> sizes;
+    for (const int64_t most : kChunkSizes) {
+      const int64_t chunks = (tokens + most - 1) / most;
+      const int64_t size = std::min(ops::round_up((tokens + chunks - 1) / chunks, 64), tokens);
+      if (sizes.empty() || size < sizes.back()) sizes.push_back(size);
+    }
+    return sizes;
+  }
+
+  // What a pass costs whatever its size, in tokens' worth: expanding the weights, and launching kernels.
+  double overhead_tokens() const {
+    return on_gpu() ? 1e6 / static_cast<double>(request_.setup.architecture.hidden) : 40;
+  }
+
+  int64_t passes(int64_t tokens) const {
+    const Workload& work = request_.workload;
+    const auto fit =
+        std::max<int64_t>(static_cast<int64_t>(static_cast<double>(tokens - work.shared_prefix) / work.mean_row), 1);
+    return (work.rows + fit - 1) / fit;
+  }
+
+  // An update's time, relative to that of its tokens alone.
+  double cutting_time(int64_t tokens, int64_t chunk) const {
+    const Workload& work = request_.workload;
+    const auto count = static_cast<double>(passes(tokens));
+    const double chunks = std::ceil(static_cast<double>(tokens) / static_cast<double>(chunk));
+    const double overhead = (overhead_tokens() * (1 + ((chunks - 1) / 4))) + static_cast<double>(work.shared_prefix);
+    const double bubble = static_cast<double>(stages_.size() - 1) / count;
+    return (1 + (count * overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
+  }
+
+  // Under fsdp a pass gathers every layer twice, whatever its size, and what it offloads crosses the same link twice.
+  // That runs beside the compute, so the longer of the two counts.
+  double update_time(int64_t tokens, int64_t chunk, double layer_time, int64_t offloaded_bytes = 0) const {
+    const Workload& work = request_.workload;
+    const double bytes = gathered_bytes_ > 0 ? gathered_bytes_ + static_cast<double>(offloaded_bytes) : 0;
+    const double gathering = static_cast<double>(passes(tokens)) * bytes * tokens_per_byte_ /
+                             (static_cast<double>(work.rows) * work.mean_row);
+    return std::max(layer_time * cutting_time(tokens, chunk), gathering);
+  }
+
+  // Each rung of the ladder moves one more layer, from the first on, to the next leaner mode.
+  Stage at_rung(size_t index, int64_t tokens, int64_t chunk, int64_t rung) const {
+    Stage stage = stages_[index];
+    ModelSetup& setup = stage.setup;
+    setup.pass_tokens = tokens;
+    setup.chunk_tokens = chunk;
+    setup.recompute.assign(setup.architecture.depth(), Recompute::None);
+    for (int64_t layer = 0, depth = setup.layers.size(); layer < depth; ++layer) {
+      setup.recompute[setup.layers.first + layer] = kModes[(rung + depth - 1 - layer) / depth];
+    }
+    const auto [known, is_new] = budgets_.try_emplace({static_cast<int64_t>(index), tokens, chunk, rung});
+    if (is_new)
+      known->second =
+          measure_budget(rehearsals_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
+    stage.budget = known->second;
+    return stage;
+  }
+
+  // The lowest rung that fits, starting with all layers in that mode.
+  std::optional<Stage> fit_stage(size_t index, int64_t tokens, int64_t chunk, int64_t mode) const {
+    const int64_t depth = stages_[index].setup.layers.size();
+    const auto fits = [](const Stage& stage) { return stage.budget.peak() <= stage.limit; };
+    for (int64_t uniform = mode; uniform <= last_mode_; ++uniform) {
+      Stage stage = at_rung(index, tokens, chunk, uniform * depth);
+      if (!fits(stage)) continue;
+      for (int64_t high = uniform * depth, low = uniform == mode ? high : high - depth; high - low > 1;) {
+        const int64_t rung = (low + high) / 2;
+        Stage faster = at_rung(index, tokens, chunk, rung);
+        (fits(faster) ? high : low) = rung;
+        if (high == rung) stage = std::move(faster);
+      }
+      if (stage.budget.pinned > request_.host_limit) break;
+      return stage;
+    }
+    return std::nullopt;
+  }
+
+  std::optional<Candidate> fit(int64_t tokens, int64_t chunk, int64_t mode) const {
+    Candidate candidate{{{}, passes(tokens)}, 0};
+    for (size_t index = 0; index < stages_.size(); ++index) {
+      const std::optional<Stage> stage = fit_stage(index, tokens, chunk, mode);
+      if (!stage) return std::nullopt;
+      const ModelSetup& setup = stage->setup;
+      double time = 0;
+      for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
+        time += kModeTimes[mode_index(setup.recompute[layer])] / static_cast<double>(setup.layers.size());
+      }
+      candidate.time = std::max(candidate.time, update_time(tokens, chunk, time, stage->budget.model.parked));
+      candidate.plan.stages.push_back(*stage);
+    }
+    return candidate;
+  }
+
+  Stage leanest(size_t index, int64_t tokens) const {
+    return at_rung(index, tokens, chunk_sizes(tokens).back(), last_mode_ * stages_[index].setup.layers.size());
+  }
+
+  // The longest row with which the stage would fit, to a multiple of 64; or 0.
+  int64_t longest_fitting_row(size_t index) const {
+    int64_t low = 0;
+    for (int64_t high = (request_.workload.longest_row + 63) / 64; high - low > 1;) {
+      PlanRequest shorter = request_;
+      const int64_t middle = (low + high) / 2;
+      shorter.workload.longest_row = 64 * middle;
+      const Stage stage = Planner(shorter).leanest(index, 64 * middle);
+      (stage.budget.peak() <= stage.limit && stage.budget.pinned <= request_.host_limit ? low : high) = middle;
+    }
+    return 64 * low;
+  }
+
+  [[noreturn]] void refuse() const {
+    size_t index = 0;
+    while (index + 1 < stages_.size() &&
+           fit_stage(index, pass_sizes().back(), chunk_sizes(pass_sizes().back()).back(), last_mode_))
+      ++index;
+    const Stage stage = leanest(index, pass_sizes().back());
+    const bool device_full = stage.budget.peak() > stage.limit;
+    std::vector<std::string> fixes = {
+        device_full ? fmt::format("a memory limit of {} MiB", (stage.budget.peak() >> 20) + 1)
+                    : fmt::format("{} of free host memory for each rank", format_bytes(stage.budget.pinned))};
+    if (const int64_t row = longest_fitting_row(index); row > 0) {
+      fixes.push_back(fmt::format("preprocessing.global_max_sequence_length: {}", row));
+    }
+    std::vector<std::string> helps;
+    if (request_.setup.trains && trainer_.recompute != Recompute::Auto) helps.emplace_back("trainer.recompute: auto");
+    if (request_.setup.trains && trainer_.pass_tokens) helps.emplace_back("trainer.pass_tokens: auto");
+    if (!request_.setup.quantization) helps.emplace_back("quantization.bits: 4");
+    helps.emplace_back(request_.setup.trains && request_.config.backend.type == BackendType::Local
+                           ? "--backend fsdp or pipeline, on several GPUs"
+                           : "more GPUs");
+    throw MachineError(
+        "the run does not fit in memory{}: with rows of up to {} tokens it needs {} ({} of weights), and may use {}.\n"
+        "  It would fit with {}.\n  These would lower the need: {}.",
+        stages_.size() > 1 ? fmt::format(" on rank {}", index) : "", request_.workload.longest_row,
+        format_bytes(stage.budget.peak()), format_bytes(stage.budget.model.weights), format_bytes(stage.limit),
+        join(fixes, ", or with "), join(helps, "; "));
+  }
+
+  const PlanRequest& request_;
+  const TrainerConfig& trainer_;
+  std::vector<Stage> stages_;
+  mutable std::deque<Rehearsal> rehearsals_;                  // by stage
+  mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
+  int64_t first_mode_;
+  int64_t last_mode_;
+  double gathered_bytes_;   // from other ranks, in one direction of a pass
+  double tokens_per_byte_;  // that could be computed while it arrives
+};
+
+}  // namespace
+
+int64_t Plan::peak() const {
+  int64_t most = 0;
+  for (const Stage& stage : stages) most = std::max(most, stage.budget.peak());
+  return most;
+}
+
+Recompute Plan::heaviest_recompute() const {
+  Recompute heaviest = Recompute::None;
+  for (const Stage& stage : stages) heaviest = std::max(heaviest, std::ranges::max(stage.setup.recompute));
+  return heaviest;
+}
+
+Plan make_plan(const PlanRequest& request) { return Planner(request).best(); }
+
+// The rates of matmuls are estimates, for a usual card of each architecture. A CPU's link is its rendezvous store.
+double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate) {
+  constexpr double kPcieRate = 10e9;
+  if (!hardware.gpu) return 100e9 / 100e6;
+  const std::map<int, double> teraflops = {{0, 30}, {80, 230}, {86, 80}, {89, 120}, {90, 650}, {100, 1400}, {110, 200}};
+  double operations = 1e12 * std::prev(teraflops.upper_bound(hardware.compute_capability))->second;
+  if (setup.fp8) operations *= 1.7;
+  if (setup.dtype == at::kFloat) operations /= 8;
+  return operations / rate.value_or(kPcieRate);
+}
+
+// In multiply-adds: 2 a weight, forward and backward; 7 a key and channel in attention, at about half the speed.
+RowCost row_cost(const Architecture& model) {
+  const auto layer = static_cast<double>(model.layer_parameters());
+  return {static_cast<double>(model.vocabulary * model.hidden) / (layer * static_cast<double>(model.depth())),
+          7.0 * static_cast<double>(model.heads * model.head_size) / layer};
+}
+
+}  // namespace finetune

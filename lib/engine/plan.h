@@ -1,0 +1,50 @@
+#pragma once
+
+#include "base/json.h"
+#include "config/compatibility.h"
+#include "engine/budget.h"
+
+namespace finetune {
+
+struct PlanRequest {
+  const Config& config;
+  const ModelSetup& setup;  // from setup_for
+  const AdapterLayout& adapter;
+  Workload workload;
+  std::vector<int64_t> limits;  // bytes, by rank
+  int64_t host_limit;           // for what one rank pins
+  double gather_cost = 0;
+};
+
+// What the ranks of one pipeline stage do; the other backends have a single stage.
+struct Stage {
+  ModelSetup setup;
+  Budget budget;
+  int64_t limit;
+};
+
+struct Plan {
+  std::vector<Stage> stages;
+  int64_t passes = 1;  // that an update is expected to take
+
+  const Stage& stage_of(int rank) const { return stages[stages.size() > 1 ? rank : 0]; }
+  int64_t pass_tokens() const { return stages.front().setup.pass_tokens; }
+  int64_t peak() const;
+  Recompute heaviest_recompute() const;
+};
+
+// The fastest plan that fits, by a model of where the time goes; of those that are nearly as fast, the leanest.
+// A pure function of the request, so all ranks get the same. If none fits, a MachineError says what would.
+Plan make_plan(const PlanRequest& request);
+
+// The floating-point operations that a rank could do while a gather brings it one byte. Without a measured rate, in
+// bytes a second, GPUs are taken to be on PCIe.
+double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate);
+
+// How a row's work compares with its tokens', for dealing rows to ranks.
+RowCost row_cost(const Architecture& model);
+
+OrderedJson plan_to_json(const Plan& plan);
+std::string describe_plan(const Plan& plan);
+
+}  // namespace finetune

@@ -1,0 +1,128 @@
+#include "engine/setup.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "config/names.h"
+#include "weights/bnb_format.h"
+
+namespace finetune {
+namespace {
+
+ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
+  using ops::AttentionMethod;
+  const Architecture& model = setup.architecture;
+  if (model.attention_cap > 0 || setup.plain_kernels) return AttentionMethod::Plain;
+  if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
+  if (model.head_size % 8 != 0) return AttentionMethod::Plain;
+  const bool flash =
+      !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
+  return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
+}
+
+// Gemma 3 was trained in bfloat16, and its residual grows far beyond float16's largest number.
+Precision choose_precision(const Architecture& model, const Config& config, const Hardware& hardware) {
+  const Precision precision = resolve_precision(config, hardware);
+  if (precision != Precision::Float16 || !model.family.starts_with("gemma3")) return precision;
+  if (config.trainer.precision != Precision::Auto ||
+      (config.quantization && config.quantization->compute_dtype != Precision::Auto)) {
+    log::warning(
+        "Gemma 3 overflows float16, which the config asks for. Set trainer.precision to float32, or to bfloat16 on "
+        "sm_80 and later.");
+    return precision;
+  }
+  log::note("Gemma 3 overflows float16 and this GPU has no bfloat16, so it computes in float32, which is slower.");
+  return Precision::Float32;
+}
+
+void check_fp8(const ModelSetup& setup) {
+  if (!setup.plain_modules.empty() || describe_quantization(setup.quantization) == "int8") {
+    throw ConfigError(
+        "trainer.precision: fp8 is expanded from 4-bit weights, and the model's files hold others. Use bfloat16.");
+  }
+  for (const ProjectionShape& shape : setup.architecture.projections) {
+    for (const Module& module : shape.modules) {
+      if (shape.in % 16 == 0 && module.out % 16 == 0) continue;
+      throw ConfigError("trainer.precision: fp8 needs sizes that are multiples of 16, and {} is {} x {}. Use bfloat16.",
+                        module.name, module.out, shape.in);
+    }
+  }
+}
+
+// Files that are already quantised are taken as they are.
+void choose_quantization(const fs::path& folder, const Config& config, ModelSetup& setup) {
+  const Architecture& model = setup.architecture;
+  const AdapterStart start = config.adapter.pretrained_adapter_weights ? AdapterStart::Default : config.adapter.start;
+  setup.quantization = config.quantization;
+  if (!config.quantization && start == AdapterStart::LoftQ) {
+    setup.quantization = {config.adapter.loftq_bits, QuantType::Nf4, /*double_quant=*/false, Precision::Auto};
+  }
+  if (!model.stored_quantization) return;
+
+  if (start == AdapterStart::Pissa || start == AdapterStart::LoftQ) {
+    throw ConfigError(
+        "adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
+        "quantised. Name the 16-bit model as base_model.",
+        folder.string());
+  }
+  setup.quantization = model.stored_quantization;
+  const std::string stored = describe_quantization(setup.quantization);
+  if (describe_quantization(config.quantization) != stored) {
+    log::note("the model's files are already quantised, so its base is held in {}, whatever `quantization` says.",
+              stored);
+  }
+  if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
+  const WeightFiles files(folder);
+  for (const ModulePlace& place : model.places({0, model.depth()})) {
+    if (!bnb::is_quantised(files, model.weight_path(place))) setup.plain_modules.insert(model.weight_path(place));
+  }
+}
+
+}  // namespace
+
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
+  // Where a row's length changes its rotation or its noise, rows have no prefix in common.
+  const Architecture& model = setup.architecture;
+  const bool shareable = setup.noise_alpha == 0 && std::ranges::all_of(model.ropes, [&](const Rope& rope) {
+                           return longest_row(examples) <= rope.usual_length;
+                         });
+  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
+}
+
+bool untie_head(ModelSetup& setup, const WeightFiles& files) {
+  if (!files.unties_head(setup.architecture)) return false;
+  log::note("{}: config.json ties lm_head to the embedding, but the two differ, so both are used, as in Transformers.",
+            files.folder().string());
+  setup.architecture.tied_head = false;
+  return true;
+}
+
+ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware) {
+  const Architecture model = read_architecture(folder, config.model_parameters);
+  const Precision precision = choose_precision(model, config, hardware);
+  ModelSetup setup{.architecture = model,
+                   .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
+                   .fp8 = precision == Precision::Fp8,
+                   .noise_alpha = config.model_parameters.neftune_noise_alpha,
+                   .target = hardware.gpu ? at::kCUDA : at::kCPU,
+                   .plain_kernels = hardware.gpu && config.trainer.plain_kernels,
+                   .layers = {0, model.depth()}};
+  if (precision == Precision::Float16) setup.dtype = at::kHalf;
+  choose_quantization(folder, config, setup);
+  if (setup.fp8) check_fp8(setup);
+  const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);
+  const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
+                     model.head_size <= 128 && !config.trainer.deterministic;
+  setup.attention = {model.heads,
+                     model.kv_heads,
+                     model.head_size,
+                     method,
+                     cudnn,
+                     setup.target,
+                     static_cast<int64_t>(c10::elementSize(setup.dtype)),
+                     hardware.gpu && config.trainer.deterministic};
+  return setup;
+}
+
+}  // namespace finetune

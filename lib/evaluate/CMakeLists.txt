@@ -1,0 +1,1 @@
+finetune_library(evaluate PUBLIC finetune_generate finetune_report)

@@ -1,0 +1,1 @@
+finetune_library(export PUBLIC finetune_run)

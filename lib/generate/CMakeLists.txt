@@ -1,0 +1,1 @@
+finetune_library(generate PUBLIC finetune_run)

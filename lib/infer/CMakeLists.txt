@@ -1,2 +1,0 @@
-finetune_library(infer PUBLIC finetune_train)
-finetune_precompile_aten(finetune_infer)

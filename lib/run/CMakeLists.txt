@@ -1,0 +1,1 @@
+finetune_library(run PUBLIC finetune_engine finetune_hub)

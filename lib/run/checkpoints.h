@@ -1,0 +1,32 @@
+#pragma once
+
+#include "run/state.h"
+#include "weights/safetensors.h"
+
+namespace finetune {
+
+struct Checkpoint {
+  TrainingState state;
+  SafetensorsFile file;
+};
+
+// A run's checkpoints: one safetensors file each, with the state, a format version and a checksum in its metadata.
+class Checkpoints {
+ public:
+  static constexpr int kVersion = TrainingState::kVersion;
+
+  explicit Checkpoints(fs::path folder) : folder_(std::move(folder)) {}
+
+  // Whole or not at all. Then removes all but the last two and the best.
+  void save(const TrainingState& state, const NamedTensors& tensors) const;
+
+  // The newest that is whole. A damaged one is set aside, with a warning.
+  std::optional<Checkpoint> latest() const;
+
+ private:
+  std::map<int64_t, fs::path> by_update() const;
+
+  fs::path folder_;
+};
+
+}  // namespace finetune

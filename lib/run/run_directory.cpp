@@ -1,0 +1,132 @@
+#include "run/run_directory.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/sha256.h"
+
+namespace finetune {
+namespace {
+
+constexpr const char* kLockFile = ".lock";
+constexpr const char* kAdapterFile = "adapter_model.safetensors";
+constexpr std::array kResults = {"evaluation.json", "samples.json"};
+
+// A link counts even if it leads nowhere. Any error but absence throws.
+bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
+
+// A run writes this file first, so without it nothing in the folder is a run's. Ludwig's has no model hash.
+bool describes_a_run(const fs::path& file) {
+  if (!is_present(file)) return false;
+  try {
+    return Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false).contains("model_hash");
+  } catch (const InputError& error) {
+    throw MachineError("{}", error.what());
+  }
+}
+
+// A run that was killed a moment ago may still hold it.
+std::optional<FileLock> lock_soon(const fs::path& path) {
+  std::optional<FileLock> lock = FileLock::try_acquire(path);
+  for (int attempt = 0; !lock && attempt < 20; ++attempt) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    lock = FileLock::try_acquire(path);
+  }
+  return lock;
+}
+
+// What a kill during a write left aside.
+void remove_partial_files(const fs::path& folder) {
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    if (entry.path().extension() == ".partial") fs::remove_all(entry.path());
+  }
+}
+
+}  // namespace
+
+fs::path RunDirectory::make_new(const fs::path& parent, const std::string& name) {
+  make_directories((parent / name).parent_path());
+  for (int64_t suffix = -1;; ++suffix) {
+    const fs::path path = parent / (suffix < 0 ? name : fmt::format("{}_{}", name, suffix));
+    std::error_code error;
+    if (fs::create_directory(path, error)) return path;
+    if (error && error != std::errc::file_exists) {
+      throw MachineError("{}: cannot make it: {}. Choose another --output_directory.", path.string(), error.message());
+    }
+  }
+}
+
+void RunDirectory::remove_if_unused(const fs::path& path) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(path, ignored)) {
+    if (entry.path().filename() != kLockFile) return;
+  }
+  fs::remove(path / kLockFile, ignored);
+  fs::remove(path, ignored);
+}
+
+RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
+    : path_(fs::weakly_canonical(fs::absolute(path))), merges_(merges) {
+  make_directories(path_);
+  lock_ = lock_soon(path_ / kLockFile);
+  if (!lock_) {
+    throw ConfigError("{}: another run is writing there. Wait for it, or choose another --run_directory.",
+                      path_.string());
+  }
+  if (!describes_a_run(description())) {
+    for (const fs::path& part : parts_of(path_)) {
+      if (!is_present(part)) continue;
+      throw ConfigError(
+          "{}: a run would replace {}, which no run of finetune is known to have written. Move that, or "
+          "choose another --run_directory.",
+          path_.string(), part.lexically_relative(path_).string());
+    }
+    return;
+  }
+  if (!resume) {
+    throw ConfigError("{}: it already holds a run. Pass --resume to continue that, or choose another --run_directory.",
+                      path_.string());
+  }
+  for (const fs::path& folder : {path_, path_ / "model", adapter(), checkpoints()}) remove_partial_files(folder);
+}
+
+std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
+  std::vector<fs::path> parts;
+  for (const char* name : {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json",
+                           "summary.json", "report.html", kResults[0], kResults[1]}) {
+    parts.push_back(run / name);
+  }
+  for (const char* name :
+       {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, "training_checkpoints", "logs"}) {
+    parts.push_back(run / "model" / name);
+  }
+  return parts;
+}
+
+std::optional<Checkpoint> RunDirectory::resume_point() const {
+  if (std::optional<Checkpoint> latest = Checkpoints(checkpoints()).latest()) return latest;
+  for (const fs::path& result :
+       {path_ / "summary.json", path_ / "model" / kWeights, path_ / "model" / kAdapterIfMerged}) {
+    if (!is_present(result) || (fs::is_directory(result) && fs::is_empty(result))) continue;
+    throw ConfigError(
+        "{}: it has no checkpoint to resume from, and starting afresh would replace {}. Choose another "
+        "--run_directory; adapter.pretrained_adapter_weights trains an adapter further.",
+        path_.string(), result.lexically_relative(path_).string());
+  }
+  log::note("{} has no checkpoint, so the run starts afresh.", path_.string());
+  fs::remove_all(changed_base());  // that of a run that died, and which the new adapter need not fit
+  return std::nullopt;
+}
+
+void RunDirectory::forget_results_unless(const std::function<std::string()>& new_sha256) const {
+  if (std::ranges::none_of(kResults, [&](const char* name) { return is_present(path_ / name); })) return;
+  const fs::path file = adapter() / kAdapterFile;
+  if (is_present(file) && sha256(MappedFile(file).bytes()) == new_sha256()) return;
+  for (const char* name : kResults) fs::remove(path_ / name);
+}
+
+}  // namespace finetune

@@ -1,0 +1,34 @@
+#include "run/state.h"
+
+// These names are a stored format: changing one needs a new version, and a step in `migrate`.
+namespace finetune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateSize, rows, batches, replicas)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Evaluation, update, losses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataIdentity, tokens, rows, recipe)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Identity, settings, model, data, commit, date)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainingState, identity, size, update, loss_scale, updates_at_scale, loss_sum,
+                                   labels, evaluations, best, rows, tokens, computed_tokens, seconds, metrics_bytes,
+                                   trained_under)
+
+namespace {
+
+// Each step brings the state from one version to the next.
+Json migrate(Json state, int version) {
+  if (version < 2) {
+    Json& data = state["identity"]["data"];
+    data = DataIdentity{data.get<std::string>()};
+    state["trained_under"] = 1;
+  }
+  return state;
+}
+
+}  // namespace
+
+std::string serialize(const TrainingState& state) { return Json(state).dump(); }
+
+TrainingState parse_state(const std::string& text, int version) {
+  return migrate(Json::parse(text), version).get<TrainingState>();
+}
+
+}  // namespace finetune

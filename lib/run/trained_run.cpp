@@ -1,0 +1,166 @@
+#include "run/trained_run.h"
+
+#include "base/json_fields.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "config/dump.h"
+#include "hub/hub.h"
+#include "run/run_directory.h"
+#include "text/tokenizer_files.h"
+
+namespace finetune {
+namespace {
+
+fs::path find_model_folder(const fs::path& path) {
+  for (const fs::path& folder : {path / "model", path, path / ".."}) {
+    std::error_code ignored;
+    if (fs::exists(folder / RunDirectory::kHyperparameters, ignored)) return fs::canonical(folder);
+  }
+  throw InputError("{}: this is not a run: it has no model/{}. Give --model_path the directory that training printed.",
+                   path.string(), RunDirectory::kHyperparameters);
+}
+
+bool shapes_data(const Override& change) {
+  constexpr std::array kSections = {"dataset",  "training_set",  "validation_set",  "test_set",
+                                    "prompt",   "preprocessing", "input_features",  "output_features",
+                                    "defaults", "random_seed",   "model_parameters"};
+  return std::ranges::any_of(kSections, [&](const char* section) { return change.key.starts_with(section); });
+}
+
+void note_idle_overrides(const ConfigSource& source, const Config& config) {
+  const OrderedJson of_training = result_settings(config);
+  for (const Override& change : source.overrides) {
+    if (change.key.starts_with("adapter") || (change.key.starts_with("trainer") && of_training.contains(change.key))) {
+      log::note("{}: no effect, since the adapter is already trained.", change.key);
+    }
+  }
+}
+
+}  // namespace
+
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
+    : model_(find_model_folder(path)),
+      adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged
+                                                                             : RunDirectory::kWeights)),
+      own_base_(model_ / RunDirectory::kChangedBase),
+      other_data_(std::ranges::any_of(changes.overrides, shapes_data)) {
+  if (const auto run = directory()) {
+    const fs::path file = *run / "description.json";
+    const Fields fields(read_json(file), file.string());
+    if (fields.count("format_version") > RunDirectory::kVersion) {
+      throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(),
+                       RunDirectory::kVersion);
+    }
+    description_ = fields.json();
+  }
+  if (!fs::exists(adapter_)) {
+    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
+                     path.string());
+  }
+  changes.file = model_ / RunDirectory::kHyperparameters;
+  // These were chosen for training, and perhaps for another machine.
+  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
+    changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
+  const CheckedConfig checked = check_config(changes);
+  config_ = checked.config;
+  for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
+  for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
+  note_idle_overrides(changes, config_);
+  const auto names_template = [](const Override& change) {
+    return (change.key + change.value).find("template_file") != std::string::npos;
+  };
+  if (std::ranges::none_of(changes.overrides, names_template)) use_kept_template();
+}
+
+// A model with a second template for tool use keeps its pair, which no one file can replace.
+void TrainedRun::use_kept_template() {
+  if (!config_.prompt.chat || !fs::exists(adapter_ / kChatTemplateFile) || fs::exists(adapter_ / kToolTemplateFile))
+    return;
+  config_.prompt.chat->template_file = adapter_ / kChatTemplateFile;
+}
+
+std::optional<fs::path> TrainedRun::directory() const {
+  if (!fs::exists(model_.parent_path() / "description.json")) return std::nullopt;
+  return model_.parent_path();
+}
+
+fs::path TrainedRun::base(Variant variant) const {
+  if (variant == Variant::Tuned && changed_base()) return own_base_;
+  if (fetched_) return *fetched_;
+  const Json commit = description_.value("base_model_commit", Json());
+  const bool pinned = commit.is_string() && description_.value("base_model", "") == config_.base_model;
+  const fs::path folder =
+      fetch_model(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt)
+          .folder;
+  const std::string hash = WeightFiles(folder).fingerprint();
+  if (description_.value("model_hash", hash) != hash) {
+    throw InputError(
+        "{}: this is not the model that the run was trained on. Name that one with --set base_model=FOLDER.",
+        folder.string());
+  }
+  return *(fetched_ = folder);
+}
+
+Config TrainedRun::config_for(Variant variant) const {
+  Config config = config_;
+  config.adapter.start = AdapterStart::Default;
+  config.model_parameters.neftune_noise_alpha = 0;
+  if (config.trainer.precision == Precision::Fp8) config.trainer.precision = Precision::Auto;
+  if (variant == Variant::Tuned && changed_base()) {
+    const QuantizationConfig stored = read_architecture(own_base_, config.model_parameters).stored_quantization.value();
+    config.quantization = config.quantization.value_or(stored);
+  }
+  return config;
+}
+
+ModelText TrainedRun::text() const {
+  const fs::path folder = base(Variant::Tuned);
+  const Architecture model = read_architecture(folder, config_.model_parameters);
+  return {folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
+}
+
+std::optional<DataChange> TrainedRun::change_in(const Splits& splits) const {
+  if (other_data_) return std::nullopt;
+  const DataIdentity before{description_.value("data_hash", ""), description_.value("rows_hash", ""),
+                            description_.value("recipe_hash", "")};
+  return find_change(before, identify(splits), splits.provenance.corrections);
+}
+
+// Even one row fewer draws the split anew, which would put rows that were trained on among the held-out ones.
+Splits TrainedRun::splits() const {
+  Splits splits = load_splits(config_, text());
+  const std::optional<DataChange> change = change_in(splits);
+  if (!change) return splits;
+  if (!change->by_program) {
+    throw InputError(
+        "{}: {} since {} was trained, so its held-out rows are no longer known. Restore it, or name the rows to use "
+        "with --dataset.",
+        join(config_.dataset.empty() ? config_.training_set : config_.dataset), change->cause,
+        directory().value_or(model_).string());
+  }
+  log::warning("these may not be the rows that training held out: {}.", change->cause);
+  return splits;
+}
+
+Examples TrainedRun::given_set(Part part) const {
+  const Examples rows = load_rows(config_, text(), std::nullopt, part).examples;
+  const std::string name = part == Part::Test ? "test" : "validation";
+  const std::string hash = rows.fingerprint();
+  if (!other_data_ && description_.value("held_out_hashes", Json::object()).value(name, hash) != hash) {
+    log::warning("{}: the data has changed since training, so its scores cannot be compared with the run's {} loss.",
+                 join(part == Part::Test ? config_.test_set : config_.validation_set), name);
+  }
+  return rows;
+}
+
+std::set<int32_t> TrainedRun::taught_tokens() const {
+  const fs::path file = model_ / RunDirectory::kTaughtTokens;
+  if (!fs::exists(file)) return {};
+  return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
+}
+
+PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
+  return variant == Variant::Tuned ? read_adapter(adapter_, model) : no_adapter(model);
+}
+
+}  // namespace finetune

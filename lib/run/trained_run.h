@@ -1,0 +1,51 @@
+#pragma once
+
+#include "adapter/peft.h"
+#include "config/load.h"
+#include "data/identity.h"
+#include "run/choices.h"
+#include "weights/weight_files.h"
+
+namespace finetune {
+
+// What a run left, to be evaluated, prompted or exported.
+class TrainedRun {
+ public:
+  // `path` is a run directory, its `model` folder or its adapter's. `changes` has the flags' overrides and no file.
+  TrainedRun(const fs::path& path, ConfigSource changes);
+
+  const Config& config() const { return config_; }
+  // Nothing if the `model` folder stands alone.
+  std::optional<fs::path> directory() const;
+  // Whether the adapter fits only the base that the run made.
+  bool changed_base() const { return fs::exists(own_base_); }
+
+  // The folder of the weights, fetched at the run's commit. Other weights than the run's are an InputError.
+  fs::path base(Variant variant) const;
+  // The config under which that base is held as training held it.
+  Config config_for(Variant variant) const;
+  ModelText text() const;
+  PeftAdapter adapter(Variant variant, const Architecture& model) const;
+  // As training had them. Rows that have changed since are an InputError, unless the flags ask for other data.
+  Splits splits() const;
+  // How these, of the config's data, differ from those that training had.
+  std::optional<DataChange> change_in(const Splits& splits) const;
+  // The rows of validation_set or test_set, which need no other file. If they have changed since, a warning says so.
+  Examples given_set(Part part) const;
+  // The special tokens that training taught.
+  std::set<int32_t> taught_tokens() const;
+  const fs::path& adapter_folder() const { return adapter_; }
+
+ private:
+  void use_kept_template();
+
+  fs::path model_;
+  fs::path adapter_;
+  fs::path own_base_;
+  Json description_ = Json::object();
+  Config config_;
+  bool other_data_;  // is asked for
+  mutable std::optional<fs::path> fetched_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "dist/collective/group.h"
+#include "ops/norm.h"
+#include "weights/frozen.h"
+
+namespace finetune {
+
+// What a layer has besides its matrices. Every rank that runs the layer holds these whole.
+struct LayerVectors {
+  ops::Norm input;
+  ops::Norm middle;  // before the MLP
+  ops::Norm heads;   // of q and k. This and the next two exist only where the architecture has them
+  ops::Norm attention_branch;
+  ops::Norm mlp_branch;
+  ByProjection<Tensor> biases;
+};
+
+// The part of the frozen base that one rank holds: a range of layers, or a shard of each.
+class BaseWeights {
+ public:
+  // `group` gathers the shards. It may be null if there is one shard, and in a rehearsal.
+  // A tied head gets a table of its own if it is to be `untied`.
+  BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group);
+
+  // Every rank must make the same calls to these two. With shards, a layer lasts until the next but one is asked for.
+  const FrozenLayer& layer(int64_t index);
+  void prefetch(int64_t index);
+
+  const LayerVectors& vectors(int64_t index) const { return vectors_[index - setup_.layers.first]; }
+  int64_t bytes() const { return bytes_; }
+
+  Tensor embedding;  // [vocabulary, padded with zero rows; hidden], on the first stage
+  Tensor head;       // the same, on the last
+  ops::Norm final_norm;
+
+ private:
+  friend class BaseLoader;
+
+  struct Gather {
+    int64_t layer = -1;
+    Group::Wait wait;
+  };
+
+  const ModelSetup& setup_;
+  Group* group_;
+  std::vector<LayerVectors> vectors_;
+  std::vector<Tensor> shards_;       // one a layer, if sharded
+  std::vector<FrozenLayer> layers_;  // if sharded, views of two buffers that are gathered into by turns
+  std::array<Gather, 2> gathers_;
+  int64_t bytes_ = 0;
+};
+
+}  // namespace finetune

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "arch/architecture.h"
+#include "config/config.h"
+#include "ops/attention.h"
+
+namespace finetune {
+
+using at::Tensor;
+
+// How one rank holds and runs the model. Only the first group of fields changes results beyond rounding.
+struct ModelSetup {
+  Architecture architecture;
+  std::optional<QuantizationConfig> quantization;
+  std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
+  at::ScalarType dtype = at::kFloat;
+  bool fp8 = false;        // the base's products, in training
+  double noise_alpha = 0;  // NEFTune's
+
+  at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
+  bool plain_kernels = false;        // a GPU runs the twins
+  bool trains = true;                // else there is no backward pass
+  ops::AttentionSetup attention{};
+  LayerRange layers;
+  int shard = 0;  // the part of each frozen layer that this rank holds
+  int shards = 1;
+  std::vector<Recompute> recompute;  // for each of the architecture's layers; never Auto
+  int64_t pass_tokens = 0;
+  int64_t chunk_tokens = 0;  // all that follows attention runs on this many at a time
+
+  std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
+    return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt
+                                                                                             : quantization;
+  }
+  Precision precision() const {
+    if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
+    return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;
+  }
+  bool embeds() const { return layers.first == 0; }
+  bool has_head() const { return layers.end == architecture.depth(); }
+  // Whether the layer's backward pass runs its products again.
+  bool replays(int64_t layer) const { return recompute[layer] == Recompute::Full || offloads(layer); }
+  bool offloads(int64_t layer) const { return recompute[layer] == Recompute::Offload; }
+  // Ranks are padded to it, which keeps rows aligned for the tensor cores.
+  int64_t rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
+};
+
+}  // namespace finetune

@@ -1,0 +1,92 @@
+#include "weights/weight_files.h"
+
+#include <fmt/ranges.h>
+
+#include "base/json_fields.h"
+#include "base/sha256.h"
+
+namespace finetune {
+
+bool WeightFiles::exist(const fs::path& folder) {
+  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
+}
+
+WeightFiles::WeightFiles(const fs::path& folder) : folder_(folder), listing_(folder / "model.safetensors") {
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (fs::exists(listing_) || !fs::exists(index)) {
+    const auto file = shards_.emplace_back(std::make_shared<const SafetensorsFile>(listing_));
+    for (const auto& [name, tensor] : file->tensors()) files_[name] = file;
+    return;
+  }
+  listing_ = index;
+  std::map<std::string, std::shared_ptr<const SafetensorsFile>> shards;
+  const Fields fields(read_json(index), index.string());
+  for (const auto& [name, shard] : fields.get<std::map<std::string, std::string>>("weight_map")) {
+    if (fs::path(shard).filename() != shard) fields.fail("weight_map", "names a file outside the folder: " + shard);
+    auto& file = shards[shard];
+    if (!file) file = shards_.emplace_back(std::make_shared<const SafetensorsFile>(folder / shard));
+    if (!file->tensors().contains(name)) {
+      throw InputError("{}: tensor {} is missing, though {} lists it here. Check that all files come from one model.",
+                       file->path().string(), name, index.filename().string());
+    }
+    files_[name] = file;
+  }
+}
+
+Tensor WeightFiles::floats(const std::string& name, at::IntArrayRef shape) const {
+  if (has(name)) return files_.at(name)->floats(name, shape);
+  throw InputError("{}: tensor {} is missing, and config.json calls for it. Check that all files come from one model.",
+                   listing_.string(), name);
+}
+
+void WeightFiles::release(const Tensor& part) const {
+  for (const auto& shard : shards_) {
+    if (shard->holds(part)) MappedFile::release(bytes_of(part));
+  }
+}
+
+std::vector<std::string> WeightFiles::names() const {
+  std::vector<std::string> all;
+  for (const auto& [name, file] : files_) all.push_back(name);
+  return all;
+}
+
+bool WeightFiles::unties_head(const Architecture& model) const {
+  constexpr int64_t kRowsAtOnce = 4096;
+  const std::string head_name = model.own_head_path() + ".weight";
+  const std::string embedding_name = model.embedding_path() + ".weight";
+  if (!model.tied_head || !has(head_name) || !has(embedding_name)) return false;
+  const Tensor head = tensor(head_name);
+  const Tensor embedding = tensor(embedding_name);
+  if (!head.is_floating_point() || head.dim() != 2 || head.sizes() != embedding.sizes())
+    return false;  // a quantised copy
+  for (int64_t first = 0; first < head.size(0); first += kRowsAtOnce) {
+    const Tensor ours = head.slice(0, first, first + kRowsAtOnce);
+    const Tensor theirs = embedding.slice(0, first, first + kRowsAtOnce);
+    const bool same = bytes_of(ours) == bytes_of(theirs) || ours.to(at::kFloat).equal(theirs.to(at::kFloat));
+    release(ours);
+    release(theirs);
+    if (!same) return true;
+  }
+  return false;
+}
+
+std::string WeightFiles::fingerprint() const {
+  constexpr size_t kSamples = 4;
+  constexpr size_t kSampleBytes = 4096;
+  Json config = read_json(folder_ / "config.json");
+  for (const char* incidental : {"_name_or_path", "transformers_version"}) config.erase(incidental);
+  Sha256 hash;
+  hash.add(config.dump());
+  for (const auto& [name, file] : files_) {
+    const Tensor& tensor = file->tensors().at(name);
+    const std::string_view bytes = bytes_of(tensor);
+    hash.add(fmt::format("{} [{}] {}\n", name, fmt::join(tensor.sizes(), ","), bytes.size()));
+    const size_t span = bytes.size() - std::min(bytes.size(), kSampleBytes);
+    for (size_t sample = 0; sample < kSamples; ++sample)
+      hash.add(bytes.substr(span * sample / (kSamples - 1), kSampleBytes));
+  }
+  return hash.finish();
+}
+
+}  // namespace finetune

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <string>
+
+#include "arch/architecture.h"
+#include "weights/safetensors.h"
+
+namespace finetune {
+
+// A model folder's safetensors, whole or in shards. They are mapped, so a tensor costs memory only while it is read.
+class WeightFiles {
+ public:
+  static bool exist(const fs::path& folder);
+  explicit WeightFiles(const fs::path& folder);
+
+  const fs::path& folder() const { return folder_; }
+  bool has(const std::string& name) const { return files_.contains(name); }
+  Tensor tensor(const std::string& name) const { return files_.at(name)->tensors().at(name); }
+  Tensor floats(const std::string& name, at::IntArrayRef shape) const;
+  std::vector<std::string> names() const;
+
+  // Drops what was read from this process's resident memory, if it lies in the files.
+  void release(const Tensor& part) const;
+
+  // Whether there is a head that differs from the embedding, though config.json ties them. Transformers then keeps
+  // both.
+  bool unties_head(const Architecture& model) const;
+
+  // A hash of config.json's content, and of every tensor's name, shape and evenly spread samples.
+  // It tells models apart wherever they lie, without reading them whole.
+  std::string fingerprint() const;
+
+ private:
+  fs::path folder_;
+  fs::path listing_;                                                     // the file that says which tensors there are
+  std::map<std::string, std::shared_ptr<const SafetensorsFile>> files_;  // by tensor
+  std::vector<std::shared_ptr<const SafetensorsFile>> shards_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,77 @@
+#include "weights/weight_reader.h"
+
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include "weights/bnb_format.h"
+
+namespace finetune {
+namespace {
+
+constexpr int64_t kPieceBytes = 32 << 20;
+
+}  // namespace
+
+void add_low_rank(const ops::LoraModule& module, double factor, const Tensor& weight) {
+  weight.addmm_(module.b.to(weight.device()), module.a.to(weight.device()), 1, factor * module.scale);
+}
+
+void WeightReader::transfer(const Tensor& mapped, const Tensor& target) {
+  ops::for_chunks(mapped.numel(), kPieceBytes / target.element_size(), [&](ops::RowRange piece) {
+    const Tensor from = piece(mapped.view(-1));
+    const Tensor to = piece(target.view(-1));
+    if (to.is_cuda()) {
+      std::optional<Stage>& stage = stages_[pieces_++ % stages_.size()];
+      if (!stage) stage = Stage{at::empty({kPieceBytes}, at::dtype(at::kByte).pinned_memory(true))};
+      stage->copied.synchronize();
+      to.copy_(stage->pinned.view(to.scalar_type()).narrow(0, 0, piece.count).copy_(from), /*non_blocking=*/true);
+      stage->copied.record(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(to.device()));
+    } else {
+      to.copy_(from);
+    }
+    files_.release(from);
+  });
+}
+
+void WeightReader::read_stored(const std::string& module, const FrozenMatrix& matrix) {
+  for (const auto& [stored, part] : bnb::stored_parts(files_, module, matrix)) transfer(stored, part);
+}
+
+void WeightReader::read(const std::string& module, const Tensor& target) {
+  if (!bnb::is_quantised(files_, module)) return transfer(files_.floats(module + ".weight", target.sizes()), target);
+  const FrozenMatrix stored = FrozenMatrix::alone(device_, setup_.architecture.stored_quantization, setup_.dtype,
+                                                  target.size(0), target.size(1));
+  read_stored(module, stored);
+  stored.expand(target);
+}
+
+Tensor WeightReader::original(const ModulePlace& place) {
+  Tensor weight = at::empty({place.out, place.in}, device_);
+  read(setup_.architecture.weight_path(place), weight);
+  return weight;
+}
+
+void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
+  const std::string module = setup_.architecture.weight_path(place);
+  if (const auto removed = removed_ ? removed_(place) : std::nullopt) {
+    const Tensor weight = original(place);
+    add_low_rank(*removed, -1, weight);
+    return matrix.assign(weight);
+  }
+  if (bnb::is_quantised(files_, module)) return read_stored(module, matrix);
+  const Tensor mapped = files_.floats(module + ".weight", matrix.shape());
+  if (const auto* dense = std::get_if<Tensor>(&matrix.form())) return transfer(mapped, *dense);
+  const bool narrow = device_.is_cuda() && mapped.element_size() == 2;  // a CPU quantises from float32
+  const Tensor weight =
+      at::empty(matrix.shape(), at::device(device_).dtype(narrow ? mapped.scalar_type() : at::kFloat));
+  transfer(mapped, weight);
+  matrix.assign(weight);
+}
+
+FrozenMatrix WeightReader::held(const ModulePlace& place) {
+  FrozenMatrix matrix = FrozenMatrix::alone(device_, setup_.quantization_of(place), at::kFloat, place.out, place.in);
+  fill(place, matrix);
+  return matrix;
+}
+
+}  // namespace finetune
