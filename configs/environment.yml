@@ -17,6 +17,7 @@ dependencies:
   - libcusolver-dev
   - libcusparse-dev
   - cli11
+  - cpp-httplib
   - fmt
   - libcurl
   - libsentencepiece

@@ -1,48 +1,44 @@
 #include "telemetry/metrics_server.h"
 
-#include <poll.h>
-#include <sys/socket.h>
+#include <httplib.h>
 
-#include <cerrno>
+#include <charconv>
 #include <cmath>
-#include <list>
 #include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "dist/launch/environment.h"
-#include "dist/supervise/awake_clock.h"
-#include "dist/supervise/socket.h"
 
 namespace finetune {
 namespace {
 
-constexpr size_t kMostClients = 64;
-constexpr size_t kLongestRequest = 1 << 16;
-constexpr double kClientSeconds = 10;
+// A client that sends nothing holds a thread until the timeout, so there are enough for many such.
+constexpr size_t kThreads = 64;
+constexpr time_t kClientTimeoutSeconds = 1;
 
-struct Client {
-  Descriptor socket;
-  std::string request;
-  std::string unsent;
-  Stopwatch age;
-
-  // Neither blocks. False when the client is done with.
-  bool read() { return read_available(socket, request) && request.size() < kLongestRequest; }
-  bool write() {
-    const ssize_t count = send(socket.get(), unsent.data(), unsent.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
-    if (count < 0) return errno == EAGAIN || errno == EINTR;
-    return !unsent.erase(0, count).empty();
-  }
-};
-
-Descriptor listen_at(const std::string& endpoint) {
+// Gives the port.
+int bind_to(httplib::Server& server, const std::string& endpoint) {
   const size_t colon = endpoint.rfind(':');
   std::string address = colon == std::string::npos ? "" : endpoint.substr(0, colon);
   if (address.starts_with('[') && address.ends_with(']')) address = address.substr(1, address.size() - 2);
-  const int port = parse_integer(endpoint.substr(colon + 1), "the port in --metrics_port");
-  if (port < 0 || port > kLastPort) throw ConfigError("--metrics_port is {}, but ports end at {}.", port, kLastPort);
-  return listen_on(address.empty() ? kLoopback : address, port, "Choose another --metrics_port.");
+  if (address.empty()) address = "127.0.0.1";
+  const std::string_view digits = std::string_view(endpoint).substr(colon + 1);
+  uint16_t port = 0;
+  if (const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
+      error != std::errc() || end != digits.end()) {
+    throw ConfigError("--metrics_port is `{}`. Give a port from 0 to 65535, or ADDRESS:PORT.", endpoint);
+  }
+  // The library's default, SO_REUSEPORT, would let two runs share the port unnoticed.
+  server.set_socket_options([](int socket) {
+    const int on = 1;
+    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+  });
+  const int bound = port == 0 ? server.bind_to_any_port(address) : server.bind_to_port(address, port) ? port : -1;
+  if (bound >= 0) return bound;
+  throw MachineError(
+      "cannot listen on {}:{}: the port is in use, or the address is not this machine's. Choose another "
+      "--metrics_port.",
+      address, port);
 }
 
 std::string escape(std::string_view text, bool quoted) {
@@ -67,54 +63,28 @@ std::string format_value(double value) {
   return fmt::format("{}", value);
 }
 
-std::string http_response(std::string_view status, std::string_view body) {
-  return fmt::format(
-      "HTTP/1.1 {}\r\nContent-Type: text/plain; version=0.0.4; charset=utf-8\r\nContent-Length: {}\r\n"
-      "Connection: close\r\n\r\n{}",
-      status, body.size(), body);
-}
-
 }  // namespace
 
 MetricsServer::MetricsServer(const std::string& endpoint)
-    : listener_(listen_at(endpoint)), thread_([this](const std::stop_token& stop) { serve(stop); }) {}
+    : server_(std::make_unique<httplib::Server>()), port_(bind_to(*server_, endpoint)) {
+  server_->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
+  server_->set_keep_alive_max_count(1)
+      .set_keep_alive_timeout(kClientTimeoutSeconds)
+      .set_read_timeout(kClientTimeoutSeconds);
+  server_->Get("/(metrics)?", [this](const httplib::Request&, httplib::Response& response) {
+    response.set_content(render(), "text/plain; version=0.0.4; charset=utf-8");
+  });
+  thread_ = std::jthread([this] { server_->listen_after_bind(); });
+  while (!server_->is_running()) std::this_thread::yield();  // until then, stop() would do nothing
+}
 
-int MetricsServer::port() const { return local_port(listener_); }
+MetricsServer::~MetricsServer() { server_->stop(); }
 
 void MetricsServer::set(const std::string& name, const std::string& help, double value, const Labels& labels) {
   const std::lock_guard lock(mutex_);
   Gauge& gauge = gauges_[name];
   gauge.help = help;
   gauge.values[labels] = value;
-}
-
-void MetricsServer::serve(const std::stop_token& stop) {
-  std::list<Client> clients;
-  while (!stop.stop_requested()) {
-    std::vector<pollfd> sockets{{.fd = listener_.get(), .events = POLLIN}};
-    for (const Client& client : clients) {
-      sockets.push_back(
-          {.fd = client.socket.get(), .events = static_cast<short>(client.unsent.empty() ? POLLIN : POLLOUT)});
-    }
-    poll(sockets.data(), sockets.size(), kTick.count());
-
-    clients.remove_if([&](Client& client) {
-      if (client.age.seconds() > kClientSeconds) return true;
-      if (!client.unsent.empty()) return !client.write();
-      if (!client.read()) return true;
-      if (client.request.find("\r\n\r\n") != std::string::npos) client.unsent = respond(client.request);
-      return false;
-    });
-    if (Descriptor socket = try_accept(listener_)) clients.push_back({std::move(socket)});
-    if (clients.size() > kMostClients) clients.pop_front();
-  }
-}
-
-std::string MetricsServer::respond(const std::string& request) {
-  for (const char* start : {"GET /metrics ", "GET /metrics?", "GET / "}) {
-    if (request.starts_with(start)) return http_response("200 OK", render());
-  }
-  return http_response("404 Not Found", "GET /metrics\n");
 }
 
 std::string MetricsServer::render() {

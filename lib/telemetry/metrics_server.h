@@ -1,11 +1,14 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
 #include <thread>
 
-#include "base/files.h"
+namespace httplib {
+class Server;
+}
 
 namespace finetune {
 
@@ -17,8 +20,9 @@ class MetricsServer {
   // "9400" listens on loopback; "0.0.0.0:9400" or "[::]:9400" on that address. Port 0 takes a free one.
   // Bad text is a ConfigError, and a port in use a MachineError.
   explicit MetricsServer(const std::string& endpoint);
+  ~MetricsServer();
 
-  int port() const;
+  int port() const { return port_; }
   // Thread-safe. For example set("finetune_gpu_memory_bytes", "Memory in use.", 1e9, {{"rank", "0"}}).
   void set(const std::string& name, const std::string& help, double value, const Labels& labels = {});
 
@@ -28,11 +32,10 @@ class MetricsServer {
     std::map<Labels, double> values;
   };
 
-  void serve(const std::stop_token& stop);
-  std::string respond(const std::string& request);
   std::string render();
 
-  Descriptor listener_;
+  std::unique_ptr<httplib::Server> server_;
+  int port_;
   std::mutex mutex_;
   std::map<std::string, Gauge> gauges_;
   std::jthread thread_;
