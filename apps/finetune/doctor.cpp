@@ -11,7 +11,7 @@
 #include "dist/collective/group.h"
 #include "dist/launch/launcher.h"
 #include "dist/launch/rank.h"
-#include "engine/machine.h"
+#include "engine/placement.h"
 #include "ops/kernel_checks.h"
 #include "telemetry/nvml.h"
 

@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/files.h"
-#include "base/staging.h"
 #include "base/strings.h"
 #include "flags.h"
 

@@ -10,7 +10,7 @@
 #include "generate/generator.h"
 #include "ranks.h"
 #include "report/table.h"
-#include "run/rows.h"
+#include "run/trained_run.h"
 
 namespace finetune {
 namespace {

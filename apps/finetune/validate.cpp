@@ -1,7 +1,45 @@
+#include "base/resources.h"
 #include "commands.h"
 #include "config/dump.h"
+#include "config/names.h"
+#include "hub/hub.h"
+#include "train/job.h"
 
 namespace finetune {
+
+int run_plan(const Options& options, const Config& config) {
+  const TrainerConfig& trainer = config.trainer;
+  const bool cpu = choose_device(options, config) == DeviceChoice::Cpu;
+  const Machine machine = Machine::survey(cpu ? DeviceChoice::Cpu : DeviceChoice::Auto, options.gpus);
+  const Layout layout = plan_layout(options.launch, std::max(static_cast<int>(machine.gpus.size()), 1));
+  const World world{.size = layout.size(), .local_size = layout.nproc};
+
+  // With a limit and no GPU, the plan is for a GPU elsewhere.
+  const bool capped = trainer.memory_limit || !config.backend.max_memory.empty();
+  const bool elsewhere = machine.gpus.empty() && !cpu && capped;
+  if (machine.gpus.empty() && options.device == DeviceChoice::Cuda && !capped) {
+    throw ConfigError("there is no GPU here to plan for. Give its size, as in --set trainer.memory_limit=24GiB.");
+  }
+  constexpr int64_t kUnlimited = int64_t{1} << 44;
+  const Hardware hardware = elsewhere ? Hardware{true, 90, world.size} : machine.hardware(world.size);
+  if (hardware.gpu) check_hardware(config, hardware);
+  if (!machine.gpus.empty()) ops::activate_gpu(machine.device(world));
+  const int64_t limit = elsewhere ? trainer.memory_limit.value_or(kUnlimited)
+                                  : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
+
+  const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr));
+  const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
+  const Plan plan =
+      job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
+  log::info("planned for {} x {} in {}, with {} rows an update", world.size, hardware.gpu ? "GPU" : "CPU",
+            name_of(job.setup.precision()), size.rows);
+  Schedule(trainer, size, job.training.examples().size(), config.random_seed).note_surprises();
+  OrderedJson json = plan_to_json(plan);
+  json["balance"] = job.balance(size);
+  fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));
+  if (size.replicas > 1) log::info("the rows keep the ranks {:.1f}% busy", 100 * json["balance"].get<double>());
+  return 0;
+}
 
 int run_validate(const Options& options) {
   const Config config = load_config(options.config);

@@ -1,8 +1,8 @@
 #include "adapter/model_writer.h"
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/progress.h"
-#include "base/staging.h"
 #include "text/tokenizer_files.h"
 #include "weights/bnb_format.h"
 

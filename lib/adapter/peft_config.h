@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "base/json_fields.h"
+#include "base/json.h"
 #include "config/config.h"
 
 // What the keys of PEFT's adapter_config.json mean.

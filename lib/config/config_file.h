@@ -3,7 +3,6 @@
 #include <string>
 
 #include "base/files.h"
-#include "config/findings.h"
 #include "config/node.h"
 
 namespace finetune {

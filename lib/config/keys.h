@@ -1,6 +1,5 @@
 #pragma once
 
-#include "config/findings.h"
 #include "config/node.h"
 
 namespace finetune {

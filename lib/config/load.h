@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "config/config.h"
-#include "config/findings.h"
+#include "config/node.h"
 
 namespace finetune {
 

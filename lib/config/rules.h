@@ -1,7 +1,6 @@
 #pragma once
 
 #include "config/config.h"
-#include "config/findings.h"
 #include "config/node.h"
 
 namespace finetune {

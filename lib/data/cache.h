@@ -2,12 +2,18 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/files.h"
 #include "data/dataset.h"
+#include "data/encode/encoder.h"
 #include "data/notices.h"
+#include "data/read/sources.h"
 
 namespace finetune {
+
+// A hash of all that shapes the splits and the notices about them: files, settings, tokenizer and this program.
+std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources);
 
 // One dataset's place in the cache of tokenised data. It is locked while this lives, so of the ranks that start
 // together one tokenises and the others wait and map the result. A cache that cannot be written costs only time.

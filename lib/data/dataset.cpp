@@ -4,10 +4,11 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/sha256.h"
+#include "base/strings.h"
 #include "data/cache.h"
-#include "data/cache_key.h"
-#include "data/encode/tokenise.h"
+#include "data/encode/encoder.h"
 #include "data/read/readers.h"
 #include "data/read/sources.h"
 #include "data/split/order.h"
@@ -182,6 +183,46 @@ NumberedExamples load_rows(const Config& config, const ModelText& model, std::op
                            std::optional<Part> only) {
   Notices notices;
   return tokenise_in_order(config, model, find_sources(config, only), limit, notices);
+}
+
+ModelText read_model_text(const fs::path& folder) {
+  const fs::path path = folder / "config.json";
+  const Json whole = read_json(path);
+  const Json& config = whole.contains("text_config") && whole["text_config"].is_object() ? whole["text_config"] : whole;
+  const auto count = [&](const char* key) -> std::optional<int64_t> {
+    if (!config.contains(key) || config[key].is_null()) return std::nullopt;
+    if (config[key].is_number_integer() && config[key] > 0 && config[key] <= INT32_MAX) return config[key];
+    throw InputError("{}: {} must be a positive whole number. Repair the file or fetch it again.", path.string(), key);
+  };
+
+  std::optional<int64_t> vocabulary = count("vocab_size");
+  std::optional<int64_t> context = count("max_sequence_length");
+  if (!context) context = count("max_position_embeddings");
+  if (!context) context = count("n_positions");
+  if (config.contains("model_type") && config["model_type"] == "gemma3_text") {  // whose files leave out its defaults
+    vocabulary = vocabulary.value_or(262'208);
+    context = context.value_or(131'072);
+  }
+  if (!vocabulary) throw InputError("{}: vocab_size is missing. Repair the file or fetch it again.", path.string());
+  return {folder, *vocabulary, context.value_or(2048)};
+}
+
+DataIdentity identify(const Splits& splits) {
+  return {sha256(splits.training.fingerprint() + splits.validation.fingerprint() + splits.test.fingerprint()),
+          splits.provenance.rows, splits.provenance.recipe};
+}
+
+std::optional<DataChange> find_change(const DataIdentity& before, const DataIdentity& now,
+                                      const Corrections& corrections) {
+  if (before.tokens.empty() || before.tokens == now.tokens) return std::nullopt;
+  if (before.rows.empty() && !corrections.empty()) {
+    return DataChange{true, "this release makes other tokens of the rows (" +
+                                join({corrections.begin(), corrections.end()}, "; ") +
+                                "), and cannot tell whether the data has changed too"};
+  }
+  if (before.rows != now.rows) return DataChange{false, "the data has changed"};
+  if (before.recipe != now.recipe) return DataChange{false, "the tokenizer or the chat template has changed"};
+  return DataChange{true, "the same rows now give other tokens or splits"};
 }
 
 }  // namespace finetune

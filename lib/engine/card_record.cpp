@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sha256.h"
-#include "ops/matmul_algorithms.h"
+#include "ops/matmul_tuner.h"
 #include "telemetry/nvml.h"
 
 namespace finetune {

@@ -1,12 +1,19 @@
 #include "engine/placement.h"
 
 #include <ATen/Context.h>
+#include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
+#include <exception>
 
+#include "base/error.h"
+#include "base/log.h"
 #include "base/resources.h"
+#include "base/strings.h"
 #include "dist/collective/checks.h"
+#include "kernels/failure.h"
 #include "ops/dispatch.h"
 #include "ops/matmul.h"
 #include "ops/memory.h"
@@ -14,6 +21,40 @@
 
 namespace finetune {
 namespace {
+
+constexpr int64_t kGpuHeadroom = int64_t{768} << 20;  // kernels, graphs and cuDNN's plans, which load later
+constexpr int64_t kGpuContext = int64_t{1280} << 20;
+
+// Whether or not it has a driver.
+bool has_nvidia_card() {
+  std::error_code absent;
+  for (const auto& card : fs::directory_iterator("/sys/bus/pci/devices", absent)) {
+    const auto says = [&](const char* file, const char* start) {
+      return fs::exists(card.path() / file, absent) && read_file(card.path() / file).starts_with(start);
+    };
+    if (says("vendor", "0x10de") && says("class", "0x03")) return true;
+  }
+  return fs::exists("/dev/nvidiactl", absent) || fs::exists("/usr/lib/wsl/lib/libcuda.so.1", absent);
+}
+
+constexpr const char* kGpuAdvice = "Run `finetune doctor`, and resume from the last checkpoint.";
+
+// LibTorch gives cuBLAS's and cuDNN's failures no type of their own.
+bool names_a_gpu_library(const std::string& message) {
+  return std::ranges::any_of(
+      std::array{"CUDA error", "CUDA driver error", "CUBLAS_STATUS", "CUDNN_STATUS", "CUSOLVER_STATUS"},
+      [&](const char* mark) { return message.find(mark) != std::string::npos; });
+}
+
+// With a dead context, even LibTorch's destructors throw, which would end the program as a crash.
+void exit_plainly_if_gpu_is_dead() {
+  static const std::terminate_handler usual = std::set_terminate([] {
+    const std::string cause = ops::fatal_gpu_error();
+    if (cause.empty()) usual();
+    log::write(log::Level::Error, fmt::format("the GPU failed: {}. {}", cause, kGpuAdvice));
+    std::_Exit(static_cast<int>(ExitCode::MachineFailed));
+  });
+}
 
 constexpr int64_t kGpuLinkBytes = 32 << 20;  // large enough for the route that gradients and layers take
 constexpr int64_t kCpuLinkBytes = 4 << 10;
@@ -32,6 +73,81 @@ at::Device open_device(at::Device device, const TrainerConfig& trainer) {
 }
 
 }  // namespace
+
+Machine Machine::survey(DeviceChoice choice, const std::vector<int>& indices) {
+  if (choice == DeviceChoice::Cpu) return {};
+  const auto [visible, problem] = ops::survey_gpus();
+  if (visible.empty() && (choice == DeviceChoice::Cuda || !indices.empty())) {
+    throw MachineError("no GPU can be used, because {}. To use the CPU, pass --device cpu and no --gpus.", problem);
+  }
+  if (indices.empty()) return {visible, visible.empty() && has_nvidia_card() ? problem : ""};
+  Machine machine;
+  for (const int index : indices) {
+    if (index >= std::ssize(visible)) {
+      throw ConfigError("--gpus: there is no GPU {}. Choose from 0 to {}.", index, visible.size() - 1);
+    }
+    machine.gpus.push_back(visible[index]);
+  }
+  return machine;
+}
+
+Hardware Machine::hardware(int ranks) const {
+  if (gpus.empty()) return {.ranks = ranks};
+  return {true, std::ranges::min(gpus, {}, &ops::Gpu::capability).capability, ranks};
+}
+
+at::Device Machine::device(const World& world) const {
+  if (gpus.empty()) return at::kCPU;
+  return {at::kCUDA, static_cast<at::DeviceIndex>(gpu(world).index)};
+}
+
+std::string Machine::describe(int ranks) const {
+  const std::string each = gpus.empty() ? fmt::format("the CPU, {} threads", at::get_num_threads()) : gpus[0].name;
+  return ranks == 1 ? each : fmt::format("{} ranks, each on {}", ranks, each);
+}
+
+int64_t Machine::ranks_to_a_device(const World& world) const {
+  return gpus.empty() ? world.local_size : (world.local_size + std::ssize(gpus) - 1) / std::ssize(gpus);
+}
+
+int64_t Machine::memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held) const {
+  int64_t size = available_memory() + held;
+  int64_t free = size / 10 * 9 / sharing;
+  if (!gpus.empty()) {
+    size = gpu(world).memory;
+    // A run that is to repeat must get the same plan, whatever happens to be free.
+    free = ((trainer.deterministic ? size - (kGpuContext * sharing) : ops::free_gpu_memory() + held) / sharing) -
+           kGpuHeadroom;
+  }
+  const int64_t asked = resolve_memory_limit(trainer, size).value_or(free);
+  if (asked > free) log::note("the memory limit is {}, but only {} is free.", format_bytes(asked), format_bytes(free));
+  return std::min(asked, free);
+}
+
+int with_device_errors(const std::function<int()>& body) {
+  exit_plainly_if_gpu_is_dead();
+  try {
+    return body();
+  } catch (const c10::OutOfMemoryError& error) {
+    throw MachineError(
+        "out of GPU memory. {}\n{}",
+        ops::gpu_memory_was_taken()
+            ? "If another program uses the GPU, stop it or lower trainer.memory_limit."
+            : "The plan was too small, which is a bug. Please report it; a lower trainer.pass_tokens may get round it.",
+        error.what_without_backtrace());
+  } catch (const std::exception& error) {
+    const auto* of_libtorch = dynamic_cast<const c10::Error*>(&error);
+    const std::string message = of_libtorch != nullptr ? of_libtorch->what_without_backtrace() : error.what();
+    // Whatever first meets a fault reports it in its own way.
+    if (const std::string cause = ops::fatal_gpu_error(); !cause.empty()) {
+      throw MachineError("the GPU failed: {}. {}\n{}", cause, kGpuAdvice, message);
+    }
+    const bool of_gpu = dynamic_cast<const kernels::Failure*>(&error) != nullptr ||
+                        (of_libtorch != nullptr && names_a_gpu_library(message));
+    if (!of_gpu) throw;
+    throw MachineError("the GPU failed. {}\n{}", kGpuAdvice, message);
+  }
+}
 
 Placement::Placement(const Machine& machine, const World& world, const TrainerConfig& trainer)
     : machine(machine),

@@ -1,9 +1,34 @@
 #pragma once
 
+#include "config/compatibility.h"
 #include "dist/collective/group.h"
-#include "engine/machine.h"
+#include "dist/launch/world.h"
+#include "ops/device.h"
+#include "weights/model_setup.h"
 
 namespace finetune {
+
+// What a run computes on.
+struct Machine {
+  std::vector<ops::Gpu> gpus;  // none: the CPU
+  std::string why_cpu;         // if the machine has an NVIDIA card all the same
+
+  // Asking for a GPU where none can be used is a MachineError that says why. No `indices` means all.
+  static Machine survey(DeviceChoice choice, const std::vector<int>& indices);
+
+  Hardware hardware(int ranks) const;
+  // Ranks beyond the GPUs share them.
+  const ops::Gpu& gpu(const World& world) const { return gpus[world.local_rank % gpus.size()]; }
+  at::Device device(const World& world) const;
+  std::string describe(int ranks) const;
+  // The most that share one, if this machine's ranks all see the same GPUs.
+  int64_t ranks_to_a_device(const World& world) const;
+  // What this rank may reserve, once its device is active, with the `held` bytes that it has already.
+  int64_t memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held = 0) const;
+};
+
+// Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.
+int with_device_errors(const std::function<int()>& body);
 
 // One rank's device, and its line to the others.
 struct Placement {

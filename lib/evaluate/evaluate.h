@@ -2,7 +2,7 @@
 
 #include "engine/base_cache.h"
 #include "engine/placement.h"
-#include "run/rows.h"
+#include "run/trained_run.h"
 
 namespace finetune {
 

@@ -6,8 +6,8 @@
 
 #include "adapter/model_writer.h"
 #include "base/error.h"
+#include "base/files.h"
 #include "base/log.h"
-#include "base/staging.h"
 #include "data/encode/prompts.h"
 #include "engine/setup.h"
 #include "export/gguf_model.h"

@@ -1,6 +1,5 @@
 #include "model/dora.h"
 
-#include "ops/columns.h"
 #include "ops/matmul.h"
 #include "ops/rows.h"
 

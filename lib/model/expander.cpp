@@ -1,7 +1,7 @@
 #include "model/expander.h"
 
-#include "ops/columns.h"
 #include "ops/matmul.h"
+#include "ops/rows.h"
 
 namespace finetune {
 

@@ -4,9 +4,9 @@
 
 #include "kernels/random.h"
 #include "ops/device.h"
-#include "ops/noise.h"
+#include "ops/random.h"
 #include "ops/rows.h"
-#include "weights/base_loader.h"
+#include "weights/base_weights.h"
 
 namespace finetune {
 namespace {

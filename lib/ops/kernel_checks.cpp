@@ -19,9 +19,9 @@
 #include "ops/glu.h"
 #include "ops/lora.h"
 #include "ops/matmul.h"
-#include "ops/noise.h"
 #include "ops/norm.h"
 #include "ops/optimizer.h"
+#include "ops/random.h"
 #include "ops/rope.h"
 #include "ops/rows.h"
 

@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "ops/device.h"
 #include "ops/dispatch.h"
-#include "ops/matmul_algorithms.h"
 #include "ops/matmul_tuner.h"
 
 namespace finetune::ops {

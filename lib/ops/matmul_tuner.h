@@ -1,11 +1,34 @@
 #pragma once
 
+#include <map>
+#include <set>
+
 #include "base/stopwatch.h"
 #include "ops/comparison.h"
+#include "ops/cublaslt.h"
 #include "ops/matmul.h"
-#include "ops/matmul_algorithms.h"
 
 namespace finetune::ops {
+
+// Which of cuBLASLt's algorithms each matmul runs with.
+//
+// A pass may have any number of tokens, and a query takes longer than a small matmul. So matmuls that differ only in
+// their tokens, within a power of two, are one kind, with the algorithms suggested for its largest. The choice then
+// does not depend on what ran before.
+struct MatmulAlgorithms {
+  using Kind = std::array<int64_t, 21>;
+
+  static MatmulAlgorithms& of_process();
+  static Kind kind_of(const cublaslt::Matmul& matmul);
+
+  // The kind's, with the one to use first.
+  std::vector<cublaslt::Algorithm>& candidates(const cublaslt::Matmul& matmul);
+  // False, with nothing done, if no algorithm suits.
+  bool run(const cublaslt::Matmul& matmul, void* workspace, kernels::Stream stream);
+
+  std::map<Kind, std::vector<cublaslt::Algorithm>> by_kind;
+  std::set<int> banned;  // ids that have given a wrong result on this card, and are not trusted with any matmul
+};
 
 // While one lives, each kind of matmul on a GPU first tries its algorithms, on the very matrices that it was given.
 // Those that disagree with the twin are banned; of the rest, the fastest is kept. An addend that is also the result

@@ -2,8 +2,9 @@
 
 #include "ops/operand.h"
 
-// Moving rows about. LibTorch's own kernels do most of it.
 namespace finetune::ops {
+
+// Moving rows about. LibTorch's own kernels do most of it.
 
 void copy(const Tensor& from, const Tensor& to);
 void clear(const Tensor& tensor);
@@ -21,5 +22,16 @@ void add_to_rows(const Tensor& from, const Tensor& index, double factor, const T
 
 // Fills the operand's FP8 copy, if it has one.
 void cast_to_fp8(const Operand& operand);
+
+// DoRA's arithmetic, by LibTorch's own kernels on any device. Vectors are float32, with a value for each column.
+
+// norms = the length of each row of `weight`; gains = magnitudes / norms - 1.
+void measure_gains(const Tensor& weight, const Tensor& magnitudes, const Tensor& norms, const Tensor& gains);
+
+// out = x * factors
+void scale_columns(const Tensor& x, const Tensor& factors, const Tensor& out);
+
+// sums += the sum over the rows of a * b, divided by `divisors`. `a` is overwritten.
+void add_column_dots(const Tensor& a, const Tensor& b, const Tensor& divisors, const Tensor& sums);
 
 }  // namespace finetune::ops

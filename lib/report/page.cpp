@@ -2,8 +2,93 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "report/table.h"
+
 namespace finetune {
 namespace {
+
+using Points = std::vector<std::pair<double, double>>;
+
+constexpr double kLeft = 62;
+constexpr double kRight = 464;
+constexpr double kTop = 34;
+constexpr double kBottom = 226;
+constexpr size_t kMostPoints = 400;
+constexpr size_t kMostDots = 40;
+constexpr size_t kLegendColumns = 4;
+constexpr std::array kColours = {"#3b82c4", "#e07b2a", "#2f9e6e", "#c8507a",
+                                 "#8a68c9", "#a88a1e", "#38a3b5", "#888888"};
+
+// A range widened to round ticks, and where it lies in the picture.
+struct Axis {
+  Axis(double least, double most, double from, double to) : from(from), to(to) {
+    const double span = most > least ? most - least : std::max(std::abs(most), 1e-9);
+    const double unit = std::pow(10, std::floor(std::log10(span / 5)));
+    step = unit * (span / unit > 25 ? 10 : span / unit > 12 ? 5 : 2);
+    low = std::floor(least / step) * step;
+    ticks = std::max(static_cast<int>(std::ceil(((most - low) / step) - 1e-9)), 1);
+  }
+
+  double tick(int index) const { return low + (index * step); }
+  double operator()(double value) const { return from + ((to - from) * (value - low) / (ticks * step)); }
+
+  double from;
+  double to;
+  double low;
+  double step;
+  int ticks;
+};
+
+// A long series becomes the means of runs of its points.
+Points thinned(const Points& points) {
+  const size_t run = (points.size() + kMostPoints - 1) / kMostPoints;
+  Points means;
+  for (size_t first = 0; first < points.size(); first += run) {
+    const size_t count = std::min(run, points.size() - first);
+    auto& [x, y] = means.emplace_back();
+    for (size_t i = first; i < first + count; ++i) {
+      x += points[i].first / static_cast<double>(count);
+      y += points[i].second / static_cast<double>(count);
+    }
+  }
+  return means;
+}
+
+std::string text_at(double x, double y, const char* anchor, const std::string& text, const std::string& extra = "") {
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}" {}>{}</text>)", x, y, anchor, extra,
+                     escape_html(text));
+}
+
+std::string draw_axes(const Axis& x, const Axis& y) {
+  std::string svg;
+  for (int i = 0; i <= x.ticks; ++i) svg += text_at(x(x.tick(i)), kBottom + 16, "middle", show(x.tick(i)));
+  for (int i = 0; i <= y.ticks; ++i) {
+    svg += fmt::format(R"(<path class="grid" d="M{} {:.1f}H{}"/>)", kLeft, y(y.tick(i)), kRight);
+    svg += text_at(kLeft - 6, y(y.tick(i)) + 4, "end", show(y.tick(i)));
+  }
+  return svg;
+}
+
+std::string draw_points(const Points& points, const Axis& x, const Axis& y, double bar_width, const char* colour) {
+  std::string marks;
+  std::string line;
+  for (const auto& [across, up] : points) {
+    if (bar_width > 0) {
+      marks += fmt::format(R"(<rect x="{:.1f}" y="{:.1f}" width="{:.1f}" height="{:.1f}"/>)", x(across), y(up),
+                           0.9 * (x(bar_width) - x(0)), kBottom - y(up));
+      continue;
+    }
+    line += fmt::format("{:.1f},{:.1f} ", x(across), y(up));
+    if (points.size() <= kMostDots)
+      marks += fmt::format(R"(<circle cx="{:.1f}" cy="{:.1f}" r="2.5"/>)", x(across), y(up));
+  }
+  return fmt::format(R"(<g fill="{0}">{1}<polyline fill="none" stroke="{0}" stroke-width="1.5" points="{2}"/></g>)",
+                     colour, marks, line);
+}
 
 constexpr const char* kStart = R"(<!doctype html>
 <html lang="en">
@@ -30,6 +115,35 @@ std::string element(const char* name, std::string_view text) {
 }
 
 }  // namespace
+
+std::string draw(const Chart& chart) {
+  std::vector<Points> lines;
+  double right = 0;
+  double least = chart.from_zero ? 0 : INFINITY;
+  double most = -INFINITY;
+  for (const Series& series : chart.series) {
+    for (const auto& [across, up] : lines.emplace_back(thinned(series.points))) {
+      right = std::max(right, across + chart.bar_width);
+      least = std::min(least, up);
+      most = std::max(most, up);
+    }
+  }
+  const Axis x(0, std::max(right, 5.0), kLeft, kRight);
+  const Axis y(least, most, kBottom, kTop);
+  std::string svg = text_at(8, 16, "start", chart.title, R"(class="title")") + draw_axes(x, y) +
+                    text_at((kLeft + kRight) / 2, kBottom + 32, "middle", chart.x_label);
+  double bottom = kBottom + 32;
+  for (size_t i = 0; i < lines.size(); ++i) {
+    const char* colour = kColours.at(i % kColours.size());
+    svg += draw_points(lines[i], x, y, chart.bar_width, colour);
+    if (lines.size() == 1) continue;
+    bottom += i % kLegendColumns == 0 ? 16 : 0;
+    svg += text_at(kLeft + (100 * static_cast<double>(i % kLegendColumns)), bottom, "start",
+                   "● " + chart.series[i].name, fmt::format(R"(style="fill:{}")", colour));
+  }
+  return fmt::format(R"(<svg viewBox="0 0 480 {}" role="img" aria-label="{}">{}</svg>)", bottom + 8,
+                     escape_html(chart.title), svg);
+}
 
 Page::Page(const std::string& title, const std::string& subtitle)
     : html_(kStart + element("title", title) + element("h1", title) + element("p", subtitle)) {}

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "report/chart.h"
+#include "report/page.h"
 #include "report/table.h"
 
 // What is made for people from the files of a run directory.

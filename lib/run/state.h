@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/json.h"
-#include "data/identity.h"
+#include "data/dataset.h"
 
 namespace finetune {
 

@@ -2,7 +2,8 @@
 
 #include "adapter/peft.h"
 #include "config/load.h"
-#include "data/identity.h"
+#include "data/dataset.h"
+#include "data/read/sources.h"
 #include "run/choices.h"
 #include "weights/weight_files.h"
 
@@ -47,5 +48,16 @@ class TrainedRun {
   bool other_data_;  // is asked for
   mutable std::optional<fs::path> fetched_;
 };
+
+struct ChosenRows {
+  std::string name;  // for people
+  Examples examples;
+};
+
+// The config with its dataset, or else its training set, as its only data.
+Config without_held_out_sets(Config config);
+
+// An empty choice is an InputError.
+ChosenRows choose_rows(const TrainedRun& run, const RowChoice& choice);
 
 }  // namespace finetune

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "base/json.h"
-#include "config/findings.h"
+#include "config/node.h"
 
 namespace finetune {
 

@@ -2,7 +2,7 @@
 
 #include "adapter/peft.h"
 #include "data/dataset.h"
-#include "engine/machine.h"
+#include "engine/placement.h"
 #include "engine/plan.h"
 #include "engine/setup.h"
 #include "train/schedule.h"

@@ -1,8 +1,8 @@
 #include "train/run_files.h"
 
 #include "adapter/model_writer.h"
+#include "base/files.h"
 #include "base/log.h"
-#include "base/staging.h"
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"

@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "base/stopwatch.h"
 #include "engine/base_cache.h"
-#include "engine/machine.h"
+#include "engine/placement.h"
 
 namespace finetune {
 

@@ -3,7 +3,7 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 
-#include "base/json_fields.h"
+#include "base/json.h"
 #include "config/names.h"
 
 namespace finetune::bnb {

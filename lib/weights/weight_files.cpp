@@ -2,7 +2,7 @@
 
 #include <fmt/ranges.h>
 
-#include "base/json_fields.h"
+#include "base/json.h"
 #include "base/sha256.h"
 
 namespace finetune {

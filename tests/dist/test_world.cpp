@@ -9,7 +9,7 @@
 #include "base/files.h"
 #include "dist/launch/launcher.h"
 #include "dist/launch/world.h"
-#include "dist/supervise/activity.h"
+#include "dist/supervise/protocol.h"
 
 namespace finetune {
 namespace {

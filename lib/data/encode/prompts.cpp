@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/unicode.h"
-#include "data/encode/tokenise.h"
+#include "data/encode/encoder.h"
 #include "data/read/readers.h"
 #include "data/read/sources.h"
 #include "data/split/order.h"

@@ -6,7 +6,7 @@
 #include "base/sha256.h"
 #include "base/strings.h"
 #include "data/read/encoding.h"
-#include "data/read/fields.h"
+#include "data/read/json_scanner.h"
 
 namespace finetune {
 namespace {

@@ -1,13 +1,19 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "config/config.h"
 #include "data/notices.h"
 #include "data/read/table.h"
 
-// Ludwig's sampling and splits: the same seed and data give the same rows, in the same order.
 namespace finetune {
+
+// Two parts in which each value of the column has its usual share, drawn as scikit-learn's train_test_split draws
+// them. A value that occurs once stays in the first part, as in Ludwig.
+std::pair<Rows, Rows> stratify(const Table& table, size_t column, const Rows& rows, double second_share, int64_t seed);
+
+// Ludwig's sampling and splits: the same seed and data give the same rows, in the same order.
 
 using SplitRows = std::array<Rows, 3>;  // training, validation, test
 

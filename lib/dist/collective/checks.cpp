@@ -12,7 +12,7 @@
 #include "base/stopwatch.h"
 #include "base/strings.h"
 #include "dist/collective/group.h"
-#include "dist/supervise/outcome.h"
+#include "dist/supervise/protocol.h"
 
 namespace finetune {
 namespace {

@@ -3,7 +3,6 @@
 #include <set>
 
 #include "base/error.h"
-#include "dist/collective/transports.h"
 #include "dist/supervise/monitor.h"
 
 namespace finetune {

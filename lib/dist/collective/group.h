@@ -43,4 +43,12 @@ class Group {
 // `world` is the one that run_rank hands to its body. A world of one opens no socket.
 std::unique_ptr<Group> join_group(const World& world, at::Device device);
 
+// The groups behind join_group, which checks the arguments for them. `name` is the group's own part of the store.
+
+std::unique_ptr<Group> make_store_group(const World& world, const std::string& name);
+
+// `host` carries what is not a tensor.
+std::unique_ptr<Group> make_nccl_group(const World& world, const std::string& name, at::Device device,
+                                       std::unique_ptr<Group> host);
+
 }  // namespace finetune

@@ -5,9 +5,9 @@
 #include <map>
 
 #include "base/error.h"
-#include "dist/collective/transports.h"
+#include "dist/collective/group.h"
 #include "dist/supervise/monitor.h"
-#include "dist/supervise/store.h"
+#include "dist/supervise/rendezvous.h"
 
 namespace finetune {
 namespace {

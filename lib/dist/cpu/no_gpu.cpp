@@ -1,5 +1,5 @@
 #include "base/error.h"
-#include "dist/collective/transports.h"
+#include "dist/collective/group.h"
 
 namespace finetune {
 

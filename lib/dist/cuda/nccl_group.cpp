@@ -8,7 +8,7 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/log.h"
-#include "dist/collective/transports.h"
+#include "dist/collective/group.h"
 #include "dist/supervise/monitor.h"
 #include "dist/supervise/socket.h"
 #include "telemetry/nvml.h"

@@ -8,7 +8,7 @@
 
 #include "base/files.h"
 #include "dist/launch/launcher.h"
-#include "dist/supervise/outcome.h"
+#include "dist/supervise/protocol.h"
 
 namespace finetune {
 

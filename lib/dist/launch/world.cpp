@@ -6,8 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "dist/launch/environment.h"
-#include "dist/launch/mpi.h"
-#include "dist/launch/slurm.h"
+#include "dist/launch/schedulers.h"
 #include "dist/supervise/socket.h"
 
 namespace finetune {

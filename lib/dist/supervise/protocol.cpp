@@ -1,15 +1,84 @@
 #include "dist/supervise/protocol.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
 #include "base/json.h"
+#include "base/log.h"
+#include "dist/launch/signals.h"
 #include "dist/supervise/awake_clock.h"
 #include "dist/supervise/socket.h"
 
 namespace finetune {
+namespace {
+
+int64_t count(const std::map<int, int64_t>& by_peer, int peer) {
+  const auto found = by_peer.find(peer);
+  return found == by_peer.end() ? 0 : found->second;
+}
+
+bool holds_up(const std::vector<Activity>& ranks, int rank, int other) {
+  if (ranks[rank].finished) return false;
+  return ranks[other].finished || owes_data(ranks, rank, other) ||
+         count(ranks[rank].receives, other) < count(ranks[other].sends, rank);
+}
+
+}  // namespace
+
+bool owes_data(const std::vector<Activity>& ranks, int rank, int other) {
+  return ranks[rank].collectives < ranks[other].collectives ||
+         count(ranks[rank].sends, other) < count(ranks[other].receives, rank);
+}
+
+std::vector<int> laggards(const std::vector<Activity>& ranks) {
+  const int size = static_cast<int>(ranks.size());
+  std::vector<int> awaited;
+  std::vector<int> causes;
+  for (int rank = 0; rank < size; ++rank) {
+    bool is_awaited = false;
+    bool waits = false;
+    for (int other = 0; other < size; ++other) {
+      is_awaited |= holds_up(ranks, rank, other);
+      waits |= holds_up(ranks, other, rank);
+    }
+    if (is_awaited) awaited.push_back(rank);
+    if (is_awaited && !waits) causes.push_back(rank);
+  }
+  return causes.empty() ? awaited : causes;
+}
+
+Outcome failure(ExitCode code, int rank, std::string message) {
+  return {.code = static_cast<int>(code), .rank = rank, .message = std::move(message)};
+}
+
+Outcome stopped_by(int signal, int rank) {
+  return {.code = exit_code_for_signal(signal), .rank = rank, .message = "Stopped by " + signal_name(signal) + "."};
+}
+
+Outcome lost(int rank, const std::string& name) {
+  return failure(ExitCode::MachineFailed, rank,
+                 name + " was lost: its process died, or its machine cannot be reached. See that machine's log.");
+}
+
+Outcome silent(int rank, const std::string& name, double seconds) {
+  return failure(ExitCode::MachineFailed, rank,
+                 fmt::format("{} has stalled: its process has been stopped or frozen for {:g} s (--stall_timeout).",
+                             name, seconds));
+}
+
+std::string name_ranks(const std::vector<int>& ranks) {
+  return fmt::format("{} {}", ranks.size() == 1 ? "rank" : "ranks", fmt::join(ranks, ", "));
+}
+
+void show(const Outcome& outcome) {
+  if (outcome.orderly()) return;
+  if (log::interactive()) log::set_status_line("");
+  log::write(outcome.code > exit_code_for_signal(0) ? log::Level::Info : log::Level::Error, outcome.message);
+}
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Activity, collectives, sends, receives, patience, finished, exit_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outcome, code, rank, message, stopping)

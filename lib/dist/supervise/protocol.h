@@ -1,13 +1,54 @@
 #pragma once
 
+#include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
 #include "base/files.h"
-#include "dist/supervise/activity.h"
-#include "dist/supervise/outcome.h"
+
+namespace finetune {
+
+// What a rank has begun. Comparing these shows who waits for whom, even when the waiting is done by a GPU.
+struct Activity {
+  int64_t collectives = 0;
+  std::map<int, int64_t> sends;  // by peer
+  std::map<int, int64_t> receives;
+  int patience = 0;       // its live Patience objects
+  bool finished = false;  // its body has returned exit_code
+  int exit_code = 0;
+
+  bool operator==(const Activity&) const = default;
+};
+
+// Whether `other` has begun a collective or a receive that `rank` has not matched.
+bool owes_data(const std::vector<Activity>& ranks, int rank, int other);
+
+// The ranks that others wait for and that wait for nobody; if they wait in a circle, all that are waited for.
+std::vector<int> laggards(const std::vector<Activity>& ranks);
+
+// How a run ended.
+struct Outcome {
+  int code = 0;
+  int rank = -1;          // that caused it, if one did
+  std::string message;    // empty when every rank's body returned
+  bool stopping = false;  // a stop had been asked for, so the run is not to be restarted
+
+  bool orderly() const { return message.empty(); }
+};
+
+Outcome failure(ExitCode code, int rank, std::string message);
+Outcome stopped_by(int signal, int rank);
+Outcome lost(int rank, const std::string& name);
+Outcome silent(int rank, const std::string& name, double seconds);
+
+std::string name_ranks(const std::vector<int>& ranks);  // "rank 1" or "ranks 1, 2"
+
+// Writes the message to the log.
+void show(const Outcome& outcome);
 
 // What a rank's monitor and the hub on rank 0 say to each other, a line of JSON at a time:
 //
@@ -15,7 +56,6 @@
 //   monitor  Beat       hub  Beat; the next is sent only after this answer, so nothing piles up at a stopped process
 //   monitor  End        when it fails
 //                       hub  End, to all: the first failure, or that all have finished
-namespace finetune {
 
 constexpr double kBeatSeconds = 0.25;
 

@@ -5,7 +5,6 @@
 #include "text/tokenizers/bpe.h"
 #include "text/tokenizers/byte_level.h"
 #include "text/tokenizers/decoder.h"
-#include "text/tokenizers/normalizer.h"
 #include "text/tokenizers/pre_tokenizer.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
 #include "text/tokenizers/settings.h"

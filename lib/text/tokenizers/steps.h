@@ -1,13 +1,16 @@
 #pragma once
 
+#include <functional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/json.h"
 #include "text/tokenizers/pattern.h"
 
-// What the normalizer, pre-tokenizer, post-processor and decoder of a tokenizer.json have in common.
 namespace finetune::tokenizers {
+
+// What the normalizer, pre-tokenizer, post-processor and decoder of a tokenizer.json have in common.
 
 // An object's member, or null.
 const Json& member(const Json& object, const char* key);
@@ -31,6 +34,18 @@ struct Metaspace {
 
   std::string replacement;
   Prepend prepend = Prepend::Always;
+};
+
+// Rewrites text before it is split.
+class Normalizer {
+ public:
+  using Step = std::function<std::string(std::string_view)>;
+
+  explicit Normalizer(const Json& description);
+  std::string operator()(std::string_view text) const;
+
+ private:
+  std::vector<Step> steps_;
 };
 
 }  // namespace finetune::tokenizers

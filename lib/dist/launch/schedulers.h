@@ -22,4 +22,15 @@ struct SlurmStep {
 // Empty unless srun started several tasks. A batch script and an interactive shell have some of the variables too.
 std::optional<SlurmStep> slurm_step();
 
+// The process that mpirun or mpiexec started.
+struct MpiProcess {
+  int rank;
+  int size;
+  int local_rank;
+  int local_size;
+};
+
+// Empty unless it started several. Knows Open MPI, MPICH, Intel MPI and MVAPICH.
+std::optional<MpiProcess> mpi_process();
+
 }  // namespace finetune
