@@ -14,13 +14,9 @@ target_compile_options(test_support PUBLIC -O0)
 target_link_libraries(test_support PUBLIC Catch2::Catch2 finetune_base finetune_warnings)
 
 # finetune_test(NAME target...): the program test_NAME, from this folder's test_*.cpp as one unit.
-# CMake's UNITY_BUILD would include them by absolute path, which ccache cannot share between checkouts.
 function(finetune_test name)
-  file(GLOB sources RELATIVE ${PROJECT_SOURCE_DIR}/tests CONFIGURE_DEPENDS test_*.cpp)
-  list(TRANSFORM sources REPLACE ".+" "#include \"\\0\"\n")
-  list(JOIN sources "" includes)
-  file(CONFIGURE OUTPUT all_tests.cpp CONTENT "${includes}")
-  add_executable(test_${name} ${CMAKE_CURRENT_BINARY_DIR}/all_tests.cpp)
+  add_executable(test_${name})
+  finetune_folder_unit(test_${name} all_tests test_*.cpp)
   target_link_libraries(test_${name} PRIVATE test_support ${ARGN})
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()

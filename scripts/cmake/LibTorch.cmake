@@ -70,8 +70,7 @@ endif()
 
 # Adds this folder's cuda/ or cpu/ sources, so that no other source needs conditional compilation.
 function(finetune_backend_sources target)
-  file(GLOB sources CONFIGURE_DEPENDS ${FINETUNE_BACKEND}/*.cpp)
-  target_sources(${target} PRIVATE ${sources})
+  finetune_folder_unit(${target} ${FINETUNE_BACKEND} ${FINETUNE_BACKEND}/*.cpp)
   if(FINETUNE_BACKEND STREQUAL cuda)
     target_link_libraries(${target} PRIVATE aten_cuda)
   endif()

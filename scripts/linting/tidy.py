@@ -11,7 +11,7 @@ from pathlib import Path
 
 from includes import reachable
 
-GCC_ONLY = ("-Winvalid-pch", "-fpch-preprocess", "-Werror", "-fopenmp")
+GCC_ONLY = ("-Werror", "-fopenmp")
 
 
 @dataclass
@@ -21,8 +21,9 @@ class Unit:
     files: list[Path]  # the source, and the project's files that it includes
 
     def covers(self, chosen: set[Path]) -> bool:
-        """Sources may include sources: a folder's tests are one unit, and the kernels' tests include the kernels."""
-        return any(file in chosen and (file.suffix != ".h" or file.parent == self.source.parent) for file in self.files)
+        """A folder's sources are one unit. A header is checked with the units of its own folder."""
+        folders = {file.parent for file in self.files if file.suffix != ".h"}
+        return any(file in chosen and file.parent in folders for file in self.files)
 
 
 def flags_for_clang(command: str) -> list[str]:
@@ -31,9 +32,6 @@ def flags_for_clang(command: str) -> list[str]:
     for word in words:
         if word in ("-o", "-c"):
             next(words)
-        elif word == "-include":
-            header = next(words)
-            flags += [] if "cmake_pch" in header else [word, header]
         elif word not in GCC_ONLY:
             flags.append(word)
     return flags
@@ -43,7 +41,7 @@ def read_units(build: Path) -> list[Unit]:
     units: dict[Path, Unit] = {}
     for entry in json.loads((build / "compile_commands.json").read_text()):
         source = Path(entry["file"]).resolve()
-        if source.suffix == ".cu" or "cmake_pch" in source.name or source in units or not source.exists():
+        if source.suffix == ".cu" or source in units or not source.exists():
             continue
         flags = flags_for_clang(entry["command"])
         search = [Path(flag[2:]) for flag in flags if flag.startswith("-I")]

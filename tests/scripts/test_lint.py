@@ -32,6 +32,7 @@ def write(path, text=""):
         ("kernels", '"base/a.h"', False),
         ("kernels", "<c10/util/Half.h>", False),
         ("lib/model", '"train/a.h"', False),
+        ("lib/generate", '"train/a.h"', False),
         ("apps/finetune", '"train/a.h"', True),
         ("lib/unheard_of", "<vector>", False),
     ],
@@ -55,7 +56,7 @@ def test_a_pass_holds_for_any_checkout_until_a_header_changes(tmp_path, capsys):
         write(root / "lib/outer.h", '#include "inner.h"\n')
         source = write(root / "tests/test_a.cpp", '#include "outer.h"\n')
         unit = write(root / "build/all_tests.cpp", '#include "test_a.cpp"\n')
-        command = f"c++ -I{root}/lib -I{root}/tests -Winvalid-pch -include {root}/cmake_pch.hxx -o a.o -c {unit}"
+        command = f"c++ -I{root}/lib -I{root}/tests -Werror -o a.o -c {unit}"
         write(root / "build/compile_commands.json", json.dumps([{"file": str(unit), "command": command}]))
         program = shutil.which("clang-tidy-22") or "clang-tidy"
         return Tidy(program, root, root / "build", tmp_path / "cache").run({source}, jobs=1)

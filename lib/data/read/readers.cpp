@@ -1,5 +1,5 @@
 #include "data/read/readers.h"
-#define ZLIB_CONST
+
 #include <sys/resource.h>
 #include <zlib.h>
 

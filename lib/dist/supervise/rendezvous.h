@@ -12,6 +12,10 @@
 #include "dist/supervise/protocol.h"
 #include "dist/supervise/supervisor.h"
 
+namespace c10d {
+class TCPStore;
+}
+
 namespace finetune {
 
 // A c10d::TCPStore, behind a header that is quick to compile. Its calls wait without a limit: timeouts are the hub's.

@@ -6,7 +6,7 @@
 namespace finetune::jinja {
 namespace {
 
-using Kind = Statement::Kind;
+using StatementKind = Statement::Kind;
 
 enum class Flow { Next, Break, Continue };
 
@@ -66,37 +66,37 @@ class Evaluator {
 
   Flow run(const Statement& statement, Scope& scope) {
     switch (statement.kind) {
-      case Kind::Print:
+      case StatementKind::Print:
         append(out_.text, to_text(scope.evaluate(statement.expressions[0])));
         break;
-      case Kind::If:
+      case StatementKind::If:
         return run_branch(statement, scope);
-      case Kind::For:
+      case StatementKind::For:
         return run_loop(statement, scope);
-      case Kind::Set:
+      case StatementKind::Set:
         scope.unpack(statement.names, scope.evaluate(statement.expressions[0]));
         break;
-      case Kind::SetAttribute:
+      case StatementKind::SetAttribute:
         set_attribute(statement, scope);
         break;
-      case Kind::Capture: {
+      case StatementKind::Capture: {
         Scope inner(&scope);
         scope.set(statement.names[0], Evaluator(line_).render(statement.blocks[0], inner).text);
         break;
       }
-      case Kind::Macro:
+      case StatementKind::Macro:
         scope.set(statement.names[0], define(statement, scope));
         break;
-      case Kind::Generation: {
+      case StatementKind::Generation: {
         Scope inner(&scope);
         const size_t begin = out_.text.size();
         run(statement.blocks[0], inner);
         out_.generated.push_back({begin, out_.text.size()});
         break;
       }
-      case Kind::Break:
+      case StatementKind::Break:
         return Flow::Break;
-      case Kind::Continue:
+      case StatementKind::Continue:
         return Flow::Continue;
     }
     return Flow::Next;

@@ -8,7 +8,7 @@
 namespace finetune::jinja {
 namespace {
 
-using Kind = Expression::Kind;
+using ExpressionKind = Expression::Kind;
 
 // Long chains of operators make deep trees without deep parsing, so the height is bounded too.
 void add_operand(Expression& parent, Expression operand) {
@@ -18,7 +18,7 @@ void add_operand(Expression& parent, Expression operand) {
 }
 
 template <typename... Operands>
-Expression node(Kind kind, std::string name, Operands... operands) {
+Expression node(ExpressionKind kind, std::string name, Operands... operands) {
   Expression result{.kind = kind, .name = std::move(name)};
   (add_operand(result, std::move(operands)), ...);
   return result;
@@ -37,7 +37,7 @@ Expression variable_or_constant(const std::string& name) {
   if (name == "true" || name == "True") return literal(true);
   if (name == "false" || name == "False") return literal(false);
   if (name == "none" || name == "None") return literal(None{});
-  return node(Kind::Variable, name);
+  return node(ExpressionKind::Variable, name);
 }
 
 }  // namespace
@@ -84,7 +84,7 @@ std::string ExpressionParser::name() {
 Expression ExpressionParser::tuple() {
   Expression first = expression();
   if (!at(",")) return first;
-  Expression result = node(Kind::Tuple, "", std::move(first));
+  Expression result = node(ExpressionKind::Tuple, "", std::move(first));
   while (accept(",") && !at_any({")", "%}", "}}"})) add_operand(result, expression());
   return result;
 }
@@ -95,26 +95,26 @@ Expression ExpressionParser::expression() {
   while (accept("if")) {
     Expression condition = disjunction();
     Expression otherwise = accept("else") ? expression() : literal({});
-    result = node(Kind::Conditional, "", std::move(condition), std::move(result), std::move(otherwise));
+    result = node(ExpressionKind::Conditional, "", std::move(condition), std::move(result), std::move(otherwise));
   }
   return result;
 }
 
 Expression ExpressionParser::disjunction() {
   Expression result = conjunction();
-  while (accept("or")) result = node(Kind::Or, "", std::move(result), conjunction());
+  while (accept("or")) result = node(ExpressionKind::Or, "", std::move(result), conjunction());
   return result;
 }
 
 Expression ExpressionParser::conjunction() {
   Expression result = negation();
-  while (accept("and")) result = node(Kind::And, "", std::move(result), negation());
+  while (accept("and")) result = node(ExpressionKind::And, "", std::move(result), negation());
   return result;
 }
 
 Expression ExpressionParser::negation() {
   const Nested nested(depth_);
-  return accept("not") ? node(Kind::Not, "", negation()) : comparison();
+  return accept("not") ? node(ExpressionKind::Not, "", negation()) : comparison();
 }
 
 Expression ExpressionParser::comparison() {
@@ -124,7 +124,7 @@ Expression ExpressionParser::comparison() {
   Expression left = arithmetic(0);
   if (!at_operator()) return left;
   const std::string symbol = accept("not") ? "not " + next().text : next().text;
-  Expression result = node(Kind::Binary, symbol, std::move(left), arithmetic(0));
+  Expression result = node(ExpressionKind::Binary, symbol, std::move(left), arithmetic(0));
   if (at_operator()) throw InputError("a chain of comparisons is not supported");
   return result;
 }
@@ -135,7 +135,7 @@ Expression ExpressionParser::arithmetic(size_t level) {
   Expression result = arithmetic(level + 1);
   while (std::ranges::any_of(levels[level], [&](std::string_view symbol) { return at(symbol); })) {
     const std::string symbol = next().text;
-    result = node(Kind::Binary, symbol, std::move(result), arithmetic(level + 1));
+    result = node(ExpressionKind::Binary, symbol, std::move(result), arithmetic(level + 1));
   }
   return result;
 }
@@ -144,12 +144,13 @@ Expression ExpressionParser::signed_operand() {
   const Nested nested(depth_);
   if (!at_any({"-", "+"})) return postfix(primary());
   const std::string sign = next().text;
-  return node(Kind::Binary, sign, literal(int64_t{0}), signed_operand());
+  return node(ExpressionKind::Binary, sign, literal(int64_t{0}), signed_operand());
 }
 
 Expression ExpressionParser::filtered(Expression subject) {
   while (at_any({"|", "is"})) {
-    subject = next().text == "|" ? call(node(Kind::Filter, name(), std::move(subject))) : test(std::move(subject));
+    subject =
+        next().text == "|" ? call(node(ExpressionKind::Filter, name(), std::move(subject))) : test(std::move(subject));
   }
   return subject;
 }
@@ -157,26 +158,26 @@ Expression ExpressionParser::filtered(Expression subject) {
 // "is odd", "is equalto(1)" or "is equalto 1".
 Expression ExpressionParser::test(Expression subject) {
   const bool negated = accept("not");
-  Expression result = node(Kind::Test, name(), std::move(subject));
+  Expression result = node(ExpressionKind::Test, name(), std::move(subject));
   if (at("(")) {
     result = call(std::move(result));
   } else if ((peek().kind != Token::Kind::Symbol || at_any({"[", "{"})) && !at_any({"else", "or", "and", "if"})) {
     add_operand(result, postfix(primary()));
   }
-  return negated ? node(Kind::Not, "", std::move(result)) : std::move(result);
+  return negated ? node(ExpressionKind::Not, "", std::move(result)) : std::move(result);
 }
 
 Expression ExpressionParser::postfix(Expression object) {
   while (at_any({".", "[", "("})) {
     if (at("(")) {
-      object = call(node(Kind::Call, "", std::move(object)));
+      object = call(node(ExpressionKind::Call, "", std::move(object)));
     } else if (next().text == "[") {
       object = subscript(std::move(object));
     } else if (peek().kind == Token::Kind::Integer) {
-      object = node(Kind::Subscript, "", std::move(object), primary());
+      object = node(ExpressionKind::Subscript, "", std::move(object), primary());
     } else {
       const std::string attribute = name();
-      const Kind kind = at("(") ? Kind::Method : Kind::Attribute;
+      const ExpressionKind kind = at("(") ? ExpressionKind::Method : ExpressionKind::Attribute;
       object = call(node(kind, attribute, std::move(object)));
     }
   }
@@ -185,9 +186,9 @@ Expression ExpressionParser::postfix(Expression object) {
 
 Expression ExpressionParser::subscript(Expression object) {
   const auto bound = [&] { return at_any({":", "]"}) ? literal(None{}) : expression(); };
-  Expression result = node(Kind::Subscript, "", std::move(object), at(":") ? bound() : expression());
+  Expression result = node(ExpressionKind::Subscript, "", std::move(object), at(":") ? bound() : expression());
   if (accept(":")) {
-    result.kind = Kind::Slice;
+    result.kind = ExpressionKind::Slice;
     add_operand(result, bound());
     add_operand(result, accept(":") ? bound() : literal(None{}));
   }
@@ -219,19 +220,19 @@ Expression ExpressionParser::primary() {
     while (peek().kind == Token::Kind::String) text += next().text;
     return literal(std::move(text));
   }
-  if (accept("[")) return collection(Kind::List, "]");
-  if (accept("{")) return collection(Kind::Dict, "}");
+  if (accept("[")) return collection(ExpressionKind::List, "]");
+  if (accept("{")) return collection(ExpressionKind::Dict, "}");
   if (!accept("(")) unexpected("a value");
-  Expression inside = at(")") ? node(Kind::Tuple, "") : tuple();
+  Expression inside = at(")") ? node(ExpressionKind::Tuple, "") : tuple();
   expect(")");
   return inside;
 }
 
-Expression ExpressionParser::collection(Kind kind, std::string_view closing) {
+Expression ExpressionParser::collection(ExpressionKind kind, std::string_view closing) {
   Expression result = node(kind, "");
   while (!at(closing)) {
     add_operand(result, expression());
-    if (kind == Kind::Dict) {
+    if (kind == ExpressionKind::Dict) {
       expect(":");
       add_operand(result, expression());
     }

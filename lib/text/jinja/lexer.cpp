@@ -11,7 +11,7 @@
 namespace finetune::jinja {
 namespace {
 
-using Kind = Token::Kind;
+using TokenKind = Token::Kind;
 constexpr size_t kNone = std::string_view::npos;
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
@@ -39,13 +39,13 @@ class Lexer {
       if (peek() == '-' || peek() == '+') take(1);
       kind == '#' ? skip_comment() : read_tag(kind == '%');
     }
-    add(Kind::End, "the end");
+    add(TokenKind::End, "the end");
     return std::move(tokens_);
   }
 
  private:
   char peek(size_t ahead = 0) const { return ahead < rest_.size() ? rest_[ahead] : '\0'; }
-  void add(Kind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
+  void add(TokenKind kind, std::string_view text) { tokens_.push_back({kind, std::string(text), line_}); }
 
   std::string_view take(size_t count) {
     const std::string_view taken = rest_.substr(0, count);
@@ -70,7 +70,7 @@ class Lexer {
       const size_t last_line = text.rfind('\n') + 1;
       if (stripped.size() <= last_line && (last_line > 0 || starts_line)) text = text.substr(0, last_line);
     }
-    if (!text.empty()) add(Kind::Text, text);
+    if (!text.empty()) add(TokenKind::Text, text);
   }
 
   void trim_after_tag(char sign, bool block) {
@@ -88,14 +88,14 @@ class Lexer {
 
   void read_tag(bool block) {
     const std::string_view closing = block ? "%}" : "}}";
-    add(Kind::Symbol, block ? "{%" : "{{");
+    add(TokenKind::Symbol, block ? "{%" : "{{");
     for (open_braces_ = 0;; read_token()) {
       skip_spaces();
       if (rest_.empty()) throw InputError("a tag lacks its `{}`", closing);
       const char sign = peek();
       const size_t signs = sign == '-' || (sign == '+' && block) ? 1 : 0;
       if (open_braces_ > 0 || !rest_.substr(signs).starts_with(closing)) continue;
-      add(Kind::Symbol, closing);
+      add(TokenKind::Symbol, closing);
       take(signs + 2);
       trim_after_tag(sign, block);
       return;
@@ -108,7 +108,7 @@ class Lexer {
     } else if (is_digit(peek())) {
       read_number();
     } else if (is_name_part(peek())) {
-      add(Kind::Name, take(std::ranges::find_if_not(rest_, is_name_part) - rest_.begin()));
+      add(TokenKind::Name, take(std::ranges::find_if_not(rest_, is_name_part) - rest_.begin()));
     } else {
       read_symbol();
     }
@@ -118,7 +118,7 @@ class Lexer {
     constexpr std::array kPairs = {"==", "!=", "<=", ">=", "//", "**"};
     const bool pair = std::ranges::any_of(kPairs, [&](const char* symbol) { return rest_.starts_with(symbol); });
     if (peek() == '{' || peek() == '}') open_braces_ += peek() == '{' ? 1 : -1;
-    add(Kind::Symbol, take(pair ? 2 : unicode::first(rest_).size));
+    add(TokenKind::Symbol, take(pair ? 2 : unicode::first(rest_).size));
   }
 
   void read_number() {
@@ -128,12 +128,12 @@ class Lexer {
     };
     const size_t whole = digits_end(0);
     size_t end = whole;
-    if (tokens_.back().kind != Kind::Symbol || tokens_.back().text != ".") {  // `a.0.1` is two subscripts
+    if (tokens_.back().kind != TokenKind::Symbol || tokens_.back().text != ".") {  // `a.0.1` is two subscripts
       if (peek(end) == '.' && is_digit(peek(end + 1))) end = digits_end(end + 1);
       const size_t exponent = end + (peek(end + 1) == '-' || peek(end + 1) == '+' ? 2 : 1);
       if ((peek(end) == 'e' || peek(end) == 'E') && is_digit(peek(exponent))) end = digits_end(exponent);
     }
-    add(end == whole ? Kind::Integer : Kind::Float, take(end));
+    add(end == whole ? TokenKind::Integer : TokenKind::Float, take(end));
     std::erase(tokens_.back().text, '_');
   }
 
@@ -146,7 +146,7 @@ class Lexer {
       letter == '\\' ? read_escape(text) : text.push_back(letter);
     }
     take(1);
-    add(Kind::String, text);
+    add(TokenKind::String, text);
   }
 
   void read_escape(std::string& text) {

@@ -10,7 +10,7 @@
 namespace finetune::jinja {
 namespace {
 
-constexpr size_t kNone = std::string_view::npos;
+constexpr size_t kNotFound = std::string_view::npos;
 
 Value strip(std::string_view name, std::string_view text, const Arguments& arguments) {
   const Value characters = arguments.bind("chars")[0];
@@ -18,7 +18,7 @@ Value strip(std::string_view name, std::string_view text, const Arguments& argum
     if (!characters.given()) return is_space(code);
     std::string character;
     unicode::append(character, code);
-    return find(characters.string(), character) != kNone;
+    return find(characters.string(), character) != kNotFound;
   };
   if (name != "rstrip") text = unicode::strip_left(text, strips);
   return name == "lstrip" ? text : unicode::strip_right(text, strips);
@@ -30,7 +30,7 @@ size_t limit(const Value& count) { return count.defined() && count.integer() >= 
 Values split_at(std::string_view text, std::string_view separator, size_t splits) {
   if (separator.empty()) throw InputError("an empty separator is not supported");
   Values parts;
-  for (size_t at = 0; parts.size() < splits && (at = find(text, separator)) != kNone;) {
+  for (size_t at = 0; parts.size() < splits && (at = find(text, separator)) != kNotFound;) {
     parts.emplace_back(text.substr(0, at));
     text.remove_prefix(at + separator.size());
   }
@@ -100,7 +100,7 @@ Value string_method(std::string_view name, std::string_view text, const Argument
   if (name == "count") return int64_t{std::ssize(split_at(text, arguments.bind("sub")[0].string(), SIZE_MAX)) - 1};
   if (name == "find") {
     const size_t at = find(text, arguments.bind("sub")[0].string());
-    return at == kNone ? int64_t{-1} : static_cast<int64_t>(unicode::length(text.substr(0, at)));
+    return at == kNotFound ? int64_t{-1} : static_cast<int64_t>(unicode::length(text.substr(0, at)));
   }
   throw InputError("the method `{}` of a string is not supported", name);
 }
@@ -138,7 +138,7 @@ bool is_space(char32_t code) { return unicode::is_white_space(code) || (code >= 
 
 size_t find(std::string_view text, std::string_view part) {
   const void* found = memmem(text.data(), text.size(), part.data(), part.size());
-  return found == nullptr ? kNone : static_cast<const char*>(found) - text.data();
+  return found == nullptr ? kNotFound : static_cast<const char*>(found) - text.data();
 }
 
 }  // namespace finetune::jinja

@@ -8,7 +8,7 @@
 namespace finetune::jinja {
 namespace {
 
-using Kind = Statement::Kind;
+using StatementKind = Statement::Kind;
 
 class Parser {
  public:
@@ -25,9 +25,9 @@ class Parser {
         throw InputError("the tag `{}` is missing", *closings.begin());
       }
       if (token.kind == Token::Kind::Text) {
-        statements.push_back({Kind::Print, token.line, {}, {Expression{.literal = token.text}}});
+        statements.push_back({StatementKind::Print, token.line, {}, {Expression{.literal = token.text}}});
       } else if (token.text == "{{") {
-        statements.push_back({Kind::Print, token.line, {}, {in_.tuple()}});
+        statements.push_back({StatementKind::Print, token.line, {}, {in_.tuple()}});
         in_.expect("}}");
       } else if (std::ranges::any_of(closings, [&](std::string_view closing) { return in_.at(closing); })) {
         return statements;
@@ -42,13 +42,13 @@ class Parser {
   // Each of these stops before the last tag's "%}".
   Statement tag(int line) {
     const std::string name = in_.name();
-    if (name == "if") return condition({Kind::If, line});
-    if (name == "for") return loop({Kind::For, line});
-    if (name == "set") return assignment({Kind::Set, line});
-    if (name == "macro") return macro({Kind::Macro, line});
-    if (name == "generation") return enclose({Kind::Generation, line}, "endgeneration");
-    if (name == "break" && in_loop_) return {Kind::Break, line};
-    if (name == "continue" && in_loop_) return {Kind::Continue, line};
+    if (name == "if") return condition({StatementKind::If, line});
+    if (name == "for") return loop({StatementKind::For, line});
+    if (name == "set") return assignment({StatementKind::Set, line});
+    if (name == "macro") return macro({StatementKind::Macro, line});
+    if (name == "generation") return enclose({StatementKind::Generation, line}, "endgeneration");
+    if (name == "break" && in_loop_) return {StatementKind::Break, line};
+    if (name == "continue" && in_loop_) return {StatementKind::Continue, line};
     throw InputError("the tag `{}` is not supported here", name);
   }
 
@@ -100,11 +100,11 @@ class Parser {
   Statement assignment(Statement statement) {
     statement.names = targets();
     if (statement.names.size() == 1 && in_.at("%}")) {
-      statement.kind = Kind::Capture;
+      statement.kind = StatementKind::Capture;
       return enclose(std::move(statement), "endset");
     }
     if (statement.names.size() == 1 && in_.accept(".")) {
-      statement.kind = Kind::SetAttribute;
+      statement.kind = StatementKind::SetAttribute;
       statement.names.push_back(in_.name());
     }
     in_.expect("=");

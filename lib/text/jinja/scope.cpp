@@ -8,7 +8,7 @@
 namespace finetune::jinja {
 namespace {
 
-using Kind = Expression::Kind;
+using ExpressionKind = Expression::Kind;
 
 Dict pair_up(const Values& keys_and_values) {
   Dict dict;
@@ -50,9 +50,9 @@ Value Scope::evaluate_call(const Expression& call) const {
   Arguments arguments{evaluate_all(given.first(unnamed))};
   for (size_t i = 0; i < call.keywords.size(); ++i) arguments.named.set(call.keywords[i], evaluate(given[unnamed + i]));
 
-  if (call.kind == Kind::Method) return call_method(call.name, subject, arguments);
-  if (call.kind == Kind::Filter) return apply_filter(call.name, subject, arguments);
-  if (call.kind == Kind::Test) return apply_test(call.name, subject, arguments);
+  if (call.kind == ExpressionKind::Method) return call_method(call.name, subject, arguments);
+  if (call.kind == ExpressionKind::Filter) return apply_filter(call.name, subject, arguments);
+  if (call.kind == ExpressionKind::Test) return apply_test(call.name, subject, arguments);
   if (const auto* function = subject.as<Function>()) return function->call(arguments);
   throw InputError("it calls {}", subject.describe());
 }
@@ -62,32 +62,32 @@ Value Scope::evaluate(const Expression& expression) const {
   Budget::spend(1);
   const auto operand = [&](size_t index) { return evaluate(expression.operands[index]); };
   switch (expression.kind) {
-    case Kind::Literal:
+    case ExpressionKind::Literal:
       return expression.literal;
-    case Kind::Variable:
+    case ExpressionKind::Variable:
       return get(expression.name);
-    case Kind::List:
+    case ExpressionKind::List:
       return Sequence{evaluate_all(expression.operands)};
-    case Kind::Tuple:
+    case ExpressionKind::Tuple:
       return Sequence{evaluate_all(expression.operands), Sequence::Kind::Tuple};
-    case Kind::Dict:
+    case ExpressionKind::Dict:
       return pair_up(evaluate_all(expression.operands));
-    case Kind::Attribute:
+    case ExpressionKind::Attribute:
       return attribute(operand(0), expression.name);
-    case Kind::Subscript:
+    case ExpressionKind::Subscript:
       return subscript(operand(0), operand(1));
-    case Kind::Slice:
+    case ExpressionKind::Slice:
       return slice(operand(0), operand(1), operand(2), operand(3));
-    case Kind::Not:
+    case ExpressionKind::Not:
       return !operand(0).truthy();
-    case Kind::And:
-    case Kind::Or: {
+    case ExpressionKind::And:
+    case ExpressionKind::Or: {
       const Value left = operand(0);
-      return left.truthy() == (expression.kind == Kind::Or) ? left : operand(1);
+      return left.truthy() == (expression.kind == ExpressionKind::Or) ? left : operand(1);
     }
-    case Kind::Binary:
+    case ExpressionKind::Binary:
       return apply_operator(expression.name, operand(0), operand(1));
-    case Kind::Conditional:
+    case ExpressionKind::Conditional:
       return operand(operand(0).truthy() ? 1 : 2);
     default:
       return evaluate_call(expression);

@@ -6,7 +6,7 @@
 namespace finetune::tokenizers {
 namespace {
 
-Normalizer::Step read_step(const Json& step) {
+Normalizer::Step read_normalizer_step(const Json& step) {
   const auto type = step.at("type").get<std::string>();
   if (type == "NFC" || type == "NFD" || type == "NFKC" || type == "NFKD") {
     const unicode::NormalForm form{.composed = type.back() == 'C', .compatible = type[2] == 'K'};
@@ -69,7 +69,7 @@ Metaspace::Metaspace(const Json& step) : replacement(step.at("replacement").get<
 }
 
 Normalizer::Normalizer(const Json& description) {
-  for (const Json* step : list_steps(description, "normalizers")) steps_.push_back(read_step(*step));
+  for (const Json* step : list_steps(description, "normalizers")) steps_.push_back(read_normalizer_step(*step));
 }
 
 std::string Normalizer::operator()(std::string_view text) const {
