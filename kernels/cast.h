@@ -4,7 +4,7 @@
 
 namespace finetune::kernels {
 
-// For a product's input that none of our kernels produces.
+// For a matmul's input that none of our kernels produces.
 void cast_to_fp8(const Matrix& x, const Fp8Rows& fp8, Stream stream);
 
 }  // namespace finetune::kernels

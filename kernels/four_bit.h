@@ -9,7 +9,7 @@ constexpr int kBlockSize = 64;     // weights that share a scale
 constexpr int kScaleGroup = 256;   // scales that share a second scale, under double quantisation
 constexpr int kScaleLevels = 256;  // the values that a quantised scale can take
 
-constexpr int kFusedTokens = 8;  // for which four_bit_product reads the codes once
+constexpr int kFusedTokens = 8;  // for which four_bit_matmul reads the codes once
 
 struct Codebook {
   float values[16];      // by code
@@ -48,10 +48,10 @@ void quantize_scales(const float* absmax, int64_t count, const float* offset, co
 // out = weight * factor, in any type.
 void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
-// out = the transpose of weight * factor, in FP8, whose products need it. Both sizes are multiples of 16.
+// out = the transpose of weight * factor, in FP8, whose matmuls need it. Both sizes are multiples of 16.
 void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
 // y = x weight', straight from the codes.
-void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream);
+void four_bit_matmul(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream);
 
 }  // namespace finetune::kernels

@@ -6,14 +6,14 @@
 namespace finetune::kernels {
 namespace {
 
-constexpr int kProductWarps = 4;
+constexpr int kMatmulWarps = 4;
 constexpr int kRowsPerWarp = 4;  // each pack of x is read once for this many
 
 template <typename T, int N, int Tokens>
-__global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix y) {
+__global__ void four_bit_matmul_kernel(Matrix x, FourBitWeight weight, Matrix y) {
   const float* values = share_values(weight.codebook);
   const int lane = static_cast<int>(threadIdx.x % kWarp);
-  const int64_t first_row = ((static_cast<int64_t>(blockIdx.x) * kProductWarps) + (threadIdx.x / kWarp)) * kRowsPerWarp;
+  const int64_t first_row = ((static_cast<int64_t>(blockIdx.x) * kMatmulWarps) + (threadIdx.x / kWarp)) * kRowsPerWarp;
   const int64_t first_token = static_cast<int64_t>(blockIdx.y) * Tokens;
   // Rows and tokens past the end repeat the last, and are not stored.
   const auto within = [](int64_t index, int64_t count) { return index < count ? index : count - 1; };
@@ -51,14 +51,14 @@ __global__ void four_bit_product_kernel(Matrix x, FourBitWeight weight, Matrix y
 
 }  // namespace
 
-void four_bit_product(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream) {
+void four_bit_matmul(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream) {
   static_assert(kRowsPerWarp * kFusedTokens <= kWarp);
   dispatch(x.dtype, packable({x}), [&]<typename T, int N>() {
-    const Grid grid{ceil_div(y.columns, int64_t{kProductWarps} * kRowsPerWarp), ceil_div(x.rows, kFusedTokens)};
+    const Grid grid{ceil_div(y.columns, int64_t{kMatmulWarps} * kRowsPerWarp), ceil_div(x.rows, kFusedTokens)};
     if (x.rows == 1) {
-      launch<four_bit_product_kernel<T, N, 1>>(grid, kProductWarps * kWarp, stream, x, weight, y);
+      launch<four_bit_matmul_kernel<T, N, 1>>(grid, kMatmulWarps * kWarp, stream, x, weight, y);
     } else {
-      launch<four_bit_product_kernel<T, N, kFusedTokens>>(grid, kProductWarps * kWarp, stream, x, weight, y);
+      launch<four_bit_matmul_kernel<T, N, kFusedTokens>>(grid, kMatmulWarps * kWarp, stream, x, weight, y);
     }
   });
 }

@@ -21,13 +21,13 @@ __global__ void place_lora_kernel(LoraModules lora, Matrix a, Matrix b) {
 #pragma unroll
   for (int i = 0; i < LoraModules::kMost; ++i) {
     const LoraModule& module = lora.modules[i];
-    const int64_t rank = (in_a ? row : column) - module.first_rank;
-    if (i >= lora.count || rank < 0 || rank >= module.rank) continue;
+    const int64_t lora_rank = (in_a ? row : column) - module.first_lora_rank;
+    if (i >= lora.count || lora_rank < 0 || lora_rank >= module.lora_rank) continue;
     const int64_t out = row - module.first_out;
     if (in_a) {
-      value = module.a[(rank * a.columns) + column];
+      value = module.a[(lora_rank * a.columns) + column];
     } else if (out >= 0 && out < module.out) {
-      value = module.scale * module.b[(out * module.rank) + rank];
+      value = module.scale * module.b[(out * module.lora_rank) + lora_rank];
     }
   }
   row_of<T>(target, row)[column] = static_cast<T>(value);

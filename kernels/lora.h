@@ -5,13 +5,13 @@
 
 namespace finetune::kernels {
 
-// One module's float32 adapter, and its place in a product that joins up to three modules.
+// One module's float32 adapter, and its place in a matmul that joins up to three modules.
 struct LoraModule {
   const float* a;  // [rank, in]
   const float* b;  // [out, rank]
   float scale;
-  int64_t rank;
-  int64_t first_rank;
+  int64_t lora_rank;
+  int64_t first_lora_rank;
   int64_t out;
   int64_t first_out;
 };

@@ -21,17 +21,17 @@ constexpr int kDepth = 128 / sizeof(T);
 
 struct Slice {
   DropoutMask mask;
-  int first_rank;
-  int ranks;
+  int first_lora_rank;
+  int lora_ranks;
   int first_tile;  // among those of all slices
 };
 
-constexpr int tiles_of(int ranks) { return (ranks + kTile - 1) / kTile; }
-constexpr int slices_of(int ranks) { return (tiles_of(ranks) + kSliceTiles - 1) / kSliceTiles; }
+constexpr int tiles_of(int lora_ranks) { return (lora_ranks + kTile - 1) / kTile; }
+constexpr int slices_of(int lora_ranks) { return (tiles_of(lora_ranks) + kSliceTiles - 1) / kSliceTiles; }
 
 int total(const MaskedModules& lora, int (*of)(int)) {
   int sum = 0;
-  for (int i = 0; i < lora.count; ++i) sum += of(lora.modules[i].rank);
+  for (int i = 0; i < lora.count; ++i) sum += of(lora.modules[i].lora_rank);
   return sum;
 }
 
@@ -50,12 +50,13 @@ __device__ Slice slice_at(const MaskedModules& lora, int index) {
 #pragma unroll
   for (const MaskedModules::Module& module : lora.modules) {
     const int skipped = index * kSliceTiles * kTile;
-    if (index >= 0 && skipped < module.rank) {
-      const int ranks = module.rank - skipped < kSliceTiles * kTile ? module.rank - skipped : kSliceTiles * kTile;
-      found = {module.mask, module.first_rank + skipped, ranks, first_tile + (index * kSliceTiles)};
+    if (index >= 0 && skipped < module.lora_rank) {
+      const int lora_ranks =
+          module.lora_rank - skipped < kSliceTiles * kTile ? module.lora_rank - skipped : kSliceTiles * kTile;
+      found = {module.mask, module.first_lora_rank + skipped, lora_ranks, first_tile + (index * kSliceTiles)};
     }
-    index -= slices_of(module.rank);
-    first_tile += tiles_of(module.rank);
+    index -= slices_of(module.lora_rank);
+    first_tile += tiles_of(module.lora_rank);
   }
   return found;
 }
@@ -93,15 +94,15 @@ __global__ void __launch_bounds__(kDownWarps* kWarp, 4)
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.x % slices));
   const int64_t first_token = static_cast<int64_t>(blockIdx.x / slices) * kTile;
-  const Matrix own_a = rows_before(a, slice.first_rank + slice.ranks);
+  const Matrix own_a = rows_before(a, slice.first_lora_rank + slice.lora_ranks);
 
   Tile<T> sums[kSliceTiles];
   for (int channel = warp * kDepth<T>; channel < x.columns; channel += kDownWarps * kDepth<T>) {
     x_parts[warp].template fill<kWarp>(x, first_token, channel, Drop<T>{slice.mask});
 #pragma unroll
     for (int tile = 0; tile < kSliceTiles; ++tile) {
-      if (tile >= tiles_of(slice.ranks)) break;
-      a_parts[warp].template fill<kWarp>(own_a, slice.first_rank + (tile * kTile), channel);
+      if (tile >= tiles_of(slice.lora_ranks)) break;
+      a_parts[warp].template fill<kWarp>(own_a, slice.first_lora_rank + (tile * kTile), channel);
       __syncwarp();
       for (int k = 0; k < kDepth<T>; k += kTile) {
         sums[tile].template add_product<false, true>(x_parts[warp].at(0, k), Part::kStride, a_parts[warp].at(0, k),
@@ -113,16 +114,16 @@ __global__ void __launch_bounds__(kDownWarps* kWarp, 4)
 
 #pragma unroll
   for (int tile = 0; tile < kSliceTiles; ++tile) {
-    if (tile >= tiles_of(slice.ranks)) break;
+    if (tile >= tiles_of(slice.lora_ranks)) break;
     sums[tile].store(of_warp[warp].values, Sums::kStride);
     __syncthreads();
     for (int entry = static_cast<int>(threadIdx.x); entry < kTile * kTile; entry += kDownWarps * kWarp) {
       const int64_t token = first_token + (entry / kTile);
-      const int rank = (tile * kTile) + (entry % kTile);
-      if (token >= u.rows || rank >= slice.ranks) continue;
+      const int lora_rank = (tile * kTile) + (entry % kTile);
+      if (token >= u.rows || lora_rank >= slice.lora_ranks) continue;
       float sum = 0;
       for (Sums& part : of_warp) sum += *part.at(entry / kTile, entry % kTile);
-      row_of<T>(u, token)[slice.first_rank + rank] = static_cast<T>(sum * slice.mask.scale());
+      row_of<T>(u, token)[slice.first_lora_rank + lora_rank] = static_cast<T>(sum * slice.mask.scale());
     }
     __syncthreads();
   }
@@ -157,14 +158,14 @@ __global__ void __launch_bounds__(kGradientWarps* kWarp)
   const int own_channel = static_cast<int>(threadIdx.x / kWarp * kTile);
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.x % slices));
   const int64_t first_channel = static_cast<int64_t>(blockIdx.x / slices) * kGradientColumns;
-  const Matrix own_du = columns_before(du, slice.first_rank + slice.ranks);
-  const int tiles = tiles_of(slice.ranks);
+  const Matrix own_du = columns_before(du, slice.first_lora_rank + slice.lora_ranks);
+  const int tiles = tiles_of(slice.lora_ranks);
 
   Tile<T> sums[kSliceTiles];
   for (int64_t token = blockIdx.y * kDepth<T>; token < x.rows; token += gridDim.y * kDepth<T>) {
     x_part.template fill<kThreads>(x, token, first_channel, Drop<T>{slice.mask});
     for (int tile = 0; tile < tiles; ++tile) {
-      du_parts[tile].template fill<kThreads>(own_du, token, slice.first_rank + (tile * kTile));
+      du_parts[tile].template fill<kThreads>(own_du, token, slice.first_lora_rank + (tile * kTile));
     }
     __syncthreads();
 #pragma unroll
@@ -187,19 +188,19 @@ __global__ void __launch_bounds__(kGradientWarps* kWarp)
 // A thread an element. blockIdx.y counts the ranks of every slice.
 __global__ void add_partials_kernel(MaskedModules lora, Partials partials, Matrix da) {
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.y / (kSliceTiles * kTile)));
-  const int rank = static_cast<int>(blockIdx.y % (kSliceTiles * kTile));
+  const int lora_rank = static_cast<int>(blockIdx.y % (kSliceTiles * kTile));
   const unsigned channel = (blockIdx.x * blockDim.x) + threadIdx.x;
-  if (rank >= slice.ranks || channel >= da.columns) return;
+  if (lora_rank >= slice.lora_ranks || channel >= da.columns) return;
   float sum = 0;
   for (int split = 0; split < partials.splits; ++split) {
-    sum += partials.data[partials.offset(split, (slice.first_tile * kTile) + rank) + channel];
+    sum += partials.data[partials.offset(split, (slice.first_tile * kTile) + lora_rank) + channel];
   }
-  row_of<float>(da, slice.first_rank + rank)[channel] += sum * slice.mask.scale();
+  row_of<float>(da, slice.first_lora_rank + lora_rank)[channel] += sum * slice.mask.scale();
 }
 
 // Writes left right, over one module's ranks, for the block's tokens and columns. A warp has 16 of the tokens.
 template <typename T, bool TransposeRight>
-__device__ void multiply_ranks(const Matrix& left, const Matrix& right, int first_rank, int end_rank,
+__device__ void multiply_ranks(const Matrix& left, const Matrix& right, int first_lora_rank, int end_rank,
                                Staged<float, kSumSide, kSumSide>& product) {
   constexpr int kThreads = kSumWarps * kWarp;
   using LeftPart = Staged<T, kSumSide, kSumRanks>;
@@ -210,16 +211,16 @@ __device__ void multiply_ranks(const Matrix& left, const Matrix& right, int firs
   const int64_t first_column = blockIdx.x * kSumSide;
 
   Tile<T> sums[kSumWarps];
-  for (int rank = first_rank; rank < end_rank; rank += kSumRanks) {
-    __syncthreads();  // the parts, and the product, may still be being read
-    left_part.template fill<kThreads>(columns_before(left, end_rank), blockIdx.y * kSumSide, rank);
+  for (int lora_rank = first_lora_rank; lora_rank < end_rank; lora_rank += kSumRanks) {
+    __syncthreads();  // the parts, and the matmul, may still be being read
+    left_part.template fill<kThreads>(columns_before(left, end_rank), blockIdx.y * kSumSide, lora_rank);
     if constexpr (TransposeRight) {
-      right_part.template fill<kThreads>(columns_before(right, end_rank), first_column, rank);
+      right_part.template fill<kThreads>(columns_before(right, end_rank), first_column, lora_rank);
     } else {
-      right_part.template fill<kThreads>(rows_before(right, end_rank), rank, first_column);
+      right_part.template fill<kThreads>(rows_before(right, end_rank), lora_rank, first_column);
     }
     __syncthreads();
-    for (int k = 0; k < kSumRanks && rank + k < end_rank; k += kTile) {
+    for (int k = 0; k < kSumRanks && lora_rank + k < end_rank; k += kTile) {
 #pragma unroll
       for (int tile = 0; tile < kSumWarps; ++tile) {
         const T* columns = TransposeRight ? right_part.at(tile * kTile, k) : right_part.at(k, tile * kTile);
@@ -256,7 +257,8 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, 4)
   for (int index = 0; index < lora.count; ++index) {
     const MaskedModules::Module module = module_at(lora, index);
     const DropoutMask& mask = module.mask;
-    multiply_ranks<T, TransposeRight>(left, right, module.first_rank, module.first_rank + module.rank, product);
+    multiply_ranks<T, TransposeRight>(left, right, module.first_lora_rank, module.first_lora_rank + module.lora_rank,
+                                      product);
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const bool masked = mask.probability > 0 && token_of(pack) < y.rows;

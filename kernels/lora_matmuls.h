@@ -10,8 +10,8 @@ namespace finetune::kernels {
 struct MaskedModules {
   struct Module {
     DropoutMask mask;
-    int first_rank;
-    int rank;
+    int first_lora_rank;
+    int lora_rank;
   };
   Module modules[LoraModules::kMost];
   int count;

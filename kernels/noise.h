@@ -14,7 +14,7 @@ struct Noise {
 
   // From -1 to 1.
   constexpr float draw(int64_t token, uint32_t channel) const {
-    return signed_uniform(fold(fold(seed, token_keys[token]), channel));
+    return signed_uniform(hash_combine(hash_combine(seed, token_keys[token]), channel));
   }
 };
 

@@ -6,8 +6,8 @@
 // They are constexpr so that both may call them.
 namespace finetune::kernels {
 
-// The finaliser of SplitMix64, as a way to fold a number into a key.
-constexpr uint64_t fold(uint64_t key, uint64_t number) {
+// The finaliser of SplitMix64, as a way to mix a number into a key.
+constexpr uint64_t hash_combine(uint64_t key, uint64_t number) {
   uint64_t bits = key + ((number + 1) * 0x9E3779B97F4A7C15ULL);
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
   bits = (bits ^ (bits >> 27U)) * 0x94D049BB133111EBULL;
@@ -26,7 +26,7 @@ struct DropoutMask {
   uint64_t seed = 0;
   float probability = 0;
 
-  constexpr uint64_t row_key(int64_t token) const { return fold(seed, token_keys[token]); }
+  constexpr uint64_t row_key(int64_t token) const { return hash_combine(seed, token_keys[token]); }
 
   // One 64-bit draw serves four channels. A channel is dropped if its 16 bits are below this.
   constexpr uint32_t threshold() const { return static_cast<uint32_t>(probability * 65536); }
@@ -34,13 +34,13 @@ struct DropoutMask {
   constexpr float scale() const { return 1 / (1 - probability); }
 
   constexpr float factor(uint64_t row, uint32_t channel) const {
-    const auto draw = static_cast<uint32_t>(fold(row, channel / 4) >> (channel % 4 * 16)) & 0xFFFFU;
+    const auto draw = static_cast<uint32_t>(hash_combine(row, channel / 4) >> (channel % 4 * 16)) & 0xFFFFU;
     return draw < threshold() ? 0 : scale();
   }
 
   // Bit i says whether channel first + i is kept, for a `first` that is a multiple of 8.
   constexpr uint32_t kept_of_eight(uint64_t row, uint32_t first) const {
-    const uint64_t draws[] = {fold(row, first / 4), fold(row, (first / 4) + 1)};
+    const uint64_t draws[] = {hash_combine(row, first / 4), hash_combine(row, (first / 4) + 1)};
     uint32_t kept = 0;
     for (uint32_t i = 0; i < 8; ++i) {
       kept |= ((static_cast<uint32_t>(draws[i / 4] >> (i % 4 * 16)) & 0xFFFFU) < threshold() ? 0U : 1U) << i;

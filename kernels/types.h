@@ -27,7 +27,7 @@ struct Matrix {
 
 constexpr float kLargestFp8 = 448;  // E4M3
 
-// Where a kernel also writes its result as FP8, for the product that follows: row = data[row] * scales[row].
+// Where a kernel also writes its result as FP8, for the matmul that follows: row = data[row] * scales[row].
 struct Fp8Rows {
   void* data = nullptr;  // contiguous
   float* scales = nullptr;

@@ -142,7 +142,7 @@ def validation_loss(model):
     return loss_and_logits(model, tiny.make_rows(5, seed=1))[0].item()
 
 
-def fold(key, number):
+def hash_combine(key, number):
     with np.errstate(over="ignore"):
         bits = np.uint64(key) + (np.uint64(number) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in [(30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)]:
@@ -172,7 +172,7 @@ class CounterDropout(torch.nn.Module):
 
     def forward(self, x):
         channel = np.arange(x.shape[2], dtype=np.uint64)
-        draw = (fold(fold(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
+        draw = (hash_combine(hash_combine(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
         return x * torch.from_numpy(draw >= int(self.probability * 65536)) / (1 - self.probability)
 
 
@@ -183,7 +183,7 @@ def use_our_dropout(model, seed, probability, prefix):
         for product, names in enumerate(PRODUCTS):
             first_out = 0
             for module in map(modules.get, names):
-                key = fold(fold(fold(fold(seed, 0), index), product), first_out)
+                key = hash_combine(hash_combine(hash_combine(hash_combine(seed, 0), index), product), first_out)
                 first_out += module.out_features
                 if hasattr(module, "lora_dropout"):
                     module.lora_dropout["default"] = CounterDropout(key, probability, prefix)

@@ -66,7 +66,7 @@ int check_rank(const Options& options, const Machine& machine, const World& worl
   const bool all_passed = !device.is_cuda() || check_gpu(options, machine.gpu(world), device);
   const std::unique_ptr<Group> group = join_group(world, device);
   check_links(options, *group, device);
-  if (std::ranges::count(group->exchange(all_passed ? "" : "failed"), "failed") == 0) return 0;
+  if (std::ranges::count(group->all_gather_text(all_passed ? "" : "failed"), "failed") == 0) return 0;
   throw MachineError(
       "some kernels disagree with their twins. A run's self-check avoids those that it has a choice of, and refuses "
       "the others. Try another driver, or set trainer.kernels: plain, which is slow.");

@@ -69,7 +69,7 @@ std::optional<std::string> read_line(Group& group, bool typed) {
   if (typed && group.rank() == 0) std::cerr << "> " << std::flush;
   const bool read = group.rank() == 0 && std::getline(std::cin, line);
   if (line.ends_with('\r')) line.pop_back();
-  line = group.exchange(read ? ">" + line : "").front();
+  line = group.broadcast_text(read ? ">" + line : "");
   return line.empty() ? std::nullopt : std::optional(line.substr(1));
 }
 

@@ -23,7 +23,7 @@ int run_on_model_ranks(const Options& options, const std::function<void(const Tr
   const auto rank = [&](const World& world) {
     return with_device_errors([&] {
       const at::AutoDispatchBelowADInplaceOrView no_autograd;
-      const Patience patience(world);  // loading, and a user who types, take their own time
+      const StallTimeoutPause pause(world);  // loading, and a user who types, take their own time
       warn_if_gpu_is_unused(machine);
       body(run, Placement(machine, world, run.config().trainer));
       return 0;

@@ -37,7 +37,7 @@ TrainResult train_and_finish(const TrainRequest& request, const World& world, Ba
 
   const Config& config = request.config;
   const fs::path directory = result.summary["run_directory"].get<std::string>();
-  const Patience patience(world);
+  const StallTimeoutPause pause(world);
   if (config.adapter.merge_into_base) merge_in_place({directory, {}});
   if (config.trainer.sample_answers > 0 && stop_signal() == 0) {
     disarm_stop();

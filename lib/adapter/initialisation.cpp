@@ -15,32 +15,32 @@ namespace finetune {
 namespace {
 
 // As in PEFT: uniform within 1 / sqrt(in), or normal with a deviation of 1 / rank.
-void draw_a(const Tensor& a, AdapterStart start, uint64_t seed, const std::string& path) {
+void draw_a(const Tensor& a, LoraInit init, uint64_t seed, const std::string& path) {
   uint64_t key = seed;
-  for (const char letter : path) key = kernels::fold(key, letter);
-  const auto rank = static_cast<double>(a.size(0));
+  for (const char letter : path) key = kernels::hash_combine(key, letter);
+  const auto lora_rank = static_cast<double>(a.size(0));
   const float bound = 1 / std::sqrt(static_cast<float>(a.size(1)));
   const auto normal = [&](uint64_t bits) {
-    const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::fold(bits, 0));
-    return static_cast<float>(std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle) / rank);
+    const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::hash_combine(bits, 0));
+    return static_cast<float>(std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle) / lora_rank);
   };
   auto* values = a.data_ptr<float>();
   for (int64_t i = 0, count = a.numel(); i < count; ++i) {
-    const uint64_t bits = kernels::fold(key, i);
-    values[i] = start == AdapterStart::Gaussian ? normal(bits) : bound * kernels::signed_uniform(bits);
+    const uint64_t bits = kernels::hash_combine(key, i);
+    values[i] = init == LoraInit::Gaussian ? normal(bits) : bound * kernels::signed_uniform(bits);
   }
 }
 
 // Makes scale * B A the nearest matrix of its rank to `target`, with the singular values shared evenly.
 // They come from the Gram matrix of the shorter side, which is many times quicker than a whole SVD.
 void fit(const ops::LoraModule& module, const Tensor& target) {
-  if (module.rank() > std::min(target.size(0), target.size(1))) {
+  if (module.lora_rank() > std::min(target.size(0), target.size(1))) {
     throw ConfigError("adapter.r: this start needs a rank of at most {}, the shortest side of a weight. Lower it.",
                       std::min(target.size(0), target.size(1)));
   }
   const bool wide = target.size(0) < target.size(1);
   const Tensor tall = wide ? target.t() : target;
-  const Tensor right = std::get<1>(at::linalg_eigh(tall.t().mm(tall))).slice(1, -module.rank()).flip(1);
+  const Tensor right = std::get<1>(at::linalg_eigh(tall.t().mm(tall))).slice(1, -module.lora_rank()).flip(1);
   const Tensor left = tall.mm(right);  // with the singular values
   const Tensor root = left.norm(2, 0).clamp_min(1e-30).sqrt();
   (wide ? module.a.t() : module.b).copy_(left / root / std::sqrt(module.scale));
@@ -54,8 +54,8 @@ void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
 
 }  // namespace
 
-StartingPoint start_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
-                            at::Device device, uint64_t seed) {
+InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
+                                  at::Device device, uint64_t seed) {
   const AdapterLayout& layout = adapter.layout;
   if (adapter.weights) return {layout.read(SafetensorsFile(*adapter.weights))};
   const Architecture& model = setup.architecture;
@@ -66,20 +66,20 @@ StartingPoint start_adapter(const PeftAdapter& adapter, const WeightFiles& files
   if (layout.style().embedding) host_reader.read(model.embedding_path(), values.embedding());
   if (layout.style().head) host_reader.read(model.head_path(), values.head());
 
-  const bool fitted = adapter.start == AdapterStart::Pissa || adapter.start == AdapterStart::LoftQ;
+  const bool fitted = adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ;
   std::optional<ProgressBar> progress;
   if (fitted || layout.style().dora) progress.emplace("starting the adapter", model.depth());
   for (const ModulePlace& place : model.places({0, model.depth()})) {
     const std::optional<ops::LoraModule> module = values.module(place);
     if (!module) continue;
     const auto remove = [&] { copy_factors(*module, removed.module(place).value()); };
-    if (!fitted) draw_a(module->a, adapter.start, seed, model.module_path(place));
-    if (adapter.start == AdapterStart::Pissa) {
+    if (!fitted) draw_a(module->a, adapter.init, seed, model.module_path(place));
+    if (adapter.init == LoraInit::Pissa) {
       fit(*module, reader.original(place));
       remove();
     }
     // Each round quantises what the adapter leaves, and fits the adapter to what that misses.
-    for (int64_t round = 0; adapter.start == AdapterStart::LoftQ && round < adapter.loftq_rounds; ++round) {
+    for (int64_t round = 0; adapter.init == LoraInit::LoftQ && round < adapter.loftq_rounds; ++round) {
       if (round > 0) remove();
       fit(*module, reader.original(place).sub_(reader.held(place).expanded()));
     }

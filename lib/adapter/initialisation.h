@@ -6,13 +6,13 @@
 namespace finetune {
 
 // Flat CPU buffers in the adapter's layout.
-struct StartingPoint {
+struct InitialAdapter {
   Tensor values;
-  Tensor removed;  // what is taken out of the base, if the adapter's start does that
+  Tensor removed;  // what is taken out of the base, if the adapter's initialisation does that
 };
 
-// Those starts that depend on the base read it one weight at a time, and compute on `device`.
-StartingPoint start_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
-                            at::Device device, uint64_t seed);
+// Those initialisations that depend on the base read it one weight at a time, and compute on `device`.
+InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
+                                  at::Device device, uint64_t seed);
 
 }  // namespace finetune

@@ -6,7 +6,7 @@
 namespace finetune {
 namespace {
 
-constexpr int64_t kOffsetMultiple = 8;  // aligns the gradients that products write
+constexpr int64_t kOffsetMultiple = 8;  // aligns the gradients that matmuls write
 
 }  // namespace
 
@@ -16,11 +16,11 @@ std::string peft_key(const std::string& module_path, std::string_view tensor) {
 
 AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
     : style_(style), layers_(model.depth()) {
-  const std::vector<int64_t> table = {model.vocabulary, model.hidden};
+  const std::vector<int64_t> matrix = {model.vocabulary, model.hidden};
   for (const bool frozen : {true, false}) {
     if (style.embedding && style.frozen_embedding == frozen)
-      place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), table});
-    if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), table});
+      place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), matrix});
+    if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), matrix});
     if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
   }
 
@@ -29,13 +29,13 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
     const std::optional<LoraShape> lora = choose(path);
     if (!lora) continue;
     std::vector<Adapted>& group = layers_[module.layer][module.projection];
-    group.push_back({{peft_key(path, "lora_A.weight"), {lora->rank, module.in}},
-                     {peft_key(path, "lora_B.weight"), {module.out, lora->rank}, 0, lora->scale},
+    group.push_back({{peft_key(path, "lora_A.weight"), {lora->lora_rank, module.in}},
+                     {peft_key(path, "lora_B.weight"), {module.out, lora->lora_rank}, 0, lora->scale},
                      {style.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
                      lora->scale,
                      module.first_out});
     place(group.back().a, /*aligned=*/group.size() == 1);  // with no gap, the group's A is one matrix
-    most_ranks_ = std::max(most_ranks_, (size_ - group.front().a.offset) / module.in);
+    max_lora_rank_ = std::max(max_lora_rank_, (size_ - group.front().a.offset) / module.in);
   }
 
   first_boosted_ = size_;
@@ -60,10 +60,10 @@ LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tenso
   LoraGroup group;
   if (adapted.empty()) return group;
   AdapterTensor stacked = adapted.front().a;
-  int64_t& ranks = stacked.shape[0] = 0;
+  int64_t& lora_ranks = stacked.shape[0] = 0;
   for (const auto& [a, b, magnitudes, scale, first_out] : adapted) {
-    group.modules.push_back({a.in(flat), b.in(flat), scale, ranks, first_out, magnitudes.in(flat)});
-    ranks += a.shape[0];
+    group.modules.push_back({a.in(flat), b.in(flat), scale, lora_ranks, first_out, magnitudes.in(flat)});
+    lora_ranks += a.shape[0];
   }
   group.a = stacked.in(flat);
   return group;

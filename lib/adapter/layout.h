@@ -14,14 +14,14 @@
 namespace finetune {
 
 struct LoraShape {
-  int64_t rank;
+  int64_t lora_rank;
   double scale;
 };
 
 struct AdapterStyle {
   double dropout = 0;
   bool dora = false;
-  bool embedding = false;  // the adapter holds this table and the next whole
+  bool embedding = false;  // the adapter holds the embedding and the head whole
   bool head = false;
   bool frozen_embedding = false;  // and does not train them
   bool frozen_head = false;
@@ -39,16 +39,17 @@ struct AdapterTensor {
   Tensor in(const Tensor& flat) const { return key.empty() ? Tensor() : flat.narrow(0, offset, size()).view(shape); }
 };
 
-// One product's adapters, as views of a flat buffer.
+// One matmul's adapters, as views of a flat buffer.
 struct LoraGroup {
   std::vector<ops::LoraModule> modules;
   Tensor a;  // all of theirs, stacked: [ranks, in]
 
-  int64_t ranks() const { return modules.empty() ? 0 : a.size(0); }
+  int64_t lora_ranks() const { return modules.empty() ? 0 : a.size(0); }
 };
 
 // Which modules are adapted, and where their tensors lie in a flat float32 buffer:
-// the tables, frozen ones first, and every A, then every B and DoRA's magnitudes, which LoRA+ trains faster.
+// the embedding and the head, frozen ones first, and every A, then every B and DoRA's magnitudes, which LoRA+ trains
+// faster.
 class AdapterLayout {
  public:
   // By a module's path; nothing leaves it frozen.
@@ -59,7 +60,7 @@ class AdapterLayout {
   int64_t size() const { return size_; }
   int64_t first_trained() const { return first_trained_; }
   int64_t first_boosted() const { return first_boosted_; }
-  int64_t most_ranks() const { return most_ranks_; }  // in one product
+  int64_t max_lora_rank() const { return max_lora_rank_; }  // in one matmul
   const AdapterStyle& style() const { return style_; }
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
@@ -89,7 +90,7 @@ class AdapterLayout {
   int64_t size_ = 0;
   int64_t first_trained_ = 0;
   int64_t first_boosted_ = 0;
-  int64_t most_ranks_ = 0;
+  int64_t max_lora_rank_ = 0;
 };
 
 // A flat buffer with its layout. The default has no tensors.

@@ -53,7 +53,7 @@ void MergedWeights::merge(const ModulePlace& place, const Tensor& weight) const 
   weight.mul_(module->magnitudes.to(weight.device()).div(weight.norm(2, 1).clamp_min(1e-30)).unsqueeze(1));
 }
 
-Tensor MergedWeights::table(const std::string& module, const Tensor& trained) {
+Tensor MergedWeights::embedding_matrix(const std::string& module, const Tensor& trained) {
   if (trained.defined()) return trained;
   const std::vector<int64_t> shape = {architecture().vocabulary, architecture().hidden};
   if (!bnb::is_quantised(files(), module)) return files().floats(module + ".weight", shape);
@@ -74,8 +74,8 @@ Tensor MergedWeights::read(const std::string& name) {
     merge(*place, weight);
     return weight.cpu();
   }
-  if (name == model.embedding_path() + ".weight") return table(model.embedding_path(), adapter_.embedding());
-  if (name == model.own_head_path() + ".weight") return table(model.head_path(), adapter_.head());
+  if (name == model.embedding_path() + ".weight") return embedding_matrix(model.embedding_path(), adapter_.embedding());
+  if (name == model.own_head_path() + ".weight") return embedding_matrix(model.head_path(), adapter_.head());
   const std::string module = name.substr(0, name.rfind('.'));  // as of a vision tower
   if (name.ends_with(".weight") && bnb::is_quantised(files(), module))
     return dequantised(module, bnb::shape_of(files(), module));

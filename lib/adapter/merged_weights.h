@@ -32,7 +32,7 @@ class MergedWeights {
   void merge(const ModulePlace& place, const Tensor& weight) const;
 
  private:
-  Tensor table(const std::string& module, const Tensor& trained);
+  Tensor embedding_matrix(const std::string& module, const Tensor& trained);
   Tensor dequantised(const std::string& module, at::IntArrayRef shape);
 
   WeightReader& reader_;

@@ -55,7 +55,8 @@ void refuse_unused(const char* key, const ModulePatterns& patterns, const std::s
 
 NamedTensors tensors_to_save(const PeftAdapter& adapter, const Tensor& flat) {
   NamedTensors tensors = adapter.layout.named(flat);
-  for (const auto& [key, removed] : adapter.folded.defined() ? adapter.layout.named(adapter.folded) : NamedTensors()) {
+  for (const auto& [key, removed] :
+       adapter.absorbed.defined() ? adapter.layout.named(adapter.absorbed) : NamedTensors()) {
     if (key.ends_with("lora_A.weight")) tensors[key] = at::cat({tensors[key], removed});
     if (key.ends_with("lora_B.weight")) tensors[key] = at::cat({tensors[key], removed.neg()}, 1);
   }
@@ -115,8 +116,8 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
   };
   const auto dropout = fields.get<double>("lora_dropout", 0);
   if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
-  // PEFT also stores tables that it does not train, once the vocabulary has been resized.
-  const auto holds = [&](const std::string& table) { return file.tensors().contains(peft_key(table, "weight")); };
+  // PEFT also stores embeddings that it does not train, once the vocabulary has been resized.
+  const auto holds = [&](const std::string& matrix) { return file.tensors().contains(peft_key(matrix, "weight")); };
   const std::string embedding = model.module_prefix() + "embed_tokens";
   try {
     return {model,
@@ -129,24 +130,26 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
 }
 
 [[noreturn]] void refuse_tensor(const SafetensorsFile& file, const std::string& key) {
-  const bool of_table = key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
+  const bool of_embedding =
+      key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
   throw InputError("{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
-                   of_table ? "LoRA on lm_head or embed_tokens is not supported: merge this adapter in PEFT, and name "
-                              "the result as base_model."
-                            : "Check that the adapter was made for this base_model.");
+                   of_embedding
+                       ? "LoRA on lm_head or embed_tokens is not supported: merge this adapter in PEFT, and name "
+                         "the result as base_model."
+                       : "Check that the adapter was made for this base_model.");
 }
 
 }  // namespace
 
-void PeftAdapter::fold_in(const Tensor& removed) {
-  folded = removed;
+void PeftAdapter::absorb(const Tensor& removed) {
+  absorbed = removed;
   const double alpha_factor = config["use_rslora"] == true ? std::numbers::sqrt2 : 2;  // which keeps the scale
   const auto multiply = [](OrderedJson& value, double factor) {
     value = whole_if_possible(value.get<double>() * factor);
   };
   multiply(config["r"], 2);
   multiply(config["lora_alpha"], alpha_factor);
-  for (OrderedJson& rank : config["rank_pattern"]) multiply(rank, 2);
+  for (OrderedJson& lora_rank : config["rank_pattern"]) multiply(lora_rank, 2);
   for (OrderedJson& alpha : config["alpha_pattern"]) multiply(alpha, alpha_factor);
 }
 
@@ -171,15 +174,15 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
     for (const std::string& target : targets) {
       if (path != target && !path.ends_with("." + target)) continue;
       unmatched.erase(target);
-      const auto rank =
+      const auto lora_rank =
           static_cast<int64_t>(by_pattern(settings.rank_pattern, path, static_cast<double>(settings.r), used_ranks));
-      shape = {rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, used_alphas), rank,
-                                settings.use_rslora)};
+      shape = {lora_rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, used_alphas), lora_rank,
+                                     settings.use_rslora)};
     }
     if (shape) paths.push_back(path);
     return shape;
   };
-  const auto saves = [&](const char* table) { return std::ranges::count(settings.modules_to_save, table) > 0; };
+  const auto saves = [&](const char* matrix) { return std::ranges::count(settings.modules_to_save, matrix) > 0; };
   AdapterLayout layout(model, choose, {settings.dropout, settings.use_dora, saves("embed_tokens"), saves("lm_head")});
   if (!unmatched.empty()) {
     throw ConfigError(
@@ -208,7 +211,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
        {"init_lora_weights", true},
        {"inference_mode", true}},
       std::nullopt,
-      settings.start,
+      settings.init,
       settings.loftq_iter};
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
   return adapter;

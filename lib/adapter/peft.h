@@ -12,16 +12,16 @@ struct PeftAdapter {
   OrderedJson config;               // adapter_config.json
   std::optional<fs::path> weights;  // if it has been trained before
 
-  AdapterStart start = AdapterStart::Default;
+  LoraInit init = LoraInit::Default;
   int64_t loftq_rounds = 1;
-  Tensor folded;                       // see fold_in
+  Tensor absorbed;                     // see absorb
   std::optional<double> common_scale;  // every module is saved with this one, and its B makes up for that
   NamedTensors carried;                // a vision tower's, which are saved as they were read
 
-  // Whether its start takes a low-rank part out of the base.
-  bool removes() const { return start == AdapterStart::Pissa || (start == AdapterStart::LoftQ && loftq_rounds > 1); }
+  // Whether its initialisation takes a low-rank part out of the base.
+  bool removes() const { return init == LoraInit::Pissa || (init == LoraInit::LoftQ && loftq_rounds > 1); }
   // From now on it is saved at twice the rank, with that part taken off, and so fits the base as it was.
-  void fold_in(const Tensor& removed);
+  void absorb(const Tensor& removed);
 
   // Each file is written whole or not at all.
   void save(const fs::path& folder, const Tensor& flat) const;

@@ -42,19 +42,19 @@ const std::set<std::string> kKnownKeys = {"peft_type",
                                           "merge_weights"};
 
 // PEFT's other keys. It passes over any that it does not have, as other trainers add.
-const std::set<std::string> kLackingKeys = {"fan_in_fan_out",
-                                            "lora_bias",
-                                            "use_qalora",
-                                            "ensure_weight_tying",
-                                            "layer_replication",
-                                            "target_parameters",
-                                            "trainable_token_indices",
-                                            "alora_invocation_tokens",
-                                            "use_bdlora",
-                                            "arrow_config",
-                                            "velora_config",
-                                            "monteclora_config",
-                                            "kasa_config"};
+const std::set<std::string> kUnsupportedKeys = {"fan_in_fan_out",
+                                                "lora_bias",
+                                                "use_qalora",
+                                                "ensure_weight_tying",
+                                                "layer_replication",
+                                                "target_parameters",
+                                                "trainable_token_indices",
+                                                "alora_invocation_tokens",
+                                                "use_bdlora",
+                                                "arrow_config",
+                                                "velora_config",
+                                                "monteclora_config",
+                                                "kasa_config"};
 
 // A string is a regular expression for the whole path, and a list has the ends of paths.
 bool names_module(const Fields& config, const std::string& key, const std::string& path) {
@@ -65,8 +65,8 @@ bool names_module(const Fields& config, const std::string& key, const std::strin
 
 }  // namespace
 
-double lora_scale(double alpha, int64_t rank, bool rslora) {
-  return alpha / (rslora ? std::sqrt(rank) : static_cast<double>(rank));
+double lora_scale(double alpha, int64_t lora_rank, bool rslora) {
+  return alpha / (rslora ? std::sqrt(lora_rank) : static_cast<double>(lora_rank));
 }
 
 double by_pattern(const ModulePatterns& patterns, const std::string& path, double fallback,
@@ -100,18 +100,18 @@ void refuse_other_features(const Fields& config) {
   }
   for (const auto& [key, value] : config.json().get_ref<const Json::object_t&>()) {
     if (kKnownKeys.contains(key) || value == false || value.empty()) continue;
-    if (kLackingKeys.contains(key))
+    if (kUnsupportedKeys.contains(key))
       throw InputError("{}: `{}` is not supported. Use an adapter without it.", config.source(), key);
     log::warning("{}: `{}` is not a key of PEFT 0.21, and is not obeyed. Check that the adapter works without it.",
                  config.source(), key);
   }
-  const Json start = config.get<Json>("init_lora_weights", Json(true));
+  const Json init = config.get<Json>("init_lora_weights", Json(true));
   for (const char* changes_base : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
-    if (!start.is_string() || !start.get<std::string>().starts_with(changes_base)) continue;
+    if (!init.is_string() || !init.get<std::string>().starts_with(changes_base)) continue;
     throw InputError(
         "{}: init_lora_weights is {}, so the adapter needs a base that PEFT changes as it loads. Convert it to "
         "a plain adapter there; or, if base_model is that changed base, set the key to true.",
-        config.source(), start.dump());
+        config.source(), init.dump());
   }
 }
 

@@ -8,7 +8,7 @@
 // What the keys of PEFT's adapter_config.json mean.
 namespace finetune {
 
-double lora_scale(double alpha, int64_t rank, bool rslora);
+double lora_scale(double alpha, int64_t lora_rank, bool rslora);
 
 // The value of the first pattern that matches the end of the path, from a dot on. It goes into `used`.
 double by_pattern(const ModulePatterns& patterns, const std::string& path, double fallback,

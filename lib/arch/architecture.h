@@ -36,14 +36,14 @@ struct Rope {
 // `parameters` is config.json's rope_scaling or rope_parameters, and `theta` applies unless it has its own.
 Rope read_rope(const Fields& config, const Fields& parameters, double theta, int64_t head_size, int64_t context);
 
-// A layer's four products.
+// A layer's four matmuls.
 enum Projection : size_t { kQkv, kOutput, kGateUp, kDown };
 constexpr std::array kProjections = {kQkv, kOutput, kGateUp, kDown};
 
 template <typename T>
 using ByProjection = std::array<T, kProjections.size()>;
 
-// A linear module as the model's files name it. One product joins the rows of up to three.
+// A linear module as the model's files name it. One matmul joins the rows of up to three.
 struct Module {
   std::string name;  // within the layer, such as "self_attn.q_proj"
   int64_t out;

@@ -50,7 +50,7 @@ constexpr std::array kRules = {
     Rule{"adapter.loftq_config.loftq_bits",
          [](const Setup& s) {
            const AdapterConfig& adapter = s.config.adapter;
-           return adapter.start == AdapterStart::LoftQ && s.quantized() && s.bits() != adapter.loftq_bits;
+           return adapter.init == LoraInit::LoftQ && s.quantized() && s.bits() != adapter.loftq_bits;
          },
          "must equal quantization.bits, as LoftQ makes up for that quantisation. Change one."},
     Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.config.adapter.use_dora; },

@@ -19,7 +19,7 @@ enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
 enum class Recompute { Auto, None, Partial, Full, Offload };
 enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 enum class QuantType { Nf4, Fp4 };
-enum class AdapterStart { Default, Gaussian, Pissa, LoftQ };
+enum class LoraInit { Default, Gaussian, Pissa, LoftQ };
 enum class OptimizerType { Adam, AdamW, Sgd, Lion };
 enum class Decay {
   None,
@@ -85,7 +85,7 @@ struct AdapterConfig {
   ModulePatterns rank_pattern;
   ModulePatterns alpha_pattern;
   std::vector<std::string> modules_to_save;  // embed_tokens, lm_head
-  AdapterStart start;
+  LoraInit init;
   int64_t loftq_bits;
   int64_t loftq_iter;
   std::optional<double> loraplus_lr_ratio;

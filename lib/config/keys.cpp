@@ -15,15 +15,15 @@
 namespace finetune {
 namespace {
 
-const LackingKey* find_lacking(const std::string& key) {
-  for (const LackingKey& row : lacking_keys()) {
+const UnsupportedKey* find_unsupported(const std::string& key) {
+  for (const UnsupportedKey& row : unsupported_keys()) {
     const bool open_ended = row.key.ends_with('*') && parent_key(row.key) == parent_key(key);
     if (open_ended ? key.starts_with(row.key.substr(0, row.key.size() - 1)) : key == row.key) return &row;
   }
   return nullptr;
 }
 
-bool is_harmless(const Node& node, const LackingKey& row) {
+bool is_harmless(const Node& node, const UnsupportedKey& row) {
   if (row.harmless == "*" || kinds::is_word(node, "null")) return true;
   if (!node.is_scalar()) return node.children.empty();
   const auto number = kinds::number(kinds::from(0)).read;
@@ -44,7 +44,7 @@ class KeyChecker {
       settings_.insert(setting.key);
       learn(setting.key);
     }
-    for (const LackingKey& row : lacking_keys()) learn(row.key);
+    for (const UnsupportedKey& row : unsupported_keys()) learn(row.key);
     sections_.insert("defaults.text");
   }
 
@@ -114,7 +114,7 @@ class KeyChecker {
   }
 
   void check_other(const Node& node, const std::string& section) {
-    const LackingKey* row = find_lacking(join_key(section, node.name));
+    const UnsupportedKey* row = find_unsupported(join_key(section, node.name));
     if (row == nullptr) {
       report_unknown(node, suggestion(node.name, section));
     } else if (is_harmless(node, *row)) {

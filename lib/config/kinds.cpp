@@ -70,8 +70,8 @@ bool is_word(const Node& node, std::string_view word) {
   return node.is_scalar() && ascii_lower(trim(node.text)) == word;
 }
 
-void refuse_lacking(const Node& node, const std::vector<std::string>& lacking, const std::string& description) {
-  if (std::ranges::any_of(lacking, [&](const std::string& word) { return is_word(node, word); })) {
+void refuse_unsupported(const Node& node, const std::vector<std::string>& unsupported, const std::string& description) {
+  if (std::ranges::any_of(unsupported, [&](const std::string& word) { return is_word(node, word); })) {
     throw ConfigError("Ludwig's {} is not supported. Use {}.", node.brief(), description);
   }
 }

@@ -55,7 +55,7 @@ Kind<std::string> folder_or_hub_id(const fs::path& folder);
 Kind<std::string> model_name(const fs::path& folder);  // or one of Ludwig's presets
 
 Kind<std::vector<std::string>> target_modules();
-Kind<std::vector<std::string>> table_modules();
+Kind<std::vector<std::string>> saved_modules();
 Kind<ModulePatterns> module_patterns(const Kind<double>& values);
 Kind<ModulePatterns> module_patterns(const Kind<int64_t>& values);
 Kind<std::vector<std::array<int64_t, 2>>> device_map();
@@ -64,11 +64,11 @@ Kind<std::vector<std::optional<int64_t>>> device_memory();
 // Whether the node is that word, in any case. "null" also stands for YAML's null and Python's None.
 bool is_word(const Node& node, std::string_view word);
 // Throws a ConfigError if the node is one of these choices of Ludwig's.
-void refuse_lacking(const Node& node, const std::vector<std::string>& lacking, const std::string& description);
+void refuse_unsupported(const Node& node, const std::vector<std::string>& unsupported, const std::string& description);
 
 // One of some names. A name with the value of an earlier one is another spelling of it, and is not shown.
 template <typename T>
-Kind<T> choice(const Names<T>& names, const std::vector<std::string>& lacking = {}) {
+Kind<T> choice(const Names<T>& names, const std::vector<std::string>& unsupported = {}) {
   const auto name_of = [names](const T& value) {
     for (const auto& [name, named] : names) {
       if (named == value) return name;
@@ -84,7 +84,7 @@ Kind<T> choice(const Names<T>& names, const std::vector<std::string>& lacking = 
     for (const auto& [name, value] : names) {
       if (is_word(node, name)) return value;
     }
-    refuse_lacking(node, lacking, description);
+    refuse_unsupported(node, unsupported, description);
     return std::nullopt;
   };
   return {description, read,

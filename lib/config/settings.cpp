@@ -34,8 +34,8 @@ class Section {
 
   // A key of which Ludwig has several values and we have one.
   void only(const char* name, const std::string& value, const char* help,
-            const std::vector<std::string>& lacking) const {
-    const Kind<bool> kind = choice<bool>({{value, true}}, lacking);
+            const std::vector<std::string>& unsupported) const {
+    const Kind<bool> kind = choice<bool>({{value, true}}, unsupported);
     settings_.push_back({join_key(key_, name), value, kind.description, help, false,
                          [kind](const Node& node) { return kind.read(node).has_value(); },
                          [value] { return OrderedJson(value); }});
@@ -183,15 +183,15 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add("rank_pattern", adapter.rank_pattern, "null", module_patterns(integer(1, 4096)), "Another `r` for some modules.");
   add("alpha_pattern", adapter.alpha_pattern, "null", module_patterns(number(above(0))),
       "Another `alpha` for some modules.");
-  add("modules_to_save", adapter.modules_to_save, "null", table_modules(),
+  add("modules_to_save", adapter.modules_to_save, "null", saved_modules(),
       "Trains these whole, as for new special tokens. A tied pair becomes untied.");
-  add("init_lora_weights", adapter.start, "default",
-      choice<AdapterStart>({{"default", AdapterStart::Default},
-                            {"true", AdapterStart::Default},
-                            {"gaussian", AdapterStart::Gaussian},
-                            {"pissa", AdapterStart::Pissa},
-                            {"loftq", AdapterStart::LoftQ}},
-                           {"eva", "olora", "corda", "orthogonal"}),
+  add("init_lora_weights", adapter.init, "default",
+      choice<LoraInit>({{"default", LoraInit::Default},
+                        {"true", LoraInit::Default},
+                        {"gaussian", LoraInit::Gaussian},
+                        {"pissa", LoraInit::Pissa},
+                        {"loftq", LoraInit::LoftQ}},
+                       {"eva", "olora", "corda", "orthogonal"}),
       "How the adapter starts: with B zero, from the weight's largest components, or from its quantisation error.");
   add("loftq_config.loftq_bits", adapter.loftq_bits, "4", bit_widths(),
       "For `loftq` without a `quantization` section: the base's bits.");

@@ -85,10 +85,10 @@ std::optional<ModuleNames> read_names(const Node& node) {
   return names;
 }
 
-std::optional<ModuleNames> read_tables(const Node& node) {
+std::optional<ModuleNames> read_saved_modules(const Node& node) {
   const std::optional<ModuleNames> names = read_names(node);
-  const auto is_table = [](const std::string& name) { return name == "embed_tokens" || name == "lm_head"; };
-  return names && std::ranges::all_of(*names, is_table) ? names : std::nullopt;
+  const auto is_embedding = [](const std::string& name) { return name == "embed_tokens" || name == "lm_head"; };
+  return names && std::ranges::all_of(*names, is_embedding) ? names : std::nullopt;
 }
 
 OrderedJson write_names(const ModuleNames& names) { return names.empty() ? OrderedJson() : OrderedJson(names); }
@@ -247,8 +247,8 @@ Kind<ModuleNames> target_modules() {
   return {"a list of module names such as `[q_proj, v_proj]`, `all-linear`, or `null`", read_names, write_names};
 }
 
-Kind<ModuleNames> table_modules() {
-  return {"a list of `embed_tokens`, `lm_head` or both, or `null`", read_tables, write_names};
+Kind<ModuleNames> saved_modules() {
+  return {"a list of `embed_tokens`, `lm_head` or both, or `null`", read_saved_modules, write_names};
 }
 
 Kind<ModulePatterns> module_patterns(const Kind<double>& values) { return patterns_of(values); }

@@ -12,8 +12,8 @@ constexpr const char* kLauncher = "ranks come from --nproc and --nnodes, or from
 constexpr const char* kOwnTokenizer = "the base model's own tokenizer is used, without padding";
 constexpr const char* kPlainMoments = "the optimizer's moments are plain float32";
 
-void add_feature_keys(std::vector<LackingKey>& keys, const std::string& feature) {
-  const std::vector<LackingKey> own = {
+void add_feature_keys(std::vector<UnsupportedKey>& keys, const std::string& feature) {
+  const std::vector<UnsupportedKey> own = {
       {"active", "true", "the one input and the one output are always used"},
       {"proc_column", kAny, kUnused},
       {"preprocessing.tokenizer", kAny, kOwnTokenizer},
@@ -31,10 +31,10 @@ void add_feature_keys(std::vector<LackingKey>& keys, const std::string& feature)
       {"preprocessing.prompt.task", kOnlyNull, "the task belongs in the top-level prompt.task"},
       {"preprocessing.prompt.retrieval", kAny, kUnused},
   };
-  for (const LackingKey& row : own) keys.push_back({feature + "." + row.key, row.harmless, row.reason});
+  for (const UnsupportedKey& row : own) keys.push_back({feature + "." + row.key, row.harmless, row.reason});
 }
 
-void add_generation_keys(std::vector<LackingKey>& keys) {
+void add_generation_keys(std::vector<UnsupportedKey>& keys) {
   const auto add = [&](const char* harmless, const char* reason, const std::vector<std::string>& names) {
     for (const std::string& name : names) keys.push_back({"generation." + name, harmless, reason});
   };
@@ -53,8 +53,8 @@ void add_generation_keys(std::vector<LackingKey>& keys) {
        "use_cache", "prompt_lookup_num_tokens", "pad_token_id", "bos_token_id"});
 }
 
-std::vector<LackingKey> make_table() {
-  std::vector<LackingKey> keys = {
+std::vector<UnsupportedKey> make_table() {
+  std::vector<UnsupportedKey> keys = {
       {"ludwig_version", kAny, kUnused},
       {"hyperopt", kAny, "only `finetune sweep` reads it"},
       {"defaults.*", kAny, "there is no such feature"},
@@ -153,8 +153,8 @@ std::vector<LackingKey> make_table() {
 
 }  // namespace
 
-const std::vector<LackingKey>& lacking_keys() {
-  static const std::vector<LackingKey> table = make_table();
+const std::vector<UnsupportedKey>& unsupported_keys() {
+  static const std::vector<UnsupportedKey> table = make_table();
   return table;
 }
 

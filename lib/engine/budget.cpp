@@ -10,7 +10,7 @@
 namespace finetune {
 namespace {
 
-// What the largest twin or product holds for a moment.
+// What the largest twin or matmul holds for a moment.
 int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
   const Architecture& model = setup.architecture;
   const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
@@ -33,7 +33,7 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
 }  // namespace
 
 // Such a layer takes the same scratch space, so only what it keeps need be counted.
-bool Rehearsal::repeats_the_last(int64_t layer) const {
+bool DryRun::repeats_the_last(int64_t layer) const {
   const ModelSetup& setup = model_.setup_;
   const int64_t local = layer - setup.layers.first;
   if (local < 2 || layer + 1 == setup.layers.end || setup.recompute[layer] != setup.recompute[layer - 1]) return false;
@@ -44,7 +44,7 @@ bool Rehearsal::repeats_the_last(int64_t layer) const {
   });
 }
 
-Footprint Rehearsal::measure(const ModelSetup& setup) {
+Footprint DryRun::measure(const ModelSetup& setup) {
   model_.setup_ = setup;
   model_.scratch_ = {};
   model_.slots_.assign(1, {});
@@ -53,21 +53,21 @@ Footprint Rehearsal::measure(const ModelSetup& setup) {
   // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
   const std::vector<int64_t> zeros(setup.pass_tokens);
   const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
-  Flight flight = model_.begin(largest, 0, setup.trains ? std::optional<uint64_t>(0) : std::nullopt);
-  model_.forward(flight);
-  if (setup.has_head()) model_.add_loss(flight, 1, {});
-  if (setup.trains) model_.backward(flight);
+  ActivePass active = model_.begin(largest, 0, setup.trains ? std::optional<uint64_t>(0) : std::nullopt);
+  model_.forward(active);
+  if (setup.has_head()) model_.add_loss(active, 1, {});
+  if (setup.trains) model_.backward(active);
   const auto& [kept, parked] = model_.slots_.front();
   return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),
           parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
 }
 
-Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots) {
-  const AdapterLayout& adapter = rehearsal.adapter();
+Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots) {
+  const AdapterLayout& adapter = dry_run.adapter();
   const Architecture& model = setup.architecture;
   const bool gpu = setup.target == at::kCUDA;
   const int64_t adapter_bytes = 4 * adapter.size();
-  Budget budget{.model = rehearsal.measure(setup),
+  Budget budget{.model = dry_run.measure(setup),
                 .slots = slots,
                 .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
                 .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
@@ -79,8 +79,9 @@ Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workl
   const int64_t attention = ops::Attention::workspace_bytes(
       setup.attention, {setup.pass_tokens, workload.longest_row, workload.longest_prefix, windowed});
   // On a GPU, twins run in the self-check. They work in blocks of a fixed size.
-  budget.library = std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1)
-                                           : cpu_workspace(setup, adapter.most_ranks() + setup.rank_multiple()));
+  budget.library =
+      std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1)
+                              : cpu_workspace(setup, adapter.max_lora_rank() + setup.lora_rank_multiple()));
   budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
   budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
   // Each pass also has attention's indices.

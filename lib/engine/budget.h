@@ -5,9 +5,9 @@
 namespace finetune {
 
 // Runs the largest pass on the meta device. This is the code that will run, so the sizes are exact.
-class Rehearsal {
+class DryRun {
  public:
-  Rehearsal(const ModelSetup& setup, const AdapterLayout& adapter) : model_(setup, adapter, at::kMeta, {}, nullptr) {}
+  DryRun(const ModelSetup& setup, const AdapterLayout& adapter) : model_(setup, adapter, at::kMeta, {}, nullptr) {}
 
   const AdapterLayout& adapter() const { return model_.adapter_; }
   // `setup` may differ from the first in how it cuts and recomputes passes.
@@ -26,7 +26,7 @@ struct Workload {
   int64_t rows = 0;         // in one update, for one data-parallel rank
   int64_t shared_prefix = 0;
   int64_t longest_prefix = 0;  // that any split shares
-  bool removes = false;        // the adapter's start takes a part out of the base, which the host keeps
+  bool removes = false;        // the adapter's initialisation takes a part out of the base, which the host keeps
 };
 
 // All that one rank takes of its device, in bytes.
@@ -50,6 +50,6 @@ struct Budget {
 
 inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
 
-Budget measure_budget(Rehearsal& rehearsal, const ModelSetup& setup, const Workload& workload, int slots);
+Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots);
 
 }  // namespace finetune

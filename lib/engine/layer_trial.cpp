@@ -17,7 +17,7 @@ Pass made_up_pass(const ModelSetup& setup, int64_t tokens) {
   Pass pass;
   ops::for_chunks(tokens, kRowTokens, [&](ops::RowRange row) { pass.lengths.push_back(row.count); });
   for (int64_t token = 0; token < tokens; ++token) {
-    pass.input_ids.push_back(static_cast<int64_t>(kernels::fold(0, token) % setup.architecture.vocabulary));
+    pass.input_ids.push_back(static_cast<int64_t>(kernels::hash_combine(0, token) % setup.architecture.vocabulary));
     pass.positions.push_back(token % kRowTokens);
     pass.dropout_keys.push_back(token);
     if (token >= setup.chunk_tokens) continue;
@@ -44,29 +44,29 @@ LayerTrial::LayerTrial(Model& model) : model_(model), layer_(model.setup_.layers
     for (const ops::LoraModule& module : group.modules) {
       saved_.insert(saved_.end(), {{module.a, module.a.cpu()}, {module.b, module.b.cpu()}});
       module.a.normal_(0, 1 / std::sqrt(module.a.size(1)));
-      module.b.normal_(0, 0.25 / std::sqrt(module.rank()) / std::max(module.scale, 1.0));
+      module.b.normal_(0, 0.25 / std::sqrt(module.lora_rank()) / std::max(module.scale, 1.0));
     }
   }
 }
 
 void LayerTrial::run(int64_t tokens, bool trains) {
   const ModelSetup& setup = model_.setup_;
-  Flight flight = model_.begin(made_up_pass(setup, tokens), 0, trains ? std::optional<uint64_t>(0) : std::nullopt);
-  flight.hidden.normal_();
+  ActivePass active = model_.begin(made_up_pass(setup, tokens), 0, trains ? std::optional<uint64_t>(0) : std::nullopt);
+  active.hidden.normal_();
   ops::clear(model_.gradients_);  // a faulty kernel may have left NaN, which would pass for the model's own
-  model_.expander_.set_form(model_.form_for(flight));
-  const Layer layer = model_.layer(layer_, flight);
-  ops::Arena arena = trains && setup.offloads(layer_) ? flight.offload->open(layer_) : flight.kept;
+  model_.expander_.set_form(model_.form_for(active));
+  const Layer layer = model_.layer(layer_, active);
+  ops::Arena arena = trains && setup.offloads(layer_) ? active.offload->open(layer_) : active.kept;
   const Activations kept = layer.take_activations(arena, setup.recompute[layer_]);
-  layer.forward(flight.hidden, kept);
+  layer.forward(active.hidden, kept);
   if (setup.has_head()) {
-    const Tensor& labels = flight.input.labels;
-    const Tensor loss = at::zeros({1}, flight.hidden.options().dtype(at::kDouble));
-    model_.head().loss(flight.hidden.narrow(0, 0, labels.size(0)), labels, trains ? 1 : 0, {loss});
+    const Tensor& labels = active.input.labels;
+    const Tensor loss = at::zeros({1}, active.hidden.options().dtype(at::kDouble));
+    model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), labels, trains ? 1 : 0, {loss});
   }
   if (!trains) return;
   const ops::Arena::Scope scope(model_.scratch_);
-  const ops::Operand gradient = model_.context_.with_fp8(flight.hidden);
+  const ops::Operand gradient = model_.context_.with_fp8(active.hidden);
   ops::cast_to_fp8(gradient);
   layer.backward(gradient, kept);
 }

@@ -4,7 +4,7 @@
 
 namespace finetune {
 
-Backend::Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
+PassRunner::PassRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
     : model_(model),
       group_(group),
       stages_(static_cast<int>(plan.stages.size())),
@@ -14,7 +14,7 @@ Backend::Backend(Model& model, Group& group, const Plan& plan, std::function<boo
   model.skip_work_while(interrupted_);
 }
 
-Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const {
+Work PassRunner::prepare(const Packer& packer, std::span<const int64_t> rows) const {
   const int64_t budget = model_.setup().pass_tokens;
   const std::vector<RowList> shares = packer.deal(rows, group_.size() / stages_);
   Work work{.rows = std::vector<int64_t>(group_.size())};
@@ -40,8 +40,8 @@ Work Backend::prepare(const Packer& packer, std::span<const int64_t> rows) const
 // Two neighbours must start their transfers in one order. While a stage runs pass i forward, the next runs an earlier
 // pass j backward, and then both have something to send. The gradient goes first: its receive is posted before the
 // forward pass, so it arrives during that, and the activations follow.
-void Backend::run(const Work& work, const Objective& objective) {
-  model_.refresh_tables();
+void PassRunner::run(const Work& work, const Objective& objective) {
+  model_.refresh_embeddings();
   if (model_.setup().shards > 1) return run_sharded(work, objective);
   const int64_t passes = std::ssize(work.passes);
   const int64_t slots = std::ssize(slots_);
@@ -58,9 +58,9 @@ void Backend::run(const Work& work, const Objective& objective) {
   for (Slot& slot : slots_) slot.finish_sending();
 }
 
-void Backend::run_sharded(const Work& work, const Objective& objective) {
+void PassRunner::run_sharded(const Work& work, const Objective& objective) {
   for (int64_t round = 0; round < work.rounds; ++round) {
-    if (std::ranges::count(group_.exchange(interrupted_() ? "stop" : ""), "stop") > 0) return;
+    if (std::ranges::count(group_.all_gather_text(interrupted_() ? "stop" : ""), "stop") > 0) return;
     if (round < std::ssize(work.passes)) {
       begin(work.passes[round], 0, objective);
       forward(0, objective);
@@ -72,38 +72,38 @@ void Backend::run_sharded(const Work& work, const Objective& objective) {
   }
 }
 
-void Backend::begin(const Pass& pass, int64_t slot, const Objective& objective) {
+void PassRunner::begin(const Pass& pass, int64_t slot, const Objective& objective) {
   Slot& own = slots_[slot];
   own.finish_sending();
-  const Flight& flight = own.flight.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
-  if (!model_.setup().embeds()) group_.receive(flight.buffer, group_.rank() - 1)();
+  const ActivePass& active = own.active.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
+  if (!model_.setup().embeds()) group_.receive(active.buffer, group_.rank() - 1)();
 }
 
-void Backend::forward(int64_t slot, const Objective& objective) {
+void PassRunner::forward(int64_t slot, const Objective& objective) {
   Slot& own = slots_[slot];
-  Flight& flight = *own.flight;
-  model_.forward(flight);
+  ActivePass& active = *own.active;
+  model_.forward(active);
   if (model_.setup().has_head()) {
-    model_.add_loss(flight, objective.gradient_scale, objective.scores);
+    model_.add_loss(active, objective.gradient_scale, objective.scores);
   } else {
-    own.sending = group_.send(flight.buffer, group_.rank() + 1);
+    own.sending = group_.send(active.buffer, group_.rank() + 1);
   }
 }
 
 // Into the buffer that the pass's activations were sent from. The last stage has its gradient from the loss.
-Group::Wait Backend::receive_gradient(int64_t slot) {
+Group::Wait PassRunner::receive_gradient(int64_t slot) {
   if (model_.setup().has_head()) return {};
   slots_[slot].finish_sending();
-  return group_.receive(slots_[slot].flight->buffer, group_.rank() + 1);
+  return group_.receive(slots_[slot].active->buffer, group_.rank() + 1);
 }
 
-void Backend::backward(int64_t slot) {
+void PassRunner::backward(int64_t slot) {
   Slot& own = slots_[slot];
-  model_.backward(*own.flight);
-  if (!model_.setup().embeds()) own.sending = group_.send(own.flight->buffer, group_.rank() - 1);
+  model_.backward(*own.active);
+  if (!model_.setup().embeds()) own.sending = group_.send(own.active->buffer, group_.rank() - 1);
 }
 
-void Backend::Slot::finish_sending() {
+void PassRunner::Slot::finish_sending() {
   if (sending) std::exchange(sending, {})();
 }
 

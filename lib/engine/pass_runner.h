@@ -24,17 +24,17 @@ struct Objective {
 
 // Runs passes on all ranks. `local` is the case of one stage and one shard; `fsdp` has shards, and `pipeline` stages.
 // Afterwards the sum over the ranks of the gradients, and of the loss, is that of all the rows.
-class Backend {
+class PassRunner {
  public:
   // The group's links are open. While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
-  Backend(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
+  PassRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
 
   Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
   void run(const Work& work, const Objective& objective);
 
  private:
   struct Slot {
-    std::optional<Flight> flight;
+    std::optional<ActivePass> active;
     Group::Wait sending;
 
     void finish_sending();

@@ -168,7 +168,7 @@ std::optional<double> Placement::open_links(BackendType backend) const {
 
 std::vector<int64_t> Placement::gather(int64_t value) const {
   std::vector<int64_t> values;
-  for (const std::string& text : group->exchange(std::to_string(value))) values.push_back(std::stoll(text));
+  for (const std::string& text : group->all_gather_text(std::to_string(value))) values.push_back(std::stoll(text));
   return values;
 }
 
@@ -184,7 +184,7 @@ std::vector<int64_t> Placement::memory_limits(const TrainerConfig& trainer, int6
   if (device.is_cuda()) {
     ops::release_gpu_memory();
     const std::string own = gpu_uuid(device.index());
-    if (world.size > 1) sharing = std::ranges::count(group->exchange(own), own);
+    if (world.size > 1) sharing = std::ranges::count(group->all_gather_text(own), own);
   }
   return gather(machine.memory_limit(world, sharing, trainer, held));
 }

@@ -33,7 +33,7 @@ class Planner {
  public:
   explicit Planner(const PlanRequest& request)
       : request_(request), trainer_(request.config.trainer), stages_(split_into_stages(request)) {
-    for (const Stage& stage : stages_) rehearsals_.emplace_back(stage.setup, request.adapter);
+    for (const Stage& stage : stages_) dry_runs_.emplace_back(stage.setup, request.adapter);
     const bool chosen = trainer_.recompute != Recompute::Auto;
     const Recompute fastest = trainer_.enable_gradient_checkpointing ? Recompute::Full : Recompute::None;
     const Recompute leanest = on_gpu() ? Recompute::Offload : Recompute::Full;
@@ -142,7 +142,7 @@ class Planner {
     const auto [known, is_new] = budgets_.try_emplace({static_cast<int64_t>(index), tokens, chunk, rung});
     if (is_new)
       known->second =
-          measure_budget(rehearsals_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
+          measure_budget(dry_runs_[index], setup, request_.workload, static_cast<int>(stages_.size() - index));
     stage.budget = known->second;
     return stage;
   }
@@ -230,7 +230,7 @@ class Planner {
   const PlanRequest& request_;
   const TrainerConfig& trainer_;
   std::vector<Stage> stages_;
-  mutable std::deque<Rehearsal> rehearsals_;                  // by stage
+  mutable std::deque<DryRun> dry_runs_;                       // by stage
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
   int64_t first_mode_;
   int64_t last_mode_;

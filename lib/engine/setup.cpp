@@ -53,14 +53,14 @@ void check_fp8(const ModelSetup& setup) {
 // Files that are already quantised are taken as they are.
 void choose_quantization(const fs::path& folder, const Config& config, ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const AdapterStart start = config.adapter.pretrained_adapter_weights ? AdapterStart::Default : config.adapter.start;
+  const LoraInit init = config.adapter.pretrained_adapter_weights ? LoraInit::Default : config.adapter.init;
   setup.quantization = config.quantization;
-  if (!config.quantization && start == AdapterStart::LoftQ) {
+  if (!config.quantization && init == LoraInit::LoftQ) {
     setup.quantization = {config.adapter.loftq_bits, QuantType::Nf4, /*double_quant=*/false, Precision::Auto};
   }
   if (!model.stored_quantization) return;
 
-  if (start == AdapterStart::Pissa || start == AdapterStart::LoftQ) {
+  if (init == LoraInit::Pissa || init == LoraInit::LoftQ) {
     throw ConfigError(
         "adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
         "quantised. Name the 16-bit model as base_model.",

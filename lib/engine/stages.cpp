@@ -16,8 +16,8 @@ int64_t least_memory(const PlanRequest& request, size_t stage, size_t stages) {
   setup.recompute.assign(depth, Recompute::Full);
   setup.pass_tokens = request.workload.longest_row;
   setup.chunk_tokens = std::min<int64_t>(setup.pass_tokens, 512);
-  Rehearsal rehearsal(setup, request.adapter);
-  return measure_budget(rehearsal, setup, request.workload, static_cast<int>(stages - stage)).peak();
+  DryRun dry_run(setup, request.adapter);
+  return measure_budget(dry_run, setup, request.workload, static_cast<int>(stages - stage)).peak();
 }
 
 // Equal work, the head's included, except that a stage's weights must leave room for its activations.

@@ -27,7 +27,7 @@ const char* name_of(Variant variant) { return variant == Variant::Base ? "base" 
 OrderedJson score(LoadedModel& loaded, const Examples& examples, const char* label) {
   Group& group = *loaded.place().group;
   const Packer packer = packer_for(examples, loaded.config(), loaded.model().setup());
-  Backend backend(loaded.model(), group, loaded.plan(), [] { return false; });
+  PassRunner backend(loaded.model(), group, loaded.plan(), [] { return false; });
   const std::vector<int64_t> rows = ascending(examples.size());
   const Tensor sums = at::zeros({2}, at::device(loaded.place().device).dtype(at::kDouble));
   ProgressBar progress(fmt::format("scoring the {}", label), examples.size());

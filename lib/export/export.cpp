@@ -55,7 +55,7 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
   if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
     throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
   }
-  const bool fitted = run.changed_base() || run.config().adapter.start == AdapterStart::LoftQ;
+  const bool fitted = run.changed_base() || run.config().adapter.init == LoraInit::LoftQ;
   if (request.into_original && request.variant == Variant::Tuned && fitted) {
     throw ConfigError(
         "--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");

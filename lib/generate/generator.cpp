@@ -107,7 +107,8 @@ TokenIds Generator::step(std::span<const int64_t> slots) {
   std::vector<Stepper::Row> rows;
   for (const int64_t slot : slots) {
     const Sequence& sequence = slots_[slot].value();
-    const uint64_t bits = kernels::fold(kernels::fold(loaded_.config().random_seed, sequence.row), sequence.ids.size());
+    const uint64_t bits =
+        kernels::hash_combine(kernels::hash_combine(loaded_.config().random_seed, sequence.row), sequence.ids.size());
     rows.push_back({slot, sequence.ids, kernels::unit_uniform(bits)});
   }
   return slots_[slots.front()].value().cached ? stepper_.decode(rows) : stepper_.prefill(rows);

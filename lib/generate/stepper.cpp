@@ -96,8 +96,8 @@ int64_t Stepper::sampling_bytes(const ModelSetup& setup, int64_t rows) {
 }
 
 TokenIds Stepper::prefill(std::span<const Row> rows) {
-  Flight flight = loaded_.model().begin(stage(rows, false), 0, std::nullopt);
-  return run_stage(flight.buffer, rows.size(), [&] { compute(flight, false); });
+  ActivePass active = loaded_.model().begin(stage(rows, false), 0, std::nullopt);
+  return run_stage(active.buffer, rows.size(), [&] { compute(active, false); });
 }
 
 TokenIds Stepper::decode(std::span<const Row> rows) {
@@ -114,15 +114,15 @@ TokenIds Stepper::decode(std::span<const Row> rows) {
     return run_stage(known->second.buffer, rows.size(), known->second.replay);
   }
 
-  Flight flight = model.begin(pass, 0, std::nullopt);
-  TokenIds chosen = run_stage(flight.buffer, rows.size(), [&] { compute(flight, true); });
+  ActivePass active = model.begin(pass, 0, std::nullopt);
+  TokenIds chosen = run_stage(active.buffer, rows.size(), [&] { compute(active, true); });
   if (!pass_image_.defined()) return chosen;
   const ops::RowRange input{0, count_image_bytes(model.setup(), std::ssize(padded))};  // is first in the pass's arena
   const auto step = [&] {
-    ops::copy(input(pass_image_), input(flight.kept.bytes()));
-    compute(flight, true);
+    ops::copy(input(pass_image_), input(active.kept.bytes()));
+    compute(active, true);
   };
-  recorded_[padded.size()] = {flight.buffer, graphs_.record(step)};
+  recorded_[padded.size()] = {active.buffer, graphs_.record(step)};
   return chosen;
 }
 
@@ -149,19 +149,19 @@ Pass Stepper::stage(std::span<const Row> rows, bool decoding) const {
 }
 
 // This rank's layers and, on the last stage, the choice of tokens. The host does not wait.
-void Stepper::compute(Flight& flight, bool decoding) {
+void Stepper::compute(ActivePass& active, bool decoding) {
   Model& model = loaded_.model();
   const ModelSetup& setup = model.setup();
-  flight.input.cache = {cache_, places_.upload(flight.input.tokens()), decoding};
-  model.forward(flight);
+  active.input.cache = {cache_, places_.upload(active.input.tokens()), decoding};
+  model.forward(active);
   if (!setup.has_head()) return;
 
-  const int64_t count = flight.input.labels.size(0);
+  const int64_t count = active.input.labels.size(0);
   const Draws draws{uniforms_.upload(count), seen_.upload(count)};
   ops::for_chunks(count, std::min(kRowsSampledAtOnce, setup.chunk_tokens), [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(model.scratch());
     const Tensor logits = model.head()
-                              .logits(rows(flight.hidden))
+                              .logits(rows(active.hidden))
                               .narrow(1, 0, setup.architecture.vocabulary)
                               .to(at::kFloat)
                               .contiguous();
@@ -182,7 +182,8 @@ TokenIds Stepper::run_stage(const Tensor& buffer, size_t rows, const std::functi
 
   TokenIds chosen(rows);
   if (setup.has_head()) std::copy_n(chosen_.const_data_ptr<int64_t>(), rows, chosen.begin());
-  const std::string of_last_stage = group.exchange(std::string(bytes_of(std::span<const int32_t>(chosen)))).back();
+  const std::string of_last_stage =
+      group.all_gather_text(std::string(bytes_of(std::span<const int32_t>(chosen)))).back();
   std::memcpy(chosen.data(), of_last_stage.data(), of_last_stage.size());
   if (std::ranges::min(chosen) < 0) {
     throw DivergedError("the model's output is not finite. Try --set trainer.precision=bfloat16, or float32.");

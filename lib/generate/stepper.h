@@ -62,7 +62,7 @@ class Stepper {
   };
 
   Pass stage(std::span<const Row> rows, bool decoding) const;
-  void compute(Flight& flight, bool decoding);
+  void compute(ActivePass& active, bool decoding);
   TokenIds run_stage(const Tensor& buffer, size_t rows, const std::function<void()>& work) const;
 
   LoadedModel& loaded_;

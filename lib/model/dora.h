@@ -2,7 +2,7 @@
 
 #include "model/linear.h"
 
-// What DoRA adds to a LoRA product. With z = dropout(x) W' + u b', it adds gains * z to y, where a row's gain is its
+// What DoRA adds to a LoRA matmul. With z = dropout(x) W' + u b', it adds gains * z to y, where a row's gain is its
 // learned magnitude over its norm in W + b a, less 1. The norms count as constants, and z is recomputed, not kept.
 namespace finetune::dora {
 

@@ -40,7 +40,7 @@ Expander::Expander(const ModelSetup& setup, BaseWeights& base, const std::vector
   if (dora) merged_ = arena.take({largest}, setup.dtype);
 }
 
-// One scale a product is enough: E4M3 spans far more than the rows of a weight differ.
+// One scale a matmul is enough: E4M3 spans far more than the rows of a weight differ.
 void Expander::measure_fp8_scales() {
   for (int64_t layer = setup_.layers.first; setup_.fp8 && layer < setup_.layers.end; ++layer) {
     const FrozenLayer& frozen = base_.layer(layer);
@@ -63,8 +63,8 @@ void Expander::advance(int64_t layer, Half half, Direction direction) {
   }
 
   const bool forward = direction == Direction::Forward;
-  Step next{layer, half == Half::Tail ? Half::Attention : Half::Tail, direction};
-  if (forward == (half == Half::Tail)) next.layer += forward ? 1 : -1;
+  Step next{layer, half == Half::PostAttention ? Half::Attention : Half::PostAttention, direction};
+  if (forward == (half == Half::PostAttention)) next.layer += forward ? 1 : -1;
   started_.reset();
   if (next.layer >= setup_.layers.first && next.layer < setup_.layers.end) start(next);
 }
@@ -101,13 +101,13 @@ void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection pr
 
   const LoraGroup& lora = lora_[local][projection];
   if (lora.modules.empty()) return;
-  const int64_t ranks = ops::round_up(lora.ranks(), setup_.rank_multiple());
-  result.a = room.a.narrow(0, 0, ranks);
-  result.b = room.b.narrow(1, 0, ranks);
+  const int64_t lora_ranks = ops::round_up(lora.lora_ranks(), setup_.lora_rank_multiple());
+  result.a = room.a.narrow(0, 0, lora_ranks);
+  result.b = room.b.narrow(1, 0, lora_ranks);
   ops::place_lora(lora.modules, result.a, result.b);
 }
 
-// On the current stream, as products share one workspace.
+// On the current stream, as matmuls share one workspace.
 void Expander::measure_gains(int64_t layer, Projection projection) {
   Expanded& result = expanded_[projection];
   if (!result.a.defined()) return;

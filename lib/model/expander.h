@@ -9,8 +9,8 @@
 
 namespace finetune {
 
-// A product's weights, ready to multiply. In 16 or 32 bits they share one matrix, [W, b; a, unused], so that the
-// adapter rides in the base's product.
+// A matmul's weights, ready to multiply. In 16 or 32 bits they share one matrix, [W, b; a, unused], so that the
+// adapter rides in the base's matmul.
 struct Expanded {
   Tensor weight;      // [out, in]
   Tensor transposed;  // FP8 only: [in, out]
@@ -19,14 +19,14 @@ struct Expanded {
   Tensor b;           // [out, ranks]: block-diagonal, and scaled
   Tensor norms;       // DoRA only, like the next: float32 [out]
   Tensor gains;
-  const std::vector<FrozenMatrix>* frozen = nullptr;  // if nothing was expanded, and the product is to read these
+  const std::vector<FrozenMatrix>* frozen = nullptr;  // if nothing was expanded, and the matmul is to read these
 };
 
 // Expands frozen weights into scratch matrices, on a side stream, half a layer ahead of their use.
 // While one half of a layer multiplies, the other half's matrices are free to be filled.
 class Expander {
  public:
-  enum class Half { Attention, Tail };    // the q, k, v product; the other three
+  enum class Half { Attention, PostAttention };  // the q, k, v matmul; the other three
   enum class Form { Wide, Fp8, Frozen };  // the setup's type; FP8; not expanded, for too few tokens to repay that
 
   // `lora` has each of this rank's layers.
@@ -67,7 +67,7 @@ class Expander {
   ByProjection<Expanded> expanded_;
   std::vector<ByProjection<double>> fp8_scales_;
   std::optional<Step> started_;
-  Tensor merged_;  // DoRA only: room for the largest product's W + b a
+  Tensor merged_;  // DoRA only: room for the largest matmul's W + b a
   Form form_ = Form::Wide;
 };
 

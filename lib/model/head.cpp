@@ -6,7 +6,7 @@
 
 namespace finetune {
 
-// As many as make logits no larger than the MLP's temporaries, whose memory they reuse; but enough for a fast product.
+// As many as make logits no larger than the MLP's temporaries, whose memory they reuse; but enough for a fast matmul.
 int64_t Head::chunk_tokens(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
   const int64_t tokens = setup.chunk_tokens * 3 * model.projections[kDown].in / model.vocabulary;

@@ -10,12 +10,12 @@ struct Scores {
   Tensor correct;  // how many were the likeliest token; may be undefined
 };
 
-// The final norm, the vocabulary's product and the loss, in chunks of tokens: full logits never exist.
+// The final norm, the vocabulary's matmul and the loss, in chunks of tokens: full logits never exist.
 struct Head {
   const ModelSetup& setup;
   const BaseWeights& base;
   ops::Arena& scratch;
-  Tensor gradient;  // float32 [vocabulary, hidden], if the table is trained
+  Tensor gradient;  // float32 [vocabulary, hidden], if the head is trained
 
   static int64_t chunk_tokens(const ModelSetup& setup);
 

@@ -33,33 +33,33 @@ Layer::Layer(const LayerContext& context, int64_t index, const ByProjection<Lora
       index_(index),
       gradients_(gradients),
       pass_(pass),
-      dropout_{{}, kernels::fold(dropout.seed, index), dropout.probability} {}
+      dropout_{{}, kernels::hash_combine(dropout.seed, index), dropout.probability} {}
 
 Activations Layer::take_activations(ops::Arena& arena, Recompute recompute) const {
   const auto take = [&](int64_t rows, int64_t columns) { return arena.take({rows, columns}, context_.setup.dtype); };
-  const auto rows_of = [&](Projection projection) { return projection == kQkv ? pass_.tokens() : tail_tokens(); };
+  const auto rows_of = [&](Projection projection) { return projection == kQkv ? pass_.tokens() : output_tokens(); };
   const int64_t tokens = pass_.tokens();
   Activations kept{take(tokens, model_.hidden), context_.take_operand(arena, tokens, in(kOutput)),
                    arena.take({tokens, model_.heads}, at::kFloat)};
   for (const Projection projection : kProjections) {
-    const int64_t ranks = ops::round_up(gradients_[projection].ranks(), context_.setup.rank_multiple());
-    if (ranks > 0) kept.thin[projection] = take(rows_of(projection), ranks);
+    const int64_t lora_ranks = ops::round_up(gradients_[projection].lora_ranks(), context_.setup.lora_rank_multiple());
+    if (lora_ranks > 0) kept.lora_down[projection] = take(rows_of(projection), lora_ranks);
   }
   if (recompute != Recompute::None && recompute != Recompute::Partial) return kept;
 
   kept.qkv = take(tokens, out(kQkv));
-  kept.middle = take(tail_tokens(), model_.hidden);
-  kept.gate_up = take(tail_tokens(), out(kGateUp));
+  kept.middle = take(output_tokens(), model_.hidden);
+  kept.gate_up = take(output_tokens(), out(kGateUp));
   if (model_.head_norms) kept.raw_qk = take(tokens, qk_width());
   if (model_.branch_norms) {
-    kept.attention_branch = take(tail_tokens(), model_.hidden);
-    kept.mlp_branch = take(tail_tokens(), model_.hidden);
+    kept.attention_branch = take(output_tokens(), model_.hidden);
+    kept.mlp_branch = take(output_tokens(), model_.hidden);
   }
   if (recompute != Recompute::None) return kept;
 
   const auto take_input = [&](Projection projection) {
-    return kept.thin[projection].defined() ? context_.take_operand(arena, rows_of(projection), in(projection))
-                                           : Tensor();
+    return kept.lora_down[projection].defined() ? context_.take_operand(arena, rows_of(projection), in(projection))
+                                                : Tensor();
   };
   kept.normed_input = take_input(kQkv);
   kept.normed_middle = take_input(kGateUp);
@@ -74,10 +74,10 @@ void Layer::forward(const Tensor& hidden, const Activations& kept) const {
     const Tensor normed = kept_or_new_operand(kept.normed_input, {0, pass_.tokens()}, model_.hidden);
     attend(project_qkv(hidden, normed, kept, Run::First).values, kept);
   }
-  context_.expander.advance(index_, Expander::Half::Tail, Direction::Forward);
-  ops::for_chunks(tail_tokens(), context_.setup.chunk_tokens, [&](RowRange rows) {
+  context_.expander.advance(index_, Expander::Half::PostAttention, Direction::Forward);
+  ops::for_chunks(output_tokens(), context_.setup.chunk_tokens, [&](RowRange rows) {
     const Scope scope(context_.scratch);
-    run_tail(take_tail(rows, kept), kept, Run::First, rows(hidden));
+    post_attention_forward(take_post_attention(rows, kept), kept, Run::First, rows(hidden));
   });
 }
 
@@ -109,9 +109,9 @@ void Layer::attend(const Tensor& qkv, const Activations& kept) const {
   pass_.attention.forward(qkv, attention_style(), kept.attended, kept.log_sum);
 }
 
-Layer::Tail Layer::take_tail(RowRange rows, const Activations& kept) const {
+Layer::PostAttention Layer::take_post_attention(RowRange rows, const Activations& kept) const {
   return {rows,
-          tail_rows(kept.attended, rows),
+          output_rows(kept.attended, rows),
           model_.branch_norms ? kept_or_new(kept.attention_branch, rows, model_.hidden) : Tensor(),
           kept_or_new(kept.middle, rows, model_.hidden),
           kept_or_new_operand(kept.normed_middle, rows, model_.hidden),
@@ -121,38 +121,39 @@ Layer::Tail Layer::take_tail(RowRange rows, const Activations& kept) const {
 }
 
 // A replay has no `output`, and stops as soon as the backward pass has all that it needs.
-void Layer::run_tail(const Tail& tail, const Activations& kept, Run run, const Tensor& output) const {
+void Layer::post_attention_forward(const PostAttention& post, const Activations& kept, Run run,
+                                   const Tensor& output) const {
   const Scope scope(context_.scratch);
-  const Operand attended = context_.with_fp8(tail.attended);
-  const Tensor branch = kept_or_new({}, tail.rows, model_.hidden);
+  const Operand attended = context_.with_fp8(post.attended);
+  const Tensor branch = kept_or_new({}, post.rows, model_.hidden);
   ops::cast_to_fp8(attended);
-  apply(kOutput, tail.rows, attended, kept, run, model_.branch_norms ? tail.attention_branch : branch);
-  if (model_.branch_norms) ops::rms_norm(tail.attention_branch, vectors_.attention_branch, branch);
+  apply(kOutput, post.rows, attended, kept, run, model_.branch_norms ? post.attention_branch : branch);
+  if (model_.branch_norms) ops::rms_norm(post.attention_branch, vectors_.attention_branch, branch);
 
-  const Operand normed = context_.with_fp8(tail.normed_middle);
-  ops::add_rms_norm(tail_rows(kept.input, tail.rows), branch, vectors_.middle, tail.middle, normed);
-  apply(kGateUp, tail.rows, normed, kept, run, tail.gate_up);
+  const Operand normed = context_.with_fp8(post.normed_middle);
+  ops::add_rms_norm(output_rows(kept.input, post.rows), branch, vectors_.middle, post.middle, normed);
+  apply(kGateUp, post.rows, normed, kept, run, post.gate_up);
   if (run == Run::Replay && !model_.branch_norms) return;
 
-  const Operand activated = context_.with_fp8(tail.activated);
-  ops::glu(model_.activation, tail.gate_up, activated);
-  if (!model_.branch_norms) return apply(kDown, tail.rows, activated, kept, run, output, tail.middle);
-  apply(kDown, tail.rows, activated, kept, run, tail.mlp_branch);
+  const Operand activated = context_.with_fp8(post.activated);
+  ops::glu(model_.activation, post.gate_up, activated);
+  if (!model_.branch_norms) return apply(kDown, post.rows, activated, kept, run, output, post.middle);
+  apply(kDown, post.rows, activated, kept, run, post.mlp_branch);
   if (run == Run::Replay) return;
-  ops::rms_norm(tail.mlp_branch, vectors_.mlp_branch, output);
-  ops::add(tail.middle, output);
+  ops::rms_norm(post.mlp_branch, vectors_.mlp_branch, output);
+  ops::add(post.middle, output);
 }
 
 void Layer::backward(const Operand& gradient, const Activations& kept) const {
   const Scope scope(context_.scratch);
   const Tensor d_attended = kept_or_new({}, {0, pass_.tokens()}, in(kOutput));
   if (last()) ops::clear(d_attended);
-  context_.expander.advance(index_, Expander::Half::Tail, Direction::Backward);
-  ops::for_chunks(tail_tokens(), context_.setup.chunk_tokens,
-                  [&](RowRange rows) { tail_backward(rows, rows(gradient), kept, d_attended); });
+  context_.expander.advance(index_, Expander::Half::PostAttention, Direction::Backward);
+  ops::for_chunks(output_tokens(), context_.setup.chunk_tokens,
+                  [&](RowRange rows) { post_attention_backward(rows, rows(gradient), kept, d_attended); });
   if (last()) {  // the residual's gradient goes from the first rows to the label tokens' own
     const Scope moving(context_.scratch);
-    const RowRange labels{0, tail_tokens()};
+    const RowRange labels{0, output_tokens()};
     const Tensor by_label = kept_or_new({}, labels, model_.hidden);
     ops::copy(labels(gradient.values), by_label);
     ops::clear(gradient.values);
@@ -162,43 +163,43 @@ void Layer::backward(const Operand& gradient, const Activations& kept) const {
   attention_backward(gradient, kept, d_attended);
 }
 
-void Layer::tail_backward(RowRange rows, const Operand& gradient, const Activations& kept,
-                          const Tensor& d_attended) const {
+void Layer::post_attention_backward(RowRange rows, const Operand& gradient, const Activations& kept,
+                                    const Tensor& d_attended) const {
   const Scope scope(context_.scratch);
-  const Tail tail = take_tail(rows, kept);
+  const PostAttention post = take_post_attention(rows, kept);
   const Linear down = linear(kDown, rows);
   const Linear gate_up = linear(kGateUp, rows);
   const Linear output = linear(kOutput, rows);
   if (!kept.gate_up.defined()) {
-    run_tail(tail, kept, Run::Replay, {});
+    post_attention_forward(post, kept, Run::Replay, {});
   } else if (gate_up.adapted() && !kept.normed_middle.defined()) {
-    ops::rms_norm(tail.middle, vectors_.middle, tail.normed_middle);
+    ops::rms_norm(post.middle, vectors_.middle, post.normed_middle);
   }
 
   // Unless the activation was kept, its gradient lies in its place until the kernel swaps the two.
-  const Operand d_down = branch_gradient(gradient, tail.mlp_branch, vectors_.mlp_branch);
-  const Tensor d_activated = kept.activated.defined() ? kept_or_new({}, rows, in(kDown)) : tail.activated;
+  const Operand d_down = branch_gradient(gradient, post.mlp_branch, vectors_.mlp_branch);
+  const Tensor d_activated = kept.activated.defined() ? kept_or_new({}, rows, in(kDown)) : post.activated;
   const Operand d_gate_up = context_.with_fp8(kept_or_new_operand({}, rows, out(kGateUp)));
   down.input_gradient(d_down, d_activated);
-  ops::glu_backward(model_.activation, d_activated, tail.gate_up, d_gate_up,
-                    down.adapted() && !kept.activated.defined() ? tail.activated : Tensor());
-  down.adapter_gradient(tail.activated, rows(kept.thin[kDown]), d_down.values);
+  ops::glu_backward(model_.activation, d_activated, post.gate_up, d_gate_up,
+                    down.adapted() && !kept.activated.defined() ? post.activated : Tensor());
+  down.adapter_gradient(post.activated, rows(kept.lora_down[kDown]), d_down.values);
 
   const Tensor d_normed = kept_or_new({}, rows, model_.hidden);
   gate_up.input_gradient(d_gate_up, d_normed);
-  gate_up.adapter_gradient(tail.normed_middle, rows(kept.thin[kGateUp]), d_gate_up.values);
-  ops::rms_norm_backward(d_normed, tail.middle, vectors_.middle, ops::Write::Accumulate, gradient);
+  gate_up.adapter_gradient(post.normed_middle, rows(kept.lora_down[kGateUp]), d_gate_up.values);
+  ops::rms_norm_backward(d_normed, post.middle, vectors_.middle, ops::Write::Accumulate, gradient);
 
-  const Operand d_output = branch_gradient(gradient, tail.attention_branch, vectors_.attention_branch);
+  const Operand d_output = branch_gradient(gradient, post.attention_branch, vectors_.attention_branch);
   const Tensor d_rows = last() ? kept_or_new({}, rows, in(kOutput)) : rows(d_attended);
   output.input_gradient(d_output, d_rows);
-  output.adapter_gradient(tail.attended, rows(kept.thin[kOutput]), d_output.values);
+  output.adapter_gradient(post.attended, rows(kept.lora_down[kOutput]), d_output.values);
   if (last()) ops::scatter_rows(d_rows, rows(pass_.label_tokens), d_attended);
 }
 
 void Layer::attention_backward(const Operand& gradient, const Activations& kept, const Tensor& d_attended) const {
   const RowRange all{0, pass_.tokens()};
-  const Linear product = linear(kQkv, all);
+  const Linear qkv_linear = linear(kQkv, all);
   const Tensor normed = kept_or_new_operand(kept.normed_input, all, model_.hidden);
   const Operand d_qkv = context_.with_fp8(kept_or_new_operand({}, all, out(kQkv)));
   {
@@ -215,13 +216,13 @@ void Layer::attention_backward(const Operand& gradient, const Activations& kept,
       rotate(d_qkv, Direction::Backward);
     }
   }
-  if (product.adapted() && kept.qkv.defined() && !kept.normed_input.defined()) {
+  if (qkv_linear.adapted() && kept.qkv.defined() && !kept.normed_input.defined()) {
     ops::rms_norm(kept.input, vectors_.input, normed);
   }
   const bool wanted = index_ > 0 || context_.embedding_trains;
   const Tensor d_normed = wanted ? kept_or_new({}, all, model_.hidden) : Tensor();
-  product.input_gradient(d_qkv, d_normed);
-  product.adapter_gradient(normed, kept.thin[kQkv], d_qkv.values);
+  qkv_linear.input_gradient(d_qkv, d_normed);
+  qkv_linear.adapter_gradient(normed, kept.lora_down[kQkv], d_qkv.values);
   if (wanted) ops::rms_norm_backward(d_normed, kept.input, vectors_.input, ops::Write::Accumulate, gradient);
 }
 
@@ -230,16 +231,16 @@ Linear Layer::linear(Projection projection, RowRange rows) const {
   return {context_.expander[projection],
           gradients_[projection],
           vectors_.biases[projection],
-          {rows(keys), kernels::fold(dropout_.seed, projection), dropout_.probability},
+          {rows(keys), kernels::hash_combine(dropout_.seed, projection), dropout_.probability},
           context_.scratch};
 }
 
 void Layer::apply(Projection projection, RowRange rows, const Operand& x, const Activations& kept, Run run,
                   const Tensor& y, const Tensor& residual) const {
-  const Linear product = linear(projection, rows);
-  const Tensor thin = rows(kept.thin[projection]);
-  if (run == Run::First) product.thin_product(x.values, thin);
-  product.forward(x, thin, y, residual);
+  const Linear matmul = linear(projection, rows);
+  const Tensor lora_down = rows(kept.lora_down[projection]);
+  if (run == Run::First) matmul.lora_down(x.values, lora_down);
+  matmul.forward(x, lora_down, y, residual);
 }
 
 // The residual's gradient, taken back through the branch's norm if it has one.
@@ -250,7 +251,7 @@ Operand Layer::branch_gradient(const Operand& gradient, const Tensor& branch, co
   return result;
 }
 
-Tensor Layer::tail_rows(const Tensor& by_token, RowRange rows) const {
+Tensor Layer::output_rows(const Tensor& by_token, RowRange rows) const {
   if (!last()) return rows(by_token);
   Tensor gathered = kept_or_new_operand({}, rows, by_token.size(1));
   ops::gather_rows(by_token, rows(pass_.label_tokens), gathered);

@@ -12,15 +12,15 @@ struct Activations {
   Tensor input;
   Tensor attended;
   Tensor log_sum;
-  ByProjection<Tensor> thin;
-  // What only a product can recompute: kept unless the layer replays.
+  ByProjection<Tensor> lora_down;
+  // What only a matmul can recompute: kept unless the layer replays.
   Tensor qkv;
   Tensor raw_qk;            // before the heads' norms
   Tensor attention_branch;  // this and mlp_branch: before the branch norms
   Tensor middle;            // the residual, between attention and the MLP
   Tensor gate_up;
   Tensor mlp_branch;
-  // The inputs of adapted products, which are cheap to recompute: kept only under Recompute::None.
+  // The inputs of adapted matmuls, which are cheap to recompute: kept only under Recompute::None.
   Tensor normed_input;
   Tensor normed_middle;
   Tensor activated;
@@ -32,12 +32,12 @@ struct LayerContext {
   const BaseWeights& base;
   Expander& expander;
   ops::Arena& scratch;
-  int64_t spare;          // columns after each row of a product's input
+  int64_t spare;          // columns after each row of a matmul's input
   bool embedding_trains;  // else the first layer needs no input gradient
 
   // [rows, columns], with the spare columns beyond.
   Tensor take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const;
-  // Adds scratch space for an FP8 copy, if products take one.
+  // Adds scratch space for an FP8 copy, if matmuls take one.
   ops::Operand with_fp8(const Tensor& values) const;
 };
 
@@ -58,7 +58,7 @@ class Layer {
   enum class Run { First, Replay };
 
   // The tail's values for one chunk of tokens.
-  struct Tail {
+  struct PostAttention {
     ops::RowRange rows;
     Tensor attended;
     Tensor attention_branch;
@@ -76,24 +76,24 @@ class Layer {
 
   Qkv project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const;
   void attend(const Tensor& qkv, const Activations& kept) const;
-  Tail take_tail(ops::RowRange rows, const Activations& kept) const;
-  void run_tail(const Tail& tail, const Activations& kept, Run run, const Tensor& output) const;
-  void tail_backward(ops::RowRange rows, const ops::Operand& gradient, const Activations& kept,
-                     const Tensor& d_attended) const;
+  PostAttention take_post_attention(ops::RowRange rows, const Activations& kept) const;
+  void post_attention_forward(const PostAttention& post, const Activations& kept, Run run, const Tensor& output) const;
+  void post_attention_backward(ops::RowRange rows, const ops::Operand& gradient, const Activations& kept,
+                               const Tensor& d_attended) const;
   void attention_backward(const ops::Operand& gradient, const Activations& kept, const Tensor& d_attended) const;
 
   Linear linear(Projection projection, ops::RowRange rows) const;
   void apply(Projection projection, ops::RowRange rows, const ops::Operand& x, const Activations& kept, Run run,
              const Tensor& y, const Tensor& residual = {}) const;
   ops::Operand branch_gradient(const ops::Operand& gradient, const Tensor& branch, const ops::Norm& norm) const;
-  Tensor tail_rows(const Tensor& by_token, ops::RowRange rows) const;
+  Tensor output_rows(const Tensor& by_token, ops::RowRange rows) const;
   Tensor kept_or_new(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
   Tensor kept_or_new_operand(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
   void rotate(const ops::Operand& qkv, ops::Direction direction) const;
   ops::AttentionStyle attention_style() const;
 
   bool last() const { return index_ + 1 == model_.depth(); }
-  int64_t tail_tokens() const { return last() ? pass_.labels.size(0) : pass_.tokens(); }
+  int64_t output_tokens() const { return last() ? pass_.labels.size(0) : pass_.tokens(); }
   int64_t in(Projection projection) const { return model_.projections[projection].in; }
   int64_t out(Projection projection) const { return model_.projections[projection].out; }
   int64_t qk_width() const { return (model_.heads + model_.kv_heads) * model_.head_size; }

@@ -36,10 +36,10 @@ void multiply_fp8(const ops::Operand& x, const Tensor& weight, double scale, con
 
 }  // namespace
 
-void Linear::thin_product(const Tensor& x, const Tensor& u) const {
+void Linear::lora_down(const Tensor& x, const Tensor& u) const {
   if (!adapted()) return;
   if (dropout.probability == 0) return ops::matmul(x, weights.a.t(), u);
-  if (gradients.ranks() < u.size(1)) ops::clear(u);
+  if (gradients.lora_ranks() < u.size(1)) ops::clear(u);
   ops::dropped_down(x, weights.a, {gradients.modules, dropout}, u);
 }
 
@@ -52,9 +52,9 @@ void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, co
   } else if (weights.transposed.defined()) {
     multiply_fp8(x, weights.weight, weights.scale, term(), residual, y);
   } else {
-    const int64_t ranks = adapted() ? u.size(1) : 0;
-    if (adapted()) ops::copy(u, spare_columns(x.values, ranks));
-    ops::matmul(grown(x.values, 0, ranks), grown(weights.weight, 0, ranks).t(), y, residual);
+    const int64_t lora_ranks = adapted() ? u.size(1) : 0;
+    if (adapted()) ops::copy(u, spare_columns(x.values, lora_ranks));
+    ops::matmul(grown(x.values, 0, lora_ranks), grown(weights.weight, 0, lora_ranks).t(), y, residual);
   }
   if (weights.gains.defined()) dora::forward(*this, x.values, u, y);
   if (bias.defined()) ops::add(bias, y);
@@ -79,11 +79,11 @@ void Linear::input_gradient(const ops::Operand& dy, const Tensor& dx) const {
 void Linear::adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy) const {
   if (!adapted()) return;
   for (const ops::LoraModule& module : gradients.modules) {
-    ops::matmul(dy.narrow(1, module.first_out, module.out()).t(), u.narrow(1, module.first_rank, module.rank()),
-                module.b, module.b, module.scale);
+    ops::matmul(dy.narrow(1, module.first_out, module.out()).t(),
+                u.narrow(1, module.first_lora_rank, module.lora_rank()), module.b, module.b, module.scale);
   }
   if (weights.gains.defined()) dora::adapter_gradient(*this, x, u, dy);
-  const Tensor du = spare_columns(dy, gradients.ranks());
+  const Tensor du = spare_columns(dy, gradients.lora_ranks());
   if (dropout.probability == 0) return ops::matmul(du.t(), x, gradients.a, gradients.a);
   ops::add_dropped_a_gradient(du, x, {gradients.modules, dropout}, scratch, gradients.a);
 }

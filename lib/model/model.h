@@ -21,7 +21,7 @@ struct Footprint {
 };
 
 // One pass, between its start and the end of its backward pass.
-struct Flight {
+struct ActivePass {
   PassInput input;
   std::optional<uint64_t> dropout_seed;  // only in training
   ops::Arena& kept;
@@ -56,8 +56,8 @@ class Model {
   ops::Arena& scratch() { return scratch_; }
   Head head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
 
-  // After the parameters change: copies trained tables into the base.
-  void refresh_tables() const;
+  // After the parameters change: copies trained embeddings into the base.
+  void refresh_embeddings() const;
 
   // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
   void skip_work_while(const std::function<bool()>& condition) {
@@ -65,28 +65,28 @@ class Model {
   }
 
   // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
-  Flight begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
-  void forward(Flight& flight);
-  void add_loss(Flight& flight, double gradient_scale, const Scores& scores);  // on the last stage
-  void backward(Flight& flight);
+  ActivePass begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
+  void forward(ActivePass& active);
+  void add_loss(ActivePass& active, double gradient_scale, const Scores& scores);  // on the last stage
+  void backward(ActivePass& active);
 
   // Gathers the shards as a pass would, for a rank that has no rows.
   void idle(ops::Direction direction);
 
  private:
   friend class LayerTrial;
-  friend class Rehearsal;
+  friend class DryRun;
 
   struct Slot {
     ops::Arena kept;
     ops::Arena parked;
   };
 
-  Layer layer(int64_t index, Flight& flight) const;
+  Layer layer(int64_t index, ActivePass& active) const;
   double embedding_scale() const;
-  void embed(const Flight& flight) const;
-  void add_embedding_gradient(const Flight& flight);
-  Expander::Form form_for(const Flight& flight) const;
+  void embed(const ActivePass& active) const;
+  void add_embedding_gradient(const ActivePass& active);
+  Expander::Form form_for(const ActivePass& active) const;
   bool skipped(int64_t index, ops::Direction direction);
   void skip(int64_t index, ops::Direction direction);
 

@@ -251,7 +251,7 @@ void multiply(const Tensor& x, const FourBit& weight, const Tensor& y) {
   ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0),
          "a product's shapes agree");
   const auto kernel = [&](kernels::Stream stream) {
-    kernels::four_bit_product(matrix(x), kernel_weight(weight), matrix(y), stream);
+    kernels::four_bit_matmul(matrix(x), kernel_weight(weight), matrix(y), stream);
   };
   dispatch("the 4-bit matmul", {y}, kernel, [&] {
     if (y.is_cuda()) {

@@ -143,21 +143,22 @@ Tensors lora_case(Inputs& in) {
 // Ranks that start off a pack's edge, and, on shorter rows, more than one block takes.
 Tensors lora_matmuls_case(Inputs& in) {
   std::vector<LoraModule> modules;
-  int64_t ranks = 0;
-  for (const int64_t rank : {16, 3, in.columns < 200 && in.rows < 200 ? 70 : 8}) {
-    modules.push_back({in.floats({rank, 1}), in.floats({1, rank}), 1, ranks, std::ssize(modules)});
-    ranks += rank;
+  int64_t lora_ranks = 0;
+  for (const int64_t lora_rank : {16, 3, in.columns < 200 && in.rows < 200 ? 70 : 8}) {
+    modules.push_back({in.floats({lora_rank, 1}), in.floats({1, lora_rank}), 1, lora_ranks, std::ssize(modules)});
+    lora_ranks += lora_rank;
   }
   const DroppedModules lora{modules, {in.integers(in.rows, int64_t{1} << 40), 7, 0.3}};
   const Tensor x = in.matrix();
-  const Tensor a = in.matrix(ranks, in.columns);
-  const Tensor du = in.matrix(in.rows, ranks);
-  Tensors results = {in.matrix(in.rows, ranks), in.floats({ranks, in.columns}), in.matrix(), in.matrix(), in.matrix()};
+  const Tensor a = in.matrix(lora_ranks, in.columns);
+  const Tensor du = in.matrix(in.rows, lora_ranks);
+  Tensors results = {in.matrix(in.rows, lora_ranks), in.floats({lora_ranks, in.columns}), in.matrix(), in.matrix(),
+                     in.matrix()};
   Arena scratch(in.device, 32 << 20);
   dropped_down(x, a, lora, results[0]);
   add_dropped_a_gradient(du, x, lora, scratch, results[1]);
   add_lora({du, a, lora}, {}, {}, results[2]);
-  add_lora({du, in.matrix(in.columns, ranks).t(), {modules}}, in.floats({in.rows}), x, results[3]);
+  add_lora({du, in.matrix(in.columns, lora_ranks).t(), {modules}}, in.floats({in.rows}), x, results[3]);
   add_lora({}, in.floats({in.rows}), {}, results[4]);
   return results;
 }
@@ -193,7 +194,7 @@ Tensors four_bit_case(Inputs& in) {
   return results;
 }
 
-Tensors four_bit_product_case(Inputs& in) {
+Tensors four_bit_matmul_case(Inputs& in) {
   Arena arena(in.device, 1 << 20);
   const FourBit weight = FourBit::take(arena, 19 * in.columns, nf4_codebook(), true);
   quantize(in.matrix(19, in.columns).contiguous(), weight);
@@ -343,7 +344,7 @@ std::vector<CheckResult> check_kernels(at::Device device, int capability) {
                                                            {"matmul", matmul_case},
                                                            {"fp8 matmul", fp8_matmul_case},
                                                            {"8-bit weights", eight_bit_case},
-                                                           {"4-bit product", four_bit_product_case},
+                                                           {"4-bit product", four_bit_matmul_case},
                                                            {"cached attention", cached_attention_case},
                                                            {"noise", noise_case},
                                                            {"adam", optimizer_case<kernels::Rule::Adam>},

@@ -25,19 +25,22 @@ kernels::MaskedModules kernel_modules(const DroppedModules& lora) {
   kernels::MaskedModules result{};
   for (const LoraModule& module : lora.modules) {
     if (lora.dropout.probability > 0 || result.count == 0) {
-      result.modules[result.count++] = {kernel_mask(lora.dropout.of(module)), static_cast<int>(module.first_rank), 0};
+      result.modules[result.count++] = {kernel_mask(lora.dropout.of(module)), static_cast<int>(module.first_lora_rank),
+                                        0};
     }
-    result.modules[result.count - 1].rank += static_cast<int>(module.rank());
+    result.modules[result.count - 1].lora_rank += static_cast<int>(module.lora_rank());
   }
   return result;
 }
 
-RowRange ranks_of(const LoraModule& module) { return {module.first_rank, module.rank()}; }
+RowRange ranks_of(const LoraModule& module) { return {module.first_lora_rank, module.lora_rank()}; }
 
 // The tensor's columns for the module's ranks.
 Tensor columns_of(const LoraModule& module, const Tensor& tensor) { return ranks_of(module)(tensor.t()).t(); }
 
-int64_t count_ranks(const DroppedModules& lora) { return lora.modules.back().first_rank + lora.modules.back().rank(); }
+int64_t total_lora_rank(const DroppedModules& lora) {
+  return lora.modules.back().first_lora_rank + lora.modules.back().lora_rank();
+}
 
 // float32 [rows, columns]. On a CPU, a loop is several times as fast as tensor ops.
 Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
@@ -76,7 +79,7 @@ void for_dropped_blocks(const Tensor& x, const DroppedModules& lora, Body body) 
 }  // namespace
 
 Dropout Dropout::of(const LoraModule& module) const {
-  return {token_keys, kernels::fold(seed, module.first_out), probability};
+  return {token_keys, kernels::hash_combine(seed, module.first_out), probability};
 }
 
 void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tensor& b) {
@@ -84,13 +87,10 @@ void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tens
   const auto kernel = [&](kernels::Stream stream) {
     kernels::LoraModules lora{};
     for (const LoraModule& module : modules) {
-      lora.modules[lora.count++] = {pointer<float>(module.a),
-                                    pointer<float>(module.b),
-                                    static_cast<float>(module.scale),
-                                    module.rank(),
-                                    module.first_rank,
-                                    module.out(),
-                                    module.first_out};
+      lora.modules[lora.count++] = {
+          pointer<float>(module.a), pointer<float>(module.b), static_cast<float>(module.scale),
+          module.lora_rank(),       module.first_lora_rank,   module.out(),
+          module.first_out};
     }
     kernels::place_lora(lora, matrix(a), matrix(b), stream);
   };
@@ -98,9 +98,9 @@ void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tens
     a.zero_();
     b.zero_();
     for (const LoraModule& module : modules) {
-      a.narrow(0, module.first_rank, module.rank()).copy_(module.a);
+      a.narrow(0, module.first_lora_rank, module.lora_rank()).copy_(module.a);
       b.narrow(0, module.first_out, module.out())
-          .narrow(1, module.first_rank, module.rank())
+          .narrow(1, module.first_lora_rank, module.lora_rank())
           .copy_(module.b * module.scale);
     }
   });
@@ -121,7 +121,7 @@ void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, 
   const auto kernel = [&](kernels::Stream stream) {
     kernels::dropped_down(matrix(x), matrix(a), kernel_modules(lora), matrix(u), stream);
   };
-  dispatch("LoRA's down projection", {u.narrow(1, 0, count_ranks(lora))}, kernel, [&] {
+  dispatch("LoRA's down projection", {u.narrow(1, 0, total_lora_rank(lora))}, kernel, [&] {
     for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
       columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
     });

@@ -6,16 +6,16 @@
 
 namespace finetune::ops {
 
-// One module's float32 adapter, and its place in a product that joins up to three modules.
+// One module's float32 adapter, and its place in a matmul that joins up to three modules.
 struct LoraModule {
   Tensor a;  // [rank, in]
   Tensor b;  // [out, rank]
   double scale = 1;
-  int64_t first_rank = 0;
+  int64_t first_lora_rank = 0;
   int64_t first_out = 0;
   Tensor magnitudes;  // DoRA only: [out]
 
-  int64_t rank() const { return a.size(0); }
+  int64_t lora_rank() const { return a.size(0); }
   int64_t out() const { return b.size(0); }
 };
 

@@ -5,12 +5,12 @@
 #include <utility>
 
 // Each op checks its arguments and runs its kernel on a GPU, its twin on a CPU, and nothing on the meta device, where
-// the planner rehearses. Results go to tensors that the caller gives. Matrices have unit stride along a row.
+// the planner makes a dry run of. Results go to tensors that the caller gives. Matrices have unit stride along a row.
 namespace finetune::ops {
 
 using at::Tensor;
 
-// A product's input. Under FP8, the op that writes `values` also writes fp8 * scales, with one scale a row.
+// A matmul's input. Under FP8, the op that writes `values` also writes fp8 * scales, with one scale a row.
 struct Operand {
   Operand() = default;
   Operand(Tensor values, Tensor fp8 = {}, Tensor scales = {})

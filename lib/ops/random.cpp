@@ -12,7 +12,7 @@ namespace finetune::ops {
 namespace {
 
 // int64 wraps as uint64 does, but its shift brings in the sign, which is masked off.
-Tensor fold(const Tensor& key, const Tensor& number) {
+Tensor hash_combine(const Tensor& key, const Tensor& number) {
   const auto mixed = [](const Tensor& bits, int shift, uint64_t factor) {
     const Tensor high = bits.bitwise_right_shift(shift).bitwise_and_(static_cast<int64_t>(UINT64_MAX >> shift));
     return high.bitwise_xor_(bits).mul_(static_cast<int64_t>(factor));
@@ -24,8 +24,8 @@ Tensor fold(const Tensor& key, const Tensor& number) {
 }  // namespace
 
 Tensor random_bits(uint64_t seed, const Tensor& token_keys, int64_t count) {
-  const Tensor rows = fold(at::full_like(token_keys, static_cast<int64_t>(seed)), token_keys);
-  return fold(rows.unsqueeze(1), at::arange(count, token_keys.options()));
+  const Tensor rows = hash_combine(at::full_like(token_keys, static_cast<int64_t>(seed)), token_keys);
+  return hash_combine(rows.unsqueeze(1), at::arange(count, token_keys.options()));
 }
 
 void add_noise(const Tensor& token_keys, const Tensor& row_lengths, uint64_t seed, double alpha, const Tensor& x) {

@@ -4,8 +4,8 @@
 
 namespace finetune::ops {
 
-// For twins on any device: fold(fold(seed, key), i) of kernels/random.h, for each token's key and each i below `count`.
-// int64 [tokens, count].
+// For twins on any device: hash_combine(hash_combine(seed, key), i) of kernels/random.h, for each token's key and each
+// i below `count`. int64 [tokens, count].
 Tensor random_bits(uint64_t seed, const Tensor& token_keys, int64_t count);
 
 // NEFTune: adds noise that is uniform within alpha / sqrt(row length * channels). Like a dropout mask, it is a function

@@ -46,9 +46,9 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   if (!loaded.defined()) model.load(files);
   bases.keep(model);
   if (adapter_.weights) model.parameters().copy_(adapter_.layout.read(SafetensorsFile(*adapter_.weights)));
-  model.refresh_tables();
+  model.refresh_embeddings();
   model.prepare(stage.budget.slots);
-  place.group->exchange("");
+  place.group->barrier();
 }
 
 }  // namespace finetune

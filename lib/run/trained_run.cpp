@@ -139,7 +139,7 @@ fs::path TrainedRun::base(Variant variant) const {
 
 Config TrainedRun::config_for(Variant variant) const {
   Config config = config_;
-  config.adapter.start = AdapterStart::Default;
+  config.adapter.init = LoraInit::Default;
   config.model_parameters.neftune_noise_alpha = 0;
   if (config.trainer.precision == Precision::Fp8) config.trainer.precision = Precision::Auto;
   if (variant == Variant::Tuned && changed_base()) {

@@ -85,7 +85,7 @@ double Job::balance(const UpdateSize& size) const {
 }
 
 bool Job::changes_base() const {
-  return setup.quantization && (adapter.removes() || (adapter.start == AdapterStart::LoftQ && !config.quantization));
+  return setup.quantization && (adapter.removes() || (adapter.init == LoraInit::LoftQ && !config.quantization));
 }
 
 Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,

@@ -36,7 +36,7 @@ class Run {
   }
 
   TrainResult complete() {
-    std::optional<Patience> patience(world_);  // downloading, tokenising and loading take each rank its own time
+    std::optional<StallTimeoutPause> pause(world_);  // downloading, tokenising and loading take each rank its own time
     const Hardware hardware = agree_on_settings();
     open_state();
     Job job(config_, fetch_description(), hardware, state_.identity.date);
@@ -58,10 +58,10 @@ class Run {
     ModelSetup setup = stage.setup;
     if (setup.shards > 1) setup.shard = world_.rank;
     const Tensor loaded = bases_.take(files, setup, job.adapter.layout, job.adapter.removes());
-    StartingPoint start;
+    InitialAdapter start;
     if (directory_ && !checkpoint_)
-      start = start_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
-    group_.exchange("");  // where ranks may wait for as long as it takes
+      start = initialise_adapter(job.adapter, files, setup, place_.device, config_.random_seed);
+    group_.barrier();  // where ranks may wait for as long as it takes
 
     if (place_.device.is_cuda()) {
       ops::reset_gpu_memory(place_.device);
@@ -81,15 +81,15 @@ class Run {
       write_description(*directory_, request_, job, state_, updates);
       if (job.changes_base()) write_changed_base(*directory_, job, files, place_.device, trainer.removed());
     }
-    group_.exchange("");
+    group_.barrier();
     model.prepare(stage.budget.slots);
     // Freed at once, it stays with the allocator, and the libraries' temporaries are cut from it.
     if (place_.device.is_cuda()) at::empty({stage.budget.library}, at::device(place_.device).dtype(at::kByte));
     check_layer(place_, config_.trainer, model, job.adapter.layout);
 
     arm_stop();
-    group_.exchange("");
-    patience.reset();
+    group_.barrier();
+    pause.reset();
     log::info("ready to train after {:.1f} s", request_.clock.seconds());
     const Ending ending = trainer.run();
     return conclude(ending, trainer.state(), plan,
@@ -125,7 +125,7 @@ class Run {
                    : TrainingState{{.settings = result_settings(config_), .date = std::time(nullptr)},
                                    resolve_update_size(config_.trainer, count_replicas(config_.backend, world_.size))};
     }
-    state_ = parse_state(group_.exchange(world_.rank == 0 ? serialize(state_) : "").front());
+    state_ = parse_state(group_.broadcast_text(world_.rank == 0 ? serialize(state_) : ""));
     correct_settings(state_, config_);
     replace_lost_template();
     if (const auto changes = changed_settings(state_.identity.settings, config_); !changes.empty()) {
@@ -137,7 +137,7 @@ class Run {
   void replace_lost_template() {
     std::optional<ChatConfig>& chat = config_.prompt.chat;
     if (!chat || !chat->template_file) return;
-    const fs::path kept = group_.exchange(checkpoint_ ? directory_->adapter() / kChatTemplateFile : "").front();
+    const fs::path kept = group_.broadcast_text(checkpoint_ ? directory_->adapter() / kChatTemplateFile : "");
     if (fs::exists(*chat->template_file) || !fs::exists(kept)) return;
     log::note("{} is gone, so the run's copy of it is used.", *chat->template_file);
     chat->template_file = kept;
@@ -150,7 +150,7 @@ class Run {
       return fetch_model(config_.base_model, files, commit.empty() ? std::nullopt : std::optional(commit));
     };
     if (world_.rank == 0) commit = fetch_pinned().commit.value_or("");
-    commit = group_.exchange(commit).front();
+    commit = group_.broadcast_text(commit);
     return fetch_pinned().folder;
   }
 
@@ -163,7 +163,7 @@ class Run {
   // Says in the adapter what base it fits.
   void settle_base(Job& job, const Tensor& removed) const {
     if (!job.changes_base()) {
-      if (removed.defined()) job.adapter.fold_in(removed);
+      if (removed.defined()) job.adapter.absorb(removed);
     } else if (directory_) {
       job.adapter.config["base_model_name_or_path"] = directory_->changed_base().string();
       job.adapter.config.erase("revision");
@@ -223,10 +223,10 @@ class Run {
         ending == Ending::Interrupted ? static_cast<int>(std::ranges::max(place_.gather(stop_signal()))) : 0;
     RunOutcome outcome{ending == Ending::Finished ? "finished" : "stopped_early", state_.update};
     if (ending == Ending::Interrupted) outcome.status = signal != 0 ? "signal" : "max_time";
-    const std::vector<std::string> devices = group_.exchange(own.device);
+    const std::vector<std::string> devices = group_.all_gather_text(own.device);
     const std::vector<int64_t> weights = place_.gather(own.weight_bytes);
     const std::vector<int64_t> peaks = place_.gather(own.peak_memory);
-    const std::vector<std::string> hashes = group_.exchange(own.adapter_sha256);
+    const std::vector<std::string> hashes = group_.all_gather_text(own.adapter_sha256);
     for (int rank = 0; rank < world_.size; ++rank)
       outcome.ranks.push_back({devices[rank], weights[rank], peaks[rank], hashes[rank]});
 

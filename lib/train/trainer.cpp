@@ -36,15 +36,15 @@ constexpr const char* kRemovedPrefix = "removed_from_base/";
 }  // namespace
 
 Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state,
-                 const std::optional<Checkpoint>& resumed, const StartingPoint& start, Surroundings surroundings)
+                 const std::optional<Checkpoint>& resumed, const InitialAdapter& init, Environment environment)
     : job_(job),
       settings_(job.config.trainer),
       model_(model),
-      around_(std::move(surroundings)),
-      group_(*around_.place.group),
+      env_(std::move(environment)),
+      group_(*env_.place.group),
       state_(std::move(state)),
       schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
-      backend_(model, group_, plan, around_.interrupted),
+      runner_(model, group_, plan, env_.interrupted),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
       scales_loss_(model.setup().dtype == at::kHalf) {
@@ -52,21 +52,21 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
   // Rows counted on ranks that are gone go to those that remain.
   const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(group_.size()));
   for (size_t rank = 0; rank < earlier.size(); ++rank) state_.rows[rank % state_.rows.size()] += earlier[rank];
-  restore(resumed, start);
+  restore(resumed, init);
 }
 
-void Trainer::restore(const std::optional<Checkpoint>& resumed, const StartingPoint& start) {
+void Trainer::restore(const std::optional<Checkpoint>& resumed, const InitialAdapter& init) {
   const auto share = [&](const std::string& prefix, const Tensor& otherwise, const Tensor& buffer) {
-    around_.place.broadcast(resumed ? job_.adapter.layout.read(resumed->file, prefix) : otherwise, buffer);
+    env_.place.broadcast(resumed ? job_.adapter.layout.read(resumed->file, prefix) : otherwise, buffer);
   };
   const auto share_on_host = [&](const std::string& prefix, const Tensor& otherwise) {
     share(prefix, otherwise, model_.parameters());
     return model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   };
-  if (job_.adapter.removes()) removed_ = share_on_host(kRemovedPrefix, start.removed);
+  if (job_.adapter.removes()) removed_ = share_on_host(kRemovedPrefix, init.removed);
   if (state_.best >= 0) best_ = share_on_host(kBestPrefix, {});
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) {
-    share(prefix, buffer.is_same(model_.parameters()) ? start.values : Tensor(), buffer);
+    share(prefix, buffer.is_same(model_.parameters()) ? init.values : Tensor(), buffer);
   }
   optimizer_.buffers().previous.copy_(model_.parameters());
 }
@@ -81,8 +81,8 @@ double Trainer::learning_rate() const {
 }
 
 Ending Trainer::run() {
-  if (around_.directory != nullptr) {
-    reporter_.emplace(around_.directory->path(), state_, schedule_.updates(), around_.metrics);
+  if (env_.directory != nullptr) {
+    reporter_.emplace(env_.directory->path(), state_, schedule_.updates(), env_.metrics);
   }
   since_update_.restart();
   std::optional<Ending> ending;
@@ -108,8 +108,7 @@ std::optional<Ending> Trainer::step() {
 
 // False if any rank was interrupted, and then nothing has changed. An update that overflows float16 runs again.
 bool Trainer::update() {
-  const Work work =
-      next_work_ ? *std::move(next_work_) : backend_.prepare(job_.training, schedule_.rows(state_.update));
+  const Work work = next_work_ ? *std::move(next_work_) : runner_.prepare(job_.training, schedule_.rows(state_.update));
   next_work_.reset();
   while (true) {
     const auto tallies = attempt_update(work).to(at::kDouble);
@@ -134,11 +133,11 @@ Tensor Trainer::attempt_update(const Work& work) {
   const Tensor& gradients = model_.gradients();
   const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
   const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
-  backend_.run(work, {{tallies[kLoss]},
-                      kernels::fold(job_.config.random_seed, state_.update),
-                      loss_scale / static_cast<double>(work.labels)});
+  runner_.run(work, {{tallies[kLoss]},
+                     kernels::hash_combine(job_.config.random_seed, state_.update),
+                     loss_scale / static_cast<double>(work.labels)});
 
-  if (around_.interrupted()) tallies[kInterrupted].fill_(1);
+  if (env_.interrupted()) tallies[kInterrupted].fill_(1);
   const double unsaved =
       schedule_.evaluates_after(state_.update + 1) ? kSecondsRiskedOnEvaluating : kSecondsBetweenCheckpoints;
   if (since_checkpoint_.seconds() > unsaved) tallies[kCheckpointDue].fill_(1);
@@ -150,7 +149,7 @@ Tensor Trainer::attempt_update(const Work& work) {
   optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
   if (!next_work_ && state_.update + 1 < schedule_.updates()) {
-    next_work_ = backend_.prepare(job_.training, schedule_.rows(state_.update + 1));
+    next_work_ = runner_.prepare(job_.training, schedule_.rows(state_.update + 1));
   }
   return tallies.cpu();
 }
@@ -186,12 +185,12 @@ void Trainer::lower_loss_scale() {
 
 void Trainer::diverge(const std::string& what, const Tensor& last_good) {
   std::string kept;
-  if (around_.directory != nullptr) {
+  if (env_.directory != nullptr) {
     save_adapter(best_.defined() ? best_ : last_good.cpu());
-    write_run_report(around_.directory->path());
-    kept = fmt::format(" The last good adapter is in {}.", around_.directory->adapter().string());
+    write_run_report(env_.directory->path());
+    kept = fmt::format(" The last good adapter is in {}.", env_.directory->adapter().string());
   }
-  kept = group_.exchange(kept).front();  // no rank may end the run before it is saved
+  kept = group_.broadcast_text(kept);  // no rank may end the run before it is saved
   throw DivergedError("training diverged after {} updates: {}. {}{}.{}", state_.update, what,
                       state_.update > 0 ? "Lower trainer.learning_rate" : "Check that the model's weights are finite",
                       scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
@@ -232,10 +231,10 @@ std::optional<double> Trainer::loss_on(const Packer& split) {
   double total = 0;
   int64_t labels = 0;
   for (size_t first = 0; first < rows.size(); first += kEvaluationBlockRows) {
-    const Work work = backend_.prepare(
+    const Work work = runner_.prepare(
         split, std::span(rows).subspan(first, std::min<size_t>(kEvaluationBlockRows, rows.size() - first)));
-    backend_.run(work, {{tallies.zero_()[kLoss]}});
-    if (around_.interrupted()) tallies[kInterrupted].fill_(1);
+    runner_.run(work, {{tallies.zero_()[kLoss]}});
+    if (env_.interrupted()) tallies[kInterrupted].fill_(1);
     group_.all_reduce(tallies);
     if (tallies[kInterrupted].item<double>() > 0) return std::nullopt;
     total += tallies[kLoss].item<double>();
@@ -259,20 +258,20 @@ void Trainer::checkpoint() {
   if (removed_.defined()) tensors.merge(layout.named(removed_, kRemovedPrefix));
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) tensors.merge(layout.named(buffer.cpu(), prefix));
   state_.metrics_bytes = reporter_->sync();
-  Checkpoints(around_.directory->checkpoints()).save(state_, tensors);
+  Checkpoints(env_.directory->checkpoints()).save(state_, tensors);
 }
 
 void Trainer::save_adapter(const Tensor& values) {
-  around_.directory->forget_results_unless([&] { return job_.adapter.file_sha256(values); });
-  job_.adapter.save(around_.directory->adapter(), values);
-  if (around_.furnish) std::exchange(around_.furnish, {})();
+  env_.directory->forget_results_unless([&] { return job_.adapter.file_sha256(values); });
+  job_.adapter.save(env_.directory->adapter(), values);
+  if (env_.add_tokenizer) std::exchange(env_.add_tokenizer, {})();
 }
 
 void Trainer::publish() {
-  if (around_.directory == nullptr) return;
+  if (env_.directory == nullptr) return;
   const auto& output = job_.config.output_feature;
   save_adapter(kept_adapter());
-  write_json(around_.directory->path() / "training_statistics.json",
+  write_json(env_.directory->path() / "training_statistics.json",
              training_statistics(state_, output ? output->name : "output"));
 }
 
@@ -282,7 +281,7 @@ void Trainer::report_gpus() {
   const std::string message =
       own ? fmt::format("{} {} {}", own->utilization_percent.value_or(-1), own->memory_used, own->memory_total) : "";
   std::vector<std::optional<GpuUsage>> by_rank;
-  for (const std::string& text : group_.exchange(message)) {
+  for (const std::string& text : group_.all_gather_text(message)) {
     std::optional<GpuUsage>& usage = by_rank.emplace_back();
     if (text.empty()) continue;
     const std::vector<std::string> fields = split(text, ' ');

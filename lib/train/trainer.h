@@ -17,23 +17,23 @@ enum class Ending { Finished, StoppedEarly, Interrupted };
 // The loop of updates, evaluations and checkpoints. Every rank runs it alike; only rank 0 has a directory, and writes.
 class Trainer {
  public:
-  struct Surroundings {
+  struct Environment {
     const Placement& place;
     const RunDirectory* directory;
     MetricsServer* metrics;
-    std::function<bool()> interrupted;  // once true, it stays true
-    std::function<void()> furnish;      // adds to the adapter's folder, once
+    std::function<bool()> interrupted;    // once true, it stays true
+    std::function<void()> add_tokenizer;  // adds to the adapter's folder, once
   };
 
-  // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from its `start`.
+  // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from `init`.
   Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state, const std::optional<Checkpoint>& resumed,
-          const StartingPoint& start, Surroundings surroundings);
+          const InitialAdapter& init, Environment environment);
 
   // Leaves a checkpoint and the adapter, however it ends. If training diverges, it throws.
   Ending run();
 
   const TrainingState& state() const { return state_; }
-  // What the adapter's start took out of the base, if anything. On the host.
+  // What the adapter's initialisation took out of the base, if anything. On the host.
   const Tensor& removed() const { return removed_; }
   // What the run's adapter file holds: the best adapter if there is one, else the latest. On the host.
   Tensor kept_adapter() const { return best_.defined() ? best_ : model_.parameters().cpu(); }
@@ -42,7 +42,7 @@ class Trainer {
   // Sums over the ranks that ride at the end of the gradient's all-reduce.
   enum Tally : int64_t { kLoss, kInterrupted, kCheckpointDue, kGpuReportDue, kNorm };
 
-  void restore(const std::optional<Checkpoint>& resumed, const StartingPoint& start);
+  void restore(const std::optional<Checkpoint>& resumed, const InitialAdapter& init);
   double learning_rate() const;
   std::optional<Ending> step();
   bool update();
@@ -63,11 +63,11 @@ class Trainer {
   const Job& job_;
   const TrainerConfig& settings_;
   Model& model_;
-  Surroundings around_;
+  Environment env_;
   Group& group_;
   TrainingState state_;
   Schedule schedule_;
-  Backend backend_;
+  PassRunner runner_;
   Optimizer optimizer_;
   Tensor best_;
   Tensor removed_;

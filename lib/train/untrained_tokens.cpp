@@ -13,17 +13,17 @@ namespace {
 constexpr int64_t kRowsAtOnce = 256;
 
 // An embedding that pretraining never used has decayed to nothing, or has drifted together with the other unused
-// ones, among which is the table's last.
-std::vector<int32_t> find_suspects(const Tensor& table, const std::vector<int64_t>& ids) {
-  const int64_t last = table.size(0) - 1;
+// ones, among which is the embedding's last.
+std::vector<int32_t> find_suspects(const Tensor& matrix, const std::vector<int64_t>& ids) {
+  const int64_t last = matrix.size(0) - 1;
   const auto lengths = [](const Tensor& rows) { return rows.to(at::kFloat).norm(2, 1); };
-  const auto typical = lengths(table.slice(0, 0, last, (last / kRowsAtOnce) + 1)).median().item<double>();
+  const auto typical = lengths(matrix.slice(0, 0, last, (last / kRowsAtOnce) + 1)).median().item<double>();
   std::vector<int32_t> suspects;
   ops::for_chunks(std::ssize(ids), kRowsAtOnce, [&](ops::RowRange part) {
-    const Tensor index = ops::upload(std::span(ids).subspan(part.first, part.count), table.device());
-    const Tensor rows = table.index_select(0, index);
+    const Tensor index = ops::upload(std::span(ids).subspan(part.first, part.count), matrix.device());
+    const Tensor rows = matrix.index_select(0, index);
     const Tensor odd =
-        (lengths(rows) < 0.02 * typical) | ((lengths(rows - table[last]) < 0.05 * typical) & (index != last));
+        (lengths(rows) < 0.02 * typical) | ((lengths(rows - matrix[last]) < 0.05 * typical) & (index != last));
     const Tensor found = index.masked_select(odd).cpu();
     for (int64_t i = 0; i < found.numel(); ++i) suspects.push_back(found[i].item<int32_t>());
   });

@@ -35,12 +35,12 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup) {
 BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group)
     : setup_(setup), group_(group) {
   const Architecture& model = setup.architecture;
-  const auto take_table = [&] {
+  const auto take_embedding = [&] {
     return arena.take({ops::round_up(model.vocabulary, kVocabularyMultiple), model.hidden}, setup.dtype);
   };
-  if (setup.embeds()) embedding = take_table();
+  if (setup.embeds()) embedding = take_embedding();
   if (setup.has_head()) {
-    head = model.tied_head && !untied && embedding.defined() ? embedding : take_table();
+    head = model.tied_head && !untied && embedding.defined() ? embedding : take_embedding();
     final_norm = take_norm(arena, model, model.hidden);
   }
   int64_t largest = 0;
@@ -93,9 +93,9 @@ Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
   return files_.floats(name, shape);
 }
 
-void BaseLoader::load_table(const std::string& module, const Tensor& table) {
-  reader_.read(module, table.narrow(0, 0, model_.vocabulary));
-  table.slice(0, model_.vocabulary).zero_();
+void BaseLoader::load_embedding(const std::string& module, const Tensor& matrix) {
+  reader_.read(module, matrix.narrow(0, 0, model_.vocabulary));
+  matrix.slice(0, model_.vocabulary).zero_();
 }
 
 // The file's `width` values are repeated to fill `weight`.
@@ -166,9 +166,9 @@ void BaseLoader::refuse_unread_tensors() const {
 
 void BaseLoader::load() {
   ProgressBar progress("loading", setup_.layers.size());
-  if (setup_.embeds()) load_table(model_.embedding_path(), weights_.embedding);
+  if (setup_.embeds()) load_embedding(model_.embedding_path(), weights_.embedding);
   if (setup_.has_head()) {
-    if (!weights_.head.is_same(weights_.embedding)) load_table(model_.head_path(), weights_.head);
+    if (!weights_.head.is_same(weights_.embedding)) load_embedding(model_.head_path(), weights_.head);
     load_norm(model_.weight_prefix() + "norm", weights_.final_norm.weight, model_.hidden);
   }
   for (int64_t layer = setup_.layers.first; layer < setup_.layers.end; ++layer) {

@@ -25,7 +25,7 @@ struct LayerVectors {
 class BaseWeights {
  public:
   // `group` gathers the shards. It may be null if there is one shard, and in a rehearsal.
-  // A tied head gets a table of its own if it is to be `untied`.
+  // A tied head gets a matrix of its own if it is to be `untied`.
   BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group);
 
   // Every rank must make the same calls to these two. With shards, a layer lasts until the next but one is asked for.
@@ -69,7 +69,7 @@ class BaseLoader {
 
  private:
   Tensor read(const std::string& name, at::IntArrayRef shape);
-  void load_table(const std::string& module, const Tensor& table);
+  void load_embedding(const std::string& module, const Tensor& matrix);
   void load_norm(const std::string& name, const Tensor& weight, int64_t width);
   void load_vectors(int64_t layer);
   void load_matrices(int64_t layer);

@@ -18,10 +18,10 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization;
   std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
   at::ScalarType dtype = at::kFloat;
-  bool fp8 = false;        // the base's products, in training
+  bool fp8 = false;        // the base's matmuls, in training
   double noise_alpha = 0;  // NEFTune's
 
-  at::DeviceType target = at::kCPU;  // what it runs on, even while it is rehearsed on the meta device
+  at::DeviceType target = at::kCPU;  // what it runs on, even while it is in a dry run on the meta device
   bool plain_kernels = false;        // a GPU runs the twins
   bool trains = true;                // else there is no backward pass
   ops::AttentionSetup attention{};
@@ -42,11 +42,11 @@ struct ModelSetup {
   }
   bool embeds() const { return layers.first == 0; }
   bool has_head() const { return layers.end == architecture.depth(); }
-  // Whether the layer's backward pass runs its products again.
+  // Whether the layer's backward pass runs its matmuls again.
   bool replays(int64_t layer) const { return recompute[layer] == Recompute::Full || offloads(layer); }
   bool offloads(int64_t layer) const { return recompute[layer] == Recompute::Offload; }
   // Ranks are padded to it, which keeps rows aligned for the tensor cores.
-  int64_t rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
+  int64_t lora_rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
 };
 
 }  // namespace finetune

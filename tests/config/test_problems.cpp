@@ -91,9 +91,9 @@ TEST_CASE("a key that we lack is a note while it changes nothing, and else an er
   Config whole{};
   add_sections(whole, [](const std::string&) { return true; });
   for (const Setting& setting : settings_of(whole)) {
-    CHECK(std::ranges::count(lacking_keys(), setting.key, &LackingKey::key) == 0);
+    CHECK(std::ranges::count(unsupported_keys(), setting.key, &UnsupportedKey::key) == 0);
   }
-  for (const LackingKey& row : lacking_keys()) {
+  for (const UnsupportedKey& row : unsupported_keys()) {
     const std::string key = row.key.ends_with('*') ? row.key.substr(0, row.key.size() - 1) + "x" : row.key;
     const std::string value = row.harmless == "*"    ? "combined"
                               : row.harmless.empty() ? "[]"

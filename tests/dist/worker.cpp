@@ -67,7 +67,7 @@ void check_exchange(Group& group) {
   const auto message = [](int rank) {
     return rank == 1 ? "" : std::string("3:\0\xff", 4) + std::string(5 << 20, 'a' + rank);
   };
-  const std::vector<std::string> messages = group.exchange(message(group.rank()));
+  const std::vector<std::string> messages = group.all_gather_text(message(group.rank()));
   ensure(std::ssize(messages) == group.size(), "exchange gives a message a rank");
   for (int rank = 0; rank < group.size(); ++rank) ensure(messages[rank] == message(rank), "exchange keeps the bytes");
 }
@@ -145,7 +145,7 @@ void misbehave(const World& world, const std::string& fault) {
   if (fault == "bug") ensure(false, "two and two make four");
   if (fault == "hang") sleep_seconds(1000);
   if (fault == "download") {
-    const Patience patience(world);
+    const StallTimeoutPause pause(world);
     sleep_seconds(world.stall_timeout + 1.5);
   }
 }
@@ -159,7 +159,7 @@ int train(const World& world, Group& group, at::Device device) {
     require_agreement(group, hashes, ExitCode::BadInput);
   }
   if (!number("loading")) arm_stop();
-  group.exchange("");
+  group.barrier();
   emit("ready", {{"rank", world.rank}, {"pid", getpid()}});
   if (number("loading") || number("computing")) sleep_seconds(1000);
   if (faulty && text("fault") == "return") return 0;

@@ -48,12 +48,12 @@ def test_trained_tables(probe, tmp_path, family, tables):
 
 def test_neftune(probe, train, tiny_config, tmp_path):
     model = reference.with_random_adapter(reference.load_base(tiny_config["base_model"], NF4), tmp_path / "a")
-    seed = reference.fold(reference.fold(42, 0), tiny.LLAMA["num_hidden_layers"])
+    seed = reference.hash_combine(reference.hash_combine(42, 0), tiny.LLAMA["num_hidden_layers"])
 
     def add_noise(module, inputs, embeddings):
         _, length, width = embeddings.shape
         keys = reference.token_keys(length, prefix=6)
-        draws = reference.fold(reference.fold(seed, keys), np.arange(width)).astype(np.int32) / 2**31
+        draws = reference.hash_combine(reference.hash_combine(seed, keys), np.arange(width)).astype(np.int32) / 2**31
         assert abs(draws.mean()) < 0.1 and abs(draws.var() - 1 / 3) < 0.05
         return embeddings + torch.from_numpy(draws).float() * 5 / (length * width) ** 0.5
 

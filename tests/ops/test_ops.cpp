@@ -53,8 +53,8 @@ TEST_CASE("random bits in tensors are those of the kernels") {
   const Tensor keys = at::arange(-2, 3).mul(int64_t{1} << 40);
   const Tensor bits = random_bits(UINT64_MAX - 5, keys, 7);
   for (int64_t i = 0; i < bits.numel(); ++i) {
-    const uint64_t row = kernels::fold(UINT64_MAX - 5, keys[i / 7].item<int64_t>());
-    CHECK(static_cast<uint64_t>(bits.view(-1)[i].item<int64_t>()) == kernels::fold(row, i % 7));
+    const uint64_t row = kernels::hash_combine(UINT64_MAX - 5, keys[i / 7].item<int64_t>());
+    CHECK(static_cast<uint64_t>(bits.view(-1)[i].item<int64_t>()) == kernels::hash_combine(row, i % 7));
   }
 }
 

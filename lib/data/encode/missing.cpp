@@ -52,13 +52,13 @@ std::string fill(const FeatureConfig& feature, Table& table, Rows rows, const Ro
 
 }  // namespace
 
-Rows lacking(const Table& table, size_t column, Rows rows) {
+Rows rows_without(const Table& table, size_t column, Rows rows) {
   std::erase_if(rows, [&](int64_t row) { return !table.at(row, column).missing(); });
   return rows;
 }
 
 void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Notices& notices) {
-  const Rows gaps = lacking(table, table.index_of(feature.column), rows);
+  const Rows gaps = rows_without(table, table.index_of(feature.column), rows);
   if (gaps.empty()) return;
   const bool nothing_to_copy =
       gaps.size() == rows.size() && feature.missing_value_strategy != MissingValues::FillWithConst;
@@ -73,7 +73,7 @@ void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Noti
 
 void drop_missing(const std::string& column, const Table& table, Rows& rows, Notices& notices) {
   const size_t index = table.index_of(column);
-  const Rows gaps = lacking(table, index, rows);
+  const Rows gaps = rows_without(table, index, rows);
   if (gaps.empty()) return;
   notices.warn("Dropped {} with nothing in '{}'.", table.describe(gaps), column);
   std::erase_if(rows, [&](int64_t row) { return table.at(row, index).missing(); });

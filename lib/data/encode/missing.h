@@ -10,7 +10,7 @@ namespace finetune {
 void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Notices& notices);
 
 // Those of `rows` that have nothing in the column.
-Rows lacking(const Table& table, size_t column, Rows rows);
+Rows rows_without(const Table& table, size_t column, Rows rows);
 
 // Removes the rows that have nothing in the column.
 void drop_missing(const std::string& column, const Table& table, Rows& rows, Notices& notices);

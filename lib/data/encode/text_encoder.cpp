@@ -149,7 +149,7 @@ void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input,
                        Notices& notices) {
   const bool has_strategy = input.missing_value_strategy != MissingValues::FillWithConst;
   for (const std::string& column : prompt.columns()) {
-    const Rows gaps = lacking(table, table.index_of(column), rows);
+    const Rows gaps = rows_without(table, table.index_of(column), rows);
     if (gaps.empty()) continue;
     notices.note("'{}' is missing in {}, so the template has nothing there.{}", column, table.describe(gaps),
                  has_strategy ? " missing_value_strategy does not apply to a template's fields." : "");

@@ -46,7 +46,7 @@ double time_all_reduce(Group& group, c10::Device device, int64_t bytes) {
   // Connections are made on first use, and ranks arrive at different times: neither is the link's speed.
   group.all_reduce(values);
   values[0].item();  // waits for the device
-  group.exchange("");
+  group.barrier();
 
   const Stopwatch stopwatch;
   group.all_reduce(values);
@@ -64,7 +64,7 @@ double time_all_gather(Group& group, c10::Device device, int64_t bytes) {
   const at::Tensor whole = at::zeros({group.size(), part.numel()}, part.options());
   double seconds = 0;
   for (int round = 0; round < 2; ++round) {  // the first makes the connections
-    group.exchange("");
+    group.barrier();
     const Stopwatch stopwatch;
     group.all_gather(whole.view(at::kByte), part.view(at::kByte))();
     whole[0][0].item();
@@ -106,7 +106,7 @@ void require_agreement(Group& group, const std::map<std::string, std::string>& v
                        const std::string& advice) {
   std::vector<Json> by_rank;
   std::set<std::string> names;
-  for (const std::string& message : group.exchange(dump_json(values))) {
+  for (const std::string& message : group.all_gather_text(dump_json(values))) {
     by_rank.push_back(Json::parse(message));
     for (const auto& entry : by_rank.back().items()) names.insert(entry.key());
   }

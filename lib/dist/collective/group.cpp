@@ -67,10 +67,10 @@ class CheckedGroup final : public Group {
     return transport_->receive(tensor, from);
   }
 
-  std::vector<std::string> exchange(const std::string& message) override {
+  std::vector<std::string> all_gather_text(const std::string& message) override {
     if (!transport_) return {message};
     begin_collective();
-    return transport_->exchange(message);
+    return transport_->all_gather_text(message);
   }
 
  private:

@@ -36,8 +36,11 @@ class Group {
   // there must be one order of all the run's transfers, in which every rank starts its own.
   virtual Wait send(const at::Tensor& tensor, int to) = 0;
   virtual Wait receive(const at::Tensor& tensor, int from) = 0;
-  // Every rank's message, in rank order, through the host. Also a barrier.
-  virtual std::vector<std::string> exchange(const std::string& message) = 0;
+  // Every rank's message, in rank order, through the host.
+  virtual std::vector<std::string> all_gather_text(const std::string& message) = 0;
+  std::string broadcast_text(const std::string& of_rank_0) { return all_gather_text(of_rank_0).front(); }
+  // Through the host too, so NCCL's own timeout does not apply.
+  void barrier() { all_gather_text(""); }
 };
 
 // `world` is the one that run_rank hands to its body. A world of one opens no socket.

@@ -74,7 +74,7 @@ class StoreGroup final : public Group {
   }
 
   // Through rank 0, so that the number of messages grows with the ranks and not with their square.
-  std::vector<std::string> exchange(const std::string& message) override {
+  std::vector<std::string> all_gather_text(const std::string& message) override {
     if (rank_ != 0) {
       push(0, message);
       return unpack(pop(0));

@@ -16,7 +16,7 @@
 namespace finetune {
 namespace {
 
-// The hub's timeout comes first, since it can name the rank. NCCL's is for a hung GPU or a broken link.
+// The supervisor's timeout comes first, since it can name the rank. NCCL's is for a hung GPU or a broken link.
 constexpr double kTimeoutMargin = 30;
 constexpr double kLongestTimeout = 2e6;  // its milliseconds must fit an int
 
@@ -27,7 +27,7 @@ void configure_nccl(const World& world, at::Device device, Group& host) {
     set_default("NCCL_SOCKET_IFNAME", "lo");
     set_default("NCCL_RAS_ENABLE", "0");  // its fixed port would be shared by runs side by side
   }
-  const std::vector<std::string> gpus = host.exchange(gpu_uuid(device.index()));
+  const std::vector<std::string> gpus = host.all_gather_text(gpu_uuid(device.index()));
   if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) return;
   // NCCL refuses two ranks of one host on one GPU, so each poses as a host.
   log::warning(
@@ -109,7 +109,9 @@ class NcclGroup final : public Group {
     return transfer(tensor, [&](std::vector<at::Tensor>& tensors) { nccl_->recv(tensors, from, 0); });
   }
 
-  std::vector<std::string> exchange(const std::string& message) override { return host_->exchange(message); }
+  std::vector<std::string> all_gather_text(const std::string& message) override {
+    return host_->all_gather_text(message);
+  }
 
  private:
   // Alone, a transfer would get a communicator of its own for each pair of ranks, and NCCL does not promise that two

@@ -44,7 +44,7 @@ std::list<Worker> start_workers(const Layout& layout, const std::vector<std::str
 std::optional<Outcome> find_failure(const std::list<Worker>& workers, double now, double stall_timeout) {
   for (const Worker& worker : workers) {
     if (!worker.running() && !worker.outcome().orderly()) return worker.outcome();
-    // The hub would see this too, but there is none before the ranks have met, nor for a single worker.
+    // The supervisor would see this too, but there is none before the ranks have met, nor for a single worker.
     if (now - worker.stopped_since().value_or(now) > stall_timeout) {
       return silent(worker.rank(), name_ranks({worker.rank()}), stall_timeout);
     }

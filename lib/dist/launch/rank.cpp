@@ -68,12 +68,12 @@ int run_rank(World world, const std::function<int(const World&)>& body) {
   return outcome.code;
 }
 
-Patience::Patience(const World& world) : monitor_(world.monitor) {
-  if (monitor_) monitor_->record([](Activity& activity) { ++activity.patience; });
+StallTimeoutPause::StallTimeoutPause(const World& world) : monitor_(world.monitor) {
+  if (monitor_) monitor_->record([](Activity& activity) { ++activity.pause; });
 }
 
-Patience::~Patience() {
-  if (monitor_) monitor_->record([](Activity& activity) { --activity.patience; });
+StallTimeoutPause::~StallTimeoutPause() {
+  if (monitor_) monitor_->record([](Activity& activity) { --activity.pause; });
 }
 
 }  // namespace finetune

@@ -17,13 +17,13 @@ namespace finetune {
 int run_rank(World world, const std::function<int(const World&)>& body);
 
 // While one exists on any rank, the others wait as long as it takes, provided that every rank stays alive. For
-// downloads and other long work that not all ranks share. On GPUs, wait in Group::exchange: NCCL has its own timeout.
-class Patience {
+// downloads and other long work that not all ranks share. On GPUs, wait in Group::barrier: NCCL has its own timeout.
+class StallTimeoutPause {
  public:
-  explicit Patience(const World& world);
-  Patience(const Patience&) = delete;
-  Patience& operator=(const Patience&) = delete;
-  ~Patience();
+  explicit StallTimeoutPause(const World& world);
+  StallTimeoutPause(const StallTimeoutPause&) = delete;
+  StallTimeoutPause& operator=(const StallTimeoutPause&) = delete;
+  ~StallTimeoutPause();
 
  private:
   std::shared_ptr<Monitor> monitor_;

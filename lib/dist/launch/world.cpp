@@ -34,7 +34,7 @@ double checked_timeout(double seconds) {
   throw ConfigError("--stall_timeout is {}, but must be at least 1 (second).", seconds);
 }
 
-void settle_address(Rendezvous& master, bool single_machine) {
+void settle_address(MasterAddress& master, bool single_machine) {
   require_within(master.port, single_machine ? 0 : 1, kLastPort, "--master_port (or MASTER_PORT)");
   if (single_machine || master.address == "localhost") master.address = kLoopback;
 }
@@ -64,7 +64,7 @@ World world_from_variables(const LaunchOptions& options) {
   return world;
 }
 
-Rendezvous rendezvous(const LaunchOptions& options, const std::optional<SlurmStep>& step) {
+MasterAddress master_address(const LaunchOptions& options, const std::optional<SlurmStep>& step) {
   const auto address = first_set(options.master_addr, environment("PET_MASTER_ADDR"), environment("MASTER_ADDR"));
   const auto port =
       first_set(options.master_port, integer_variable("PET_MASTER_PORT"), integer_variable("MASTER_PORT"));
@@ -80,16 +80,16 @@ World world_from_slurm(const LaunchOptions& options, const SlurmStep& step) {
           .local_size = step.local_tasks,
           .node = step.node,
           .cores = step.cores_per_task,
-          .master = rendezvous(options, step)};
+          .master = master_address(options, step)};
 }
 
 // MPI does not say where rank 0 is.
-Rendezvous mpi_rendezvous(const LaunchOptions& options, const MpiProcess& process) {
+MasterAddress mpi_master_address(const LaunchOptions& options, const MpiProcess& process) {
   if (process.local_size < process.size && !options.master_addr && !environment("MASTER_ADDR")) {
     throw ConfigError(
         "mpirun started processes on several machines. Pass --master_addr, the address of the one with rank 0.");
   }
-  return rendezvous(options, std::nullopt);
+  return master_address(options, std::nullopt);
 }
 
 World world_from_mpi(const LaunchOptions& options, const MpiProcess& process) {
@@ -98,7 +98,7 @@ World world_from_mpi(const LaunchOptions& options, const MpiProcess& process) {
           .local_rank = process.local_rank,
           .local_size = process.local_size,
           .node = process.rank / std::max(process.local_size, 1),
-          .master = mpi_rendezvous(options, process)};
+          .master = mpi_master_address(options, process)};
 }
 
 void note_overruled_flags(const LaunchOptions& options, const World& world) {
@@ -159,7 +159,7 @@ std::optional<World> given_world(const LaunchOptions& options) {
 Layout plan_layout(const LaunchOptions& options, int auto_nproc) {
   auto step = slurm_step();  // of one task on each node
   if (const auto process = mpi_process(); process && process->local_size == 1) {
-    const Rendezvous master = mpi_rendezvous(options, *process);
+    const MasterAddress master = mpi_master_address(options, *process);
     step = SlurmStep{.task = process->rank, .nodes = process->size, .first_host = master.address, .port = master.port};
   }
   Layout layout;
@@ -169,7 +169,8 @@ Layout plan_layout(const LaunchOptions& options, int auto_nproc) {
   layout.node_rank = options.node_rank.value_or(implied_node);
   layout.max_restarts = first_set(options.max_restarts, integer_variable("PET_MAX_RESTARTS")).value_or(0);
   layout.stall_timeout = checked_timeout(options.stall_timeout);
-  layout.master = layout.nnodes == 1 ? Rendezvous{.port = options.master_port.value_or(0)} : rendezvous(options, step);
+  layout.master =
+      layout.nnodes == 1 ? MasterAddress{.port = options.master_port.value_or(0)} : master_address(options, step);
 
   require_within(layout.nproc, 1, kMostRanks, "--nproc (or PET_NPROC_PER_NODE)");
   require_within(layout.nnodes, 1, kMostRanks / layout.nproc, "--nnodes (or PET_NNODES)");

@@ -24,7 +24,7 @@ struct LaunchOptions {
 };
 
 // Where the ranks meet: at rank 0.
-struct Rendezvous {
+struct MasterAddress {
   std::string address = "127.0.0.1";
   int port = 0;              // 0: any free one
   bool agent_store = false;  // torchrun serves that port, and rank 0 posts its own there
@@ -41,7 +41,7 @@ struct World {
   std::optional<int> cores;  // that a scheduler gave to this rank alone
   int restart_count = 0;     // above 0, resume. Inside run_rank it is the same on every rank
   double stall_timeout = kDefaultStallTimeout;
-  Rendezvous master;
+  MasterAddress master;
   std::shared_ptr<Monitor> monitor;  // the line to the other ranks, which run_rank opens
 
   bool single_machine() const { return local_size == size; }
@@ -54,7 +54,7 @@ struct Layout {
   int node_rank = 0;
   int max_restarts = 0;
   double stall_timeout = kDefaultStallTimeout;
-  Rendezvous master;
+  MasterAddress master;
 
   int size() const { return nproc * nnodes; }
   bool needs_launcher() const { return size() > 1 || max_restarts > 0; }

@@ -21,8 +21,8 @@ void report(const Outcome& outcome, bool speaker) {
   if (speaker) show(outcome);
 }
 
-Monitor::Monitor(const World& world) : world_(world), meeting_(meet(world)) {
-  if (meeting_.answer.kind == Message::Kind::End) leave(meeting_.answer.outcome, 0);
+Monitor::Monitor(const World& world) : world_(world), rendezvous_(join_rendezvous(world)) {
+  if (rendezvous_.answer.kind == Message::Kind::End) leave(rendezvous_.answer.outcome, 0);
   defer_signal_exit(true);
   thread_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
@@ -51,15 +51,15 @@ void Monitor::fail(const Outcome& outcome) {
 }
 
 void Monitor::watch(const std::stop_token& stop) {
-  Connection& hub = meeting_.connection;
+  Connection& supervisor = rendezvous_.connection;
   AwakeClock clock;
   double beat_at = -kBeatSeconds;
   bool answered = true;
   std::optional<double> failed_at;
   while (!stop.stop_requested()) {
-    for (const Message& message : hub.receive(true)) {
+    for (const Message& message : supervisor.receive(true)) {
       if (message.kind == Message::Kind::End) {
-        hub.close();
+        supervisor.close();
         if (!message.outcome.orderly()) leave(message.outcome, 0);
         exit_code_ = message.outcome.code;
         return;
@@ -69,15 +69,15 @@ void Monitor::watch(const std::stop_token& stop) {
     }
 
     const double now = clock.now();
-    if (!hub.open()) leave(lost(0, "rank 0"), 1);
+    if (!supervisor.open()) leave(lost(0, "rank 0"), 1);
     if (const auto failure = own_failure()) {
       if (!failed_at) {
-        hub.send({.kind = Message::Kind::End, .outcome = *failure});
+        supervisor.send({.kind = Message::Kind::End, .outcome = *failure});
         failed_at = now;
       }
       if (now - *failed_at > kVerdictSeconds) leave(*failure, world_.rank);
     } else if (answered && now - beat_at >= kBeatSeconds) {
-      hub.send({.kind = Message::Kind::Beat, .stop_signal = stop_signal(), .activity = activity()});
+      supervisor.send({.kind = Message::Kind::Beat, .stop_signal = stop_signal(), .activity = activity()});
       beat_at = now;
       answered = false;
     } else if (now - beat_at > world_.stall_timeout + kVerdictSeconds) {
@@ -98,7 +98,7 @@ Activity Monitor::activity() {
 }
 
 void Monitor::leave(Outcome outcome, int speaker) {
-  meeting_.connection.close();  // the hub waits for this, and a large process is slow to end
+  rendezvous_.connection.close();  // the supervisor waits for this, and a large process is slow to end
   outcome.stopping |= stop_signal() != 0;
   report(outcome, world_.rank == speaker);
   _exit(outcome.code);

@@ -80,7 +80,7 @@ void show(const Outcome& outcome) {
   log::write(outcome.code > exit_code_for_signal(0) ? log::Level::Info : log::Level::Error, outcome.message);
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Activity, collectives, sends, receives, patience, finished, exit_code)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Activity, collectives, sends, receives, pause, finished, exit_code)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Outcome, code, rank, message, stopping)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Message, kind, run, host, rank, size, restart_count, store_port, stop_signal,
                                    activity, outcome)

@@ -17,7 +17,7 @@ struct Activity {
   int64_t collectives = 0;
   std::map<int, int64_t> sends;  // by peer
   std::map<int, int64_t> receives;
-  int patience = 0;       // its live Patience objects
+  int pause = 0;          // its live StallTimeoutPause objects
   bool finished = false;  // its body has returned exit_code
   int exit_code = 0;
 
@@ -50,12 +50,12 @@ std::string name_ranks(const std::vector<int>& ranks);  // "rank 1" or "ranks 1,
 // Writes the message to the log.
 void show(const Outcome& outcome);
 
-// What a rank's monitor and the hub on rank 0 say to each other, a line of JSON at a time:
+// What a rank's monitor and the supervisor on rank 0 say to each other, a line of JSON at a time:
 //
-//   monitor  Hello      hub  Welcome, once all ranks have come
-//   monitor  Beat       hub  Beat; the next is sent only after this answer, so nothing piles up at a stopped process
-//   monitor  End        when it fails
-//                       hub  End, to all: the first failure, or that all have finished
+//   monitor  Hello      supervisor  Welcome, once all ranks have come
+//   monitor  Beat       supervisor  Beat; the next is sent only after this answer, so nothing piles up at a stopped
+//   process monitor  End        when it fails
+//                       supervisor  End, to all: the first failure, or that all have finished
 
 constexpr double kBeatSeconds = 0.25;
 

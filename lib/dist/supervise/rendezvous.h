@@ -18,7 +18,8 @@ class TCPStore;
 
 namespace finetune {
 
-// A c10d::TCPStore, behind a header that is quick to compile. Its calls wait without a limit: timeouts are the hub's.
+// A c10d::TCPStore, behind a header that is quick to compile. Its calls wait without a limit: timeouts are the
+// supervisor's.
 class Store {
  public:
   // A client.
@@ -40,18 +41,18 @@ class Store {
   std::map<std::string, int64_t> popped_;
 };
 
-struct Meeting {
-  std::unique_ptr<Store> store_server;  // on rank 0
-  std::unique_ptr<Hub> hub;             // on rank 0
-  Connection connection{Descriptor()};  // to the hub
-  Message answer;                       // Welcome or End
+struct Rendezvous {
+  std::unique_ptr<Store> store_server;     // on rank 0
+  std::unique_ptr<Supervisor> supervisor;  // on rank 0
+  Connection connection{Descriptor()};     // to the supervisor
+  Message answer;                          // Welcome or End
 };
 
 // On loopback if the master's address is, else on every interface.
 Descriptor listen_for_ranks(const std::string& master_address, int port);
 std::string address_of_rank_0(const World& world);
 
-// Waits until all ranks have reached the hub, which rank 0 starts. They may come in any order.
-Meeting meet(const World& world);
+// Waits until all ranks have reached the supervisor, which rank 0 starts. They may come in any order.
+Rendezvous join_rendezvous(const World& world);
 
 }  // namespace finetune

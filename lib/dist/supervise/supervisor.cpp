@@ -16,14 +16,14 @@ constexpr double kFarewellSeconds = 1;
 
 double join_timeout(const World& world) { return std::max(world.stall_timeout, kShortestJoinTimeout); }
 
-Hub::Hub(Descriptor listener, const World& world, int store_port)
+Supervisor::Supervisor(Descriptor listener, const World& world, int store_port)
     : listener_(std::move(listener)),
       world_(world),
       store_port_(store_port),
       activities_(world.size),
       thread_([this](const std::stop_token& stop) { run(stop); }) {}
 
-void Hub::run(const std::stop_token& stop) {
+void Supervisor::run(const std::stop_token& stop) {
   while (!stop.stop_requested() && !outcome_) {
     listen();
     if (started()) {
@@ -36,7 +36,7 @@ void Hub::run(const std::stop_token& stop) {
   if (outcome_) announce(*outcome_);
 }
 
-void Hub::listen() {
+void Supervisor::listen() {
   std::vector<pollfd> sockets{{.fd = listener_.get(), .events = POLLIN}};
   for (const Peer& peer : peers_) sockets.push_back({.fd = peer.connection.descriptor(), .events = POLLIN});
   poll(sockets.data(), sockets.size(), kTick.count());
@@ -49,7 +49,7 @@ void Hub::listen() {
   while (Descriptor newcomer = try_accept(listener_)) peers_.push_back({Connection(std::move(newcomer))});
 }
 
-void Hub::handle(Peer& peer, const Message& message) {
+void Supervisor::handle(Peer& peer, const Message& message) {
   peer.heard_at = clock_.now();
   if (peer.hello.rank < 0) {
     admit(peer, message);
@@ -64,7 +64,7 @@ void Hub::handle(Peer& peer, const Message& message) {
   }
 }
 
-void Hub::admit(Peer& peer, const Message& hello) {
+void Supervisor::admit(Peer& peer, const Message& hello) {
   if (hello.kind != Message::Kind::Hello || hello.run != world_.master.run || hello.rank < 0) {
     peer.connection.close();
   } else if (hello.size != world_.size || hello.rank >= world_.size) {
@@ -83,7 +83,7 @@ void Hub::admit(Peer& peer, const Message& hello) {
 }
 
 // Until the start a rank may leave and come back: machines do not restart in step.
-void Hub::start_when_complete() {
+void Supervisor::start_when_complete() {
   peers_.remove_if([](const Peer& peer) { return !peer.connection.open(); });
   std::vector<int> missing;
   for (int rank = 0; rank < world_.size; ++rank) {
@@ -108,7 +108,7 @@ void Hub::start_when_complete() {
   }
 }
 
-void Hub::check_liveness() {
+void Supervisor::check_liveness() {
   const double now = clock_.now();
   for (const Peer& peer : peers_) {
     const int rank = peer.hello.rank;
@@ -120,7 +120,7 @@ void Hub::check_liveness() {
   }
 }
 
-void Hub::check_progress() {
+void Supervisor::check_progress() {
   if (std::ranges::all_of(activities_, &Activity::finished)) {
     end({.code = std::ranges::max(activities_, {}, &Activity::exit_code).exit_code});
   }
@@ -134,7 +134,7 @@ void Hub::check_progress() {
   }
 
   const double now = clock_.now();
-  if (std::ranges::any_of(activities_, [](const Activity& activity) { return activity.patience > 0; })) moved_at_ = now;
+  if (std::ranges::any_of(activities_, [](const Activity& activity) { return activity.pause > 0; })) moved_at_ = now;
   if (now - moved_at_ <= world_.stall_timeout + kBeatSeconds) return;
   if (const std::vector<int> ranks = laggards(activities_); !ranks.empty()) {
     end(failure(ExitCode::MachineFailed, ranks.front(),
@@ -144,13 +144,13 @@ void Hub::check_progress() {
   }
 }
 
-void Hub::end(Outcome outcome) {
+void Supervisor::end(Outcome outcome) {
   outcome.stopping = stop_signal_ != 0;
   if (!outcome_) outcome_ = std::move(outcome);
 }
 
 // Rank 0 hears last, since it takes this thread and the store with it.
-void Hub::announce(const Outcome& outcome) {
+void Supervisor::announce(const Outcome& outcome) {
   const Message message{.kind = Message::Kind::End, .outcome = outcome};
   listener_ = Descriptor();
   for (const Peer& peer : peers_) {
@@ -163,13 +163,13 @@ void Hub::announce(const Outcome& outcome) {
   if (const Peer* first = find(0)) first->connection.send(message);
 }
 
-Hub::Peer* Hub::find(int rank) {
+Supervisor::Peer* Supervisor::find(int rank) {
   const auto found =
       std::ranges::find_if(peers_, [&](const Peer& peer) { return peer.hello.rank == rank && peer.connection.open(); });
   return found == peers_.end() ? nullptr : &*found;
 }
 
-std::string Hub::name(const std::vector<int>& ranks) {
+std::string Supervisor::name(const std::vector<int>& ranks) {
   for (const Peer& peer : peers_) {
     if (world_.single_machine() || ranks != std::vector{peer.hello.rank}) continue;
     return fmt::format("{} on {}", name_ranks(ranks), peer.hello.host);

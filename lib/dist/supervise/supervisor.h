@@ -16,9 +16,9 @@ double join_timeout(const World& world);
 
 // A thread of rank 0 that gathers the ranks, listens to their monitors, and alone decides how the run ends. That is
 // why all ranks, on all machines, give the same error and exit code.
-class Hub {
+class Supervisor {
  public:
-  Hub(Descriptor listener, const World& world, int store_port);
+  Supervisor(Descriptor listener, const World& world, int store_port);
 
  private:
   struct Peer {
