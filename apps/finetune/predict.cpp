@@ -7,7 +7,7 @@
 #include "base/unicode.h"
 #include "commands.h"
 #include "dist/launch/signals.h"
-#include "generate/generator.h"
+#include "generate/answerer.h"
 #include "ranks.h"
 #include "report/table.h"
 #include "run/trained_run.h"
@@ -106,21 +106,20 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   BaseCache bases;
   const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
   if (reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0) {
-    Generator generator(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1},
-                        bases);
+    Answerer answerer(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1}, bases);
     log::info("Type a prompt on each line. Ctrl-D ends.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
-      if (!line->empty()) generator.run(std::vector(1, prompter.from_text(*line)), row++, listen);
+      if (!line->empty()) answerer.run(std::vector(1, prompter.from_text(*line)), row++, listen);
     }
   } else {
     const std::vector<TokenIds> prompts = read_prompts(options, run, prompter, group);
     const GenerationRequest request{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
                                     std::min(options.batch_size, std::ssize(prompts))};
-    Generator generator(run, variant, place, prompter, request, bases);
+    Answerer answerer(run, variant, place, prompter, request, bases);
     const Stopwatch clock;
     int64_t tokens = 0;
-    generator.run(prompts, 0, [&](int64_t row, std::span<const int32_t> answer, bool done) {
+    answerer.run(prompts, 0, [&](int64_t row, std::span<const int32_t> answer, bool done) {
       listen(row, answer, done);
       ++tokens;
     });

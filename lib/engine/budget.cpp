@@ -21,8 +21,9 @@ int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
          converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
          ops::twin_workspace_bytes(at::kCPU, tokens, std::max(in, out))});
   };
-  int64_t most = std::max(converts ? product(Head::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
-                          ops::twin_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
+  int64_t most =
+      std::max(converts ? product(VocabularyHead::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
+               ops::twin_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
   for (const Projection projection : kProjections) {
     const ProjectionShape& shape = model.projections[projection];
     most = std::max(most, product(projection == kQkv ? setup.pass_tokens : setup.chunk_tokens, shape.in, shape.out));
@@ -53,9 +54,9 @@ Footprint DryRun::measure(const ModelSetup& setup) {
   // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
   const std::vector<int64_t> zeros(setup.pass_tokens);
   const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
-  ActivePass active = model_.begin(largest, 0, setup.trains ? std::optional<uint64_t>(0) : std::nullopt);
+  ActivePass active = model_.begin(largest, 0, {.training = setup.trains});
   model_.forward(active);
-  if (setup.has_head()) model_.add_loss(active, 1, {});
+  if (setup.has_head()) model_.score(active, NextTokenLoss({}, 1));
   if (setup.trains) model_.backward(active);
   const auto& [kept, parked] = model_.slots_.front();
   return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),

@@ -51,7 +51,7 @@ LayerTrial::LayerTrial(Model& model) : model_(model), layer_(model.setup_.layers
 
 void LayerTrial::run(int64_t tokens, bool trains) {
   const ModelSetup& setup = model_.setup_;
-  ActivePass active = model_.begin(made_up_pass(setup, tokens), 0, trains ? std::optional<uint64_t>(0) : std::nullopt);
+  ActivePass active = model_.begin(made_up_pass(setup, tokens), 0, {.training = trains});
   active.hidden.normal_();
   ops::clear(model_.gradients_);  // a faulty kernel may have left NaN, which would pass for the model's own
   model_.expander_.set_form(model_.form_for(active));

@@ -40,16 +40,16 @@ Work PassRunner::prepare(const Packer& packer, std::span<const int64_t> rows) co
 // Two neighbours must start their transfers in one order. While a stage runs pass i forward, the next runs an earlier
 // pass j backward, and then both have something to send. The gradient goes first: its receive is posted before the
 // forward pass, so it arrives during that, and the activations follow.
-void PassRunner::run(const Work& work, const Objective& objective) {
+void PassRunner::run(const Work& work, PassMode mode, const Objective& objective) {
   model_.refresh_embeddings();
-  if (model_.setup().shards > 1) return run_sharded(work, objective);
+  if (model_.setup().shards > 1) return run_sharded(work, mode, objective);
   const int64_t passes = std::ssize(work.passes);
   const int64_t slots = std::ssize(slots_);
   for (int64_t step = 0; step < passes + slots - 1; ++step) {
     if (stages_ == 1 && interrupted_()) break;
     const int64_t oldest = (step + 1) % slots;
-    const bool goes_back = objective.dropout_seed && step >= slots - 1;
-    if (step < passes) begin(work.passes[step], step % slots, objective);
+    const bool goes_back = mode.training && step >= slots - 1;
+    if (step < passes) begin(work.passes[step], step % slots, mode);
     const Group::Wait wait_for_gradient = goes_back ? receive_gradient(oldest) : Group::Wait();
     if (step < passes) forward(step % slots, objective);
     if (wait_for_gradient) wait_for_gradient();
@@ -58,24 +58,24 @@ void PassRunner::run(const Work& work, const Objective& objective) {
   for (Slot& slot : slots_) slot.finish_sending();
 }
 
-void PassRunner::run_sharded(const Work& work, const Objective& objective) {
+void PassRunner::run_sharded(const Work& work, PassMode mode, const Objective& objective) {
   for (int64_t round = 0; round < work.rounds; ++round) {
     if (std::ranges::count(group_.all_gather_text(interrupted_() ? "stop" : ""), "stop") > 0) return;
     if (round < std::ssize(work.passes)) {
-      begin(work.passes[round], 0, objective);
+      begin(work.passes[round], 0, mode);
       forward(0, objective);
-      if (objective.dropout_seed) backward(0);
+      if (mode.training) backward(0);
     } else {
       model_.idle(ops::Direction::Forward);
-      if (objective.dropout_seed) model_.idle(ops::Direction::Backward);
+      if (mode.training) model_.idle(ops::Direction::Backward);
     }
   }
 }
 
-void PassRunner::begin(const Pass& pass, int64_t slot, const Objective& objective) {
+void PassRunner::begin(const Pass& pass, int64_t slot, PassMode mode) {
   Slot& own = slots_[slot];
   own.finish_sending();
-  const ActivePass& active = own.active.emplace(model_.begin(pass, static_cast<int>(slot), objective.dropout_seed));
+  const ActivePass& active = own.active.emplace(model_.begin(pass, static_cast<int>(slot), mode));
   if (!model_.setup().embeds()) group_.receive(active.buffer, group_.rank() - 1)();
 }
 
@@ -84,7 +84,7 @@ void PassRunner::forward(int64_t slot, const Objective& objective) {
   ActivePass& active = *own.active;
   model_.forward(active);
   if (model_.setup().has_head()) {
-    model_.add_loss(active, objective.gradient_scale, objective.scores);
+    model_.score(active, objective);
   } else {
     own.sending = group_.send(active.buffer, group_.rank() + 1);
   }

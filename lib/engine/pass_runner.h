@@ -15,13 +15,6 @@ struct Work {
   int64_t labels = 0;
 };
 
-// What the passes are to compute.
-struct Objective {
-  Scores scores;
-  std::optional<uint64_t> dropout_seed;  // absent in evaluation
-  double gradient_scale = 0;
-};
-
 // Runs passes on all ranks. `local` is the case of one stage and one shard; `fsdp` has shards, and `pipeline` stages.
 // Afterwards the sum over the ranks of the gradients, and of the loss, is that of all the rows.
 class PassRunner {
@@ -30,7 +23,7 @@ class PassRunner {
   PassRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
 
   Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
-  void run(const Work& work, const Objective& objective);
+  void run(const Work& work, PassMode mode, const Objective& objective);
 
  private:
   struct Slot {
@@ -40,11 +33,11 @@ class PassRunner {
     void finish_sending();
   };
 
-  void begin(const Pass& pass, int64_t slot, const Objective& objective);
+  void begin(const Pass& pass, int64_t slot, PassMode mode);
   void forward(int64_t slot, const Objective& objective);
   Group::Wait receive_gradient(int64_t slot);
   void backward(int64_t slot);
-  void run_sharded(const Work& work, const Objective& objective);
+  void run_sharded(const Work& work, PassMode mode, const Objective& objective);
 
   Model& model_;
   Group& group_;

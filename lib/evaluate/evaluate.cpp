@@ -12,7 +12,7 @@
 #include "data/split/order.h"
 #include "engine/pass_runner.h"
 #include "engine/setup.h"
-#include "generate/generator.h"
+#include "generate/answerer.h"
 #include "report/run_report.h"
 #include "run/run_directory.h"
 
@@ -27,14 +27,14 @@ const char* name_of(Variant variant) { return variant == Variant::Base ? "base" 
 OrderedJson score(LoadedModel& loaded, const Examples& examples, const char* label) {
   Group& group = *loaded.place().group;
   const Packer packer = packer_for(examples, loaded.config(), loaded.model().setup());
-  PassRunner backend(loaded.model(), group, loaded.plan(), [] { return false; });
+  PassRunner runner(loaded.model(), group, loaded.plan(), [] { return false; });
   const std::vector<int64_t> rows = ascending(examples.size());
   const Tensor sums = at::zeros({2}, at::device(loaded.place().device).dtype(at::kDouble));
   ProgressBar progress(fmt::format("scoring the {}", label), examples.size());
   double labels = 0;
   ops::for_chunks(examples.size(), kRowsAtOnce, [&](ops::RowRange part) {
-    const Work work = backend.prepare(packer, std::span(rows).subspan(part.first, part.count));
-    backend.run(work, {{sums[0], sums[1]}});
+    const Work work = runner.prepare(packer, std::span(rows).subspan(part.first, part.count));
+    runner.run(work, PassMode::evaluation(), NextTokenLoss({sums[0], sums[1]}));
     labels += static_cast<double>(work.labels);
     progress.update(part.first + part.count);
   });
@@ -82,7 +82,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
                                      std::min(request.batch_size, std::ssize(prompts)),
                                      request.bounded ? std::optional(std::ranges::max(bounds)) : std::nullopt};
   for (const Variant variant : request.variants) {
-    Generator generator(run, variant, place, prompter, generation, bases);
+    Answerer answerer(run, variant, place, prompter, generation, bases);
     ProgressBar progress(fmt::format("answering with the {}", name_of(variant)), std::ssize(prompts));
     int64_t answered = 0;
     const auto listen = [&](int64_t index, std::span<const int32_t> answer, bool done) {
@@ -90,7 +90,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
       (variant == Variant::Base ? samples[index].base : samples[index].adapter) = prompter.decode(answer);
       progress.update(++answered);
     };
-    generator.run(prompts, 0, listen, bounds);
+    answerer.run(prompts, 0, listen, bounds);
   }
   return samples;
 }

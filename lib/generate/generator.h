@@ -1,49 +1,62 @@
 #pragma once
 
-#include "data/encode/prompts.h"
+#include <deque>
+
 #include "generate/stepper.h"
-#include "run/loaded_model.h"
 
 namespace finetune {
 
-struct GenerationRequest {
-  int64_t longest_prompt;
-  int64_t batch_size;                     // the most rows at once; memory may allow fewer
-  std::optional<int64_t> longest_answer;  // that is of use
-};
-
-// Answers prompts with a key-value cache. A row that ends gives its place to the next, so the batch stays full.
-// An answer depends on the seed and its row's number, not on the other rows. All ranks make the same calls.
+// Continuous batching over a KV cache: a request that ends gives its slot to the next, so the batch stays full.
+// It borrows the model, so a caller that has one on the device needs no second. An answer depends on the seed and its
+// request's id, not on the other requests. All ranks make the same calls.
 class Generator {
  public:
-  // Called as each row's answer grows, and last with `done`.
-  using Listener = std::function<void(int64_t row, std::span<const int32_t> answer, bool done)>;
+  struct Limits {
+    int64_t batch_size;  // the most requests at once; memory may allow fewer
+    int64_t capacity;    // the most tokens of one, prompt and answer together
+  };
+  struct Request {
+    int64_t id;
+    TokenIds prompt;  // shorter than the capacity, and no longer than a pass
+    int64_t max_new_tokens;
+  };
+  enum class Status { Running, Stopped, OutOfRoom };
+  struct Progress {
+    int64_t id;
+    TokenIds answer;  // so far, without the stop token
+    Status status;
+  };
 
-  Generator(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
-            const GenerationRequest& request, BaseCache& bases);
+  Generator(const BorrowedModel& borrowed, const Limits& limits, TokenIds stop_ids);
 
-  // The rows are numbered from `first_row`. `bounds` may give each a length at which its answer ends. Warns of answers
-  // that were cut short before that.
-  void run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
-           std::span<const int64_t> bounds = {});
+  void submit(Request request) { waiting_.push_back(std::move(request)); }
+  // One pass: prefills the requests that are new, or else decodes a token for all. Empty when none is left.
+  std::vector<Progress> step();
+  void cancel(int64_t id);
+
+  // Past one length, longrope rotates all of a row's keys differently, so they are computed again in one pass, which
+  // the plan must allow for. 0 if no request gets that far.
+  static int64_t refill_length(const Architecture& model, int64_t capacity);
 
  private:
   struct Sequence {
-    int64_t row;
+    int64_t id;
     TokenIds ids;
     int64_t prompt_length;
+    int64_t max_length;
     bool cached = false;  // all its tokens but the last are
   };
 
-  int64_t count_slots(int64_t wanted);
+  int64_t count_slots(int64_t wanted) const;
+  void admit();
   std::vector<int64_t> next_slots() const;
-  TokenIds step(std::span<const int64_t> slots);
+  TokenIds choose_next_tokens(std::span<const int64_t> slots);
 
-  int64_t max_new_tokens_;
-  int64_t capacity_;  // of one slot in the cache, in tokens
+  BorrowedModel borrowed_;
+  int64_t capacity_;
   int64_t refill_length_;
   TokenIds stop_ids_;
-  LoadedModel loaded_;
+  std::deque<Request> waiting_;
   std::vector<std::optional<Sequence>> slots_;
   Stepper stepper_;
 };

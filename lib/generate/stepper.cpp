@@ -56,31 +56,31 @@ Tensor choose_tokens(const Tensor& logits, const Draws& draws, const GenerationC
   return (samples ? sample(logits, draws.uniforms, settings) : likeliest).masked_fill(~largest.isfinite(), -1);
 }
 
-Stepper::Staged::Staged(at::Device device, at::IntArrayRef shape, at::ScalarType dtype)
+Stepper::HostInput::HostInput(at::Device device, at::IntArrayRef shape, at::ScalarType dtype)
     : host(host_tensor(device, shape, dtype)),
       on_device(device.is_cuda() ? at::empty(shape, at::device(device).dtype(dtype)) : host) {}
 
-Tensor Stepper::Staged::upload(int64_t rows) const {
+Tensor Stepper::HostInput::upload(int64_t rows) const {
   const ops::RowRange used{0, rows};
   if (on_device.is_cuda()) ops::copy(used(host), used(on_device));
   return used(on_device);
 }
 
-Stepper::Stepper(LoadedModel& loaded, int64_t slots, int64_t capacity)
-    : loaded_(loaded),
+Stepper::Stepper(const BorrowedModel& borrowed, int64_t slots, int64_t capacity)
+    : borrowed_(borrowed),
       slots_(slots),
       capacity_(capacity),
-      places_(loaded.place().device, {loaded.plan().pass_tokens()}, at::kLong),
-      uniforms_(loaded.place().device, {slots, 1}, at::kDouble),
-      seen_(loaded.place().device, {slots, loaded.config().generation.repetition_penalty != 1 ? capacity : 1},
+      places_(borrowed.place.device, {borrowed.plan.pass_tokens()}, at::kLong),
+      uniforms_(borrowed.place.device, {slots, 1}, at::kDouble),
+      seen_(borrowed.place.device, {slots, borrowed.config.generation.repetition_penalty != 1 ? capacity : 1},
             at::kLong),
-      chosen_(host_tensor(loaded.place().device, {slots}, at::kLong)) {
-  const Placement& place = loaded.place();
-  const ModelSetup& setup = loaded.model().setup();
+      chosen_(host_tensor(borrowed.place.device, {slots}, at::kLong)) {
+  const Placement& place = borrowed.place;
+  const ModelSetup& setup = borrowed.model.setup();
   cache_ = at::empty({setup.layers.size(), slots * capacity, 2 * setup.attention.kv_width()},
                      at::device(place.device).dtype(setup.dtype));
   // The twins, and LibTorch's deterministic scatters, make the host wait within a step.
-  if (ops::runs_gpu_kernels(place.device) && !loaded.config().trainer.deterministic) {
+  if (ops::runs_gpu_kernels(place.device) && !borrowed.config.trainer.deterministic) {
     pass_image_ = ops::host_bytes(place.device, count_image_bytes(setup, slots));
   }
 }
@@ -96,12 +96,12 @@ int64_t Stepper::sampling_bytes(const ModelSetup& setup, int64_t rows) {
 }
 
 TokenIds Stepper::prefill(std::span<const Row> rows) {
-  ActivePass active = loaded_.model().begin(stage(rows, false), 0, std::nullopt);
+  ActivePass active = borrowed_.model.begin(stage(rows, false), 0, PassMode::evaluation());
   return run_stage(active.buffer, rows.size(), [&] { compute(active, false); });
 }
 
 TokenIds Stepper::decode(std::span<const Row> rows) {
-  Model& model = loaded_.model();
+  Model& model = borrowed_.model;
   // To keep the graphs few, the last row is repeated up to what the 4-bit kernel takes at once anyway.
   std::vector<Row> padded(rows.begin(), rows.end());
   if (pass_image_.defined() && rows.size() > 1) {
@@ -114,7 +114,7 @@ TokenIds Stepper::decode(std::span<const Row> rows) {
     return run_stage(known->second.buffer, rows.size(), known->second.replay);
   }
 
-  ActivePass active = model.begin(pass, 0, std::nullopt);
+  ActivePass active = model.begin(pass, 0, PassMode::evaluation());
   TokenIds chosen = run_stage(active.buffer, rows.size(), [&] { compute(active, true); });
   if (!pass_image_.defined()) return chosen;
   const ops::RowRange input{0, count_image_bytes(model.setup(), std::ssize(padded))};  // is first in the pass's arena
@@ -150,7 +150,7 @@ Pass Stepper::stage(std::span<const Row> rows, bool decoding) const {
 
 // This rank's layers and, on the last stage, the choice of tokens. The host does not wait.
 void Stepper::compute(ActivePass& active, bool decoding) {
-  Model& model = loaded_.model();
+  Model& model = borrowed_.model;
   const ModelSetup& setup = model.setup();
   active.input.cache = {cache_, places_.upload(active.input.tokens()), decoding};
   model.forward(active);
@@ -166,15 +166,15 @@ void Stepper::compute(ActivePass& active, bool decoding) {
                               .to(at::kFloat)
                               .contiguous();
     if (const double cap = setup.architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
-    ops::copy(choose_tokens(logits, {rows(draws.uniforms), rows(draws.seen)}, loaded_.config().generation),
+    ops::copy(choose_tokens(logits, {rows(draws.uniforms), rows(draws.seen)}, borrowed_.config.generation),
               rows(chosen_));
   });
 }
 
 // Puts `work` between this stage's neighbours, and gives every rank the last stage's tokens.
 TokenIds Stepper::run_stage(const Tensor& buffer, size_t rows, const std::function<void()>& work) const {
-  const ModelSetup& setup = loaded_.model().setup();
-  Group& group = *loaded_.place().group;
+  const ModelSetup& setup = borrowed_.model.setup();
+  Group& group = *borrowed_.place.group;
   if (!setup.embeds()) group.receive(buffer, group.rank() - 1)();
   work();
   if (!setup.has_head()) group.send(buffer, group.rank() + 1)();

@@ -6,8 +6,9 @@
 
 #include "config/config.h"
 #include "data/encode/prompts.h"
+#include "engine/placement.h"
+#include "engine/plan.h"
 #include "ops/graph.h"
-#include "run/loaded_model.h"
 
 namespace finetune {
 
@@ -20,6 +21,14 @@ struct Draws {
 // For float32 `logits`, which are overwritten: int64 [rows], with -1 where they are not finite.
 // It is as in Transformers: the repetition penalty, then temperature, top-k and top-p. The host does not wait.
 at::Tensor choose_tokens(const at::Tensor& logits, const Draws& draws, const GenerationConfig& settings);
+
+// A model that is on the device already, with what it was planned and placed by. All four outlive the borrower.
+struct BorrowedModel {
+  Model& model;
+  const Plan& plan;
+  const Placement& place;
+  const Config& config;
+};
 
 // Gives rows their next token, and owns the KV cache, which has a slot for each row. All ranks make the same calls.
 //
@@ -35,7 +44,7 @@ class Stepper {
   };
 
   // `capacity` is a slot's, in tokens.
-  Stepper(LoadedModel& loaded, int64_t slots, int64_t capacity);
+  Stepper(const BorrowedModel& borrowed, int64_t slots, int64_t capacity);
 
   // What it takes of the device, beyond the plan.
   static int64_t bytes_per_slot(const ModelSetup& setup, int64_t capacity);
@@ -48,8 +57,8 @@ class Stepper {
 
  private:
   // Values that the host writes, at addresses that stay.
-  struct Staged {
-    Staged(at::Device device, at::IntArrayRef shape, at::ScalarType dtype);
+  struct HostInput {
+    HostInput(at::Device device, at::IntArrayRef shape, at::ScalarType dtype);
     Tensor upload(int64_t rows) const;
 
     Tensor host;
@@ -57,7 +66,7 @@ class Stepper {
   };
 
   struct Recorded {
-    Tensor buffer;  // the flight's
+    Tensor buffer;  // the pass's
     ops::Graphs::Replay replay;
   };
 
@@ -65,13 +74,13 @@ class Stepper {
   void compute(ActivePass& active, bool decoding);
   TokenIds run_stage(const Tensor& buffer, size_t rows, const std::function<void()>& work) const;
 
-  LoadedModel& loaded_;
+  BorrowedModel borrowed_;
   int64_t slots_;
   int64_t capacity_;
   Tensor cache_;
-  Staged places_;  // in the cache, by token
-  Staged uniforms_;
-  Staged seen_;
+  HostInput places_;  // in the cache, by token
+  HostInput uniforms_;
+  HostInput seen_;
   Tensor chosen_;      // on the host
   Tensor pass_image_;  // on the host: a decoding pass's input, byte for byte. Undefined where no graphs are used
   ops::Graphs graphs_;

@@ -7,38 +7,41 @@
 namespace finetune {
 
 // As many as make logits no larger than the MLP's temporaries, whose memory they reuse; but enough for a fast matmul.
-int64_t Head::chunk_tokens(const ModelSetup& setup) {
+int64_t VocabularyHead::chunk_tokens(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
   const int64_t tokens = setup.chunk_tokens * 3 * model.projections[kDown].in / model.vocabulary;
   return std::min(std::max<int64_t>(tokens / 128 * 128, 256), setup.chunk_tokens);
 }
 
-Tensor Head::logits(const Tensor& hidden) const { return logits(hidden, scratch.take(hidden.sizes(), setup.dtype)); }
+Tensor VocabularyHead::logits(const Tensor& hidden) const {
+  return logits(hidden, scratch_.take(hidden.sizes(), setup_.dtype));
+}
 
-Tensor Head::logits(const Tensor& hidden, const Tensor& normed) const {
-  Tensor result = scratch.take({hidden.size(0), base.head.size(0)}, setup.dtype);
-  ops::rms_norm(hidden, base.final_norm, normed);
-  ops::matmul(normed, base.head.t(), result);
+Tensor VocabularyHead::logits(const Tensor& hidden, const Tensor& normed) const {
+  Tensor result = scratch_.take({hidden.size(0), base_.head.size(0)}, setup_.dtype);
+  ops::rms_norm(hidden, base_.final_norm, normed);
+  ops::matmul(normed, base_.head.t(), result);
   return result;
 }
 
-void Head::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Scores& scores) const {
-  const Architecture& model = setup.architecture;
-  const ops::Arena::Scope scope(scratch);
-  const Tensor losses = scratch.take(labels.sizes(), at::kFloat);
-  ops::for_chunks(labels.size(0), chunk_tokens(setup), [&](ops::RowRange rows) {
-    const ops::Arena::Scope chunk_scope(scratch);
+void VocabularyHead::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale,
+                          const Scores& scores) const {
+  const Architecture& model = setup_.architecture;
+  const ops::Arena::Scope scope(scratch_);
+  const Tensor losses = scratch_.take(labels.sizes(), at::kFloat);
+  ops::for_chunks(labels.size(0), chunk_tokens(setup_), [&](ops::RowRange rows) {
+    const ops::Arena::Scope chunk_scope(scratch_);
     const Tensor x = rows(hidden);
-    const Tensor normed = scratch.take(x.sizes(), setup.dtype);
+    const Tensor normed = scratch_.take(x.sizes(), setup_.dtype);
     const Tensor padded = logits(x, normed);
     const Tensor real = padded.narrow(1, 0, model.vocabulary);
     if (scores.correct.defined()) scores.correct.add_(real.argmax(1).eq(rows(labels)).sum());
     ops::cross_entropy(padded, rows(labels), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
     if (gradient_scale == 0) return;
-    if (gradient.defined()) ops::matmul(real.t(), normed, gradient, gradient);
+    if (gradient_.defined()) ops::matmul(real.t(), normed, gradient_, gradient_);
     const Tensor& d_normed = normed;
-    ops::matmul(padded, base.head, d_normed);
-    ops::rms_norm_backward(d_normed, x, base.final_norm, ops::Write::Replace, d_normed);
+    ops::matmul(padded, base_.head, d_normed);
+    ops::rms_norm_backward(d_normed, x, base_.final_norm, ops::Write::Replace, d_normed);
     ops::copy(d_normed, x);
   });
   if (!losses.is_meta()) scores.loss.add_(losses.sum(at::kDouble));

@@ -65,16 +65,16 @@ void Model::prepare(int slots) {
   }
 }
 
-ActivePass Model::begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed) {
+ActivePass Model::begin(const Pass& pass, int slot, PassMode mode) {
   auto& [kept, parked] = slots_.at(slot);
   kept.clear();
   parked.clear();
   const int64_t width = setup_.architecture.hidden;
-  ActivePass active{{pass, setup_, kept}, dropout_seed, kept, kept.take({pass.tokens(), width + spare_}, setup_.dtype)};
+  ActivePass active{{pass, setup_, kept}, mode, kept, kept.take({pass.tokens(), width + spare_}, setup_.dtype)};
   active.hidden = active.buffer.narrow(1, 0, width);
 
   int64_t most_offloaded = 0;
-  for (int64_t index = setup_.layers.first; dropout_seed && index < setup_.layers.end; ++index) {
+  for (int64_t index = setup_.layers.first; mode.training && index < setup_.layers.end; ++index) {
     if (!setup_.offloads(index)) continue;
     ops::Arena measure;
     layer(index, active).take_activations(measure, Recompute::Offload);
@@ -94,7 +94,7 @@ void Model::forward(ActivePass& active) {
           active.activations.emplace_back(current.take_activations(arena, setup_.recompute[index]));
       if (!skipped(index, Direction::Forward)) current.forward(active.hidden, kept);
     };
-    if (!active.dropout_seed) {
+    if (!active.mode.training) {
       const ops::Arena::Scope one_layer(active.kept);
       run(active.kept);
     } else if (setup_.offloads(index)) {
@@ -107,10 +107,10 @@ void Model::forward(ActivePass& active) {
   }
 }
 
-void Model::add_loss(ActivePass& active, double gradient_scale, const Scores& scores) {
+void Model::score(ActivePass& active, const Objective& objective) {
   if (skips_layer_ && skips_layer_(setup_.layers.end - 1)) return;
   const Tensor& labels = active.input.labels;
-  head().loss(active.hidden.narrow(0, 0, labels.size(0)), labels, gradient_scale, scores);
+  objective.score(head(), active.hidden.narrow(0, 0, labels.size(0)), labels);
 }
 
 void Model::backward(ActivePass& active) {
@@ -139,7 +139,7 @@ Layer Model::layer(int64_t index, ActivePass& active) const {
           index,
           lora_gradients_[index - setup_.layers.first],
           active.input,
-          {{}, active.dropout_seed.value_or(0), active.dropout_seed ? adapter_.style().dropout : 0}};
+          {{}, active.mode.seed, active.mode.training ? adapter_.style().dropout : 0}};
 }
 
 // Rounded first, as Transformers does.
@@ -151,8 +151,8 @@ void Model::embed(const ActivePass& active) const {
   const PassInput& input = active.input;
   ops::gather_rows(base_.embedding, input.input_ids, active.hidden);
   ops::scale(active.hidden, embedding_scale());
-  if (!active.dropout_seed || setup_.noise_alpha == 0) return;
-  const uint64_t seed = kernels::hash_combine(*active.dropout_seed, setup_.architecture.depth());  // which no layer has
+  if (!active.mode.training || setup_.noise_alpha == 0) return;
+  const uint64_t seed = kernels::hash_combine(active.mode.seed, setup_.architecture.depth());  // which no layer has
   ops::add_noise(input.dropout_keys, input.row_lengths, seed, setup_.noise_alpha, active.hidden);
 }
 
@@ -168,7 +168,7 @@ void Model::add_embedding_gradient(const ActivePass& active) {
 // FP8 is for training alone: evaluation measures the model as it will be used. With more tokens than the fused kernel
 // takes at once, an expansion is shared by enough of them to pay.
 Expander::Form Model::form_for(const ActivePass& active) const {
-  if (active.dropout_seed && setup_.fp8) return Expander::Form::Fp8;
+  if (active.mode.training && setup_.fp8) return Expander::Form::Fp8;
   const PassInput& input = active.input;
   const bool direct =
       !setup_.quantization || (setup_.quantization->bits == 4 && input.tokens() <= kernels::kFusedTokens);

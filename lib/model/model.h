@@ -3,8 +3,8 @@
 #include <functional>
 #include <memory>
 
-#include "model/head.h"
 #include "model/layer.h"
+#include "model/objective.h"
 #include "model/offload.h"
 #include "weights/weight_files.h"
 
@@ -20,10 +20,19 @@ struct Footprint {
   int64_t weights = 0;  // the part of `base` that is this rank's own
 };
 
+// A training pass keeps its activations for a backward pass, applies dropout and NEFTune's noise, and may use FP8.
+struct PassMode {
+  bool training;
+  uint64_t seed;  // of the masks and the noise: the same for all the passes of an update
+
+  static PassMode evaluation() { return {false, 0}; }
+  static PassMode training_with(uint64_t seed) { return {true, seed}; }
+};
+
 // One pass, between its start and the end of its backward pass.
 struct ActivePass {
   PassInput input;
-  std::optional<uint64_t> dropout_seed;  // only in training
+  PassMode mode;
   ops::Arena& kept;
   // The residual, and then its gradient. `buffer` is the same with its spare columns: what pipeline stages exchange.
   Tensor buffer;
@@ -54,7 +63,7 @@ class Model {
   const BaseWeights& base() const { return base_; }
   const Tensor& base_bytes() const { return frozen_.bytes(); }
   ops::Arena& scratch() { return scratch_; }
-  Head head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
+  VocabularyHead head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
 
   // After the parameters change: copies trained embeddings into the base.
   void refresh_embeddings() const;
@@ -64,10 +73,10 @@ class Model {
     skips_layer_ = [condition](int64_t /*layer*/) { return condition(); };
   }
 
-  // A pass goes through these four in order; without a seed it is only evaluated, and has no backward pass.
-  ActivePass begin(const Pass& pass, int slot, std::optional<uint64_t> dropout_seed);
+  // A pass goes through these four in order; only a training pass has the last.
+  ActivePass begin(const Pass& pass, int slot, PassMode mode);
   void forward(ActivePass& active);
-  void add_loss(ActivePass& active, double gradient_scale, const Scores& scores);  // on the last stage
+  void score(ActivePass& active, const Objective& objective);  // on the last stage
   void backward(ActivePass& active);
 
   // Gathers the shards as a pass would, for a rank that has no rows.

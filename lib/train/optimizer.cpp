@@ -14,6 +14,15 @@ Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const 
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),
                at::zeros_like(parameters), at::zeros_like(parameters)} {}
 
+// A step is skipped when the gradient's norm is not finite, so one NaN in the gradient cancels it.
+void Optimizer::cancel_step_if(const ops::Tensor& condition) const {
+  buffers_.gradients[first_trained_].masked_fill_(condition, NAN);
+}
+
+void Optimizer::cancel_step_unless_finite(const ops::Tensor& value) const {
+  buffers_.gradients[first_trained_].add_(value.mul(0));  // 0 for a finite value, else NaN
+}
+
 void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const {
   const OptimizerConfig& settings = config_.trainer.optimizer;
   const ClippingConfig& clipping = config_.trainer.gradient_clipping;

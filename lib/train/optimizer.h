@@ -14,6 +14,10 @@ class Optimizer {
 
   const ops::OptimizerBuffers& buffers() const { return buffers_; }
 
+  // These decide on the device, from one-element tensors, so that the host need not wait for the answer.
+  void cancel_step_if(const ops::Tensor& condition) const;
+  void cancel_step_unless_finite(const ops::Tensor& value) const;
+
   // `update` counts from 0. Writes the gradient's norm, and changes nothing unless it is finite.
   void step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const;
 

@@ -133,9 +133,8 @@ Tensor Trainer::attempt_update(const Work& work) {
   const Tensor& gradients = model_.gradients();
   const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
   const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
-  runner_.run(work, {{tallies[kLoss]},
-                     kernels::hash_combine(job_.config.random_seed, state_.update),
-                     loss_scale / static_cast<double>(work.labels)});
+  runner_.run(work, PassMode::training_with(kernels::hash_combine(job_.config.random_seed, state_.update)),
+              NextTokenLoss({tallies[kLoss]}, loss_scale / static_cast<double>(work.labels)));
 
   if (env_.interrupted()) tallies[kInterrupted].fill_(1);
   const double unsaved =
@@ -144,8 +143,8 @@ Tensor Trainer::attempt_update(const Work& work) {
   const bool report_due = !since_gpu_report_ || since_gpu_report_->seconds() > kSecondsBetweenGpuReports;
   if (gradients.is_cuda() && report_due) tallies[kGpuReportDue].fill_(1);
   group_.all_reduce(gradients);
-  // The optimizer refuses a gradient that is not finite, which is how an interruption or a bad loss stops the step.
-  gradients[job_.adapter.layout.first_trained()].add_(tallies[kLoss] * 0).masked_fill_(tallies[kInterrupted] > 0, NAN);
+  optimizer_.cancel_step_unless_finite(tallies[kLoss]);
+  optimizer_.cancel_step_if(tallies[kInterrupted] > 0);
   optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
   if (!next_work_ && state_.update + 1 < schedule_.updates()) {
@@ -233,7 +232,7 @@ std::optional<double> Trainer::loss_on(const Packer& split) {
   for (size_t first = 0; first < rows.size(); first += kEvaluationBlockRows) {
     const Work work = runner_.prepare(
         split, std::span(rows).subspan(first, std::min<size_t>(kEvaluationBlockRows, rows.size() - first)));
-    runner_.run(work, {{tallies.zero_()[kLoss]}});
+    runner_.run(work, PassMode::evaluation(), NextTokenLoss({tallies.zero_()[kLoss]}));
     if (env_.interrupted()) tallies[kInterrupted].fill_(1);
     group_.all_reduce(tallies);
     if (tallies[kInterrupted].item<double>() > 0) return std::nullopt;

@@ -48,13 +48,13 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   const auto labels = static_cast<double>(pass.labels.size());
   NamedTensors results = job.adapter.layout.named(start.values, "start/");
   results.merge(first_matrix(files, stage.setup, device));
-  ActivePass active = model.begin(pass, 0, kernels::hash_combine(config.random_seed, 0));
+  ActivePass active = model.begin(pass, 0, PassMode::training_with(kernels::hash_combine(config.random_seed, 0)));
   model.forward(active);
   const Tensor hidden = active.hidden.narrow(0, 0, std::ssize(pass.labels));
   ops::Arena room(device, 64 << 20);
-  results["logits"] = Head{model.setup(), model.base(), room}.logits(hidden).cpu();
+  results["logits"] = VocabularyHead{model.setup(), model.base(), room}.logits(hidden).cpu();
   const Tensor loss = at::zeros({1}, device);
-  model.add_loss(active, 1 / labels, {loss});
+  model.score(active, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);
   results["loss"] = loss.cpu().div(labels);
   results.merge(job.adapter.layout.named(model.gradients().cpu()));

@@ -1,0 +1,52 @@
+#include "generate/answerer.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+
+namespace finetune {
+namespace {
+
+// Ludwig's default, but for a cap that keeps a long context from taking all the memory.
+int64_t resolve_max_new_tokens(const Config& config, int64_t context, std::optional<int64_t> longest_answer) {
+  const std::optional<int64_t> given = config.generation.max_new_tokens;
+  if (given || longest_answer) return std::min(given.value_or(INT64_MAX), longest_answer.value_or(INT64_MAX));
+  auto cap = config.output_feature ? config.output_feature->max_sequence_length : std::nullopt;
+  if (!cap) cap = config.preprocessing.global_max_sequence_length;
+  return cap ? std::max<int64_t>(*cap, 32) : std::min<int64_t>(context / 2, 4096);
+}
+
+int64_t longest_pass(const TrainedRun& run, const GenerationRequest& request, int64_t capacity) {
+  const Architecture model = read_architecture(run.base(Variant::Tuned), run.config().model_parameters);
+  return std::max({request.longest_prompt, Generator::refill_length(model, capacity), request.batch_size});
+}
+
+}  // namespace
+
+Answerer::Answerer(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
+                   const GenerationRequest& request, BaseCache& bases)
+    : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context(), request.longest_answer)),
+      capacity_(
+          std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
+      loaded_(run, variant, place, longest_pass(run, request, capacity_), bases),
+      generator_({loaded_.model(), loaded_.plan(), place, loaded_.config()}, {request.batch_size, capacity_},
+                 prompter.stop_ids()) {}
+
+void Answerer::run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
+                   std::span<const int64_t> bounds) {
+  for (int64_t i = 0; i < std::ssize(prompts); ++i) generator_.submit({first_row + i, prompts[i], max_new_tokens_});
+  int64_t cut_short = 0;
+  for (auto progress = generator_.step(); !progress.empty(); progress = generator_.step()) {
+    for (const auto& [row, answer, status] : progress) {
+      const bool at_bound = !bounds.empty() && std::ssize(answer) >= bounds[row - first_row];
+      if (at_bound && status == Generator::Status::Running) generator_.cancel(row);
+      cut_short += status == Generator::Status::OutOfRoom && !at_bound ? 1 : 0;
+      listen(row, answer, at_bound || status != Generator::Status::Running);
+    }
+  }
+  if (cut_short == 0) return;
+  log::note("{} of {} answers did not end within generation.max_new_tokens ({}) or the context.", cut_short,
+            prompts.size(), max_new_tokens_);
+}
+
+}  // namespace finetune
