@@ -33,7 +33,7 @@ int run_plan(const Options& options, const Config& config) {
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
   log::info("planned for {} x {} in {}, with {} rows an update", world.size, hardware.gpu ? "GPU" : "CPU",
             name_of(job.setup.precision()), size.rows);
-  Schedule(trainer, size, job.training.examples().size(), config.random_seed).note_surprises();
+  job.schedule(size).note_surprises();
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
   fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));

@@ -31,7 +31,7 @@ void correct_settings(TrainingState& state, const Config& config) {
 void warn_of_corrections(const TrainingState& state, const Job& job, bool untied) {
   if (state.trained_under > 1) return;
   const Config& config = job.config;
-  const Schedule schedule(config.trainer, state.size, job.training.examples().size(), config.random_seed);
+  const Schedule schedule = job.schedule(state.size);
   if (config.trainer.learning_rate_scheduler.decay == Decay::Polynomial && schedule.warmup_updates() > 0) {
     warn(state, "the `polynomial` schedule gives lower rates: it no longer exceeds the peak");
   }

@@ -68,7 +68,7 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
 }
 
 double Job::balance(const UpdateSize& size) const {
-  Schedule schedule(config.trainer, size, training.examples().size(), config.random_seed);
+  Schedule schedule = this->schedule(size);
   double work = 0;
   double time = 0;
   for (int64_t update = 0; update < schedule.updates_per_epoch(); ++update) {

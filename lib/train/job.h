@@ -14,6 +14,9 @@ struct Job {
   // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print.
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
 
+  Schedule schedule(const UpdateSize& size) const {
+    return {config.trainer, size, splits.training.size(), config.random_seed};
+  }
   // `gather_rate` is from Placement::open_links.
   Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
             std::optional<double> gather_rate = {}) const;

@@ -43,7 +43,7 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
       env_(std::move(environment)),
       group_(*env_.place.group),
       state_(std::move(state)),
-      schedule_(settings_, state_.size, job.training.examples().size(), job.config.random_seed),
+      schedule_(job.schedule(state_.size)),
       runner_(model, group_, plan, env_.interrupted),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
