@@ -34,7 +34,7 @@ LayerTrial::LayerTrial(Model& model) : model_(model), layer_(model.setup_.layers
   const LayerRange layers = model.setup_.layers;
   const auto ranks = [&](int64_t layer) {
     int64_t total = 0;
-    for (const LoraGroup& group : model.lora_[layer - layers.first]) total += group.ranks();
+    for (const LoraGroup& group : model.lora_[layer - layers.first]) total += group.lora_ranks();
     return total;
   };
   for (int64_t layer = layers.first; layer < layers.end; ++layer) {

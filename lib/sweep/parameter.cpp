@@ -63,7 +63,7 @@ std::function<OrderedJson(uint64_t)> read_distribution(EntryReader& reader, bool
   const auto rounded = [q](double value) { return q > 0 ? std::round(value / q) * q : value; };
   if (kind == "randn") {
     return [rounded, mean = reader.number("mean", 0), deviation = reader.number("sd", 1)](uint64_t bits) {
-      const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::fold(bits, 0));
+      const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::hash_combine(bits, 0));
       return tidy(
           rounded(mean + (deviation * std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle))));
     };

@@ -117,8 +117,8 @@ std::vector<OrderedJson> expand(const std::vector<Parameter>& parameters, size_t
     for (size_t i = 0; i < parameters.size(); ++i) {
       const auto& [key, grid, draw] = parameters[i];
       stride /= std::max<size_t>(grid.size(), 1);
-      const OrderedJson value =
-          draw ? draw(kernels::fold(kernels::fold(seed, index), i)) : grid[index / stride % grid.size()];
+      const OrderedJson value = draw ? draw(kernels::hash_combine(kernels::hash_combine(seed, index), i))
+                                     : grid[index / stride % grid.size()];
       assign(trials[index], key == "." ? "" : key, value, key == ".");
     }
   }

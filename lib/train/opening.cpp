@@ -45,7 +45,7 @@ Hardware agree_on_settings(const Config& config, const Placement& place) {
   return hardware;
 }
 
-OpenRun open_run(const TrainRequest& request, const Placement& place) {
+OpenRun open_or_resume(const TrainRequest& request, const Placement& place) {
   OpenRun run{request.config};
   const Config& config = run.config;
   const World& world = place.world;

@@ -19,7 +19,7 @@ struct OpenRun {
   std::optional<Checkpoint> checkpoint;   // on rank 0, if it resumes
 };
 
-OpenRun open_run(const TrainRequest& request, const Placement& place);
+OpenRun open_or_resume(const TrainRequest& request, const Placement& place);
 
 // These three fill in the identity of a new run, and hold a resumed one to its own.
 
