@@ -1,3 +1,29 @@
+// One decoder layer, forward and backward, for every family.
+//
+//   T  tokens in the pass: its rows, end to end, with no padding
+//   N  tokens that go on past attention: T, but in the last layer only those that predict a label
+//   C  hidden size      I  the MLP's inner size      R  the LoRA ranks of one matmul's modules, summed and padded
+//   H  query heads      K  key and value heads       D  head size
+//
+//   normed_input      = rms_norm(input)                       [T, C]
+//   q, k, v           = linear(normed_input)                  [T, (H + 2 K) D], in one matmul
+//   q, k              = rope(rms_norm(each head of q, k))     the norm only in Qwen3 and Gemma 3
+//   attended          = softmax(scale q k' + causal mask) v   [T, H D], within each row
+//   ------------------------------------------------------------ from here on, tokens do not see each other
+//   attention_branch  = linear(attended)                      [N, C]
+//   middle            = input + attention_branch              Gemma norms each branch before adding it
+//   normed_middle     = rms_norm(middle)
+//   gate, up          = linear(normed_middle)                 [N, 2 I], in one matmul
+//   activated         = silu(gate) * up                       [N, I]; GELU in Gemma
+//   output            = middle + linear(activated)            [N, C]
+//
+// Each linear(x) is x W' + s (dropout(x) A') B', with W frozen. The backward pass therefore needs each one's input
+// gradient and the gradients of A and B, but never W's, which saves a third of the matmul work.
+//
+// No tensor here is allocated. A value lies either in `kept`, which outlives the forward pass, or in the scratch arena,
+// a stack that each Scope pops. The same code thus serves every recompute mode: kept_or_new picks the place. Below the
+// line above, the work goes in chunks of tokens, so the wide [N, 2 I] temporaries have a chunk's size, not a pass's.
+
 #include "model/layer.h"
 
 #include "kernels/random.h"
@@ -12,6 +38,8 @@ using ops::Operand;
 using ops::RowRange;
 using Scope = ops::Arena::Scope;
 
+// A matmul's input has R spare columns. Linear puts x A' there, so that [x, x A'] [W, s B]' is the whole layer in one
+// matmul.
 Tensor LayerContext::take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const {
   return arena.take({rows, columns + spare}, setup.dtype).narrow(1, 0, columns);
 }
@@ -35,6 +63,8 @@ Layer::Layer(const LayerContext& context, int64_t index, const ByProjection<Lora
       pass_(pass),
       dropout_{{}, kernels::hash_combine(dropout.seed, index), dropout.probability} {}
 
+// Each mode keeps what the one after it does, and more. Attention's result is always kept, since its cost grows with
+// the square of a row's length; and so is LoRA's down projection, which is narrow and has the dropout mask in it.
 Activations Layer::take_activations(ops::Arena& arena, Recompute recompute) const {
   const auto take = [&](int64_t rows, int64_t columns) { return arena.take({rows, columns}, context_.setup.dtype); };
   const auto rows_of = [&](Projection projection) { return projection == kQkv ? pass_.tokens() : output_tokens(); };
@@ -67,6 +97,8 @@ Activations Layer::take_activations(ops::Arena& arena, Recompute recompute) cons
   return kept;
 }
 
+// `hidden` is the residual stream, updated in place. Each advance() waits for the dequantised weights of that half of
+// the layer, and starts on the next half's.
 void Layer::forward(const Tensor& hidden, const Activations& kept) const {
   context_.expander.advance(index_, Expander::Half::Attention, Direction::Forward);
   {
@@ -87,6 +119,7 @@ Layer::Qkv Layer::project_qkv(const Tensor& hidden, const Tensor& normed, const 
   if (model_.head_norms) qkv.raw_qk = kept_or_new(kept.raw_qk, all, qk_width());
   const Scope scope(context_.scratch);
   const Operand x = context_.with_fp8(normed);
+  // The norm's kernel also copies `hidden` to kept.input, as the layer's output will overwrite it.
   ops::add_rms_norm(hidden, {}, vectors_.input, run == Run::First ? kept.input : Tensor(), x);
   apply(kQkv, all, x, kept, run, qkv.values);
   if (model_.head_norms) {
@@ -97,6 +130,8 @@ Layer::Qkv Layer::project_qkv(const Tensor& hidden, const Tensor& normed, const 
   return qkv;
 }
 
+// In generation, k and v also go into the KV cache. A decoding step attends to that; a prefill, like training, to the
+// pass itself.
 void Layer::attend(const Tensor& qkv, const Activations& kept) const {
   if (const std::optional<CacheUse>& use = pass_.cache) {
     const Tensor cache = use->layers[index_ - context_.setup.layers.first];
@@ -120,7 +155,8 @@ Layer::PostAttention Layer::take_post_attention(RowRange rows, const Activations
           model_.branch_norms ? kept_or_new(kept.mlp_branch, rows, model_.hidden) : Tensor()};
 }
 
-// A replay has no `output`, and stops as soon as the backward pass has all that it needs.
+// The output projection and the MLP, for one chunk. A replay has no `output`, and stops as soon as the backward pass
+// has all that it needs: the down projection's result is needed only to go back through a branch norm.
 void Layer::post_attention_forward(const PostAttention& post, const Activations& kept, Run run,
                                    const Tensor& output) const {
   const Scope scope(context_.scratch);
@@ -130,6 +166,7 @@ void Layer::post_attention_forward(const PostAttention& post, const Activations&
   apply(kOutput, post.rows, attended, kept, run, model_.branch_norms ? post.attention_branch : branch);
   if (model_.branch_norms) ops::rms_norm(post.attention_branch, vectors_.attention_branch, branch);
 
+  // One kernel adds the branch to the residual and norms the sum.
   const Operand normed = context_.with_fp8(post.normed_middle);
   ops::add_rms_norm(output_rows(kept.input, post.rows), branch, vectors_.middle, post.middle, normed);
   apply(kGateUp, post.rows, normed, kept, run, post.gate_up);
@@ -137,6 +174,7 @@ void Layer::post_attention_forward(const PostAttention& post, const Activations&
 
   const Operand activated = context_.with_fp8(post.activated);
   ops::glu(model_.activation, post.gate_up, activated);
+  // The matmul adds the residual as it writes.
   if (!model_.branch_norms) return apply(kDown, post.rows, activated, kept, run, output, post.middle);
   apply(kDown, post.rows, activated, kept, run, post.mlp_branch);
   if (run == Run::Replay) return;
@@ -144,10 +182,12 @@ void Layer::post_attention_forward(const PostAttention& post, const Activations&
   ops::add(post.middle, output);
 }
 
+// `gradient` is that of the residual stream, [T, C]. A residual connection passes it on unchanged, so each branch just
+// adds its part in place: it comes in as d_output, is d_middle after the MLP, and leaves as d_input.
 void Layer::backward(const Operand& gradient, const Activations& kept) const {
   const Scope scope(context_.scratch);
   const Tensor d_attended = kept_or_new({}, {0, pass_.tokens()}, in(kOutput));
-  if (last()) ops::clear(d_attended);
+  if (last()) ops::clear(d_attended);  // tokens that predict no label get none
   context_.expander.advance(index_, Expander::Half::PostAttention, Direction::Backward);
   ops::for_chunks(output_tokens(), context_.setup.chunk_tokens,
                   [&](RowRange rows) { post_attention_backward(rows, rows(gradient), kept, d_attended); });
@@ -170,13 +210,16 @@ void Layer::post_attention_backward(RowRange rows, const Operand& gradient, cons
   const Linear down = linear(kDown, rows);
   const Linear gate_up = linear(kGateUp, rows);
   const Linear output = linear(kOutput, rows);
+  // Bring back what was not kept: everything, or just the input that A's gradient needs.
   if (!kept.gate_up.defined()) {
     post_attention_forward(post, kept, Run::Replay, {});
   } else if (gate_up.adapted() && !kept.normed_middle.defined()) {
     ops::rms_norm(post.middle, vectors_.middle, post.normed_middle);
   }
 
-  // Unless the activation was kept, its gradient lies in its place until the kernel swaps the two.
+  // d_activated = d_down W_down, then d_gate = d_activated * up * silu'(gate) and d_up = d_activated * silu(gate).
+  // The down projection's A needs `activated`. If that was not kept, d_activated borrows its buffer, and glu_backward
+  // recomputes each value as it consumes the gradient in its place: one [N, I] buffer serves both.
   const Operand d_down = branch_gradient(gradient, post.mlp_branch, vectors_.mlp_branch);
   const Tensor d_activated = kept.activated.defined() ? kept_or_new({}, rows, in(kDown)) : post.activated;
   const Operand d_gate_up = context_.with_fp8(kept_or_new_operand({}, rows, out(kGateUp)));
@@ -185,11 +228,13 @@ void Layer::post_attention_backward(RowRange rows, const Operand& gradient, cons
                     down.adapted() && !kept.activated.defined() ? post.activated : Tensor());
   down.adapter_gradient(post.activated, rows(kept.lora_down[kDown]), d_down.values);
 
+  // d_middle = d_output + rms_norm_backward(d_gate_up W_gate_up).
   const Tensor d_normed = kept_or_new({}, rows, model_.hidden);
   gate_up.input_gradient(d_gate_up, d_normed);
   gate_up.adapter_gradient(post.normed_middle, rows(kept.lora_down[kGateUp]), d_gate_up.values);
   ops::rms_norm_backward(d_normed, post.middle, vectors_.middle, ops::Write::Accumulate, gradient);
 
+  // d_attended = d_middle W_output. Attention mixes tokens, so its own backward pass waits for all the chunks.
   const Operand d_output = branch_gradient(gradient, post.attention_branch, vectors_.attention_branch);
   const Tensor d_rows = last() ? kept_or_new({}, rows, in(kOutput)) : rows(d_attended);
   output.input_gradient(d_output, d_rows);
@@ -197,12 +242,13 @@ void Layer::post_attention_backward(RowRange rows, const Operand& gradient, cons
   if (last()) ops::scatter_rows(d_rows, rows(pass_.label_tokens), d_attended);
 }
 
+// d_input = d_middle + rms_norm_backward(d_qkv W_qkv), where d_qkv is attention's gradient, rotated back.
 void Layer::attention_backward(const Operand& gradient, const Activations& kept, const Tensor& d_attended) const {
   const RowRange all{0, pass_.tokens()};
   const Linear qkv_linear = linear(kQkv, all);
   const Tensor normed = kept_or_new_operand(kept.normed_input, all, model_.hidden);
   const Operand d_qkv = context_.with_fp8(kept_or_new_operand({}, all, out(kQkv)));
-  {
+  {  // a recomputed q, k, v is popped before d_normed takes its memory
     const Scope scope(context_.scratch);
     const Qkv qkv =
         kept.qkv.defined() ? Qkv{kept.qkv, kept.raw_qk} : project_qkv(kept.input, normed, kept, Run::Replay);
@@ -219,6 +265,7 @@ void Layer::attention_backward(const Operand& gradient, const Activations& kept,
   if (qkv_linear.adapted() && kept.qkv.defined() && !kept.normed_input.defined()) {
     ops::rms_norm(kept.input, vectors_.input, normed);
   }
+  // Below the first layer there is only the embedding, which is usually frozen.
   const bool wanted = index_ > 0 || context_.embedding_trains;
   const Tensor d_normed = wanted ? kept_or_new({}, all, model_.hidden) : Tensor();
   qkv_linear.input_gradient(d_qkv, d_normed);
@@ -226,6 +273,8 @@ void Layer::attention_backward(const Operand& gradient, const Activations& kept,
   if (wanted) ops::rms_norm_backward(d_normed, kept.input, vectors_.input, ops::Write::Accumulate, gradient);
 }
 
+// A dropout mask is a hash of the seed, the layer, the module, the token's key and the channel. So the backward pass
+// draws it again rather than storing it, and it does not depend on how rows were packed.
 Linear Layer::linear(Projection projection, RowRange rows) const {
   const Tensor& keys = projection != kQkv && last() ? pass_.label_dropout_keys : pass_.dropout_keys;
   return {context_.expander[projection],
@@ -235,6 +284,7 @@ Linear Layer::linear(Projection projection, RowRange rows) const {
           context_.scratch};
 }
 
+// y = linear(x) + residual. A replay reuses the kept x A'.
 void Layer::apply(Projection projection, RowRange rows, const Operand& x, const Activations& kept, Run run,
                   const Tensor& y, const Tensor& residual) const {
   const Linear matmul = linear(projection, rows);
@@ -251,6 +301,7 @@ Operand Layer::branch_gradient(const Operand& gradient, const Tensor& branch, co
   return result;
 }
 
+// A chunk of the N tokens, from a tensor of all T.
 Tensor Layer::output_rows(const Tensor& by_token, RowRange rows) const {
   if (!last()) return rows(by_token);
   Tensor gathered = kept_or_new_operand({}, rows, by_token.size(1));
@@ -266,6 +317,7 @@ Tensor Layer::kept_or_new_operand(const Tensor& kept, RowRange rows, int64_t col
   return kept.defined() ? rows(kept) : context_.take_operand(context_.scratch, rows.count, columns);
 }
 
+// RoPE is a rotation, so its backward pass is the opposite one. SmolLM3 has layers without.
 void Layer::rotate(const Operand& qkv, Direction direction) const {
   const std::optional<size_t> rope = model_.layers[index_].rope;
   if (!rope) return ops::cast_to_fp8(qkv);

@@ -6,24 +6,24 @@
 namespace finetune {
 
 // What a layer's forward pass leaves for its backward pass, which recomputes whatever is undefined.
-// The tail of a layer is all that follows attention. In the last layer it runs on the label tokens alone.
+// layer.cpp has the equations, and the letters of these shapes.
 struct Activations {
   // Always kept.
-  Tensor input;
-  Tensor attended;
-  Tensor log_sum;
-  ByProjection<Tensor> lora_down;
-  // What only a matmul can recompute: kept unless the layer replays.
-  Tensor qkv;
-  Tensor raw_qk;            // before the heads' norms
-  Tensor attention_branch;  // this and mlp_branch: before the branch norms
-  Tensor middle;            // the residual, between attention and the MLP
-  Tensor gate_up;
-  Tensor mlp_branch;
+  Tensor input;                    // [T, C]
+  Tensor attended;                 // [T, H D]
+  Tensor log_sum;                  // [T, H], float32: the log of each softmax's denominator
+  ByProjection<Tensor> lora_down;  // [T or N, R]: dropout(x) A' of each adapted matmul
+  // What only a matmul can recompute: kept under Recompute::None and Partial.
+  Tensor qkv;               // [T, (H + 2 K) D], after RoPE
+  Tensor raw_qk;            // [T, (H + K) D], before the heads' norms
+  Tensor attention_branch;  // [N, C], before its branch norm
+  Tensor middle;            // [N, C]: the residual, between attention and the MLP
+  Tensor gate_up;           // [N, 2 I]
+  Tensor mlp_branch;        // [N, C], before its branch norm
   // The inputs of adapted matmuls, which are cheap to recompute: kept only under Recompute::None.
-  Tensor normed_input;
-  Tensor normed_middle;
-  Tensor activated;
+  Tensor normed_input;   // [T, C]
+  Tensor normed_middle;  // [N, C]
+  Tensor activated;      // [N, I]
 };
 
 // What the layers of one rank share.
@@ -57,7 +57,7 @@ class Layer {
  private:
   enum class Run { First, Replay };
 
-  // The tail's values for one chunk of tokens.
+  // The values after attention, for one chunk of tokens.
   struct PostAttention {
     ops::RowRange rows;
     Tensor attended;
