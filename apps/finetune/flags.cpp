@@ -123,7 +123,8 @@ std::vector<Flag> setting_flags() {
        "",
        "Only warn of unknown keys",
        [](Options& o, Text) { o.config.allow_unknown_keys = true; }},
-      data_flag("dataset", "The rows, to be split; repeatable, like the next three", "training_set"),
+      data_flag("dataset", "Data to split into training, validation and test rows; repeatable, like the next three",
+                "training_set"),
       data_flag("training_set", "Training rows, in place of --dataset", "dataset"),
       data_flag("validation_set", "Validation rows"),
       data_flag("test_set", "Test rows"),
@@ -131,7 +132,7 @@ std::vector<Flag> setting_flags() {
       key_flag({"--backend", "-b"}, "TYPE", "backend.type", "local, fsdp or pipeline"),
       {{"--gpu_memory_limit", "-gml"},
        "SIZE",
-       "A size such as 15GiB, or a fraction of each GPU",
+       "Memory to use on each GPU: a size such as 15GiB, or a fraction",
        [](Options& o, Text size) {
          for (const char* key : {"trainer.memory_limit", "trainer.memory_fraction"}) unset_in_file(o, key);
          o.config.overrides.push_back(parse_memory_limit(size));
@@ -185,9 +186,9 @@ std::vector<Flag> run_flags() {
       {{"--output_directory"}, "DIR", "Where runs go (results)", store(&Options::output_directory)},
       {{"--experiment_name"},
        "NAME",
-       "The first part of the run's name (experiment), or a sweep's (hyperopt)",
+       "Runs are named EXPERIMENT_MODEL. Default: experiment, or for a sweep hyperopt",
        store(&Options::experiment_name)},
-      {{"--model_name"}, "NAME", "The second part (run)", store(&Options::model_name)},
+      {{"--model_name"}, "NAME", "MODEL in that name. Default: run", store(&Options::model_name)},
       {{"--run_directory"}, "DIR", "Use exactly this directory", store(&Options::run_directory)},
       {{"--resume"},
        "",
@@ -233,7 +234,7 @@ std::vector<Flag> answer_flags() {
   return {
       {{"--split", "-s"},
        "NAME",
-       "training, validation, test or full (full with --dataset; else test, or validation)",
+       "training, validation, test or full. Default: full with --dataset, else test if there is one, else validation",
        [](Options& o, Text name) { o.split = parse_split(name); }},
       {{"--batch_size", "-bs"},
        "N",
@@ -255,7 +256,7 @@ std::vector<Flag> export_flags() {
        [](Options& o, Text name) { o.dtype = parse_stored_type(name); }},
       {{"--merge_into"},
        "WEIGHTS",
-       "trained, the base as the run held it (the default), or original",
+       "trained (the default): the base as training held it, quantised if it was; or original: its 16-bit weights",
        [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
   };
 }
@@ -281,7 +282,7 @@ std::vector<FlagGroup> flag_groups() {
         o.plan = true;
       }};
   const Flag rows = {
-      {"--rows"}, "N|all", "Use only the first rows (3 in a preview, else all)", [](Options& o, Text count) {
+      {"--rows"}, "N|all", "Use only the first N rows. Default: 3 in a preview, else all", [](Options& o, Text count) {
         o.rows = parse_count_or("all", count, kMostInt);
       }};
   const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) {

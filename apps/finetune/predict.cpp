@@ -47,7 +47,7 @@ class Printer {
     fmt::print("{}", options_.json ? std::string(fresh) : printable(fresh));
     if (std::fflush(stdout) != 0) {
       if (errno == EPIPE)
-        throw Error(static_cast<ExitCode>(exit_code_for_signal(SIGPIPE)), "the output's reader has left.");
+        throw Error(static_cast<ExitCode>(exit_code_for_signal(SIGPIPE)), "standard output was closed by its reader.");
       throw MachineError("cannot write to standard output: {}. Send it elsewhere.",
                          std::generic_category().message(errno));
     }

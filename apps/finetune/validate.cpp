@@ -31,13 +31,15 @@ int run_plan(const Options& options, const Config& config) {
   const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
   const Plan plan =
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
-  log::info("planned for {} x {} in {}, with {} rows an update", world.size, hardware.gpu ? "GPU" : "CPU",
-            name_of(job.setup.precision()), size.rows);
+  log::info("planned for {} x {} in {}, with {} rows per update over all ranks", world.size,
+            hardware.gpu ? "GPU" : "CPU", name_of(job.setup.precision()), size.rows);
   job.schedule(size).note_surprises();
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
   fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));
-  if (size.replicas > 1) log::info("the rows keep the ranks {:.1f}% busy", 100 * json["balance"].get<double>());
+  if (size.replicas > 1)
+    log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
+              100 * json["balance"].get<double>());
   return 0;
 }
 

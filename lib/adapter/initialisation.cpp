@@ -35,8 +35,9 @@ void draw_a(const Tensor& a, LoraInit init, uint64_t seed, const std::string& pa
 // They come from the Gram matrix of the shorter side, which is many times quicker than a whole SVD.
 void fit(const ops::LoraModule& module, const Tensor& target) {
   if (module.lora_rank() > std::min(target.size(0), target.size(1))) {
-    throw ConfigError("adapter.r: this start needs a rank of at most {}, the shortest side of a weight. Lower it.",
-                      std::min(target.size(0), target.size(1)));
+    throw ConfigError(
+        "adapter.r: this init_lora_weights needs a rank of at most {}, the shortest side of a weight. Lower it.",
+        std::min(target.size(0), target.size(1)));
   }
   const bool wide = target.size(0) < target.size(1);
   const Tensor tall = wide ? target.t() : target;

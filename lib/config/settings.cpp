@@ -106,7 +106,7 @@ void declare_sources(const Section& add, Config& config, const fs::path& folder)
       "Validation rows. With these or the next, `dataset` is not split.", kFree);
   add("test_set", config.test_set, "null", path, "Test rows.", kFree);
   add("random_seed", config.random_seed, "42", integer(0, 0xFFFFFFFF),
-      "Seeds sampling, splitting, shuffling, the adapter's start and dropout.");
+      "Seeds sampling, splitting, shuffling, the adapter's initialisation and dropout.");
 }
 
 void declare_feature(const Section& add, FeatureConfig& feature, const char* on_missing_value) {
@@ -171,7 +171,7 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add.only("type", "lora", "The kind of adapter. The section is required.",
            {"adalora", "ia3", "adaption_prompt", "vera", "loha", "lokr", "fourierft", "boft", "tinylora", "c3a", "oft",
             "hra", "waveft", "ln_tuning", "vblora"});
-  add("r", adapter.r, "8", integer(1, 4096), "The rank.");
+  add("r", adapter.r, "8", integer(1, 4096), "LoRA's rank.");
   add("alpha", adapter.alpha, "null",
       or_word(number(above(0)), "null", [&] { return 2.0 * static_cast<double>(adapter.r); }),
       "The adapter is scaled by alpha / r; `null` means 2 r.");
@@ -192,7 +192,7 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
                         {"pissa", LoraInit::Pissa},
                         {"loftq", LoraInit::LoftQ}},
                        {"eva", "olora", "corda", "orthogonal"}),
-      "How the adapter starts: with B zero, from the weight's largest components, or from its quantisation error.");
+      "How the adapter is initialised: with B zero, by PiSSA or by LoftQ.");
   add("loftq_config.loftq_bits", adapter.loftq_bits, "4", bit_widths(),
       "For `loftq` without a `quantization` section: the base's bits.");
   add("loftq_config.loftq_iter", adapter.loftq_iter, "1", integer(1, 100), "For `loftq`: rounds of quantising.");
@@ -242,11 +242,11 @@ void declare_loop(const Section& add, TrainerConfig& trainer) {
   add("max_updates", trainer.max_updates, "null", optional_count(),
       "Updates to make, in place of `epochs` and `train_steps`: Hugging Face's `max_steps`.", kFree);
   add("batch_size", trainer.batch_size, "1", auto_count(),
-      "Rows in a batch, on each rank. It sets an update's size, not the memory in use.");
+      "Rows in a batch, on each rank. It sets how many rows an optimizer update has, but not the memory in use.");
   add("gradient_accumulation_steps", trainer.gradient_accumulation_steps, "auto", auto_count(),
       "Batches in an update.");
   add("effective_batch_size", trainer.effective_batch_size, "auto", auto_count(),
-      "Rows in an update, whatever the number of ranks.");
+      "Rows in an optimizer update, over all ranks.");
   add("should_shuffle", trainer.should_shuffle, "true", boolean(), "Shuffles the training rows every epoch.");
 }
 
@@ -270,23 +270,23 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
   add("use_gpu", trainer.use_gpu, "null", optional(boolean()),
       "`true` demands a GPU and `false` the CPU. `--device` overrides it.", kFree);
   add("precision", trainer.precision, "auto", precisions(true),
-      "The type of the products. `auto` is float32 on a CPU; else `bnb_4bit_compute_dtype` if given; else bfloat16, or "
+      "The dtype of the matmuls. `auto` is float32 on a CPU; else `bnb_4bit_compute_dtype` if given; else bfloat16, or "
       "float16 where the GPU lacks it.",
       kFree);
   add("initial_loss_scale", trainer.initial_loss_scale, "65536", number(above(0), up_to(1e38)),
       "Where float16's dynamic loss scale starts.", kFree);
   add("memory_limit", trainer.memory_limit, "null", optional(byte_size()),
-      "Bytes reserved on the device, without the CUDA context; `null` means what is free.", kFree);
+      "Bytes reserved on each device, without the CUDA context; `null` means what is free.", kFree);
   add("memory_fraction", trainer.memory_fraction, "null", optional(number(above(0), up_to(1))),
       "The same as a share of the device's memory. The lower of the two holds.", kFree);
   add("recompute", trainer.recompute, "auto", recompute_modes(),
-      "What the backward pass computes again, or fetches from the host, to save memory.", kFree);
+      "Gradient checkpointing: what the backward pass computes again, or fetches from host memory.", kFree);
   add("enable_gradient_checkpointing", trainer.enable_gradient_checkpointing, "false", boolean(),
       "Ludwig's way to ask for recomputation, heeded when `recompute` is `auto`.", kFree);
-  add("pass_tokens", trainer.pass_tokens, "auto", auto_count(), "The most tokens in one forward and backward pass.",
-      kFree);
+  add("pass_tokens", trainer.pass_tokens, "auto", auto_count(),
+      "The most tokens in one forward and backward pass (a micro-batch), on each rank.", kFree);
   add("share_prefix", trainer.share_prefix, "true", boolean(),
-      "Computes the tokens that start every row once a pass, not once a row.", kFree);
+      "Computes a prefix that all rows share once per pass, not once per row.", kFree);
   add("portable_attention", trainer.portable_attention, "false", boolean(), "Uses a T4's attention on any GPU.", kFree);
   add("kernels", trainer.plain_kernels, "auto", choice<bool>({{"auto", false}, {"plain", true}}),
       "`plain` runs LibTorch's own ops in place of our kernels: slow, for a GPU that fails the self-check.", kFree);
@@ -303,7 +303,8 @@ void declare_optimizer(const Section& add, OptimizerConfig& optimizer) {
                             {"adadelta", "adagrad", "adamax", "nadam", "rmsprop", "lamb", "lars", "lbfgs", "radam",
                              "adafactor", "schedule_free_adamw", "muon", "soap"}),
       "The optimizer. Paged and 8-bit names run as their plain forms.");
-  add("betas", optimizer.betas, "[0.9, 0.999]", list_of<2>(number(from(0), below(1))), "The decay of the two moments.");
+  add("betas", optimizer.betas, "[0.9, 0.999]", list_of<2>(number(from(0), below(1))),
+      "The decay rates of Adam's two moments.");
   add("eps", optimizer.eps, "1e-8", number(above(0)), "Added to the denominator.");
   add("weight_decay", optimizer.weight_decay, "0.0", number(from(0)),
       "Added to the gradient by `adam` and `sgd`, and taken from the weights by `adamw` and `lion`.");

@@ -301,18 +301,20 @@ OrderedJson plan_to_json(const Plan& plan) {
 
 std::string describe_plan(const Plan& plan) {
   std::string text =
-      fmt::format("plan: passes of up to {} tokens, about {} an update", plan.pass_tokens(), plan.passes);
+      fmt::format("plan, for each rank: an update takes about {} forward and backward pass{} of up to {} tokens",
+                  plan.passes, plan.passes == 1 ? "" : "es", plan.pass_tokens());
   for (const auto& [setup, budget, limit] : plan.stages) {
     std::vector<std::string> modes;
     for (const auto& [mode, layers] : count_modes(setup))
-      modes.push_back(fmt::format("{} in {}", name_of(mode), layers));
+      modes.push_back(fmt::format("{} ({} layer{})", name_of(mode), layers, layers == 1 ? "" : "s"));
     const int64_t rest = budget.peak() - budget.model.weights - budget.activations;
-    text += fmt::format("\n  layers {} to {}: recompute {}; peak {} of {} (weights {}, activations {}, other {})",
-                        setup.layers.first, setup.layers.end - 1, join(modes), format_bytes(budget.peak()),
-                        format_bytes(limit), format_bytes(budget.model.weights), format_bytes(budget.activations),
-                        format_bytes(rest));
+    text += fmt::format(
+        "\n  layers {} to {}: gradient checkpointing {}; predicted peak memory {} of {} (weights {}, activations {}, "
+        "other {})",
+        setup.layers.first, setup.layers.end - 1, join(modes), format_bytes(budget.peak()), format_bytes(limit),
+        format_bytes(budget.model.weights), format_bytes(budget.activations), format_bytes(rest));
     if (budget.pinned > 0 && budget.model.parked > 0)
-      text += fmt::format("; {} on the host", format_bytes(budget.pinned));
+      text += fmt::format("; {} offloaded to host memory", format_bytes(budget.pinned));
   }
   return text;
 }

@@ -62,7 +62,7 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 
   if (init == LoraInit::Pissa || init == LoraInit::LoftQ) {
     throw ConfigError(
-        "adapter.init_lora_weights: this start needs the original weights, and those in {} are already "
+        "adapter.init_lora_weights: this initialisation needs the original weights, and those in {} are already "
         "quantised. Name the 16-bit model as base_model.",
         folder.string());
   }

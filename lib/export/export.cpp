@@ -58,7 +58,7 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
   const bool fitted = run.changed_base() || run.config().adapter.init == LoraInit::LoftQ;
   if (request.into_original && request.variant == Variant::Tuned && fitted) {
     throw ConfigError(
-        "--merge_into original: this adapter's start fits it to the quantised base alone. Leave the flag out.");
+        "--merge_into original: this adapter was initialised to fit only the quantised base. Leave the flag out.");
   }
 }
 

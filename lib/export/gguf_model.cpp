@@ -201,7 +201,7 @@ void write_gguf_adapter(const fs::path& path, const Architecture& model, const A
   const AdapterStyle& style = adapter.layout->style();
   if (style.dora || style.embedding || style.head) {
     throw ConfigError(
-        "--format: llama.cpp's adapters hold neither DoRA nor whole tables. Pass --format gguf to merge them in.");
+        "--format: llama.cpp's adapters hold neither DoRA nor modules_to_save. Pass --format gguf to merge them in.");
   }
   GgufFile file;
   file.set("general.architecture", architecture_name(model));

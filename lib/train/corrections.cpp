@@ -42,7 +42,7 @@ void warn_of_corrections(const TrainingState& state, const Job& job, bool untied
       })) {
     warn(state, "the model's layer_types are obeyed");
   }
-  if (job.adapter.layout.first_trained() > 0) warn(state, "tables that modules_to_save does not name are frozen");
+  if (job.adapter.layout.first_trained() > 0) warn(state, "embeddings that modules_to_save does not name are frozen");
 }
 
 }  // namespace finetune

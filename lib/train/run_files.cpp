@@ -82,7 +82,7 @@ std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& j
 void write_changed_base(const RunDirectory& directory, const Job& job, const WeightFiles& files, at::Device device,
                         const Tensor& removed) {
   if (fs::exists(directory.changed_base())) return;
-  log::note("the adapter will fit only the base that its start changed, which goes to {}.",
+  log::note("init_lora_weights changes the base weights, and the adapter will fit only those. They are saved to {}.",
             directory.changed_base().string());
   WeightReader reader(files, job.setup, device, AdapterValues{&job.adapter.layout, removed});
   MergedWeights weights(reader, {}, MergeInto::Trained);
@@ -137,9 +137,11 @@ OrderedJson write_summary(const RunDirectory& directory, const TrainingState& st
   write_json(directory.path() / "summary.json", summary);
   write_model_card(directory.path(), directory.adapter());
   write_run_report(directory.path());
-  log::info("{} updates in {}, at {:.0f} tokens/s in {}. The adapter of update {} is in {}", state.update,
-            format_duration(state.seconds), rate, format_bytes(peak), summary["adapter_update"].get<int64_t>(),
-            directory.adapter().string());
+  log::info(
+      "{} updates in {}, at {:.0f} tokens/s over all ranks, with a peak memory of {} per rank. The adapter of update "
+      "{} is in {}",
+      state.update, format_duration(state.seconds), rate, format_bytes(peak), summary["adapter_update"].get<int64_t>(),
+      directory.adapter().string());
   return summary;
 }
 

@@ -120,7 +120,7 @@ double Schedule::warmup_updates() const {
 void Schedule::note_surprises() const {
   if (trainer_.train_steps && !trainer_.max_updates && updates_ != *trainer_.train_steps) {
     log::note(
-        "trainer.train_steps counts batches, {} to an update, so {} of them make {} updates. trainer.max_updates "
+        "trainer.train_steps counts batches, {} per update, so {} of them make {} updates. trainer.max_updates "
         "counts updates.",
         size_.batches, *trainer_.train_steps, updates_);
   }
