@@ -51,8 +51,8 @@ __device__ Slice slice_at(const MaskedModules& lora, int index) {
   for (const MaskedModules::Module& module : lora.modules) {
     const int skipped = index * kSliceTiles * kTile;
     if (index >= 0 && skipped < module.lora_rank) {
-      const int lora_ranks =
-          module.lora_rank - skipped < kSliceTiles * kTile ? module.lora_rank - skipped : kSliceTiles * kTile;
+      const int left = module.lora_rank - skipped;
+      const int lora_ranks = left < kSliceTiles * kTile ? left : kSliceTiles * kTile;
       found = {module.mask, module.first_lora_rank + skipped, lora_ranks, first_tile + (index * kSliceTiles)};
     }
     index -= slices_of(module.lora_rank);

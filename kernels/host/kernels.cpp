@@ -5,7 +5,7 @@
 #include "kernels/cross_entropy.cu"
 #include "kernels/eight_bit.cu"
 #include "kernels/expand.cu"
-#include "kernels/four_bit_product.cu"
+#include "kernels/four_bit_matmul.cu"
 #include "kernels/glu.cu"
 #include "kernels/lora.cu"
 #include "kernels/lora_matmuls.cu"

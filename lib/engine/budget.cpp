@@ -38,7 +38,7 @@ bool DryRun::repeats_the_last(int64_t layer) const {
   const ModelSetup& setup = model_.setup_;
   const int64_t local = layer - setup.layers.first;
   if (local < 2 || layer + 1 == setup.layers.end || setup.recompute[layer] != setup.recompute[layer - 1]) return false;
-  const auto shape = [](const ops::LoraModule& module) { return std::pair{module.first_out, module.rank()}; };
+  const auto shape = [](const ops::LoraModule& module) { return std::pair{module.first_out, module.lora_rank()}; };
   return std::ranges::all_of(kProjections, [&](Projection projection) {
     return std::ranges::equal(model_.lora_[local][projection].modules, model_.lora_[local - 1][projection].modules, {},
                               shape, shape);
