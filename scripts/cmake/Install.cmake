@@ -1,5 +1,6 @@
 # `cmake --install` and CPack. The component `program` is small, and finds its libraries where the build did.
 # `libraries` adds copies of LibTorch, CUDA's libraries and Arrow, in the wheels' own layout, which it then prefers.
+# `notices` has their licences.
 
 set(private lib/finetune)
 set(bundled_paths "")
@@ -10,9 +11,26 @@ function(finetune_bundle folder destination)
   set(bundled_paths ${bundled_paths} "$ORIGIN/../${private}/${destination}" PARENT_SCOPE)
 endfunction()
 
+# The licences and notices of the wheels that match, each in a folder of its wheel's name.
+function(finetune_bundle_notices pattern)
+  file(GLOB wheels ${pattern}.dist-info)
+  foreach(wheel IN LISTS wheels)
+    file(GLOB_RECURSE notices ${wheel}/*)
+    list(FILTER notices INCLUDE REGEX "/([Ll][Ii][Cc][Ee][Nn][CcSs][Ee]|NOTICE|COPYING|EULA)[^/]*$")
+    cmake_path(GET wheel STEM LAST_ONLY name)
+    foreach(notice IN LISTS notices ITEMS ${wheel}/METADATA)  # which names the licence, where a wheel has no text of it
+      file(RELATIVE_PATH path ${wheel} ${notice})
+      cmake_path(GET path PARENT_PATH folder)
+      install(FILES ${notice} DESTINATION share/doc/finetune/notices/${name}/${folder} COMPONENT notices)
+    endforeach()
+  endforeach()
+endfunction()
+
 # A LibTorch in a shared prefix, as from a package manager, stays where it is.
 if(TORCH_LIBRARY_DIR MATCHES "torch/lib$")
   finetune_bundle(${TORCH_LIBRARY_DIR} torch/lib)
+  finetune_bundle_notices(${TORCH_LIBRARY_DIR}/../../torch-*)
+  finetune_bundle_notices(${TORCH_LIBRARY_DIR}/../../nvidia_*)
   foreach(folder IN LISTS TORCH_WHEEL_LIBRARY_DIRS)
     string(REGEX MATCH "nvidia/[^/]+/lib$" destination ${folder})
     finetune_bundle(${folder} ${destination})
@@ -21,7 +39,13 @@ endif()
 if(TARGET arrow AND ARROW_LIBRARY MATCHES "^(.*/pyarrow)/[^/]+$")
   set(arrow_folder ${CMAKE_MATCH_1})
   finetune_bundle(${arrow_folder} pyarrow)
+  finetune_bundle_notices(${arrow_folder}-*)
 endif()
+
+# These are headers, and so are compiled into the program.
+foreach(package IN ITEMS libcli11-dev nlohmann-json3-dev)
+  install(FILES /usr/share/doc/${package}/copyright DESTINATION share/doc/finetune/notices/${package} COMPONENT program OPTIONAL)
+endforeach()
 
 # The build has the same search path. CMake would else pad it with empty entries, which mean the working directory.
 set(search_path ${bundled_paths} ${TORCH_WHEEL_LIBRARY_DIRS} ${TORCH_LIBRARY_DIR} ${arrow_folder})

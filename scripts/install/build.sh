@@ -14,8 +14,9 @@ configure() {
   local options=(-G Ninja "-DCMAKE_PREFIX_PATH=$libtorch;$site/pyarrow" -DFINETUNE_CUDA=OFF)
   if [[ -n $nvcc ]]; then
     options[-1]=-DCMAKE_CUDA_COMPILER=$nvcc
-    local architectures=${FINETUNE_CUDA_ARCHITECTURES:-}
-    if [[ -n $architectures ]]; then options+=("-DCMAKE_CUDA_ARCHITECTURES=${architectures//[, ]/;}"); fi
+    local architectures
+    architectures=$(cuda_architectures "$stamp")
+    if [[ -n $architectures ]]; then options+=("-DCMAKE_CUDA_ARCHITECTURES=$architectures"); fi
   fi
   if [[ ! -f $build/CMakeCache.txt || ! -f $stamp || $(<"$stamp") != "$root ${options[*]}" ]]; then
     say "configuring $build"

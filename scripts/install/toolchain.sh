@@ -24,6 +24,26 @@ gpu_driver() {
     sed -n '1{/^[0-9]/p}'
 }
 
+# Prints the architectures to build for, such as "75;90", or nothing for all. The tests, a cluster's shared build and a
+# package need all. Else the cards present are added to those of the last build, so machines may share it.
+# With no card at all, three architectures and their PTX run on every card.
+cuda_architectures() {
+  local given=${FINETUNE_CUDA_ARCHITECTURES:-} before=()
+  if [[ -n $given ]]; then
+    [[ $given == all ]] || echo "${given//[, ]/;}"
+    return
+  fi
+  if $with_tests || command -v sbatch >/dev/null; then return; fi
+  if [[ -f $1 && $(<"$1") == *CUDA_COMPILER* ]]; then
+    [[ $(<"$1") =~ CUDA_ARCHITECTURES=([0-9\;]+) ]] || return 0
+    IFS=';' read -r -a before <<<"${BASH_REMATCH[1]}"
+  fi
+  {
+    printf '%s\n' "${before[@]}"
+    timeout 30 nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true
+  } | tr -d . | awk '/^[0-9]+$/ && $1 >= 75 && $1 < 1000 && !seen[$1]++ { list = list (list ? ";" : "") $1 } END { print list ? list : "75;80;90" }'
+}
+
 # find_nvcc LEAST [MOST]: sets `nvcc` to the first compiler of such a major version, and `old_nvcc` to another one.
 find_nvcc() {
   local candidate

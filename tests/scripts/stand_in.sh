@@ -11,6 +11,7 @@ case "$name $*" in
   apt-cache*) if [[ -e $HOME/lists && " ${FAKE_OFFERED:-} " == *" $2 "* ]]; then echo "  Candidate: 1"; fi ;;
   apt-get*update) touch "$HOME/lists" ;;
   apt-get*) printf '%s\n' "$@" >>"$HOME/installed" ;;
+  nvidia-smi*compute_cap*) printf '%b\n' "${FAKE_CARDS:-}" ;;
   nvidia-smi*) echo "$FAKE_DRIVER" ;;
   nvcc*) echo "Cuda compilation tools, release $FAKE_CUDA, V$FAKE_CUDA.1" ;;
   "python3 -m venv "*) mkdir -p "$3/bin" "$3/site/pip" && cp "$0" "$3/bin/python" ;;

@@ -36,6 +36,13 @@ def test_the_package_trains_from_another_folder(programs, tiny_config, tmp_path)
     assert str(ROOT) not in shell(tmp_path, "ldd $(command -v finetune)")
 
 
+def test_bundled_libraries_come_with_their_notices(programs, tmp_path):
+    subprocess.run(["cmake", "--install", programs.parent, "--component", "notices", "--prefix", tmp_path], check=True)
+    notices = tmp_path / "share/doc/finetune/notices"
+    for pattern in ("torch-*/**/LICENSE", "torch-*/**/NOTICE", "pyarrow-*/**/NOTICE*", "nvidia_cublas*/**/License*"):
+        assert any(notices.glob(pattern)), pattern
+
+
 def test_no_library_comes_from_the_working_directory(finetune, tmp_path):
     (tmp_path / "libstdc++.so.6").write_text("not a library")
     assert finetune("--version", cwd=tmp_path).stdout.startswith("finetune ")

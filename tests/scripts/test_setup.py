@@ -69,7 +69,7 @@ def test_without_root_the_packages_are_printed(machine):
     (machine.home / "bin/ninja").unlink()
     (machine.home / "installed").write_text("libfmt-dev\nlibcurl4-gnutls-dev\n")
     said = machine.run(code=4, FAKE_USER=1000)
-    assert "sudo apt-get install ninja-build ca-certificates libcli11-dev libpcre2-dev" in said
+    assert "sudo apt-get install ninja-build ca-certificates libcli11-dev libcpp-httplib-dev libpcre2-dev" in said
     assert not machine.changes()
     machine.add("ninja")
     machine.run(FAKE_USER=1000, FAKE_MAY_BE_ROOT=1)
@@ -168,3 +168,16 @@ def test_a_failed_stage_fails_the_tests_after_the_rest_have_run(machine):
     assert "failed: ctest" in machine.run("test", code=1, FAKE_CTEST_FAILS=1)
     assert machine.calls("python -m pytest")
     assert machine.calls(f"python {HERE.parents[1].resolve()}/scripts/linting/lint.py")
+
+
+def test_a_first_command_builds_for_the_cards_present_and_set_up_for_all(machine):
+    def built_for(*args, cards="", **options):
+        machine.run(*args, FAKE_CUDA="13.0", FAKE_DRIVER="580.65.06", FAKE_CARDS=cards, **options)
+        return [call.partition("ARCHITECTURES=")[2].split(" ")[0] or "all" for call in machine.calls("cmake")]
+
+    machine.add("nvcc", "nvidia-smi")
+    assert built_for(cards=r"9.0\n9.0") == ["90"]
+    assert built_for(cards="8.6") == ["90;86"]
+    assert built_for(cards="9.0") == built_for() == []
+    assert built_for("setup", code=0) == ["all"]
+    assert built_for(cards="7.5") == []
