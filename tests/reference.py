@@ -172,7 +172,10 @@ class CounterDropout(torch.nn.Module):
 
     def forward(self, x):
         channel = np.arange(x.shape[2], dtype=np.uint64)
-        draw = (hash_combine(hash_combine(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
+        draw = (
+            hash_combine(hash_combine(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4)
+            >> (channel % 4 * 16)
+        ) & 0xFFFF
         return x * torch.from_numpy(draw >= int(self.probability * 65536)) / (1 - self.probability)
 
 

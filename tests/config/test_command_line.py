@@ -201,18 +201,12 @@ def test_ludwigs_own_configs(finetune, shared):
 @pytest.mark.parametrize("style", ["'", '"', None])
 def test_text_is_read_as_pyyaml_wrote_it(finetune, tmp_path, style):
     random = Random(0)
-    for _ in range(25):
-        text = (
-            "{q}"
-            + "".join(random.choices(["\n", "\n", " ", "'", '"', "é", "\\", "word " * 9], k=8))
-            + "\n" * random.randrange(4)
-        )
-        config = {"base_model": "a/é", "adapter": {"type": "lora"}, "prompt": {"template": text}}
-        config |= {"input_features": [{"name": "q"}], "output_features": [{"name": "a"}]}
-        (tmp_path / "c.yaml").write_text(yaml.safe_dump(config, default_style=style, allow_unicode=True))
-        assert (
-            json.loads(finetune("validate", "-c", tmp_path / "c.yaml", "--json").stdout)["prompt"]["template"] == text
-        )
+    pieces = ["\n", "\n", " ", "'", '"', "é", "\\", "word " * 9]
+    texts = {f"v{i}": "x" + "".join(random.choices(pieces, k=8)) + "\n" * random.randrange(4) for i in range(200)}
+    config = {"base_model": "a/é", "adapter": {"type": "lora"}, "prompt": {"chat": {"template_kwargs": texts}}}
+    (tmp_path / "c.yaml").write_text(yaml.safe_dump(config, default_style=style, allow_unicode=True))
+    resolved = json.loads(finetune("validate", "-c", tmp_path / "c.yaml", "--json").stdout)
+    assert resolved["prompt"]["chat"]["template_kwargs"] == texts
 
 
 @pytest.mark.parametrize("indent", [None, 4])

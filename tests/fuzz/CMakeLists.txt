@@ -2,6 +2,11 @@
 # -DCMAKE_CXX_COMPILER=clang++ -DFINETUNE_FUZZ=ON; the target `fuzzers` builds them all.
 option(FINETUNE_FUZZ "Build the libFuzzer programs, and the libraries with sanitizers" OFF)
 if(NOT FINETUNE_FUZZ)
+  # Every build of the tests compiles them, so that they keep up with the libraries.
+  file(GLOB sources CONFIGURE_DEPENDS fuzz_*.cpp)
+  add_library(fuzzer_objects OBJECT ${sources})
+  target_compile_options(fuzzer_objects PRIVATE -O0)
+  target_link_libraries(fuzzer_objects PRIVATE finetune_data aten finetune_warnings)
   return()
 endif()
 if(NOT CMAKE_CXX_COMPILER_ID STREQUAL Clang)

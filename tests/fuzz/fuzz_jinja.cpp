@@ -37,7 +37,7 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
     const chat::Dialogue dialogue{messages().items()};
     const jinja::Rendering rendering = format.render(dialogue);
     ensure(is_utf8(rendering.text), "the text is UTF-8");
-    for (const auto& [begin, end] : format.answers(dialogue, rendering)) {
+    for (const auto& [begin, end] : format.answers(dialogue, rendering, {}).learned) {
       ensure(begin <= end && end <= rendering.text.size(), "an answer is within the text");
       ensure(is_utf8(rendering.text.substr(begin, end - begin)), "an answer is whole characters");
     }

@@ -60,6 +60,25 @@ def test_kills_at_random_moments(train, prepare, background):
     assert_identical(run, train(changes))
 
 
+@pytest.mark.parametrize("name", ["update-00000008.safetensors", "adapter_model.safetensors"])
+def test_a_kill_inside_a_save(train, prepare, finetune, programs, name):
+    """The process dies half way through writing that file, the second time that it saves."""
+    arguments, directory = prepare(REPEATABLE)
+    unbroken = train(REPEATABLE)
+    writes = 2 if name.startswith("adapter") else 1
+    fault = {
+        "LD_PRELOAD": str(programs.parent / "tests/train/libkill_in_write.so"),
+        "KILL_IN": name,
+        "KILL_AT": str(writes),
+    }
+    finetune(*arguments, env=fault, code=-signal.SIGKILL)
+    [partial] = directory.rglob("*.partial")
+    assert name in partial.name and 0 < partial.stat().st_size < unbroken.adapter_file.stat().st_size
+    run = train(REPEATABLE, "--resume", directory=directory)
+    assert run.summary["resumed_from_update"] == 4 * writes and not any(directory.rglob("*.partial"))
+    assert_identical(run, unbroken)
+
+
 @pytest.mark.parametrize(
     ("number", "nproc", "backend"),
     [(signal.SIGINT, 1, "local"), (signal.SIGTERM, 2, "pipeline"), (signal.SIGUSR1, 2, "fsdp")],

@@ -1,0 +1,2 @@
+add_library(kill_in_write MODULE kill_in_write.cpp)
+target_link_libraries(kill_in_write PRIVATE finetune_warnings)
