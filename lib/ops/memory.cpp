@@ -54,7 +54,7 @@ Tensor Arena::take(at::IntArrayRef shape, at::ScalarType dtype) {
   const int64_t first = used_;
   used_ += round_up(count, kAlignment);
   peak_ = std::max(peak_, used_);
-  ensure(used_ <= bytes_.numel(), "a pass stays within the memory that its rehearsal took");
+  ensure(used_ <= bytes_.numel(), "a pass stays within the memory that its dry run took");
   return bytes_.narrow(0, first, count).view(dtype).view(shape);
 }
 

@@ -24,7 +24,7 @@ struct LayerVectors {
 // The part of the frozen base that one rank holds: a range of layers, or a shard of each.
 class BaseWeights {
  public:
-  // `group` gathers the shards. It may be null if there is one shard, and in a rehearsal.
+  // `group` gathers the shards. It may be null if there is one shard, and in a dry run.
   // A tied head gets a matrix of its own if it is to be `untied`.
   BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group);
 
