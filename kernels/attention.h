@@ -6,9 +6,9 @@
 namespace finetune::kernels {
 
 // Which keys the rows of a chunk of scores see. Row r belongs to query r / group % queries, and column c to key
-// first_key + c. A query sees the keys from the start of its row to its own position, as far as they exist.
+// first_key + c. A query sees a span of keys, as far as they exist. A window counts back from the last.
 struct ScoreMask {
-  const int64_t* spans;  // [queries, 2]: that start and that position
+  const int64_t* spans;  // [queries, 2]: the first key and the last
   int64_t queries;
   int64_t group;  // query heads to a key head
   int64_t first_key;

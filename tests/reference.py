@@ -157,29 +157,36 @@ def set_row(row):
     CURRENT["row"] = row
 
 
-def token_keys(length, prefix):
-    """[length, 1], for the current row."""
+def keys_by_row(length, prefix):
+    """[length, 1], for the current row: NEFTune's."""
     position = np.arange(length, dtype=np.uint64)[:, None]
     return position + (position >= prefix) * np.uint64((CURRENT["row"] + 1) << 32)
+
+
+def keys_by_tokens(ids):
+    """[length, 1]: a hash of the tokens so far."""
+    keys = [0]
+    for token in ids:
+        total = (keys[-1] + token + 1) % 2**64
+        keys.append((total ^ total >> 29) * 0xD1342543DE82EF95 % 2**64)
+    return np.array(keys[1:], dtype=np.uint64)[:, None]
 
 
 class CounterDropout(torch.nn.Module):
     """Our masks, in place of PEFT's random ones."""
 
-    def __init__(self, seed, probability, prefix):
+    def __init__(self, seed, probability, rows):
         super().__init__()
-        self.seed, self.probability, self.prefix = seed, probability, prefix
+        self.seed, self.probability, self.rows = seed, probability, rows
 
     def forward(self, x):
         channel = np.arange(x.shape[2], dtype=np.uint64)
-        draw = (
-            hash_combine(hash_combine(self.seed, token_keys(x.shape[1], self.prefix)), channel // 4)
-            >> (channel % 4 * 16)
-        ) & 0xFFFF
+        keys = keys_by_tokens(self.rows[CURRENT["row"]]["input_ids"])
+        draw = (hash_combine(hash_combine(self.seed, keys), channel // 4) >> (channel % 4 * 16)) & 0xFFFF
         return x * torch.from_numpy(draw >= int(self.probability * 65536)) / (1 - self.probability)
 
 
-def use_our_dropout(model, seed, probability, prefix):
+def use_our_dropout(model, seed, probability, rows=ROWS):
     """For the first update. Gives what to call before each row."""
     for index, layer in enumerate(model.get_base_model().model.layers):
         modules = {name.split(".")[-1]: module for name, module in layer.named_modules()}
@@ -189,5 +196,5 @@ def use_our_dropout(model, seed, probability, prefix):
                 key = hash_combine(hash_combine(hash_combine(hash_combine(seed, 0), index), product), first_out)
                 first_out += module.out_features
                 if hasattr(module, "lora_dropout"):
-                    module.lora_dropout["default"] = CounterDropout(key, probability, prefix)
+                    module.lora_dropout["default"] = CounterDropout(key, probability, rows)
     return set_row

@@ -71,6 +71,25 @@ def make_rows(count, seed=0, prefix=6, shortest=5, longest=30):
     return rows
 
 
+def make_tree_rows(seed=0):
+    """24 rows. Each twelve have a system prompt and two documents; under each, in turn: two answers to one question,
+    the first again, a conversation that goes on from it, the same with its history learned, and another question."""
+    random = np.random.default_rng(seed)
+
+    def tokens(count):
+        return random.integers(3, VOCABULARY, count).tolist()
+
+    rows = []
+    for system in (tokens(7), tokens(4)):
+        for document in (tokens(13), tokens(9)):
+            start, answer, turn = system + document, tokens(4), tokens(6)
+            asked = start + tokens(3)
+            parts = [(asked, answer), (asked, tokens(1)), (asked, answer), (asked + answer, turn)]
+            parts += [(start, asked[-3:] + answer + turn), (start + tokens(2), tokens(5))]
+            rows += [{"input_ids": prompt + end, "labels": [-100] * len(prompt) + end} for prompt, end in parts]
+    return rows
+
+
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

@@ -3,7 +3,7 @@
 #include "config/dump.h"
 #include "config/names.h"
 #include "hub/hub.h"
-#include "train/job.h"
+#include "train/sharing.h"
 
 namespace finetune {
 
@@ -36,7 +36,9 @@ int run_plan(const Options& options, const Config& config) {
   job.schedule(size).note_surprises();
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
-  fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan));
+  const SharingForecast sharing = forecast_sharing(job, size, plan);
+  json["sharing"] = sharing.to_json();
+  fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan) + "\n" + sharing.describe());
   if (size.replicas > 1)
     log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
               100 * json["balance"].get<double>());

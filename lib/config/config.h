@@ -171,6 +171,7 @@ struct TrainerConfig {
   bool skip_all_evaluation;
   int64_t sample_answers;
   bool should_shuffle;
+  bool group_by_prefix;
   std::optional<bool> use_gpu;
   bool enable_gradient_checkpointing;
   Precision precision;

@@ -248,6 +248,8 @@ void declare_loop(const Section& add, TrainerConfig& trainer) {
   add("effective_batch_size", trainer.effective_batch_size, "auto", auto_count(),
       "Rows in an optimizer update, over all ranks.");
   add("should_shuffle", trainer.should_shuffle, "true", boolean(), "Shuffles the training rows every epoch.");
+  add("group_by_prefix", trainer.group_by_prefix, "false", boolean(),
+      "Shuffles rows that share a long prefix as a group, so that they meet in one update and it is computed once.");
 }
 
 void declare_evaluation(const Section& add, TrainerConfig& trainer) {
@@ -286,7 +288,7 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
   add("pass_tokens", trainer.pass_tokens, "auto", auto_count(),
       "The most tokens in one forward and backward pass (a micro-batch), on each rank.", kFree);
   add("share_prefix", trainer.share_prefix, "true", boolean(),
-      "Computes a prefix that all rows share once per pass, not once per row.", kFree);
+      "Computes each prefix that rows of an update share once per pass, not once per row.", kFree);
   add("portable_attention", trainer.portable_attention, "false", boolean(), "Uses a T4's attention on any GPU.", kFree);
   add("kernels", trainer.plain_kernels, "auto", choice<bool>({{"auto", false}, {"plain", true}}),
       "`plain` runs LibTorch's own ops in place of our kernels: slow, for a GPU that fails the self-check.", kFree);

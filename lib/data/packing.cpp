@@ -1,7 +1,7 @@
 #include "data/packing.h"
 
 #include <algorithm>
-#include <functional>
+#include <cmath>
 #include <queue>
 
 #include "base/error.h"
@@ -9,26 +9,62 @@
 namespace finetune {
 namespace {
 
-// Sharing costs a copy of the keys and the fastest attention, so it must save at least this part of the tokens.
-constexpr double kLeastSharedFraction = 0.04;
+struct WeighedRows {
+  double weight;
+  RowList rows;
 
-// The heaviest row first, each to the lightest bin.
-std::vector<RowList> balance(std::span<const int64_t> rows, int64_t bins, const std::function<double(int64_t)>& weigh) {
-  std::vector<std::pair<double, int64_t>> weighed;
-  for (const int64_t row : rows) weighed.emplace_back(weigh(row), row);
-  std::ranges::sort(weighed, std::greater<>());
+  auto operator<=>(const WeighedRows&) const = default;
+};
 
+// The heaviest first, each to the lightest bin.
+std::vector<RowList> balance(std::vector<WeighedRows> units, int64_t bins) {
+  std::ranges::sort(units, std::greater<>());
   using Load = std::pair<double, int64_t>;  // and the bin
   std::priority_queue<Load, std::vector<Load>, std::greater<>> lightest;
   for (int64_t bin = 0; bin < bins; ++bin) lightest.emplace(0, bin);
   std::vector<RowList> result(bins);
-  for (const auto& [weight, row] : weighed) {
+  for (const auto& [weight, rows] : units) {
     const auto [load, bin] = lightest.top();
     lightest.pop();
-    result[bin].push_back(row);
+    result[bin].insert(result[bin].end(), rows.begin(), rows.end());
     lightest.emplace(load + weight, bin);
   }
   return result;
+}
+
+// Cuts the rows in order, so that the heaviest bin is lightest. A bin's first row weighs `whole`, and each other
+// `added`.
+std::vector<RowList> slice(const RowList& rows, const std::vector<double>& whole, const std::vector<double>& added,
+                           int64_t bins) {
+  const auto within = [&](double limit) {
+    std::vector<RowList> result;
+    double load = INFINITY;
+    for (size_t i = 0; i < rows.size(); ++i) {
+      load += added[i];
+      if (load > limit) {
+        result.emplace_back();
+        load = whole[i];
+      }
+      result.back().push_back(rows[i]);
+    }
+    return result;
+  };
+  double high = 1;
+  for (const double weight : whole) high += weight;
+  for (double low = 0; high - low > 1e-3 * high;) {
+    const double middle = (low + high) / 2;
+    (middle >= std::ranges::max(whole) && std::ssize(within(middle)) <= bins ? high : low) = middle;
+  }
+  std::vector<RowList> result = within(high);
+  result.resize(bins);
+  return result;
+}
+
+// A shared token has one label, so sharing ends at the first label that is not the token itself.
+int64_t tokens_labelled_as_themselves(const Example& example) {
+  const auto usual = [](int32_t label, int32_t id) { return label == id || label == kNoLabel; };
+  const auto labels = example.labels.subspan(1);
+  return 1 + (std::ranges::mismatch(labels, example.input_ids.subspan(1), usual).in1 - labels.begin());
 }
 
 }  // namespace
@@ -37,59 +73,138 @@ int64_t count_labels(const Example& example) {
   return std::ranges::count_if(example.labels.subspan(1), [](int32_t label) { return label != kNoLabel; });
 }
 
-Packer::Packer(Examples examples, bool share_prefix, RowCost cost)
-    : examples_(std::move(examples)), cost_(cost), common_(common_prefix_length(examples_)) {
-  const auto saved = static_cast<double>(common_ * examples_.size());
-  shared_ = share_prefix && saved >= kLeastSharedFraction * static_cast<double>(examples_.tokens()) ? common_ : 0;
+Packer::Packer(const Examples& examples, Sharing sharing, RowCost cost)
+    : sharing_(sharing),
+      cost_(cost),
+      common_(sharing.keys_by_row ? common_prefix_length(examples) : 0),
+      prefixes_(examples, [&](const Example& example) -> int64_t {
+        if (std::ssize(example.input_ids) > sharing.longest_row) return 0;
+        return sharing.keys_by_row ? common_ : tokens_labelled_as_themselves(example);
+      }) {}
+
+int64_t Packer::tokens(std::span<const int64_t> rows) const {
+  int64_t total = 0;
+  for (const PrefixNode& node : prefixes_.tree(rows)) total += node.tokens();
+  return total;
 }
 
-double Packer::cost(int64_t row) const {
-  const auto tokens = static_cast<double>(own_tokens(row));
-  const double keys = static_cast<double>(shared_) + (tokens / 2);
-  return (tokens * (1 + (cost_.per_key * keys))) +
-         (cost_.per_label * static_cast<double>(count_labels(examples_[row])));
+double Packer::cost_of_tokens(int64_t begin, int64_t end) const {
+  return static_cast<double>(end - begin) * (1 + (cost_.per_key * static_cast<double>(begin + end) / 2));
+}
+
+double Packer::cost(std::span<const int64_t> rows) const {
+  double total = 0;
+  for (const PrefixNode& node : prefixes_.tree(rows)) total += cost_of_tokens(node.begin, node.end);
+  for (const int64_t row : rows) total += cost_.per_label * static_cast<double>(count_labels(examples()[row]));
+  return total;
+}
+
+// Three ways to fill the bins, for the caller to judge. Single rows balance best. Whole groups repeat no long prefix.
+// Slices of the sorted rows cut one group at most for each bin, which suits groups that are few and large.
+std::vector<std::vector<RowList>> Packer::partitions(std::span<const int64_t> rows, int64_t bins,
+                                                     const Weigh& weigh) const {
+  const RowList sorted = prefixes_.sorted(rows);
+  const int64_t of_all = prefixes_.shared(sorted.front(), sorted.back());  // which every bin computes
+  std::vector<WeighedRows> singles;
+  std::vector<double> whole;
+  std::vector<double> added;
+  for (size_t i = 0; i < sorted.size(); ++i) {
+    singles.push_back({weigh(sorted[i], of_all), {sorted[i]}});
+    whole.push_back(singles.back().weight);
+    added.push_back(i == 0 ? whole[0] : weigh(sorted[i], prefixes_.shared(sorted[i - 1], sorted[i])));
+  }
+  if (whole == added) return {balance(singles, bins)};
+
+  std::vector<WeighedRows> groups;
+  size_t next = 0;
+  for (RowList& group : prefixes_.groups(sorted)) {
+    double weight = whole[next++];
+    for (size_t i = 1; i < group.size(); ++i) weight += added[next++];
+    groups.push_back({weight, std::move(group)});
+  }
+  return {balance(singles, bins), balance(groups, bins), slice(sorted, whole, added, bins)};
 }
 
 std::vector<RowList> Packer::deal(std::span<const int64_t> rows, int ranks) const {
-  return balance(rows, ranks, [&](int64_t row) { return cost(row); });
+  if (ranks == 1) return {RowList(rows.begin(), rows.end())};
+  const auto weigh = [&](int64_t row, int64_t begin) {
+    const Example example = examples()[row];
+    return cost_of_tokens(begin, std::ssize(example.input_ids)) +
+           (cost_.per_label * static_cast<double>(count_labels(example)));
+  };
+  const auto slowest = [&](const std::vector<RowList>& shares) {
+    double most = 0;
+    for (const RowList& share : shares) most = std::max(most, cost(share));
+    return most;
+  };
+  return std::ranges::min(partitions(rows, ranks, weigh), {}, slowest);
 }
 
 std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, int64_t least) const {
-  const int64_t room = budget - shared_;
-  const auto tokens_of = [&](std::span<const int64_t> some) {
-    int64_t total = 0;
-    for (const int64_t row : some) total += own_tokens(row);
+  if (rows.empty()) return {};
+  const auto weigh = [&](int64_t row, int64_t begin) {
+    return static_cast<double>(std::ssize(examples()[row].input_ids) - begin);
+  };
+  const auto cost_of = [&](const std::vector<RowList>& cuts) {
+    double total = 0;
+    for (const RowList& pass : cuts) {
+      const int64_t size = tokens(pass);
+      total += size == 0 || size > budget ? INFINITY : static_cast<double>(size) + cost_.per_pass;
+    }
     return total;
   };
-  const int64_t count = std::ssize(rows);
-  for (int64_t passes = std::max((tokens_of(rows) + room - 1) / room, least);; passes += 1 + (passes / 16)) {
-    auto cuts =
-        balance(rows, std::min(passes, count), [&](int64_t row) { return static_cast<double>(own_tokens(row)); });
-    if (std::ranges::all_of(cuts, [&](const RowList& pass) { return tokens_of(pass) <= room; })) return cuts;
-    ensure(passes < count, "the longest row fits a pass");
+
+  const int64_t distinct = tokens(rows);
+  std::vector<RowList> best;
+  double best_cost = INFINITY;
+  int64_t most = std::ssize(rows);
+  for (int64_t passes = std::max((distinct + budget - 1) / budget, least);; passes += 1 + (passes / 16)) {
+    std::vector<std::vector<RowList>> candidates = partitions(rows, std::min(passes, most), weigh);
+    for (std::vector<RowList>& cuts : candidates) {
+      const double total = cost_of(cuts);
+      if (total >= best_cost) continue;
+      if (best.empty()) most = std::min(most, 2 * passes);  // more than enough to keep groups whole
+      best = std::move(cuts);
+      best_cost = total;
+    }
+    const double hope = static_cast<double>(distinct) + (cost_.per_pass * static_cast<double>(passes + 1));
+    if (passes >= most || (!best.empty() && (candidates.size() == 1 || hope >= best_cost))) break;
   }
+  ensure(!best.empty(), "the longest row fits a pass");
+  return best;
+}
+
+// `previous` is the key of the token before, or 0. The kernels mix its bits further.
+int64_t Packer::dropout_key(int64_t row, int64_t position, int64_t previous) const {
+  if (sharing_.keys_by_row) return position + (position < common_ ? 0 : (row + 1) * (int64_t{1} << 32));
+  const uint64_t sum = static_cast<uint64_t>(previous) + static_cast<uint64_t>(examples()[row].input_ids[position]) + 1;
+  return static_cast<int64_t>((sum ^ (sum >> 29U)) * 0xD1342543DE82EF95ULL);
 }
 
 Pass Packer::pack(std::span<const int64_t> rows) const {
-  Pass pass{.prefix = shared_};
-  const auto add = [&](int64_t row, int64_t begin, int64_t end) {
-    const Example example = examples_[row];
-    for (int64_t position = begin; position < end; ++position) {
-      if (position + 1 < std::ssize(example.labels) && example.labels[position + 1] != kNoLabel) {
-        pass.label_tokens.push_back(pass.tokens());
-        pass.labels.push_back(example.labels[position + 1]);
+  Pass pass;
+  std::vector<int64_t> last_tokens;  // by node
+  for (const PrefixNode& node : prefixes_.tree(rows)) {
+    const int64_t row = node.rows.front();
+    int64_t previous = node.parent < 0 ? -1 : last_tokens[node.parent];
+    for (int64_t position = node.begin; position < node.end; ++position) {
+      const auto learns = [&](int64_t each) { return examples()[each].labels[position] != kNoLabel; };
+      if (const int64_t count = position > 0 ? std::ranges::count_if(node.rows, learns) : 0; count > 0) {
+        pass.label_tokens.push_back(previous);
+        pass.labels.push_back(examples()[*std::ranges::find_if(node.rows, learns)].labels[position]);
+        pass.label_counts.push_back(count);
       }
-      pass.input_ids.push_back(example.input_ids[position]);
+      pass.dropout_keys.push_back(dropout_key(row, position, previous < 0 ? 0 : pass.dropout_keys[previous]));
+      previous = pass.tokens();
+      pass.input_ids.push_back(examples()[row].input_ids[position]);
       pass.positions.push_back(position);
-      // The common prefix is keyed by position alone, shared or not, so that sharing it changes nothing.
-      pass.dropout_keys.push_back(position + (position < common_ ? 0 : (row + 1) * (int64_t{1} << 32)));
     }
-  };
-  add(rows.front(), 0, shared_);
-  for (const int64_t row : rows) {
-    pass.lengths.push_back(own_tokens(row));
-    add(row, shared_, shared_ + own_tokens(row));
+    pass.lengths.push_back(node.tokens());
+    pass.parents.push_back(node.parent);
+    last_tokens.push_back(previous);
   }
+  if (pass.parents.back() < 0) pass.parents.clear();
+  if (std::ranges::max(pass.label_counts) == 1) pass.label_counts.clear();
   return pass;
 }
 

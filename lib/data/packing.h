@@ -4,58 +4,73 @@
 #include <span>
 #include <vector>
 
-#include "data/examples.h"
+#include "data/prefixes.h"
 
 // From one update's rows to the passes of each rank. None of these choices changes a result beyond rounding.
 namespace finetune {
 
-// Rows laid end to end with no padding, after the prefix that they share.
+// The nodes of a prefix tree, laid end to end with no padding. A row that shares nothing is one node.
 struct Pass {
-  int64_t prefix = 0;
-  std::vector<int64_t> lengths;  // of each row, without the prefix
+  // By node.
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> parents;  // as in PrefixNode; empty if no node has one
   // By token.
   std::vector<int64_t> input_ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> dropout_keys;
-  // By label: the token that predicts it, and its id.
-  std::vector<int64_t> label_tokens;
+  // By label. Each belongs to a token of its own, so there are fewer labels than tokens.
+  std::vector<int64_t> label_tokens;  // that predicts it: a node's last token predicts each child's first
   std::vector<int64_t> labels;
+  std::vector<int64_t> label_counts;  // the rows that learn it; empty if that is always one
 
   int64_t tokens() const { return std::ssize(input_ids); }
 };
 
-// The work of a row, relative to one token's way through the layers.
+// Work, relative to one token's way through the layers.
 struct RowCost {
   double per_label = 0;
-  double per_key = 0;  // for each token and each key that it attends to
+  double per_key = 0;   // for each token and each key that it attends to
+  double per_pass = 1;  // whatever its size
 };
 
-using RowList = std::vector<int64_t>;  // indices of examples
+struct Sharing {
+  int64_t longest_row = INT64_MAX;  // that may share a prefix
+  // A token's dropout key is usually a hash of its row so far, which is the same whether or not it is shared. With
+  // this, it is its row's index and its position, and only the prefix common to all rows can be shared.
+  bool keys_by_row = false;
+};
 
 int64_t count_labels(const Example& example);
 
 class Packer {
  public:
   Packer() = default;
-  Packer(Examples examples, bool share_prefix, RowCost cost);
+  Packer(const Examples& examples, Sharing sharing, RowCost cost);
 
-  const Examples& examples() const { return examples_; }
-  int64_t shared_prefix() const { return shared_; }
-  double cost(int64_t row) const;
+  const Examples& examples() const { return prefixes_.examples(); }
+  const Prefixes& prefixes() const { return prefixes_; }
+  // Of these rows in one pass.
+  int64_t tokens(std::span<const int64_t> rows) const;
+  double cost(std::span<const int64_t> rows) const;
 
-  // Gives each rank about equal cost. A rank may get nothing.
+  // Makes the slowest rank's cost as low as it can. A rank may get nothing.
   std::vector<RowList> deal(std::span<const int64_t> rows, int ranks) const;
-  // Cuts into even passes within the budget: as few as fit, but `least` if there are that many rows.
+  // Cuts into even passes within the budget: `least` if there are that many rows, and more as needed to fit them, or to
+  // keep together those that share.
   std::vector<RowList> cut(std::span<const int64_t> rows, int64_t budget, int64_t least = 1) const;
   Pass pack(std::span<const int64_t> rows) const;
 
  private:
-  int64_t own_tokens(int64_t row) const { return std::ssize(examples_[row].input_ids) - shared_; }
+  using Weigh = std::function<double(int64_t row, int64_t begin)>;  // the row's tokens from that position on
 
-  Examples examples_;
+  double cost_of_tokens(int64_t begin, int64_t end) const;
+  std::vector<std::vector<RowList>> partitions(std::span<const int64_t> rows, int64_t bins, const Weigh& weigh) const;
+  int64_t dropout_key(int64_t row, int64_t position, int64_t previous) const;
+
+  Sharing sharing_;
   RowCost cost_;
-  int64_t common_ = 0;  // tokens that all rows start with
-  int64_t shared_ = 0;  // those, if they are computed once a pass; else 0
+  int64_t common_ = 0;  // with keys by row: the tokens that all rows start with, which are keyed by position alone
+  Prefixes prefixes_;
 };
 
 }  // namespace finetune

@@ -10,9 +10,10 @@ Tensor BaseCache::take(const WeightFiles& files, const ModelSetup& setup, const 
   std::string key;
   if (!changed && !adapter.style().embedding && !adapter.style().head) {
     const QuantizationConfig form = setup.quantization.value_or(QuantizationConfig{});
-    key = fmt::format("{} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
-                      c10::toString(setup.dtype), form.bits, name_of(form.quant_type), form.double_quant,
-                      setup.layers.first, setup.layers.end, setup.shard, setup.shards);
+    key =
+        fmt::format("{} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
+                    c10::toString(setup.dtype), setup.embedding_dtype.has_value(), form.bits, name_of(form.quant_type),
+                    form.double_quant, setup.layers.first, setup.layers.end, setup.shard, setup.shards);
   }
   if (key != key_) bytes_.reset();
   key_ = key;

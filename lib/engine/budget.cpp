@@ -11,9 +11,11 @@ namespace finetune {
 namespace {
 
 // What the largest twin or matmul holds for a moment.
-int64_t cpu_workspace(const ModelSetup& setup, int64_t spare) {
+int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
+  const int64_t spare = adapter.max_lora_rank() + setup.lora_rank_multiple();
+  const bool dora = adapter.style().dora;
   const Architecture& model = setup.architecture;
-  const bool converts = setup.dtype != at::kFloat;  // a CPU multiplies in float32
+  const bool converts = setup.dtype != at::kFloat && (setup.plain_kernels || setup.fp8 || dora);  // to float32
   const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
     const int64_t scales = in * out / 4;  // while a 4-bit weight expands
     return std::max(
@@ -53,7 +55,7 @@ Footprint DryRun::measure(const ModelSetup& setup) {
 
   // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
   const std::vector<int64_t> zeros(setup.pass_tokens);
-  const Pass largest{0, {setup.pass_tokens}, zeros, zeros, zeros, zeros, zeros};
+  const Pass largest{{setup.pass_tokens}, {}, zeros, zeros, zeros, zeros, zeros, zeros};
   ActivePass active = model_.begin(largest, 0, {.training = setup.trains});
   model_.forward(active);
   if (setup.has_head()) model_.score(active, NextTokenLoss({}, 1));
@@ -81,12 +83,12 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
       setup.attention, {setup.pass_tokens, workload.longest_row, workload.longest_prefix, windowed});
   // On a GPU, twins run in the self-check. They work in blocks of a fixed size.
   budget.library =
-      std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1)
-                              : cpu_workspace(setup, adapter.max_lora_rank() + setup.lora_rank_multiple()));
+      std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1) : cpu_workspace(setup, adapter));
   budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
   budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
-  // Each pass also has attention's indices.
-  budget.slack = (32 * slots * setup.pass_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
+  // Each pass also has attention's indices. Those of ancestors' keys are usually far fewer than is allowed for here.
+  const int64_t index_bytes = workload.longest_prefix > 0 ? 256 : 32;
+  budget.slack = (index_bytes * slots * setup.pass_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
   return budget;
 }
 

@@ -62,7 +62,7 @@ void LayerTrial::run(int64_t tokens, bool trains) {
   if (setup.has_head()) {
     const Tensor& labels = active.input.labels;
     const Tensor loss = at::zeros({1}, active.hidden.options().dtype(at::kDouble));
-    model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), labels, trains ? 1 : 0, {loss});
+    model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), {labels}, trains ? 1 : 0, {loss});
   }
   if (!trains) return;
   const ops::Arena::Scope scope(model_.scratch_);

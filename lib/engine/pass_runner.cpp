@@ -18,19 +18,22 @@ Work PassRunner::prepare(const Packer& packer, std::span<const int64_t> rows) co
   const int64_t budget = model_.setup().pass_tokens;
   const std::vector<RowList> shares = packer.deal(rows, group_.size() / stages_);
   Work work{.rows = std::vector<int64_t>(group_.size())};
-  for (const RowList& share : shares) work.rounds = std::max(work.rounds, std::ssize(packer.cut(share, budget)));
   for (const int64_t row : rows) {
     work.tokens += std::ssize(packer.examples()[row].input_ids);
     work.labels += count_labels(packer.examples()[row]);
   }
-  work.computed_tokens = work.tokens;
+  int64_t least = least_passes_;
+  if (model_.setup().shards > 1) {  // these ranks wait for one another at every layer, so they cut alike
+    for (const RowList& share : shares) least = std::max(least, std::ssize(packer.cut(share, budget)));
+  }
   for (int replica = 0; replica < std::ssize(shares); ++replica) {
-    // Sharded ranks wait for one another at every layer, so they cut alike.
-    const auto cuts = packer.cut(shares[replica], budget, model_.setup().shards > 1 ? work.rounds : least_passes_);
+    const std::vector<RowList> cuts = packer.cut(shares[replica], budget, least);
     work.rows[replica] = std::ssize(shares[replica]);
-    work.computed_tokens -= packer.shared_prefix() * (work.rows[replica] - std::ssize(cuts));
-    if (stages_ == 1 && replica != group_.rank()) continue;
-    for (const RowList& cut : cuts) work.passes.push_back(packer.pack(cut));
+    work.rounds = std::max(work.rounds, std::ssize(cuts));
+    for (const RowList& cut : cuts) {
+      work.computed_tokens += packer.tokens(cut);
+      if (stages_ > 1 || replica == group_.rank()) work.passes.push_back(packer.pack(cut));
+    }
   }
   return work;
 }

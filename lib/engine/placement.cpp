@@ -1,7 +1,6 @@
 #include "engine/placement.h"
 
 #include <ATen/Context.h>
-#include <ATen/Parallel.h>
 
 #include <algorithm>
 #include <cmath>
@@ -17,6 +16,7 @@
 #include "ops/dispatch.h"
 #include "ops/matmul.h"
 #include "ops/memory.h"
+#include "simd/threads.h"
 #include "telemetry/nvml.h"
 
 namespace finetune {
@@ -61,11 +61,11 @@ constexpr int64_t kCpuLinkBytes = 4 << 10;
 
 at::Device open_device(at::Device device, const TrainerConfig& trainer) {
   ops::count_cpu_tensors();
+  ops::use_twins(trainer.plain_kernels);
   if (device.is_cuda()) {
     ops::activate_gpu(device);
     at::globalContext().setDeterministicAlgorithms(trainer.deterministic, /*warn_only=*/false);
     at::globalContext().setDeterministicFillUninitializedMemory(false);
-    ops::use_twins_on_gpu(trainer.plain_kernels);
     ops::reserve_matmul_workspace(device);
   }
   ops::reset_peak_memory(device);
@@ -102,7 +102,7 @@ at::Device Machine::device(const World& world) const {
 }
 
 std::string Machine::describe(int ranks) const {
-  const std::string each = gpus.empty() ? fmt::format("the CPU, {} threads", at::get_num_threads()) : gpus[0].name;
+  const std::string each = gpus.empty() ? fmt::format("the CPU, {} threads", simd::thread_count()) : gpus[0].name;
   return ranks == 1 ? each : fmt::format("{} ranks, each on {}", ranks, each);
 }
 

@@ -97,10 +97,7 @@ class Planner {
     return sizes;
   }
 
-  // What a pass costs whatever its size, in tokens' worth: expanding the weights, and launching kernels.
-  double overhead_tokens() const {
-    return on_gpu() ? 1e6 / static_cast<double>(request_.setup.architecture.hidden) : 40;
-  }
+  double overhead_tokens() const { return row_cost(request_.setup).per_pass; }
 
   int64_t passes(int64_t tokens) const {
     const Workload& work = request_.workload;
@@ -114,9 +111,11 @@ class Planner {
     const Workload& work = request_.workload;
     const auto count = static_cast<double>(passes(tokens));
     const double chunks = std::ceil(static_cast<double>(tokens) / static_cast<double>(chunk));
-    const double overhead = (overhead_tokens() * (1 + ((chunks - 1) / 4))) + static_cast<double>(work.shared_prefix);
+    const auto [repeated, is_new] = repeated_tokens_.try_emplace(tokens);
+    if (is_new && work.repeated_tokens) repeated->second = work.repeated_tokens(tokens);
+    const double overhead = (count * overhead_tokens() * (1 + ((chunks - 1) / 4))) + repeated->second;
     const double bubble = static_cast<double>(stages_.size() - 1) / count;
-    return (1 + (count * overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
+    return (1 + (overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
   }
 
   // Under fsdp a pass gathers every layer twice, whatever its size, and what it offloads crosses the same link twice.
@@ -232,6 +231,7 @@ class Planner {
   std::vector<Stage> stages_;
   mutable std::deque<DryRun> dry_runs_;                       // by stage
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
+  mutable std::map<int64_t, double> repeated_tokens_;         // by the size of a pass
   int64_t first_mode_;
   int64_t last_mode_;
   double gathered_bytes_;   // from other ranks, in one direction of a pass
@@ -272,10 +272,13 @@ double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optio
 }
 
 // In multiply-adds: 2 a weight, forward and backward; 7 a key and channel in attention, at about half the speed.
-RowCost row_cost(const Architecture& model) {
+// Whatever its size, a pass expands the weights and launches kernels.
+RowCost row_cost(const ModelSetup& setup) {
+  const Architecture& model = setup.architecture;
   const auto layer = static_cast<double>(model.layer_parameters());
   return {static_cast<double>(model.vocabulary * model.hidden) / (layer * static_cast<double>(model.depth())),
-          7.0 * static_cast<double>(model.heads * model.head_size) / layer};
+          7.0 * static_cast<double>(model.heads * model.head_size) / layer,
+          setup.target == at::kCUDA ? 1e6 / static_cast<double>(model.hidden) : 40};
 }
 
 OrderedJson plan_to_json(const Plan& plan) {

@@ -42,7 +42,7 @@ Plan make_plan(const PlanRequest& request);
 double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate);
 
 // How a row's work compares with its tokens', for dealing rows to ranks.
-RowCost row_cost(const Architecture& model);
+RowCost row_cost(const ModelSetup& setup);
 
 OrderedJson plan_to_json(const Plan& plan);
 std::string describe_plan(const Plan& plan);

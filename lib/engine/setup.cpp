@@ -13,9 +13,9 @@ namespace {
 ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
   using ops::AttentionMethod;
   const Architecture& model = setup.architecture;
-  if (model.attention_cap > 0 || setup.plain_kernels) return AttentionMethod::Plain;
+  if (setup.plain_kernels) return AttentionMethod::Plain;
   if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
-  if (model.head_size % 8 != 0) return AttentionMethod::Plain;
+  if (model.attention_cap > 0 || model.head_size % 8 != 0) return AttentionMethod::Plain;
   const bool flash =
       !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
   return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
@@ -81,13 +81,30 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 
 }  // namespace
 
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
-  // Where a row's length changes its rotation or its noise, rows have no prefix in common.
+// Where a row's length changes its noise or its rotation, equal tokens give unequal results.
+SharingLimit sharing_limit(const Config& config, const ModelSetup& setup) {
+  if (!config.trainer.share_prefix) return {0, "trainer.share_prefix is false"};
+  if (setup.noise_alpha > 0) return {0, "NEFTune's noise depends on each row's length"};
+  int64_t usual = INT64_MAX;
+  for (const Rope& rope : setup.architecture.ropes) usual = std::min(usual, rope.usual_length);
+  return {usual, fmt::format("RoPE depends on the length of rows of over {} tokens", usual)};
+}
+
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup, bool masks_by_row) {
+  return {examples, {sharing_limit(config, setup).longest_row, masks_by_row || setup.noise_alpha > 0}, row_cost(setup)};
+}
+
+void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter) {
   const Architecture& model = setup.architecture;
-  const bool shareable = setup.noise_alpha == 0 && std::ranges::all_of(model.ropes, [&](const Rope& rope) {
-                           return longest_row(examples) <= rope.usual_length;
-                         });
-  return {examples, config.trainer.share_prefix && shareable, row_cost(model)};
+  if (setup.target != at::kCPU || setup.dtype != at::kFloat || setup.plain_kernels) return;
+  if (adapter.style().embedding || adapter.style().head) return;
+  const auto stored = [&](const std::string& module) {
+    return files.has(module + ".weight") ? files.tensor(module + ".weight").scalar_type() : at::kFloat;
+  };
+  const at::ScalarType dtype = stored(model.embedding_path());
+  if ((dtype == at::kBFloat16 || dtype == at::kHalf) && (model.tied_head || stored(model.head_path()) == dtype)) {
+    setup.embedding_dtype = dtype;
+  }
 }
 
 bool untie_head(ModelSetup& setup, const WeightFiles& files) {
@@ -106,7 +123,7 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
                    .fp8 = precision == Precision::Fp8,
                    .noise_alpha = config.model_parameters.neftune_noise_alpha,
                    .target = hardware.gpu ? at::kCUDA : at::kCPU,
-                   .plain_kernels = hardware.gpu && config.trainer.plain_kernels,
+                   .plain_kernels = config.trainer.plain_kernels,
                    .layers = {0, model.depth()}};
   if (precision == Precision::Float16) setup.dtype = at::kHalf;
   choose_quantization(folder, config, setup);

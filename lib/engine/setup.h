@@ -1,5 +1,6 @@
 #pragma once
 
+#include "adapter/layout.h"
 #include "config/compatibility.h"
 #include "data/packing.h"
 #include "weights/model_setup.h"
@@ -11,8 +12,19 @@ namespace finetune {
 // The planner fills in the rest.
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware);
 
-// Shares the rows' prefix where the config and the model allow it.
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
+struct SharingLimit {
+  int64_t longest_row;  // that may share a prefix
+  std::string reason;
+};
+
+SharingLimit sharing_limit(const Config& config, const ModelSetup& setup);
+
+// Shares prefixes within that limit. `masks_by_row` is as Sharing's `keys_by_row`.
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup, bool masks_by_row = false);
+
+// Where a CPU computes in float32 and the files hold the embedding and the head in 16 bits, keeps those as they are.
+// The results are the same, and reading the head is half of what decoding a token costs a small model.
+void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter);
 
 // Where the files hold a head of their own that config.json does not tell of. Says whether they do.
 bool untie_head(ModelSetup& setup, const WeightFiles& files);

@@ -25,7 +25,7 @@ std::vector<int64_t> balanced_depths(const PlanRequest& request, const std::vect
   constexpr double kComfortablyFull = 0.85;
   const Architecture& model = request.setup.architecture;
   const int64_t layer_bytes = FrozenLayer::size(request.setup, 0);
-  const double head_work = row_cost(model).per_label * static_cast<double>(model.depth());
+  const double head_work = row_cost(request.setup).per_label * static_cast<double>(model.depth());
   std::vector<int64_t> least(stages.size());
   for (size_t stage = 0; stage < stages.size(); ++stage) least[stage] = least_memory(request, stage, stages.size());
 

@@ -43,7 +43,7 @@ Tensor host_tensor(at::Device device, at::IntArrayRef shape, at::ScalarType dtyp
 int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
   const std::vector<int64_t> zeros(rows);
   ops::Arena measure;
-  const PassInput input({0, std::vector<int64_t>(rows, 1), zeros, zeros, zeros, zeros, zeros}, setup, measure);
+  const PassInput input({std::vector<int64_t>(rows, 1), {}, zeros, zeros, zeros, zeros, zeros}, setup, measure);
   return measure.peak();
 }
 

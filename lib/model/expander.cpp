@@ -101,6 +101,11 @@ void Expander::expand(const Step& step, const FrozenLayer& frozen, Projection pr
 
   const LoraGroup& lora = lora_[local][projection];
   if (lora.modules.empty()) return;
+  if (form_ == Form::Frozen && setup_.target == at::kCPU) {  // placing it would take longer than multiplying by it
+    result.lora = &lora;
+    result.a = lora.a;
+    return;
+  }
   const int64_t lora_ranks = ops::round_up(lora.lora_ranks(), setup_.lora_rank_multiple());
   result.a = room.a.narrow(0, 0, lora_ranks);
   result.b = room.b.narrow(1, 0, lora_ranks);

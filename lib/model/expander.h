@@ -20,6 +20,7 @@ struct Expanded {
   Tensor norms;       // DoRA only, like the next: float32 [out]
   Tensor gains;
   const std::vector<FrozenMatrix>* frozen = nullptr;  // if nothing was expanded, and the matmul is to read these
+  const LoraGroup* lora = nullptr;  // likewise on a CPU, for the adapter: `a` is then not padded, and `b` undefined
 };
 
 // Expands frozen weights into scratch matrices, on a side stream, half a layer ahead of their use.

@@ -24,23 +24,33 @@ Tensor VocabularyHead::logits(const Tensor& hidden, const Tensor& normed) const 
   return result;
 }
 
-void VocabularyHead::loss(const Tensor& hidden, const Tensor& labels, double gradient_scale,
+void VocabularyHead::loss(const Tensor& hidden, const Labels& labels, double gradient_scale,
                           const Scores& scores) const {
   const Architecture& model = setup_.architecture;
   const ops::Arena::Scope scope(scratch_);
-  const Tensor losses = scratch_.take(labels.sizes(), at::kFloat);
-  ops::for_chunks(labels.size(0), chunk_tokens(setup_), [&](ops::RowRange rows) {
+  const Tensor losses = scratch_.take(labels.ids.sizes(), at::kFloat);
+  ops::for_chunks(labels.ids.size(0), chunk_tokens(setup_), [&](ops::RowRange rows) {
     const ops::Arena::Scope chunk_scope(scratch_);
     const Tensor x = rows(hidden);
     const Tensor normed = scratch_.take(x.sizes(), setup_.dtype);
     const Tensor padded = logits(x, normed);
     const Tensor real = padded.narrow(1, 0, model.vocabulary);
-    if (scores.correct.defined()) scores.correct.add_(real.argmax(1).eq(rows(labels)).sum());
-    ops::cross_entropy(padded, rows(labels), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
+    const Tensor counts = rows(labels.counts);
+    if (scores.correct.defined()) {
+      const Tensor correct = real.argmax(1).eq(rows(labels.ids));
+      scores.correct.add_((counts.defined() ? correct.mul(counts) : correct).sum());
+    }
+    ops::cross_entropy(padded, rows(labels.ids), {model.vocabulary, model.logit_cap, gradient_scale}, rows(losses));
+    ops::scale_rows(rows(losses).unsqueeze(1), counts);
     if (gradient_scale == 0) return;
-    if (gradient_.defined()) ops::matmul(real.t(), normed, gradient_, gradient_);
+    // The counts weigh the narrow side of each matmul, not the logits.
+    if (gradient_.defined()) {
+      ops::scale_rows(normed, counts);
+      ops::matmul(real.t(), normed, gradient_, gradient_);
+    }
     const Tensor& d_normed = normed;
     ops::matmul(padded, base_.head, d_normed);
+    ops::scale_rows(d_normed, counts);
     ops::rms_norm_backward(d_normed, x, base_.final_norm, ops::Write::Replace, d_normed);
     ops::copy(d_normed, x);
   });

@@ -10,6 +10,12 @@ struct Scores {
   Tensor correct;  // how many were the likeliest token; may be undefined
 };
 
+// int64 [labels].
+struct Labels {
+  Tensor ids;
+  Tensor counts;  // of the rows that share each, by which it is weighted; undefined if all are 1
+};
+
 // What turns the last layer's output into the model's.
 class Head {
  public:
@@ -18,7 +24,7 @@ class Head {
   // [tokens, outputs], in scratch, from `hidden`: [tokens, hidden].
   virtual Tensor logits(const Tensor& hidden) const = 0;
   // Adds the labels' losses to `scores`. Unless `gradient_scale` is 0, `hidden` becomes their scaled gradient.
-  virtual void loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Scores& scores) const = 0;
+  virtual void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const = 0;
 };
 
 // The final norm, lm_head and the cross-entropy, in chunks of tokens: full logits never exist.
@@ -32,7 +38,7 @@ class VocabularyHead final : public Head {
 
   // With the vocabulary's padding, and before any soft cap.
   Tensor logits(const Tensor& hidden) const override;
-  void loss(const Tensor& hidden, const Tensor& labels, double gradient_scale, const Scores& scores) const override;
+  void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const override;
 
  private:
   Tensor logits(const Tensor& hidden, const Tensor& normed) const;

@@ -1,7 +1,7 @@
 // One decoder layer, forward and backward, for every family.
 //
-//   T  tokens in the pass: its rows, end to end, with no padding
-//   N  tokens that go on past attention: T, but in the last layer only those that predict a label
+//   T  tokens in the pass: its rows, end to end, with no padding, and each shared prefix once
+//   N  tokens that go on past attention: T, but in the last layer one for each label, the token that predicts it
 //   C  hidden size      I  the MLP's inner size      R  the LoRA ranks of one matmul's modules, summed and padded
 //   H  query heads      K  key and value heads       D  head size
 //
@@ -197,7 +197,7 @@ void Layer::backward(const Operand& gradient, const Activations& kept) const {
     const Tensor by_label = kept_or_new({}, labels, model_.hidden);
     ops::copy(labels(gradient.values), by_label);
     ops::clear(gradient.values);
-    ops::scatter_rows(by_label, pass_.label_tokens, gradient.values);
+    scatter_from_labels(by_label, labels, gradient.values);
   }
   context_.expander.advance(index_, Expander::Half::Attention, Direction::Backward);
   attention_backward(gradient, kept, d_attended);
@@ -239,7 +239,7 @@ void Layer::post_attention_backward(RowRange rows, const Operand& gradient, cons
   const Tensor d_rows = last() ? kept_or_new({}, rows, in(kOutput)) : rows(d_attended);
   output.input_gradient(d_output, d_rows);
   output.adapter_gradient(post.attended, rows(kept.lora_down[kOutput]), d_output.values);
-  if (last()) ops::scatter_rows(d_rows, rows(pass_.label_tokens), d_attended);
+  if (last()) scatter_from_labels(d_rows, rows, d_attended);
 }
 
 // d_input = d_middle + rms_norm_backward(d_qkv W_qkv), where d_qkv is attention's gradient, rotated back.
@@ -307,6 +307,11 @@ Tensor Layer::output_rows(const Tensor& by_token, RowRange rows) const {
   Tensor gathered = kept_or_new_operand({}, rows, by_token.size(1));
   ops::gather_rows(by_token, rows(pass_.label_tokens), gathered);
   return gathered;
+}
+
+// The gradient of that, into zeros. The token before a branch predicts a label in each child, and gets their sum.
+void Layer::scatter_from_labels(const Tensor& by_label, RowRange rows, const Tensor& by_token) const {
+  (pass_.branches ? ops::scatter_add_rows : ops::scatter_rows)(by_label, rows(pass_.label_tokens), by_token);
 }
 
 Tensor Layer::kept_or_new(const Tensor& kept, RowRange rows, int64_t columns) const {

@@ -87,6 +87,7 @@ class Layer {
              const Tensor& y, const Tensor& residual = {}) const;
   ops::Operand branch_gradient(const ops::Operand& gradient, const Tensor& branch, const ops::Norm& norm) const;
   Tensor output_rows(const Tensor& by_token, ops::RowRange rows) const;
+  void scatter_from_labels(const Tensor& by_label, ops::RowRange rows, const Tensor& by_token) const;
   Tensor kept_or_new(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
   Tensor kept_or_new_operand(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
   void rotate(const ops::Operand& qkv, ops::Direction direction) const;

@@ -38,7 +38,7 @@ void multiply_fp8(const ops::Operand& x, const Tensor& weight, double scale, con
 
 void Linear::lora_down(const Tensor& x, const Tensor& u) const {
   if (!adapted()) return;
-  if (dropout.probability == 0) return ops::matmul(x, weights.a.t(), u);
+  if (dropout.probability == 0) return ops::matmul(x, weights.a.t(), u.narrow(1, 0, weights.a.size(0)));
   if (gradients.lora_ranks() < u.size(1)) ops::clear(u);
   ops::dropped_down(x, weights.a, {gradients.modules, dropout}, u);
 }
@@ -46,7 +46,14 @@ void Linear::lora_down(const Tensor& x, const Tensor& u) const {
 void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, const Tensor& residual) const {
   // The adapter cannot ride in a matmul in FP8 or on frozen weights, and is added to its result.
   const auto term = [&] { return adapted() ? ops::LoraTerm{u, weights.b.t(), {gradients.modules}} : ops::LoraTerm{}; };
-  if (weights.frozen != nullptr) {
+  if (weights.lora != nullptr) {
+    multiply_frozen(*weights.frozen, x.values, y);
+    for (const ops::LoraModule& module : weights.lora->modules) {
+      const Tensor outs = y.narrow(1, module.first_out, module.out());
+      ops::matmul(u.narrow(1, module.first_lora_rank, module.lora_rank()), module.b.t(), outs, outs, module.scale);
+    }
+    if (residual.defined()) ops::add_lora({}, {}, residual, y);
+  } else if (weights.frozen != nullptr) {
     multiply_frozen(*weights.frozen, x.values, y);
     if (adapted() || residual.defined()) ops::add_lora(term(), {}, residual, y);
   } else if (weights.transposed.defined()) {

@@ -4,6 +4,7 @@
 
 #include "kernels/random.h"
 #include "ops/device.h"
+#include "ops/dispatch.h"
 #include "ops/random.h"
 #include "ops/rows.h"
 #include "weights/base_weights.h"
@@ -12,6 +13,8 @@ namespace finetune {
 namespace {
 
 using ops::Direction;
+
+constexpr int64_t kFusedTokensOnCpu = 48;
 
 std::vector<ByProjection<LoraGroup>> lora_groups(const AdapterLayout& adapter, LayerRange layers, const Tensor& flat) {
   std::vector<ByProjection<LoraGroup>> groups(layers.size());
@@ -59,6 +62,7 @@ void Model::prepare(int slots) {
   const at::Device device = fixed_.device();
   expander_.measure_fp8_scales();
   if (device.is_cuda()) ops::release_gpu_memory();
+  if (ops::runs_cpu_kernels(device)) serial_.emplace();
   scratch_ = ops::Arena(device, footprint_.scratch);
   for (int slot = 0; slot < slots; ++slot) {
     slots_.push_back({{device, footprint_.kept}, ops::Arena(ops::host_bytes(device, footprint_.parked))});
@@ -110,7 +114,7 @@ void Model::forward(ActivePass& active) {
 void Model::score(ActivePass& active, const Objective& objective) {
   if (skips_layer_ && skips_layer_(setup_.layers.end - 1)) return;
   const Tensor& labels = active.input.labels;
-  objective.score(head(), active.hidden.narrow(0, 0, labels.size(0)), labels);
+  objective.score(head(), active.hidden.narrow(0, 0, labels.size(0)), {labels, active.input.label_counts});
 }
 
 void Model::backward(ActivePass& active) {
@@ -165,15 +169,16 @@ void Model::add_embedding_gradient(const ActivePass& active) {
   });
 }
 
-// FP8 is for training alone: evaluation measures the model as it will be used. With more tokens than the fused kernel
-// takes at once, an expansion is shared by enough of them to pay.
+// FP8 is for training alone: evaluation measures the model as it will be used. With more than a few tokens, an
+// expansion is shared by enough of them to pay.
 Expander::Form Model::form_for(const ActivePass& active) const {
   if (active.mode.training && setup_.fp8) return Expander::Form::Fp8;
   const PassInput& input = active.input;
-  const bool direct =
-      !setup_.quantization || (setup_.quantization->bits == 4 && input.tokens() <= kernels::kFusedTokens);
-  const bool decodes = input.cache && input.cache->decoding;
-  return decodes && direct && !adapter_.style().dora ? Expander::Form::Frozen : Expander::Form::Wide;
+  const bool cpu = setup_.target == at::kCPU;
+  const bool few = input.tokens() <= (cpu ? kFusedTokensOnCpu : kernels::kFusedTokens);
+  const bool direct = !setup_.quantization || (setup_.quantization->bits == 4 && few);
+  const bool generates = input.cache && (input.cache->decoding || cpu);
+  return generates && direct && !adapter_.style().dora ? Expander::Form::Frozen : Expander::Form::Wide;
 }
 
 bool Model::skipped(int64_t index, Direction direction) {

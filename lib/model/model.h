@@ -6,6 +6,7 @@
 #include "model/layer.h"
 #include "model/objective.h"
 #include "model/offload.h"
+#include "simd/threads.h"
 #include "weights/weight_files.h"
 
 namespace finetune {
@@ -115,6 +116,7 @@ class Model {
   Expander expander_;
   LayerContext context_;
   std::function<bool(int64_t)> skips_layer_;
+  std::optional<simd::SerialLibTorch> serial_;  // on a CPU, from the end of loading
 };
 
 }  // namespace finetune

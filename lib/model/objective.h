@@ -11,7 +11,7 @@ class Objective {
 
   // `states` is the last layer's output at the positions that predict `labels`: [labels, hidden]. If a backward pass
   // follows, the objective overwrites them with their gradient.
-  virtual void score(const Head& head, const Tensor& states, const Tensor& labels) const = 0;
+  virtual void score(const Head& head, const Tensor& states, const Labels& labels) const = 0;
 };
 
 // Cross-entropy on the next token. Every label has the same weight, which is known beforehand, so one sweep of the head
@@ -23,7 +23,7 @@ class NextTokenLoss final : public Objective {
   // `label_weight` is the loss scale over the update's count of labels, on all ranks.
   NextTokenLoss(Scores sums, double label_weight) : sums_(std::move(sums)), label_weight_(label_weight) {}
 
-  void score(const Head& head, const Tensor& states, const Tensor& labels) const override {
+  void score(const Head& head, const Tensor& states, const Labels& labels) const override {
     head.loss(states, labels, label_weight_, sums_);
   }
 

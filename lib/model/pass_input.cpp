@@ -28,8 +28,8 @@ ops::Angles place_angles(const Pass& pass, const Tensor& positions, const Rope& 
     sin.sin_().mul_(speeds.amplitude);
   };
   fill({0, pass.tokens()}, rope.usual);
-  int64_t first = pass.prefix;
-  for (const int64_t count : pass.lengths) {  // no prefix is shared when rows can be this long
+  int64_t first = 0;
+  for (const int64_t count : pass.lengths) {  // a row that is this long shares nothing, and so is one node
     const int64_t length = pass.positions[first + count - 1] + 1;
     if (length > rope.usual_length) fill({first, count}, rope.speeds(length));
     first += count;
@@ -53,7 +53,9 @@ PassInput::PassInput(const Pass& pass, const ModelSetup& setup, ops::Arena& aren
       label_tokens(place(pass.label_tokens, arena)),
       labels(place(pass.labels, arena)),
       label_dropout_keys(arena.take(labels.sizes(), at::kLong)),
-      attention(setup.attention, pass.prefix, pass.lengths, setup.pass_tokens, arena.device()) {
+      label_counts(pass.label_counts.empty() ? Tensor() : place(pass.label_counts, arena)),
+      branches(!pass.parents.empty()),
+      attention(setup.attention, {pass.lengths, pass.parents}, setup.pass_tokens, arena.device()) {
   ops::gather_rows(dropout_keys, label_tokens, label_dropout_keys);
   for (const Rope& rope : setup.architecture.ropes) angles.push_back(place_angles(pass, positions, rope, arena));
 }

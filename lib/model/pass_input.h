@@ -22,13 +22,15 @@ struct PassInput {
 
   int64_t tokens() const { return input_ids.size(0); }
 
-  Tensor input_ids;  // int64, like the next six
+  Tensor input_ids;  // int64, like the next seven
   Tensor positions;
   Tensor row_lengths;  // by token, for NEFTune alone
   Tensor dropout_keys;
   Tensor label_tokens;
   Tensor labels;
   Tensor label_dropout_keys;
+  Tensor label_counts;              // undefined if all are 1
+  bool branches;                    // some token may predict several labels
   std::vector<ops::Angles> angles;  // for each of the architecture's ropes
   ops::Attention attention;
   std::optional<CacheUse> cache;

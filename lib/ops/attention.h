@@ -1,6 +1,6 @@
 #pragma once
 
-#include <optional>
+#include <map>
 #include <span>
 #include <vector>
 
@@ -8,18 +8,23 @@
 
 namespace finetune::ops {
 
-// Causal attention within each row of one pass. A token's row of qkv is [q, k, v], head after head.
-// The rows are served in batches, which bound what the library allocates.
+// The tokens of a pass: nodes, end to end. A token attends to those before it in its node, and to all the node's
+// ancestors. A node's children are adjacent, and come after it.
+struct TokenTree {
+  std::span<const int64_t> lengths;
+  std::span<const int64_t> parents;  // -1 for a root; empty if all are
+};
+
+// Causal attention over one pass. A token's row of qkv is [q, k, v], head after head.
 //
-// A shared prefix makes two calls for a batch: its rows attend to themselves, and then to the prefix. The two results
-// are merged by their log-sum-exps. Given the merged result, each call's backward pass gives its share of the
-// gradients.
+// It takes two kinds of call, whatever the tree's depth. In the first, each node attends to itself. In the second, the
+// children of each parent attend to a copy of the keys from the root down to that parent. The two results are merged by
+// their log-sum-exps. Given the merged result, each call's backward pass gives its share of the gradients.
+// Both kinds come in batches, which bound what the library allocates.
 class Attention {
  public:
-  // The pass is `prefix` tokens that every row attends to, then each row's own `lengths`.
   // `budget` is the pass's, in tokens, and is at least the longest whole row.
-  Attention(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths, int64_t budget,
-            at::Device device);
+  Attention(const AttentionSetup& setup, const TokenTree& tree, int64_t budget, at::Device device);
 
   // out: [tokens, heads * head_size]; log_sum: float32 [tokens, heads]. `d_out` is contiguous.
   void forward(const Tensor& qkv, const AttentionStyle& style, const Tensor& out, const Tensor& log_sum);
@@ -29,33 +34,56 @@ class Attention {
   struct Workload {
     int64_t budget;
     int64_t longest_row;
-    int64_t longest_prefix;
-    bool windowed;  // some layer's window is shorter than the longest row
+    int64_t longest_prefix;  // that two rows share
+    bool windowed;           // some layer's window is shorter than the longest row
   };
   // A bound on what forward or backward allocates.
   static int64_t workspace_bytes(const AttentionSetup& setup, const Workload& workload);
 
  private:
-  struct Batch {
+  struct Node {
     RowRange tokens;
-    AttentionRows own;
-    // Those of its tokens and rows that follow a prefix. The prefix itself is the first batch's first row.
-    RowRange followers;
-    std::vector<int64_t> lengths;
-    // Made when first needed: for layers that see all the prefix, and for those whose window cuts into it.
-    std::optional<AttentionRows> to_prefix;
-    std::optional<AttentionRows> to_window;
+    int64_t parent;
+    int64_t position;  // of its first token
+
+    int64_t end_position() const { return position + tokens.count; }
   };
 
-  AttentionRows& rows_to_prefix(Batch& batch, const AttentionStyle& style) const;
+  // Some tokens of one node's children, and how many of the keys just before them they may see.
+  struct Siblings {
+    RowRange tokens;
+    int64_t parent;
+    int64_t keys;
+  };
+
+  struct OwnCall {
+    RowRange tokens;
+    AttentionRows rows;
+  };
+
+  struct AncestorCall {
+    RowRange tokens;
+    AttentionRows rows;
+    Tensor keys;      // int64: the token that each key is a copy of
+    Tensor distinct;  // those tokens, once each
+    Tensor places;    // each key's index in `distinct`. Undefined if none repeats
+  };
+
+  std::vector<AncestorCall>& ancestor_calls(const AttentionStyle& style);
+  std::vector<Siblings> siblings_for(const AttentionSetup& setup, int64_t window) const;
+  AncestorCall ancestor_call(const AttentionSetup& setup, std::span<const Siblings> batch, int64_t window) const;
   Heads heads_of(const Tensor& qkv, RowRange tokens) const;
-  Heads heads_to_prefix(const Tensor& qkv, const Batch& batch, const AttentionRows& rows) const;
+  Heads gathered_heads(const Tensor& qkv, const AncestorCall& call) const;
   Tensor by_head(const Tensor& flat) const { return flat.unflatten(1, {-1, setup_.head_size}); }
 
   AttentionSetup setup_;
-  int64_t prefix_;
+  int64_t budget_;
   at::Device device_;
-  std::vector<Batch> batches_;
+  std::vector<Node> nodes_;
+  std::vector<int64_t> positions_;  // by token, if any node has a parent
+  std::vector<OwnCall> own_calls_;
+  std::map<int64_t, std::vector<AncestorCall>>
+      ancestor_calls_;  // by the window that cuts them, or 0; made on first use
 };
 
 }  // namespace finetune::ops

@@ -11,6 +11,7 @@
 
 #include "ops/attention.h"
 #include "ops/device.h"
+#include "ops/dispatch.h"
 #include "ops/timing.h"
 
 namespace finetune::ops {
@@ -29,9 +30,9 @@ int64_t qkv_width(const AttentionSetup& setup) { return setup.query_width() + (2
 
 // One forward and one backward pass.
 struct Trial {
-  Trial(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths, const at::TensorOptions& options)
-      : tokens(std::accumulate(lengths.begin(), lengths.end(), prefix)),
-        attention(setup, prefix, lengths, tokens, options.device()),
+  Trial(const AttentionSetup& setup, const TokenTree& tree, const at::TensorOptions& options)
+      : tokens(std::accumulate(tree.lengths.begin(), tree.lengths.end(), int64_t{0})),
+        attention(setup, tree, tokens, options.device()),
         qkv(at::empty({tokens, qkv_width(setup) + kSpareColumns}, options).narrow(1, 0, qkv_width(setup))),
         d_out(at::empty({tokens, setup.query_width()}, options)),
         out(at::empty({tokens, setup.query_width() + kSpareColumns}, options).narrow(1, 0, setup.query_width())),
@@ -62,17 +63,19 @@ AttentionCheck::AttentionCheck(at::ScalarType dtype, const AttentionStyle& style
     : dtype_(dtype),
       style_(style),
       device_(device),
-      cases_{{"ragged rows", 0, {150, 70, 33, 2, 1}, 0, false},
-             {"a shared prefix", 37, {140, 125, 2}, 0, false},
-             {"equal rows", 0, {256, 256}, 0, true},
-             {"one padded row", 0, {300}, 0, true}} {
-  if (style.window > 0) cases_.push_back({"a window and a prefix", 20, {130, 9}, 16, false});
+      cases_{{"ragged rows", {150, 70, 33, 2, 1}, {}, 0, false},
+             {"a shared prefix", {37, 140, 125, 2}, {-1, 0, 0, 0}, 0, false},
+             {"a prefix tree", {70, 9, 5, 33, 20, 1, 3, 2, 40, 1}, {-1, -1, -1, 0, 0, 2, 2, 3, 3, 7}, 0, false},
+             {"equal rows", {256, 256}, {}, 0, true},
+             {"one padded row", {300}, {}, 0, true}} {
+  if (style.window > 0)
+    cases_.push_back({"a window over a prefix tree", {20, 130, 9, 12, 3}, {-1, 0, 0, 2, 2}, 16, false});
 }
 
 // Gives out, dq, dk, dv and the log-sum-exps.
 std::vector<Tensor> AttentionCheck::run(const Case& rows, const AttentionSetup& setup, at::Device device,
                                         at::ScalarType dtype) const {
-  Trial trial(setup, rows.prefix, rows.lengths, at::device(device).dtype(dtype));
+  Trial trial(setup, {rows.lengths, rows.parents}, at::device(device).dtype(dtype));
   const at::Generator generator = at::detail::createCPUGenerator(1);
   for (const Tensor& input : {trial.qkv, trial.d_out}) input.copy_(at::randn(input.sizes(), generator).to(dtype_));
   trial.run({style_.scale, rows.window, style_.soft_cap});
@@ -85,7 +88,10 @@ std::vector<CheckResult> AttentionCheck::compare(const AttentionSetup& setup, do
   std::vector<CheckResult> results;
   for (Case& rows : cases_) {
     if (rows.for_cudnn != setup.cudnn) continue;
-    if (rows.expected.empty()) rows.expected = run(rows, twin, at::kCPU, at::kFloat);
+    if (rows.expected.empty()) {
+      const Twins twins;
+      rows.expected = run(rows, twin, at::kCPU, at::kFloat);
+    }
     CheckResult& result = results.emplace_back(CheckResult{
         fmt::format("{} ({}, heads of {}, {})", describe(setup), c10::toString(dtype_), setup.head_size, rows.name), 0,
         tolerance});
@@ -110,7 +116,7 @@ std::optional<double> AttentionCheck::seconds(const AttentionSetup& setup, bool 
   for (int64_t row = 0; row < kTimedRows; ++row)
     lengths.push_back(equal_rows ? length : length - (row * length / kTimedRows));
   reset_gpu_memory(device_);
-  Trial trial(setup, 0, lengths, at::device(device_).dtype(dtype_));
+  Trial trial(setup, {lengths}, at::device(device_).dtype(dtype_));
   const int64_t workspace = Attention::workspace_bytes(setup, {trial.tokens, length, 0, false});
   at::empty({workspace}, at::device(device_).dtype(at::kByte));  // freed at once, for the temporaries to be cut from
   trial.qkv.normal_();

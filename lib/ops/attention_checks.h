@@ -15,7 +15,7 @@ class AttentionCheck {
   // The style's window says only whether to check one. All setups that are then given must have the same heads.
   AttentionCheck(at::ScalarType dtype, const AttentionStyle& style, at::Device device);
 
-  // On ragged rows and a shared prefix; or, if it has cuDNN, on the rows that cuDNN takes. A refusal by the library is
+  // On ragged rows and prefix trees; or, if it has cuDNN, on the rows that cuDNN takes. A refusal by the library is
   // a failed result.
   std::vector<CheckResult> compare(const AttentionSetup& setup, double tolerance);
   // A forward and a backward pass, on enough tokens to keep a GPU busy. Nothing if cuDNN takes more memory than a plan
@@ -28,8 +28,8 @@ class AttentionCheck {
  private:
   struct Case {
     const char* name;
-    int64_t prefix;
     std::vector<int64_t> lengths;
+    std::vector<int64_t> parents;
     int64_t window;
     bool for_cudnn;
     std::vector<Tensor> expected;  // once computed

@@ -1,6 +1,5 @@
 #include "ops/attention_methods.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
@@ -8,17 +7,16 @@
 #include <ATen/ops/_flash_attention_forward.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
-#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/ones.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "base/error.h"
+#include "ops/dispatch.h"
 #include "ops/memory.h"
 #include "ops/plain_attention.h"
 
@@ -45,33 +43,40 @@ Tensor repeat_heads(const Tensor& kv, int64_t heads) {
 }
 Tensor sum_heads(const Tensor& gradient, int64_t kv_heads) { return gradient.unflatten(1, {kv_heads, -1}).sum(2); }
 
-// float32 [heads, tokens, ...]
-Tensor head_major(const Tensor& x) { return x.to(at::kFloat).transpose(0, 1); }
+kernels::Matrix flat_matrix(const Tensor& by_head) { return matrix(by_head.view({by_head.size(0), -1})); }
 
-// The CPU kernel's own causal mask knows no window.
-std::optional<Tensor> cpu_mask(const AttentionRows& rows, const AttentionStyle& style) {
-  if (!window_of(rows, style)) return std::nullopt;
-  const Tensor seen = at::ones({rows.longest_query, rows.longest_key}, at::kBool).tril_().triu_(1 - style.window);
-  return at::zeros(seen.sizes()).masked_fill_(seen.logical_not_(), -INFINITY);
+simd::Attention cpu_call(const AttentionRows& rows, const Heads& in, const AttentionStyle& style,
+                         const Attended& result) {
+  ensure(result.log_sum.is_contiguous(), "log-sum-exps are contiguous");
+  return {flat_matrix(in.q),
+          flat_matrix(in.k),
+          flat_matrix(in.v),
+          flat_matrix(result.out),
+          pointer<float>(result.log_sum),
+          rows.count,
+          pointer<int32_t>(rows.query_offsets),
+          pointer<int32_t>(rows.key_offsets),
+          rows.spans.data(),
+          in.q.size(2),
+          style.window,
+          static_cast<float>(style.scale),
+          static_cast<float>(style.soft_cap)};
 }
 
-Tensor to_cpu_layout(const Tensor& x) { return head_major(x).unsqueeze(0); }
-Tensor from_cpu_layout(const Tensor& x) { return x.squeeze(0).transpose(0, 1); }
-
 Attended cpu(const AttentionRows& rows, const Heads& in, const AttentionStyle& style) {
-  const auto mask = cpu_mask(rows, style);
-  const auto [out, log_sum] = at::_scaled_dot_product_flash_attention_for_cpu(
-      to_cpu_layout(in.q), to_cpu_layout(in.k), to_cpu_layout(in.v), 0, rows.causal && !mask, mask, style.scale);
-  return {from_cpu_layout(out), from_cpu_layout(log_sum)};
+  Attended result{at::empty(in.q.sizes(), in.q.options()), at::empty({in.q.size(0), in.q.size(1)}, at::kFloat)};
+  simd::cpu().attend(cpu_call(rows, in, style, result));
+  return result;
 }
 
 Heads cpu_backward(const Backward& call) {
-  const auto mask = cpu_mask(call.rows, call.style);
-  const auto [dq, dk, dv] = at::_scaled_dot_product_flash_attention_for_cpu_backward(
-      to_cpu_layout(call.d_out), to_cpu_layout(call.in.q), to_cpu_layout(call.in.k), to_cpu_layout(call.in.v),
-      to_cpu_layout(call.result.out), to_cpu_layout(call.result.log_sum), 0, call.rows.causal && !mask, mask,
-      call.style.scale);
-  return {from_cpu_layout(dq), from_cpu_layout(dk), from_cpu_layout(dv)};
+  const auto& [q, k, v] = call.in;
+  Heads gradients{at::empty(q.sizes(), at::kFloat), at::empty(k.sizes(), at::kFloat), at::empty(v.sizes(), at::kFloat)};
+  const Tensor by_head = at::empty({k.size(0), 2 * q.size(1), q.size(2)}, at::kFloat);
+  simd::cpu().attend_backward(cpu_call(call.rows, call.in, call.style, call.result),
+                              {flat_matrix(call.d_out), flat_matrix(gradients.q), flat_matrix(gradients.k),
+                               flat_matrix(gradients.v), flat_matrix(by_head)});
+  return gradients;
 }
 
 // Flash attention counts a window in keys to the left and right.
@@ -169,27 +174,28 @@ const char* name_of(AttentionMethod method) {
   return kNames.at(static_cast<size_t>(method));
 }
 
-AttentionRows::AttentionRows(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths,
-                             at::Device device)
+AttentionRows::AttentionRows(const AttentionSetup& setup, const Sizes& sizes, at::Device device)
     : method(setup.method),
-      causal(prefix == 0),
-      count(std::ssize(lengths)),
-      longest_query(std::ranges::max(lengths)),
-      longest_key(causal ? longest_query : prefix) {
-  if (method == AttentionMethod::Cpu) return;
+      causal(sizes.keys.empty()),
+      count(std::ssize(sizes.queries)),
+      longest_query(std::ranges::max(sizes.queries)),
+      longest_key(causal ? longest_query : std::ranges::max(sizes.keys)) {
   std::vector<int64_t> queries = {0};
   std::vector<int64_t> keys = {0};
   std::vector<int64_t> positions;
+  const bool has_spans = method == AttentionMethod::Plain || method == AttentionMethod::Cpu;
   for (int64_t row = 0; row < count; ++row) {
-    const int64_t first_key = causal ? queries.back() : 0;
-    for (int64_t i = 0; i < lengths[row]; ++i) {
+    const int64_t row_keys = causal ? sizes.queries[row] : sizes.keys[row];
+    for (int64_t i = 0; i < sizes.queries[row]; ++i) {
       if (method == AttentionMethod::Efficient) positions.push_back((row * round_up(longest_query, 32)) + i);
-      if (method == AttentionMethod::Plain) spans.insert(spans.end(), {first_key, first_key + prefix + i});
+      const int64_t unseen = sizes.unseen.empty() ? 0 : sizes.unseen[queries.back() + i];
+      if (has_spans) spans.insert(spans.end(), {keys.back() + unseen, keys.back() + (causal ? i : row_keys - 1)});
     }
-    queries.push_back(queries.back() + lengths[row]);
-    keys.push_back(keys.back() + prefix);
+    queries.push_back(queries.back() + sizes.queries[row]);
+    keys.push_back(keys.back() + row_keys);
   }
   if (method == AttentionMethod::Plain) {
+    if (!causal) longest_key = keys.back();
     chunk = plain_attention::chunk_for(setup, causal, queries.back(), longest_key);
     while (std::ssize(spans) % (2 * chunk) != 0) spans.insert(spans.end(), {1, 0});  // which sees nothing
     spans_on_device = upload(spans, device).view({-1, 2});
@@ -224,10 +230,8 @@ int64_t call_bytes(const AttentionSetup& setup, const CallSize& size) {
   const int64_t kv = 2 * setup.kv_width();
   const int64_t statistics = 16 * setup.heads;  // for each query, padded or not: log-sum-exps in two layouts, and dots
 
-  if (setup.method == AttentionMethod::Cpu) {  // in float32: the inputs, the gradients, and each thread's tiles
-    const int64_t tiles = 8 * std::min<int64_t>(size.longest, 256) * std::min<int64_t>(size.longest, 512);
-    return (4 * size.tokens * (((stored == 4 ? 3 : 5) * q) + (2 * kv))) + (tiles * at::get_num_threads());
-  }
+  // In float32: the gradients, and each query head's share of dk and dv.
+  if (setup.method == AttentionMethod::Cpu) return 4 * size.tokens * ((3 * q) + kv);
   if (setup.method ==
       AttentionMethod::Plain) {  // q, d_out, out and dq in chunks; dq by token; k and v; their float32 sums
     return (size.tokens + plain_attention::most_padding(setup, size.tokens)) *

@@ -9,8 +9,8 @@
 namespace finetune::ops {
 
 enum class AttentionMethod {
-  Plain,      // matmuls and a softmax, on chunks of queries. Any device, and the only one with a soft cap
-  Cpu,        // one row at a time
+  Plain,      // matmuls and a softmax, on chunks of queries. Any device, and on a GPU the only one with a soft cap
+  Cpu,        // our own flash attention, in float32
   Flash,      // 16 bits, sm_80 and later
   Efficient,  // any type, any GPU
 };
@@ -40,31 +40,36 @@ struct AttentionStyle {
   double soft_cap = 0;  // scores become cap * tanh(score / cap); 0 for none
 };
 
-// The rows of one call. Without a prefix, each attends causally to itself. With one, each attends only to that many
-// keys, which come before it: the libraries take a copy of them for each row, and no window; the plain method takes
-// them once.
+// The rows of one call, end to end. Either each attends causally to itself, or each has keys of its own, which come
+// before it. Those calls take no window, but the plain and CPU methods can hide a query's first keys.
 //
 // So no call has a causal mask and more keys than queries. The efficient kernel's backward pass would get that wrong
 // under a window, whose mask it does not shift.
 struct AttentionRows {
-  AttentionRows(const AttentionSetup& setup, int64_t prefix, std::span<const int64_t> lengths, at::Device device);
+  struct Sizes {
+    std::span<const int64_t> queries;  // by row
+    std::span<const int64_t> keys;     // by row; empty in a causal call
+    std::span<const int64_t> unseen;   // by query: how many of its row's first keys; may be empty
+  };
+
+  AttentionRows(const AttentionSetup& setup, const Sizes& sizes, at::Device device);
 
   AttentionMethod method;
   bool causal;
   bool cudnn = false;  // the rows are equal and causal, and cuDNN is to take them where no window applies
   int64_t count;
   int64_t longest_query;
-  int64_t longest_key;
+  int64_t longest_key;  // to the plain method, the keys of a call that is not causal are all one row
 
-  Tensor query_offsets;  // flash and efficient: int32 [count + 1]
+  Tensor query_offsets;  // all but plain: int32 [count + 1]
   Tensor key_offsets;
   Tensor padded_positions;  // efficient: each query's place in [count, longest_query rounded up to 32]
   // Unused without dropout, but each library's backward pass wants what its forward pass returned.
   std::pair<Tensor, Tensor> random_state;
   std::pair<Tensor, Tensor> cudnn_random_state;
 
-  int64_t chunk = 0;           // plain: the queries that are taken at once
-  std::vector<int64_t> spans;  // and for each, padded to whole chunks, its row's first key and its own position
+  std::vector<int64_t> spans;  // plain and CPU: each query's first and last key, before any window
+  int64_t chunk = 0;           // plain: the queries that are taken at once, to which `spans` is padded
   Tensor spans_on_device;
 };
 

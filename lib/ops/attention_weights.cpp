@@ -54,7 +54,7 @@ void attention_weights(const Tensor& scores, const ScoreMask& mask, const Tensor
     rows(log_sum).copy_(seen.logsumexp(1));
     rows(weights).copy_(seen.sub_(rows(log_sum).unsqueeze(1)).exp_().masked_fill_(hidden, 0));
   };
-  dispatch_rows("attention's softmax", weights, kernel, twin, log_sum);
+  dispatch_rows("attention's softmax", weights, kernel, {}, twin, log_sum);
 }
 
 void attention_weights_backward(const Tensor& scores, const ScoreMask& mask, const Tensor& d_weights,
@@ -77,7 +77,7 @@ void attention_weights_backward(const Tensor& scores, const ScoreMask& mask, con
     rows(weights).copy_(weight);
     rows(d_scores).copy_(gradient);
   };
-  dispatch_rows("the gradient of attention's softmax", d_scores, kernel, twin, weights);
+  dispatch_rows("the gradient of attention's softmax", d_scores, kernel, {}, twin, weights);
 }
 
 void merge_attention(const Attended& other, const Attended& whole) {
@@ -93,7 +93,7 @@ void merge_attention(const Attended& other, const Attended& whole) {
     by_head(whole.out).copy_(by_head(whole.out).to(at::kFloat).lerp(by_head(other.out).to(at::kFloat), share));
     rows(whole.log_sum).copy_(rows(whole.log_sum).logaddexp(rows(other.log_sum)));
   };
-  dispatch_rows("the merging of attentions", whole.out, kernel, twin, whole.log_sum);
+  dispatch_rows("the merging of attentions", whole.out, kernel, {}, twin, whole.log_sum);
 }
 
 }  // namespace finetune::ops

@@ -9,17 +9,20 @@ namespace finetune::ops {
 void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size, const AttentionStyle& style,
                      const Tensor& out) {
   ensure_alike(q, {out});
+  const auto attention = [&] {
+    return kernels::CachedAttention{
+        matrix(keys.cache), pointer<int64_t>(keys.places),   pointer<int64_t>(keys.positions),  head_size,
+        style.window,       static_cast<float>(style.scale), static_cast<float>(style.soft_cap)};
+  };
   const auto kernel = [&](kernels::Stream stream) {
     if (head_size > kernels::kLargestCachedHead) {
       throw InputError("a GPU generates with heads of up to {} channels, and the model's have {}. Pass --device cpu.",
                        kernels::kLargestCachedHead, head_size);
     }
-    const kernels::CachedAttention attention{
-        matrix(keys.cache), pointer<int64_t>(keys.places),   pointer<int64_t>(keys.positions),  head_size,
-        style.window,       static_cast<float>(style.scale), static_cast<float>(style.soft_cap)};
-    kernels::attend_to_cache(matrix(q), attention, matrix(out), stream);
+    kernels::attend_to_cache(matrix(q), attention(), matrix(out), stream);
   };
-  dispatch("attention to the KV cache", {out}, kernel, [&] {
+  const auto cpu = [&] { simd::cpu().attend_to_cache(matrix(q), attention(), matrix(out)); };
+  dispatch("attention to the KV cache", {out}, kernel, cpu, [&] {
     const Tensor positions = keys.positions.cpu();
     const Tensor places = keys.places.cpu();
     for (int64_t token = 0; token < q.size(0); ++token) {

@@ -13,11 +13,14 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const LossSetting
   const double cap = settings.soft_cap;
   ensure(labels.numel() == logits.size(0) && losses.numel() == logits.size(0) && vocabulary <= logits.size(1),
          "each row of logits has a label and a loss");
-  const auto kernel = [&](kernels::Stream stream) {
-    const kernels::CrossEntropy loss{pointer<int64_t>(labels), vocabulary, static_cast<float>(cap),
-                                     static_cast<float>(settings.gradient_scale)};
-    kernels::cross_entropy(matrix(logits), loss, pointer<float>(losses), stream);
+  const auto loss = [&] {
+    return kernels::CrossEntropy{pointer<int64_t>(labels), vocabulary, static_cast<float>(cap),
+                                 static_cast<float>(settings.gradient_scale)};
   };
+  const auto kernel = [&](kernels::Stream stream) {
+    kernels::cross_entropy(matrix(logits), loss(), pointer<float>(losses), stream);
+  };
+  const auto cpu = [&] { simd::cpu().cross_entropy(matrix(logits), loss(), pointer<float>(losses)); };
   const auto twin = [&](RowRange rows) {
     const Tensor real = rows(logits).narrow(1, 0, vocabulary);
     const Tensor capped = cap > 0 ? (real.to(at::kFloat) / cap).tanh_().mul_(cap) : real.to(at::kFloat);
@@ -32,7 +35,7 @@ void cross_entropy(const Tensor& logits, const Tensor& labels, const LossSetting
     real.copy_(gradient.mul_(settings.gradient_scale));
     rows(logits).slice(1, vocabulary).zero_();
   };
-  dispatch_rows("cross-entropy", logits, kernel, twin, losses);
+  dispatch_rows("cross-entropy", logits, kernel, cpu, twin, losses);
 }
 
 }  // namespace finetune::ops

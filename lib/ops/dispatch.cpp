@@ -12,7 +12,7 @@ namespace finetune::ops {
 namespace {
 
 bool kernels_on_host = false;
-bool twins_on_gpu = false;
+bool twins_only = false;
 
 kernels::DType kernel_type(at::ScalarType dtype) {
   if (dtype == at::kHalf) return kernels::DType::Float16;
@@ -34,27 +34,37 @@ KernelsOnHost::KernelsOnHost() { kernels_on_host = true; }
 
 KernelsOnHost::~KernelsOnHost() { kernels_on_host = false; }
 
-void use_twins_on_gpu(bool twins) { twins_on_gpu = twins; }
+bool use_twins(bool twins) { return std::exchange(twins_only, twins); }
 
-bool runs_gpu_kernels(at::Device device) { return device.is_cuda() && !twins_on_gpu; }
+bool runs_gpu_kernels(at::Device device) { return device.is_cuda() && !twins_only; }
 
-void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const std::function<void()>& twin) {
+bool runs_cpu_kernels(at::Device device) { return device.is_cpu() && !twins_only && !kernels_on_host; }
+
+void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const CpuKernel& cpu,
+              const std::function<void()>& twin) {
   const at::Device device = outputs.begin()->device();
   if (device.is_meta()) return;
+  if (cpu && runs_cpu_kernels(device)) return cpu();
   if (!runs_gpu_kernels(device) && !kernels_on_host) return twin();
   const auto launch = [&] { kernel(current_stream(device)); };
   if (TwinComparison* comparison = TwinComparison::current()) return comparison->run(op, outputs, launch, twin);
   launch();
 }
 
-void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin,
-                   const Tensor& other_output) {
-  dispatch(op, {out.values, out.fp8, out.scales, other_output}, kernel, [&] {
+void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const CpuKernel& cpu,
+                   const std::function<void(RowRange)>& twin, const Tensor& other_output) {
+  const auto by_blocks = [&](const std::function<void(RowRange)>& fill) {
     for_chunks(out.values.size(0), twin_block_rows(out.values.device().type(), out.values.size(1)), [&](RowRange rows) {
-      twin(rows);
+      if (fill) fill(rows);
       if (out.fp8.defined()) cast_twin(rows(out.values), rows(out.fp8), rows(out.scales));
     });
-  });
+  };
+  const auto cpu_and_cast = [&] {
+    cpu();
+    if (out.fp8.defined()) by_blocks({});
+  };
+  dispatch(op, {out.values, out.fp8, out.scales, other_output}, kernel, cpu ? cpu_and_cast : CpuKernel(),
+           [&] { by_blocks(twin); });
 }
 
 int64_t twin_block_rows(at::DeviceType device, int64_t columns) {

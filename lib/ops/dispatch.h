@@ -4,6 +4,7 @@
 
 #include "kernels/types.h"
 #include "ops/operand.h"
+#include "simd/kernels.h"
 
 // How ops reach their kernels and twins.
 namespace finetune::ops {
@@ -18,21 +19,36 @@ class KernelsOnHost {
   ~KernelsOnHost();
 };
 
-// For `trainer.kernels: plain`.
-void use_twins_on_gpu(bool twins);
+// For `trainer.kernels: plain`, on any device. Gives the choice before.
+bool use_twins(bool twins);
 bool runs_gpu_kernels(at::Device device);
+bool runs_cpu_kernels(at::Device device);
+
+// While one lives, ops run their twins.
+class Twins {
+ public:
+  Twins() : before_(use_twins(true)) {}
+  Twins(const Twins&) = delete;
+  Twins& operator=(const Twins&) = delete;
+  ~Twins() { use_twins(before_); }
+
+ private:
+  bool before_;
+};
 
 using Kernel = std::function<void(kernels::Stream)>;
+using CpuKernel = std::function<void()>;  // empty where the twin is fast enough, or is the only one that can
 using Outputs = std::initializer_list<Tensor>;
 
-// Runs one of the two, by the device of the first output; or both, during a TwinComparison. The outputs are all that
-// the op writes, and any but the first may be undefined.
-void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const std::function<void()>& twin);
+// Runs one of the three, by the device of the first output; or both the kernel and the twin, during a TwinComparison.
+// The outputs are all that the op writes, and any but the first may be undefined.
+void dispatch(const char* op, Outputs outputs, const Kernel& kernel, const CpuKernel& cpu,
+              const std::function<void()>& twin);
 
 // The same, for a twin that treats each row of `out` alone. It gets blocks of rows, so that its temporaries are small
-// and stay in the cache, and its result is cast to FP8 for it.
-void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const std::function<void(RowRange)>& twin,
-                   const Tensor& other_output = {});
+// and stay in the cache. Its result is cast to FP8 for it, and so is the CPU's.
+void dispatch_rows(const char* op, const Operand& out, const Kernel& kernel, const CpuKernel& cpu,
+                   const std::function<void(RowRange)>& twin, const Tensor& other_output = {});
 
 // How many rows such a twin gets at once, and the most that it holds in temporaries.
 int64_t twin_block_rows(at::DeviceType device, int64_t columns);

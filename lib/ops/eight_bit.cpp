@@ -25,7 +25,7 @@ void quantize(const Tensor& weight, const EightBit& out) {
     const Tensor largest = rows(out.scales).copy_(values.abs().amax(1)).clamp_min(1e-30).unsqueeze(1);
     rows(out.codes).copy_(values.mul_(at::full_like(largest, kLargestInt8).div_(largest)).round_());
   };
-  dispatch_rows("8-bit quantisation", out.codes, kernel, twin, out.scales);
+  dispatch_rows("8-bit quantisation", out.codes, kernel, {}, twin, out.scales);
 }
 
 void expand(const EightBit& weight, const Tensor& out) {
@@ -33,7 +33,10 @@ void expand(const EightBit& weight, const Tensor& out) {
   const auto kernel = [&](kernels::Stream stream) {
     kernels::expand_eight_bit(pointer<int8_t>(weight.codes), pointer<float>(weight.scales), matrix(out), stream);
   };
-  dispatch_rows("8-bit expansion", out, kernel, [&](RowRange rows) {
+  const auto cpu = [&] {
+    simd::cpu().expand_eight_bit(pointer<int8_t>(weight.codes), pointer<float>(weight.scales), matrix(out));
+  };
+  dispatch_rows("8-bit expansion", out, kernel, cpu, [&](RowRange rows) {
     rows(out).copy_(rows(weight.codes) * (rows(weight.scales) / kLargestInt8).unsqueeze(1));
   });
 }

@@ -213,7 +213,7 @@ void quantize(const Tensor& weight, const FourBit& out) {
     kernels::quantize_four_bit(matrix(weight), *out.codebook, pointer<uint8_t>(out.codes), pointer<float>(absmax),
                                stream);
   };
-  dispatch("4-bit quantisation", {out.codes, absmax}, weights_kernel, [&] { quantize_twin(weight, out, absmax); });
+  dispatch("4-bit quantisation", {out.codes, absmax}, weights_kernel, {}, [&] { quantize_twin(weight, out, absmax); });
   if (!out.double_quant()) return;
 
   out.levels.copy_(scale_levels(), /*non_blocking=*/true);
@@ -223,7 +223,7 @@ void quantize(const Tensor& weight, const FourBit& out) {
                              pointer<float>(out.levels), pointer<uint8_t>(out.absmax), pointer<float>(out.group_absmax),
                              stream);
   };
-  dispatch("double quantisation", {out.absmax, out.group_absmax}, scales_kernel,
+  dispatch("double quantisation", {out.absmax, out.group_absmax}, scales_kernel, {},
            [&] { quantize_scales_twin(absmax, out); });
 }
 
@@ -236,7 +236,8 @@ void expand(const FourBit& weight, const Tensor& out, double factor) {
     const auto launch = transposed ? kernels::expand_four_bit_transposed : kernels::expand_four_bit;
     launch(kernel_weight(weight), static_cast<float>(factor), matrix(transposed ? out.t() : out), stream);
   };
-  dispatch("4-bit expansion", {out}, kernel, [&] {
+  const auto cpu = [&] { simd::cpu().expand_four_bit(kernel_weight(weight), static_cast<float>(factor), matrix(out)); };
+  dispatch("4-bit expansion", {out}, kernel, out.scalar_type() == at::kFloat8_e4m3fn ? CpuKernel() : cpu, [&] {
     if (out.is_cuda()) {
       return for_chunks(out.size(0), twin_block_rows(at::kCUDA, 4 * out.size(1)),
                         [&](RowRange rows) { rows(out).copy_(expand_on_gpu(weight, rows, out.size(1), factor)); });
@@ -249,11 +250,12 @@ void expand(const FourBit& weight, const Tensor& out, double factor) {
 
 void multiply(const Tensor& x, const FourBit& weight, const Tensor& y) {
   ensure(blocks_of(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0),
-         "a product's shapes agree");
+         "a matmul's shapes agree");
   const auto kernel = [&](kernels::Stream stream) {
     kernels::four_bit_matmul(matrix(x), kernel_weight(weight), matrix(y), stream);
   };
-  dispatch("the 4-bit matmul", {y}, kernel, [&] {
+  const auto cpu = [&] { simd::cpu().four_bit_matmul(matrix(x), kernel_weight(weight), matrix(y)); };
+  dispatch("the 4-bit matmul", {y}, kernel, x.size(1) % kBlockSize == 0 ? cpu : CpuKernel(), [&] {
     if (y.is_cuda()) {
       return for_chunks(y.size(1), twin_block_rows(at::kCUDA, x.size(1)), [&](RowRange outs) {
         outs(y.t()).copy_(expand_on_gpu(weight, outs, x.size(1), 1).mm(x.to(at::kFloat).t()));

@@ -31,7 +31,7 @@ void quantize(const Tensor& weight, const FourBit& out);
 // out = weight * factor, in any type. `out` may be a transposed view if it is FP8, whose sizes are multiples of 16.
 void expand(const FourBit& weight, const Tensor& out, double factor = 1);
 
-// y = x weight', for a few tokens: a GPU expands nothing.
+// y = x weight', for a few tokens: straight from the codes.
 void multiply(const Tensor& x, const FourBit& weight, const Tensor& y);
 
 // No element's magnitude is above this. The host waits for the device.

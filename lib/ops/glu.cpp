@@ -25,7 +25,8 @@ void glu(Activation activation, const Tensor& gate_up, const Operand& out) {
   const auto kernel = [&](kernels::Stream stream) {
     kernels::glu(activation, matrix(gate_up), matrix(out.values), fp8_rows(out), stream);
   };
-  dispatch_rows("GLU", out, kernel, [&](RowRange rows) {
+  const auto cpu = [&] { simd::cpu().glu(activation, matrix(gate_up), matrix(out.values)); };
+  dispatch_rows("GLU", out, kernel, cpu, [&](RowRange rows) {
     const Tensor input = rows(gate_up).to(at::kFloat);
     rows(out.values).copy_(activate(activation, gate_of(input)).mul_(up_of(input)));
   });
@@ -50,7 +51,10 @@ void glu_backward(Activation activation, const Tensor& dy, const Tensor& gate_up
     up_of(rows(d_gate_up.values)).copy_(rows(dy) * activated);
     if (out.defined()) rows(out).copy_(activated.mul_(up_of(input)));
   };
-  dispatch_rows("GLU's gradient", d_gate_up, kernel, twin, out);
+  const auto cpu = [&] {
+    simd::cpu().glu_backward(activation, matrix(dy), matrix(gate_up), matrix(d_gate_up.values), matrix(out));
+  };
+  dispatch_rows("GLU's gradient", d_gate_up, kernel, cpu, twin, out);
 }
 
 }  // namespace finetune::ops

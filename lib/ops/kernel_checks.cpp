@@ -167,12 +167,13 @@ Tensors lora_matmuls_case(Inputs& in) {
 Tensors plain_attention_case(Inputs& in) {
   const AttentionSetup setup{4, 2, std::min<int64_t>(in.columns, 40), AttentionMethod::Plain, false, in.device.type()};
   const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2};
-  const std::vector<int64_t> lengths = {in.rows, 30};
+  const std::vector<int64_t> lengths = {7, in.rows, 30};
+  const std::vector<int64_t> parents = {-1, 0, 0};
   const int64_t tokens = 7 + in.rows + 30;
   const Tensor qkv = in.matrix(tokens, 2 * setup.query_width());
   Tensors results = {in.matrix(tokens, setup.query_width()), in.matrix(tokens, qkv.size(1))};
   const Tensor log_sum = in.floats({tokens, setup.heads});
-  Attention attention(setup, 7, lengths, tokens, in.device);
+  Attention attention(setup, {lengths, parents}, tokens, in.device);
   attention.forward(qkv, style, results[0], log_sum);
   attention.backward(in.matrix(tokens, setup.query_width()).contiguous(), qkv, results[0], log_sum, style, results[1]);
   return results;
@@ -253,6 +254,17 @@ Tensors matmul_case(Inputs& in) {
   return results;
 }
 
+// Each way round, with a result that is wider than one block of a CPU's.
+Tensors wide_matmul_case(Inputs& in) {
+  const int64_t width = std::min<int64_t>(in.columns, 216);
+  const Tensor x = in.matrix();
+  Tensors results = {in.matrix(in.rows, width), in.matrix(in.rows, width), in.floats({in.columns, width})};
+  matmul(x, in.matrix(width, in.columns).t(), results[0], results[0], 0.5);
+  matmul(x, in.matrix(in.columns, width), results[1]);
+  matmul(x.t(), in.matrix(in.rows, width), results[2], results[2]);
+  return results;
+}
+
 Tensors fp8_matmul_case(Inputs& in) {
   const Operand x = in.operand(48);
   const Tensor weight = in.fp8(32, 48);
@@ -315,9 +327,10 @@ CheckResult check(const char* op, Case run, const Inputs& inputs, std::optional<
       fmt::format("{} ({}, {} x {})", op, c10::toString(inputs.dtype), inputs.rows, inputs.columns);
   Inputs for_twin(at::kCPU, inputs.dtype, inputs.rows, inputs.columns);
   Inputs for_kernel = inputs;
-  const Tensors expected = run(for_twin);
-  std::optional<KernelsOnHost> on_host;
-  if (inputs.device.is_cpu()) on_host.emplace();
+  const Tensors expected = [&] {
+    const Twins twins;
+    return run(for_twin);
+  }();
   try {
     return compare(name, run(for_kernel), expected, tolerance);
   } catch (const std::runtime_error& error) {  // a launch or a matmul that is refused should not hide the other results
@@ -342,16 +355,20 @@ std::vector<CheckResult> check_kernels(at::Device device, int capability) {
                                                            {"4-bit weights", four_bit_case},
                                                            {"4-bit weights to fp8", fp8_weight_case},
                                                            {"matmul", matmul_case},
+                                                           {"wide matmul", wide_matmul_case},
                                                            {"fp8 matmul", fp8_matmul_case},
                                                            {"8-bit weights", eight_bit_case},
-                                                           {"4-bit product", four_bit_matmul_case},
+                                                           {"4-bit matmul", four_bit_matmul_case},
                                                            {"cached attention", cached_attention_case},
                                                            {"noise", noise_case},
                                                            {"adam", optimizer_case<kernels::Rule::Adam>},
                                                            {"sgd", optimizer_case<kernels::Rule::Sgd>},
                                                            {"lion", optimizer_case<kernels::Rule::Lion>}};
   // One row; sizes that packs do not divide; those that they do; rows longer than one sweep of a block.
-  const std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
+  std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
+  // A CPU multiplies whole blocks of codes, by ones, twos and fours of tokens; and cuts a large matmul in all
+  // directions.
+  if (runs_cpu_kernels(device)) shapes.insert(shapes.end(), {{7, 192}, {301, 709}});
 
   std::vector<CheckResult> results;
   for (const auto& [name, run] : cases) {

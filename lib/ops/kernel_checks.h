@@ -7,8 +7,8 @@
 // What `finetune doctor` checks. `capability` is as in Gpu, and rules out the types and methods that it lacks.
 namespace finetune::ops {
 
-// Runs every kernel on awkward shapes, and its twin on the CPU. `device` is a GPU, or the CPU in a program that links
-// the kernels' host build.
+// Runs every kernel on awkward shapes, and its twin on the CPU. On the CPU they are its own kernels, or
+// under KernelsOnHost the GPU's.
 std::vector<CheckResult> check_kernels(at::Device device, int capability);
 
 // The same for sums as long as a real run's: over a pass's tokens, and over a vocabulary.

@@ -83,8 +83,8 @@ Dropout Dropout::of(const LoraModule& module) const {
 }
 
 void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tensor& b) {
-  ensure(modules.size() <= kernels::LoraModules::kMost && a.size(0) == b.size(1), "the adapters suit the product");
-  const auto kernel = [&](kernels::Stream stream) {
+  ensure(modules.size() <= kernels::LoraModules::kMost && a.size(0) == b.size(1), "the adapters suit the matmul");
+  const auto raw = [&] {
     kernels::LoraModules lora{};
     for (const LoraModule& module : modules) {
       lora.modules[lora.count++] = {
@@ -92,9 +92,11 @@ void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tens
           module.lora_rank(),       module.first_lora_rank,   module.out(),
           module.first_out};
     }
-    kernels::place_lora(lora, matrix(a), matrix(b), stream);
+    return lora;
   };
-  dispatch("LoRA's placement", {a, b}, kernel, [&] {
+  const auto kernel = [&](kernels::Stream stream) { kernels::place_lora(raw(), matrix(a), matrix(b), stream); };
+  const auto cpu = [&] { simd::cpu().place_lora(raw(), matrix(a), matrix(b)); };
+  dispatch("LoRA's placement", {a, b}, kernel, cpu, [&] {
     a.zero_();
     b.zero_();
     for (const LoraModule& module : modules) {
@@ -111,7 +113,7 @@ void dropout(const Tensor& x, const Dropout& dropout, const Tensor& out) {
   ensure(dropout.token_keys.numel() == x.size(0), "each token has a dropout key");
   dispatch_rows(
       "dropout", out,
-      [&](kernels::Stream stream) { kernels::dropout(matrix(x), kernel_mask(dropout), matrix(out), stream); },
+      [&](kernels::Stream stream) { kernels::dropout(matrix(x), kernel_mask(dropout), matrix(out), stream); }, {},
       [&](RowRange rows) { rows(out).copy_(mask_twin(dropout, rows, x.size(1)).mul_(rows(x))); });
 }
 
@@ -121,7 +123,14 @@ void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, 
   const auto kernel = [&](kernels::Stream stream) {
     kernels::dropped_down(matrix(x), matrix(a), kernel_modules(lora), matrix(u), stream);
   };
-  dispatch("LoRA's down projection", {u.narrow(1, 0, total_lora_rank(lora))}, kernel, [&] {
+  const auto cpu = [&] {
+    for (const LoraModule& module : lora.modules) {
+      simd::cpu().matmul({{matrix(x), false, kernel_mask(lora.dropout.of(module))},
+                          {matrix(ranks_of(module)(a)), true},
+                          matrix(columns_of(module, u))});
+    }
+  };
+  dispatch("LoRA's down projection", {u.narrow(1, 0, total_lora_rank(lora))}, kernel, cpu, [&] {
     for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
       columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
     });
@@ -138,7 +147,14 @@ void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModu
   const auto kernel = [&](kernels::Stream stream) {
     kernels::add_a_gradient(matrix(du), matrix(x), kernel_modules(lora), pointer<float>(partials), matrix(da), stream);
   };
-  dispatch("LoRA's gradient of A", {da}, kernel, [&] {
+  const auto cpu = [&] {
+    for (const LoraModule& module : lora.modules) {
+      const kernels::Matrix sum = matrix(ranks_of(module)(da));
+      simd::cpu().matmul(
+          {{matrix(columns_of(module, du)), true}, {matrix(x), false, kernel_mask(lora.dropout.of(module))}, sum, sum});
+    }
+  };
+  dispatch("LoRA's gradient of A", {da}, kernel, cpu, [&] {
     for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
       ranks_of(module)(da).addmm_(columns_of(module, rows(du)).to(at::kFloat).t(), dropped);
     });
@@ -152,13 +168,18 @@ void add_lora(const LoraTerm& term, const Tensor& row_scales, const Tensor& resi
   ensure(modules.empty() || (term.left.size(0) == y.size(0) && term.right.size(1) == y.size(1)),
          "LoRA's term has y's shape");
   ensure(dropout.probability == 0 || dropout.token_keys.numel() == y.size(0), "each token has a dropout key");
-  const auto kernel = [&](kernels::Stream stream) {
-    const bool transposed = !modules.empty() && term.right.stride(1) != 1;
-    kernels::add_lora({matrix(term.left), matrix(transposed ? term.right.t() : term.right), transposed,
-                       kernel_modules(term.lora), pointer<float>(row_scales), matrix(residual)},
-                      matrix(y), stream);
+  const bool transposed = !modules.empty() && term.right.stride(1) != 1;
+  const auto raw = [&] {
+    return kernels::LoraSum{matrix(term.left),
+                            matrix(transposed ? term.right.t() : term.right),
+                            transposed,
+                            kernel_modules(term.lora),
+                            pointer<float>(row_scales),
+                            matrix(residual)};
   };
-  dispatch_rows("LoRA's sum", y, kernel, [&](RowRange rows) {
+  const auto kernel = [&](kernels::Stream stream) { kernels::add_lora(raw(), matrix(y), stream); };
+  const auto cpu = [&] { simd::cpu().add_lora(raw(), matrix(y)); };
+  dispatch_rows("LoRA's sum", y, kernel, transposed ? CpuKernel() : cpu, [&](RowRange rows) {
     const Tensor sum = rows(y).to(at::kFloat);
     if (row_scales.defined()) sum.mul_(rows(row_scales).unsqueeze(1));
     for (const LoraModule& module : modules) {

@@ -49,6 +49,22 @@ void multiply_in_float32(const Tensor& a, const Tensor& b, const Tensor& out, co
   if (!result.is_same(out)) out.copy_(result);
 }
 
+void multiply_on_cpu(const MatmulCall& call) {
+  if (call.out.dim() == 3) {
+    for (int64_t i = 0; i < call.out.size(0); ++i) multiply_on_cpu(call.of_batch(i));
+    return;
+  }
+  // bfloat16 holds any FP8 number exactly.
+  const auto widened = [](const Tensor& x) { return x.element_size() == 1 ? x.to(at::kBFloat16) : x; };
+  const Tensor a = widened(call.a);
+  const Tensor b = widened(call.b);
+  simd::cpu().matmul({{stored(a), is_transposed(a)},
+                      {stored(b), is_transposed(b)},
+                      matrix(call.out),
+                      matrix(call.addend),
+                      static_cast<float>(call.alpha)});
+}
+
 bool launch(const MatmulCall& call) {
   ensure(call.a.size(-1) == call.b.size(-2) && call.a.dtype() == call.b.dtype(), "a matmul's factors agree");
   if (MatmulTuner* tuner = MatmulTuner::current()) tuner->tune(call);
@@ -70,13 +86,16 @@ cublaslt::Matmul MatmulCall::for_cublaslt() const {
           row_scales.defined() ? pointer<float>(workspace_on(out.device()).ones) : nullptr};
 }
 
+MatmulCall MatmulCall::of_batch(int64_t index) const {
+  return {a[index], b[index], out[index], addend.defined() ? addend[index] : addend, alpha};
+}
+
 void* MatmulCall::workspace() const { return workspace_on(out.device()).bytes.data_ptr(); }
 
 // A GPU's plan has no room for float32 copies of whole matrices, so there the work is cut into blocks.
 void MatmulCall::run_twin() const {
   if (out.dim() == 3) {
-    for (int64_t i = 0; i < out.size(0); ++i)
-      MatmulCall{a[i], b[i], out[i], addend.defined() ? addend[i] : addend, alpha}.run_twin();
+    for (int64_t i = 0; i < out.size(0); ++i) of_batch(i).run_twin();
     return;
   }
   const int64_t block = out.is_cuda() ? kGpuTwinBlock : INT32_MAX;
@@ -93,6 +112,7 @@ void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& a
   ensure(a.size(-2) == out.size(-2) && b.size(-1) == out.size(-1), "a matmul's result has its factors' shape");
   const MatmulCall call{a, b, out, addend, alpha};
   if (out.is_meta()) return;
+  if (runs_cpu_kernels(out.device())) return multiply_on_cpu(call);
   if (!runs_gpu_kernels(out.device())) return call.run_twin();
   if (launch(call)) return;
   throw MachineError(

@@ -7,7 +7,7 @@ namespace finetune::ops {
 
 // out = alpha * a b + addend, summed in float32. `a` and `b` may be transposed views, and `out` may be wider than they
 // are. `addend` may be undefined, or `out`. With three dimensions, the first is a batch.
-// In FP8, `a` is row-major and `b` is transposed.
+// In FP8, `a` is row-major and `b` is transposed. On a CPU, their types may differ.
 void matmul(const Tensor& a, const Tensor& b, const Tensor& out, const Tensor& addend = {}, double alpha = 1);
 
 // The same for a's FP8 copy times its scales. Only sm_90 can apply a scale for each row within a matmul: on any other
@@ -27,6 +27,7 @@ struct MatmulCall {
   double alpha = 1;
   Tensor row_scales;
 
+  MatmulCall of_batch(int64_t index) const;
   cublaslt::Matmul for_cublaslt() const;
   void* workspace() const;
   // Without the row scales. `a` and `b` may differ in type.

@@ -4,9 +4,11 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/accumulate.h>
 #include <malloc.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstdlib>
+#include <memory>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -18,6 +20,13 @@ namespace {
 std::atomic<int64_t> cpu_bytes = 0;
 std::atomic<int64_t> peak_cpu_bytes = 0;
 
+// A matmul walks down columns, and with small pages each step would be a miss in the TLB.
+void prefer_huge_pages(void* data, size_t count) {
+  constexpr size_t kHugePage = 2 << 20;
+  if (std::align(kHugePage, kHugePage, data, count) != nullptr)
+    madvise(data, count / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
 class CountingAllocator final : public c10::Allocator {
  public:
   c10::DataPtr allocate(size_t count) override {
@@ -26,6 +35,7 @@ class CountingAllocator final : public c10::Allocator {
       throw MachineError("out of host memory, asking for {}. Free some, or lower trainer.memory_limit.",
                          format_bytes(static_cast<int64_t>(count)));
     }
+    prefer_huge_pages(data, count);
     const int64_t held = cpu_bytes += static_cast<int64_t>(malloc_usable_size(data));
     for (int64_t peak = peak_cpu_bytes; held > peak && !peak_cpu_bytes.compare_exchange_weak(peak, held);) {
     }

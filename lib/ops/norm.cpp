@@ -42,7 +42,10 @@ void add_rms_norm(const Tensor& x, const Tensor& branch, const Norm& norm, const
     const Tensor groups = grouped(total, norm);
     rows(out.values).copy_((groups * inverse_rms(groups, norm)).flatten(1).mul_(norm.weight));
   };
-  dispatch_rows("RMSNorm", out, kernel, twin, sum);
+  const auto cpu = [&] {
+    simd::cpu().add_rms_norm(matrix(x), matrix(branch), kernel_norm(norm), matrix(sum), matrix(out.values));
+  };
+  dispatch_rows("RMSNorm", out, kernel, cpu, twin, sum);
 }
 
 void rms_norm_backward(const Tensor& dy, const Tensor& x, const Norm& norm, Write write, const Operand& dx) {
@@ -52,7 +55,11 @@ void rms_norm_backward(const Tensor& dy, const Tensor& x, const Norm& norm, Writ
     kernels::rms_norm_backward(matrix(dy), matrix(x), kernel_norm(norm), write == Write::Accumulate, matrix(dx.values),
                                fp8_rows(dx), stream);
   };
-  dispatch_rows("RMSNorm's gradient", dx, kernel, [&](RowRange rows) {
+  const auto cpu = [&] {
+    simd::cpu().rms_norm_backward(matrix(dy), matrix(x), kernel_norm(norm), write == Write::Accumulate,
+                                  matrix(dx.values));
+  };
+  dispatch_rows("RMSNorm's gradient", dx, kernel, cpu, [&](RowRange rows) {
     const Tensor input = grouped(rows(x), norm);
     const Tensor gradient = grouped(rows(dy) * norm.weight, norm);
     const Tensor r = inverse_rms(input, norm);

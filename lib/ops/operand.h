@@ -4,8 +4,9 @@
 
 #include <utility>
 
-// Each op checks its arguments and runs its kernel on a GPU, its twin on a CPU, and nothing on the meta device, where
-// the planner makes a dry run of. Results go to tensors that the caller gives. Matrices have unit stride along a row.
+// Each op checks its arguments and runs its kernel for a GPU or for a CPU, and nothing on the meta device, where the
+// planner makes a dry run. Its twin, in LibTorch's own ops, says what both must give. Results go to tensors that the
+// caller gives. Matrices have unit stride along a row.
 namespace finetune::ops {
 
 using at::Tensor;

@@ -54,17 +54,20 @@ void twin(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tens
 void optimize(const OptimizerBuffers& buffers, const OptimizerStep& step, const Tensor& norm) {
   ensure_alike(buffers.parameters,
                {buffers.gradients, buffers.first_moments, buffers.second_moments, buffers.previous});
+  const auto raw = [&] {
+    return kernels::OptimizerBuffers{pointer<float>(buffers.parameters),    pointer<float>(buffers.gradients),
+                                     pointer<float>(buffers.first_moments), pointer<float>(buffers.second_moments),
+                                     pointer<float>(buffers.previous),      buffers.parameters.numel()};
+  };
   const auto kernel = [&](kernels::Stream stream) {
     const Tensor partials = at::empty({kernels::kNormPartials}, norm.options());
-    kernels::optimize(
-        {pointer<float>(buffers.parameters), pointer<float>(buffers.gradients), pointer<float>(buffers.first_moments),
-         pointer<float>(buffers.second_moments), pointer<float>(buffers.previous), buffers.parameters.numel()},
-        step, pointer<float>(partials), pointer<float>(norm), stream);
+    kernels::optimize(raw(), step, pointer<float>(partials), pointer<float>(norm), stream);
   };
+  const auto cpu = [&] { simd::cpu().optimize(raw(), step, pointer<float>(norm)); };
   dispatch(
       "the optimizer's step",
       {norm, buffers.parameters, buffers.gradients, buffers.first_moments, buffers.second_moments, buffers.previous},
-      kernel, [&] { twin(buffers, step, norm); });
+      kernel, cpu, [&] { twin(buffers, step, norm); });
 }
 
 }  // namespace finetune::ops

@@ -34,7 +34,7 @@ void add_noise(const Tensor& token_keys, const Tensor& row_lengths, uint64_t see
     kernels::add_noise({pointer<int64_t>(token_keys), pointer<int64_t>(row_lengths), seed, static_cast<float>(alpha)},
                        matrix(x), stream);
   };
-  dispatch_rows("NEFTune's noise", x, kernel, [&](RowRange rows) {
+  dispatch_rows("NEFTune's noise", x, kernel, {}, [&](RowRange rows) {
     const int64_t channels = x.size(1);
     const Tensor draws =
         random_bits(seed, rows(token_keys), channels).to(at::kInt) * 0x1p-31;  // the low 32, with a sign

@@ -15,12 +15,14 @@ void rope(const Operand& qkv, const Angles& angles, int64_t heads, int64_t head_
   ensure(angles.cos.is_contiguous() && angles.sin.is_contiguous() && angles.cos.size(0) == qkv.values.size(0) &&
              2 * pairs <= head_size && heads * head_size <= qkv.values.size(1),
          "the angles suit the heads");
-  const auto kernel = [&](kernels::Stream stream) {
-    const kernels::Rotation rotation{
-        pointer<float>(angles.cos), pointer<float>(angles.sin), pairs, heads, head_size, inverse};
-    kernels::rope(matrix(qkv.values), rotation, fp8_rows(qkv), stream);
+  const auto rotation = [&] {
+    return kernels::Rotation{pointer<float>(angles.cos), pointer<float>(angles.sin), pairs, heads, head_size, inverse};
   };
-  dispatch_rows(inverse ? "RoPE's gradient" : "RoPE", qkv, kernel, [&](RowRange rows) {
+  const auto kernel = [&](kernels::Stream stream) {
+    kernels::rope(matrix(qkv.values), rotation(), fp8_rows(qkv), stream);
+  };
+  const auto cpu = [&] { simd::cpu().rope(matrix(qkv.values), rotation()); };
+  dispatch_rows(inverse ? "RoPE's gradient" : "RoPE", qkv, kernel, cpu, [&](RowRange rows) {
     const Tensor by_head = rows(qkv.values).narrow(1, 0, heads * head_size).unflatten(1, {heads, head_size});
     const Tensor low = by_head.narrow(2, 0, pairs);
     const Tensor high = by_head.narrow(2, pairs, pairs);

@@ -4,13 +4,37 @@
 #include <ATen/ops/linalg_vector_norm.h>
 #include <ATen/ops/mul.h>
 
+#include "base/error.h"
 #include "kernels/cast.h"
 #include "ops/dispatch.h"
 
 namespace finetune::ops {
+namespace {
+
+// False if the CPU's kernel cannot take these. The indices are as it has them, and may be undefined.
+bool try_copy_rows(const Tensor& from, const Tensor& from_rows, const Tensor& to, const Tensor& to_rows) {
+  const auto suits = [](const Tensor& x) {
+    const at::ScalarType dtype = x.scalar_type();
+    return runs_cpu_kernels(x.device()) && x.dim() == 2 && x.stride(1) == 1 &&
+           (dtype == at::kFloat || dtype == at::kBFloat16 || dtype == at::kHalf);
+  };
+  if (!suits(from) || !suits(to) || from.size(1) != to.size(1)) return false;
+  for (const auto& [rows, indexed, other] : {std::tie(from_rows, from, to), std::tie(to_rows, to, from)}) {
+    if (!rows.defined()) continue;
+    const auto in_range = [count = indexed.size(0)](int64_t row) { return row >= 0 && row < count; };
+    ensure(rows.numel() == other.size(0) &&
+               std::all_of(pointer<int64_t>(rows), pointer<int64_t>(rows) + rows.numel(), in_range),
+           "each row has an index, which is in range");
+  }
+  simd::cpu().copy_rows(matrix(from), pointer<int64_t>(from_rows), matrix(to), pointer<int64_t>(to_rows));
+  return true;
+}
+
+}  // namespace
 
 void copy(const Tensor& from, const Tensor& to) {
-  if (!to.is_meta() && !from.is_meta()) to.copy_(from, /*non_blocking=*/true);
+  if (to.is_meta() || from.is_meta() || (from.sizes() == to.sizes() && try_copy_rows(from, {}, to, {}))) return;
+  to.copy_(from, /*non_blocking=*/true);
 }
 
 void clear(const Tensor& tensor) {
@@ -25,20 +49,29 @@ void scale(const Tensor& tensor, double factor) {
   if (!tensor.is_meta() && factor != 1) tensor.mul_(factor);
 }
 
+void scale_rows(const Tensor& tensor, const Tensor& factors) {
+  if (!tensor.is_meta() && factors.defined()) tensor.mul_(factors.to(at::kFloat).unsqueeze(1));
+}
+
 void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
-  if (to.is_meta()) return;
+  if (to.is_meta() || try_copy_rows(from, index, to, {})) return;
   if (to.is_cuda()) {
     Tensor out = to;
     at::index_select_out(out, from, 0, index);
     return;
   }
+  if (to.dim() == 1) return copy(from.index_select(0, index), to);
   // On a CPU index_select would first copy the whole of a strided source.
   const auto* sources = index.const_data_ptr<int64_t>();
   for (int64_t row = 0; row < to.size(0); ++row) to.select(0, row).copy_(from.select(0, sources[row]));
 }
 
 void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
-  if (!to.is_meta()) to.index_copy_(0, index, from);
+  if (!to.is_meta() && !try_copy_rows(from, {}, to, index)) to.index_copy_(0, index, from);
+}
+
+void scatter_add_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
+  if (!to.is_meta()) to.index_add_(0, index, from);
 }
 
 void add_to_rows(const Tensor& from, const Tensor& index, double factor, const Tensor& room, const Tensor& to) {
@@ -49,7 +82,7 @@ void cast_to_fp8(const Operand& operand) {
   if (!operand.fp8.defined()) return;
   dispatch_rows(
       "the cast to FP8", operand,
-      [&](kernels::Stream stream) { kernels::cast_to_fp8(matrix(operand.values), fp8_rows(operand), stream); },
+      [&](kernels::Stream stream) { kernels::cast_to_fp8(matrix(operand.values), fp8_rows(operand), stream); }, {},
       [](RowRange /*already_written*/) {});
 }
 

@@ -11,11 +11,15 @@ void clear(const Tensor& tensor);
 // to += addend, broadcast.
 void add(const Tensor& addend, const Tensor& to);
 void scale(const Tensor& tensor, double factor);
+// Each row by its own factor. Without factors it does nothing.
+void scale_rows(const Tensor& tensor, const Tensor& factors);
 
 // to[i] = from[index[i]]
 void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to);
 // to[index[i]] = from[i]
 void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to);
+// to[index[i]] += from[i], where indices may repeat
+void scatter_add_rows(const Tensor& from, const Tensor& index, const Tensor& to);
 
 // to[index[i]] += factor * from[i], for a float32 `to`. `room` is a float32 tensor of from's shape.
 void add_to_rows(const Tensor& from, const Tensor& index, double factor, const Tensor& room, const Tensor& to);

@@ -29,13 +29,14 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
       adapter_(run.adapter(variant, setup_.architecture)) {
   const WeightFiles files(run.base(variant));
   untie_head(setup_, files);
+  keep_narrow_embeddings(setup_, files, adapter_.layout);
   place.open_links(BackendType::Pipeline);
   choose_attention(place, config_.trainer, setup_);
   setup_.trains = false;
   setup_.attention.cudnn = false;  // its plans take longer to build than these passes to run
   const Workload workload{.longest_row = longest_row,
-                          .mean_row = static_cast<double>(longest_row),
                           .rows = 1,
+                          .mean_row = static_cast<double>(longest_row),
                           .longest_prefix = longest_row};
   const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());
   plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});

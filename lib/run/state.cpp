@@ -9,7 +9,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataIdentity, tokens, rows, recipe)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Identity, settings, model, data, commit, date)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainingState, identity, size, update, loss_scale, updates_at_scale, loss_sum,
                                    labels, evaluations, best, rows, tokens, computed_tokens, seconds, metrics_bytes,
-                                   trained_under)
+                                   trained_under, masks_by_row)
 
 namespace {
 
@@ -20,6 +20,7 @@ Json migrate(Json state, int version) {
     data = DataIdentity{data.get<std::string>()};
     state["trained_under"] = 1;
   }
+  if (version < 3) state["masks_by_row"] = true;
   return state;
 }
 

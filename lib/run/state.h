@@ -31,7 +31,7 @@ struct Identity {
 
 // All of a run's progress but its tensors. The position in the data and in the schedule follow from `update`.
 struct TrainingState {
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
 
   Identity identity;
   UpdateSize size;
@@ -54,6 +54,8 @@ struct TrainingState {
   int64_t metrics_bytes = 0;  // the length of metrics.jsonl
 
   int trained_under = kVersion;  // the version that made the latest updates
+  // The run began before version 3, and keeps the dropout masks that it had: they follow a row's index, not its tokens.
+  bool masks_by_row = false;
 
   bool evaluated() const { return !evaluations.empty() && evaluations.back().update == update; }
 };

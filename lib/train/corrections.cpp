@@ -29,6 +29,9 @@ void correct_settings(TrainingState& state, const Config& config) {
 }
 
 void warn_of_corrections(const TrainingState& state, const Job& job, bool untied) {
+  if (state.masks_by_row && job.adapter.layout.style().dropout > 0) {
+    log::note("this run keeps the dropout masks that it began with, so it shares only a prefix that all rows have.");
+  }
   if (state.trained_under > 1) return;
   const Config& config = job.config;
   const Schedule schedule = job.schedule(state.size);

@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "hub/hub.h"
 #include "run/run_directory.h"
+#include "train/sharing.h"
 
 namespace finetune {
 namespace {
@@ -50,7 +51,7 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
 
 }  // namespace
 
-Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date)
+Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, bool masks_by_row)
     : config(config),
       hardware(hardware),
       setup(setup_for(folder, config, hardware)),
@@ -61,7 +62,7 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   const Architecture& model = setup.architecture;
   text = {folder, model.vocabulary, model.context, date};
   splits = load_splits(config, text);
-  training = packer_for(splits.training, config, setup);
+  training = packer_for(splits.training, config, setup, masks_by_row && adapter.layout.style().dropout > 0);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
@@ -74,8 +75,7 @@ double Job::balance(const UpdateSize& size) const {
   for (int64_t update = 0; update < schedule.updates_per_epoch(); ++update) {
     double slowest = 0;
     for (const RowList& share : training.deal(schedule.rows(update), static_cast<int>(size.replicas))) {
-      double cost = 0;
-      for (const int64_t row : share) cost += training.cost(row);
+      const double cost = training.cost(share);
       slowest = std::max(slowest, cost);
       work += cost;
     }
@@ -90,16 +90,13 @@ bool Job::changes_base() const {
 
 Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
                std::optional<double> gather_rate) const {
-  const Examples& rows = training.examples();
   const int replicas = count_replicas(config.backend, static_cast<int>(limits.size()));
-  Workload workload{.mean_row = (static_cast<double>(rows.tokens()) / static_cast<double>(rows.size())) -
-                                static_cast<double>(training.shared_prefix()),
-                    .rows = (std::min(size.rows, rows.size()) + replicas - 1) / replicas,
-                    .shared_prefix = training.shared_prefix(),
-                    .removes = adapter.removes()};
+  const UpdateSample sample(training, schedule(size), replicas);
+  Workload workload = sample.workload();
+  workload.removes = adapter.removes();
   for (const Packer* split : {&training, &validation, &test}) {
     workload.longest_row = std::max(workload.longest_row, longest_row(split->examples()));
-    workload.longest_prefix = std::max(workload.longest_prefix, split->shared_prefix());
+    workload.longest_prefix = std::max(workload.longest_prefix, split->prefixes().longest());
   }
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);

@@ -11,11 +11,13 @@ namespace finetune {
 
 // What a config comes to once the model's description and the data are read, before any weight is.
 struct Job {
-  // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print.
-  Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date);
+  // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print. `masks_by_row` is
+  // as in TrainingState.
+  Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date,
+      bool masks_by_row = false);
 
   Schedule schedule(const UpdateSize& size) const {
-    return {config.trainer, size, splits.training.size(), config.random_seed};
+    return {config.trainer, size, training.prefixes(), config.random_seed};
   }
   // `gather_rate` is from Placement::open_links.
   Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "config/config.h"
+#include "data/prefixes.h"
 #include "run/state.h"
 
 namespace finetune {
@@ -17,7 +18,7 @@ double plateau_factor(const SchedulerConfig& scheduler, std::span<const double> 
 // The course of a run in updates, counted from 0: their rows, their rates and when to evaluate.
 class Schedule {
  public:
-  Schedule(const TrainerConfig& trainer, UpdateSize size, int64_t training_rows, int64_t seed);
+  Schedule(const TrainerConfig& trainer, UpdateSize size, const Prefixes& training, int64_t seed);
 
   const UpdateSize& size() const { return size_; }
   int64_t updates() const { return updates_; }
@@ -42,6 +43,7 @@ class Schedule {
 
   TrainerConfig trainer_;
   UpdateSize size_;
+  const Prefixes& training_;
   int64_t training_rows_;
   int64_t seed_;
   int64_t per_epoch_;

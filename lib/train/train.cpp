@@ -11,6 +11,7 @@
 #include "train/corrections.h"
 #include "train/opening.h"
 #include "train/run_files.h"
+#include "train/sharing.h"
 #include "train/untrained_tokens.h"
 
 namespace finetune {
@@ -30,15 +31,14 @@ void announce(const Job& job, const TrainingState& state, const Plan& plan, cons
   log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config.base_model, model.family, model.depth(),
             describe_quantization(job.setup.quantization), job.adapter.layout.size());
   log::info("device: {}; {}; backend {}", devices, name_of(job.setup.precision()), name_of(config.backend.type));
-  const int64_t prefix = job.training.shared_prefix();
-  log::info("data: {} training, {} validation and {} test rows{}", job.splits.training.size(),
-            job.splits.validation.size(), job.splits.test.size(),
-            prefix > 0 ? fmt::format("; a prefix of {} tokens is shared", prefix) : "");
+  log::info("data: {} training, {} validation and {} test rows", job.splits.training.size(),
+            job.splits.validation.size(), job.splits.test.size());
   log::info("schedule: {} updates of {} rows, over all ranks; an evaluation and a checkpoint every {} updates{}",
             schedule.updates(), state.size.rows, schedule.interval(),
             state.update > 0 ? fmt::format("; resuming after update {}", state.update) : "");
   schedule.note_surprises();
   log::info("{}", describe_plan(plan));
+  log::info("{}", forecast_sharing(job, state.size, plan).describe());
 }
 
 struct Planned {
@@ -141,7 +141,8 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   const Hardware hardware = agree_on_settings(request.config, place);
   OpenRun run = open_or_resume(request, place);
   Identity& identity = run.state.identity;
-  Job job(run.config, fetch_description(run.config, identity, *place.group), hardware, identity.date);
+  Job job(run.config, fetch_description(run.config, identity, *place.group), hardware, identity.date,
+          run.state.masks_by_row);
   check_data(job.splits, identity, *place.group);
   const auto [plan, files] = plan_and_fetch(job, run.state, request, place, bases);
 

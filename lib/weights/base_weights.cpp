@@ -36,7 +36,8 @@ BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena
     : setup_(setup), group_(group) {
   const Architecture& model = setup.architecture;
   const auto take_embedding = [&] {
-    return arena.take({ops::round_up(model.vocabulary, kVocabularyMultiple), model.hidden}, setup.dtype);
+    return arena.take({ops::round_up(model.vocabulary, kVocabularyMultiple), model.hidden},
+                      setup.embedding_dtype.value_or(setup.dtype));
   };
   if (setup.embeds()) embedding = take_embedding();
   if (setup.has_head()) {

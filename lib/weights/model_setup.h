@@ -21,9 +21,10 @@ struct ModelSetup {
   bool fp8 = false;        // the base's matmuls, in training
   double noise_alpha = 0;  // NEFTune's
 
-  at::DeviceType target = at::kCPU;  // what it runs on, even while it is in a dry run on the meta device
-  bool plain_kernels = false;        // a GPU runs the twins
-  bool trains = true;                // else there is no backward pass
+  at::DeviceType target = at::kCPU;               // what it runs on, even while it is in a dry run on the meta device
+  bool plain_kernels = false;                     // ops run their twins
+  bool trains = true;                             // else there is no backward pass
+  std::optional<at::ScalarType> embedding_dtype;  // of the embedding and the head, where a narrower one is exact
   ops::AttentionSetup attention{};
   LayerRange layers;
   int shard = 0;  // the part of each frozen layer that this rank holds

@@ -6,19 +6,28 @@ Workloads named simulated-* need no GPU, and give counts in place of times.
 
 import argparse
 import json
+import os
 import re
 import statistics
 import subprocess
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import chart
 import torch
-from counts import COMPUTED, SIMULATED, Counts
+from counts import COMPUTED, SIMULATED, Counts, Figures
+from generation import Generation
 from peer import time_peer
 from simulator import library_beside
-from workloads import CPU_WORKLOADS, GPU_WORKLOADS, Workload, model_folder, write_config
+from workloads import CPU_WORKLOADS, GPU_WORKLOADS, SMOL, Workload, model_folder, write_config
+
+GENERATE = "cpu-generate"
 
 
 def run(*command: Any) -> tuple[dict[str, Any], str]:
@@ -28,10 +37,22 @@ def run(*command: Any) -> tuple[dict[str, Any], str]:
     return json.loads(result.stdout), result.stderr
 
 
-def time_ours(program: Path, config: Path) -> dict[str, Any]:
-    directory = config.parent / "run"
-    summary, log = run(program, "--config", config, "--run_directory", directory, "--nproc", 1)
-    events = map(json.loads, (directory / "metrics.jsonl").read_text().splitlines())
+@contextmanager
+def busy_processes(count: int) -> Iterator[None]:
+    processes = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(count)]
+    try:
+        yield
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+
+
+def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
+    with tempfile.TemporaryDirectory() as folder, busy_processes(len(os.sched_getaffinity(0)) if workload.busy else 0):
+        directory, config = Path(folder) / "run", write_config(workload, model, Path(folder))
+        summary, log = run(program, "--config", config, "--run_directory", directory, "--nproc", 1)
+        events = map(json.loads, (directory / "metrics.jsonl").read_text().splitlines())
     updates = [event for event in events if event["event"] == "update"]
     return {
         "tokens_per_s": statistics.median(update["tokens_per_s"] for update in updates[1:]),
@@ -45,16 +66,43 @@ def time_ours(program: Path, config: Path) -> dict[str, Any]:
     }
 
 
-def measure(workload: Workload, arguments: argparse.Namespace) -> dict[str, Any]:
+def alternate(ours: Callable[[], Figures], others: dict[str, Callable[[], Figures]], rounds: int) -> Figures:
+    """Each one's median run. A machine's speed drifts, so each ratio of our rate to another is taken within a round."""
+    runs = [{name: time() for name, time in ({"ours": ours} | others).items()} for _ in range(rounds)]
+
+    def median_run(name: str) -> Figures:
+        return sorted((each[name] for each in runs), key=lambda figures: figures["tokens_per_s"])[rounds // 2]
+
+    def ratios(name: str) -> list[float]:
+        return [each["ours"]["tokens_per_s"] / each[name]["tokens_per_s"] for each in runs]
+
+    return median_run("ours") | {name: median_run(name) | {"ratios": ratios(name)} for name in others}
+
+
+def measure(workload: Workload, arguments: argparse.Namespace) -> Figures:
     model = model_folder(workload.model, arguments.folder, with_weights=not arguments.plan)
+    if arguments.plan:
+        with tempfile.TemporaryDirectory() as folder:
+            config = write_config(workload.under(**{"memory_limit": "78GiB"} | workload.trainer), model, Path(folder))
+            return run(arguments.program, "validate", "--plan", "--config", config)[0]
+    ours = partial(time_ours, arguments.program, model=model)
+    others: dict[str, Callable[[], Figures]] = {}
+    if workload.questions:
+        others["unshared"] = partial(ours, workload.under(share_prefix=False))
+    elif workload.busy:
+        others["idle"] = partial(ours, replace(workload, busy=False))
+    elif arguments.peer:
+        others["peer"] = partial(time_peer, workload, model)
+    return alternate(partial(ours, workload), others, arguments.rounds)
+
+
+def measure_generation(arguments: argparse.Namespace) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
-        if arguments.plan:
-            on_an_h100 = workload.under(**{"memory_limit": "78GiB"} | workload.trainer)
-            return run(
-                arguments.program, "validate", "--plan", "--config", write_config(on_an_h100, model, Path(folder))
-            )[0]
-        figures = time_ours(arguments.program, write_config(workload, model, Path(folder)))
-    return figures | ({"peer": time_peer(workload, model)} if arguments.peer else {})
+        generation = Generation(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
+        others: dict[str, Callable[[], Figures]] = {"batch_of_8": partial(generation.time_ours, 8)}
+        if arguments.peer:
+            others["peer"] = generation.time_llama_cpp
+        return alternate(partial(generation.time_ours, 1), others, arguments.rounds)
 
 
 def count(name: str, program: Path) -> dict[str, Any]:
@@ -69,15 +117,16 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
         return list(SIMULATED)
     if torch.cuda.is_available() or arguments.plan:
         return list(GPU_WORKLOADS)
-    return [*CPU_WORKLOADS, *(SIMULATED if library_beside(arguments.program).exists() else [])]
+    return [*CPU_WORKLOADS, GENERATE, *(SIMULATED if library_beside(arguments.program).exists() else [])]
 
 
 def main() -> int:
     workloads = GPU_WORKLOADS | CPU_WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*workloads, *SIMULATED, *COMPUTED]
+    names = [*workloads, GENERATE, *SIMULATED, *COMPUTED]
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all that suit this machine")
-    parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT beside each")
+    parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT, or llama.cpp, beside each")
+    parser.add_argument("--rounds", type=int, default=1, help="how often each takes turns with what it is compared to")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
     parser.add_argument("--simulate", action="store_true", help="only print the simulated GPU's counts")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
@@ -89,7 +138,9 @@ def main() -> int:
     failures, results = 0, {}
     for name in arguments.names or default_names(arguments):
         try:
-            if name not in workloads:
+            if name == GENERATE:
+                figures = measure_generation(arguments)
+            elif name not in workloads:
                 figures = count(name, arguments.program)
             else:
                 figures = results[name] = measure(workloads[name], arguments)

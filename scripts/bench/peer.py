@@ -1,4 +1,4 @@
-"""The same updates by Transformers and PEFT: with bitsandbytes on a GPU, and in plain float32 on a CPU."""
+"""The same updates by Transformers and PEFT: with bitsandbytes on a GPU, and unquantised on a CPU."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ def padded(rows: list[dict[str, list[int]]], device: str) -> dict[str, torch.Ten
 
 def time_peer(workload: Workload, folder: Path) -> dict[str, float]:
     device = "cuda" if workload.trainer.get("use_gpu", True) else "cpu"
-    options: dict[str, Any] = {"dtype": torch.float32, "device_map": device}
+    options: dict[str, Any] = {"dtype": workload.trainer.get("precision", "float32"), "device_map": device}
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()

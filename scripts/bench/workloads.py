@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from simulator import tensor_shapes
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
 GEMMA2 = {"model_type": "gemma2", "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
@@ -35,10 +36,12 @@ class Workload:
     batch: int  # the peer's rows at once
     shortest: int | None = None  # with it, lengths are drawn evenly from here up to `length`
     prefix: int = 0  # more tokens, which start every row and are not learned
+    questions: int | None = None  # with it, each prefix is a document of its own, which that many rows start with
     rank: int = 16
     dropout: float = 0
     targets: list[str] = field(default_factory=lambda: EVERY_PROJECTION)
     quantised: bool = True
+    busy: bool = False  # it runs beside one busy process for each core
     trainer: dict[str, Any] = field(default_factory=dict)
 
     def under(self, **trainer: Any) -> "Workload":
@@ -58,10 +61,14 @@ GPU_WORKLOADS = {
     "short-t4": SHORT.under(precision="float16", portable_attention=True, memory_limit="14GiB"),
     "long": Workload("llama3-8b", rows=1, length=32768, updates=4, batch=1).under(memory_limit="12GiB"),
     "prefixed": Workload("llama3-8b", 64, 60, 11, batch=4, shortest=3, prefix=1000, dropout=0.05),
+    "documents": Workload("llama3-8b", 32, 102, 6, batch=4, prefix=922, questions=8),
     "gemma2": Workload("gemma2-2b", 16, 1988, 11, batch=2, shortest=40, prefix=60, dropout=0.05),
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,
+    "cpu-bfloat16": CPU.under(precision="bfloat16"),
+    "cpu-busy": replace(CPU, busy=True),
+    "cpu-documents": replace(CPU, rows=32, length=26, updates=3, prefix=230, questions=8),
     "cpu-300MiB": CPU.under(memory_limit="300MiB"),
     "cpu-float32": replace(CPU, quantised=False),
     "cpu-short": replace(CPU, rows=8, batch=8, length=None, updates=4, dropout=0.05),
@@ -75,7 +82,9 @@ def make_rows(workload: Workload) -> list[dict[str, list[int]]]:
         return chance.choices(range(3, 32000), k=int(count))
 
     template, prefix, rows = tokens(TEMPLATE_TOKENS), tokens(workload.prefix), []
-    for _ in range(workload.rows * workload.updates):
+    for row in range(workload.rows * workload.updates):
+        if workload.questions and row % workload.questions == 0:
+            prefix = tokens(workload.prefix)
         prompt = prefix if workload.length else template + tokens(8 + chance.gammavariate(3, 10))
         length = chance.randint(workload.shortest, workload.length or 0) if workload.shortest else workload.length
         answer = tokens(length or 3 + chance.gammavariate(1.3, 49))
@@ -101,7 +110,8 @@ def write_config(workload: Workload, model: Path, folder: Path) -> Path:
 
 def model_folder(name: str, cache: Path, with_weights: bool) -> Path:
     if name not in SHAPES:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors"], ignore_patterns=["*/*"]))
+        files = [hf_hub_download(name, file) for file in MODEL_FILES]
+        return Path(files[0]).parent
     folder = cache / name
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(SHAPES[name]))

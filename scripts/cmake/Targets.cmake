@@ -35,7 +35,7 @@ endfunction()
 function(finetune_library name)
   cmake_parse_arguments(PARSE_ARGV 1 link "" "" "PUBLIC;PRIVATE")
   file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
-  list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|arrow)/")  # of which the build picks some
+  list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|arrow|isa)/")  # of which the build picks some
   add_library(finetune_${name} STATIC)
   finetune_unit(finetune_${name} ${name} ${sources})
   target_include_directories(finetune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)

@@ -7,8 +7,8 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTIL
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
-ORDER = ["base", "config", "hub", "text", "data", "report", "telemetry", "kernels", "arch", "ops", "dist", "weights"]
-ORDER += ["adapter", "model", "engine", "run", "generate", "train", "evaluate", "export", "sweep", "apps"]
+ORDER = ["base", "config", "hub", "text", "data", "report", "telemetry", "kernels", "arch", "simd", "ops", "dist"]
+ORDER += ["weights", "adapter", "model", "engine", "run", "generate", "train", "evaluate", "export", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:
@@ -53,7 +53,7 @@ def violations(source: Path, root: Path) -> list[str]:
     problems = []
     for line, name in includes_of(source.read_text(errors="replace")):
         header = locate(name, source, [root / "lib", root, root / "apps", root / "kernels", root / "tests"])
-        if name.startswith(LIBTORCH) and ORDER.index(layer) < ORDER.index("ops"):
+        if name.startswith(LIBTORCH) and ORDER.index(layer) < ORDER.index("simd"):
             problems.append(f"{shown}:{line}: {layer} may not include LibTorch ({name})")
         elif header and header.is_relative_to(root) and not allowed(layer, layer_of(header, root)):
             problems.append(f"{shown}:{line}: {layer} may not include {layer_of(header, root)} ({name})")

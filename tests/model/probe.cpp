@@ -2,6 +2,7 @@
 //   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one pass;
 //                         and the adapter's start and the quantised form of the first layer's gate
 // Named probe_on_host, it runs the CUDA kernels' host build in place of the twins.
+#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include "adapter/initialisation.h"
@@ -25,6 +26,24 @@ NamedTensors first_matrix(const WeightFiles& files, const ModelSetup& setup, at:
   return tensors;
 }
 
+// For each label of each row in turn, its place among the pass's. A token is known by its dropout key, and by the
+// length of its row where that changes RoPE: such a row is one node.
+Tensor labels_in_row_order(const Packer& packer, const Pass& pass) {
+  std::vector<int64_t> ends;  // by token: the position after its node
+  for (const int64_t length : pass.lengths) ends.insert(ends.end(), length, pass.positions[ends.size()] + length);
+  std::vector<int64_t> order;
+  for (int64_t row = 0; row < packer.examples().size(); ++row) {
+    const Pass alone = packer.pack({&row, 1});
+    for (const int64_t token : alone.label_tokens) {
+      const auto closeness = [&](int64_t other) {
+        return std::pair{pass.dropout_keys[other] == alone.dropout_keys[token], ends[other] == alone.tokens()};
+      };
+      order.push_back(std::ranges::max_element(pass.label_tokens, {}, closeness) - pass.label_tokens.begin());
+    }
+  }
+  return at::tensor(order);
+}
+
 void probe(const std::string& config_file, const fs::path& output, bool on_host) {
   const Config config = load_config({.file = config_file});
   const Machine machine = Machine::survey(on_host ? DeviceChoice::Cpu : DeviceChoice::Auto, {});
@@ -45,20 +64,21 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   model.refresh_embeddings();
 
   const Pass pass = job.training.pack(ascending(rows.size()));
-  const auto labels = static_cast<double>(pass.labels.size());
+  const Tensor order = labels_in_row_order(job.training, pass);
+  const auto labels = static_cast<double>(order.size(0));
   NamedTensors results = job.adapter.layout.named(start.values, "start/");
   results.merge(first_matrix(files, stage.setup, device));
   ActivePass active = model.begin(pass, 0, PassMode::training_with(kernels::hash_combine(config.random_seed, 0)));
   model.forward(active);
   const Tensor hidden = active.hidden.narrow(0, 0, std::ssize(pass.labels));
   ops::Arena room(device, 64 << 20);
-  results["logits"] = VocabularyHead{model.setup(), model.base(), room}.logits(hidden).cpu();
+  results["logits"] = VocabularyHead{model.setup(), model.base(), room}.logits(hidden).cpu().index_select(0, order);
   const Tensor loss = at::zeros({1}, device);
   model.score(active, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);
   results["loss"] = loss.cpu().div(labels);
   results.merge(job.adapter.layout.named(model.gradients().cpu()));
-  write_safetensors(output, results, {{"prefix", std::to_string(pass.prefix)}});
+  write_safetensors(output, results, {});
 }
 
 }  // namespace

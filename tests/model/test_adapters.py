@@ -31,7 +31,7 @@ def test_dora(probe, tiny_config, tmp_path, quantization, dropout, recompute, ta
         base, tmp_path / "a", use_dora=True, lora_dropout=dropout, target_modules=targets
     )
     ours = probe(pretrained(tmp_path / "a") | {"quantization": quantization, "trainer.recompute": recompute})
-    assert_matches(ours, model, ROWS, reference.use_our_dropout(model, 42, dropout, prefix=6) if dropout else None)
+    assert_matches(ours, model, ROWS, reference.use_our_dropout(model, 42, dropout) if dropout else None)
 
 
 def test_dora_starts_as_the_base(probe):
@@ -52,7 +52,7 @@ def test_neftune(probe, train, tiny_config, tmp_path):
 
     def add_noise(module, inputs, embeddings):
         _, length, width = embeddings.shape
-        keys = reference.token_keys(length, prefix=6)
+        keys = reference.keys_by_row(length, prefix=6)
         draws = reference.hash_combine(reference.hash_combine(seed, keys), np.arange(width)).astype(np.int32) / 2**31
         assert abs(draws.mean()) < 0.1 and abs(draws.var() - 1 / 3) < 0.05
         return embeddings + torch.from_numpy(draws).float() * 5 / (length * width) ** 0.5

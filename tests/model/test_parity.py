@@ -96,7 +96,29 @@ def test_gradients_under_dropout(probe, tiny_config, tmp_path, program, recomput
     base = reference.load_base(tiny_config["base_model"], {"bits": 4})
     model = reference.with_random_adapter(base, tmp_path / "adapter", lora_dropout=0.25, **settings)
     ours = probe(pretrained(tmp_path / "adapter") | {"trainer.recompute": recompute}, rows, program)
-    assert_matches(ours, model, rows, reference.use_our_dropout(model, seed=42, probability=0.25, prefix=6))
+    assert_matches(ours, model, rows, reference.use_our_dropout(model, seed=42, probability=0.25, rows=rows))
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("yarn", {}),
+        ("yarn", {"trainer.portable_attention": True, "trainer.recompute": "full"}),
+        ("mistral", {}),
+        ("mistral", {"trainer.kernels": "plain"}),
+        ("gemma2", {"trainer.recompute": "offload"}),
+    ],
+)
+def test_gradients_over_a_prefix_tree(probe, tmp_path, name, changes):
+    """PEFT takes each row alone. The head is trained too, as a shared label must count there for each of its rows."""
+    family, settings = FAMILIES[name]
+    folder = reference.write_model(tmp_path / "model", family, **SHAPE | settings)
+    options = {"lora_dropout": 0.25, "modules_to_save": ["embed_tokens", "lm_head"]}
+    model = reference.with_random_adapter(reference.load_base(folder), tmp_path / "adapter", **options)
+    rows = tiny.make_tree_rows()
+    ours = probe(pretrained(tmp_path / "adapter") | {"base_model": folder, "quantization": None} | changes, rows)
+    masks = reference.use_our_dropout(model, seed=42, probability=0.25, rows=rows)
+    assert_matches(ours, model, rows, masks, logits_too=name != "gemma2")
 
 
 def in_fp8(values, largest):

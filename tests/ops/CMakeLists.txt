@@ -6,3 +6,14 @@ target_compile_options(host_kernels PRIVATE ${sanitizers})
 target_link_options(host_kernels PUBLIC ${sanitizers})
 
 finetune_test(ops host_kernels finetune_ops)
+
+# The CPU's kernels for processors other than this one. Any that runs the tests is taken to have AVX2.
+function(finetune_simd_test name variable)
+  add_test(NAME simd_${name} COMMAND test_ops [simd])
+  set_tests_properties(simd_${name} PROPERTIES ENVIRONMENT ${variable})
+endfunction()
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  finetune_simd_test(generic ATEN_CPU_CAPABILITY=default)
+  finetune_simd_test(avx2 ATEN_CPU_CAPABILITY=avx2)
+  finetune_simd_test(without_amx ONEDNN_MAX_CPU_ISA=AVX512_CORE_BF16)
+endif()

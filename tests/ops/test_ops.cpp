@@ -31,11 +31,22 @@ Tensor kept_by(uint64_t seed, const Tensor& keys) {
 
 }  // namespace
 
-TEST_CASE("every kernel, run on the host, agrees with its twin") { expect_all_pass(check_kernels(at::kCPU, 90)); }
+TEST_CASE("every kernel, run on the host, agrees with its twin") {
+  const KernelsOnHost on_host;
+  expect_all_pass(check_kernels(at::kCPU, 90));
+}
 
-TEST_CASE("long sums, run on the host, agree with their twins") { expect_all_pass(check_long_sums(at::kCPU, 90), 12); }
+TEST_CASE("long sums, run on the host, agree with their twins") {
+  const KernelsOnHost on_host;
+  expect_all_pass(check_long_sums(at::kCPU, 90), 12);
+}
 
-TEST_CASE("the CPU's attention methods agree with the twins in float32") {
+TEST_CASE("the CPU's own kernels agree with their twins", "[simd]") {
+  expect_all_pass(check_kernels(at::kCPU, 90));
+  expect_all_pass(check_long_sums(at::kCPU, 90), 12);
+}
+
+TEST_CASE("the CPU's attention methods agree with the twins in float32", "[simd]") {
   expect_all_pass(check_attention(at::kCPU, 90));
 }
 

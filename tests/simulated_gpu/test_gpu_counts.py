@@ -31,8 +31,11 @@ LENGTHS = {
 def check_plan(card, finetune, tiny_config, tmp_path):
     """Trains two updates. The card must never have given more than the plan said, even in the self-check."""
 
-    def check(name, model, lengths, prefix, changes, self_check=False):
-        rows = [{"input_ids": [3] * prefix + [4 + index % 99] * length} for index, length in enumerate(lengths)]
+    def check(name, model, lengths, prefix, changes, self_check=False, prefixes=1):
+        rows = [
+            {"input_ids": [3 + index % prefixes] * prefix + [4 + index % 99] * length}
+            for index, length in enumerate(lengths)
+        ]
         rows = [row | {"labels": [-100] * prefix + row["input_ids"][prefix:]} for row in rows]
         changes = changes | {"base_model": write_hollow_model(MODELS[model], tmp_path / "model"), "trainer.epochs": 1}
         changes |= {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows), "validation_set": None}
@@ -73,6 +76,14 @@ def test_an_accepted_plan_never_reserves_more_than_it_said(check_plan, seed):
 )
 def test_the_libraries_padding_is_planned(check_plan, name, model, lengths, changes):
     check_plan(name, model, lengths, 0, changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "precision"),
+    [("h100", "llama3-8b", "bfloat16"), ("t4", "heads-of-96", "float16"), ("l4", "gemma2-2b", "bfloat16")],
+)
+def test_the_keys_of_many_prefixes_are_planned(check_plan, name, model, precision):
+    check_plan(name, model, [20, 90] * 48, 900, {"trainer.precision": precision}, prefixes=13)
 
 
 @pytest.fixture

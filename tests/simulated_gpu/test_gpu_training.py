@@ -36,8 +36,26 @@ def test_each_card_and_precision(card, train_on, assert_as_on_cpu, name, precisi
 @pytest.mark.parametrize(("name", "model"), [("t4", "mistral"), ("h100", "gemma2"), ("l4", "gemma3")])
 def test_windows_and_soft_caps_over_a_shared_prefix(card, train_on, assert_as_on_cpu, family, name, model):
     run = train_on(card(name), family(model))
-    assert "a prefix of 6 tokens is shared" in run.log
+    assert run.summary["computed_tokens"] < 0.9 * run.summary["tokens"]
     assert_as_on_cpu(run, family(model))
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "changes"),
+    [
+        ("h100", None, {"trainer.precision": "bfloat16"}),  # flash
+        ("t4", None, {"trainer.deterministic": True} | OFFLOADED),  # memory-efficient
+        ("l4", "gemma2", {}),  # plain
+        ("l4", "mistral", {"trainer.precision": "float16"}),  # flash, and plain where the window cuts
+    ],
+)
+def test_prefix_trees(card, train_on, assert_as_on_cpu, family, tmp_path, name, model, changes):
+    changes = changes | (family(model) if model else {})
+    changes |= {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_tree_rows())}
+    changes |= {"trainer.effective_batch_size": 12}
+    run = train_on(card(name), changes)
+    assert run.summary["computed_tokens"] < 0.7 * run.summary["tokens"]
+    assert_as_on_cpu(run, changes | {"trainer.share_prefix": False})
 
 
 def test_equal_rows_go_to_cudnn(card, train_on, assert_as_on_cpu, tmp_path):

@@ -17,6 +17,7 @@ CUTTINGS = {
     "full": {"trainer.recompute": "full", "trainer.pass_tokens": 70},
     "offload": {"trainer.recompute": "offload", "trainer.share_prefix": False, "trainer.pass_tokens": 70},
     "portable attention": {"trainer.portable_attention": True},
+    "plain ops": {"trainer.kernels": "plain"},
 }
 
 
@@ -72,6 +73,15 @@ def test_a_tied_unquantised_base_is_divided(train, tmp_path, backend):
     for rank in divided.summary["ranks"]:
         assert rank["weight_bytes"] < 0.4 * alone["weight_bytes"]
         assert rank["device"] != "cpu" or rank["peak_memory_gib"] < 0.8 * alone["peak_memory_gib"]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_the_number_of_threads_changes_no_bit(train, tmp_path, precision):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(12, shortest=100, longest=200))
+    changes = {"training_set": rows, "trainer.precision": precision, "trainer.epochs": 1, "trainer.pass_tokens": 900}
+    runs = [train(changes, "--device", "cpu", env={"OMP_NUM_THREADS": threads}) for threads in "13"]
+    assert "3 threads" in runs[1].log
+    assert runs[0].adapter_file.read_bytes() == runs[1].adapter_file.read_bytes()
 
 
 def test_long_rows_are_chunked(train, tmp_path):

@@ -8,6 +8,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -19,6 +20,14 @@ INTERRUPTED = sorted((Path(__file__).parent / "interrupted").iterdir())
 CHANGES = {"adapter.r": 1, "adapter.target_modules": ["v_proj"]}  # to the tiny config, with which one epoch was trained
 
 
+def assert_as_its_release_would(resumed, folder, alpha):
+    """uninterrupted.json has the metrics of whole runs under that release's dropout masks."""
+    whole = json.loads((Path(__file__).parent / "uninterrupted.json").read_text())[folder.name][f"alpha {alpha}"]
+    for name, expected in whole.items():
+        kind, key = name.split()
+        np.testing.assert_allclose(resumed.column(key, kind), expected, 1e-4, equal_nan=False)
+
+
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
 def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, tmp_path, folder):
     stored = tiny.Run(shutil.copytree(folder, tmp_path / "run"))
@@ -28,7 +37,7 @@ def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, tmp
 
     resumed = train(CHANGES, "--resume", directory=stored.directory)
     assert resumed.summary["resumed_from_update"] == 4
-    tiny.assert_same_training(resumed, train(CHANGES))
+    assert_as_its_release_would(resumed, folder, alpha=8)
 
 
 def restore(folder, target, tiny_config):
@@ -43,7 +52,8 @@ def restore(folder, target, tiny_config):
 def test_an_interrupted_run_is_resumed(train, tiny_config, tmp_path, folder):
     resumed = train(CHANGES, "--resume", directory=restore(folder / "run", tmp_path / "run", tiny_config))
     assert resumed.summary["resumed_from_update"] == 1
-    tiny.assert_same_training(resumed, train(CHANGES))
+    assert "keeps the dropout masks that it began with" in resumed.log
+    assert_as_its_release_would(resumed, folder, alpha=8)
 
 
 @pytest.mark.parametrize("folder", INTERRUPTED, ids=lambda folder: folder.name)
@@ -58,7 +68,8 @@ def test_an_interrupted_sweep_is_resumed(finetune, prepare, train, tiny_config, 
         (0, 8),
     ]
     assert trials[0].adapter_file.read_bytes() == finished
-    tiny.assert_same_training(trials[1], train(CHANGES | {"adapter.alpha": 4}))
+    assert_as_its_release_would(trials[1], folder, alpha=4)
+    tiny.assert_same_training(trials[2], train(CHANGES | {"adapter.alpha": 2}))
 
 
 @pytest.mark.parametrize("folder", [*STORED, *(folder / "run" for folder in INTERRUPTED)])

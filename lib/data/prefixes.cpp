@@ -1,0 +1,148 @@
+#include "data/prefixes.h"
+
+#include <cstring>
+
+#include "data/split/order.h"
+
+namespace finetune {
+namespace {
+
+// What sharing a node costs, in tokens' worth of work. These are estimates from the bytes that a GPU moves.
+constexpr double kCostPerKey = 0.01;    // its children get a copy of its keys and its ancestors'
+constexpr double kCostPerQuery = 0.04;  // a root's children attend in two calls, where they would have needed one
+
+// A long prefix is at least that many tokens, and that share of the shorter row.
+constexpr int64_t kLongPrefixTokens = 8;
+constexpr double kLongPrefixShare = 0.25;
+
+// Calls `joins(i)` to ask whether rows i - 1 and i stay together.
+template <typename Joins>
+std::vector<RowList> cut_into_runs(std::span<const int64_t> rows, Joins joins) {
+  std::vector<RowList> runs;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i == 0 || !joins(i)) runs.emplace_back();
+    runs.back().push_back(rows[i]);
+  }
+  return runs;
+}
+
+// A group that is larger than an update has its own groups shuffled within it.
+RowList shuffled_within(const Prefixes& prefixes, const RowList& group, int64_t update_rows, RandomState& random) {
+  if (std::ssize(group) <= update_rows) return group;
+  const std::vector<RowList> inner = prefixes.groups(group);
+  RowList rows;
+  for (const int64_t index : random.permutation(std::ssize(inner))) {
+    std::ranges::copy(shuffled_within(prefixes, inner[index], update_rows, random), std::back_inserter(rows));
+  }
+  return rows;
+}
+
+}  // namespace
+
+Prefixes::Prefixes(Examples examples, const Limit& limit) : examples_(std::move(examples)), places_(examples_.size()) {
+  int64_t common = examples_.size() > 0 ? length(0) : 0;
+  for (int64_t row = 0; row < examples_.size(); ++row) {
+    limits_.push_back(limit(examples_[row]));
+    common = std::min(common, in_common(0, row));
+  }
+  common_ = common;
+
+  RowList order = ascending(examples_.size());
+  const auto bytes = [&](int64_t row) { return bytes_of(examples_[row].input_ids.subspan(common_)); };
+  std::ranges::stable_sort(order, {}, bytes);
+  for (int64_t place = 0; place < std::ssize(order); ++place) {
+    places_[order[place]] = place;
+    if (place > 0) longest_ = std::max(longest_, shared(order[place - 1], order[place]));
+  }
+}
+
+int64_t Prefixes::in_common(int64_t a, int64_t b) const {
+  constexpr int64_t kStride = 64;  // memcmp is many times as fast as a loop
+  const auto first = examples_[a].input_ids;
+  const auto second = examples_[b].input_ids;
+  const int64_t most = std::min(std::ssize(first), std::ssize(second));
+  int64_t count = common_;
+  while (count + kStride <= most && std::memcmp(&first[count], &second[count], kStride * sizeof(int32_t)) == 0) {
+    count += kStride;
+  }
+  while (count < most && first[count] == second[count]) ++count;
+  return count;
+}
+
+RowList Prefixes::sorted(std::span<const int64_t> rows) const {
+  RowList result(rows.begin(), rows.end());
+  std::ranges::sort(result, {}, [&](int64_t row) { return places_[row]; });
+  return result;
+}
+
+// Longest first, which lets attention batch those of like lengths. `parent` is left unset.
+std::vector<PrefixNode> Prefixes::children(const PrefixNode& parent) const {
+  const auto branches_at = [&](const RowList& rows, int64_t position) {
+    return cut_into_runs(rows, [&](size_t i) { return shared(rows[i - 1], rows[i]) > position; });
+  };
+  const auto end_of = [&](const RowList& rows) {
+    int64_t end = length(rows[0]);
+    for (size_t i = 1; i < rows.size(); ++i) end = std::min(end, shared(rows[i - 1], rows[i]));
+    return end;
+  };
+  const auto pays = [&](const PrefixNode& node, const std::vector<RowList>& branches) {
+    double cost = kCostPerKey * static_cast<double>(node.end);
+    for (const RowList& branch : branches) {
+      if (node.begin == 0) cost += kCostPerQuery * static_cast<double>(end_of(branch) - node.end);
+    }
+    return static_cast<double>(node.tokens() * (std::ssize(branches) - 1)) > cost;
+  };
+
+  std::vector<PrefixNode> nodes;
+  for (std::vector<RowList> pending = branches_at(parent.rows, parent.end); !pending.empty();) {
+    PrefixNode node{-1, parent.end, end_of(pending.back()), std::move(pending.back())};
+    pending.pop_back();
+    std::vector<RowList> branches = branches_at(node.rows, node.end);
+    if (branches.size() > 1 && !pays(node, branches)) {
+      std::ranges::move(branches, std::back_inserter(pending));
+    } else if (node.tokens() > 0) {  // else it is a row that ends with its parent
+      nodes.push_back(std::move(node));
+    }
+  }
+  std::ranges::stable_sort(nodes, std::greater<>(), &PrefixNode::tokens);
+  return nodes;
+}
+
+std::vector<PrefixNode> Prefixes::tree(std::span<const int64_t> rows) const {
+  std::vector<PrefixNode> nodes = children({-1, 0, 0, sorted(rows)});
+  for (int64_t parent = 0; parent < std::ssize(nodes); ++parent) {
+    for (PrefixNode& child : children(nodes[parent])) {
+      child.parent = parent;
+      nodes.push_back(std::move(child));
+    }
+  }
+  return nodes;
+}
+
+std::vector<RowList> Prefixes::groups(std::span<const int64_t> rows) const {
+  const int64_t of_all = rows.empty() ? 0 : in_common(rows.front(), rows.back());
+  return cut_into_runs(rows, [&](size_t i) {
+    const int64_t prefix = in_common(rows[i - 1], rows[i]) - of_all;
+    const int64_t shorter = std::min(length(rows[i - 1]), length(rows[i])) - of_all;
+    return prefix >= kLongPrefixTokens &&
+           static_cast<double>(prefix) >= kLongPrefixShare * static_cast<double>(shorter);
+  });
+}
+
+// Were a large group kept whole, all the rows of one system prompt would be learned before any of the next.
+RowList Prefixes::grouped_order(int64_t update_rows, std::optional<int64_t> seed) const {
+  RandomState random(seed.value_or(0));
+  std::vector<RowList> pieces;
+  for (const RowList& group : groups(sorted(ascending(examples_.size())))) {
+    const RowList rows = seed ? shuffled_within(*this, group, update_rows, random) : group;
+    std::ranges::move(cut_into_runs(rows, [&](size_t i) { return i % update_rows != 0; }), std::back_inserter(pieces));
+  }
+  std::ranges::sort(pieces, {}, [](const RowList& piece) { return std::ranges::min(piece); });
+  RowList order;
+  for (const int64_t index : seed ? random.permutation(std::ssize(pieces)) : ascending(std::ssize(pieces))) {
+    std::ranges::copy(pieces[index], std::back_inserter(order));
+  }
+  return order;
+}
+
+}  // namespace finetune

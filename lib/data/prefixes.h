@@ -1,0 +1,62 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "data/examples.h"
+
+namespace finetune {
+
+using RowList = std::vector<int64_t>;  // indices of examples
+
+// The tokens from `begin` to `end`, which are the same in all of `rows` and are computed once.
+struct PrefixNode {
+  int64_t parent;  // an earlier node, which ends at `begin`; or -1
+  int64_t begin;
+  int64_t end;
+  RowList rows;
+
+  int64_t tokens() const { return end - begin; }
+};
+
+// What the rows of a dataset start with in common. In sorted order, rows with a common prefix are adjacent, so the
+// lengths that neighbours share describe the whole trie.
+class Prefixes {
+ public:
+  using Limit = std::function<int64_t(const Example&)>;  // how many of a row's first tokens may be shared
+
+  Prefixes() = default;
+  Prefixes(Examples examples, const Limit& limit);
+
+  const Examples& examples() const { return examples_; }
+  RowList sorted(std::span<const int64_t> rows) const;
+  // The tokens that two rows may share; and the most that any two may.
+  int64_t shared(int64_t a, int64_t b) const { return std::min({in_common(a, b), limits_[a], limits_[b]}); }
+  int64_t longest() const { return longest_; }
+
+  // The trie of these rows, without the nodes that do not pay: their tokens go to each of their children. It is laid
+  // out breadth first, so a node's children are adjacent.
+  std::vector<PrefixNode> tree(std::span<const int64_t> rows) const;
+
+  // Cuts sorted rows into runs that have a long prefix in common, beyond what all of them have. Limits play no part.
+  std::vector<RowList> groups(std::span<const int64_t> rows) const;
+  // An epoch's order under trainer.group_by_prefix. A group's rows are adjacent, but no more of them than fill an
+  // update.
+  RowList grouped_order(int64_t update_rows, std::optional<int64_t> seed) const;
+
+ private:
+  int64_t length(int64_t row) const { return std::ssize(examples_[row].input_ids); }
+  int64_t in_common(int64_t a, int64_t b) const;
+  std::vector<PrefixNode> children(const PrefixNode& parent) const;
+
+  Examples examples_;
+  int64_t common_ = 0;  // tokens that all rows start with, which comparisons skip
+  std::vector<int64_t> limits_;
+  std::vector<int64_t> places_;  // of each row, in sorted order
+  int64_t longest_ = 0;
+};
+
+}  // namespace finetune

@@ -1,0 +1,305 @@
+#pragma once
+
+#include "simd/isa/dots.h"
+
+// A task makes one block of the result, in float32 sums that stay in the L2 cache. It goes along the depth in steps.
+// In each, it copies a panel of b into a layout that the microkernel reads in order, and runs all a's rows past it.
+// That copy also converts types, transposes and applies dropout, so one microkernel serves every case.
+namespace finetune::simd::ISA {
+
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kLanes == 16 ? 4 : 2;  // the sums fill three quarters of the registers
+constexpr int64_t kPanelColumns = kTileVectors * kLanes;
+constexpr int64_t kFloatDepth = 128;  // a panel of AVX-512's width then fits the L1 cache
+
+// AMX takes 16 rows by 32 terms at once, and keeps four such sums. Padding to these also keeps oneDNN's shapes few.
+constexpr int64_t kBfloat16Tile = 32;
+constexpr int64_t kBfloat16Depth = 640;
+constexpr int64_t kBfloat16Stride = kBfloat16Depth + 32;
+
+constexpr int64_t kBlockRows = 288;
+constexpr int64_t kBlockColumns = 192;
+constexpr int64_t kMostTokensByDots = 16;
+
+// Fetches a block into the L2 cache a part at a time, so that the wait for memory is spread over other work.
+class Prefetcher {
+ public:
+  Prefetcher(const Matrix& block, int64_t parts) : block_(block), rows_at_once_(count_pieces(block.rows, parts)) {}
+
+  void fetch_part() {
+    const int64_t bytes = block_.columns * size_of(block_.dtype);
+    for (const int64_t end = std::min(row_ + rows_at_once_, block_.rows); row_ < end; ++row_) {
+      const char* start = Row(block_, row_).data;
+      for (int64_t byte = 0; byte < bytes + kCacheLine - 1; byte += kCacheLine) __builtin_prefetch(start + byte, 0, 2);
+    }
+  }
+
+ private:
+  Matrix block_;
+  int64_t rows_at_once_;
+  int64_t row_ = 0;
+};
+
+inline Matrix stored_block(const Factor& factor, Range rows, Range columns) {
+  return factor.transposed ? block_of(factor.stored, columns, rows) : block_of(factor.stored, rows, columns);
+}
+
+// A block of the stored matrix as float32, under its mask. Each row is padded with zeros to whole vectors.
+inline void load_block(const Factor& factor, Range rows, Range columns, float* to, int64_t stride) {
+  const Matrix block = block_of(factor.stored, rows, columns);
+  with_type(block.dtype, [&](auto type) {
+    for (int64_t row = 0; row < block.rows; ++row) {
+      const Row from(Row(block, row).data, type);
+      float* target = to + (row * stride);
+      for_vectors(block.columns, [&](int64_t i, int64_t n) { store(from.load(i, n), target + i); });
+      if (factor.mask.probability > 0) drop(factor.mask, rows.first + row, columns.first, target, block.columns);
+    }
+  });
+}
+
+// Fills a panel with the transpose of `rows` rows. read(row, i) gives the vector of 32-bit values from i on.
+template <typename Read>
+[[gnu::always_inline]] inline void transpose_into(float* panel, int64_t rows, int64_t padded_rows, int64_t columns,
+                                                  Read read) {
+  for (int64_t first = 0; first < padded_rows; first += kLanes) {
+    for (int64_t i = 0; i < columns; i += kLanes) {
+      Floats square[kLanes];
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) square[row] = first + row < rows ? read(first + row, i) : Floats{};
+      transpose(square);
+#pragma GCC unroll 16
+      for (int row = 0; row < kLanes; ++row) store(square[row], panel + ((i + row) * kPanelColumns) + first);
+    }
+  }
+}
+
+// sums[6 rows, Vectors] (+)= a panel. The rows of `a` are anywhere, and their terms `step` apart.
+template <int Vectors>
+void multiply_tile(const float* const (&a)[kTileRows], int64_t step, const float* panel, int64_t depth, float* sums,
+                   bool adds) {
+  Floats tile[kTileRows][Vectors] = {};
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < depth; ++k) {
+    Floats b[Vectors];
+    for (int v = 0; v < Vectors; ++v) b[v] = load(panel + (k * kPanelColumns) + (v * kLanes));
+#pragma GCC unroll 6
+    for (int row = 0; row < kTileRows; ++row) {
+      const Floats term = splat(a[row][k * step]);
+      for (int v = 0; v < Vectors; ++v) tile[row][v] = multiply_add(term, b[v], tile[row][v]);
+    }
+  }
+#pragma GCC unroll 6
+  for (int row = 0; row < kTileRows; ++row) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      float* to = sums + (row * kPanelColumns) + (v * kLanes);
+      store(adds ? tile[row][v] + load(to) : tile[row][v], to);
+    }
+  }
+}
+
+// One block of the result.
+class BlockMatmul {
+ public:
+  BlockMatmul(const Matmul& call, Range rows, Range columns)
+      : call_(call),
+        rows_(rows),
+        columns_(columns),
+        sums_(workspace(Workspace::OfMatmul, kSums + kCopyOfA + kPanel)),
+        copy_of_a_(sums_ + kSums),
+        panel_(copy_of_a_ + kCopyOfA) {}
+
+  void run() const {
+    const bool bfloat16 = in_bfloat16(call_);
+    const int64_t depth = call_.a.columns();
+    const int64_t steps = count_pieces(depth, bfloat16 ? kBfloat16Depth : kFloatDepth);
+    const int64_t size = padded(count_pieces(depth, steps), bfloat16 ? kBfloat16Tile : 16);
+    for (int64_t step = 0; step * size < depth; ++step) {
+      const Range terms = piece(step, size, depth);
+      const Range next{terms.end(), std::min(size, depth - terms.end())};
+      bfloat16 ? add_in_bfloat16(terms, next) : add_in_float32(terms, next);
+    }
+    write();
+  }
+
+ private:
+  static constexpr int64_t kSums = kBlockRows * kBlockColumns;  // [panels, rows, panel's columns]
+  static constexpr int64_t kCopyOfA = kBlockRows * kBfloat16Stride / 2;
+  static constexpr int64_t kPanel = kPanelColumns * kBfloat16Depth / 2;
+
+  static bool in_bfloat16(const Matmul& call) {
+    const auto suits = [](const Factor& x) { return x.stored.dtype == DType::BFloat16 && x.mask.probability == 0; };
+    return suits(call.a) && suits(call.b) && !call.a.transposed && has_bfloat16_matmul();
+  }
+
+  int64_t panels() const { return count_pieces(columns_.count, kPanelColumns); }
+  Range columns_of(int64_t panel) const {
+    const Range own = piece(panel, kPanelColumns, columns_.count);
+    return {columns_.first + own.first, own.count};
+  }
+  float* sums_of(int64_t panel, int64_t row) const { return sums_ + (((panel * kBlockRows) + row) * kPanelColumns); }
+
+  // What follows a panel: b's next, and this panel's share of a's next terms.
+  struct Upcoming {
+    Prefetcher a;
+    Prefetcher b;
+
+    void fetch_part() {
+      a.fetch_part();
+      b.fetch_part();
+    }
+  };
+  Upcoming after(int64_t panel, Range terms, Range next, int64_t parts) const {
+    const Range share = piece(panel, count_pieces(rows_.count, panels()), rows_.count);
+    const Matrix a = stored_block(call_.a, {rows_.first + share.first, share.count}, next);
+    const bool last = panel + 1 == panels();
+    const Matrix b = stored_block(call_.b, last ? next : terms, columns_of(last ? 0 : panel + 1));
+    return {{next.count > 0 ? a : Matrix{}, parts}, {last && next.count == 0 ? Matrix{} : b, parts}};
+  }
+
+  void pack_floats(Range terms, Range columns) const {
+    if (!call_.b.transposed) return load_block(call_.b, terms, columns, panel_, kPanelColumns);
+    const Matrix b = stored_block(call_.b, terms, columns);
+    with_type(b.dtype, [&](auto type) {
+      transpose_into(panel_, b.rows, b.rows, b.columns, [&](int64_t row, int64_t i) {
+        return Row(static_cast<char*>(b.data) + (row * b.stride * size_of(type)), type)
+            .load(i, std::min<int64_t>(kLanes, b.columns - i));
+      });
+    });
+  }
+
+  void add_in_float32(Range terms, Range next) const {
+    const Factor& factor = call_.a;
+    Matrix a = stored_block(factor, rows_, terms);
+    if (a.dtype != DType::Float32 || factor.transposed || factor.mask.probability > 0) {
+      a = floats_in(copy_of_a_, a.rows, a.columns, padded(a.columns, 32) + 16);  // odd in cache lines, to use all sets
+      load_block(factor, factor.transposed ? terms : rows_, factor.transposed ? rows_ : terms, copy_of_a_, a.stride);
+    }
+    const int64_t row_step = factor.transposed ? 1 : a.stride;
+    const int64_t term_step = factor.transposed ? a.stride : 1;
+    constexpr decltype(&multiply_tile<1>) kTiles[] = {multiply_tile<1>, multiply_tile<2>, multiply_tile<3>,
+                                                      multiply_tile<4>};
+    for (int64_t panel = 0; panel < panels(); ++panel) {
+      pack_floats(terms, columns_of(panel));
+      const auto tile = kTiles[(columns_of(panel).count - 1) / kLanes];
+      Upcoming upcoming = after(panel, terms, next, count_pieces(rows_.count, kTileRows));
+      for (int64_t row = 0; row < rows_.count; row += kTileRows) {
+        const float* rows[kTileRows];  // the last is repeated to fill a tile
+        for (int i = 0; i < kTileRows; ++i) {
+          rows[i] = static_cast<const float*>(a.data) + (std::min(row + i, rows_.count - 1) * row_step);
+        }
+        upcoming.fetch_part();
+        tile(rows, term_step, panel_, terms.count, sums_of(panel, row), terms.first > 0);
+      }
+    }
+  }
+
+  // Each 32 bits of the panel are two consecutive terms of one column.
+  void pack_bfloat16(Range terms, Range columns) const {
+    const Matrix b = stored_block(call_.b, terms, columns);
+    const auto* values = static_cast<const uint16_t*>(b.data);
+    const int64_t pairs = padded(terms.count, kBfloat16Tile) / 2;
+    const int64_t width = padded(columns.count, kBfloat16Tile);
+    if (call_.b.transposed) {
+      return transpose_into(panel_, b.rows, width, pairs, [&](int64_t row, int64_t i) {
+        return load_bytes<Floats>(values + (row * b.stride) + (2 * i),
+                                  2 * std::clamp<int64_t>(b.columns - (2 * i), 0, 2 * kLanes));
+      });
+    }
+    const auto read = [&](int64_t row, int64_t i) {
+      const int64_t count = row < b.rows ? std::clamp<int64_t>(b.columns - i, 0, kLanes) : 0;
+      return widen(load_bytes<Shorts>(values + (row * b.stride) + i, 2 * count));
+    };
+    for (int64_t pair = 0; pair < pairs; ++pair) {
+      for (int64_t i = 0; i < width; i += kLanes) {
+        store(cast<Floats>(read(2 * pair, i) | (read((2 * pair) + 1, i) << 16U)), panel_ + (pair * kPanelColumns) + i);
+      }
+    }
+  }
+
+  void add_in_bfloat16(Range terms, Range next) const {
+    const Matrix a = stored_block(call_.a, rows_, terms);
+    const int64_t depth = padded(terms.count, kBfloat16Tile);
+    auto* copy = reinterpret_cast<uint16_t*>(copy_of_a_);
+    for (int64_t row = 0; row < padded(a.rows, kBfloat16Tile); ++row) {
+      for (int64_t i = 0; i < depth; i += 2 * kLanes) {
+        const int64_t count = row < a.rows ? std::clamp<int64_t>(a.columns - i, 0, 2 * kLanes) : 0;
+        store_bytes(load_bytes<Words>(Row(a, row).data + (2 * i), 2 * count), copy + (row * kBfloat16Stride) + i);
+      }
+    }
+    for (int64_t panel = 0; panel < panels(); ++panel) {
+      pack_bfloat16(terms, columns_of(panel));
+      Upcoming upcoming = after(panel, terms, next, count_pieces(a.rows, kBfloat16Tile));
+      for (int64_t row = 0; row < a.rows; row += kBfloat16Tile) {
+        upcoming.fetch_part();
+        simd::multiply_tile({kBfloat16Tile, padded(columns_of(panel).count, kBfloat16Tile), depth,
+                             copy + (row * kBfloat16Stride), kBfloat16Stride, panel_, sums_of(panel, row),
+                             kPanelColumns, terms.first > 0});
+      }
+    }
+  }
+
+  [[gnu::flatten]] void write() const {
+    const Matrix out = call_.out;
+    const Matrix addend = call_.addend;
+    const float alpha = call_.alpha;
+    const Range columns = columns_;
+    for (int64_t row = 0; row < rows_.count; ++row) {
+      const Row to(out, rows_.first + row);
+      const Row added(addend, rows_.first + row);
+      const float* sums = sums_of(0, row);
+      for_vectors(columns.count, [&](int64_t i, int64_t n) {
+        const Floats sum = alpha * load(sums + (i / kPanelColumns * kBlockRows * kPanelColumns) + (i % kPanelColumns));
+        to.store(addend.data != nullptr ? sum + added.load(columns.first + i, n) : sum, columns.first + i, n);
+      });
+    }
+  }
+
+  const Matmul& call_;
+  Range rows_;
+  Range columns_;
+  float* sums_;
+  float* copy_of_a_;
+  float* panel_;
+};
+
+// How a result is cut into blocks: the largest that the caches hold, unless threads would be left without any.
+class Blocks {
+ public:
+  Blocks(const Matmul& call, int64_t wanted) : call_(call), rows_(even_rows(count_pieces(call.out.rows, kBlockRows))) {
+    while (count() < wanted && columns_ > 64) columns_ -= 64;
+    while (count() < wanted && rows_ > 2 * kBfloat16Tile) rows_ = padded(rows_ / 2, kBfloat16Tile);
+  }
+
+  int64_t count() const { return down() * count_pieces(call_.out.columns, columns_); }
+  // Consecutive blocks read the same columns of b, which is the larger factor.
+  void multiply(int64_t index) const {
+    BlockMatmul(call_, piece(index % down(), rows_, call_.out.rows), piece(index / down(), columns_, call_.out.columns))
+        .run();
+  }
+
+ private:
+  int64_t even_rows(int64_t blocks) const { return padded(count_pieces(call_.out.rows, blocks), kBfloat16Tile); }
+  int64_t down() const { return count_pieces(call_.out.rows, rows_); }
+
+  const Matmul& call_;
+  int64_t rows_;
+  int64_t columns_ = kBlockColumns;
+};
+
+// For a task of another kernel.
+inline void matmul_on_this_thread(const Matmul& call) {
+  const Blocks blocks(call, 1);
+  for (int64_t index = 0; index < blocks.count(); ++index) blocks.multiply(index);
+}
+
+inline void matmul(const Matmul& call) {
+  if (call.out.rows == 0 || call.out.columns == 0) return;
+  if (call.out.rows <= kMostTokensByDots && call.b.transposed && !call.a.transposed && call.a.mask.probability == 0) {
+    return matmul_by_dots(call);
+  }
+  const Blocks blocks(call, thread_count() > 1 ? 3 * thread_count() : 1);
+  parallel(blocks.count(), [&](int64_t index) { blocks.multiply(index); });
+}
+
+}  // namespace finetune::simd::ISA

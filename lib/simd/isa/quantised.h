@@ -1,0 +1,119 @@
+#pragma once
+
+#include "kernels/eight_bit.h"
+#include "simd/isa/dots.h"
+
+// Quantised weights: their expansion, and the matmul that needs none.
+namespace finetune::simd::ISA {
+
+using kernels::kBlockSize;
+
+inline float block_scale(const kernels::BlockScales& scales, uint64_t block) {
+  if (scales.absmax != nullptr) return scales.absmax[block];
+  return (scales.levels[scales.quantised[block]] * scales.group_absmax[block / kernels::kScaleGroup]) + *scales.offset;
+}
+
+inline Codebook scaled(const kernels::Codebook& codebook, float scale) {
+  Codebook result;
+  for (int i = 0; i < 16 / kLanes; ++i) result.parts[i] = scale * load(codebook.values + (i * kLanes));
+  return result;
+}
+
+// The even weights and the odd ones, from a byte for each lane.
+inline Pair decode(const Codebook& book, const uint8_t* codes) {
+  const Words bytes = widen(codes);
+  return {look_up(book, bytes >> 4U), look_up(book, bytes)};
+}
+
+inline void expand_four_bit(const kernels::FourBitWeight& weight, float factor, const Matrix& out) {
+  for_rows(out.rows, out.columns, [&](int64_t row) {
+    const Row to(out, row);
+    const kernels::BlockScales scales = weight.scales;
+    for (int64_t column = 0, index = row * out.columns; column < out.columns;) {
+      const float scale = block_scale(scales, index / kBlockSize) * factor;
+      const uint8_t* codes = weight.codes + (index / 2);
+      const bool whole = index % kBlockSize == 0 && column + kBlockSize <= out.columns;  // blocks ignore row ends
+      if (whole) {
+        const Codebook book = scaled(weight.codebook, scale);
+        for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
+          const auto [even, odd] = decode(book, codes + (i / 2));
+          const auto [first, second] = zip(even, odd);
+          to.store(first, column + i);
+          to.store(second, column + i + kLanes);
+        }
+      } else {
+        to.store(splat(scale * weight.codebook.values[index % 2 == 0 ? *codes / 16 : *codes % 16]), column, 1);
+      }
+      column += whole ? kBlockSize : 1;
+      index += whole ? kBlockSize : 1;
+    }
+  });
+}
+
+inline void expand_eight_bit(const int8_t* codes, const float* scales, const Matrix& out) {
+  for_rows(out.rows, out.columns, [&](int64_t row) {
+    const Row to(out, row);
+    const float scale = scales[row] / kernels::kLargestInt8;
+    for_vectors(out.columns, [&](int64_t i, int64_t n) {
+      uint8_t bytes[kLanes] = {};
+      std::memcpy(bytes, codes + (row * out.columns) + i, n);
+      to.store(scale * __builtin_convertvector(cast<Ints>(widen(bytes) << 24U) >> 24, Floats), i, n);
+    });
+  });
+}
+
+// Some outputs for `Tokens` tokens, which share the decoding. A token's sum is the same in any batch.
+template <int Tokens>
+void multiply_codes(const float* x, int64_t width, const kernels::FourBitWeight& weight, Range outputs, const Matrix& y,
+                    int64_t first_token) {
+  const kernels::BlockScales scales = weight.scales;
+  const Codebook levels = scaled(weight.codebook, 1);
+  const float* inputs = x + (first_token * width);
+  Floats sums[Tokens][kLanes] = {};
+  uint64_t block = outputs.first * width / kBlockSize;
+  for (int64_t row = 0; row < outputs.count; ++row) {
+    Pair partial[Tokens] = {};
+    for (int64_t column = 0; column < width; column += kBlockSize, ++block) {
+      const uint8_t* codes = weight.codes + (block * kBlockSize / 2);
+      __builtin_prefetch(codes + kPrefetchDistance, 0, 2);
+      Codebook book = levels;
+      const float scale = block_scale(scales, block);
+      for (Floats& part : book.parts) part *= scale;
+#pragma GCC unroll 4
+      for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
+        const auto [even, odd] = decode(book, codes + (i / 2));
+#pragma GCC unroll 4
+        for (int token = 0; token < Tokens; ++token) {
+          const float* input = inputs + (token * width) + column + i;
+          partial[token] = {multiply_add(even, load(input), partial[token].first),
+                            multiply_add(odd, load(input + kLanes), partial[token].second)};
+        }
+      }
+    }
+    for (int token = 0; token < Tokens; ++token) sums[token][row] = partial[token].first + partial[token].second;
+  }
+  for (int token = 0; token < Tokens; ++token) {
+    Row(y, first_token + token).store(sum_each(sums[token]), outputs.first, outputs.count);
+  }
+}
+
+inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weight, const Matrix& y) {
+  // The inputs are put in the order that `decode` gives the weights in. Zips that are one short of a cycle undo a zip.
+  float* inputs = workspace(Workspace::Shared, x.rows * x.columns);
+  for (int64_t token = 0; token < x.rows; ++token) {
+    for (int64_t i = 0; i < x.columns; i += 2 * kLanes) {
+      Pair pair{Row(x, token).load(i), Row(x, token).load(i + kLanes)};
+      for (int round = 1; round < kLanes; round *= 2) pair = zip(pair.first, pair.second);
+      store(pair.first, inputs + (token * x.columns) + i);
+      store(pair.second, inputs + (token * x.columns) + i + kLanes);
+    }
+  }
+  for_output_vectors(y.columns, x.rows * x.columns, [&](Range outputs) {
+    int64_t token = 0;
+    for (; token + 4 <= x.rows; token += 4) multiply_codes<4>(inputs, x.columns, weight, outputs, y, token);
+    for (; token + 2 <= x.rows; token += 2) multiply_codes<2>(inputs, x.columns, weight, outputs, y, token);
+    if (token < x.rows) multiply_codes<1>(inputs, x.columns, weight, outputs, y, token);
+  });
+}
+
+}  // namespace finetune::simd::ISA

@@ -1,0 +1,156 @@
+#pragma once
+
+#include "simd/isa/vectors.h"
+
+// The kernels that treat each token alone.
+namespace finetune::simd::ISA {
+
+inline void copy_rows(const Matrix& from, const int64_t* from_rows, const Matrix& to, const int64_t* to_rows) {
+  for_rows(from_rows != nullptr ? to.rows : from.rows, to.columns, [&](int64_t row) {
+    copy_row({from, from_rows != nullptr ? from_rows[row] : row}, {to, to_rows != nullptr ? to_rows[row] : row},
+             to.columns);
+  });
+}
+
+inline float inverse_rms(const Row& x, int64_t first, const kernels::Norm& norm) {
+  Floats squares{};
+  for_vectors(norm.width, [&](int64_t i, int64_t n) {
+    const Floats values = x.load(first + i, n);
+    squares = multiply_add(values, values, squares);
+  });
+  return 1 / std::sqrt((sum_of(squares) / static_cast<float>(norm.width)) + norm.eps);
+}
+
+// The sum is normed as it is stored, so that the backward pass sees the same values.
+inline void add_rms_norm(const Matrix& x, const Matrix& branch, const kernels::Norm& norm, const Matrix& sum,
+                         const Matrix& out) {
+  for_rows(x.rows, x.columns, [&](int64_t row) {
+    const Row input(x, row);
+    const Row added(branch, row);
+    const Row total(sum.data != nullptr ? sum : x, row);
+    const Row result(out, row);
+    for_vectors(sum.columns, [&](int64_t i, int64_t n) {
+      total.store(branch.data != nullptr ? input.load(i, n) + added.load(i, n) : input.load(i, n), i, n);
+    });
+    for (int64_t first = 0; first < x.columns; first += norm.width) {
+      const float scale = inverse_rms(total, first, norm);
+      for_vectors(norm.width, [&](int64_t i, int64_t n) {
+        result.store(total.load(first + i, n) * scale * load(norm.weight + first + i, n), first + i, n);
+      });
+    }
+  });
+}
+
+// With g = dy * weight and r = 1 / rms(x): dx = r (g - x r^2 mean(g x)).
+inline void rms_norm_backward(const Matrix& dy, const Matrix& x, const kernels::Norm& norm, bool accumulate,
+                              const Matrix& dx) {
+  for_rows(x.rows, x.columns, [&](int64_t row) {
+    const Row input(x, row);
+    const Row incoming(dy, row);
+    const Row result(dx, row);
+    const auto weighted = [&](int64_t i, int64_t n) { return incoming.load(i, n) * load(norm.weight + i, n); };
+    for (int64_t first = 0; first < x.columns; first += norm.width) {
+      const float r = inverse_rms(input, first, norm);
+      Floats products{};
+      for_vectors(norm.width, [&](int64_t i, int64_t n) {
+        products = multiply_add(weighted(first + i, n), input.load(first + i, n), products);
+      });
+      const float projection = sum_of(products) / static_cast<float>(norm.width) * r * r;
+      for_vectors(norm.width, [&](int64_t i, int64_t n) {
+        const Floats gradient = r * (weighted(first + i, n) - (projection * input.load(first + i, n)));
+        result.store(accumulate ? gradient + result.load(first + i, n) : gradient, first + i, n);
+      });
+    }
+  });
+}
+
+inline void rope(const Matrix& qkv, const kernels::Rotation& rotation) {
+  for_rows(qkv.rows, qkv.columns, [&](int64_t token) {
+    const Row row(qkv, token);
+    const int64_t pairs = rotation.pairs;
+    for_vectors(pairs, [&](int64_t pair, int64_t n) {
+      const Floats cos = load(rotation.cos + (token * pairs) + pair, n);
+      const Floats sin = load(rotation.sin + (token * pairs) + pair, n) * (rotation.inverse ? -1.0F : 1.0F);
+      for (int64_t i = pair; i < rotation.heads * rotation.head_size; i += rotation.head_size) {
+        const Floats low = row.load(i, n);
+        const Floats high = row.load(i + pairs, n);
+        row.store((low * cos) - (high * sin), i, n);
+        row.store((high * cos) + (low * sin), i + pairs, n);
+      }
+    });
+  });
+}
+
+// The activation and its slope. Both kinds are x sigmoid(z): z = x in SiLU, and a cubic in GELU's tanh form.
+inline Pair activate(kernels::Activation activation, Floats x) {
+  const bool silu = activation == kernels::Activation::Silu;
+  constexpr float kLinear = 1.5957691216F;  // 2 sqrt(2 / pi)
+  constexpr float kCubic = 0.044715F * kLinear;
+  const Floats gate = sigmoid(silu ? x : x * (kLinear + (kCubic * x * x)));
+  const Floats slope_of_z = silu ? splat(1) : kLinear + (3 * kCubic * x * x);
+  return {x * gate, gate * (1 + (x * (1 - gate) * slope_of_z))};
+}
+
+inline void glu(kernels::Activation activation, const Matrix& gate_up, const Matrix& out) {
+  for_rows(out.rows, gate_up.columns, [&](int64_t row) {
+    const Row input(gate_up, row);
+    const Row result(out, row);
+    const int64_t width = out.columns;
+    for_vectors(width, [&](int64_t i, int64_t n) {
+      result.store(activate(activation, input.load(i, n)).first * input.load(width + i, n), i, n);
+    });
+  });
+}
+
+inline void glu_backward(kernels::Activation activation, const Matrix& dy, const Matrix& gate_up,
+                         const Matrix& d_gate_up, const Matrix& out) {
+  for_rows(dy.rows, gate_up.columns, [&](int64_t row) {
+    const Row input(gate_up, row);
+    const Row incoming(dy, row);
+    const Row result(d_gate_up, row);
+    const Row recomputed(out, row);
+    const int64_t width = dy.columns;
+    for_vectors(width, [&](int64_t i, int64_t n) {
+      const auto [activated, slope] = activate(activation, input.load(i, n));
+      const Floats up = input.load(width + i, n);
+      const Floats gradient = incoming.load(i, n);
+      result.store(gradient * up * slope, i, n);
+      result.store(gradient * activated, width + i, n);
+      if (recomputed.data != nullptr) recomputed.store(activated * up, i, n);
+    });
+  });
+}
+
+inline void cross_entropy(const Matrix& logits, const kernels::CrossEntropy& loss, float* losses) {
+  for_rows(logits.rows, logits.columns, [&](int64_t token) {
+    const Row row(logits, token);
+    const auto capped = [&](int64_t i, int64_t n) {
+      return lane_numbers() < static_cast<int>(n) ? soft_capped(row.load(i, n), loss.soft_cap) : splat(-INFINITY);
+    };
+    Floats peaks = splat(-INFINITY);
+    for_vectors(loss.vocabulary, [&](int64_t i, int64_t n) { peaks = larger(peaks, capped(i, n)); });
+    const float peak = largest_of(peaks);
+    // Each thousand terms are summed apart, or small ones would be lost against the total.
+    double total = 0;
+    for (int64_t first = 0; first < loss.vocabulary; first += 1024) {
+      Floats sums{};
+      for_vectors(std::min<int64_t>(1024, loss.vocabulary - first),
+                  [&](int64_t i, int64_t n) { sums += exp(capped(first + i, n) - peak); });
+      total += sum_of(sums);
+    }
+    const int64_t label = loss.labels[token];
+    losses[token] = static_cast<float>(std::log(total)) + (peak - capped(label, 1)[0]);
+    if (loss.gradient_scale == 0) return;
+
+    const auto share = static_cast<float>(1 / total);
+    for_vectors(loss.vocabulary, [&](int64_t i, int64_t n) {
+      const Floats values = capped(i, n);
+      const Floats target = lane_numbers() == static_cast<int>(label - i) ? splat(1) : Floats{};
+      row.store(((exp(values - peak) * share) - target) * soft_cap_slope(values, loss.soft_cap) * loss.gradient_scale,
+                i, n);
+    });
+    clear_row({block_of(logits, {token, 1}, {loss.vocabulary, 0}), 0}, logits.columns - loss.vocabulary);
+  });
+}
+
+}  // namespace finetune::simd::ISA
