@@ -41,7 +41,7 @@ using Scope = ops::Arena::Scope;
 // A matmul's input has R spare columns. Linear puts x A' there, so that [x, x A'] [W, s B]' is the whole layer in one
 // matmul.
 Tensor LayerContext::take_operand(ops::Arena& arena, int64_t rows, int64_t columns) const {
-  return arena.take({rows, columns + spare}, setup.dtype).narrow(1, 0, columns);
+  return ops::narrow(arena.take({rows, columns + spare}, setup.dtype), 1, 0, columns);
 }
 
 Operand LayerContext::with_fp8(const Tensor& values) const {

@@ -20,7 +20,7 @@ void multiply_frozen(const std::vector<FrozenMatrix>& matrices, const Tensor& x,
   int64_t first = 0;
   for (const FrozenMatrix& matrix : matrices) {
     const int64_t outs = matrix.shape()[0];
-    matrix.multiply(x, y.narrow(1, first, outs));
+    matrix.multiply(x, ops::narrow(y, 1, first, outs));
     first += outs;
   }
 }
@@ -38,7 +38,7 @@ void multiply_fp8(const ops::Operand& x, const Tensor& weight, double scale, con
 
 void Linear::lora_down(const Tensor& x, const Tensor& u) const {
   if (!adapted()) return;
-  if (dropout.probability == 0) return ops::matmul(x, weights.a.t(), u.narrow(1, 0, weights.a.size(0)));
+  if (dropout.probability == 0) return ops::matmul(x, weights.a.t(), ops::narrow(u, 1, 0, weights.a.size(0)));
   if (gradients.lora_ranks() < u.size(1)) ops::clear(u);
   ops::dropped_down(x, weights.a, {gradients.modules, dropout}, u);
 }
@@ -49,8 +49,8 @@ void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, co
   if (weights.lora != nullptr) {
     multiply_frozen(*weights.frozen, x.values, y);
     for (const ops::LoraModule& module : weights.lora->modules) {
-      const Tensor outs = y.narrow(1, module.first_out, module.out());
-      ops::matmul(u.narrow(1, module.first_lora_rank, module.lora_rank()), module.b.t(), outs, outs, module.scale);
+      const Tensor outs = ops::narrow(y, 1, module.first_out, module.out());
+      ops::matmul(ops::narrow(u, 1, module.first_lora_rank, module.lora_rank()), module.b.t(), outs, outs, module.scale);
     }
     if (residual.defined()) ops::add_lora({}, {}, residual, y);
   } else if (weights.frozen != nullptr) {

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/CPUAllocator.h>
 #include <c10/util/accumulate.h>
+#include <c10/util/strides.h>
 #include <malloc.h>
 #include <sys/mman.h>
 
@@ -65,7 +66,9 @@ Tensor Arena::take(at::IntArrayRef shape, at::ScalarType dtype) {
   used_ += round_up(count, kAlignment);
   peak_ = std::max(peak_, used_);
   ensure(used_ <= bytes_.numel(), "a pass stays within the memory that its dry run took");
-  return bytes_.narrow(0, first, count).view(dtype).view(shape);
+  const auto element = static_cast<int64_t>(c10::elementSize(dtype));
+  ensure(bytes_.storage_offset() % element == 0, "an arena is aligned");
+  return view_of(bytes_, c10::scalarTypeToTypeMeta(dtype), shape, c10::contiguous_strides(shape), (bytes_.storage_offset() + first) / element);
 }
 
 Tensor host_bytes(at::Device device, int64_t count) {

@@ -4,6 +4,8 @@
 
 #include <utility>
 
+#include "base/error.h"
+
 // Each op checks its arguments and runs its kernel for a GPU or for a CPU, and nothing on the meta device, where the
 // planner makes a dry run. Its twin, in LibTorch's own ops, says what both must give. Results go to tensors that the
 // caller gives. Matrices have unit stride along a row.
@@ -22,12 +24,30 @@ struct Operand {
   Tensor scales;
 };
 
+// A view of a tensor's storage, from that many elements of `dtype` on. Decoding one token makes thousands of views, and
+// each would take several times as long through LibTorch's dispatcher.
+inline Tensor view_of(const Tensor& tensor, caffe2::TypeMeta dtype, at::IntArrayRef sizes, at::IntArrayRef strides,
+                      int64_t offset) {
+  auto view = c10::make_intrusive<c10::TensorImpl>(c10::TensorImpl::VIEW, c10::Storage(tensor.storage()),
+                                                   tensor.key_set(), dtype);
+  view->set_sizes_and_strides(sizes, strides, offset);
+  return Tensor(std::move(view));
+}
+
+// As Tensor::narrow.
+inline Tensor narrow(const Tensor& tensor, int64_t dim, int64_t first, int64_t count) {
+  c10::SmallVector<int64_t, 4> sizes(tensor.sizes());
+  ensure(first >= 0 && count >= 0 && first + count <= sizes[dim], "a view lies within its tensor");
+  if (std::exchange(sizes[dim], count) == count) return tensor;
+  return view_of(tensor, tensor.dtype(), sizes, tensor.strides(), tensor.storage_offset() + (first * tensor.strides()[dim]));
+}
+
 // Some rows of a tensor that may be undefined.
 struct RowRange {
   int64_t first;
   int64_t count;
 
-  Tensor operator()(const Tensor& tensor) const { return tensor.defined() ? tensor.narrow(0, first, count) : tensor; }
+  Tensor operator()(const Tensor& tensor) const { return tensor.defined() ? narrow(tensor, 0, first, count) : tensor; }
   Operand operator()(const Operand& operand) const {
     return {(*this)(operand.values), (*this)(operand.fp8), (*this)(operand.scales)};
   }

@@ -62,7 +62,6 @@ struct AttentionGradients {
 
 // Those that have a namesake in kernels/ do the same.
 struct Kernels {
-  const char* instructions;
   void (*matmul)(const Matmul&);
   void (*attend)(const Attention&);
   void (*attend_backward)(const Attention&, const AttentionGradients&);

@@ -31,6 +31,9 @@ void announce(const Job& job, const TrainingState& state, const Plan& plan, cons
   log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config.base_model, model.family, model.depth(),
             describe_quantization(job.setup.quantization), job.adapter.layout.size());
   log::info("device: {}; {}; backend {}", devices, name_of(job.setup.precision()), name_of(config.backend.type));
+  if (!job.hardware.gpu && config.trainer.precision == Precision::Auto && simd::has_bfloat16_matmul()) {
+    log::note("this processor multiplies in bfloat16, so `trainer.precision: bfloat16` would train faster.");
+  }
   log::info("data: {} training, {} validation and {} test rows", job.splits.training.size(),
             job.splits.validation.size(), job.splits.test.size());
   log::info("schedule: {} updates of {} rows, over all ranks; an evaluation and a checkpoint every {} updates{}",

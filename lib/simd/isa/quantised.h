@@ -62,35 +62,55 @@ inline void expand_eight_bit(const int8_t* codes, const float* scales, const Mat
   });
 }
 
-// Some outputs for `Tokens` tokens, which share the decoding. A token's sum is the same in any batch.
+// The scales of `count` blocks. Double quantisation is undone here, outside the loop that multiplies.
+inline const float* scales_of(const kernels::BlockScales& scales, int64_t first, int64_t count) {
+  if (scales.absmax != nullptr) return scales.absmax + first;
+  float* result = workspace(Workspace::OfTask, count);
+  __builtin_prefetch(scales.quantised + first + (2 * count), 0, 2);
+  const float offset = *scales.offset;
+  for (int64_t i = 0; i < count;) {
+    const int64_t group = (first + i) / kernels::kScaleGroup;
+    const int64_t end = std::min(count, ((group + 1) * kernels::kScaleGroup) - first);
+    const float absmax = scales.group_absmax[group];
+    for (; i < end; ++i) result[i] = (scales.levels[scales.quantised[first + i]] * absmax) + offset;
+  }
+  return result;
+}
+
+// Some outputs for `Tokens` tokens, which share the decoding. A token's sum is the same in any batch. It has four
+// partial sums, since each multiply-add waits four cycles for the one before.
 template <int Tokens>
-void multiply_codes(const float* x, int64_t width, const kernels::FourBitWeight& weight, Range outputs, const Matrix& y,
-                    int64_t first_token) {
-  const kernels::BlockScales scales = weight.scales;
+void multiply_codes(const float* inputs, int64_t width, const kernels::FourBitWeight& weight, const float* scales,
+                    Range outputs, const Matrix& y, int64_t first_token) {
+  constexpr int kChains = kLanes == 16 ? 2 : 1;  // of pairs; narrower instructions have too few registers for more
   const Codebook levels = scaled(weight.codebook, 1);
-  const float* inputs = x + (first_token * width);
-  Floats sums[Tokens][kLanes] = {};
-  uint64_t block = outputs.first * width / kBlockSize;
-  for (int64_t row = 0; row < outputs.count; ++row) {
-    Pair partial[Tokens] = {};
-    for (int64_t column = 0; column < width; column += kBlockSize, ++block) {
-      const uint8_t* codes = weight.codes + (block * kBlockSize / 2);
-      __builtin_prefetch(codes + kPrefetchDistance, 0, 2);
+  const uint8_t* codes = weight.codes + (outputs.first * width / 2);
+  inputs += first_token * width;
+  Floats sums[Tokens][kLanes];
+  for (int64_t row = 0; row < kLanes; ++row) {
+    Pair partial[Tokens][kChains] = {};
+    for (int64_t column = 0; column < width && row < outputs.count; column += kBlockSize, codes += kBlockSize / 2) {
+      __builtin_prefetch(codes + kPrefetchDistance, 0, 3);
       Codebook book = levels;
-      const float scale = block_scale(scales, block);
-      for (Floats& part : book.parts) part *= scale;
+      for (Floats& part : book.parts) part *= *scales;
+      ++scales;
 #pragma GCC unroll 4
       for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
         const auto [even, odd] = decode(book, codes + (i / 2));
 #pragma GCC unroll 4
         for (int token = 0; token < Tokens; ++token) {
           const float* input = inputs + (token * width) + column + i;
-          partial[token] = {multiply_add(even, load(input), partial[token].first),
-                            multiply_add(odd, load(input + kLanes), partial[token].second)};
+          Pair& sum = partial[token][i / (2 * kLanes) % kChains];
+          sum = {multiply_add(even, load(input), sum.first), multiply_add(odd, load(input + kLanes), sum.second)};
         }
       }
     }
-    for (int token = 0; token < Tokens; ++token) sums[token][row] = partial[token].first + partial[token].second;
+#pragma GCC unroll 4
+    for (int token = 0; token < Tokens; ++token) {
+      Floats total{};
+      for (const Pair& sum : partial[token]) total += sum.first + sum.second;
+      sums[token][row] = total;
+    }
   }
   for (int token = 0; token < Tokens; ++token) {
     Row(y, first_token + token).store(sum_each(sums[token]), outputs.first, outputs.count);
@@ -109,10 +129,12 @@ inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weigh
     }
   }
   for_output_vectors(y.columns, x.rows * x.columns, [&](Range outputs) {
+    const int64_t blocks = x.columns / kBlockSize;  // in a row
+    const float* scales = scales_of(weight.scales, outputs.first * blocks, outputs.count * blocks);
     int64_t token = 0;
-    for (; token + 4 <= x.rows; token += 4) multiply_codes<4>(inputs, x.columns, weight, outputs, y, token);
-    for (; token + 2 <= x.rows; token += 2) multiply_codes<2>(inputs, x.columns, weight, outputs, y, token);
-    if (token < x.rows) multiply_codes<1>(inputs, x.columns, weight, outputs, y, token);
+    for (; token + 4 <= x.rows; token += 4) multiply_codes<4>(inputs, x.columns, weight, scales, outputs, y, token);
+    for (; token + 2 <= x.rows; token += 2) multiply_codes<2>(inputs, x.columns, weight, scales, outputs, y, token);
+    if (token < x.rows) multiply_codes<1>(inputs, x.columns, weight, scales, outputs, y, token);
   });
 }
 

@@ -6,8 +6,7 @@
 
 namespace finetune::simd {
 
-extern constinit const Kernels ISA_TABLE = {.instructions = ISA_NAME,
-                                            .matmul = ISA::matmul,
+extern constinit const Kernels ISA_TABLE = {.matmul = ISA::matmul,
                                             .attend = ISA::attend,
                                             .attend_backward = ISA::attend_backward,
                                             .attend_to_cache = ISA::attend_to_cache,
