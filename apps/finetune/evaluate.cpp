@@ -38,7 +38,11 @@ Options greedy_unless_asked(Options options) {
 void evaluate(const Options& options, const TrainedRun& run, const Placement& place) {
   BaseCache bases;
   const ChosenRows rows = choose_rows(run, {split_for(options), options.rows});
-  const Variants variants = options.no_base ? Variants{Variant::Tuned} : Variants{Variant::Base, Variant::Tuned};
+  const bool is_reward = run.config().trainer.type == TrainerType::Reward;  // whose base has no score head
+  if (is_reward && options.generate)
+    throw ConfigError("--generate: a reward model does not answer. Leave the flag out.");
+  const Variants variants =
+      options.no_base || is_reward ? Variants{Variant::Tuned} : Variants{Variant::Base, Variant::Tuned};
   OrderedJson scores = score_rows(run, rows, variants, place, bases);
   std::vector<Sample> samples;
   if (options.generate) {
@@ -53,8 +57,9 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
 
   scores.update(OrderedJson(scores["adapter"]));
   for (size_t i = 0; i < std::min(samples.size(), kSamplesShown); ++i) log::info("{}", describe_sample(samples[i]));
-  log::info("{}{} rows of {}", samples.empty() ? "" : "\n", rows.examples.size(), rows.name);
+  log::info("{}{} rows of {}", samples.empty() ? "" : "\n", rows.examples.count_rows(), rows.name);
   fmt::print("{}", options.json ? dump_json(scores) + "\n" : format_table(score_table(scores)));
+  if (!options.json && scores.contains("confusion")) fmt::print("\n{}", format_table(class_table(scores)));
   record_evaluation(run, scores, samples);
   if (options.output) write_answers(*options.output, samples);
 }

@@ -6,7 +6,9 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "commands.h"
+#include "data/split/order.h"
 #include "dist/launch/signals.h"
+#include "evaluate/scoring.h"
 #include "generate/answerer.h"
 #include "ranks.h"
 #include "report/table.h"
@@ -20,13 +22,13 @@ constexpr int64_t kLongestTypedPrompt = 8192;  // tokens; a terminal's line hold
 // Prints answers in the order of their rows. A terminal gets the first unfinished one as it grows.
 class Printer {
  public:
-  Printer(const Options& options, const Prompter& prompter)
+  Printer(const Options& options, const Prompter* prompter)
       : options_(options), prompter_(prompter), streams_(!options.json && isatty(STDOUT_FILENO) != 0) {}
 
   void add(int64_t row, std::span<const int32_t> answer, bool done) {
-    if (done) finished_[row] = prompter_.decode(answer);
+    if (done) finished_[row] = prompter_->decode(answer);
     if (!done && row == next_ && streams_) {
-      const std::string text = prompter_.decode(answer);  // whose last character may be only half there
+      const std::string text = prompter_->decode(answer);  // whose last character may be only half there
       show(unicode::strip_right(text, [](char32_t code) { return code == unicode::kReplacement; }));
     }
     for (; finished_.contains(next_); ++next_) {
@@ -35,6 +37,21 @@ class Printer {
       options_.json ? show(dump_json({{"row", next_}, {"response", text}}) + "\n") : show(text + "\n");
       shown_ = 0;
     }
+  }
+
+  // A whole prediction, with `text` for people.
+  void add(const OrderedJson& prediction, const std::string& text) {
+    if (table_.size() == 1) table_[0] = {"row"};
+    std::vector<std::string> cells = {dump_json(prediction["row"])};
+    const OrderedJson flat = prediction.flatten();
+    for (const auto& [key, value] : flat.items()) {
+      if (key == "/row") continue;
+      if (table_.size() == 1) table_[0].push_back(OrderedJson::json_pointer(key).back());
+      cells.push_back(value.is_string() ? value.get<std::string>() : dump_json(value));
+    }
+    table_.push_back(std::move(cells));
+    show((options_.json ? dump_json(prediction) : text) + "\n");
+    shown_ = 0;
   }
 
   void finish() const {
@@ -55,7 +72,7 @@ class Printer {
   }
 
   const Options& options_;
-  const Prompter& prompter_;
+  const Prompter* prompter_;
   bool streams_;
   int64_t next_ = 0;
   size_t shown_ = 0;
@@ -84,7 +101,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
     prompts = Prompter(config, text).read_files();
   } else if (options.split) {
     const Examples rows = choose_rows(run, {*options.split, options.rows}).examples;
-    for (int64_t row = 0; row < rows.size(); ++row) prompts.push_back(question_of(rows[row]).prompt);
+    for (const int64_t row : rows.rows()) prompts.push_back(question_of(rows[row]).prompt);
   } else {
     while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(prompter.from_text(*line));
   }
@@ -94,36 +111,76 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
   return prompts;
 }
 
+// Only the output feature's answer is read, so the rows need not be pairs.
+void predict_rewards(const Options& options, const TrainedRun& run, const Placement& place) {
+  if ((!options.names_dataset() && !options.split) || options.no_adapter) {
+    throw ConfigError("a reward model scores answers, with its adapter. Pass --dataset FILE with prompts and answers.");
+  }
+  NumberedExamples rows;
+  if (split_for(options) == RowChoice::Kind::Full) {
+    Config config = without_held_out_sets(run.config());
+    config.trainer.preference.rejected_column.clear();
+    rows = load_rows(config, run.text(), options.rows);
+  } else {
+    const Examples pairs = choose_rows(run, {split_for(options), options.rows}).examples;
+    ExamplesBuilder chosen;
+    for (const int64_t row : pairs.rows()) chosen.add(pairs[row]);
+    rows = {std::move(chosen).finish(), ascending(pairs.count_rows())};
+  }
+  if (rows.rows.empty()) throw InputError("no row has an answer to score. Check the output feature's column.");
+  BaseCache bases;
+  const std::vector<double> scores = reward_scores(run, rows.examples, place, bases);
+  if (place.world.rank != 0) return;
+  Printer printer(options, nullptr);
+  for (size_t i = 0; i < scores.size(); ++i)
+    printer.add({{"row", rows.rows[i]}, {"score", scores[i]}}, show(scores[i]));
+  printer.finish();
+}
+
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
+  if (run.config().trainer.type == TrainerType::Reward) return predict_rewards(options, run, place);
   const ModelText text = run.text();
   const Prompter prompter(run.config(), text, run.taught_tokens());
   const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;
   Group& group = *place.group;
-  Printer printer(options, prompter);
-  const auto listen = [&](int64_t row, std::span<const int32_t> answer, bool done) {
-    if (group.rank() == 0) printer.add(row, answer, done);
-  };
-  BaseCache bases;
+  Printer printer(options, &prompter);
   const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
-  if (reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0) {
-    Answerer answerer(run, variant, place, prompter, {std::min(prompter.context() - 1, kLongestTypedPrompt), 1}, bases);
+  const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
+  const std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, prompter, group);
+  const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
+                                          : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
+                                                              std::min(options.batch_size, std::ssize(given))};
+  // Calls respond(prompts, the first one's row).
+  const auto for_prompts = [&](const auto& respond) {
+    if (!typed) return respond(given, 0);
     log::info("Type a prompt on each line. Ctrl-D ends.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
-      if (!line->empty()) answerer.run(std::vector(1, prompter.from_text(*line)), row++, listen);
+      if (!line->empty()) respond(std::vector(1, prompter.from_text(*line)), row++);
     }
+  };
+
+  BaseCache bases;
+  if (run.config().classifies()) {
+    Classifier classifier(run, variant, place, request.longest_prompt, bases);
+    for_prompts([&](std::span<const TokenIds> prompts, int64_t row) {
+      for (const auto& [label, probabilities] : classifier(prompts)) {
+        if (group.rank() == 0)
+          printer.add({{"row", row++}, {"response", label}, {"probabilities", probabilities}}, label);
+      }
+    });
   } else {
-    const std::vector<TokenIds> prompts = read_prompts(options, run, prompter, group);
-    const GenerationRequest request{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
-                                    std::min(options.batch_size, std::ssize(prompts))};
     Answerer answerer(run, variant, place, prompter, request, bases);
     const Stopwatch clock;
     int64_t tokens = 0;
-    answerer.run(prompts, 0, [&](int64_t row, std::span<const int32_t> answer, bool done) {
-      listen(row, answer, done);
-      ++tokens;
+    for_prompts([&](std::span<const TokenIds> prompts, int64_t first_row) {
+      answerer.run(prompts, first_row, [&](int64_t row, std::span<const int32_t> answer, bool done) {
+        if (group.rank() == 0) printer.add(row, answer, done);
+        ++tokens;
+      });
     });
-    log::info("generated {} tokens at {:.1f} tokens/s", tokens, static_cast<double>(tokens) / clock.seconds());
+    if (!typed)
+      log::info("generated {} tokens at {:.1f} tokens/s", tokens, static_cast<double>(tokens) / clock.seconds());
   }
   if (group.rank() == 0) printer.finish();
 }

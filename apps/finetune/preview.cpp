@@ -48,9 +48,21 @@ std::string text_of(std::span<const int32_t> ids, size_t start, size_t end, cons
   return printable(unicode::repaired({std::ranges::mismatch(before, whole).in2, whole.end()}));
 }
 
-void print_marked(int64_t row, const Example& example, const Tokenizer* tokenizer, const Marks& marks) {
+// What the example is besides its row, if anything.
+OrderedJson describe(const Tag& tag, const Config& config) {
+  constexpr std::array kRoles = {"", "chosen", "rejected", "desirable", "undesirable"};
+  OrderedJson fields = OrderedJson::object();
+  if (tag.dataset > 0) fields["dataset"] = config.datasets.at(tag.dataset - 1).name;
+  if (tag.role != Role::Answer) fields["answer"] = kRoles.at(static_cast<size_t>(tag.role));
+  return fields;
+}
+
+void print_marked(int64_t row, const OrderedJson& fields, const Example& example, const Tokenizer* tokenizer,
+                  const Marks& marks) {
   const auto [ids, labels] = example;
-  fmt::print("--- row {}: {} tokens, {} learned ---\n", row, ids.size(),
+  std::string title = std::to_string(row);
+  for (const OrderedJson& value : fields) title += ", " + printable(value.get<std::string>());
+  fmt::print("--- row {}: {} tokens, {} learned ---\n", title, ids.size(),
              std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), kNoLabel));
   for (size_t start = 0, end = 0; start < ids.size(); start = end) {
     const bool learned = labels[start] != kNoLabel;
@@ -61,9 +73,11 @@ void print_marked(int64_t row, const Example& example, const Tokenizer* tokenize
   fmt::print("\n\n");
 }
 
-void print_json(int64_t row, const Example& example) {
-  fmt::print("{{\"row\": {}, \"input_ids\": [{}], \"labels\": [{}]}}\n", row, fmt::join(example.input_ids, ", "),
-             fmt::join(example.labels, ", "));
+void print_json(int64_t row, const OrderedJson& fields, const Example& example) {
+  std::string more;
+  for (const auto& [key, value] : fields.items()) more += fmt::format(R"(, "{}": {})", key, dump_json(value));
+  fmt::print("{{\"row\": {}{}, \"input_ids\": [{}], \"labels\": [{}]}}\n", row, more,
+             fmt::join(example.input_ids, ", "), fmt::join(example.labels, ", "));
 }
 
 }  // namespace
@@ -78,7 +92,9 @@ int run_preview(const Options& options) {
   if (!options.json) log::info("The model learns what is between ⟦ and ⟧, and only reads the rest.");
   try {
     for (int64_t i = 0; i < examples.size(); ++i) {
-      options.json ? print_json(rows[i], examples[i]) : print_marked(rows[i], examples[i], tokenizer.get(), marks);
+      const OrderedJson fields = describe(examples.tag(i), config);
+      options.json ? print_json(rows[i], fields, examples[i])
+                   : print_marked(rows[i], fields, examples[i], tokenizer.get(), marks);
     }
     if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
   } catch (const std::system_error& error) {

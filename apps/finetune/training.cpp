@@ -39,7 +39,7 @@ TrainResult train_and_finish(const TrainRequest& request, const World& world, Ba
   const fs::path directory = result.summary["run_directory"].get<std::string>();
   const StallTimeoutPause pause(world);
   if (config.adapter.merge_into_base) merge_in_place({directory, {}});
-  if (config.trainer.sample_answers > 0 && stop_signal() == 0) {
+  if (config.trainer.sample_answers > 0 && config.trainer.type != TrainerType::Reward && stop_signal() == 0) {
     disarm_stop();
     show_answers({directory, {}}, request.machine, world, bases);
     log::info("\nTry it with: finetune predict --model_path {}", directory.string());

@@ -23,6 +23,9 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
     if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), matrix});
     if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
   }
+  if (style.scalar != ScalarUse::None) {
+    place(scalar_ = {peft_key(style.scalar == ScalarUse::Reward ? "score" : "v_head", "weight"), {1, model.hidden}});
+  }
 
   for (const ModulePlace& module : model.places({0, model.depth()})) {
     const std::string path = model.module_path(module);
@@ -77,7 +80,10 @@ NamedTensors AdapterLayout::named(const Tensor& flat, const std::string& prefix)
 
 Tensor AdapterLayout::read(const SafetensorsFile& file, const std::string& prefix) const {
   const Tensor flat = at::zeros({size_});
-  for (const AdapterTensor& tensor : tensors_) tensor.in(flat).copy_(file.floats(prefix + tensor.key, tensor.shape));
+  for (const AdapterTensor& tensor : tensors_) {
+    if (tensor.key == scalar_.key && !file.tensors().contains(prefix + tensor.key)) continue;
+    tensor.in(flat).copy_(file.floats(prefix + tensor.key, tensor.shape));
+  }
   return flat;
 }
 

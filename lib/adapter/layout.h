@@ -18,6 +18,9 @@ struct LoraShape {
   double scale;
 };
 
+// A head that gives one number. A reward replaces the logits; a value stands beside them, for training alone.
+enum class ScalarUse { None, Reward, Value };
+
 struct AdapterStyle {
   double dropout = 0;
   bool dora = false;
@@ -25,6 +28,7 @@ struct AdapterStyle {
   bool head = false;
   bool frozen_embedding = false;  // and does not train them
   bool frozen_head = false;
+  ScalarUse scalar = ScalarUse::None;
 };
 
 // A tensor in the flat buffers that hold an adapter, its gradient and its moments.
@@ -48,8 +52,8 @@ struct LoraGroup {
 };
 
 // Which modules are adapted, and where their tensors lie in a flat float32 buffer:
-// the embedding and the head, frozen ones first, and every A, then every B and DoRA's magnitudes, which LoRA+ trains
-// faster.
+// the embedding and the head, frozen ones first, any scalar head, and every A, then every B and DoRA's magnitudes,
+// which LoRA+ trains faster.
 class AdapterLayout {
  public:
   // By a module's path; nothing leaves it frozen.
@@ -65,10 +69,12 @@ class AdapterLayout {
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
   const AdapterTensor& head() const { return head_; }
+  const AdapterTensor& scalar() const { return scalar_; }
+  void turn_off_dropout() { style_.dropout = 0; }
 
   LoraGroup group(int64_t layer, Projection projection, const Tensor& flat) const;
   NamedTensors named(const Tensor& flat, const std::string& prefix = "") const;
-  // A flat CPU buffer.
+  // A flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
   Tensor read(const SafetensorsFile& file, const std::string& prefix = "") const;
 
  private:
@@ -86,6 +92,7 @@ class AdapterLayout {
   std::vector<ByProjection<std::vector<Adapted>>> layers_;
   AdapterTensor embedding_;
   AdapterTensor head_;
+  AdapterTensor scalar_;
   std::vector<AdapterTensor> tensors_;
   int64_t size_ = 0;
   int64_t first_trained_ = 0;
@@ -102,6 +109,7 @@ struct AdapterValues {
   std::optional<ops::LoraModule> operator()(const ModulePlace& place) const { return module(place); }
   Tensor embedding() const { return flat.defined() ? layout->embedding().in(flat) : Tensor(); }
   Tensor head() const { return flat.defined() ? layout->head().in(flat) : Tensor(); }
+  Tensor scalar() const { return flat.defined() ? layout->scalar().in(flat) : Tensor(); }
 };
 
 // "base_model.model.<path>.<tensor>"

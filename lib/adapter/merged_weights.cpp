@@ -9,6 +9,8 @@
 namespace finetune {
 namespace {
 
+constexpr const char* kScore = "score.weight";
+
 void heed_signals() {
   if (stop_signal() == 0) return;
   throw Error(static_cast<ExitCode>(exit_code_for_signal(stop_signal())),
@@ -26,7 +28,7 @@ MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeI
   for (const std::string& name : files().names()) {
     if (name != head && !bnb::is_side_tensor(name) && !name.ends_with("rotary_emb.inv_freq")) names_.push_back(name);
   }
-  if (!tied()) names_.push_back(head);
+  if (is_reward_model() || !tied()) names_.push_back(is_reward_model() ? kScore : head);
 }
 
 std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) const {
@@ -74,6 +76,7 @@ Tensor MergedWeights::read(const std::string& name) {
     merge(*place, weight);
     return weight.cpu();
   }
+  if (name == kScore && is_reward_model()) return adapter_.scalar();
   if (name == model.embedding_path() + ".weight") return embedding_matrix(model.embedding_path(), adapter_.embedding());
   if (name == model.own_head_path() + ".weight") return embedding_matrix(model.head_path(), adapter_.head());
   const std::string module = name.substr(0, name.rfind('.'));  // as of a vision tower

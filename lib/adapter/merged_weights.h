@@ -17,6 +17,8 @@ class MergedWeights {
   bool tied() const {
     return architecture().tied_head && !adapter_.embedding().defined() && !adapter_.head().defined();
   }
+  // A reward model has `score` in place of lm_head.
+  bool is_reward_model() const { return adapter_.scalar().defined(); }
   // As in the files, but without a tied head or what quantisation adds.
   const std::vector<std::string>& names() const { return names_; }
   // Nothing unless the tensor is a layer's matrix.

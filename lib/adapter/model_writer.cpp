@@ -92,6 +92,16 @@ void write_tensors(const fs::path& folder, MergedWeights& weights, const FolderF
   writer.finish();
 }
 
+void describe_as_classifier(Json& description) {
+  for (Json& name : description["architectures"]) {
+    const std::string whole = name;
+    name = whole.substr(0, whole.rfind("For")) + (description["model_type"] == "gemma3_text" ? "Text" : "") +
+           "ForSequenceClassification";
+  }
+  description["id2label"] = {{"0", "LABEL_0"}};
+  description["label2id"] = {{"LABEL_0", 0}};
+}
+
 Json describe_model(const MergedWeights& weights, const FolderFormat& format, const Config& config) {
   Json description = read_json(weights.files().folder() / "config.json");
   const bool beside_vision = weights.architecture().beside_vision;
@@ -105,8 +115,9 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
   description["tie_word_embeddings"] = decoder["tie_word_embeddings"] = weights.tied();
   description["dtype"] = description["torch_dtype"] = torch_name(format.dtype);
   description.erase("quantization_config");
+  if (weights.is_reward_model()) describe_as_classifier(description);
   if (!format.quantization) return description;
-  std::vector<std::string> plain = {"lm_head"};
+  std::vector<std::string> plain = {weights.is_reward_model() ? "score" : "lm_head"};
   if (beside_vision) plain.insert(plain.end(), {".*vision_tower", ".*multi_modal_projector"});
   description["quantization_config"] = bnb::config_of(*format.quantization, torch_name(format.dtype), plain);
   return description;

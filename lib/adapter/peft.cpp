@@ -63,6 +63,7 @@ NamedTensors tensors_to_save(const PeftAdapter& adapter, const Tensor& flat) {
   for (const AdapterTensor& b : adapter.layout.tensors()) {
     if (adapter.common_scale && b.scale != 0) tensors[b.key] = tensors[b.key].mul(b.scale / *adapter.common_scale);
   }
+  if (adapter.layout.style().scalar == ScalarUse::Value) tensors.erase(adapter.layout.scalar().key);
   tensors.insert(adapter.carried.begin(), adapter.carried.end());
   return tensors;
 }
@@ -98,7 +99,7 @@ ModulePatterns read_patterns(const OrderedJson& config, const Fields& fields, co
 
 // The tensors give the rank, whichever way the config spells that.
 AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const SafetensorsFile& file,
-                          const Architecture& model) {
+                          const Architecture& model, ScalarUse scalar) {
   const ModulePatterns alphas = read_patterns(config, fields, "alpha_pattern");
   const size_t layers = (model.module_prefix() + "layers.").size();
   const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
@@ -123,13 +124,24 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
     return {model,
             choose,
             {dropout, fields.get<bool>("use_dora", false), holds(embedding), holds("lm_head"),
-             !is_trained_whole(fields, embedding), !is_trained_whole(fields, "lm_head")}};
+             !is_trained_whole(fields, embedding), !is_trained_whole(fields, "lm_head"), scalar}};
   } catch (const ConfigError& error) {
     throw InputError("{}: alpha_pattern, target_modules or exclude_modules: {}", fields.source(), error.what());
   }
 }
 
+// As PEFT describes an adapter of AutoModelForSequenceClassification.
+void describe_as_reward_model(OrderedJson& config) {
+  config["task_type"] = "SEQ_CLS";
+  OrderedJson& saved = config["modules_to_save"];
+  if (std::count(saved.begin(), saved.end(), "score") == 0) saved.push_back("score");
+}
+
 [[noreturn]] void refuse_tensor(const SafetensorsFile& file, const std::string& key) {
+  if (key == peft_key("score", "weight")) {
+    throw InputError("{}: this is a reward model or a classifier, with a `score` head. Set trainer.type to reward.",
+                     file.path().string());
+  }
   const bool of_embedding =
       key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
   throw InputError("{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
@@ -163,7 +175,7 @@ std::string PeftAdapter::file_sha256(const Tensor& flat) const {
   return safetensors_sha256(tensors_to_save(*this, flat), kPeftMetadata);
 }
 
-PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model) {
+PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model, ScalarUse scalar) {
   const std::vector<std::string> targets = resolve_targets(settings, model);
   std::set<std::string> unmatched(targets.begin(), targets.end());
   std::set<std::string> used_ranks;
@@ -183,7 +195,12 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
     return shape;
   };
   const auto saves = [&](const char* matrix) { return std::ranges::count(settings.modules_to_save, matrix) > 0; };
-  AdapterLayout layout(model, choose, {settings.dropout, settings.use_dora, saves("embed_tokens"), saves("lm_head")});
+  AdapterLayout layout(model, choose,
+                       {.dropout = settings.dropout,
+                        .dora = settings.use_dora,
+                        .embedding = saves("embed_tokens"),
+                        .head = saves("lm_head"),
+                        .scalar = scalar});
   if (!unmatched.empty()) {
     throw ConfigError(
         "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, or all-linear. "
@@ -213,6 +230,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
       std::nullopt,
       settings.init,
       settings.loftq_iter};
+  if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
   return adapter;
 }
@@ -228,18 +246,19 @@ bool has_own_scales(const PeftAdapter& adapter) {
   });
 }
 
-PeftAdapter read_adapter(const fs::path& folder, const Architecture& model) {
+PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, ScalarUse scalar) {
   const fs::path config_path = folder / kConfigFile;
   const Fields fields(read_json(config_path), config_path.string());
   refuse_other_features(fields);
   fields.count("r", 8);
   const OrderedJson config = OrderedJson::parse(read_file(config_path));  // patterns apply in their order
   const SafetensorsFile file(folder / kWeightsFile);
-  PeftAdapter adapter{read_layout(config, fields, file, model), config, file.path()};
+  PeftAdapter adapter{read_layout(config, fields, file, model, scalar), config, file.path()};
+  if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
 
   NamedTensors unused = file.tensors();
   for (const AdapterTensor& tensor : adapter.layout.tensors()) {
-    file.floats(tensor.key, tensor.shape);
+    if (tensor.key != adapter.layout.scalar().key || unused.contains(tensor.key)) file.floats(tensor.key, tensor.shape);
     unused.erase(tensor.key);
   }
   for (const auto& [key, tensor] : unused) {

@@ -30,7 +30,7 @@ struct PeftAdapter {
 };
 
 // A target that matches no module is a ConfigError.
-PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model);
+PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model, ScalarUse scalar);
 
 // One that adapts nothing.
 PeftAdapter no_adapter(const Architecture& model);
@@ -38,7 +38,8 @@ PeftAdapter no_adapter(const Architecture& model);
 // Whether modules are scaled otherwise than by the config's lora_alpha and r, which vLLM applies to them all.
 bool has_own_scales(const PeftAdapter& adapter);
 
-// One that does not suit the model, or uses a feature that we lack, is an InputError.
-PeftAdapter read_adapter(const fs::path& folder, const Architecture& model);
+// One that does not suit the model, or uses a feature that we lack, is an InputError. It gains the scalar head
+// that is asked for, if it has none.
+PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, ScalarUse scalar);
 
 }  // namespace finetune

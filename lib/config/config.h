@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -34,6 +35,7 @@ enum class Decay {
 };
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
+enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
 
 struct FeatureConfig {
@@ -43,6 +45,7 @@ struct FeatureConfig {
   bool lowercase;
   MissingValues missing_value_strategy;
   std::string fill_value;
+  bool category = false;
 };
 
 struct ChatConfig {
@@ -51,12 +54,30 @@ struct ChatConfig {
   std::optional<std::string> template_file;  // in place of the model's own
   std::string template_kwargs;               // a JSON object, or empty
   bool keep_reasoning = false;
+  // Templates over a row's columns, which make one exchange in place of `column`.
+  std::optional<std::string> system;
+  std::optional<std::string> user;
+  std::optional<std::string> assistant;
 };
 
 struct PromptConfig {
   std::optional<std::string> text;  // prompt.template
   std::optional<std::string> task;
   std::optional<ChatConfig> chat;
+  std::optional<std::string> document_column;  // prompt.text.column
+
+  bool needs_features() const { return !chat && !document_column; }
+  bool empty() const { return !text && !task && needs_features(); }
+};
+
+// One of `datasets`.
+struct DatasetConfig {
+  Paths path;
+  std::string name;
+  double weight;
+  std::optional<FeatureConfig> input_feature;
+  std::optional<FeatureConfig> output_feature;
+  PromptConfig prompt;
 };
 
 struct SplitConfig {
@@ -153,7 +174,24 @@ struct SchedulerConfig {
   std::string reduce_eval_split;
 };
 
+struct PreferenceConfig {
+  std::string rejected_column;  // empty: only the chosen answer is read, to be scored
+  double dpo_beta;
+  double dpo_label_smoothing;
+  bool ipo;
+  double simpo_beta;
+  double simpo_gamma;
+  double orpo_beta;
+  double kto_beta;
+  double desirable_weight;
+  double undesirable_weight;
+  std::string label_column;
+};
+
 struct TrainerConfig {
+  TrainerType type;
+  PreferenceConfig preference;
+  std::string validation_metric;
   double learning_rate;
   RateScaling learning_rate_scaling;
   int64_t epochs;
@@ -187,6 +225,10 @@ struct TrainerConfig {
   OptimizerConfig optimizer;
   ClippingConfig gradient_clipping;
   SchedulerConfig learning_rate_scheduler;
+
+  bool compares_answers() const { return type != TrainerType::Finetune; }
+  // Whether the loss refers to the model as the run began.
+  bool has_reference() const { return type == TrainerType::Dpo || type == TrainerType::Kto; }
 };
 
 struct GenerationConfig {
@@ -204,8 +246,9 @@ struct Config {
   Paths training_set;
   Paths validation_set;
   Paths test_set;
+  std::vector<DatasetConfig> datasets;
   int64_t random_seed;
-  std::optional<FeatureConfig> input_feature;  // both are absent only with prompt.chat
+  std::optional<FeatureConfig> input_feature;  // both are absent only with prompt.chat or prompt.text
   std::optional<FeatureConfig> output_feature;
   PromptConfig prompt;
   PreprocessingConfig preprocessing;
@@ -216,9 +259,17 @@ struct Config {
   TrainerConfig trainer;
   GenerationConfig generation;
 
+  bool classifies() const { return output_feature && output_feature->category; }
+  // With only one of `datasets` as its data, in that one's layout.
+  Config for_dataset(size_t index) const;
+
   // The model's context, as far as RoPE scaling stretches it.
   int64_t stretched(int64_t context) const {
     return static_cast<int64_t>(static_cast<double>(context) * model_parameters.rope_factor);
+  }
+  // The most tokens in a row.
+  int64_t max_length(int64_t context) const {
+    return std::min(stretched(context), preprocessing.global_max_sequence_length.value_or(INT64_MAX));
   }
 };
 

@@ -13,6 +13,7 @@ OrderedJson config_to_json(const Config& config) {
   Config bound = config;
   OrderedJson whole = OrderedJson::object();
   for (const Setting& setting : settings_of(bound)) {
+    if (!setting.applies()) continue;
     std::string pointer = "/" + setting.key;
     std::ranges::replace(pointer, '.', '/');
     whole[OrderedJson::json_pointer(pointer)] = setting.write();
@@ -26,7 +27,7 @@ OrderedJson result_settings(const Config& config) {
   Config bound = config;
   OrderedJson flat = OrderedJson::object();
   for (const Setting& setting : settings_of(bound)) {
-    if (setting.affects_result) flat[setting.key] = setting.write();
+    if (setting.affects_result && setting.applies()) flat[setting.key] = setting.write();
   }
   return flat;
 }
@@ -55,7 +56,7 @@ std::vector<std::string> changed_settings(const Json& before, const Config& conf
   for (const auto& entry : either.items()) {
     const Json old_value = then.value(entry.key(), Json());
     const Json new_value = now.value(entry.key(), Json());
-    if (old_value == new_value) continue;
+    if (old_value == new_value || (!before.contains(entry.key()) && !now.contains(entry.key()))) continue;
     changes.push_back(fmt::format("{}: was {}, is now {}", entry.key(), dump_json(old_value), dump_json(new_value)));
   }
   return changes;

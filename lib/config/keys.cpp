@@ -15,7 +15,10 @@
 namespace finetune {
 namespace {
 
-const UnsupportedKey* find_unsupported(const std::string& key) {
+constexpr std::string_view kDataset = "datasets.0.";  // which stands for any of them
+
+const UnsupportedKey* find_unsupported(std::string key) {
+  if (key.starts_with(kDataset)) key.erase(0, kDataset.size());
   for (const UnsupportedKey& row : unsupported_keys()) {
     const bool open_ended = row.key.ends_with('*') && parent_key(row.key) == parent_key(key);
     if (open_ended ? key.starts_with(row.key.substr(0, row.key.size() - 1)) : key == row.key) return &row;
@@ -38,8 +41,7 @@ bool is_harmless(const Node& node, const UnsupportedKey& row) {
 class KeyChecker {
  public:
   KeyChecker(bool allow_unknown, Findings& findings) : allow_unknown_(allow_unknown), findings_(findings) {
-    Config whole{};
-    add_sections(whole, [](const std::string&) { return true; });
+    Config whole = config_with_all_sections();
     for (const Setting& setting : settings_of(whole)) {
       settings_.insert(setting.key);
       learn(setting.key);
@@ -50,8 +52,10 @@ class KeyChecker {
 
   void check_section(const Node& section, const std::string& key) {
     if (section.is_null()) return;
-    if (key == "input_features" || key == "output_features") {
+    if (key.ends_with("put_features")) {
       check_features(section, key);
+    } else if (key == "datasets") {
+      check_list(section, key);
     } else if (section.is_map()) {
       for (const Node& child : section.children) check_entry(child, key);
     } else {
@@ -100,6 +104,15 @@ class KeyChecker {
     if (!list.children.empty()) check_section(list.children[0], key + ".0");
   }
 
+  void check_list(const Node& list, const std::string& key) {
+    if (!list.is_list())
+      return findings_.error(list.origin, "must be a list. Start each entry's first line with `- `.");
+    for (const Node& entry : list.children) {
+      if (entry.is_null()) findings_.error(entry.origin, "is empty. Fill it in, or remove it.");
+      check_section(entry, key + ".0");
+    }
+  }
+
   void check_entry(const Node& node, const std::string& section) {
     const std::string key = join_key(section, node.name);
     if (node.name.empty() || node.name.find('.') != std::string::npos) {
@@ -131,7 +144,8 @@ class KeyChecker {
     if (const auto near = nearest(name, names_in(section))) return fmt::format(" Did you mean `{}`?", *near);
     std::vector<std::string> elsewhere;
     for (const std::string& key : known_) {
-      if (key == name || key.ends_with("." + name)) elsewhere.push_back("`" + key + "`");
+      if (key == name || (key.ends_with("." + name) && !key.starts_with(kDataset)))
+        elsewhere.push_back("`" + key + "`");
     }
     if (!elsewhere.empty()) return fmt::format(" Did you mean {}?", join(elsewhere, " or "));
     for (const std::string& other : names_in(section)) {  // lora_alpha, num_epochs

@@ -137,6 +137,15 @@ void upgrade_forms(Node& root, Findings& findings) {
   upgrade_values(root);
 }
 
+void name_beta(Node& root, Findings& findings) {
+  const Node* type = root.find("trainer.type");
+  for (const std::string name : {"dpo", "simpo", "orpo", "kto"}) {
+    if (type == nullptr || !kinds::is_word(*type, name)) continue;
+    if (const auto beta = take(root, "trainer.beta")) merge(root, "trainer." + name + "_beta", *beta, findings);
+    return;
+  }
+}
+
 void apply_feature_defaults(Node& root, Findings& findings) {
   const std::array kParts = {Rename{"preprocessing", "input_features.0"}, Rename{"encoder", "input_features.0"},
                              Rename{"decoder", "output_features.0"}, Rename{"loss", "output_features.0"}};

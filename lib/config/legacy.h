@@ -9,5 +9,7 @@ void upgrade_forms(Node& root, Findings& findings);
 
 // Merges defaults.text under the features, whose own keys win.
 void apply_feature_defaults(Node& root, Findings& findings);
+// trainer.beta becomes that of the trainer's type, such as trainer.dpo_beta.
+void name_beta(Node& root, Findings& findings);
 
 }  // namespace finetune

@@ -80,12 +80,27 @@ void read_setting(const Setting& setting, const Node& root, Findings& findings) 
     findings.error(origin_of(root, setting.key), fmt::format("is required. Give {}.", setting.values));
     return;
   }
+  if (!setting.applies()) return findings.note(node->origin, "no effect under this trainer.type.");
   try {
     if (!setting.read(*node))
       findings.error(node->origin, fmt::format("must be {}, not {}.", setting.values, node->brief()));
   } catch (const ConfigError& error) {
     findings.error(node->origin, error.what());
   }
+}
+
+// What follows from other settings.
+void settle(Config& config) {
+  // `predict` and given held-out sets use the layout at the top.
+  if (!config.datasets.empty() && !config.input_feature && config.prompt.needs_features()) {
+    const Config first = config.for_dataset(0);
+    config.input_feature = first.input_feature;
+    config.output_feature = first.output_feature;
+    config.prompt = first.prompt;
+  }
+  if (config.trainer.type == TrainerType::Finetune) return;
+  config.adapter.dropout = 0;
+  config.model_parameters.neftune_noise_alpha = 0;
 }
 
 }  // namespace
@@ -101,12 +116,14 @@ CheckedConfig check_config(const ConfigSource& source) {
   for (const std::string& note : source.notes) findings.note(note);
   Node root = read_config_tree(source, findings);
   apply_feature_defaults(root, findings);
+  name_beta(root, findings);
   check_keys(root, source.allow_unknown_keys, findings);
 
   Config config{};
   add_sections(config, [&](const std::string& key) { return root.has(key); });
   const fs::path folder = source.text ? fs::path() : config_folder(source.file);
   for (const Setting& setting : settings_of(config, folder)) read_setting(setting, root, findings);
+  settle(config);
   check_rules(config, root, findings);
   findings.throw_if_errors();
   return {config, findings.warnings(), findings.notes()};

@@ -7,6 +7,7 @@
 // How a config spells these values.
 namespace finetune {
 
+std::string name_of(TrainerType type);
 std::string name_of(Precision precision);
 std::string name_of(Recompute recompute);
 std::string name_of(BackendType backend);

@@ -1,32 +1,17 @@
 #include "config/rules.h"
 
+#include <algorithm>
 #include <cmath>
 #include <set>
 
 #include "base/error.h"
 #include "config/compatibility.h"
 #include "config/kinds.h"
+#include "config/layout_rules.h"
 #include "config/names.h"
 
 namespace finetune {
 namespace {
-
-// The names in a template's {fields}. No value if a brace is unmatched.
-std::optional<std::set<std::string>> template_fields(std::string_view text) {
-  std::set<std::string> fields;
-  for (size_t at = 0; (at = text.find_first_of("{}", at)) != std::string_view::npos;) {
-    if (at + 1 < text.size() && text[at + 1] == text[at]) {
-      at += 2;
-      continue;
-    }
-    const size_t end = text.find_first_of("{}", at + 1);
-    if (text[at] == '}' || end == std::string_view::npos || text[end] == '{') return std::nullopt;
-    const std::string_view field = text.substr(at + 1, end - at - 1);
-    fields.emplace(field.substr(0, field.find_first_of(":!")));
-    at = end + 1;
-  }
-  return fields;
-}
 
 class RuleChecker {
  public:
@@ -34,10 +19,6 @@ class RuleChecker {
       : config_(config), trainer_(config.trainer), root_(root), findings_(findings) {}
 
   void check_sections() {
-    for (const std::string list : {"input_features", "output_features"}) {
-      if (root_.has(list + ".0") || config_.prompt.chat) continue;
-      error(list, "is required. Add `" + list + ": [{name: COLUMN, type: text}]`, or set prompt.chat.column.");
-    }
     if (!root_.has("adapter")) {
       error("adapter", fmt::format("is required, since {}. Add `adapter: {{type: lora}}`.",
                                    config_.quantization ? "a base with `quantization` cannot itself be trained"
@@ -48,15 +29,52 @@ class RuleChecker {
     for (const auto& [key, message] : find_conflicts(config_)) error(key, message);
   }
 
-  void check_prompt() {
-    const PromptConfig& prompt = config_.prompt;
-    if (prompt.chat && (prompt.text || prompt.task)) {
-      error(prompt.text ? "prompt.template" : "prompt.task",
-            "cannot be combined with prompt.chat, where the chat template makes the prompt. Remove one.");
+  void check_datasets() {
+    if (config_.datasets.empty()) return;
+    if (!config_.dataset.empty() || !config_.training_set.empty()) {
+      error(config_.dataset.empty() ? "training_set" : "dataset",
+            "cannot be combined with `datasets`. Add it to those.");
     }
-    if (!prompt.text) return;
-    const std::string problem = template_problem(*prompt.text);
-    if (!problem.empty()) error("prompt.template", problem);
+    std::set<std::string> names;
+    for (size_t index = 0; index < config_.datasets.size(); ++index) {
+      const DatasetConfig& dataset = config_.datasets[index];
+      const std::string key = fmt::format("datasets.{}", index);
+      const Config own = config_.for_dataset(index);
+      if (dataset.path.empty()) error(key + ".path", "is required. Name the file.");
+      if (!names.insert(dataset.name).second) error(key + ".name", "is that of an earlier one. Give each its own.");
+      if (own.classifies() != config_.classifies()) {
+        error(key + ".output_features", "must be of `type: category` in all of `datasets`, or in none.");
+      }
+      if (dataset.input_feature || dataset.output_feature || !dataset.prompt.empty())
+        check_layout(own, key, root_, findings_);
+    }
+    if (std::ranges::max(config_.datasets, {}, &DatasetConfig::weight).weight == 0) {
+      error("datasets", "all have a weight of 0, which leaves nothing to train on. Raise one.");
+    }
+  }
+
+  void check_objective() {
+    const std::string& metric = trainer_.validation_metric;
+    if ((metric == "accuracy" || metric == "f1_macro") && !config_.classifies()) {
+      error("trainer.validation_metric", "needs an output feature of `type: category`. Use `loss`.");
+    }
+    if (metric == "preference_accuracy" && !trainer_.compares_answers()) {
+      error("trainer.validation_metric", "needs a trainer.type for preferences. Use `loss`.");
+    }
+    if (trainer_.type == TrainerType::Finetune) return;
+    for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
+      if (root_.has(key) && kinds::number(kinds::above(0)).read(*root_.find(key))) {
+        note(key, fmt::format("no effect: `{}` trains without it, as in TRL.", name_of(trainer_.type)));
+      }
+    }
+    if (trainer_.preference.ipo && trainer_.preference.dpo_label_smoothing > 0) {
+      note("trainer.dpo_label_smoothing", "no effect, since the loss is IPO's.");
+    }
+    if (trainer_.type != TrainerType::Reward) return;
+    if (trainer_.sample_answers > 0) note("trainer.sample_answers", "no effect, since a reward model does not answer.");
+    if (std::ranges::count(config_.adapter.modules_to_save, "lm_head") > 0) {
+      error("adapter.modules_to_save", "names lm_head, which a reward model does not use. Remove it.");
+    }
   }
 
   void check_preprocessing() {
@@ -177,25 +195,7 @@ class RuleChecker {
 
   bool is_feature_column(const std::string& column) const {
     return (config_.input_feature && config_.input_feature->column == column) ||
-           (config_.output_feature && config_.output_feature->column == column);
-  }
-
-  std::string template_problem(const std::string& text) const {
-    const auto fields = template_fields(text);
-    if (!fields) return "has an unmatched brace. Write {column} for a cell, and {{ or }} for a brace itself.";
-    if (config_.prompt.task && !fields->contains("__task__")) return "does not use prompt.task. Add {__task__} to it.";
-    if (!config_.prompt.task && fields->contains("__task__")) return "uses {__task__}. Set prompt.task too.";
-    if (fields->contains("__context__")) return "uses {__context__}, but retrieval is not supported. Remove it.";
-    if (fields->size() == fields->count("__task__")) {
-      return "names no column, so every row would get the same prompt. Add {COLUMN} or {__sample__} to it.";
-    }
-    if (config_.output_feature && fields->contains(config_.output_feature->column)) {
-      return fmt::format(
-          "names the output column, so the prompt would hold the answer. Remove {{{}}}: the answer is "
-          "appended to the prompt.",
-          config_.output_feature->column);
-    }
-    return {};
+           (config_.output_feature && config_.output_feature->column == column && !config_.classifies());
   }
 
   void check_update_size(std::string_view key, AutoCount factor) {
@@ -216,7 +216,10 @@ class RuleChecker {
 void check_rules(const Config& config, const Node& root, Findings& findings) {
   RuleChecker checker(config, root, findings);
   checker.check_sections();
-  checker.check_prompt();
+  checker.check_datasets();
+  if (config.datasets.empty() || root.has("prompt") || root.has("input_features") || !config.input_feature)
+    check_layout(config, "", root, findings);
+  checker.check_objective();
   checker.check_preprocessing();
   checker.check_trainer();
   checker.check_optimizer();

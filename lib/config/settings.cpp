@@ -1,5 +1,7 @@
 #include "config/settings.h"
 
+#include <algorithm>
+
 #include "config/kinds.h"
 #include "config/names.h"
 
@@ -20,6 +22,13 @@ class Section {
 
   Section operator/(std::string_view name) const { return Section(settings_, join_key(key_, name)); }
 
+  // The same section, for settings that only these types of trainer read.
+  Section of(const TrainerConfig& trainer, const std::vector<TrainerType>& types) const {
+    Section narrowed = *this;
+    narrowed.applies_ = [&trainer, types] { return std::ranges::count(types, trainer.type) > 0; };
+    return narrowed;
+  }
+
   template <typename T>
   void operator()(const char* name, T& field, const char* default_value, const Kind<T>& kind, const char* help,
                   OnResume on_resume = OnResume::Fixed) const {
@@ -29,7 +38,7 @@ class Section {
       return value.has_value();
     };
     settings_.push_back({join_key(key_, name), default_value, kind.description, help, on_resume == OnResume::Fixed,
-                         read, [&field, kind] { return kind.write(field); }});
+                         read, [&field, kind] { return kind.write(field); }, applies_});
   }
 
   // A key of which Ludwig has several values and we have one.
@@ -44,6 +53,7 @@ class Section {
  private:
   std::vector<Setting>& settings_;
   std::string key_;
+  std::function<bool()> applies_ = [] { return true; };
 };
 
 constexpr const char* kRequired = "";
@@ -94,6 +104,16 @@ Kind<int64_t> bit_widths() {
           }};
 }
 
+Kind<TrainerType> trainer_types() {
+  return choice<TrainerType>({{"finetune", TrainerType::Finetune},
+                              {"dpo", TrainerType::Dpo},
+                              {"simpo", TrainerType::Simpo},
+                              {"orpo", TrainerType::Orpo},
+                              {"kto", TrainerType::Kto},
+                              {"reward", TrainerType::Reward}},
+                             {"none", "grpo"});
+}
+
 Kind<QuantType> quant_types() { return choice<QuantType>({{"nf4", QuantType::Nf4}, {"fp4", QuantType::Fp4}}); }
 
 void declare_sources(const Section& add, Config& config, const fs::path& folder) {
@@ -109,16 +129,22 @@ void declare_sources(const Section& add, Config& config, const fs::path& folder)
       "Seeds sampling, splitting, shuffling, the adapter's initialisation and dropout.");
 }
 
-void declare_feature(const Section& add, FeatureConfig& feature, const char* on_missing_value) {
+void declare_feature(const Section& add, FeatureConfig& feature, bool output) {
   add("name", feature.name, kRequired, name(), "The feature's name.");
-  add.only("type", "text", "The feature's type.", {"category", "binary", "number", "sequence", "image", "audio"});
+  if (output) {
+    add("type", feature.category, "text",
+        choice<bool>({{"text", false}, {"category", true}}, {"binary", "number", "sequence", "image", "audio"}),
+        "With `category`, the column holds labels, and every answer is one of them.");
+  } else {
+    add.only("type", "text", "The feature's type.", {"category", "binary", "number", "sequence", "image", "audio"});
+  }
   add("column", feature.column, "null", or_word(name(), "null", [&] { return feature.name; }),
       "Its column in the data, or a field in one, such as `meta.question`; `null` means the name.");
   const Section prepare = add / "preprocessing";
   prepare("max_sequence_length", feature.max_sequence_length, "null", optional_count(),
           "Keeps only this many tokens from the start.");
   prepare("lowercase", feature.lowercase, "false", boolean(), "Lower-cases the text before tokenising.");
-  prepare("missing_value_strategy", feature.missing_value_strategy, on_missing_value,
+  prepare("missing_value_strategy", feature.missing_value_strategy, output ? "drop_row" : "fill_with_const",
           choice<MissingValues>({{"fill_with_const", MissingValues::FillWithConst},
                                  {"fill_with_mode", MissingValues::FillWithMode},
                                  {"bfill", MissingValues::BackFill},
@@ -135,17 +161,56 @@ void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& fo
       "The prompt, with `{column}` for a cell and `{{` and `}}` for braces. Without it, the input column is the "
       "prompt.");
   add("task", prompt.task, "null", optional(text()), "Fills `{__task__}`; alone, it selects Ludwig's task template.");
+  if (prompt.document_column) {
+    add("text.column", *prompt.document_column, "text", name(),
+        "Trains on the whole documents in this column. The feature lists may then be left out.");
+  }
   if (!prompt.chat) return;
   add("chat.column", prompt.chat->column, "messages", name(),
       "Trains on the conversations in this column. The feature lists may then be left out.");
   add("chat.completion_column", prompt.chat->completion_column, "null", optional(name()),
       "The turns that follow those of `column`. Only these are then learned.");
+  add("chat.user", prompt.chat->user, "null", optional(text()),
+      "In place of `column`: the user's turn, with `{column}` for a cell.");
+  add("chat.assistant", prompt.chat->assistant, "null", optional(text()),
+      "The answer to it, likewise; `null` means the output feature.");
+  add("chat.system", prompt.chat->system, "null", optional(text()), "The system prompt before them, likewise.");
   add("chat.template_file", prompt.chat->template_file, "null", optional(file_path(folder)),
       "A Jinja chat template, in place of the model's own.", kFree);
   add("chat.template_kwargs", prompt.chat->template_kwargs, "null", variables(),
       "Variables for the chat template. A row's `chat_template_kwargs` override them.");
   add("chat.keep_reasoning", prompt.chat->keep_reasoning, "false", boolean(),
       "Keeps the reasoning that the chat template would leave out, between `<think>` and `</think>`.");
+}
+
+// Of the config, or of one of its datasets.
+template <typename Layout>
+void declare_layout(const Section& add, Layout& layout, const fs::path& folder) {
+  if (layout.input_feature) declare_feature(add / "input_features.0", *layout.input_feature, /*output=*/false);
+  if (layout.output_feature) declare_feature(add / "output_features.0", *layout.output_feature, /*output=*/true);
+  declare_prompt(add / "prompt", layout.prompt, folder);
+}
+
+template <typename Layout>
+void add_layout_sections(Layout& layout, const std::string& key,
+                         const std::function<bool(const std::string&)>& wanted) {
+  if (wanted(join_key(key, "input_features.0"))) layout.input_feature = FeatureConfig{};
+  if (wanted(join_key(key, "output_features.0"))) layout.output_feature = FeatureConfig{};
+  if (wanted(join_key(key, "prompt.chat"))) layout.prompt.chat = ChatConfig{};
+  if (wanted(join_key(key, "prompt.text"))) layout.prompt.document_column.emplace();
+}
+
+void declare_dataset(const Section& add, DatasetConfig& dataset, const fs::path& folder) {
+  const auto file_name = [&] { return dataset.path.empty() ? "" : fs::path(dataset.path[0]).filename().string(); };
+  add("path", dataset.path, kRequired, file_paths(folder),
+      "One source of a mixture, in place of `dataset`. It may have its own `prompt`, `input_features` and "
+      "`output_features`.",
+      kFree);
+  add("name", dataset.name, "null", or_word(name(), "null", file_name),
+      "What its held-out loss is reported as; `null` means the file's name.", kFree);
+  add("weight", dataset.weight, "1", number(from(0), up_to(1000)),
+      "How often its training rows are seen in an epoch. A fraction is a seeded draw, new each epoch.");
+  declare_layout(add, dataset, folder);
 }
 
 void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
@@ -228,8 +293,31 @@ void declare_backend(const Section& add, BackendConfig& backend) {
   add("max_memory", backend.max_memory, "null", device_memory(), "For `pipeline`: each device's memory cap.", kFree);
 }
 
+void declare_objective(const Section& add, TrainerConfig& trainer) {
+  using enum TrainerType;
+  add("type", trainer.type, "finetune", trainer_types(), "What is learned: see [objectives.md](objectives.md).");
+  PreferenceConfig& own = trainer.preference;
+  const Kind<double> positive = number(above(0));
+  add.of(trainer, {Dpo, Simpo, Orpo, Kto, Reward})("rejected_column", own.rejected_column, "rejected", name(),
+                                                   "For preferences: the column of the worse answer.");
+  const Section dpo = add.of(trainer, {Dpo});
+  dpo("dpo_beta", own.dpo_beta, "0.1", positive,
+      "A higher one keeps the model nearer the reference. `beta` names the type's own, here and below.");
+  dpo("dpo_label_smoothing", own.dpo_label_smoothing, "0.0", number(from(0), below(0.5)),
+      "The share of pairs that are taken to be the wrong way round.");
+  dpo("dpo_loss_type", own.ipo, "sigmoid", choice<bool>({{"sigmoid", false}, {"ipo", true}}), "DPO's loss, or IPO's.");
+  const Section simpo = add.of(trainer, {Simpo});
+  simpo("simpo_beta", own.simpo_beta, "2.0", positive, "Scales an answer's mean log-probability.");
+  simpo("simpo_gamma", own.simpo_gamma, "0.5", number(from(0)), "The margin to reach.");
+  add.of(trainer, {Orpo})("orpo_beta", own.orpo_beta, "0.1", number(from(0)), "The weight of the odds ratio's term.");
+  const Section kto = add.of(trainer, {Kto});
+  kto("kto_beta", own.kto_beta, "0.1", positive, "As `dpo_beta`.");
+  kto("desirable_weight", own.desirable_weight, "1.0", number(from(0)), "For `kto`: the weight of a good answer.");
+  kto("undesirable_weight", own.undesirable_weight, "1.0", number(from(0)), "And of a bad one.");
+  kto("label_column", own.label_column, "label", name(), "For `kto`: the column that says whether an answer is good.");
+}
+
 void declare_loop(const Section& add, TrainerConfig& trainer) {
-  add.only("type", "finetune", "The kind of training.", {"none", "dpo", "kto", "orpo", "grpo"});
   add("learning_rate", trainer.learning_rate, "0.001", or_word(number(from(0), up_to(1)), "auto", [] { return 1e-4; }),
       "The peak rate; `auto` means 0.0001.");
   add("learning_rate_scaling", trainer.learning_rate_scaling, "constant",
@@ -256,8 +344,18 @@ void declare_evaluation(const Section& add, TrainerConfig& trainer) {
   add("steps_per_checkpoint", trainer.steps_per_checkpoint, "0", integer(0),
       "Batches between evaluations; 0 leaves it to the next key.");
   add("checkpoints_per_epoch", trainer.checkpoints_per_epoch, "0", integer(0), "Evaluations in an epoch; 0 means one.");
+  add("validation_metric", trainer.validation_metric, "loss",
+      choice<std::string>({{"loss", "loss"},
+                           {"null", "loss"},
+                           {"perplexity", "loss"},
+                           {"next_token_perplexity", "loss"},
+                           {"accuracy", "accuracy"},
+                           {"f1_macro", "f1_macro"},
+                           {"f1", "f1_macro"},
+                           {"preference_accuracy", "preference_accuracy"}}),
+      "What chooses the best adapter, on the validation rows.");
   add("early_stop", trainer.early_stop, "5", integer(-1),
-      "Stops after this many evaluations without a better validation loss; -1 or 0 never stops.");
+      "Stops after this many evaluations without a better `validation_metric`; -1 or 0 never stops.");
   add("eval_steps", trainer.eval_steps, "null", optional_count(), "The most batches in one evaluation.");
   add("eval_batch_size", trainer.eval_batch_size, "2", auto_count(), "Rows in each batch that `eval_steps` counts.");
   add("evaluate_training_set", trainer.evaluate_training_set, "false", boolean(), "Evaluates the training rows too.",
@@ -392,14 +490,16 @@ std::vector<Setting> settings_of(Config& config, const fs::path& folder) {
   std::vector<Setting> settings;
   const Section top(settings);
   declare_sources(top, config, folder);
-  if (config.input_feature) declare_feature(top / "input_features.0", *config.input_feature, "fill_with_const");
-  if (config.output_feature) declare_feature(top / "output_features.0", *config.output_feature, "drop_row");
-  declare_prompt(top / "prompt", config.prompt, folder);
+  declare_layout(top, config, folder);
+  for (size_t index = 0; index < config.datasets.size(); ++index) {
+    declare_dataset(top / "datasets" / std::to_string(index), config.datasets[index], folder);
+  }
   declare_preprocessing(top / "preprocessing", config.preprocessing);
   declare_adapter(top / "adapter", config.adapter, folder);
   if (config.quantization) declare_quantization(top / "quantization", *config.quantization);
   declare_model_parameters(top / "model_parameters", config.model_parameters);
   declare_backend(top / "backend", config.backend);
+  declare_objective(top / "trainer", config.trainer);
   declare_loop(top / "trainer", config.trainer);
   declare_evaluation(top / "trainer", config.trainer);
   declare_engine(top / "trainer", config.trainer);
@@ -411,12 +511,20 @@ std::vector<Setting> settings_of(Config& config, const fs::path& folder) {
 }
 
 void add_sections(Config& config, const std::function<bool(const std::string&)>& wanted) {
-  if (wanted("input_features.0")) config.input_feature = FeatureConfig{};
-  if (wanted("output_features.0")) config.output_feature = FeatureConfig{};
-  if (wanted("prompt.chat")) config.prompt.chat = ChatConfig{};
+  add_layout_sections(config, "", wanted);
+  for (std::string key; wanted(key = "datasets." + std::to_string(config.datasets.size()));) {
+    add_layout_sections(config.datasets.emplace_back(), key, wanted);
+  }
   if (wanted("quantization")) config.quantization = QuantizationConfig{};
 }
 
+Config config_with_all_sections() {
+  Config config{};
+  add_sections(config, [](const std::string& key) { return !key.ends_with(".1"); });
+  return config;
+}
+
+std::string name_of(TrainerType type) { return trainer_types().write(type); }
 std::string name_of(Precision precision) { return precisions(true).write(precision); }
 std::string name_of(Recompute recompute) { return recompute_modes().write(recompute); }
 std::string name_of(BackendType backend) { return backends().write(backend); }

@@ -10,6 +10,7 @@ constexpr const char* kOnlyNull = "";
 constexpr const char* kUnused = "";
 constexpr const char* kLauncher = "ranks come from --nproc and --nnodes, or from torchrun or Slurm";
 constexpr const char* kOwnTokenizer = "the base model's own tokenizer is used, without padding";
+constexpr const char* kOwnLabels = "the labels are those of the training rows, and every answer is one";
 constexpr const char* kPlainMoments = "the optimizer's moments are plain float32";
 
 void add_feature_keys(std::vector<UnsupportedKey>& keys, const std::string& feature) {
@@ -66,15 +67,21 @@ std::vector<UnsupportedKey> make_table() {
       {"input_features.0.tied", kOnlyNull, "there is no other input to tie to"},
       {"input_features.0.encoder.type", "passthrough", "the base model reads the text itself"},
       {"input_features.0.encoder.*", kAny, kUnused},
-      {"output_features.0.decoder.type", "text_extractor", "only generated text is supported"},
+      {"output_features.0.decoder.type", "text_extractor|category_extractor|classifier",
+       "the answer is generated text, or the likeliest label"},
       {"output_features.0.decoder.*", kAny, kUnused},
-      {"output_features.0.loss.type", "next_token_softmax_cross_entropy", "the loss is next-token cross-entropy"},
+      {"output_features.0.loss.type", "next_token_softmax_cross_entropy|softmax_cross_entropy",
+       "the loss is next-token cross-entropy"},
       {"output_features.0.loss.weight", "1", "the loss cannot be scaled"},
       {"output_features.0.loss.class_weights", kOnlyNull, "tokens cannot be weighted"},
       {"output_features.0.loss.robust_lambda", "0", "the loss is plain cross-entropy"},
       {"output_features.0.loss.confidence_penalty", "0", "the loss is plain cross-entropy"},
       {"output_features.0.loss.class_similarities*", "0", "the loss is plain cross-entropy"},
       {"output_features.0.loss.unique", kAny, kUnused},
+      {"output_features.0.preprocessing.vocab", kAny, kOwnLabels},
+      {"output_features.0.preprocessing.fallback_label", kAny, kOwnLabels},
+      {"output_features.0.top_k", kAny, kUnused},
+      {"output_features.0.calibration", "false", "probabilities are not calibrated"},
       {"output_features.0.class_similarities", kAny, kUnused},
       {"output_features.0.default_validation_metric", kAny, kUnused},
       {"output_features.0.dependencies", kAny, kUnused},
@@ -86,8 +93,8 @@ std::vector<UnsupportedKey> make_table() {
       {"prompt.retrieval.k", "0", "few-shot retrieval is not supported"},
       {"prompt.retrieval.model_name", kOnlyNull, "few-shot retrieval is not supported"},
       {"prompt.retrieval.index_name", kAny, kUnused},
-      {"preprocessing.oversample_minority", kOnlyNull, "balancing needs a binary output"},
-      {"preprocessing.undersample_majority", kOnlyNull, "balancing needs a binary output"},
+      {"preprocessing.oversample_minority", kOnlyNull, "classes are not balanced"},
+      {"preprocessing.undersample_majority", kOnlyNull, "classes are not balanced"},
 
       {"adapter.bias_type", "none", "biases stay frozen"},
       {"adapter.eva_config", kAny, kUnused},
@@ -113,7 +120,6 @@ std::vector<UnsupportedKey> make_table() {
 
       {"trainer.max_batch_size", kAny, "memory is planned in tokens, not in batches"},
       {"trainer.validation_field", kAny, kUnused},
-      {"trainer.validation_metric", "loss|perplexity|next_token_perplexity", "the best adapter is chosen by its loss"},
       {"trainer.regularization_type", kAny, kUnused},
       {"trainer.regularization_lambda", "0", "the only penalty on weights is trainer.optimizer.weight_decay"},
       {"trainer.use_mixed_precision", kAny, "trainer.precision sets the precision"},
@@ -132,11 +138,8 @@ std::vector<UnsupportedKey> make_table() {
       {"trainer.contrastive_pretrain_*", kAny, kUnused},
       {"trainer.model_soup", "false", "checkpoints are not averaged"},
       {"trainer.model_soup_*", kAny, kUnused},
-      {"trainer.dpo_*", kAny, kUnused},
-      {"trainer.kto_beta", kAny, kUnused},
-      {"trainer.orpo_beta", kAny, kUnused},
+      {"trainer.beta", kAny, "this trainer.type has none"},
       {"trainer.grpo_*", kAny, kUnused},
-      {"trainer.rejected_column", kAny, kUnused},
 
       {"trainer.optimizer.amsgrad", "false", "AMSGrad is not supported"},
       {"trainer.optimizer.block_wise", kAny, kPlainMoments},

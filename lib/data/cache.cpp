@@ -39,16 +39,17 @@ class Key {
     if (value) add(*value);
   }
   void add_one(const FeatureConfig& feature) {
-    const auto& [name, column, max_length, lowercase, strategy, fill_value] = feature;
-    add(name, column, max_length, lowercase, strategy, fill_value);
+    const auto& [name, column, max_length, lowercase, strategy, fill_value, category] = feature;
+    add(name, column, max_length, lowercase, strategy, fill_value, category);
   }
   void add_one(const ChatConfig& chat) {
-    const auto& [column, completion_column, template_file, template_kwargs, keep_reasoning] = chat;
-    add(column, completion_column, template_file, template_kwargs, keep_reasoning);
+    const auto& [column, completion_column, template_file, template_kwargs, keep_reasoning, system, user, assistant] =
+        chat;
+    add(column, completion_column, template_file, template_kwargs, keep_reasoning, system, user, assistant);
   }
   void add_one(const PromptConfig& prompt) {
-    const auto& [text, task, chat] = prompt;
-    add(text, task, chat);
+    const auto& [text, task, chat, document_column] = prompt;
+    add(text, task, chat, document_column);
   }
   void add_one(const PreprocessingConfig& preprocessing) {
     const auto& [max_length, sample_ratio, sample_size, split] = preprocessing;
@@ -71,15 +72,17 @@ std::string content_hash(const fs::path& path) {
   return hash.finish();
 }
 
-// The file, in this machine's byte order: a Header; each split's ends, ids and labels, which keeps every array
-// aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a message and a zero; and a CRC-32 of
-// all before it.
+// The file, in this machine's byte order: a Header; each split's ends, ids, labels and tags, and then their texts,
+// which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a message and
+// a zero; and a CRC-32 of all before it.
 struct Header {
-  static constexpr int64_t kVersion = 2;
+  static constexpr int64_t kVersion = 3;
 
   int64_t version = kVersion;
   std::array<uint64_t, 3> rows{};
   std::array<uint64_t, 3> tokens{};
+  std::array<uint64_t, 3> tags{};
+  std::array<uint64_t, 3> texts{};
 };
 
 constexpr std::array kParts = {&Splits::training, &Splits::validation, &Splits::test};
@@ -120,10 +123,15 @@ Content map_entry(const fs::path& path) {
   const Header header = take<Header>(bytes, 1)[0];
   if (header.version != Header::kVersion) throw InputError("another version wrote it");
   Splits splits;
+  std::array<Examples::Arrays, 3> arrays;
   for (size_t part = 0; part < kParts.size(); ++part) {
     const size_t tokens = header.tokens.at(part);
-    splits.*kParts.at(part) = {
-        {take<int64_t>(bytes, header.rows.at(part)), take<int32_t>(bytes, tokens), take<int32_t>(bytes, tokens)}, file};
+    arrays.at(part) = {take<int64_t>(bytes, header.rows.at(part)), take<int32_t>(bytes, tokens),
+                       take<int32_t>(bytes, tokens), take<Examples::StoredTag>(bytes, header.tags.at(part))};
+  }
+  for (size_t part = 0; part < kParts.size(); ++part) {
+    arrays.at(part).texts = take<char>(bytes, header.texts.at(part));
+    splits.*kParts.at(part) = {arrays.at(part), file};
   }
   const size_t end = bytes.find('\0');
   const Json provenance = parse_json(bytes.substr(0, end), "its provenance");
@@ -147,8 +155,10 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   const Config& config = recipe.config();
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
           config.random_seed);
+  const TrainerConfig& trainer = config.trainer;
+  key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column);
   for (const Source& source : sources)
-    key.add(source.name, source.given, source.named, source.selected, content_hash(source.path));
+    key.add(source.name, source.given, source.named, source.selected, source.document, content_hash(source.path));
   return key.finish();
 }
 
@@ -188,11 +198,14 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   Header header;
   std::vector<std::string_view> parts = {bytes_of<Header>({&header, 1})};
   for (size_t part = 0; part < kParts.size(); ++part) {
-    const auto& [ends, input_ids, labels] = (splits.*kParts.at(part)).arrays();
+    const auto& [ends, input_ids, labels, tags, texts] = (splits.*kParts.at(part)).arrays();
     header.rows.at(part) = ends.size();
     header.tokens.at(part) = input_ids.size();
-    parts.insert(parts.end(), {bytes_of(ends), bytes_of(input_ids), bytes_of(labels)});
+    header.tags.at(part) = tags.size();
+    header.texts.at(part) = texts.size();
+    parts.insert(parts.end(), {bytes_of(ends), bytes_of(input_ids), bytes_of(labels), bytes_of(tags)});
   }
+  for (const auto part : kParts) parts.push_back(bytes_of((splits.*part).arrays().texts));
   const auto& [rows, recipe, corrections] = splits.provenance;
   std::string text = dump_json(OrderedJson::array({rows, recipe, corrections})) + '\0';
   for (const auto& [level, message] : notices.entries()) {

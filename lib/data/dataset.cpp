@@ -9,7 +9,6 @@
 #include "base/strings.h"
 #include "data/cache.h"
 #include "data/encode/encoder.h"
-#include "data/read/readers.h"
 #include "data/read/sources.h"
 #include "data/split/order.h"
 #include "data/split/split.h"
@@ -31,7 +30,7 @@ Data read_data(const Config& config, const Sources& sources, Notices& notices) {
   Data data{Table(columns)};
   for (const Source& source : sources) {
     const int64_t start = data.table.size();
-    read_rows(read_file(source.path), source.name, data.table, notices);
+    read_source(source, data.table, notices);
     if (data.table.size() == start && sources.size() > 1) notices.warn("{}: there are no rows in it.", source.name);
     if (source.selected)
       notices.correct("every path that is given is read, and of a dataset only the split that is asked for");
@@ -88,10 +87,11 @@ void warn_of_shared_rows(const Examples& training, const NumberedExamples& held_
     if (!unseen.contains(bytes_of(held_out.examples[i].input_ids))) shared.push_back(held_out.rows[i]);
   }
   if (shared.empty()) return;
+  shared.erase(std::unique(shared.begin(), shared.end()), shared.end());
   notices.warn(
       "The training and {0} sets share {1} of the {0} set's {2}, so the {0} loss will look better than it "
       "is. Remove the duplicates.",
-      name, table.describe(shared), held_out.examples.size());
+      name, table.describe(shared), held_out.examples.count_rows());
 }
 
 // With the set that each row's file is for.
@@ -120,7 +120,7 @@ Splits prepare_splits(const Recipe& recipe, Data data, const Sources& sources, N
   const NumberedExamples test = tokenising.run(parts[2]);
   tokenising.report(notices);
   if (training.size() == 0) {
-    const int64_t held_out = validation.examples.size() + test.examples.size();
+    const int64_t held_out = validation.examples.count_rows() + test.examples.count_rows();
     throw InputError(
         "{}: no row is left to train on: of {}, {} are held out and the rest were dropped or not sampled. "
         "Add rows, or set preprocessing.split.probabilities to [1, 0, 0].",
@@ -166,9 +166,38 @@ NumberedExamples tokenise_in_order(const Config& config, const ModelText& model,
   return result;
 }
 
+void append(const Examples& examples, size_t dataset, ExamplesBuilder& all) {
+  for (int64_t index = 0; index < examples.size(); ++index) {
+    Tag tag = examples.tag(index);
+    tag.dataset = static_cast<int32_t>(dataset + 1);
+    all.add(examples[index], tag);
+  }
+}
+
+// Each dataset is sampled and split on its own, so that changing one leaves the others' held-out rows as they are.
+Splits load_mixture(const Config& config, const ModelText& model) {
+  std::array<ExamplesBuilder, 3> parts;
+  Provenance provenance;
+  for (size_t index = 0; index < config.datasets.size(); ++index) {
+    const Splits own = load_splits(config.for_dataset(index), model);
+    append(own.training, index, parts[0]);
+    append(own.validation, index, parts[1]);
+    append(own.test, index, parts[2]);
+    provenance = {sha256(provenance.rows + own.provenance.rows), sha256(provenance.recipe + own.provenance.recipe)};
+  }
+  Splits splits{std::move(parts[0]).finish(), std::move(parts[1]).finish(), std::move(parts[2]).finish(), provenance};
+  if (!config.validation_set.empty()) splits.validation = load_rows(config, model, {}, Part::Validation).examples;
+  if (!config.test_set.empty()) splits.test = load_rows(config, model, {}, Part::Test).examples;
+  if (!config.validation_set.empty() || !config.test_set.empty()) {
+    splits.provenance.rows = sha256(provenance.rows + splits.validation.fingerprint() + splits.test.fingerprint());
+  }
+  return splits;
+}
+
 }  // namespace
 
 Splits load_splits(const Config& config, const ModelText& model) {
+  if (!config.datasets.empty()) return load_mixture(config, model);
   const Sources sources = find_sources(config);
   Notices notices;
   Splits splits = find_splits(config, model, sources, notices);
@@ -182,7 +211,16 @@ Splits load_splits(const Config& config, const ModelText& model) {
 NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit,
                            std::optional<Part> only) {
   Notices notices;
-  return tokenise_in_order(config, model, find_sources(config, only), limit, notices);
+  if (only || config.datasets.empty())
+    return tokenise_in_order(config, model, find_sources(config, only), limit, notices);
+  ExamplesBuilder all;
+  std::vector<int64_t> rows;
+  for (size_t index = 0; index < config.datasets.size(); ++index) {
+    const NumberedExamples own = load_rows(config.for_dataset(index), model, limit);
+    append(own.examples, index, all);
+    rows.insert(rows.end(), own.rows.begin(), own.rows.end());
+  }
+  return {std::move(all).finish(), rows};
 }
 
 ModelText read_model_text(const fs::path& folder) {

@@ -48,6 +48,7 @@ struct NumberedExamples {
 };
 
 // The first rows, or all, in file order, with no sampling or splitting. With `only`, those of that given set.
+// Of a mixture, that many of each dataset, numbered within it.
 NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit,
                            std::optional<Part> only = {});
 

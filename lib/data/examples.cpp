@@ -14,22 +14,57 @@ Example Examples::operator[](int64_t index) const {
   return {arrays_.input_ids.subspan(start, length), arrays_.labels.subspan(start, length)};
 }
 
+Tag Examples::tag(int64_t index) const {
+  if (arrays_.tags.empty()) return {};
+  const int64_t start = index == 0 ? 0 : arrays_.tags[index - 1].text_end;
+  const auto [end, role, dataset] = arrays_.tags[index];
+  return {role, dataset, bytes_of(arrays_.texts.subspan(start, end - start))};
+}
+
+RowList Examples::rows() const {
+  RowList rows;
+  for (int64_t index = 0; index < size(); index += is_pair(index) ? 2 : 1) rows.push_back(index);
+  return rows;
+}
+
+RowList Examples::members(std::span<const int64_t> rows) const {
+  RowList members;
+  for (const int64_t row : rows) {
+    members.push_back(row);
+    if (is_pair(row)) members.push_back(row + 1);
+  }
+  return members;
+}
+
+Examples Examples::first_rows(std::optional<int64_t> limit) const {
+  const RowList all = rows();
+  if (limit.value_or(INT64_MAX) >= std::ssize(all)) return *this;
+  ExamplesBuilder first;
+  for (int64_t index = 0; index < all[limit.value_or(0)]; ++index) first.add((*this)[index], tag(index));
+  return std::move(first).finish();
+}
+
 std::string Examples::fingerprint() const {
   Sha256 hash;
   hash.add(fmt::format("{} rows\n", size())).add(bytes_of(arrays_.ends));
-  return hash.add(bytes_of(arrays_.input_ids)).add(bytes_of(arrays_.labels)).finish();
+  hash.add(bytes_of(arrays_.input_ids)).add(bytes_of(arrays_.labels));
+  return hash.add(bytes_of(arrays_.tags)).add(bytes_of(arrays_.texts)).finish();
 }
 
-void ExamplesBuilder::add(const Example& example) {
+void ExamplesBuilder::add(const Example& example, const Tag& tag) {
   ensure(example.input_ids.size() == example.labels.size(), "each token has a label");
   input_ids_.insert(input_ids_.end(), example.input_ids.begin(), example.input_ids.end());
   labels_.insert(labels_.end(), example.labels.begin(), example.labels.end());
   ends_.push_back(std::ssize(input_ids_));
+  if (tags_.empty() && tag == Tag()) return;
+  texts_ += tag.text;
+  tags_.resize(ends_.size());
+  tags_.back() = {std::ssize(texts_), tag.role, tag.dataset};
 }
 
 Examples ExamplesBuilder::finish() && {
   const auto owner = std::make_shared<const ExamplesBuilder>(std::move(*this));
-  return {{owner->ends_, owner->input_ids_, owner->labels_}, owner};
+  return {{owner->ends_, owner->input_ids_, owner->labels_, owner->tags_, owner->texts_}, owner};
 }
 
 int64_t common_prefix_length(const Examples& examples) {
@@ -46,6 +81,10 @@ int64_t common_prefix_length(const Examples& examples) {
     limit = length;
   }
   return static_cast<int64_t>(limit);
+}
+
+int64_t count_labels(const Example& example) {
+  return std::ranges::count_if(example.labels.subspan(1), [](int32_t label) { return label != kNoLabel; });
 }
 
 int64_t longest_row(const Examples& examples) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,13 +17,34 @@ struct Example {
   std::span<const int32_t> labels;
 };
 
+// A pair is one row of two examples: the chosen answer, then the rejected. Any other example is a row of its own.
+enum class Role : int32_t { Answer, Chosen, Rejected, Desirable, Undesirable };
+
+// What is known of an example besides its tokens.
+struct Tag {
+  Role role = Role::Answer;
+  int32_t dataset = 0;    // its place in `datasets`, from 1
+  std::string_view text;  // its class
+
+  bool operator==(const Tag&) const = default;
+};
+
+using RowList = std::vector<int64_t>;  // indices of examples. A row is known by its first
+
 // Tokenised rows, in order. Cheap to copy.
 class Examples {
  public:
+  struct StoredTag {
+    int64_t text_end;
+    Role role;
+    int32_t dataset;
+  };
   struct Arrays {
-    std::span<const int64_t> ends;  // [rows]: where each row ends in the other two
+    std::span<const int64_t> ends;  // [examples]: where each ends in the next two
     std::span<const int32_t> input_ids;
     std::span<const int32_t> labels;
+    std::span<const StoredTag> tags;  // empty if all are the default
+    std::span<const char> texts;
   };
 
   Examples() = default;
@@ -32,8 +54,15 @@ class Examples {
   int64_t size() const { return std::ssize(arrays_.ends); }
   int64_t tokens() const { return std::ssize(arrays_.input_ids); }
   Example operator[](int64_t index) const;
+  Tag tag(int64_t index) const;
+  bool is_pair(int64_t row) const { return tag(row).role == Role::Chosen; }
+  RowList rows() const;
+  int64_t count_rows() const { return std::ssize(rows()); }
+  // Those rows' examples.
+  RowList members(std::span<const int64_t> rows) const;
+  Examples first_rows(std::optional<int64_t> limit) const;
   const Arrays& arrays() const { return arrays_; }
-  // A hash of the ids and labels in order, whatever file they came from.
+  // A hash of the ids, labels and tags in order, whatever file they came from.
   std::string fingerprint() const;
 
  private:
@@ -43,18 +72,21 @@ class Examples {
 
 class ExamplesBuilder {
  public:
-  void add(const Example& example);
+  void add(const Example& example, const Tag& tag = {});
   Examples finish() &&;
 
  private:
   std::vector<int64_t> ends_;
   std::vector<int32_t> input_ids_;
   std::vector<int32_t> labels_;
+  std::vector<Examples::StoredTag> tags_;
+  std::string texts_;
 };
 
 // How many tokens all rows start with, stopping before any position that predicts a label.
 int64_t common_prefix_length(const Examples& examples);
 
+int64_t count_labels(const Example& example);
 int64_t longest_row(const Examples& examples);
 
 template <typename T>

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <queue>
+#include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.h"
 
@@ -69,22 +71,19 @@ int64_t tokens_labelled_as_themselves(const Example& example) {
 
 }  // namespace
 
-int64_t count_labels(const Example& example) {
-  return std::ranges::count_if(example.labels.subspan(1), [](int32_t label) { return label != kNoLabel; });
-}
-
-Packer::Packer(const Examples& examples, Sharing sharing, RowCost cost)
+Packer::Packer(const Examples& examples, Sharing sharing, RowCost cost, Readout readout)
     : sharing_(sharing),
       cost_(cost),
+      readout_(readout),
       common_(sharing.keys_by_row ? common_prefix_length(examples) : 0),
       prefixes_(examples, [&](const Example& example) -> int64_t {
         if (std::ssize(example.input_ids) > sharing.longest_row) return 0;
         return sharing.keys_by_row ? common_ : tokens_labelled_as_themselves(example);
       }) {}
 
-int64_t Packer::tokens(std::span<const int64_t> rows) const {
+int64_t Packer::tokens(std::span<const int64_t> examples) const {
   int64_t total = 0;
-  for (const PrefixNode& node : prefixes_.tree(rows)) total += node.tokens();
+  for (const PrefixNode& node : prefixes_.tree(examples)) total += node.tokens();
   return total;
 }
 
@@ -94,8 +93,9 @@ double Packer::cost_of_tokens(int64_t begin, int64_t end) const {
 
 double Packer::cost(std::span<const int64_t> rows) const {
   double total = 0;
-  for (const PrefixNode& node : prefixes_.tree(rows)) total += cost_of_tokens(node.begin, node.end);
-  for (const int64_t row : rows) total += cost_.per_label * static_cast<double>(count_labels(examples()[row]));
+  const RowList members = examples().members(rows);
+  for (const PrefixNode& node : prefixes_.tree(members)) total += cost_of_tokens(node.begin, node.end);
+  for (const int64_t member : members) total += cost_.per_label * static_cast<double>(count_values(member));
   return total;
 }
 
@@ -127,10 +127,12 @@ std::vector<std::vector<RowList>> Packer::partitions(std::span<const int64_t> ro
 
 std::vector<RowList> Packer::deal(std::span<const int64_t> rows, int ranks) const {
   if (ranks == 1) return {RowList(rows.begin(), rows.end())};
+  const auto weigh_one = [&](int64_t example, int64_t begin) {
+    return cost_of_tokens(begin, std::ssize(examples()[example].input_ids)) +
+           (cost_.per_label * static_cast<double>(count_values(example)));
+  };
   const auto weigh = [&](int64_t row, int64_t begin) {
-    const Example example = examples()[row];
-    return cost_of_tokens(begin, std::ssize(example.input_ids)) +
-           (cost_.per_label * static_cast<double>(count_labels(example)));
+    return weigh_one(row, begin) + (examples().is_pair(row) ? weigh_one(row + 1, prefixes_.shared(row, row + 1)) : 0);
   };
   const auto slowest = [&](const std::vector<RowList>& shares) {
     double most = 0;
@@ -142,8 +144,26 @@ std::vector<RowList> Packer::deal(std::span<const int64_t> rows, int ranks) cons
 
 std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, int64_t least) const {
   if (rows.empty()) return {};
-  const auto weigh = [&](int64_t row, int64_t begin) {
-    return static_cast<double>(std::ssize(examples()[row].input_ids) - begin);
+  // A unit is a pair that fits, or else one example.
+  RowList units(rows.begin(), rows.end());
+  std::unordered_set<int64_t> pairs;
+  for (const int64_t row : rows) {
+    if (splits(row, budget)) {
+      units.push_back(row + 1);
+    } else if (examples().is_pair(row)) {
+      pairs.insert(row);
+    }
+  }
+  const auto beyond = [&](int64_t example, int64_t begin) {
+    return static_cast<double>(std::ssize(examples()[example].input_ids) - begin);
+  };
+  const auto weigh = [&](int64_t unit, int64_t begin) {
+    return beyond(unit, begin) + (pairs.contains(unit) ? beyond(unit + 1, prefixes_.shared(unit, unit + 1)) : 0);
+  };
+  const auto add_rejected = [&](RowList& pass) {
+    for (size_t i = 0, count = pass.size(); i < count; ++i) {
+      if (pairs.contains(pass[i])) pass.push_back(pass[i] + 1);
+    }
   };
   const auto cost_of = [&](const std::vector<RowList>& cuts) {
     double total = 0;
@@ -154,13 +174,14 @@ std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, 
     return total;
   };
 
-  const int64_t distinct = tokens(rows);
+  const int64_t distinct = tokens(examples().members(rows));
   std::vector<RowList> best;
   double best_cost = INFINITY;
-  int64_t most = std::ssize(rows);
+  int64_t most = std::ssize(units);
   for (int64_t passes = std::max((distinct + budget - 1) / budget, least);; passes += 1 + (passes / 16)) {
-    std::vector<std::vector<RowList>> candidates = partitions(rows, std::min(passes, most), weigh);
+    std::vector<std::vector<RowList>> candidates = partitions(units, std::min(passes, most), weigh);
     for (std::vector<RowList>& cuts : candidates) {
+      std::ranges::for_each(cuts, add_rejected);
       const double total = cost_of(cuts);
       if (total >= best_cost) continue;
       if (best.empty()) most = std::min(most, 2 * passes);  // more than enough to keep groups whole
@@ -181,28 +202,44 @@ int64_t Packer::dropout_key(int64_t row, int64_t position, int64_t previous) con
   return static_cast<int64_t>((sum ^ (sum >> 29U)) * 0xD1342543DE82EF95ULL);
 }
 
-Pass Packer::pack(std::span<const int64_t> rows) const {
+Pass Packer::pack(std::span<const int64_t> members) const {
   Pass pass;
+  std::unordered_map<int64_t, std::vector<int64_t>> labels_of;
+  // Adds one label, for those of the node's examples that have it.
+  const auto add_label = [&](const PrefixNode& node, int64_t token, int64_t position, const auto& has_it) {
+    const int64_t count = std::ranges::count_if(node.rows, has_it);
+    if (count == 0) return;
+    for (const int64_t example : node.rows) {
+      if (has_it(example)) labels_of[example].push_back(std::ssize(pass.labels));
+    }
+    pass.label_tokens.push_back(token);
+    pass.labels.push_back(examples()[*std::ranges::find_if(node.rows, has_it)].labels[position]);
+    pass.label_counts.push_back(count);
+  };
   std::vector<int64_t> last_tokens;  // by node
-  for (const PrefixNode& node : prefixes_.tree(rows)) {
+  for (const PrefixNode& node : prefixes_.tree(members)) {
     const int64_t row = node.rows.front();
     int64_t previous = node.parent < 0 ? -1 : last_tokens[node.parent];
     for (int64_t position = node.begin; position < node.end; ++position) {
-      const auto learns = [&](int64_t each) { return examples()[each].labels[position] != kNoLabel; };
-      if (const int64_t count = position > 0 ? std::ranges::count_if(node.rows, learns) : 0; count > 0) {
-        pass.label_tokens.push_back(previous);
-        pass.labels.push_back(examples()[*std::ranges::find_if(node.rows, learns)].labels[position]);
-        pass.label_counts.push_back(count);
+      if (position > 0 && readout_ == Readout::Labels) {
+        add_label(node, previous, position,
+                  [&](int64_t each) { return examples()[each].labels[position] != kNoLabel; });
       }
       pass.dropout_keys.push_back(dropout_key(row, position, previous < 0 ? 0 : pass.dropout_keys[previous]));
       previous = pass.tokens();
       pass.input_ids.push_back(examples()[row].input_ids[position]);
       pass.positions.push_back(position);
     }
+    if (readout_ == Readout::LastToken) {
+      add_label(node, previous, node.end - 1,
+                [&](int64_t each) { return std::ssize(examples()[each].input_ids) == node.end; });
+    }
     pass.lengths.push_back(node.tokens());
     pass.parents.push_back(node.parent);
     last_tokens.push_back(previous);
   }
+  pass.examples.assign(members.begin(), members.end());
+  for (const int64_t example : members) pass.labels_of.push_back(std::move(labels_of[example]));
   if (pass.parents.back() < 0) pass.parents.clear();
   if (std::ranges::max(pass.label_counts) == 1) pass.label_counts.clear();
   return pass;

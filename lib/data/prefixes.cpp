@@ -130,10 +130,10 @@ std::vector<RowList> Prefixes::groups(std::span<const int64_t> rows) const {
 }
 
 // Were a large group kept whole, all the rows of one system prompt would be learned before any of the next.
-RowList Prefixes::grouped_order(int64_t update_rows, std::optional<int64_t> seed) const {
+RowList Prefixes::grouped_order(std::span<const int64_t> all, int64_t update_rows, std::optional<int64_t> seed) const {
   RandomState random(seed.value_or(0));
   std::vector<RowList> pieces;
-  for (const RowList& group : groups(sorted(ascending(examples_.size())))) {
+  for (const RowList& group : groups(sorted(all))) {
     const RowList rows = seed ? shuffled_within(*this, group, update_rows, random) : group;
     std::ranges::move(cut_into_runs(rows, [&](size_t i) { return i % update_rows != 0; }), std::back_inserter(pieces));
   }

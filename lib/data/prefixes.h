@@ -10,8 +10,6 @@
 
 namespace finetune {
 
-using RowList = std::vector<int64_t>;  // indices of examples
-
 // The tokens from `begin` to `end`, which are the same in all of `rows` and are computed once.
 struct PrefixNode {
   int64_t parent;  // an earlier node, which ends at `begin`; or -1
@@ -45,7 +43,7 @@ class Prefixes {
   std::vector<RowList> groups(std::span<const int64_t> rows) const;
   // An epoch's order under trainer.group_by_prefix. A group's rows are adjacent, but no more of them than fill an
   // update.
-  RowList grouped_order(int64_t update_rows, std::optional<int64_t> seed) const;
+  RowList grouped_order(std::span<const int64_t> all, int64_t update_rows, std::optional<int64_t> seed) const;
 
  private:
   int64_t length(int64_t row) const { return std::ssize(examples_[row].input_ids); }

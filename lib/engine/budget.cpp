@@ -58,7 +58,7 @@ Footprint DryRun::measure(const ModelSetup& setup) {
   const Pass largest{{setup.pass_tokens}, {}, zeros, zeros, zeros, zeros, zeros, zeros};
   ActivePass active = model_.begin(largest, 0, {.training = setup.trains});
   model_.forward(active);
-  if (setup.has_head()) model_.score(active, NextTokenLoss({}, 1));
+  if (setup.has_head()) model_.score(active, largest, HostLoss({}));  // which takes more than NextTokenLoss
   if (setup.trains) model_.backward(active);
   const auto& [kept, parked] = model_.slots_.front();
   return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),
@@ -74,6 +74,7 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
                 .slots = slots,
                 .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
                 .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
+  if (workload.has_reference) budget.optimizer += adapter_bytes;
   budget.activations = budget.model.scratch + (slots * (budget.model.kept + (gpu ? 0 : budget.model.parked)));
   budget.pinned = gpu ? slots * budget.model.parked : 0;
 

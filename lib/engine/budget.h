@@ -22,13 +22,14 @@ class DryRun {
 // The rows that a plan must serve.
 struct Workload {
   int64_t longest_row = 0;     // in any split
-  int64_t rows = 0;            // in one update, for one data-parallel rank
+  int64_t rows = 0;            // in one update, for one data-parallel rank; a pair counts as two
   double mean_row = 0;         // the tokens that a training row adds to a pass, beyond what it shares
   int64_t shared_prefix = 0;   // of all the training rows
   int64_t longest_prefix = 0;  // that any two rows of a split share
   // The shared tokens that a rank computes in an update, beyond its rows' means, in passes of that size. May be empty.
   std::function<double(int64_t)> repeated_tokens;
-  bool removes = false;  // the adapter's initialisation takes a part out of the base, which the host keeps
+  bool removes = false;        // the adapter's initialisation takes a part out of the base, which the host keeps
+  bool has_reference = false;  // the adapter as the run began stays on the device
 };
 
 // All that one rank takes of its device, in bytes.

@@ -59,7 +59,7 @@ void LayerTrial::run(int64_t tokens, bool trains) {
   ops::Arena arena = trains && setup.offloads(layer_) ? active.offload->open(layer_) : active.kept;
   const Activations kept = layer.take_activations(arena, setup.recompute[layer_]);
   layer.forward(active.hidden, kept);
-  if (setup.has_head()) {
+  if (setup.has_head() && model_.adapter_.style().scalar != ScalarUse::Reward) {
     const Tensor& labels = active.input.labels;
     const Tensor loss = at::zeros({1}, active.hidden.options().dtype(at::kDouble));
     model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), {labels}, trains ? 1 : 0, {loss});

@@ -23,7 +23,15 @@ class PassRunner {
   PassRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
 
   Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
-  void run(const Work& work, PassMode mode, const Objective& objective);
+  void run(const Work& work, PassMode mode, const PassLoss& loss);
+  // Gives every rank the values of all these rows' examples, of which none may be repeated. Nothing, on every rank, if
+  // any was interrupted.
+  std::optional<ValuesByExample> score(const Packer& packer, std::span<const int64_t> rows, PassMode mode,
+                                       double temperature = 1);
+
+  Model& model() const { return model_; }
+  Group& group() const { return group_; }
+  bool interrupted() const { return interrupted_(); }
 
  private:
   struct Slot {
@@ -34,10 +42,10 @@ class PassRunner {
   };
 
   void begin(const Pass& pass, int64_t slot, PassMode mode);
-  void forward(int64_t slot, const Objective& objective);
+  void forward(const Pass& pass, int64_t slot, const PassLoss& loss);
   Group::Wait receive_gradient(int64_t slot);
   void backward(int64_t slot);
-  void run_sharded(const Work& work, PassMode mode, const Objective& objective);
+  void run_sharded(const Work& work, PassMode mode, const PassLoss& loss);
 
   Model& model_;
   Group& group_;

@@ -81,6 +81,10 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 
 }  // namespace
 
+ScalarUse scalar_use(const TrainerConfig& trainer) {
+  return trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
+}
+
 // Where a row's length changes its noise or its rotation, equal tokens give unequal results.
 SharingLimit sharing_limit(const Config& config, const ModelSetup& setup) {
   if (!config.trainer.share_prefix) return {0, "trainer.share_prefix is false"};
@@ -91,7 +95,10 @@ SharingLimit sharing_limit(const Config& config, const ModelSetup& setup) {
 }
 
 Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup, bool masks_by_row) {
-  return {examples, {sharing_limit(config, setup).longest_row, masks_by_row || setup.noise_alpha > 0}, row_cost(setup)};
+  return {examples,
+          {sharing_limit(config, setup).longest_row, masks_by_row || setup.noise_alpha > 0},
+          row_cost(setup),
+          scalar_use(config.trainer) == ScalarUse::Reward ? Readout::LastToken : Readout::Labels};
 }
 
 void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter) {

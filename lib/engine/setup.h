@@ -12,6 +12,8 @@ namespace finetune {
 // The planner fills in the rest.
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware);
 
+ScalarUse scalar_use(const TrainerConfig& trainer);
+
 struct SharingLimit {
   int64_t longest_row;  // that may share a prefix
   std::string reason;

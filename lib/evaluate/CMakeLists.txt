@@ -1,1 +1,1 @@
-finetune_library(evaluate PUBLIC finetune_generate finetune_report)
+finetune_library(evaluate PUBLIC finetune_objective finetune_report)

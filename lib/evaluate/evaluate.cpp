@@ -1,7 +1,5 @@
 #include "evaluate/evaluate.h"
 
-#include <ATen/ops/zeros.h>
-
 #include <algorithm>
 #include <cmath>
 
@@ -9,53 +7,67 @@
 #include "base/log.h"
 #include "base/progress.h"
 #include "base/strings.h"
-#include "data/split/order.h"
-#include "engine/pass_runner.h"
 #include "engine/setup.h"
+#include "evaluate/scoring.h"
 #include "generate/answerer.h"
+#include "objective/objective.h"
 #include "report/run_report.h"
 #include "run/run_directory.h"
 
 namespace finetune {
 namespace {
 
-constexpr int64_t kRowsAtOnce = 256;
 constexpr size_t kMostRecordedSamples = 20;
 
 const char* name_of(Variant variant) { return variant == Variant::Base ? "base" : "adapter"; }
 
-OrderedJson score(LoadedModel& loaded, const Examples& examples, const char* label) {
-  Group& group = *loaded.place().group;
-  const Packer packer = packer_for(examples, loaded.config(), loaded.model().setup());
-  PassRunner runner(loaded.model(), group, loaded.plan(), [] { return false; });
-  const std::vector<int64_t> rows = ascending(examples.size());
-  const Tensor sums = at::zeros({2}, at::device(loaded.place().device).dtype(at::kDouble));
-  ProgressBar progress(fmt::format("scoring the {}", label), examples.size());
-  double labels = 0;
-  ops::for_chunks(examples.size(), kRowsAtOnce, [&](ops::RowRange part) {
-    const Work work = runner.prepare(packer, std::span(rows).subspan(part.first, part.count));
-    runner.run(work, PassMode::evaluation(), NextTokenLoss({sums[0], sums[1]}));
-    labels += static_cast<double>(work.labels);
-    progress.update(part.first + part.count);
-  });
-  group.all_reduce(sums);
-  const double loss = sums[0].item<double>() / labels;
-  if (!std::isfinite(loss)) {
-    throw DivergedError("the {}'s loss is {}. Try --set trainer.precision=bfloat16, or float32.", label, loss);
+std::string Sample::*answer_of(Variant variant) { return variant == Variant::Base ? &Sample::base : &Sample::adapter; }
+
+// The scores that people look at first come first.
+OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
+  const Json scores =
+      objective.evaluate({name_of(variant), packer, packer.examples().rows(), /*thorough=*/true}).value();
+  if (const double loss = scores["loss"]; !std::isfinite(loss)) {
+    throw DivergedError("the {}'s loss is {}. Try --set trainer.precision=bfloat16, or float32.", name_of(variant),
+                        loss);
   }
-  return {{"loss", loss}, {"perplexity", std::exp(loss)}, {"token_accuracy", sums[1].item<double>() / labels}};
+  OrderedJson ordered = {{"loss", scores["loss"]}};
+  for (const auto& [name, value] : scores.items()) {
+    if (value.is_number()) ordered[name] = value;
+  }
+  ordered.update(OrderedJson(scores));
+  return ordered;
 }
 
 }  // namespace
 
+// Where the loss has a reference, that is the base: the same model, with the adapter as the run began.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases) {
+  const Examples& examples = rows.examples;
+  const Classes classes = run.classes();
+  warn_of_unknown_labels(examples, "the rows", classes);
   int64_t labels = 0;
-  for (int64_t row = 0; row < rows.examples.size(); ++row) labels += count_labels(rows.examples[row]);
-  OrderedJson scores = {{"data", rows.name}, {"rows", rows.examples.size()}, {"labels", labels}};
-  for (const Variant variant : variants) {
-    LoadedModel loaded(run, variant, place, longest_row(rows.examples), bases);
-    scores[name_of(variant)] = score(loaded, rows.examples, name_of(variant));
+  for (int64_t index = 0; index < examples.size(); ++index) labels += count_labels(examples[index]);
+  OrderedJson scores = {{"data", rows.name}, {"rows", examples.count_rows()}, {"labels", labels}};
+
+  const Config& config = run.config();
+  const int64_t longest =
+      longest_example(config, read_architecture(run.base(Variant::Tuned), config.model_parameters), examples, classes);
+  const bool has_reference = config.trainer.has_reference();
+  for (const Variant variant : has_reference ? Variants{Variant::Tuned} : variants) {
+    LoadedModel loaded(run, variant, place, longest, bases);
+    Model& model = loaded.model();
+    const Packer packer = packer_for(examples, loaded.config(), model.setup());
+    PassRunner runner(model, *place.group, loaded.plan(), [] { return false; });
+    const std::unique_ptr<Objective> objective = make_objective({loaded.config(), runner, packer, classes});
+    if (has_reference) objective->reference().copy_(run.reference(loaded.adapter()));
+    const OrderedJson own = score(*objective, packer, variant);
+    if (has_reference && variants.size() > 1) {
+      model.parameters().copy_(objective->reference());
+      scores["base"] = score(*objective, packer, Variant::Base);
+    }
+    scores[name_of(variant)] = own;
   }
   return scores;
 }
@@ -69,8 +81,10 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
   std::vector<Sample> samples;
   std::vector<TokenIds> prompts;
   std::vector<int64_t> bounds;
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    for (auto& [prompt, answer] : request.every_turn ? questions_of(rows[row]) : std::vector{question_of(rows[row])}) {
+  const RowList firsts = rows.rows();
+  for (int64_t row = 0; row < std::ssize(firsts); ++row) {
+    const Example example = rows[firsts[row]];
+    for (auto& [prompt, answer] : request.every_turn ? questions_of(example) : std::vector{question_of(example)}) {
       if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
       samples.push_back({row, prompter.decode(prompt), prompter.decode(answer)});
       // With room for white space around the same text, and for other tokens that spell it.
@@ -78,8 +92,15 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
       prompts.push_back(std::move(prompt));
     }
   }
-  const GenerationRequest generation{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
-                                     std::min(request.batch_size, std::ssize(prompts)),
+  const int64_t longest_prompt = std::ssize(std::ranges::max(prompts, {}, &TokenIds::size));
+  if (run.config().classifies()) {
+    for (const Variant variant : request.variants) {
+      const std::vector<Classification> results = Classifier(run, variant, place, longest_prompt, bases)(prompts);
+      for (size_t i = 0; i < results.size(); ++i) samples[i].*answer_of(variant) = results[i].label;
+    }
+    return samples;
+  }
+  const GenerationRequest generation{longest_prompt, std::min(request.batch_size, std::ssize(prompts)),
                                      request.bounded ? std::optional(std::ranges::max(bounds)) : std::nullopt};
   for (const Variant variant : request.variants) {
     Answerer answerer(run, variant, place, prompter, generation, bases);
@@ -87,7 +108,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
     int64_t answered = 0;
     const auto listen = [&](int64_t index, std::span<const int32_t> answer, bool done) {
       if (!done) return;
-      (variant == Variant::Base ? samples[index].base : samples[index].adapter) = prompter.decode(answer);
+      samples[index].*answer_of(variant) = prompter.decode(answer);
       progress.update(++answered);
     };
     answerer.run(prompts, 0, listen, bounds);

@@ -10,7 +10,7 @@ namespace finetune {
 
 using Variants = std::vector<Variant>;
 
-// {"data", "rows", "labels", "base": SCORES, "adapter": SCORES}, each with loss, perplexity and token_accuracy.
+// {"data", "rows", "labels", "base": SCORES, "adapter": SCORES}, each as the objective gives them.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases);
 

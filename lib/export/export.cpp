@@ -52,6 +52,10 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
   if (request.type == StoredType::Q8 && request.format != ExportFormat::Gguf) {
     throw ConfigError("--dtype: q8_0 is for --format gguf. Choose float32, float16 or bfloat16.");
   }
+  const bool gguf = request.format == ExportFormat::Gguf || request.format == ExportFormat::GgufAdapter;
+  if (gguf && request.variant == Variant::Tuned && run.config().trainer.type == TrainerType::Reward) {
+    throw ConfigError("--format: llama.cpp has no place for a reward model's `score` head. Choose merged or nf4.");
+  }
   if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
     throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
   }

@@ -2,6 +2,7 @@
 
 #include "weights/base_weights.h"
 
+// What turns the last layer's output into the model's. `hidden` is [labels, hidden] throughout.
 namespace finetune {
 
 // Sums over labels, which passes add to.
@@ -10,42 +11,58 @@ struct Scores {
   Tensor correct;  // how many were the likeliest token; may be undefined
 };
 
-// int64 [labels].
+// Both are [labels].
 struct Labels {
   Tensor ids;
-  Tensor counts;  // of the rows that share each, by which it is weighted; undefined if all are 1
-};
-
-// What turns the last layer's output into the model's.
-class Head {
- public:
-  virtual ~Head() = default;
-
-  // [tokens, outputs], in scratch, from `hidden`: [tokens, hidden].
-  virtual Tensor logits(const Tensor& hidden) const = 0;
-  // Adds the labels' losses to `scores`. Unless `gradient_scale` is 0, `hidden` becomes their scaled gradient.
-  virtual void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const = 0;
+  Tensor weights;  // undefined if all are 1
+  double temperature = 1;
 };
 
 // The final norm, lm_head and the cross-entropy, in chunks of tokens: full logits never exist.
-class VocabularyHead final : public Head {
+class VocabularyHead {
  public:
   // `gradient` is float32 [vocabulary, hidden], if lm_head is trained.
   VocabularyHead(const ModelSetup& setup, const BaseWeights& base, ops::Arena& scratch, Tensor gradient = {})
       : setup_(setup), base_(base), scratch_(scratch), gradient_(std::move(gradient)) {}
 
   static int64_t chunk_tokens(const ModelSetup& setup);
+  bool is_trained() const { return gradient_.defined(); }
 
-  // With the vocabulary's padding, and before any soft cap.
-  Tensor logits(const Tensor& hidden) const override;
-  void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const override;
+  // In scratch, with the vocabulary's padding, and before any soft cap.
+  Tensor logits(const Tensor& hidden) const;
+  // Writes each label's loss, unweighted, to float32 `losses`. Unless `gradient_scale` is 0, `hidden` becomes the
+  // scaled gradient of their weighted sum. `correct` is as in Scores.
+  void sweep(const Tensor& hidden, const Labels& labels, double gradient_scale, const Tensor& losses,
+             const Tensor& correct = {}) const;
+  // The same, adding that sum to `scores`.
+  void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const;
 
  private:
-  Tensor logits(const Tensor& hidden, const Tensor& normed) const;
+  Tensor logits(const Tensor& hidden, const Tensor& normed, double temperature) const;
 
   const ModelSetup& setup_;
   const BaseWeights& base_;
   ops::Arena& scratch_;
+  Tensor gradient_;
+};
+
+// The final norm, and a linear map to one number without a bias: a reward or a value.
+class ScalarHead {
+ public:
+  // `weight` and `gradient` are float32 [1, hidden]; there is no gradient without training.
+  ScalarHead(const ModelSetup& setup, const BaseWeights& base, ops::Arena& scratch, Tensor weight, Tensor gradient)
+      : setup_(setup), base_(base), scratch_(scratch), weight_(std::move(weight)), gradient_(std::move(gradient)) {}
+
+  // `values` and `d_values` are float32 [labels].
+  void forward(const Tensor& hidden, const Tensor& values) const;
+  // `hidden` becomes its gradient.
+  void backward(const Tensor& hidden, const Tensor& d_values) const;
+
+ private:
+  const ModelSetup& setup_;
+  const BaseWeights& base_;
+  ops::Arena& scratch_;
+  Tensor weight_;
   Tensor gradient_;
 };
 

@@ -50,7 +50,8 @@ void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, co
     multiply_frozen(*weights.frozen, x.values, y);
     for (const ops::LoraModule& module : weights.lora->modules) {
       const Tensor outs = ops::narrow(y, 1, module.first_out, module.out());
-      ops::matmul(ops::narrow(u, 1, module.first_lora_rank, module.lora_rank()), module.b.t(), outs, outs, module.scale);
+      ops::matmul(ops::narrow(u, 1, module.first_lora_rank, module.lora_rank()), module.b.t(), outs, outs,
+                  module.scale);
     }
     if (residual.defined()) ops::add_lora({}, {}, residual, y);
   } else if (weights.frozen != nullptr) {

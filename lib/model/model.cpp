@@ -58,6 +58,17 @@ void Model::refresh_embeddings() const {
   }
 }
 
+void Model::swap_parameters(const Tensor& other) {
+  const ops::Arena::Scope scope(scratch_);
+  const int64_t room = scratch_.bytes().numel() / ops::Arena::kAlignment * ops::Arena::kAlignment;
+  const Tensor spare = scratch_.take({room / 4}, at::kFloat);
+  ops::for_chunks(parameters_.numel(), spare.numel(), [&](ops::RowRange part) {
+    const Tensor kept = spare.narrow(0, 0, part.count).copy_(part(parameters_));
+    part(parameters_).copy_(part(other));
+    part(other).copy_(kept);
+  });
+}
+
 void Model::prepare(int slots) {
   const at::Device device = fixed_.device();
   expander_.measure_fp8_scales();
@@ -111,10 +122,24 @@ void Model::forward(ActivePass& active) {
   }
 }
 
-void Model::score(ActivePass& active, const Objective& objective) {
+void Model::score(ActivePass& active, const Pass& pass, const PassLoss& loss) {
   if (skips_layer_ && skips_layer_(setup_.layers.end - 1)) return;
   const Tensor& labels = active.input.labels;
-  objective.score(head(), active.hidden.narrow(0, 0, labels.size(0)), {labels, active.input.label_counts});
+  const ScalarUse use = adapter_.style().scalar;
+  PassOutput output{pass,
+                    active.hidden.narrow(0, 0, labels.size(0)),
+                    {labels, active.input.label_counts},
+                    active.mode.training,
+                    {},
+                    {},
+                    scratch_};
+  if (use != ScalarUse::Reward) output.vocabulary.emplace(head());
+  if (use != ScalarUse::None) {
+    const AdapterTensor& weight = adapter_.scalar();
+    output.scalar.emplace(setup_, base_, scratch_, weight.in(parameters_),
+                          setup_.trains ? weight.in(gradients_) : Tensor());
+  }
+  loss.score(output);
 }
 
 void Model::backward(ActivePass& active) {
@@ -172,7 +197,7 @@ void Model::add_embedding_gradient(const ActivePass& active) {
 // FP8 is for training alone: evaluation measures the model as it will be used. With more than a few tokens, an
 // expansion is shared by enough of them to pay.
 Expander::Form Model::form_for(const ActivePass& active) const {
-  if (active.mode.training && setup_.fp8) return Expander::Form::Fp8;
+  if (active.mode.fp8 && setup_.fp8) return Expander::Form::Fp8;
   const PassInput& input = active.input;
   const bool cpu = setup_.target == at::kCPU;
   const bool few = input.tokens() <= (cpu ? kFusedTokensOnCpu : kernels::kFusedTokens);

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "model/layer.h"
-#include "model/objective.h"
+#include "model/loss.h"
 #include "model/offload.h"
 #include "simd/threads.h"
 #include "weights/weight_files.h"
@@ -24,9 +24,12 @@ struct Footprint {
 // A training pass keeps its activations for a backward pass, applies dropout and NEFTune's noise, and may use FP8.
 struct PassMode {
   bool training;
-  uint64_t seed;  // of the masks and the noise: the same for all the passes of an update
+  uint64_t seed;        // of the masks and the noise: the same for all the passes of an update
+  bool fp8 = training;  // if the run uses that
 
   static PassMode evaluation() { return {false, 0}; }
+  // For values that a training pass's are compared with, and so must be rounded like.
+  static PassMode like_training() { return {false, 0, true}; }
   static PassMode training_with(uint64_t seed) { return {true, seed}; }
 };
 
@@ -46,7 +49,7 @@ struct ActivePass {
 class Model {
  public:
   // The gradient buffer ends in this many spare values, which can share its all-reduce.
-  static constexpr int64_t kTallies = 8;
+  static constexpr int64_t kTallies = 16;
 
   // `group` gathers shards, and may be null without them. `loaded` is the base_bytes() of an earlier model with the
   // same weights, and takes the place of load().
@@ -69,6 +72,9 @@ class Model {
   // After the parameters change: copies trained embeddings into the base.
   void refresh_embeddings() const;
 
+  // Exchanges the parameters with another adapter's, on the same device.
+  void swap_parameters(const Tensor& other);
+
   // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
   void skip_work_while(const std::function<bool()>& condition) {
     skips_layer_ = [condition](int64_t /*layer*/) { return condition(); };
@@ -77,7 +83,7 @@ class Model {
   // A pass goes through these four in order; only a training pass has the last.
   ActivePass begin(const Pass& pass, int slot, PassMode mode);
   void forward(ActivePass& active);
-  void score(ActivePass& active, const Objective& objective);  // on the last stage
+  void score(ActivePass& active, const Pass& pass, const PassLoss& loss);  // on the last stage
   void backward(ActivePass& active);
 
   // Gathers the shards as a pass would, for a rank that has no rows.

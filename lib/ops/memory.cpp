@@ -68,7 +68,8 @@ Tensor Arena::take(at::IntArrayRef shape, at::ScalarType dtype) {
   ensure(used_ <= bytes_.numel(), "a pass stays within the memory that its dry run took");
   const auto element = static_cast<int64_t>(c10::elementSize(dtype));
   ensure(bytes_.storage_offset() % element == 0, "an arena is aligned");
-  return view_of(bytes_, c10::scalarTypeToTypeMeta(dtype), shape, c10::contiguous_strides(shape), (bytes_.storage_offset() + first) / element);
+  return view_of(bytes_, c10::scalarTypeToTypeMeta(dtype), shape, c10::contiguous_strides(shape),
+                 (bytes_.storage_offset() + first) / element);
 }
 
 Tensor host_bytes(at::Device device, int64_t count) {

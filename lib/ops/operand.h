@@ -39,7 +39,8 @@ inline Tensor narrow(const Tensor& tensor, int64_t dim, int64_t first, int64_t c
   c10::SmallVector<int64_t, 4> sizes(tensor.sizes());
   ensure(first >= 0 && count >= 0 && first + count <= sizes[dim], "a view lies within its tensor");
   if (std::exchange(sizes[dim], count) == count) return tensor;
-  return view_of(tensor, tensor.dtype(), sizes, tensor.strides(), tensor.storage_offset() + (first * tensor.strides()[dim]));
+  return view_of(tensor, tensor.dtype(), sizes, tensor.strides(),
+                 tensor.storage_offset() + (first * tensor.strides()[dim]));
 }
 
 // Some rows of a tensor that may be undefined.

@@ -182,6 +182,21 @@ void Page::table(const TextRows& rows, const std::vector<std::string>& links) {
   html_ += "</table></div>\n";
 }
 
+void Page::heat_map(const std::string& corner, const Json& counts) {
+  html_ += R"(<div class="wide"><table style="width:auto"><tr>)" + element("th", corner);
+  for (const auto& [column, count] : counts.front().items()) html_ += element("th", column);
+  for (const auto& [row, cells] : counts.items()) {
+    double total = 0;
+    for (const double count : cells) total += count;
+    html_ += "</tr>\n<tr>" + element("th", row);
+    for (const int64_t count : cells) {
+      html_ += fmt::format(R"html(<td style="text-align:right;background:rgb(59 130 196 / {:.0f}%)">{}</td>)html",
+                           70 * static_cast<double>(count) / std::max(total, 1.0), count);
+    }
+  }
+  html_ += "</tr></table></div>\n";
+}
+
 void Page::code(const std::string& text) { html_ += element("pre", text); }
 
 void Page::save(const fs::path& path) const { write_file(path, html_ + "</html>\n"); }

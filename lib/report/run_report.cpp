@@ -10,6 +10,10 @@
 namespace finetune {
 namespace {
 
+constexpr const char* kRewardUse =
+    "The base is an `AutoModelForSequenceClassification` with `num_labels=1`. The score is that of the last token,\n"
+    "EOS, so `pad_token_id` must be another.\n";
+
 Json read_if_there(const fs::path& path) { return fs::exists(path) ? read_json(path) : Json(); }
 
 Chart length_chart(const Json& lengths) {
@@ -20,11 +24,28 @@ Chart length_chart(const Json& lengths) {
   return chart;
 }
 
+Chart dataset_chart(const std::vector<Json>& events) {
+  std::map<std::string, Series> by_name;
+  const bool validated = !series_of(events, "", {{"split", "validation"}}, "loss").points.empty();
+  for (const Json& event : events) {
+    if (event.value("split", "") != (validated ? "validation" : "test") || !event.contains("datasets")) continue;
+    for (const auto& [name, loss] : event["datasets"].items()) {
+      by_name.try_emplace(name, Series{name}).first->second.points.emplace_back(event["update"], loss);
+    }
+  }
+  Chart chart{"Held-out loss, by dataset", "update", {}, false};
+  for (const auto& [name, series] : by_name) chart.series.push_back(series);
+  return chart;
+}
+
 void add_curves(Page& page, const std::vector<Json>& events, const Json& description) {
   const Json updates = {{"event", "update"}};
-  Chart loss{"Loss", "update", {series_of(events, "training", updates, "loss")}, false};
-  for (const char* split : {"validation", "test"})
-    loss.series.push_back(series_of(events, split, {{"split", split}}, "loss"));
+  const auto by_split = [&](const char* title, const char* key) {
+    Chart chart{title, "update", {series_of(events, "training", updates, key)}, false};
+    for (const char* split : {"validation", "test"})
+      chart.series.push_back(series_of(events, split, {{"split", split}}, key));
+    return chart;
+  };
   Chart memory{"GPU memory, GiB", "update"};
   Chart busy{"GPU utilisation, %", "update"};
   for (int rank = 0;; ++rank) {
@@ -36,10 +57,20 @@ void add_curves(Page& page, const std::vector<Json>& events, const Json& descrip
   const auto by_update = [&](const char* title, const char* key) {
     return Chart{title, "update", {series_of(events, "", updates, key)}};
   };
-  page.charts({loss, by_update("Learning rate", "learning_rate"),
-               by_update("Gradient norm, before clipping", "grad_norm"),
-               by_update("Tokens a second, on all ranks", "tokens_per_s"), memory, busy,
-               length_chart(description["row_lengths"])});
+  std::vector<Chart> charts = {by_split("Loss", "loss"), dataset_chart(events)};
+  for (const char* key : kObjectiveMetrics) charts.push_back(by_split(key, key));
+  charts.insert(charts.end(),
+                {by_update("Learning rate", "learning_rate"), by_update("Gradient norm, before clipping", "grad_norm"),
+                 by_update("Tokens a second, on all ranks", "tokens_per_s"), memory, busy,
+                 length_chart(description["row_lengths"])});
+  page.charts(charts);
+}
+
+void add_classes(Page& page, const std::string& rows, const Json& scores) {
+  if (!scores.contains("confusion")) return;
+  page.heading("Confusion matrix on " + rows);
+  page.heat_map("true ↓, predicted →", scores["confusion"]);
+  page.table(class_table(scores));
 }
 
 TextRows rank_table(const Json& summary) {
@@ -67,8 +98,17 @@ std::string code_block(std::string_view text) {
   return block;
 }
 
+bool is_reward_model(const Json& config) { return config["trainer"]["type"] == "reward"; }
+
 std::string how_to_prompt(const Json& config) {
   const Json& prompt = config["prompt"];
+  if (prompt.contains("text")) return "It was trained on whole documents, and continues a text.\n";
+  if (prompt.contains("chat") && prompt["chat"].value("user", Json()).is_string()) {
+    const Json& system = prompt["chat"]["system"];
+    return "Prompt it through its chat template, with this as the user's turn:\n\n" +
+           code_block(show(prompt["chat"]["user"])) +
+           (system.is_null() ? "" : "\nIts system prompt was:\n\n" + code_block(show(system)));
+  }
   if (prompt.contains("chat")) return "Prompt it through the chat template that it was trained with.\n";
   if (prompt["template"].is_null() && prompt["task"].is_null())
     return "It was trained on prompts as they are, with no template.\n";
@@ -102,10 +142,27 @@ Series series_of(const std::vector<Json>& events, const std::string& name, const
 
 TextRows score_table(const Json& evaluation) {
   TextRows rows = {{"", "base", "adapter"}};
-  for (const char* key : {"loss", "perplexity", "token_accuracy", "exact_match"}) {
-    if (evaluation["adapter"].contains(key))
-      rows.push_back({key, show(evaluation.contains("base") ? evaluation["base"][key] : Json()),
-                      show(evaluation["adapter"][key])});
+  const Json base = evaluation.value("base", Json::object());
+  const Json& adapter = evaluation["adapter"];
+  std::vector<const char*> keys = {"loss", "perplexity", "token_accuracy", "exact_match"};
+  keys.insert(keys.end(), kObjectiveMetrics.begin(), kObjectiveMetrics.end());
+  for (const char* key : keys) {
+    if (adapter.contains(key)) rows.push_back({key, show(base.value(key, Json())), show(adapter[key])});
+  }
+  const Json datasets = adapter.value("datasets", Json::object());
+  for (const auto& [name, loss] : datasets.items()) {
+    rows.push_back({"loss on " + name, show(base.value("datasets", Json::object()).value(name, Json())), show(loss)});
+  }
+  return rows;
+}
+
+TextRows class_table(const Json& scores) {
+  TextRows rows = {{"label", "rows", "precision", "recall", "f1"}};
+  for (const auto& [label, counts] : scores["confusion"].items()) {
+    int64_t total = 0;
+    for (const int64_t count : counts) total += count;
+    rows.push_back({label, std::to_string(total), show(scores["precision"][label]), show(scores["recall"][label]),
+                    show(scores["f1"][label])});
   }
   return rows;
 }
@@ -130,11 +187,16 @@ void write_run_report(const fs::path& run) {
   if (const Json evaluation = read_if_there(run / "evaluation.json"); !evaluation.is_null()) {
     page.heading(fmt::format("Evaluation on {} rows of {}", show(evaluation["rows"]), show(evaluation["data"])));
     page.table(score_table(evaluation));
+    add_classes(page, "those rows", evaluation);
+  } else if (!summary.is_null()) {
+    const std::string split = summary.contains("test_metrics") ? "test" : "validation";
+    add_classes(page, fmt::format("the {} rows", split), summary.value(split + "_metrics", Json()));
   }
-  page.heading("Sample answers");
   if (const Json samples = read_if_there(run / "samples.json"); !samples.is_null()) {
+    page.heading("Sample answers");
     page.table(sample_table(samples));
-  } else {
+  } else if (!is_reward_model(description["config"])) {
+    page.heading("Sample answers");
     page.code("None yet. Run: finetune evaluate --generate --rows 20 --model_path " + run.string());
   }
   if (!summary.is_null()) {
@@ -158,6 +220,7 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
       {"held in", show(description["quantization"])},
       {"RoPE scaling", rope["rope_type"].is_null() ? "the base's own" : show(rope) + ", to be given to the base too"},
       {"rank, alpha", fmt::format("{}, {}", show(peft["r"]), show(peft["lora_alpha"]))},
+      {"objective", show(config["trainer"]["type"])},
       {"training rows", show(description["rows"]["training"])},
       {"updates", fmt::format("{} of {} rows", show(summary["adapter_update"]), show(description["rows_per_update"]))},
       {"optimizer", fmt::format("{}, at a rate of {}", show(config["trainer"]["optimizer"]["type"]),
@@ -168,13 +231,15 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
   const std::string base = description["base_model_id"].is_null()
                                ? ""
                                : fmt::format("base_model: {}\n", description["base_model_id"].dump());
-  write_file(adapter / "README.md",
-             fmt::format(
-                 "---\n{}library_name: peft\npipeline_tag: text-generation\ntags: [lora]\n---\n\n# A LoRA "
-                 "adapter\n\n{}\n## Use\n\n"
-                 "Load the base as it was held in training, then call `peft.PeftModel.from_pretrained(base, FOLDER)`.\n"
-                 "The licences of the base and of the data apply.\n\n{}",
-                 base, code_block(trim(format_table(facts))), how_to_prompt(config)));
+  write_file(
+      adapter / "README.md",
+      fmt::format(
+          "---\n{}library_name: peft\npipeline_tag: {}\ntags: [lora]\n---\n\n# A LoRA "
+          "adapter\n\n{}\n## Use\n\n"
+          "Load the base as it was held in training, then call `peft.PeftModel.from_pretrained(base, FOLDER)`.\n"
+          "{}The licences of the base and of the data apply.\n\n{}",
+          base, is_reward_model(config) ? "text-classification" : "text-generation",
+          code_block(trim(format_table(facts))), is_reward_model(config) ? kRewardUse : "", how_to_prompt(config)));
 }
 
 }  // namespace finetune

@@ -6,6 +6,10 @@
 // What is made for people from the files of a run directory.
 namespace finetune {
 
+// What events may have besides the loss.
+inline constexpr std::array kObjectiveMetrics = {"accuracy", "f1_macro", "preference_accuracy", "likelihood_accuracy",
+                                          "margin"};
+
 // The whole lines of metrics.jsonl.
 std::vector<Json> read_metrics(const fs::path& run);
 // `key` by update, from the events that have all of `filter`'s values.
@@ -14,6 +18,8 @@ Series series_of(const std::vector<Json>& events, const std::string& name, const
 
 // The base's and the adapter's scores side by side, from the content of evaluation.json.
 TextRows score_table(const Json& evaluation);
+// Each label's precision, recall and F1.
+TextRows class_table(const Json& scores);
 
 // report.html, with whatever the run has written so far.
 void write_run_report(const fs::path& run);

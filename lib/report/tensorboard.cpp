@@ -6,6 +6,8 @@
 #include <bit>
 #include <ctime>
 
+#include "report/run_report.h"
+
 // A file is a series of TFRecords, each an Event message in Protocol Buffers' wire format.
 namespace finetune {
 namespace {
@@ -47,7 +49,8 @@ std::string record(double time, const std::string& fields) {
 
 std::string record_of(const Json& event) {
   std::string summary;
-  const auto add = [&](const std::string& group, const std::vector<const char*>& keys) {
+  const auto add = [&](const std::string& group, std::vector<const char*> keys) {
+    keys.insert(keys.end(), kObjectiveMetrics.begin(), kObjectiveMetrics.end());
     for (const char* key : keys) {
       if (!event.value(key, Json()).is_number()) continue;
       const std::string tag = field(1, kBytes, group + "/" + key);

@@ -37,7 +37,8 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   const Workload workload{.longest_row = longest_row,
                           .rows = 1,
                           .mean_row = static_cast<double>(longest_row),
-                          .longest_prefix = longest_row};
+                          .longest_prefix = longest_row,
+                          .has_reference = config_.trainer.has_reference()};
   const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());
   plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});
 

@@ -16,6 +16,7 @@ class LoadedModel {
   const Placement& place() const { return place_; }
   const Config& config() const { return config_; }
   const Plan& plan() const { return plan_; }
+  const AdapterLayout& adapter() const { return adapter_.layout; }
   Model& model() { return *model_; }
 
  private:

@@ -20,6 +20,8 @@ class RunDirectory {
   static constexpr const char* kWeights = "model_weights";
   static constexpr const char* kAdapterIfMerged = "adapter";  // Transformers would apply it again beside merged weights
   static constexpr const char* kChangedBase = "base";
+  static constexpr const char* kReference = "reference_adapter";
+  static constexpr const char* kClasses = "classes.json";
   static constexpr const char* kTaughtTokens = "taught_tokens.json";
 
   // Makes parent/name, or the first of name_0, name_1... that does not exist. Runs started at once get different ones.

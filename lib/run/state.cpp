@@ -4,7 +4,7 @@
 namespace finetune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(UpdateSize, rows, batches, replicas)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Evaluation, update, losses)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Evaluation, update, losses, metrics)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataIdentity, tokens, rows, recipe)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Identity, settings, model, data, commit, date)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainingState, identity, size, update, loss_scale, updates_at_scale, loss_sum,
@@ -20,7 +20,10 @@ Json migrate(Json state, int version) {
     data = DataIdentity{data.get<std::string>()};
     state["trained_under"] = 1;
   }
-  if (version < 3) state["masks_by_row"] = true;
+  if (version < 3) {
+    state["masks_by_row"] = true;
+    for (Json& evaluation : state["evaluations"]) evaluation["metrics"] = Json::object();
+  }
   return state;
 }
 

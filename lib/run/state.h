@@ -18,6 +18,7 @@ struct UpdateSize {
 struct Evaluation {
   int64_t update = 0;
   std::map<std::string, double> losses;  // by split: training, validation and test, where there is one
+  std::map<std::string, Json> metrics;   // by split too: the objective's other scores
 };
 
 // What must not change when a run resumes.
@@ -42,10 +43,10 @@ struct TrainingState {
 
   // Since the last evaluation.
   double loss_sum = 0;
-  int64_t labels = 0;
+  int64_t labels = 0;  // or rows, where the loss is a mean over those
 
   std::vector<Evaluation> evaluations;
-  int64_t best = -1;  // the one with the lowest validation loss
+  int64_t best = -1;  // by trainer.validation_metric
 
   std::vector<int64_t> rows;  // by rank
   int64_t tokens = 0;

@@ -39,11 +39,11 @@ void note_idle_overrides(const ConfigSource& source, const Config& config) {
 
 using Kind = RowChoice::Kind;
 
-Examples first_of(const Examples& examples, std::optional<int64_t> limit) {
-  if (limit.value_or(examples.size()) >= examples.size()) return examples;
-  ExamplesBuilder first;
-  for (int64_t row = 0; row < limit; ++row) first.add(examples[row]);
-  return std::move(first).finish();
+Paths data_of(const Config& config) {
+  Paths paths = config.dataset.empty() ? config.training_set : config.dataset;
+  for (const DatasetConfig& dataset : config.datasets)
+    paths.insert(paths.end(), dataset.path.begin(), dataset.path.end());
+  return paths;
 }
 
 std::string name_of(Paths paths) {
@@ -55,21 +55,20 @@ ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
   const Config& config = run.config();
   const bool held_out = choice.kind == Kind::HeldOut;
   if (choice.kind == Kind::Full) {
-    return {name_of(config.dataset.empty() ? config.training_set : config.dataset),
-            load_rows(without_held_out_sets(config), run.text(), choice.limit).examples};
+    return {name_of(data_of(config)), load_rows(without_held_out_sets(config), run.text(), choice.limit).examples};
   }
   // A set with a file of its own needs no other file, unless a sample was drawn from them all.
   if (!config.preprocessing.sample_size && config.preprocessing.sample_ratio == 1) {
     if (!config.test_set.empty() && (held_out || choice.kind == Kind::Test))
-      return {name_of(config.test_set), first_of(run.given_set(Part::Test), choice.limit)};
+      return {name_of(config.test_set), run.given_set(Part::Test).first_rows(choice.limit)};
     if (!config.validation_set.empty() && (held_out || choice.kind == Kind::Validation))
-      return {name_of(config.validation_set), first_of(run.given_set(Part::Validation), choice.limit)};
+      return {name_of(config.validation_set), run.given_set(Part::Validation).first_rows(choice.limit)};
   }
   const Splits splits = run.splits();
-  if (choice.kind == Kind::Training) return {"the training split", first_of(splits.training, choice.limit)};
+  if (choice.kind == Kind::Training) return {"the training split", splits.training.first_rows(choice.limit)};
   if (choice.kind == Kind::Test || (held_out && splits.test.size() > 0))
-    return {"the test split", first_of(splits.test, choice.limit)};
-  return {"the validation split", first_of(splits.validation, choice.limit)};
+    return {"the test split", splits.test.first_rows(choice.limit)};
+  return {"the validation split", splits.validation.first_rows(choice.limit)};
 }
 
 }  // namespace
@@ -97,6 +96,10 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
   // These were chosen for training, and perhaps for another machine.
   for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
     changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
+  const auto names_data = [](const Override& change) {
+    return change.key == "dataset" || change.key == "training_set";
+  };
+  if (std::ranges::any_of(changes.overrides, names_data)) changes.overrides.push_back({"datasets", "null", "the run"});
   const CheckedConfig checked = check_config(changes);
   config_ = checked.config;
   for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
@@ -171,8 +174,7 @@ Splits TrainedRun::splits() const {
     throw InputError(
         "{}: {} since {} was trained, so its held-out rows are no longer known. Restore it, or name the rows to use "
         "with --dataset.",
-        join(config_.dataset.empty() ? config_.training_set : config_.dataset), change->cause,
-        directory().value_or(model_).string());
+        join(data_of(config_)), change->cause, directory().value_or(model_).string());
   }
   log::warning("these may not be the rows that training held out: {}.", change->cause);
   return splits;
@@ -195,8 +197,19 @@ std::set<int32_t> TrainedRun::taught_tokens() const {
   return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
 }
 
+Classes TrainedRun::classes() const {
+  if (!config_.classifies()) return {};
+  const fs::path file = model_ / RunDirectory::kClasses;
+  return Fields(read_json(file), file.string()).get<Classes>("token_ids");
+}
+
+Tensor TrainedRun::reference(const AdapterLayout& layout) const {
+  return layout.read(SafetensorsFile(model_ / RunDirectory::kReference / "adapter_model.safetensors"));
+}
+
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
-  return variant == Variant::Tuned ? read_adapter(adapter_, model) : no_adapter(model);
+  const ScalarUse scalar = config_.trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
+  return variant == Variant::Tuned ? read_adapter(adapter_, model, scalar) : no_adapter(model);
 }
 
 Config without_held_out_sets(Config config) {

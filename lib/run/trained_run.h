@@ -3,6 +3,7 @@
 #include "adapter/peft.h"
 #include "config/load.h"
 #include "data/dataset.h"
+#include "data/encode/classes.h"
 #include "data/read/sources.h"
 #include "run/choices.h"
 #include "weights/weight_files.h"
@@ -35,6 +36,10 @@ class TrainedRun {
   Examples given_set(Part part) const;
   // The special tokens that training taught.
   std::set<int32_t> taught_tokens() const;
+  // Empty unless the output is a category.
+  Classes classes() const;
+  // The adapter as the run began, for an objective that has a reference. A flat CPU buffer.
+  Tensor reference(const AdapterLayout& layout) const;
   const fs::path& adapter_folder() const { return adapter_; }
 
  private:

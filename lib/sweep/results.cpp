@@ -40,7 +40,10 @@ SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& direc
   split_ = space.split.value_or(validated ? "validation" : "training");
   for (Trial& trial : trials_) {
     const Json loss = field(trial, loss_key(split_));
-    if (loss.is_number()) trial.score = space.metric == "loss" ? loss.get<double>() : std::exp(loss.get<double>());
+    const Json others = field(trial, split_ + "_metrics");
+    if (others.contains(space.metric)) trial.score = others[space.metric];
+    if (loss.is_number() && space.metric == "loss") trial.score = loss;
+    if (loss.is_number() && space.metric == "perplexity") trial.score = std::exp(loss.get<double>());
   }
   std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) -> double {
     if (!trial.score) return INFINITY;

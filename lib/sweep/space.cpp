@@ -63,9 +63,12 @@ class SectionReader {
 std::optional<int64_t> read_settings(const Node& section, Findings& findings, SearchSpace& space) {
   using namespace kinds;
   SectionReader reader(section, findings);
-  space.minimise = reader.get("goal", choice<bool>({{"minimize", true}, {"maximize", false}})).value_or(true);
-  space.metric =
-      reader.get("metric", choice<std::string>({{"loss", "loss"}, {"perplexity", "perplexity"}})).value_or("loss");
+  Names<std::string> metrics;
+  for (const char* name : {"loss", "perplexity", "accuracy", "f1_macro", "preference_accuracy"})
+    metrics.emplace_back(name, name);
+  space.metric = reader.get("metric", choice(metrics)).value_or("loss");
+  space.minimise = reader.get("goal", choice<bool>({{"minimize", true}, {"maximize", false}}))
+                       .value_or(space.metric == "loss" || space.metric == "perplexity");
   space.split = reader.get(
       "split", choice<std::string>({{"training", "training"}, {"validation", "validation"}, {"test", "test"}}));
   reader.get("output_feature", name());  // there is only one

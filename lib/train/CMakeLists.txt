@@ -1,1 +1,1 @@
-finetune_library(train PUBLIC finetune_generate finetune_report)
+finetune_library(train PUBLIC finetune_objective finetune_report)

@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "config/names.h"
 #include "hub/hub.h"
+#include "objective/objective.h"
 #include "run/run_directory.h"
 #include "train/sharing.h"
 
@@ -12,7 +14,8 @@ namespace finetune {
 namespace {
 
 // A run that changed its base keeps that beside the adapter.
-PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const Architecture& model) {
+PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const Architecture& model,
+                            ScalarUse scalar) {
   const fs::path folder = fetch_adapter(name).folder;
   const fs::path own_base = fs::weakly_canonical(folder / ".." / RunDirectory::kChangedBase);
   const bool in_a_run = fs::exists(own_base.parent_path() / RunDirectory::kHyperparameters);
@@ -21,12 +24,19 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
         "adapter.pretrained_adapter_weights: {} fits only the base that its run made. Set base_model to {}.",
         folder.string(), own_base.string());
   }
-  return read_adapter(folder, model);
+  return read_adapter(folder, model, scalar);
 }
 
 PeftAdapter adapter_for(const Config& config, const fs::path& base, const Architecture& model) {
   const auto& pretrained = config.adapter.pretrained_adapter_weights;
-  PeftAdapter adapter = pretrained ? read_pretrained(*pretrained, base, model) : new_adapter(config.adapter, model);
+  const ScalarUse scalar = scalar_use(config.trainer);
+  PeftAdapter adapter =
+      pretrained ? read_pretrained(*pretrained, base, model, scalar) : new_adapter(config.adapter, model, scalar);
+  if (config.trainer.type != TrainerType::Finetune && adapter.layout.style().dropout > 0) {
+    log::note("the adapter's lora_dropout has no effect: `{}` trains without it, as in TRL.",
+              name_of(config.trainer.type));
+    adapter.layout.turn_off_dropout();
+  }
   const HubName name =
       fs::is_directory(config.base_model) ? HubName{config.base_model} : split_hub_name(config.base_model);
   adapter.config["base_model_name_or_path"] = name.id;
@@ -65,6 +75,10 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   training = packer_for(splits.training, config, setup, masks_by_row && adapter.layout.style().dropout > 0);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
+  epochs = {config, training.prefixes()};
+  if (config.classifies()) classes = find_classes(splits.training, config.output_feature.value());
+  warn_of_unknown_labels(splits.validation, "the validation rows", classes);
+  warn_of_unknown_labels(splits.test, "the test rows", classes);
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
 }
 
@@ -94,10 +108,14 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
   const UpdateSample sample(training, schedule(size), replicas);
   Workload workload = sample.workload();
   workload.removes = adapter.removes();
+  workload.has_reference = config.trainer.has_reference();
   for (const Packer* split : {&training, &validation, &test}) {
-    workload.longest_row = std::max(workload.longest_row, longest_row(split->examples()));
+    workload.longest_row =
+        std::max(workload.longest_row, longest_example(config, setup.architecture, split->examples(), classes));
     workload.longest_prefix = std::max(workload.longest_prefix, split->prefixes().longest());
   }
+  // These make examples of their own, which share their prompts.
+  if (!classes.empty() || config.trainer.type == TrainerType::Kto) workload.longest_prefix = workload.longest_row;
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
   }

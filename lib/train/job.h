@@ -2,6 +2,7 @@
 
 #include "adapter/peft.h"
 #include "data/dataset.h"
+#include "data/encode/classes.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
 #include "engine/setup.h"
@@ -16,9 +17,10 @@ struct Job {
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date,
       bool masks_by_row = false);
 
-  Schedule schedule(const UpdateSize& size) const {
-    return {config.trainer, size, training.prefixes(), config.random_seed};
-  }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  Schedule schedule(const UpdateSize& size) const { return {config.trainer, size, epochs}; }
   // `gather_rate` is from Placement::open_links.
   Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
             std::optional<double> gather_rate = {}) const;
@@ -38,6 +40,8 @@ struct Job {
   Packer training;
   Packer validation;
   Packer test;
+  Epochs epochs;
+  Classes classes;
 };
 
 // The ranks that each take their own rows.

@@ -12,6 +12,17 @@ namespace {
 constexpr std::array kSplits = {"training", "validation", "test"};
 constexpr double kSecondsBetweenGpuLines = 300;
 
+// The scores that are worth a place on the terminal.
+std::string headline(const Json& metrics) {
+  std::vector<std::string> parts;
+  for (const char* name : {"accuracy", "f1_macro", "preference_accuracy"}) {
+    if (metrics.contains(name)) parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
+  }
+  const Json datasets = metrics.value("datasets", Json::object());
+  for (const auto& [name, loss] : datasets.items()) parts.push_back(fmt::format("{} {:.4f}", name, loss.get<double>()));
+  return parts.empty() ? "" : fmt::format(" ({})", join(parts));
+}
+
 }  // namespace
 
 Reporter::Reporter(const fs::path& run, const TrainingState& state, int64_t updates, MetricsServer* server)
@@ -34,9 +45,11 @@ void Reporter::update(const UpdateReport& report) {
           {"learning_rate", report.learning_rate},
           {"tokens", report.tokens},
           {"computed_tokens", report.computed_tokens},
-          {"tokens_per_s", rate}});
-  progress_.update(report.update, fmt::format("{}/{}  loss {:.4f}  {:.0f} tokens/s  {}", report.update, updates_,
-                                              report.loss, rate, format_bytes(report.peak_memory)));
+          {"tokens_per_s", rate}},
+         report.metrics);
+  progress_.update(report.update,
+                   fmt::format("{}/{}  loss {:.4f}{}  {:.0f} tokens/s  {}", report.update, updates_, report.loss,
+                               headline(report.metrics), rate, format_bytes(report.peak_memory)));
   gauge("finetune_updates", "Updates done.", static_cast<double>(report.update));
   gauge("finetune_loss", "The last update's loss.", report.loss);
   gauge("finetune_grad_norm", "The last update's gradient norm, before clipping.", report.grad_norm);
@@ -49,9 +62,10 @@ void Reporter::evaluation(const Evaluation& evaluation, bool measured, bool best
   for (const char* split : kSplits) {
     if (!evaluation.losses.contains(split)) continue;
     const double loss = evaluation.losses.at(split);
-    parts.push_back(fmt::format("{} loss {:.4f}", split, loss));
+    const Json metrics = evaluation.metrics.contains(split) ? evaluation.metrics.at(split) : Json::object();
+    parts.push_back(fmt::format("{} loss {:.4f}{}", split, loss, headline(metrics)));
     if (split == kSplits[0] && !measured) continue;
-    append({{"event", "evaluation"}, {"update", evaluation.update}, {"split", split}, {"loss", loss}});
+    append({{"event", "evaluation"}, {"update", evaluation.update}, {"split", split}, {"loss", loss}}, metrics);
     gauge("finetune_evaluation_loss", "The last evaluation's loss.", loss, {{"split", split}});
   }
   log::info("update {}: {}{}", evaluation.update, join(parts), best ? " (best so far)" : "");
@@ -83,7 +97,10 @@ int64_t Reporter::sync() {
   return static_cast<int64_t>(fs::file_size(path_));
 }
 
-void Reporter::append(OrderedJson event) {
+void Reporter::append(OrderedJson event, const Json& metrics) {
+  for (const auto& [name, value] : metrics.items()) {
+    if (value.is_number() || name == "datasets") event[name] = value;
+  }
   event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   metrics_.append(dump_json(event) + "\n");
   if (tensorboard_) tensorboard_->add(event);
@@ -104,6 +121,12 @@ OrderedJson training_statistics(const TrainingState& state, const std::string& o
       perplexities.push_back(std::exp(losses.back()));
     }
     statistics[split][output_name] = {{"loss", losses}, {"perplexity", perplexities}};
+    for (const Evaluation& evaluation : state.evaluations) {
+      if (!evaluation.metrics.contains(split)) continue;
+      for (const auto& [name, value] : evaluation.metrics.at(split).items()) {
+        if (value.is_number()) statistics[split][output_name][name].push_back(value.get<double>());
+      }
+    }
     statistics[split]["combined"]["loss"] = losses;
   }
   statistics["evaluation_frequency"] = {{"frequency", 1}, {"period", "epoch"}};

@@ -18,6 +18,7 @@ struct UpdateReport {
   int64_t computed_tokens;
   double seconds;
   int64_t peak_memory;
+  Json metrics;  // the objective's
 };
 
 // Tells of a run as it goes: in metrics.jsonl, on the terminal, and to TensorBoard and Prometheus.
@@ -35,7 +36,7 @@ class Reporter {
   int64_t sync();
 
  private:
-  void append(OrderedJson event);
+  void append(OrderedJson event, const Json& metrics = Json::object());
   void gauge(const char* name, const char* help, double value, const MetricsServer::Labels& labels = {});
 
   fs::path path_;

@@ -52,9 +52,9 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
               {"started", identity.date},
               {"quantization", describe_quantization(job.setup.quantization)},
               {"rows",
-               {{"training", job.training.examples().size()},
-                {"validation", job.validation.examples().size()},
-                {"test", job.test.examples().size()}}},
+               {{"training", job.splits.training.count_rows()},
+                {"validation", job.splits.validation.count_rows()},
+                {"test", job.splits.test.count_rows()}}},
               {"row_lengths", count_lengths(job.training.examples())},
               {"rows_per_update", state.size.rows},
               {"updates", updates},
@@ -62,6 +62,10 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
   write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
   make_directories(directory.path() / "model");
   write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
+  if (!job.classes.empty()) {
+    write_json(directory.path() / "model" / RunDirectory::kClasses,
+               {{"format_version", RunDirectory::kVersion}, {"token_ids", job.classes}});
+  }
   fs::remove(directory.path() / "summary.json");
 }
 
@@ -134,6 +138,9 @@ OrderedJson write_summary(const RunDirectory& directory, const TrainingState& st
       {"resumed_from_update", outcome.resumed_from},
       {"plan", plan_to_json(plan)},
       {"ranks", ranks}};
+  for (const auto& [split, metrics] : kept != nullptr ? kept->metrics : std::map<std::string, Json>()) {
+    summary[split + "_metrics"] = metrics;
+  }
   write_json(directory.path() / "summary.json", summary);
   write_model_card(directory.path(), directory.adapter());
   write_run_report(directory.path());

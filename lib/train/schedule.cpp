@@ -5,7 +5,6 @@
 #include <numbers>
 
 #include "base/log.h"
-#include "data/split/order.h"
 
 namespace finetune {
 
@@ -42,13 +41,11 @@ UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas) {
   return {rows, accumulation.value_or(trainer.batch_size ? std::max<int64_t>(rows / batch_rows, 1) : 1), replicas};
 }
 
-Schedule::Schedule(const TrainerConfig& trainer, UpdateSize size, const Prefixes& training, int64_t seed)
+Schedule::Schedule(const TrainerConfig& trainer, UpdateSize size, const Epochs& epochs)
     : trainer_(trainer),
       size_(size),
-      training_(training),
-      training_rows_(training.examples().size()),
-      seed_(seed),
-      per_epoch_((training_rows_ + size.rows - 1) / size.rows),
+      epochs_(epochs),
+      per_epoch_((epochs.size() + size.rows - 1) / size.rows),
       updates_(trainer.max_updates.value_or(trainer.train_steps ? to_updates(*trainer.train_steps)
                                                                 : trainer.epochs * per_epoch_)),
       interval_(per_epoch_ / std::max<int64_t>(trainer.checkpoints_per_epoch, 1)) {
@@ -65,12 +62,10 @@ int64_t Schedule::evaluation_rows(int64_t available) const {
 std::span<const int64_t> Schedule::rows(int64_t update) {
   if (ordered_epoch_ != update / per_epoch_) {
     ordered_epoch_ = update / per_epoch_;
-    const auto seed = trainer_.should_shuffle ? std::optional(seed_ + ordered_epoch_) : std::nullopt;
-    order_ = trainer_.group_by_prefix ? training_.grouped_order(size_.rows, seed)
-                                      : epoch_order(training_rows_, seed_, ordered_epoch_, trainer_.should_shuffle);
+    order_ = epochs_.order(ordered_epoch_, size_.rows, trainer_.group_by_prefix);
   }
   const int64_t first = update % per_epoch_ * size_.rows;
-  return std::span(order_).subspan(first, std::min(size_.rows, training_rows_ - first));
+  return std::span(order_).subspan(first, std::min(size_.rows, epochs_.size() - first));
 }
 
 double Schedule::learning_rate(int64_t update) const {

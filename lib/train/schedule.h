@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "config/config.h"
-#include "data/prefixes.h"
+#include "data/epochs.h"
 #include "run/state.h"
 
 namespace finetune {
@@ -18,9 +18,10 @@ double plateau_factor(const SchedulerConfig& scheduler, std::span<const double> 
 // The course of a run in updates, counted from 0: their rows, their rates and when to evaluate.
 class Schedule {
  public:
-  Schedule(const TrainerConfig& trainer, UpdateSize size, const Prefixes& training, int64_t seed);
+  Schedule(const TrainerConfig& trainer, UpdateSize size, const Epochs& epochs);
 
   const UpdateSize& size() const { return size_; }
+  int64_t epoch_rows() const { return epochs_.size(); }
   int64_t updates() const { return updates_; }
   int64_t updates_per_epoch() const { return per_epoch_; }
   int64_t interval() const { return interval_; }  // between evaluations
@@ -43,9 +44,7 @@ class Schedule {
 
   TrainerConfig trainer_;
   UpdateSize size_;
-  const Prefixes& training_;
-  int64_t training_rows_;
-  int64_t seed_;
+  const Epochs& epochs_;
   int64_t per_epoch_;
   int64_t updates_;
   int64_t interval_;

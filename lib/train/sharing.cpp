@@ -14,12 +14,15 @@ constexpr double kWorthMentioning = 0.95;  // of the computed tokens, if groupin
 
 UpdateSample::UpdateSample(const Packer& packer, Schedule schedule, int replicas)
     : packer_(packer),
-      rows_per_rank_((std::min(schedule.size().rows, packer.examples().size()) + replicas - 1) / replicas) {
-  const int64_t whole_updates = std::max<int64_t>(packer.examples().size() / schedule.size().rows, 1);
+      rows_per_rank_((std::min(schedule.size().rows, schedule.epoch_rows()) + replicas - 1) / replicas) {
+  const int64_t whole_updates = std::max<int64_t>(schedule.epoch_rows() / schedule.size().rows, 1);
   const int64_t count = std::clamp<int64_t>(kSampledShares / replicas, 1, whole_updates);
   for (int64_t index = 0; index < count; ++index) {
     for (RowList& share : packer.deal(schedule.rows(index * whole_updates / count), replicas)) {
-      for (const int64_t row : share) tokens_ += std::ssize(packer.examples()[row].input_ids);
+      for (const int64_t example : packer.examples().members(share)) {
+        tokens_ += std::ssize(packer.examples()[example].input_ids);
+        ++examples_;
+      }
       if (!share.empty()) shares_.push_back(std::move(share));
     }
   }
@@ -38,21 +41,27 @@ Workload UpdateSample::workload() const {
 
   // The whole dataset gives the mean length, and the sample the part of it that is distinct within an update.
   int64_t distinct = 0;
-  int64_t beyond_common = tokens_;
+  const int64_t beyond_common = tokens_ - (common * examples_);
+  int64_t rows = 0;
   for (const RowList& share : shares_) {
-    distinct += packer_.tokens(share) - common;
-    beyond_common -= common * std::ssize(share);
+    distinct += packer_.tokens(examples.members(share)) - common;
+    rows += std::ssize(share);
   }
   const auto ratio = [](int64_t part, int64_t whole) {
     return static_cast<double>(part) / static_cast<double>(std::max<int64_t>(whole, 1));
   };
   const double mean_row = ratio(examples.tokens() - (common * examples.size()), examples.size());
-  return {.rows = rows_per_rank_,
+  return {.rows = ((rows_per_rank_ * examples_) + rows - 1) / rows,
           .mean_row = std::max(mean_row * ratio(distinct, beyond_common), 1.0),
           .shared_prefix = common,
           .repeated_tokens = [=, this](int64_t pass_tokens) {
             int64_t computed = 0;
-            for (const RowList& share : shares_) computed += computed_tokens(share, pass_tokens);
+            for (const RowList& share : shares_) {
+              computed += computed_tokens(share, pass_tokens);
+              for (const int64_t row : share) {  // a pair that is split also runs forward once more
+                if (packer_.splits(row, pass_tokens)) computed += std::ssize(packer_.examples()[row].input_ids);
+              }
+            }
             return ratio(computed - distinct, std::ssize(shares_));
           }};
 }
@@ -67,7 +76,7 @@ SharingForecast forecast_sharing(const Job& job, const UpdateSize& size, const P
   const auto computed_share = [&](bool grouped) {
     TrainerConfig trainer = job.config.trainer;
     trainer.group_by_prefix = grouped;
-    const Schedule schedule(trainer, size, job.training.prefixes(), job.config.random_seed);
+    const Schedule schedule(trainer, size, job.epochs);
     return UpdateSample(job.training, schedule, static_cast<int>(size.replicas)).computed_share(plan.pass_tokens());
   };
   const auto [longest, reason] = sharing_limit(job.config, job.setup);

@@ -20,7 +20,8 @@ class UpdateSample {
   const Packer& packer_;
   int64_t rows_per_rank_;
   std::vector<RowList> shares_;  // each is one rank's rows in one update
-  int64_t tokens_ = 0;           // of all those rows
+  int64_t examples_ = 0;         // in all those rows
+  int64_t tokens_ = 0;
 };
 
 struct SharingForecast {

@@ -34,8 +34,9 @@ void announce(const Job& job, const TrainingState& state, const Plan& plan, cons
   if (!job.hardware.gpu && config.trainer.precision == Precision::Auto && simd::has_bfloat16_matmul()) {
     log::note("this processor multiplies in bfloat16, so `trainer.precision: bfloat16` would train faster.");
   }
-  log::info("data: {} training, {} validation and {} test rows", job.splits.training.size(),
-            job.splits.validation.size(), job.splits.test.size());
+  log::info("data: {} training, {} validation and {} test rows", job.splits.training.count_rows(),
+            job.splits.validation.count_rows(), job.splits.test.count_rows());
+  if (!config.datasets.empty()) log::info("mixture: by the datasets' weights, an epoch has {} rows", job.epochs.size());
   log::info("schedule: {} updates of {} rows, over all ranks; an evaluation and a checkpoint every {} updates{}",
             schedule.updates(), state.size.rows, schedule.interval(),
             state.update > 0 ? fmt::format("; resuming after update {}", state.update) : "");
@@ -81,11 +82,15 @@ std::unique_ptr<Model> allocate_model(const Job& job, const ModelSetup& setup, c
 
 // Says in the adapter what base it fits, and on rank 0 writes the run's first files.
 void record_start(Job& job, const OpenRun& run, const TrainRequest& request, const WeightFiles& files,
-                  const Model& model, const Tensor& removed) {
+                  const Model& model, const Trainer& trainer) {
+  const Tensor& removed = trainer.removed();
   if (!job.changes_base() && removed.defined()) job.adapter.absorb(removed);
   if (!run.directory) return;
   if (!job.adapter.layout.style().embedding) warn_of_untrained_tokens(model, job.splits.training, files.folder());
   write_description(*run.directory, request, job, run.state, job.schedule(run.state.size).updates());
+  if (const Tensor reference = trainer.reference(); reference.defined()) {
+    job.adapter.save(run.directory->path() / "model" / RunDirectory::kReference, reference.cpu());
+  }
   if (!job.changes_base()) return;
   job.adapter.config["base_model_name_or_path"] = run.directory->changed_base().string();
   job.adapter.config.erase("revision");
@@ -122,7 +127,9 @@ TrainResult conclude(Ending ending, const OpenRun& run, const TrainingState& sta
   TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0,
                      .complete = ending != Ending::Interrupted};
   if (!run.directory) return result;
-  if (ending == Ending::StoppedEarly) log::info("stopping early: the validation loss no longer falls");
+  if (ending == Ending::StoppedEarly) {
+    log::info("stopping early: the validation {} no longer improves", run.config.trainer.validation_metric);
+  }
   result.summary = write_summary(*run.directory, state, plan, outcome);
   if (ending == Ending::Interrupted) {
     log::info("stopped by {}. To go on, add: --resume --run_directory {}",
@@ -166,7 +173,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
                    run.directory ? keep_tokenizer(*run.directory, job) : nullptr});
   if (!loaded.defined()) model->load(files, trainer.removed());
   bases.keep(*model);
-  record_start(job, run, request, files, *model, trainer.removed());
+  record_start(job, run, request, files, *model, trainer);
   warm_up(job, stage, place, *model);
   pause.reset();
 

@@ -1,16 +1,13 @@
 #include "train/trainer.h"
 
 #include <ATen/TensorOperators.h>
-#include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
 
 #include "base/log.h"
 #include "base/strings.h"
-#include "data/split/order.h"
 #include "dist/collective/checks.h"
-#include "kernels/random.h"
 #include "report/run_report.h"
 
 namespace finetune {
@@ -21,7 +18,6 @@ constexpr double kSecondsRiskedOnEvaluating = 60;   // an evaluation is followed
 constexpr double kSecondsBetweenGpuReports = 15;
 constexpr int64_t kUpdatesBeforeRaisingScale = 1000;
 constexpr double kMostLossScale = 1 << 24;
-constexpr int64_t kEvaluationBlockRows = 4096;
 
 // A checkpoint's tensors are PEFT's, under these prefixes.
 std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& optimizer) {
@@ -32,6 +28,7 @@ std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& opti
 }
 constexpr const char* kBestPrefix = "best_adapter/";
 constexpr const char* kRemovedPrefix = "removed_from_base/";
+constexpr const char* kReferencePrefix = "reference_adapter/";
 
 }  // namespace
 
@@ -45,6 +42,7 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
       state_(std::move(state)),
       schedule_(job.schedule(state_.size)),
       runner_(model, group_, plan, env_.interrupted),
+      objective_(make_objective({job.config, runner_, job.training, job.classes})),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
       scales_loss_(model.setup().dtype == at::kHalf) {
@@ -69,6 +67,8 @@ void Trainer::restore(const std::optional<Checkpoint>& resumed, const InitialAda
     share(prefix, buffer.is_same(model_.parameters()) ? init.values : Tensor(), buffer);
   }
   optimizer_.buffers().previous.copy_(model_.parameters());
+  if (reference().defined()) share(kReferencePrefix, init.values, reference());
+  objective_->restore(resumed ? &resumed->file : nullptr);
 }
 
 double Trainer::learning_rate() const {
@@ -108,12 +108,15 @@ std::optional<Ending> Trainer::step() {
 
 // False if any rank was interrupted, and then nothing has changed. An update that overflows float16 runs again.
 bool Trainer::update() {
-  const Work work = next_work_ ? *std::move(next_work_) : runner_.prepare(job_.training, schedule_.rows(state_.update));
-  next_work_.reset();
   while (true) {
-    const auto tallies = attempt_update(work).to(at::kDouble);
-    const auto* tally = tallies.const_data_ptr<double>();
-    const double loss = tally[kLoss] / static_cast<double>(work.labels);
+    const Tensor on_device = model_.gradients().slice(0, -Model::kTallies).zero_();
+    const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
+    const std::optional<Effort> effort = objective_->accumulate(state_.update, schedule_.rows(state_.update),
+                                                                loss_scale, on_device.slice(0, 0, Objective::kSums));
+    if (!effort) return false;
+    const Tensor tallies = finish_update(on_device, loss_scale).to(at::kDouble);
+    const std::span tally(tallies.const_data_ptr<double>(), Model::kTallies);
+    const double loss = tally[kLoss] / static_cast<double>(effort->terms);
     if (tally[kInterrupted] > 0) return false;
     // A step that ruins the adapter shows only in the next loss, so the last good adapter is the one before it.
     if (!std::isfinite(loss)) diverge(fmt::format("the loss is {}", loss), optimizer_.buffers().previous);
@@ -121,21 +124,17 @@ bool Trainer::update() {
       lower_loss_scale();
       continue;
     }
-    record_update(work, loss, tally[kNorm]);
+    record_update(*effort, tally);
     if (tally[kGpuReportDue] > 0) report_gpus();
     if (tally[kCheckpointDue] > 0) checkpoint();
     return true;
   }
 }
 
-// Gives the tallies on the host. Until then nothing waits for the device, so the next update is prepared meanwhile.
-Tensor Trainer::attempt_update(const Work& work) {
+// Sums the gradient over the ranks, steps, and gives the tallies on the host. Until then nothing here waits for the
+// device, so the next update is prepared meanwhile.
+Tensor Trainer::finish_update(const Tensor& tallies, double loss_scale) {
   const Tensor& gradients = model_.gradients();
-  const Tensor tallies = gradients.slice(0, -Model::kTallies).zero_();
-  const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
-  runner_.run(work, PassMode::training_with(kernels::hash_combine(job_.config.random_seed, state_.update)),
-              NextTokenLoss({tallies[kLoss]}, loss_scale / static_cast<double>(work.labels)));
-
   if (env_.interrupted()) tallies[kInterrupted].fill_(1);
   const double unsaved =
       schedule_.evaluates_after(state_.update + 1) ? kSecondsRiskedOnEvaluating : kSecondsBetweenCheckpoints;
@@ -147,27 +146,28 @@ Tensor Trainer::attempt_update(const Work& work) {
   optimizer_.cancel_step_if(tallies[kInterrupted] > 0);
   optimizer_.step(state_.update, learning_rate(), loss_scale, tallies[kNorm]);
 
-  if (!next_work_ && state_.update + 1 < schedule_.updates()) {
-    next_work_ = runner_.prepare(job_.training, schedule_.rows(state_.update + 1));
-  }
+  if (const int64_t next = state_.update + 1; next < schedule_.updates())
+    objective_->look_ahead(next, schedule_.rows(next));
   return tallies.cpu();
 }
 
-void Trainer::record_update(const Work& work, double loss, double norm) {
+void Trainer::record_update(const Effort& effort, std::span<const double> tallies) {
   const double seconds = since_update_.seconds();
   since_update_.restart();
+  std::array<double, Objective::kSums> means{};
+  for (size_t i = 0; i < means.size(); ++i) means.at(i) = tallies[i] / static_cast<double>(effort.terms);
   if (reporter_) {
-    reporter_->update({state_.update + 1, (state_.update / schedule_.updates_per_epoch()) + 1, loss, norm,
-                       learning_rate(), work.tokens, work.computed_tokens, seconds,
-                       ops::peak_memory(model_.parameters().device())});
+    reporter_->update({state_.update + 1, (state_.update / schedule_.updates_per_epoch()) + 1, means[kLoss],
+                       tallies[kNorm], learning_rate(), effort.tokens, effort.computed_tokens, seconds,
+                       ops::peak_memory(model_.parameters().device()), objective_->metrics(means)});
   }
   ++state_.update;
-  state_.loss_sum += loss * static_cast<double>(work.labels);
-  state_.labels += work.labels;
-  state_.tokens += work.tokens;
-  state_.computed_tokens += work.computed_tokens;
+  state_.loss_sum += means[kLoss] * static_cast<double>(effort.terms);
+  state_.labels += effort.terms;
+  state_.tokens += effort.tokens;
+  state_.computed_tokens += effort.computed_tokens;
   state_.seconds += seconds;
-  for (size_t rank = 0; rank < work.rows.size(); ++rank) state_.rows[rank] += work.rows[rank];
+  for (size_t rank = 0; rank < effort.rows.size(); ++rank) state_.rows[rank] += effort.rows[rank];
   if (scales_loss_ && ++state_.updates_at_scale == kUpdatesBeforeRaisingScale) {
     state_.loss_scale = std::min(2 * state_.loss_scale, kMostLossScale);
     state_.updates_at_scale = 0;
@@ -204,42 +204,43 @@ bool Trainer::evaluate() {
                                     std::pair{"test", &job_.test}}) {
     const bool wanted = split == &job_.training ? measures_training : !settings_.skip_all_evaluation;
     if (!wanted || split->examples().size() == 0) continue;
-    const std::optional<double> loss = loss_on(*split);
-    if (!loss) return false;
-    if (!std::isfinite(*loss)) diverge(fmt::format("the {} loss is {}", name, *loss), optimizer_.buffers().previous);
-    evaluation.losses[name] = *loss;
+    RowList rows = split->examples().rows();
+    rows.resize(schedule_.evaluation_rows(std::ssize(rows)));
+    std::optional<Json> scores = objective_->evaluate({name, *split, rows});
+    if (!scores) return false;
+    const double loss = evaluation.losses[name] = scores->at("loss");
+    if (!std::isfinite(loss)) diverge(fmt::format("the {} loss is {}", name, loss), optimizer_.buffers().previous);
+    scores->erase("loss");
+    if (!scores->empty()) evaluation.metrics[name] = *std::move(scores);
   }
-  const auto validation_loss = [](const Evaluation& one) { return one.losses.at("validation"); };
-  const bool best = evaluation.losses.contains("validation") &&
-                    (state_.best < 0 || validation_loss(evaluation) < validation_loss(state_.evaluations[state_.best]));
+  const bool best = is_best(evaluation);
   if (best) {
     state_.best = std::ssize(state_.evaluations);
     if (!best_.defined()) best_ = at::zeros(model_.parameters().sizes());
     best_.copy_(model_.parameters());
   }
   if (reporter_) reporter_->evaluation(evaluation, measures_training, best);
+  // A confusion matrix may be large, and only those of the best and the last adapter are shown.
+  for (int64_t index = 0; index < std::ssize(state_.evaluations); ++index) {
+    for (auto& [split, metrics] : state_.evaluations[index].metrics) {
+      if (index != state_.best) metrics.erase("confusion");
+    }
+  }
   state_.evaluations.push_back(evaluation);
   state_.loss_sum = 0;
   state_.labels = 0;
   return true;
 }
 
-std::optional<double> Trainer::loss_on(const Packer& split) {
-  const std::vector<int64_t> rows = ascending(schedule_.evaluation_rows(split.examples().size()));
-  const Tensor tallies = at::zeros({2}, model_.gradients().options().dtype(at::kDouble));
-  double total = 0;
-  int64_t labels = 0;
-  for (size_t first = 0; first < rows.size(); first += kEvaluationBlockRows) {
-    const Work work = runner_.prepare(
-        split, std::span(rows).subspan(first, std::min<size_t>(kEvaluationBlockRows, rows.size() - first)));
-    runner_.run(work, PassMode::evaluation(), NextTokenLoss({tallies.zero_()[kLoss]}));
-    if (env_.interrupted()) tallies[kInterrupted].fill_(1);
-    group_.all_reduce(tallies);
-    if (tallies[kInterrupted].item<double>() > 0) return std::nullopt;
-    total += tallies[kLoss].item<double>();
-    labels += work.labels;
-  }
-  return total / static_cast<double>(labels);
+// Of two with the same accuracy, the one with the lower loss.
+bool Trainer::is_best(const Evaluation& evaluation) const {
+  const auto merit = [&](const Evaluation& one) {
+    const std::string& metric = settings_.validation_metric;
+    return std::pair{metric == "loss" ? 0 : one.metrics.at("validation").at(metric).get<double>(),
+                     -one.losses.at("validation")};
+  };
+  return evaluation.losses.contains("validation") &&
+         (state_.best < 0 || merit(evaluation) > merit(state_.evaluations[state_.best]));
 }
 
 bool Trainer::stops_early() const {
@@ -256,6 +257,8 @@ void Trainer::checkpoint() {
   NamedTensors tensors = best_.defined() ? layout.named(best_, kBestPrefix) : NamedTensors();
   if (removed_.defined()) tensors.merge(layout.named(removed_, kRemovedPrefix));
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) tensors.merge(layout.named(buffer.cpu(), prefix));
+  if (reference().defined()) tensors.merge(layout.named(reference().cpu(), kReferencePrefix));
+  tensors.merge(objective_->state());
   state_.metrics_bytes = reporter_->sync();
   Checkpoints(env_.directory->checkpoints()).save(state_, tensors);
 }

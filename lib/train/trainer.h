@@ -2,8 +2,8 @@
 
 #include "adapter/initialisation.h"
 #include "base/stopwatch.h"
-#include "engine/pass_runner.h"
 #include "engine/placement.h"
+#include "objective/objective.h"
 #include "run/checkpoints.h"
 #include "run/run_directory.h"
 #include "train/job.h"
@@ -35,24 +35,26 @@ class Trainer {
   const TrainingState& state() const { return state_; }
   // What the adapter's initialisation took out of the base, if anything. On the host.
   const Tensor& removed() const { return removed_; }
+  // The adapter as the run began, if the objective keeps that. On the device.
+  Tensor reference() const { return objective_->reference(); }
   // What the run's adapter file holds: the best adapter if there is one, else the latest. On the host.
   Tensor kept_adapter() const { return best_.defined() ? best_ : model_.parameters().cpu(); }
 
  private:
-  // Sums over the ranks that ride at the end of the gradient's all-reduce.
-  enum Tally : int64_t { kLoss, kInterrupted, kCheckpointDue, kGpuReportDue, kNorm };
+  // Sums over the ranks that ride at the end of the gradient's all-reduce. The objective's come first.
+  enum Tally : int64_t { kLoss, kInterrupted = Objective::kSums, kCheckpointDue, kGpuReportDue, kNorm };
 
   void restore(const std::optional<Checkpoint>& resumed, const InitialAdapter& init);
   double learning_rate() const;
   std::optional<Ending> step();
   bool update();
-  Tensor attempt_update(const Work& work);
-  void record_update(const Work& work, double loss, double norm);
+  Tensor finish_update(const Tensor& tallies, double loss_scale);
+  void record_update(const Effort& effort, std::span<const double> tallies);
   void lower_loss_scale();
   [[noreturn]] void diverge(const std::string& what, const Tensor& last_good);
 
   bool evaluate();
-  std::optional<double> loss_on(const Packer& split);
+  bool is_best(const Evaluation& evaluation) const;
   bool stops_early() const;
 
   void checkpoint();
@@ -68,12 +70,12 @@ class Trainer {
   TrainingState state_;
   Schedule schedule_;
   PassRunner runner_;
+  std::unique_ptr<Objective> objective_;
   Optimizer optimizer_;
   Tensor best_;
   Tensor removed_;
   bool scales_loss_;
   std::optional<Reporter> reporter_;
-  std::optional<Work> next_work_;
   Stopwatch since_update_;
   Stopwatch since_checkpoint_;
   std::optional<Stopwatch> since_gpu_report_;

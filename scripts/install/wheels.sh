@@ -10,7 +10,8 @@ declare -A WHEELS=(
   [nvcc]="nvidia-cuda-nvcc nvidia-cuda-crt nvidia-nvvm nvidia-cuda-cccl nvidia-cuda-runtime nvidia-cublas
     nvidia-cusparse nvidia-cusolver"
   [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
-    gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy"
+    gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy
+    trl;python_version>='3.11' scikit-learn;python_version>='3.11' openai;python_version>='3.11'"
 )
 
 # Prints a Python that can make the environment. The system's may come without venv, or be too old.

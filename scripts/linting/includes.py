@@ -8,7 +8,8 @@ LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
 ORDER = ["base", "config", "hub", "text", "data", "report", "telemetry", "kernels", "arch", "simd", "ops", "dist"]
-ORDER += ["weights", "adapter", "model", "engine", "run", "generate", "train", "evaluate", "export", "sweep", "apps"]
+ORDER += ["weights", "adapter", "model", "engine", "run", "generate", "objective", "train", "evaluate", "export"]
+ORDER += ["sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:

@@ -183,7 +183,6 @@ def test_ludwigs_own_configs(finetune, shared):
         "00": "already uses every GPU",
         "05": "--backend fsdp",
         "06": "layers_to_freeze_regex",
-        "09": "`dpo`",
     }
     files = sorted((shared / "data/ludwig-configs").glob("*.yaml"))
     assert files

@@ -7,11 +7,11 @@ namespace {
 
 // One table for each top-level section.
 std::string reference_tables() {
-  Config config{};
-  add_sections(config, [](const std::string&) { return true; });
+  Config config = config_with_all_sections();
   std::string tables;
   std::string heading;
   for (const Setting& setting : settings_of(config)) {
+    if (setting.key.starts_with("datasets.") && std::ranges::count(setting.key, '.') > 2) continue;  // as at the top
     const size_t dot = setting.key.find('.');
     const std::string section = dot == std::string::npos ? "Top level" : setting.key.substr(0, dot);
     if (std::exchange(heading, section) != section) {

@@ -35,7 +35,7 @@ TEST_CASE("each rule names its cause") {
       {{"input_features=[]"}, "input_features: is required"},
       {{"input_features={name: a}"}, "must be a list"},
       {{"input_features.1.name=b"}, "has 2 features"},
-      {{"output_features.0.type=category"}, "`category` is not supported"},
+      {{"output_features.0.type=number"}, "`number` is not supported"},
       {{"trainer=5"}, "must be a section"},
       {{"epochs=1"}, "Did you mean `trainer.epochs`"},
       {{"adapter.lora_alpha=1"}, "Did you mean `alpha`"},
@@ -88,8 +88,7 @@ TEST_CASE("an unknown key can be made a warning") {
 }
 
 TEST_CASE("a key that we lack is a note while it changes nothing, and else an error") {
-  Config whole{};
-  add_sections(whole, [](const std::string&) { return true; });
+  Config whole = config_with_all_sections();
   for (const Setting& setting : settings_of(whole)) {
     CHECK(std::ranges::count(unsupported_keys(), setting.key, &UnsupportedKey::key) == 0);
   }

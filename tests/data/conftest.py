@@ -7,19 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import yaml
-from tokenizers import Tokenizer, decoders, models, processors
-
-BOS, EOS = 256, 257
-CHAT_TEMPLATE = (
-    "{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}"
-    "{% for m in messages %}[{{ m.role }}]\n\n{{ m.content }}"
-    "{% if m.tool_calls is defined %}{{ m.tool_calls[0].function.name }}{% endif %}{{ eos_token }}{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]\n\n{% endif %}"
-)
-
-
-def spell(ids):
-    return b"".join({BOS: b"<s>", EOS: b"</s>"}.get(i) or bytes([i]) for i in ids).decode(errors="replace")
+from byte_model import spell, write_byte_tokenizer
 
 
 @dataclass
@@ -47,14 +35,7 @@ class Workspace:
         self.folder, self.driver = folder, driver
         self.model = folder / "model"
         self.env = {"FINETUNE_CACHE": str(folder / "cache")}
-        vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
-        tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
-        tokenizer.add_special_tokens(["<s>", "</s>"])
-        tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-        tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-        self.write("model/tokenizer.json", tokenizer.to_str())
-        self.write("model/tokenizer_config.json", json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
-        self.write("model/chat_template.jinja", CHAT_TEMPLATE)
+        write_byte_tokenizer(self.model)
         self.write("model/config.json", json.dumps({"vocab_size": 258, "max_position_embeddings": 4096}))
 
     def write(self, name, content):

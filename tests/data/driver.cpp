@@ -9,8 +9,8 @@
 #include "base/error.h"
 #include "config/load.h"
 #include "data/dataset.h"
+#include "data/epochs.h"
 #include "data/read/sources.h"
-#include "data/split/order.h"
 
 namespace finetune {
 namespace {
@@ -34,10 +34,19 @@ void run_as_rank(const std::string& config) {
   ensure(wait(&status) > 0 && status == 0, "the rank succeeds");
 }
 
+RowList epoch_order(int64_t rows, int64_t seed, int64_t epoch) {
+  const std::vector<int32_t> ids = {1, 2};
+  ExamplesBuilder examples;
+  for (int64_t row = 0; row < rows; ++row) examples.add({ids, ids});
+  const Prefixes prefixes(std::move(examples).finish(), [](const Example&) { return 0; });
+  const Config config{.random_seed = seed, .trainer = {.should_shuffle = true}};
+  return Epochs(config, prefixes).order(epoch, 1, /*grouped=*/false);
+}
+
 void run(const std::vector<std::string>& words) {
   const std::string& command = words.at(1);
   if (command == "order") {
-    const auto order = epoch_order(std::stol(words.at(2)), std::stol(words.at(3)), std::stol(words.at(4)), true);
+    const auto order = epoch_order(std::stol(words.at(2)), std::stol(words.at(3)), std::stol(words.at(4)));
     fmt::print("[{}]\n", fmt::join(order, ", "));
     return;
   }

@@ -1,8 +1,8 @@
 #include <catch2/catch.hpp>
 
 #include "data/cache.h"
+#include "data/epochs.h"
 #include "data/examples.h"
-#include "data/split/order.h"
 #include "support/scratch.h"
 
 namespace finetune {
@@ -38,8 +38,24 @@ TEST_CASE("the fingerprint tells ids, labels and the ends of rows apart") {
   CHECK(examples_of({{{1, 2}, 1}}).fingerprint() != examples_of({{{7, 2}, 1}}).fingerprint());
 }
 
-TEST_CASE("without shuffling, every epoch keeps the rows' order") {
-  CHECK(epoch_order(4, 42, 3, false) == std::vector<int64_t>{0, 1, 2, 3});
+TEST_CASE("an epoch visits each dataset as often as its weight says, and draws a fraction anew") {
+  const std::vector<int32_t> ids = {1, 2};
+  ExamplesBuilder examples;
+  for (int32_t row = 0; row < 30; ++row) examples.add({ids, ids}, {.dataset = 1 + (row / 10)});
+  const Prefixes prefixes(std::move(examples).finish(), [](const Example&) { return 0; });
+  const Config config{.datasets = {{.weight = 2.5}, {.weight = 0}, {.weight = 1}}};
+  const Epochs epochs(config, prefixes);
+  const RowList order = epochs.order(0, 4, /*grouped=*/false);
+  REQUIRE(epochs.size() == 35);
+  REQUIRE(order.size() == 35);
+  for (int64_t row = 0; row < 10; ++row) {
+    CHECK(order[row] == row);  // without shuffling
+    CHECK(std::ranges::count(order, row) - 2 <= 1);
+    CHECK(std::ranges::count(order, 10 + row) == 0);
+    CHECK(std::ranges::count(order, 20 + row) == 1);
+  }
+  CHECK(order == epochs.order(0, 4, false));
+  CHECK(order != epochs.order(1, 4, false));
 }
 
 TEST_CASE("a cache entry is locked while it is in use") {

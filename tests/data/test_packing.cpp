@@ -173,12 +173,12 @@ TEST_CASE("grouping shuffles documents whole, but no more rows together than an 
     return changes;
   };
   const Prefixes& prefixes = packer.prefixes();
-  CHECK(all_of({prefixes.grouped_order(16, 1)}) == ascending(96));
-  CHECK(count_changes(prefixes.grouped_order(16, 1)) == 11);
-  CHECK(prefixes.grouped_order(16, 1) != prefixes.grouped_order(16, 2));
-  CHECK(all_of({prefixes.grouped_order(4, 1)}) == ascending(96));
-  CHECK(count_changes(prefixes.grouped_order(4, 1)) > 18);
-  CHECK(prefixes.grouped_order(16, std::nullopt)[8] == 1);
+  CHECK(all_of({prefixes.grouped_order(ascending(96), 16, 1)}) == ascending(96));
+  CHECK(count_changes(prefixes.grouped_order(ascending(96), 16, 1)) == 11);
+  CHECK(prefixes.grouped_order(ascending(96), 16, 1) != prefixes.grouped_order(ascending(96), 16, 2));
+  CHECK(all_of({prefixes.grouped_order(ascending(96), 4, 1)}) == ascending(96));
+  CHECK(count_changes(prefixes.grouped_order(ascending(96), 4, 1)) > 18);
+  CHECK(prefixes.grouped_order(ascending(96), 16, std::nullopt)[8] == 1);
 }
 
 }  // namespace finetune

@@ -74,7 +74,7 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   ops::Arena room(device, 64 << 20);
   results["logits"] = VocabularyHead{model.setup(), model.base(), room}.logits(hidden).cpu().index_select(0, order);
   const Tensor loss = at::zeros({1}, device);
-  model.score(active, NextTokenLoss({loss}, 1 / labels));
+  model.score(active, pass, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);
   results["loss"] = loss.cpu().div(labels);
   results.merge(job.adapter.layout.named(model.gradients().cpu()));

@@ -33,6 +33,23 @@ def test_each_card_and_precision(card, train_on, assert_as_on_cpu, name, precisi
     assert_as_on_cpu(train_on(card(name, late=late), changes), changes)
 
 
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("h100", {"trainer.type": "dpo", "trainer.precision": "bfloat16"}),
+        ("t4", {"trainer.type": "reward", "trainer.precision": "float16"}),
+        ("l4", {"trainer.type": "kto", "trainer.precision": "fp8"}),
+        ("l4", {"trainer.type": "orpo", "trainer.pass_tokens": 1} | TABLES),
+    ],
+)
+def test_preferences(card, train_on, assert_as_on_cpu, tmp_path, name, changes):
+    ids = [row["input_ids"] for row in tiny.make_rows(12)]
+    pairs = [{"prompt_ids": row[:8], "chosen_ids": row[8:], "rejected_ids": row[:6:-1]} for row in ids]
+    rows = tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
+    changes = changes | {"training_set": rows, "validation_set": rows, "trainer.learning_rate": 0.001}
+    assert_as_on_cpu(train_on(card(name), changes), changes)
+
+
 @pytest.mark.parametrize(("name", "model"), [("t4", "mistral"), ("h100", "gemma2"), ("l4", "gemma3")])
 def test_windows_and_soft_caps_over_a_shared_prefix(card, train_on, assert_as_on_cpu, family, name, model):
     run = train_on(card(name), family(model))

@@ -7,6 +7,7 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "base/strings.h"
+#include "data/encode/preferences.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -14,13 +15,14 @@ namespace finetune {
 namespace {
 
 std::vector<Table::Column> configured_columns(const Config& config) {
-  return config.prompt.chat ? chat_columns(*config.prompt.chat) : text_columns(config);
+  if (config.prompt.document_column) return {{*config.prompt.document_column}};
+  return config.prompt.chat ? chat_columns(config) : text_columns(config);
 }
 
 bool has_configured_text(const Config& config, const Table& table, bool answered) {
   std::vector<Table::Column> needed = configured_columns(config);
   if (config.prompt.chat) needed.resize(1);
-  if (!config.prompt.chat && !answered) needed.pop_back();
+  if (config.prompt.needs_features() && !answered) needed.pop_back();
   return std::ranges::all_of(needed, [&](const Table::Column& column) {
     return column.name != "input_ids" && table.in_any_file(column.name);
   });
@@ -52,6 +54,26 @@ void check_ids(const Encoded& row, int64_t vocabulary) {
   for (const int32_t label : row.labels) {
     if (label != kNoLabel) check(label, "labels");
   }
+  for (const Encoded& other : row.rest) check_ids(other, vocabulary);
+}
+
+bool learns(const Encoded& example) {
+  const std::vector<int32_t>& labels = example.labels;
+  return !labels.empty() && std::count(labels.begin() + 1, labels.end(), kNoLabel) < std::ssize(labels) - 1;
+}
+
+RowEncoder answer_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
+  const Config& config = recipe.config();
+  const bool tokenised = is_tokenised(config, table, /*answered=*/true, notices);
+  const bool segmented = !tokenised && is_segmented(config, table, /*answered=*/true);
+  if ((tokenised || segmented) && config.classifies()) {
+    throw InputError("{}: a category needs its labels as text, in the column '{}'. Add it, with the prompt's columns.",
+                     table.where(0), config.output_feature.value().column);
+  }
+  if (tokenised) return token_encoder(recipe, table, rows, notices);
+  if (segmented) return segment_encoder(recipe, table, rows, notices);
+  if (config.prompt.document_column) return document_encoder(recipe, table, rows, notices);
+  return config.prompt.chat ? chat_encoder(recipe, table, rows, notices) : text_encoder(recipe, table, rows, notices);
 }
 
 }  // namespace
@@ -63,6 +85,29 @@ void Encoded::cut_to(size_t length) {
   input_ids.resize(length);
   labels.resize(length);
   prompt_cut = !target_cut;
+}
+
+Encoded join_answers(Encoded prompt, std::vector<Encoded> answers, size_t max_length) {
+  std::vector<int32_t>& start = prompt.input_ids;
+  if (start.size() >= max_length) {
+    size_t longest = 0;
+    for (const Encoded& answer : answers) longest = std::max(longest, answer.input_ids.size());
+    start.resize(max_length - std::min(longest, max_length / 2));
+    prompt.prompt_cut = true;
+  }
+  for (Encoded& answer : answers) {
+    std::vector<int32_t>& ids = answer.input_ids;
+    answer.target_cut |= ids.size() > max_length - start.size();
+    ids.resize(std::min(ids.size(), max_length - start.size()));
+    answer.labels.assign(start.size(), kNoLabel);
+    answer.labels.insert(answer.labels.end(), ids.begin(), ids.end());
+    ids.insert(ids.begin(), start.begin(), start.end());
+  }
+  Encoded result = std::move(answers.front());
+  std::move(answers.begin() + 1, answers.end(), std::back_inserter(result.rest));
+  result.prompt_cut = prompt.prompt_cut;
+  result.corrections.merge(prompt.corrections);
+  return result;
 }
 
 Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), model_(model) {
@@ -83,10 +128,6 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
 }
 
 Recipe::~Recipe() = default;
-
-size_t Recipe::max_length() const {
-  return std::min(context(), config_.preprocessing.global_max_sequence_length.value_or(INT64_MAX));
-}
 
 const Tokenizer& Recipe::tokenizer() const {
   if (tokenizer_failure_) std::rethrow_exception(tokenizer_failure_);
@@ -111,20 +152,26 @@ std::vector<Table::Column> encoder_columns(const Config& config) {
   std::vector<Table::Column> columns = configured_columns(config);
   for (const Table::Column& column : token_columns()) columns.push_back(column);
   columns.push_back({kSegments, true});
+  for (const Table::Column& column : preference_columns(config.trainer)) columns.push_back(column);
   return columns;
 }
 
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  if (is_tokenised(recipe.config(), table, /*answered=*/true, notices))
-    return token_encoder(recipe, table, rows, notices);
-  if (is_segmented(recipe.config(), table, /*answered=*/true)) return segment_encoder(recipe, table, rows, notices);
-  if (recipe.config().prompt.chat) return chat_encoder(recipe, table, rows, notices);
-  return text_encoder(recipe, table, rows, notices);
+  const Config& config = recipe.config();
+  const TrainerConfig& trainer = config.trainer;
+  if (!trainer.compares_answers()) return answer_encoder(recipe, table, rows, notices);
+  const bool ids = table.in_any_file(kChosenIds) && !has_configured_text(config, table, /*answered=*/true);
+  RowEncoder answers =
+      ids ? token_pair_encoder(recipe, table, rows, notices) : answer_encoder(recipe, table, rows, notices);
+  if (trainer.preference.rejected_column.empty()) return answers;
+  return with_roles(std::move(answers), trainer, ids ? kRejectedIds : trainer.preference.rejected_column, table, rows,
+                    notices);
 }
 
 RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
   if (is_tokenised(recipe.config(), table, /*answered=*/false, notices)) return token_prompt_encoder(table);
   if (is_segmented(recipe.config(), table, /*answered=*/false)) return segment_prompt_encoder(recipe, table);
+  if (recipe.config().prompt.document_column) return document_prompt_encoder(recipe, table);
   return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table) : text_prompt_encoder(recipe, table, notices);
 }
 
@@ -140,8 +187,12 @@ NumberedExamples Tokenising::run(const Rows& rows) {
                  [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
-      examples.add({batch[i].input_ids, batch[i].labels});
-      kept.push_back(rows[start + i]);
+      const auto add = [&](const Encoded& one) {
+        examples.add({one.input_ids, one.labels}, {.role = one.role, .text = one.text});
+        kept.push_back(rows[start + i]);
+      };
+      add(batch[i]);
+      std::ranges::for_each(batch[i].rest, add);
     }
     if (progress) progress->update(start + std::ssize(batch));
   }
@@ -160,19 +211,25 @@ Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, c
 
 bool Tokenising::count(int64_t row, const Encoded& encoded) {
   corrections_.insert(encoded.corrections.begin(), encoded.corrections.end());
-  for (const Remark& remark : encoded.remarks) {
+  std::vector<Remark> remarks = encoded.remarks;
+  for (const Encoded& other : encoded.rest) {  // which repeats the prompt's
+    std::ranges::copy_if(other.remarks, std::back_inserter(remarks),
+                         [&](const Remark& remark) { return std::ranges::count(encoded.remarks, remark) == 0; });
+  }
+  for (const Remark& remark : remarks) {
     auto& [rows, turns, last_row] = remarks_.try_emplace(remark, Count{{0, row}}).first->second;
     rows = {rows.rows + (std::exchange(last_row, row) == row ? 0 : 1), std::min(rows.first_row, row)};
     ++turns;
   }
-  const std::vector<int32_t>& labels = encoded.labels;
-  if (labels.empty() || std::count(labels.begin() + 1, labels.end(), kNoLabel) == std::ssize(labels) - 1) {
-    (encoded.target_cut ? cut_away_ : unlabelled_).push_back(row);
+  const auto any = [&](bool Encoded::*flag) { return encoded.*flag || std::ranges::any_of(encoded.rest, flag); };
+  const bool cut_label = recipe_.config().classifies() && encoded.target_cut;
+  if (!learns(encoded) || !std::ranges::all_of(encoded.rest, learns) || cut_label) {
+    (any(&Encoded::target_cut) ? cut_away_ : unlabelled_).push_back(row);
     return false;
   }
-  if (encoded.prompt_cut) prompt_cut_.push_back(row);
-  if (encoded.target_cut) target_cut_.push_back(row);
-  if (encoded.target_empty) target_empty_.push_back(row);
+  if (any(&Encoded::prompt_cut)) prompt_cut_.push_back(row);
+  if (any(&Encoded::target_cut)) target_cut_.push_back(row);
+  if (any(&Encoded::target_empty)) target_empty_.push_back(row);
   return true;
 }
 

@@ -11,8 +11,8 @@
 
 namespace finetune {
 
-// The kinds of row, and how each becomes tokens: a prompt with a target, a conversation, labelled segments of text, and
-// ids as they are.
+// The kinds of row, and how each becomes tokens: a prompt with a target, a conversation, a document, labelled segments
+// of text, and ids as they are.
 
 class ChatTemplate;
 class Tokenizer;
@@ -26,6 +26,9 @@ struct Encoded {
   bool target_empty = false;
   std::vector<Remark> remarks;
   Corrections corrections;
+  Role role = Role::Answer;
+  std::string text;           // as in Tag
+  std::vector<Encoded> rest;  // the row's further examples: a pair's rejected answer, or more of a document
 
   // Keeps the start.
   void cut_to(size_t length);
@@ -44,7 +47,7 @@ class Recipe {
   const Config& config() const { return config_; }
   const ModelText& model() const { return model_; }
   int64_t context() const { return config_.stretched(model_.context_length); }
-  size_t max_length() const;
+  size_t max_length() const { return static_cast<size_t>(config_.max_length(model_.context_length)); }
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const { return *chat_template_; }
@@ -66,9 +69,12 @@ std::vector<Table::Column> text_columns(const Config& config);
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
 RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
 
-std::vector<Table::Column> chat_columns(const ChatConfig& config);
+std::vector<Table::Column> chat_columns(const Config& config);
 RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
+
+RowEncoder document_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+RowEncoder document_prompt_encoder(const Recipe& recipe, const Table& table);
 
 constexpr const char* kSegments = "segments";
 RowEncoder segment_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
@@ -77,6 +83,16 @@ RowEncoder segment_prompt_encoder(const Recipe& recipe, const Table& table);
 std::vector<Table::Column> token_columns();
 RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 RowEncoder token_prompt_encoder(const Table& table);
+
+// TRL's prompt_ids, chosen_ids and rejected_ids.
+constexpr const char* kChosenIds = "chosen_ids";
+constexpr const char* kRejectedIds = "rejected_ids";
+std::vector<Table::Column> token_pair_columns();
+RowEncoder token_pair_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
+
+// The prompt, then each answer, learned. If the prompt would fill the row, it gives up as much as half of it, and alike
+// for all the answers. Else their ends are cut.
+Encoded join_answers(Encoded prompt, std::vector<Encoded> answers, size_t max_length);
 
 // One warning for each column that the table has not read, if `matters` holds for its name in lower case.
 void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
@@ -104,7 +120,7 @@ class Tokenising {
   void report(Notices& notices) const;
 
  private:
-  // Says whether the row is kept.
+  // Says whether the row is kept: only if each of its examples has something to learn.
   bool count(int64_t row, const Encoded& encoded);
 
   const Recipe& recipe_;

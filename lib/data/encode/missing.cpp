@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "base/strings.h"
+
 namespace finetune {
 namespace {
 
@@ -50,6 +52,15 @@ std::string fill(const FeatureConfig& feature, Table& table, Rows rows, const Ro
   return excerpt(value);
 }
 
+void drop_if(bool (*is_empty)(const Cell&), const std::string& column, const Table& table, Rows& rows,
+             Notices& notices) {
+  const auto lacks = [&, index = table.index_of(column)](int64_t row) { return is_empty(table.at(row, index)); };
+  Rows gaps;
+  std::ranges::copy_if(rows, std::back_inserter(gaps), lacks);
+  if (!gaps.empty()) notices.warn("Dropped {} with nothing in '{}'.", table.describe(gaps), column);
+  std::erase_if(rows, lacks);
+}
+
 }  // namespace
 
 Rows rows_without(const Table& table, size_t column, Rows rows) {
@@ -72,11 +83,11 @@ void handle_missing(const FeatureConfig& feature, Table& table, Rows& rows, Noti
 }
 
 void drop_missing(const std::string& column, const Table& table, Rows& rows, Notices& notices) {
-  const size_t index = table.index_of(column);
-  const Rows gaps = rows_without(table, index, rows);
-  if (gaps.empty()) return;
-  notices.warn("Dropped {} with nothing in '{}'.", table.describe(gaps), column);
-  std::erase_if(rows, [&](int64_t row) { return table.at(row, index).missing(); });
+  drop_if([](const Cell& cell) { return cell.missing(); }, column, table, rows, notices);
+}
+
+void drop_blank(const std::string& column, const Table& table, Rows& rows, Notices& notices) {
+  drop_if([](const Cell& cell) { return trim(cell.text).empty(); }, column, table, rows, notices);
 }
 
 }  // namespace finetune

@@ -14,5 +14,7 @@ Rows rows_without(const Table& table, size_t column, Rows rows);
 
 // Removes the rows that have nothing in the column.
 void drop_missing(const std::string& column, const Table& table, Rows& rows, Notices& notices);
+// And those that have only white space.
+void drop_blank(const std::string& column, const Table& table, Rows& rows, Notices& notices);
 
 }  // namespace finetune

@@ -7,10 +7,10 @@
 #include "base/parallel.h"
 #include "base/unicode.h"
 #include "data/encode/encoder.h"
-#include "data/read/readers.h"
 #include "data/read/sources.h"
 #include "data/split/order.h"
 #include "text/chat.h"
+#include "text/prompt_template.h"
 
 namespace finetune {
 namespace {
@@ -38,6 +38,12 @@ Question last_question(const Example& example, size_t end) {
   return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
 }
 
+bool is_in_prompt(const std::string& column, const ChatConfig& chat) {
+  return std::ranges::any_of(std::array{chat.user, chat.system}, [&](const std::optional<std::string>& text) {
+    return text && std::ranges::count(PromptTemplate(text, std::nullopt, "").columns(), column) > 0;
+  });
+}
+
 }  // namespace
 
 Question question_of(const Example& example) { return last_question(example, example.input_ids.size()); }
@@ -61,10 +67,17 @@ std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& toke
 }
 
 std::vector<TokenIds> Prompter::read_files() const {
-  Table table(encoder_columns(recipe_.config()));
+  const Config& config = recipe_.config();
+  if (!config.datasets.empty()) {
+    std::vector<TokenIds> prompts;
+    for (size_t index = 0; index < config.datasets.size(); ++index) {
+      std::ranges::move(Prompter(config.for_dataset(index), recipe_.model()).read_files(), std::back_inserter(prompts));
+    }
+    return prompts;
+  }
+  Table table(encoder_columns(config));
   Notices notices;
-  for (const Source& source : find_sources(recipe_.config()))
-    read_rows(read_file(source.path), source.name, table, notices);
+  for (const Source& source : find_sources(config)) read_source(source, table, notices);
   return encode(table);
 }
 
@@ -74,9 +87,12 @@ TokenIds Prompter::from_text(std::string_view text) const {
   std::vector<std::string> names = {table.columns().front().name};
   std::string content = unicode::repaired(text);
   size_t filled = 0;
-  if (config.prompt.chat) {
+  if (config.prompt.chat && config.prompt.chat->user) {
+    for (const Table::Column& column : std::span(table.columns()).subspan(1)) names.push_back(column.name);
+    std::erase_if(names, [&](const std::string& name) { return !is_in_prompt(name, *config.prompt.chat); });
+  } else if (config.prompt.chat) {
     content = dump_json(OrderedJson::array({{{"role", "user"}, {"content", content}}}));
-  } else {
+  } else if (!config.prompt.document_column) {
     names = prompt_columns(config);
     filled = (std::ranges::find(names, config.input_feature->column) - names.begin()) % names.size();
   }

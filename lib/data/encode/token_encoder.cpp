@@ -123,6 +123,22 @@ RowEncoder token_prompt_encoder(const Table& table) {
   };
 }
 
+std::vector<Table::Column> token_pair_columns() {
+  return {{"prompt_ids", true}, {kChosenIds, true}, {kRejectedIds, true}};
+}
+
+RowEncoder token_pair_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {
+  drop_missing(kChosenIds, table, rows, notices);
+  return [&recipe, &table](int64_t row) {
+    const auto cell = [&](const char* column) { return table.at(row, table.index_of(column)); };
+    const auto ids = [&](const char* column) { return Encoded{read_integers(cell(column).text, column)}; };
+    std::vector<Encoded> answers = {ids(kChosenIds)};
+    const bool paired = !cell(kRejectedIds).missing() && !recipe.config().trainer.preference.rejected_column.empty();
+    if (paired) answers.push_back(ids(kRejectedIds));
+    return join_answers(ids("prompt_ids"), std::move(answers), recipe.max_length());
+  };
+}
+
 // Axolotl's template-free rows: [{"label": false, "text": "<s>Q"}, {"label": true, "text": "A</s>"}].
 
 RowEncoder segment_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {

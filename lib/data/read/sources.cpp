@@ -13,6 +13,7 @@
 #include "base/log.h"
 #include "base/sha256.h"
 #include "base/strings.h"
+#include "data/read/encoding.h"
 #include "data/read/readers.h"
 #include "hub/hub.h"
 
@@ -38,6 +39,7 @@ std::vector<Setting> settings_of(const Config& config) {
   const bool holds_out = !config.validation_set.empty() || !config.test_set.empty();
   add("training_set", config.training_set, Part::Training);
   if (settings.empty()) add("dataset", config.dataset, holds_out ? std::optional(Part::Training) : std::nullopt);
+  for (const DatasetConfig& dataset : config.datasets) add("datasets", dataset.path, std::nullopt);
   add("validation_set", config.validation_set, Part::Validation);
   add("test_set", config.test_set, Part::Test);
   return settings;
@@ -73,31 +75,44 @@ bool is_shard(const fs::path& path) {
   return std::ranges::count(kFormats, format_of(path)) > 0 && std::ranges::count(kOthers, name) == 0 && !is_copy;
 }
 
+bool is_document(const fs::path& path) {
+  const std::string extension = ascii_lower(path.extension().string());
+  return extension == ".txt" || extension == ".md" || extension == ".markdown";
+}
+
+// A dataset's README does not make its folder one of documents.
+bool is_content(const fs::path& path) {
+  const std::string stem = ascii_lower(path.stem().string());
+  return is_document(path) && stem != "readme" && stem != "license";
+}
+
 // Numbers count as numbers: part-2 comes before part-10.
 void sort_by_name(std::vector<fs::path>& paths) {
   std::ranges::sort(paths, [](const fs::path& a, const fs::path& b) { return strverscmp(a.c_str(), b.c_str()) < 0; });
 }
 
-std::vector<fs::path> files_in(const fs::path& folder) {
+std::vector<fs::path> files_in(const fs::path& folder, bool documents) {
   std::vector<fs::path> files;
-  std::vector<std::string> others;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(folder, error), end; !error && entry != end; entry.increment(error)) {
     const std::string name = entry->path().filename();
     std::error_code unknown;  // reading such a file will say what is wrong with it
     if (name.starts_with('.') || name.starts_with('_') || name.starts_with("~$")) {
       entry.disable_recursion_pending();
-    } else if (entry->is_directory(unknown) && !entry->is_symlink(unknown)) {
-      continue;
-    } else if (is_shard(entry->path())) {
+    } else if (!entry->is_directory(unknown) || entry->is_symlink(unknown)) {
       files.push_back(entry->path());
-    } else {
-      others.push_back(name);
     }
   }
+  const auto is_data = documents && std::ranges::any_of(files, is_content) ? is_document : is_shard;
+  std::vector<std::string> others;
+  std::erase_if(files, [&](const fs::path& path) {
+    if (!is_data(path)) others.push_back(path.filename());
+    return !is_data(path);
+  });
   if (error) throw InputError("{}: cannot list: {}. Check its permissions.", folder.string(), error.message());
   if (files.empty()) {
-    throw InputError("{}: no JSON, CSV, TSV, Parquet or Arrow files here. Name the files, or a glob.", folder.string());
+    throw InputError("{}: no {}JSON, CSV, TSV, Parquet or Arrow files here. Name the files, or a glob.",
+                     folder.string(), documents ? ".txt, .md, " : "");
   }
   if (!others.empty()) {
     log::note("{}: skipped files that are not data: {}, such as {}.", folder.string(), others.size(),
@@ -119,7 +134,7 @@ std::vector<fs::path> files_matching(const std::string& pattern) {
 }
 
 // A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.
-DataFiles files_of(const Setting& setting) {
+DataFiles files_of(const Setting& setting, bool documents = false) {
   const std::string& value = setting.value;
   if (value.starts_with("hf://")) return fetch_dataset(value, setting.given);
   if (value.find("://") != std::string::npos) {
@@ -129,18 +144,27 @@ DataFiles files_of(const Setting& setting) {
   std::error_code error;
   const fs::file_status status = fs::status(value, error);
   if (fs::is_regular_file(status) || status.type() == fs::file_type::none) return {{{value}}, true};
-  std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value) : files_matching(value);
+  std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value, documents) : files_matching(value);
   sort_by_name(paths);
   std::vector<DataFile> files(paths.size());
-  std::ranges::transform(paths, files.begin(), with_named_part);
+  std::ranges::transform(paths, files.begin(), [&](const fs::path& path) {
+    return documents && is_document(path) ? DataFile{path} : with_named_part(path);
+  });
   if (fs::is_directory(status) && setting.given) keep_part(files, *setting.given, value);
   return {files, files.size() == paths.size()};
 }
 
 }  // namespace
 
+void read_source(const Source& source, Table& table, Notices& notices) {
+  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices);
+  const std::string text = decode_text(read_file(source.path), source.name, notices);
+  table.begin_file(source.name, "line");
+  table.add_row(table.declare(std::vector<std::string>{"text"}, 1), std::array{Cell{Cell::Kind::Text, text}}, 1);
+}
+
 void require_data(const Config& config) {
-  if (!config.dataset.empty() || !config.training_set.empty()) return;
+  if (!config.dataset.empty() || !config.training_set.empty() || !config.datasets.empty()) return;
   throw ConfigError(
       "There is no data to train on. Pass --dataset FILE, or --training_set FILE, or add `dataset: FILE` to the "
       "config.");
@@ -177,10 +201,11 @@ std::vector<Source> find_sources(const Config& config, std::optional<Part> only)
       sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given});
       continue;
     }
-    const auto [files, whole] = files_of(setting);
+    const bool documents = config.prompt.document_column.has_value();
+    const auto [files, whole] = files_of(setting, documents);
     for (const auto& [path, part] : files) {
-      sources.push_back(
-          {path, path.string(), setting.given, files.size() > 1 ? part : std::nullopt, !whole || setting.among_others});
+      sources.push_back({path, path.string(), setting.given, files.size() > 1 ? part : std::nullopt,
+                         !whole || setting.among_others, documents && is_document(path)});
     }
   }
   return sources;

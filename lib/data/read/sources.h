@@ -6,6 +6,8 @@
 
 #include "base/files.h"
 #include "config/config.h"
+#include "data/notices.h"
+#include "data/read/table.h"
 #include "hub/splits.h"
 
 namespace finetune {
@@ -16,7 +18,10 @@ struct Source {
   std::optional<Part> given;  // by training_set, validation_set or test_set
   std::optional<Part> named;  // by the name of one shard among others, as in test-00000.parquet
   bool selected = false;      // from more files that the same path or flag names
+  bool document = false;      // the whole file is one row, in the column `text`
 };
+
+void read_source(const Source& source, Table& table, Notices& notices);
 
 // A ConfigError if the config names no data. Worth asking before a download.
 void require_data(const Config& config);

@@ -30,8 +30,4 @@ uint32_t RandomState::up_to(uint32_t largest) {
   }
 }
 
-std::vector<int64_t> epoch_order(int64_t rows, int64_t seed, int64_t epoch, bool shuffle) {
-  return shuffle ? RandomState(seed + epoch).permutation(rows) : ascending(rows);
-}
-
 }  // namespace finetune

@@ -23,7 +23,4 @@ class RandomState {
   std::mt19937 engine_;
 };
 
-// The order in which an epoch, counted from 0, visits the rows.
-std::vector<int64_t> epoch_order(int64_t rows, int64_t seed, int64_t epoch, bool shuffle);
-
 }  // namespace finetune

@@ -1,0 +1,55 @@
+#include "data/encode/classes.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "data/read/encoding.h"
+
+namespace finetune {
+namespace {
+
+constexpr size_t kMostClasses = 1000;
+
+}  // namespace
+
+std::string label_in(const Cell& cell, const FeatureConfig& feature) {
+  return feature.lowercase ? lower_case(trim(cell.text)) : std::string(trim(cell.text));
+}
+
+Classes find_classes(const Examples& training, const FeatureConfig& feature) {
+  Classes classes;
+  std::map<std::string, std::string> spellings;  // by their lower case
+  for (int64_t row = 0; row < training.size(); ++row) {
+    const auto [entry, is_new] = classes.try_emplace(std::string(training.tag(row).text));
+    if (!is_new) continue;
+    entry->second = question_of(training[row]).answer;
+    if (const auto [first, alone] = spellings.try_emplace(lower_case(entry->first), entry->first); !alone) {
+      log::warning("the labels {} and {} are two classes. If they are one, set the output's preprocessing.lowercase.",
+                   excerpt(first->second), excerpt(entry->first));
+    }
+  }
+  if (classes.size() > kMostClasses) {
+    throw InputError("'{}' has {} different labels, and a category may have {}. Use `type: text`.", feature.column,
+                     classes.size(), kMostClasses);
+  }
+  if (classes.size() < 2) {
+    throw InputError("'{}' is {} in every training row, which leaves nothing to choose. Add rows of other labels.",
+                     feature.column, excerpt(classes.begin()->first));
+  }
+  return classes;
+}
+
+void warn_of_unknown_labels(const Examples& examples, std::string_view rows, const Classes& classes) {
+  std::vector<std::string_view> unknown;
+  for (int64_t row = 0; row < examples.size() && !classes.empty(); ++row) {
+    if (const auto label = examples.tag(row).text; !classes.contains(std::string(label))) unknown.push_back(label);
+  }
+  if (unknown.empty()) return;
+  log::warning(
+      "{} of {} have a label that no training row has, such as {}, and count as wrong. Correct the labels, or "
+      "set preprocessing.split.type to stratify.",
+      unknown.size(), rows, excerpt(unknown[0]));
+}
+
+}  // namespace finetune

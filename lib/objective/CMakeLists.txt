@@ -1,0 +1,1 @@
+finetune_library(objective PUBLIC finetune_generate)
