@@ -8,6 +8,7 @@
 #include "dist/launch/rank.h"
 #include "dist/launch/signals.h"
 #include "engine/self_check.h"
+#include "simd/kernels.h"
 #include "train/corrections.h"
 #include "train/opening.h"
 #include "train/run_files.h"
