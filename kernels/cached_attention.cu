@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kCacheWarps* kWarp)
   float total = 0;
   Floats<kLaneChannels> sum = {};
   for (int64_t back = warp; back < keys; back += kCacheWarps) {
-    const T* entry = row_of<T>(attention.cache, attention.places[blockIdx.x] - back) + kv_column;
+    const T* entry = row_of<T>(attention.cache, attention.table[attention.entries[blockIdx.x] - back]) + kv_column;
     const Floats<kLaneChannels> key = load_head(entry);
     const Floats<kLaneChannels> value = load_head(entry + kv_width);
     float score = 0;

@@ -6,10 +6,11 @@ namespace finetune::kernels {
 
 constexpr int kLargestCachedHead = 256;
 
-// Each token is the last so far of its own row, whose keys lie in the cache from `place - position` to `place`.
+// A token's keys are the cache's rows table[entry - position] to table[entry]. So rows can share keys.
 struct CachedAttention {
   Matrix cache;              // a row is [k, v], head after head
-  const int64_t* places;     // [tokens]
+  const int64_t* table;
+  const int64_t* entries;    // [tokens]
   const int64_t* positions;  // [tokens]
   int64_t head_size;
   int64_t window;  // 0 for none

@@ -47,7 +47,7 @@ bool DryRun::repeats_the_last(int64_t layer) const {
   });
 }
 
-Footprint DryRun::measure(const ModelSetup& setup) {
+Footprint DryRun::measure(const ModelSetup& setup, bool training) {
   model_.setup_ = setup;
   model_.scratch_ = {};
   model_.slots_.assign(1, {});
@@ -56,13 +56,26 @@ Footprint DryRun::measure(const ModelSetup& setup) {
   // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
   const std::vector<int64_t> zeros(setup.pass_tokens);
   const Pass largest{{setup.pass_tokens}, {}, zeros, zeros, zeros, zeros, zeros, zeros};
-  ActivePass active = model_.begin(largest, 0, {.training = setup.trains});
+  ActivePass active = model_.begin(largest, 0, {.training = training, .fp8 = setup.trains});
   model_.forward(active);
   if (setup.has_head()) model_.score(active, largest, HostLoss({}));  // which takes more than NextTokenLoss
-  if (setup.trains) model_.backward(active);
+  if (training) model_.backward(active);
   const auto& [kept, parked] = model_.slots_.front();
   return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),
           parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
+}
+
+int64_t bytes_per_place(const ModelSetup& setup) {
+  return setup.layers.size() * 2 * setup.attention.kv_width() * setup.attention.element_size;
+}
+
+// Each slot has its places and its tokens as int64, and a row of random numbers. Sampling's temporaries are bounded by a
+// sort's; on a GPU, the graphs have a set of their own.
+int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache) {
+  constexpr int64_t kBytesPerLogit = 48;
+  const int64_t logits = setup.has_head() ? std::min(cache.slots, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
+  return (cache.slots * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.pass_tokens) +
+         (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
 }
 
 Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots) {
@@ -70,12 +83,20 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   const Architecture& model = setup.architecture;
   const bool gpu = setup.target == at::kCUDA;
   const int64_t adapter_bytes = 4 * adapter.size();
-  Budget budget{.model = dry_run.measure(setup),
+  Budget budget{.model = dry_run.measure(setup, setup.trains),
                 .slots = slots,
                 .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
                 .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
   if (workload.has_reference) budget.optimizer += adapter_bytes;
-  budget.activations = budget.model.scratch + (slots * (budget.model.kept + (gpu ? 0 : budget.model.parked)));
+  if (workload.cache.slots > 0) {
+    const Footprint generating = dry_run.measure(setup, /*training=*/false);
+    budget.model.scratch = std::max(budget.model.scratch, generating.scratch);
+    budget.model.forward_only = generating.kept;
+    budget.model.cache = workload.cache.capacity * bytes_per_place(setup);
+    budget.others = generator_bytes(setup, workload.cache);
+  }
+  budget.others += workload.other_models;
+  budget.activations = budget.model.scratch + budget.model.activations(slots) + (gpu ? 0 : slots * budget.model.parked);
   budget.pinned = gpu ? slots * budget.model.parked : 0;
 
   const bool windowed = std::ranges::any_of(

@@ -11,13 +11,24 @@ class DryRun {
 
   const AdapterLayout& adapter() const { return model_.adapter_; }
   // `setup` may differ from the first in how it cuts and recomputes passes.
-  Footprint measure(const ModelSetup& setup);
+  Footprint measure(const ModelSetup& setup, bool training);
 
  private:
   bool repeats_the_last(int64_t layer) const;
 
   Model model_;
 };
+
+// A KV cache, whose sequences draw on one pool of places. Each place holds a token's keys and values.
+struct CacheSize {
+  int64_t slots = 0;     // sequences at once
+  int64_t capacity = 0;  // tokens in one
+  int64_t places = 0;
+};
+
+int64_t bytes_per_place(const ModelSetup& setup);
+// What a generator takes besides its places.
+int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache);
 
 // The rows that a plan must serve.
 struct Workload {
@@ -30,6 +41,8 @@ struct Workload {
   std::function<double(int64_t)> repeated_tokens;
   bool removes = false;        // the adapter's initialisation takes a part out of the base, which the host keeps
   bool has_reference = false;  // the adapter as the run began stays on the device
+  CacheSize cache;  // all that generation could use, if training generates. It needs no more than one sequence's
+  int64_t other_models = 0;  // bytes
 };
 
 // All that one rank takes of its device, in bytes.
@@ -42,16 +55,19 @@ struct Budget {
   int64_t loading = 0;    // given back before activations are taken
   int64_t checking = 0;   // by the self-check of attention, before anything else is taken
   int64_t slack = 0;      // the allocator's rounding
+  int64_t others = 0;     // reward models, and the generator
   int64_t pinned = 0;     // of host memory, if the device is a GPU
 
   int64_t activations = 0;
   int64_t peak() const {
-    const int64_t running = model.base + model.fixed + optimizer + std::max(loading, activations + library);
+    const int64_t running = model.base + model.fixed + optimizer + others + std::max(loading, activations + library);
     return workspace + slack + std::max(checking, running);
   }
 };
 
 inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }
+
+constexpr int64_t kRowsSampledAtOnce = 32;
 
 Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots);
 

@@ -258,7 +258,22 @@ Recompute Plan::heaviest_recompute() const {
   return heaviest;
 }
 
-Plan make_plan(const PlanRequest& request) { return Planner(request).best(); }
+// The KV cache grows from one sequence's into the activations' memory, and then into what the limit leaves.
+Plan make_plan(const PlanRequest& request) {
+  Plan plan = Planner(request).best();
+  plan.cache = request.workload.cache;
+  if (plan.cache.slots == 0) return plan;
+  for (const auto& [setup, budget, limit] : plan.stages) {
+    const int64_t room = budget.model.activations(budget.slots) - budget.model.forward_only + (limit - budget.peak());
+    plan.cache.places = std::min(plan.cache.places, room / bytes_per_place(setup));
+  }
+  for (auto& [setup, budget, limit] : plan.stages) {
+    budget.activations -= budget.model.activations(budget.slots);
+    budget.model.cache = plan.cache.places * bytes_per_place(setup);
+    budget.activations += budget.model.activations(budget.slots);
+  }
+  return plan;
+}
 
 // The rates of matmuls are estimates, for a usual card of each architecture. A CPU's link is its rendezvous store.
 double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate) {
@@ -295,11 +310,13 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"peak_memory_gib", gibibytes(budget.peak())},
                       {"limit_gib", gibibytes(limit)}});
   }
-  return {{"recompute", name_of(plan.heaviest_recompute())},
+  OrderedJson json = {{"recompute", name_of(plan.heaviest_recompute())},
           {"pass_tokens", plan.pass_tokens()},
           {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
           {"peak_memory_gib", gibibytes(plan.peak())},
           {"stages", stages}};
+  if (plan.cache.slots > 0) json["kv_cache_tokens"] = plan.cache.places;
+  return json;
 }
 
 std::string describe_plan(const Plan& plan) {
@@ -318,6 +335,10 @@ std::string describe_plan(const Plan& plan) {
         format_bytes(budget.model.weights), format_bytes(budget.activations), format_bytes(rest));
     if (budget.pinned > 0 && budget.model.parked > 0)
       text += fmt::format("; {} offloaded to host memory", format_bytes(budget.pinned));
+  }
+  if (plan.cache.slots > 0) {
+    text += fmt::format("\n  sampling: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
+                        plan.cache.slots, plan.cache.places);
   }
   return text;
 }

@@ -26,6 +26,7 @@ struct Stage {
 struct Plan {
   std::vector<Stage> stages;
   int64_t passes = 1;  // that an update is expected to take
+  CacheSize cache;     // if training generates
 
   const Stage& stage_of(int rank) const { return stages[stages.size() > 1 ? rank : 0]; }
   int64_t pass_tokens() const { return stages.front().setup.pass_tokens; }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "kernels/random.h"
 
 namespace finetune {
 namespace {
@@ -29,15 +30,25 @@ Answerer::Answerer(const TrainedRun& run, Variant variant, const Placement& plac
       capacity_(
           std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
       loaded_(run, variant, place, longest_pass(run, request, capacity_), bases),
-      generator_({loaded_.model(), loaded_.plan(), place, loaded_.config()}, {request.batch_size, capacity_},
-                 prompter.stop_ids()) {}
+      generator_({loaded_.model(), loaded_.plan(), place, loaded_.config().trainer.deterministic}, prompter.stop_ids(),
+                 {request.batch_size, capacity_}) {}
 
 void Answerer::run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
                    std::span<const int64_t> bounds) {
-  for (int64_t i = 0; i < std::ssize(prompts); ++i) generator_.submit({first_row + i, prompts[i], max_new_tokens_});
+  const Config& config = loaded_.config();
+  for (int64_t row = first_row; row < first_row + std::ssize(prompts); ++row) {
+    generator_.submit({row, prompts[row - first_row], max_new_tokens_, Sampling::of(config.generation),
+                       kernels::hash_combine(config.random_seed, row)});
+  }
+  std::vector<TokenIds> answers(prompts.size());
   int64_t cut_short = 0;
-  for (auto progress = generator_.step(); !progress.empty(); progress = generator_.step()) {
-    for (const auto& [row, answer, status] : progress) {
+  while (!generator_.idle()) {
+    for (const auto& [row, choice, status] : generator_.step()) {
+      if (status == Generator::Status::NotFinite) {
+        throw DivergedError("the model's output is not finite. Try --set trainer.precision=bfloat16, or float32.");
+      }
+      TokenIds& answer = answers[row - first_row];
+      if (status != Generator::Status::Stopped) answer.push_back(choice.chosen.token);
       const bool at_bound = !bounds.empty() && std::ssize(answer) >= bounds[row - first_row];
       if (at_bound && status == Generator::Status::Running) generator_.cancel(row);
       cut_short += status == Generator::Status::OutOfRoom && !at_bound ? 1 : 0;

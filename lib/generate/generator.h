@@ -1,38 +1,44 @@
 #pragma once
 
-#include <deque>
+#include <list>
 
 #include "generate/stepper.h"
 
 namespace finetune {
 
 // Continuous batching over a KV cache: a request that ends gives its slot to the next, so the batch stays full.
-// It borrows the model, so a caller that has one on the device needs no second. An answer depends on the seed and its
-// request's id, not on the other requests. All ranks make the same calls.
+// Requests with a common prefix share its prefill and its cache. It borrows the model, so a caller that has one on the
+// device needs no second. An answer depends on its request alone. The stages of a pipeline make the same calls.
 class Generator {
  public:
-  struct Limits {
-    int64_t batch_size;  // the most requests at once; memory may allow fewer
-    int64_t capacity;    // the most tokens of one, prompt and answer together
-  };
   struct Request {
     int64_t id;
     TokenIds prompt;  // shorter than the capacity, and no longer than a pass
     int64_t max_new_tokens;
+    Sampling sampling;
+    uint64_t seed;
   };
-  enum class Status { Running, Stopped, OutOfRoom };
+  enum class Status { Running, Stopped, OutOfRoom, NotFinite };
   struct Progress {
     int64_t id;
-    TokenIds answer;  // so far, without the stop token
+    Choice choice;  // the next token: a stop token if it has Stopped
     Status status;
   };
 
-  Generator(const BorrowedModel& borrowed, const Limits& limits, TokenIds stop_ids);
+  // If the plan has a cache, that is used, and no request may live through a training pass. Else the cache has those
+  // slots and that capacity, and takes what it can use of one of `shares` of the memory that the plan leaves.
+  Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const CacheSize& wanted, int64_t shares = 1);
 
   void submit(Request request) { waiting_.push_back(std::move(request)); }
-  // One pass: prefills the requests that are new, or else decodes a token for all. Empty when none is left.
+  // One pass: prefills the requests that are new, or else decodes a token for all. Only if it is not idle.
   std::vector<Progress> step();
   void cancel(int64_t id);
+
+  int64_t running() const { return std::ranges::count_if(slots_, [](const auto& slot) { return slot.has_value(); }); }
+  int64_t waiting() const { return std::ssize(waiting_); }
+  bool idle() const { return running() + waiting() == 0; }
+  // All that went through the model.
+  int64_t computed_tokens() const { return computed_tokens_; }
 
   // Past one length, longrope rotates all of a row's keys differently, so they are computed again in one pass, which
   // the plan must allow for. 0 if no request gets that far.
@@ -40,25 +46,30 @@ class Generator {
 
  private:
   struct Sequence {
-    int64_t id;
-    TokenIds ids;
-    int64_t prompt_length;
+    Request request;  // whose prompt grows by the answer
     int64_t max_length;
-    bool cached = false;  // all its tokens but the last are
+    int64_t cached;  // how many of its tokens are
+  };
+  struct Donor {
+    int64_t slot = 0;
+    int64_t tokens = 0;
+    bool ready = true;  // it has computed them
   };
 
-  int64_t count_slots(int64_t wanted) const;
+  Donor find_donor(const TokenIds& prompt, int64_t max_length) const;
   void admit();
-  std::vector<int64_t> next_slots() const;
-  TokenIds choose_next_tokens(std::span<const int64_t> slots);
+  std::vector<Stepper::Row> next_rows() const;
+  void release(int64_t slot);
 
   BorrowedModel borrowed_;
-  int64_t capacity_;
-  int64_t refill_length_;
   TokenIds stop_ids_;
-  std::deque<Request> waiting_;
-  std::vector<std::optional<Sequence>> slots_;
+  KvCache cache_;
   Stepper stepper_;
+  int64_t refill_length_;
+  int64_t longest_sharer_ = INT64_MAX;  // beyond which RoPE depends on a sequence's length
+  std::list<Request> waiting_;
+  std::vector<std::optional<Sequence>> slots_;
+  int64_t computed_tokens_ = 0;
 };
 
 }  // namespace finetune

@@ -1,36 +1,35 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
-
 #include <map>
 
-#include "config/config.h"
 #include "data/encode/prompts.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
+#include "generate/kv_cache.h"
+#include "generate/sampling.h"
 #include "ops/graph.h"
 
 namespace finetune {
 
-// What the rows of logits are sampled with, on their device.
-struct Draws {
-  at::Tensor uniforms;  // float64 [rows, 1], above 0 and below 1
-  at::Tensor seen;      // int64 [rows, any]: each row's tokens so far, with any repeats. Only for a repetition penalty
-};
-
-// For float32 `logits`, which are overwritten: int64 [rows], with -1 where they are not finite.
-// It is as in Transformers: the repetition penalty, then temperature, top-k and top-p. The host does not wait.
-at::Tensor choose_tokens(const at::Tensor& logits, const Draws& draws, const GenerationConfig& settings);
-
-// A model that is on the device already, with what it was planned and placed by. All four outlive the borrower.
+// A model that is on the device already, with what it was planned and placed by. All outlive the borrower.
 struct BorrowedModel {
   Model& model;
   const Plan& plan;
   const Placement& place;
-  const Config& config;
+  bool deterministic;
 };
 
-// Gives rows their next token, and owns the KV cache, which has a slot for each row. All ranks make the same calls.
+struct TokenChance {
+  int32_t token;  // -1 if the model's output is not finite
+  float log_probability;
+};
+
+struct Choice {
+  TokenChance chosen;
+  std::vector<TokenChance> alternatives;  // the likeliest first. These and the log-probability only if asked for
+};
+
+// Gives rows their next token. The stages of a pipeline make the same calls.
 //
 // On a GPU, decoding a token is hundreds of launches that each take less time than the host needs to make them. So the
 // whole step, from reading its inputs to writing the tokens, is one CUDA graph for each size of batch, and the host
@@ -40,26 +39,22 @@ class Stepper {
   struct Row {
     int64_t slot;
     std::span<const int32_t> ids;
-    double uniform;  // what it is sampled with
+    int64_t cached;  // how many of those are in the cache: either none in all the rows, or some in each
+    Sampling sampling;
+    uint64_t seed;  // of this token
   };
 
-  // `capacity` is a slot's, in tokens.
-  Stepper(const BorrowedModel& borrowed, int64_t slots, int64_t capacity);
+  Stepper(const BorrowedModel& borrowed, KvCache& cache);
 
-  // What it takes of the device, beyond the plan.
-  static int64_t bytes_per_slot(const ModelSetup& setup, int64_t capacity);
-  static int64_t sampling_bytes(const ModelSetup& setup, int64_t rows);
-
-  // Computes all the rows' tokens.
-  TokenIds prefill(std::span<const Row> rows);
-  // Computes only each row's last: the others are in the cache.
-  TokenIds decode(std::span<const Row> rows);
+  // One pass, over the tokens that are not yet cached.
+  std::vector<Choice> step(std::span<const Row> rows);
 
  private:
-  // Values that the host writes, at addresses that stay.
-  struct HostInput {
-    HostInput(at::Device device, at::IntArrayRef shape, at::ScalarType dtype);
+  // Values at addresses that stay, on the host and on the device.
+  struct Mirrored {
+    Mirrored(at::Device device, at::IntArrayRef shape, at::ScalarType dtype);
     Tensor upload(int64_t rows) const;
+    void download(int64_t rows) const;
 
     Tensor host;
     Tensor on_device;
@@ -70,21 +65,23 @@ class Stepper {
     ops::Graphs::Replay replay;
   };
 
-  Pass stage(std::span<const Row> rows, bool decoding) const;
-  void compute(ActivePass& active, bool decoding);
-  TokenIds run_stage(const Tensor& buffer, size_t rows, const std::function<void()>& work) const;
+  Pass stage(std::span<const Row> rows, const SamplingSteps& steps);
+  void compute(ActivePass& active, bool decoding, const SamplingSteps& steps);
+  void run_stage(const Tensor& buffer, const std::function<void()>& work) const;
+  void decode_by_graph(std::span<const Row> rows, const SamplingSteps& steps);
+  std::vector<Choice> read_choices(std::span<const Row> rows) const;
 
   BorrowedModel borrowed_;
-  int64_t slots_;
-  int64_t capacity_;
-  Tensor cache_;
-  HostInput places_;  // in the cache, by token
-  HostInput uniforms_;
-  HostInput seen_;
-  Tensor chosen_;      // on the host
+  KvCache& cache_;
+  Mirrored places_;  // in the cache, by token
+  Mirrored entries_;
+  Mirrored numbers_;  // this and the next as in SamplingInput
+  Mirrored seen_;
+  Mirrored ids_;  // and these as in SamplingOutput
+  Mirrored log_probabilities_;
   Tensor pass_image_;  // on the host: a decoding pass's input, byte for byte. Undefined where no graphs are used
   ops::Graphs graphs_;
-  std::map<size_t, Recorded> recorded_;  // by rows
+  std::map<std::pair<size_t, SamplingSteps>, Recorded> recorded_;  // by rows too
 };
 
 }  // namespace finetune

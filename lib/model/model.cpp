@@ -75,8 +75,9 @@ void Model::prepare(int slots) {
   if (device.is_cuda()) ops::release_gpu_memory();
   if (ops::runs_cpu_kernels(device)) serial_.emplace();
   scratch_ = ops::Arena(device, footprint_.scratch);
+  activations_ = ops::Arena(device, footprint_.activations(slots)).bytes();
   for (int slot = 0; slot < slots; ++slot) {
-    slots_.push_back({{device, footprint_.kept}, ops::Arena(ops::host_bytes(device, footprint_.parked))});
+    slots_.push_back({ops::Arena(activations_.narrow(0, slot * footprint_.kept, footprint_.kept)), ops::Arena(ops::host_bytes(device, footprint_.parked))});
   }
 }
 

@@ -19,6 +19,11 @@ struct Footprint {
   int64_t parked = 0;  // and those of them that lie in host memory
   int64_t scratch = 0;
   int64_t weights = 0;  // the part of `base` that is this rank's own
+  // Where training generates: what a pass keeps without a backward pass, and the KV cache, which lies behind that.
+  int64_t forward_only = 0;
+  int64_t cache = 0;
+
+  int64_t activations(int slots) const { return std::max(slots * kept, forward_only + cache); }
 };
 
 // A training pass keeps its activations for a backward pass, applies dropout and NEFTune's noise, and may use FP8.
@@ -66,6 +71,8 @@ class Model {
   const Tensor& gradients() const { return gradients_; }
   const BaseWeights& base() const { return base_; }
   const Tensor& base_bytes() const { return frozen_.bytes(); }
+  // The activations' memory, which is free between training's passes.
+  Tensor cache_bytes() const { return activations_.narrow(0, footprint_.forward_only, footprint_.cache); }
   ops::Arena& scratch() { return scratch_; }
   VocabularyHead head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
 
@@ -112,6 +119,7 @@ class Model {
   ops::Arena frozen_;
   ops::Arena fixed_;
   ops::Arena scratch_;
+  Tensor activations_;  // of all the slots
   std::vector<Slot> slots_;
   BaseWeights base_;
   Tensor parameters_;

@@ -13,7 +13,9 @@ namespace finetune {
 struct CacheUse {
   Tensor layers;  // [this rank's layers, places, k and v]
   Tensor places;  // int64 [tokens]
-  bool decoding;  // each row has one token, and attends to the cache
+  Tensor table;   // these two as in CachedKeys
+  Tensor entries;
+  bool decoding;  // the rows' earlier tokens are in the cache, and the pass attends to that
 };
 
 // A pass on the device, with what all its layers share.

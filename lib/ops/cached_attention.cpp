@@ -11,7 +11,7 @@ void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size,
   ensure_alike(q, {out});
   const auto attention = [&] {
     return kernels::CachedAttention{
-        matrix(keys.cache), pointer<int64_t>(keys.places),   pointer<int64_t>(keys.positions),  head_size,
+        matrix(keys.cache), pointer<int64_t>(keys.table), pointer<int64_t>(keys.entries), pointer<int64_t>(keys.positions),  head_size,
         style.window,       static_cast<float>(style.scale), static_cast<float>(style.soft_cap)};
   };
   const auto kernel = [&](kernels::Stream stream) {
@@ -24,12 +24,12 @@ void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size,
   const auto cpu = [&] { simd::cpu().attend_to_cache(matrix(q), attention(), matrix(out)); };
   dispatch("attention to the KV cache", {out}, kernel, cpu, [&] {
     const Tensor positions = keys.positions.cpu();
-    const Tensor places = keys.places.cpu();
+    const Tensor entries = keys.entries.cpu();
     for (int64_t token = 0; token < q.size(0); ++token) {
       const int64_t seen = pointer<int64_t>(positions)[token] + 1;
       const int64_t count = style.window > 0 ? std::min(style.window, seen) : seen;
-      const RowRange own{pointer<int64_t>(places)[token] + 1 - count, count};
-      const Tensor kv = own(keys.cache).to(at::kFloat).view({count, 2, -1, head_size}).permute({1, 2, 0, 3});
+      const RowRange own{pointer<int64_t>(entries)[token] + 1 - count, count};
+      const Tensor kv = keys.cache.index_select(0, own(keys.table)).to(at::kFloat).view({count, 2, -1, head_size}).permute({1, 2, 0, 3});
       const Tensor queries = q[token].to(at::kFloat).view({kv.size(1), -1, head_size});  // by key head
       const Tensor scores = queries.bmm(kv[0].transpose(1, 2)).mul_(style.scale);
       if (style.soft_cap > 0) scores.div_(style.soft_cap).tanh_().mul_(style.soft_cap);

@@ -4,10 +4,11 @@
 
 namespace finetune::ops {
 
-// Each token is the last so far of its own row, whose keys lie in the cache from `place - position` to `place`.
+// A token's keys are the cache's rows table[entry - position] to table[entry]. So rows can share keys.
 struct CachedKeys {
   Tensor cache;      // a row is [k, v], head after head
-  Tensor places;     // int64 [tokens]
+  Tensor table;      // int64
+  Tensor entries;    // int64 [tokens]
   Tensor positions;  // likewise
 };
 

@@ -194,35 +194,53 @@ inline void attend_backward(const Attention& call, const AttentionGradients& gra
   });
 }
 
+// A task is one token's query heads that share a key head, so that its keys and values are fetched once.
 inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& attention, const Matrix& out) {
   constexpr int64_t kKeysAtOnce = 64;
+  constexpr int64_t kHeadsAtOnce = 8;
   const int64_t size = attention.head_size;
   const int64_t kv_width = attention.cache.columns / 2;
   const int64_t kv_heads = kv_width / size;
   const int64_t group = q.columns / kv_width;
-  parallel(q.rows * kv_heads, [&](int64_t task) {
-    const int64_t token = task / kv_heads;
-    const int64_t kv_head = task % kv_heads;
-    const int64_t end = attention.places[token] + 1;
+  const int64_t parts = count_pieces(group, kHeadsAtOnce);
+  parallel(q.rows * kv_heads * parts, [&](int64_t task) {
+    const int64_t token = task / parts / kv_heads;
+    const int64_t kv_head = task / parts % kv_heads;
+    const Range heads = piece(task % parts, kHeadsAtOnce, group);
+    const Range columns{((kv_head * group) + heads.first) * size, heads.count * size};
+    const int64_t end = attention.entries[token] + 1;
     const int64_t seen = std::min(attention.positions[token] + 1, attention.window > 0 ? attention.window : INT64_MAX);
-    float* scores = workspace(Workspace::OfTask, kKeysAtOnce + (2 * size));
-    float* query = scores + kKeysAtOnce;
-    float* sum = query + size;
-    for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
-      copy_row({block_of(q, {token, 1}, {head * size, size}), 0}, {query, DType::Float32}, size);
-      clear_row({sum, DType::Float32}, size);
-      RunningSoftmax softmax;
-      for (int64_t first = end - seen; first < end; first += kKeysAtOnce) {
-        const Range keys{first, std::min(kKeysAtOnce, end - first)};
-        for_vectors(keys.count, [&](int64_t i, int64_t n) {
-          const Floats raw = dots(query, block_of(attention.cache, {first + i, n}, {kv_head * size, size}));
+    float* scores = workspace(Workspace::OfTask, kKeysAtOnce + (2 * columns.count) + (2 * kKeysAtOnce * size));
+    float* keys = scores + kKeysAtOnce;
+    float* values = keys + (kKeysAtOnce * size);
+    float* queries = values + (kKeysAtOnce * size);
+    float* sums = queries + columns.count;
+    copy_row({block_of(q, {token, 1}, columns), 0}, {queries, DType::Float32}, columns.count);
+    clear_row({sums, DType::Float32}, columns.count);
+    RunningSoftmax softmax[kHeadsAtOnce];
+    for (int64_t first = end - seen; first < end; first += kKeysAtOnce) {
+      const int64_t count = std::min(kKeysAtOnce, end - first);
+      with_type(attention.cache.dtype, [&](auto type) {
+        for (int64_t i = 0; i < count; ++i) {
+          const Row entry(Row(attention.cache, attention.table[first + i]).data + (kv_head * size * size_of(type)), type);
+          for_vectors(size, [&](int64_t k, int64_t n) {
+            store(entry.load(k, n), keys + (i * size) + k, n);
+            store(entry.load(kv_width + k, n), values + (i * size) + k, n);
+          });
+        }
+      });
+      for (int64_t head = 0; head < heads.count; ++head) {
+        for_vectors(count, [&](int64_t i, int64_t n) {
+          const Floats raw = dots(queries + (head * size), floats_in(keys + (i * size), n, size, size));
           const Floats capped = soft_capped(attention.scale * raw, attention.soft_cap);
           store(lane_numbers() < static_cast<int>(n) ? capped : splat(-INFINITY), scores + i);
         });
-        softmax.add(scores, keys.count, sum, size);
-        add_weighted_rows(scores, block_of(attention.cache, keys, {kv_width + (kv_head * size), size}), sum);
+        softmax[head].add(scores, count, sums + (head * size), size);
+        add_weighted_rows(scores, floats_in(values, count, size, size), sums + (head * size));
       }
-      softmax.write(sum, {block_of(out, {token, 1}, {head * size, size}), 0}, size);
+    }
+    for (int64_t head = 0; head < heads.count; ++head) {
+      softmax[head].write(sums + (head * size), {block_of(out, {token, 1}, {columns.first + (head * size), size}), 0}, size);
     }
   });
 }

@@ -1,0 +1,101 @@
+#include "generate/sampling.h"
+
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/arange.h>
+#include <ATen/ops/constant_pad_nd.h>
+
+#include <bit>
+#include <cmath>
+
+#include "kernels/random.h"
+
+namespace finetune {
+namespace {
+
+using at::Tensor;
+
+enum SamplingNumber : int64_t { kTemperature, kTopK, kTopP, kPenalty, kFirstWait };
+
+int64_t side_of(int64_t vocabulary) { return static_cast<int64_t>(std::ceil(std::sqrt(vocabulary))); }
+
+// 0 if the row keeps every token.
+int64_t count_candidates(const Sampling& row, int64_t vocabulary) {
+  if (row.temperature == 0 || (row.top_k == 0 && row.top_p >= 1)) return 0;
+  return row.top_k > 0 ? std::min(row.top_k, vocabulary) : vocabulary;
+}
+
+void penalise_repeats(const Tensor& logits, const Tensor& seen, const Tensor& penalties) {
+  const Tensor before = logits.gather(1, seen);
+  logits.scatter_(1, seen, (before * penalties).where(before < 0, before / penalties));
+}
+
+// The likeliest top_k count until they hold top_p of their weight together, and the first always does.
+void keep_likeliest(const Tensor& weights, int64_t candidates, const Tensor& top_k, const Tensor& top_p) {
+  const Tensor best = std::get<0>(weights.topk(candidates));
+  const Tensor up_to = best.masked_fill(at::arange(candidates, top_k.options()) >= top_k, 0).cumsum(1, at::kDouble);
+  const Tensor last = (up_to < up_to.narrow(1, candidates - 1, 1) * top_p).sum(1, /*keepdim=*/true);
+  weights.masked_fill_((weights < best.gather(1, last)) & (top_k > 0), 0);
+}
+
+// A race: with exponential waits, the largest weight / wait wins in proportion to its weight. Rounding changes the winner
+// only in a near tie, where a cumulative sum would move every boundary. The vocabulary is laid out as a square, whose
+// rows race first and then the winner's tokens, so a draw takes two sides' worth of random numbers.
+Tensor race(const Tensor& weights, const Tensor& waits) {
+  const int64_t side = waits.size(1) / 2;
+  const Tensor square = at::constant_pad_nd(weights, {0, (side * side) - weights.size(1)}).view({-1, side, side});
+  const Tensor block = (square.sum(2) / waits.narrow(1, 0, side)).argmax(1, /*keepdim=*/true);
+  const Tensor within = square.gather(1, block.unsqueeze(2).expand({-1, 1, side})).squeeze(1);
+  return (block * side) + (within / waits.narrow(1, side, side)).argmax(1, /*keepdim=*/true);
+}
+
+}  // namespace
+
+Sampling Sampling::of(const GenerationConfig& settings) {
+  return {settings.do_sample ? settings.temperature : 0, settings.top_k, settings.top_p, settings.repetition_penalty};
+}
+
+void SamplingSteps::add(const Sampling& row, int64_t vocabulary) {
+  penalises |= row.repetition_penalty != 1;
+  samples |= row.temperature > 0;
+  log_probabilities |= row.log_probabilities;
+  if (const int64_t own = count_candidates(row, vocabulary); own > candidates) {
+    candidates = std::min(static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(own))), vocabulary);
+  }
+}
+
+int64_t count_sampling_numbers(int64_t vocabulary) { return kFirstWait + (2 * side_of(vocabulary)); }
+
+void write_sampling_numbers(const Sampling& row, uint64_t seed, int64_t vocabulary, float* numbers) {
+  numbers[kTemperature] = static_cast<float>(row.temperature);
+  numbers[kTopK] = static_cast<float>(count_candidates(row, vocabulary));
+  numbers[kTopP] = static_cast<float>(row.top_p);
+  numbers[kPenalty] = static_cast<float>(row.repetition_penalty);
+  for (int64_t i = kFirstWait, end = count_sampling_numbers(vocabulary); i < end; ++i) {
+    numbers[i] = row.temperature > 0 ? static_cast<float>(-std::log(kernels::unit_uniform(kernels::hash_combine(seed, i)))) : 1;
+  }
+}
+
+void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const SamplingInput& input, const SamplingOutput& output) {
+  const auto setting = [&](SamplingNumber which) { return input.numbers.narrow(1, which, 1); };
+  const auto give = [](const Tensor& values, const Tensor& all, int64_t first) {
+    all.narrow(1, first, values.size(1)).copy_(values);
+  };
+  const Tensor log_probabilities = steps.log_probabilities ? logits.log_softmax(1) : Tensor();
+  if (steps.penalises) penalise_repeats(logits, input.seen, setting(kPenalty));
+  auto [largest, chosen] = logits.max(1, /*keepdim=*/true);
+  if (steps.samples) {
+    const Tensor weights = logits.sub_(largest).div_(setting(kTemperature).clamp_min(1e-30)).exp_();
+    if (steps.candidates > 0) keep_likeliest(weights, steps.candidates, setting(kTopK), setting(kTopP));
+    const Tensor drawn = race(weights, input.numbers.slice(1, kFirstWait)).clamp_max_(logits.size(1) - 1);
+    chosen = drawn.where(setting(kTemperature) > 0, chosen);
+  }
+  if (steps.log_probabilities) {
+    const auto [values, ids] = log_probabilities.topk(std::min(kMostAlternatives, logits.size(1)));
+    give(log_probabilities.gather(1, chosen), output.log_probabilities, 0);
+    give(values, output.log_probabilities, 1);
+    give(ids, output.ids, 1);
+  }
+  give(chosen.masked_fill(~largest.isfinite(), -1), output.ids, 0);
+}
+
+}  // namespace finetune
