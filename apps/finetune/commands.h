@@ -13,6 +13,7 @@ int run_validate(const Options& options);
 int run_preview(const Options& options);
 int run_evaluate(const Options& options);
 int run_predict(const Options& options);
+int run_serve(const Options& options);
 int run_export(const Options& options);
 int run_sweep(const Options& options);
 int run_download(const Options& options);

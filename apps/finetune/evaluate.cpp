@@ -46,7 +46,7 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
   OrderedJson scores = score_rows(run, rows, variants, place, bases);
   std::vector<Sample> samples;
   if (options.generate) {
-    const bool bounded = !sets_generation(options, "max_new_tokens");
+    const bool bounded = !sets_generation(options, "max_new_tokens") && !run.config().trainer.samples_answers();
     samples =
         answer_rows(run, rows.examples, {options.batch_size, variants, /*every_turn=*/true, bounded}, place, bases);
     scores["answers"] = samples.size();

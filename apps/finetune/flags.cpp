@@ -222,20 +222,46 @@ void set_generation(Options& options, Text object) {
     options.config.overrides.push_back({"generation." + key, value.dump(), "--generation_config"});
 }
 
-std::vector<Flag> trained_run_flags() {
+std::vector<Flag> reward_flags() {
   return {
-      {{"--model_path", "-m"}, "RUN", "A run directory, or its model folder", store(&Options::model_path)},
+      {{"--reward_command"}, "CMD", "For grpo and ppo: a program that reads each answer as a line of JSON, and writes its reward",
+       [](Options& o, Text command) { o.config.reward_command.command = command; }},
+      {{"--reward_timeout"}, "TIME", fmt::format("Stop the run when that is silent this long ({} s)", RewardCommandConfig().timeout),
+       [](Options& o, Text time) { o.config.reward_command.timeout = parse_duration(time); }},
+  };
+}
+
+std::vector<Flag> serving_flags() {
+  const ServeSettings usual;
+  return {
+      {{"--host", "-H"}, "ADDRESS", fmt::format("Where to listen ({})", usual.host), [](Options& o, Text host) { o.serving.host = host; }},
+      {{"--port", "-p"}, "PORT", fmt::format("The port ({}); 0 takes a free one", usual.port), [](Options& o, Text port) { o.serving.port = parse_integer(port, 0, 65535); }},
+      {{"--no_auth"}, "", "Listen beyond loopback without FINETUNE_API_KEY", [](Options& o, Text) { o.serving.no_auth = true; }},
+      {{"--max_length"}, "N", fmt::format("The most tokens of a prompt and its answer ({}, or the context if that is less)", usual.max_length),
+       [](Options& o, Text count) { o.serving.max_length = parse_integer(count, 2, kMostInt); }},
+      {{"--max_requests"}, "N", fmt::format("The most requests that are being answered or wait ({})", usual.max_requests),
+       [](Options& o, Text count) { o.serving.max_requests = parse_integer(count, 1, 4096); }},
+  };
+}
+
+std::vector<Flag> result_flags() {
+  return {
       {{"--output"}, "PATH", "Where the export goes, or a CSV file of the answers", store(&Options::output)},
       switch_flag({"--overwrite", "--force"}, "Replace what is at --output", &Options::overwrite),
   };
 }
 
-std::vector<Flag> answer_flags() {
+std::vector<Flag> split_flags() {
   return {
       {{"--split", "-s"},
        "NAME",
        "training, validation, test or full. Default: full with --dataset, else test if there is one, else validation",
        [](Options& o, Text name) { o.split = parse_split(name); }},
+  };
+}
+
+std::vector<Flag> generation_flags() {
+  return {
       {{"--batch_size", "-bs"},
        "N",
        "The most rows answered at once (128)",
@@ -288,31 +314,40 @@ std::vector<FlagGroup> flag_groups() {
   const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) {
                        o.grid.push_back(values);
                      }};
+  const Flag model_path = {{"--model_path", "-m"}, "RUN", "A run directory, or its model folder. `serve` takes several", [](Options& o, Text path) {
+    if (path.empty()) throw ConfigError("is empty. Give a name or a path.");
+    o.model_paths.push_back(path);
+  }};
   const Flag prompt = {{"--prompt"},
                        "TEXT",
                        "Answer this; repeatable. Without it or --dataset, each line of standard input",
                        [](Options& o, Text text) { o.prompts.push_back(text); }};
   return {
       {"Config", {Train, Validate, Preview, Download, Sweep}, config_flags()},
-      {"The trained run", {Evaluate, Predict, Export}, trained_run_flags()},
+      {"The trained run", {Evaluate, Predict, Export, Serve}, {model_path}},
+      {"Results", {Evaluate, Predict, Export}, result_flags()},
+      {"Serving", {Serve}, serving_flags()},
+      {"Rewards", {Train, Validate, Sweep, Evaluate}, reward_flags()},
       {"Trials", {Sweep}, {grid}},
-      {"Prompts", {Predict}, {prompt}},
+      {"Prompts", {Predict}, {prompt, {{"--system"}, "TEXT", "A system prompt for those, on a chat run", store(&Options::system_prompt)},
+ {{"--tools"}, "FILE", "And tools that it may call: a JSON list, as for OpenAI", store(&Options::tools_file)}}},
       {"Scores",
        {Evaluate},
        {switch_flag({"--generate"}, "Generate every answer too, greedily, and compare it with the expected one",
                     &Options::generate),
         switch_flag({"--no_base"}, "Score the adapter alone, in half the time", &Options::no_base)}},
-      {"Answers", {Predict, Evaluate}, answer_flags()},
+      {"Rows", {Predict, Evaluate}, split_flags()},
+      {"Answers", {Predict, Evaluate, Serve}, generation_flags()},
       {"Export", {Export}, export_flags()},
       {"The base alone",
        {Predict, Export},
        {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
       {"Rows", {Preview, Evaluate, Predict}, {rows}},
-      {"Settings and data", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export}, setting_flags()},
+      {"Settings and data", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve}, setting_flags()},
       {"Planning", {Validate}, {plan}},
-      {"Devices and machines", {Train, Validate, Doctor, Sweep, Evaluate, Predict}, device_flags()},
+      {"Devices and machines", {Train, Validate, Doctor, Sweep, Evaluate, Predict, Serve}, device_flags()},
       {"The run", {Train, Sweep}, run_flags()},
-      {"Output", {Train, Validate, Preview, Download, Doctor, Sweep, Evaluate, Predict, Export}, output_flags()},
+      {"Output", {Train, Validate, Preview, Download, Doctor, Sweep, Evaluate, Predict, Export, Serve}, output_flags()},
   };
 }
 

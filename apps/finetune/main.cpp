@@ -22,6 +22,8 @@ int run(const Options& options) {
       return run_evaluate(options);
     case Command::Predict:
       return run_predict(options);
+    case Command::Serve:
+      return run_serve(options);
     case Command::Export:
       return run_export(options);
     case Command::Sweep:

@@ -26,6 +26,7 @@ constexpr std::array kCommands = {
     CommandName{Command::Preview, "preview", "Show rows as the model sees them, with the learned tokens marked"},
     CommandName{Command::Evaluate, "evaluate", "Score a run's adapter beside its base"},
     CommandName{Command::Predict, "predict", "Answer prompts with a run's model"},
+    CommandName{Command::Serve, "serve", "Answer requests with one or more runs, as OpenAI's API and Ludwig's do"},
     CommandName{Command::Export, "export", "Write a run's model for Transformers, bitsandbytes or llama.cpp"},
     CommandName{Command::Sweep, "sweep", "Train with many values of some keys, and rank the trials"},
     CommandName{Command::Download, "download", "Fetch the model and the data now, to train offline later"},
@@ -124,8 +125,8 @@ void note_unused_names(const CLI::App& app, Options& options) {
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
   const bool uses_run =
-      std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export}, options.command) > 0;
-  if (uses_run && options.model_path.empty()) {
+      std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export, Command::Serve}, options.command) > 0;
+  if (uses_run && options.model_paths.empty()) {
     throw ConfigError(
         "no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");
   }

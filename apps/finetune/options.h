@@ -11,10 +11,11 @@
 #include "config/load.h"
 #include "dist/launch/world.h"
 #include "run/choices.h"
+#include "serve/settings.h"
 
 namespace finetune {
 
-enum class Command { Train, Validate, Preview, Evaluate, Predict, Export, Sweep, Download, Doctor };
+enum class Command { Train, Validate, Preview, Evaluate, Predict, Export, Sweep, Download, Doctor, Serve };
 
 // The command line, as plain values. Flags that stand for a config key are among the overrides in `config`.
 struct Options {
@@ -41,7 +42,7 @@ struct Options {
   std::optional<int64_t> rows;    // no value: all
   std::vector<std::string> grid;  // sweep
 
-  std::string model_path;
+  std::vector<std::string> model_paths;  // all but `serve` use the last
   bool no_adapter = false;
   std::optional<std::string> output;
   bool overwrite = false;
@@ -51,6 +52,10 @@ struct Options {
   bool generate = false;
   bool no_base = false;
   std::vector<std::string> prompts;
+  std::optional<std::string> system_prompt;
+  std::optional<std::string> tools_file;
+
+  ServeSettings serving;
 
   std::optional<ExportFormat> format;
   std::optional<StoredType> dtype;

@@ -7,6 +7,7 @@
 #include "base/unicode.h"
 #include "commands.h"
 #include "data/split/order.h"
+#include "dialogue.h"
 #include "dist/launch/signals.h"
 #include "evaluate/scoring.h"
 #include "generate/answerer.h"
@@ -90,11 +91,11 @@ std::optional<std::string> read_line(Group& group, bool typed) {
   return line.empty() ? std::nullopt : std::optional(line.substr(1));
 }
 
-std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Prompter& prompter,
+std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Dialogue& dialogue,
                                    Group& group) {
   std::vector<TokenIds> prompts;
   if (!options.prompts.empty()) {
-    for (const std::string& text : options.prompts) prompts.push_back(prompter.from_text(text));
+    for (const std::string& text : options.prompts) prompts.push_back(dialogue.alone(text));
   } else if (split_for(options) == RowChoice::Kind::Full) {
     const Config config = without_held_out_sets(run.config());
     const ModelText text = run.text();
@@ -103,7 +104,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
     const Examples rows = choose_rows(run, {*options.split, options.rows}).examples;
     for (const int64_t row : rows.rows()) prompts.push_back(question_of(rows[row]).prompt);
   } else {
-    while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(prompter.from_text(*line));
+    while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(dialogue.alone(*line));
   }
   if (prompts.empty())
     throw InputError("there are no prompts. Pass --prompt TEXT, or --dataset FILE, or pipe in one a line.");
@@ -144,19 +145,22 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;
   Group& group = *place.group;
   Printer printer(options, &prompter);
+  Dialogue dialogue(options, prompter);
   const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
   const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
-  const std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, prompter, group);
+  std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, group);
+  leave_room_to_answer(given, prompter.context());
   const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
                                           : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
                                                               std::min(options.batch_size, std::ssize(given))};
   // Calls respond(prompts, the first one's row).
   const auto for_prompts = [&](const auto& respond) {
     if (!typed) return respond(given, 0);
-    log::info("Type a prompt on each line. Ctrl-D ends.");
+    log::info("{} Ctrl-D ends.", dialogue.has_history() ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call." : "Type a prompt on each line.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
-      if (!line->empty()) respond(std::vector(1, prompter.from_text(*line)), row++);
+      const std::optional<TokenIds> prompt = dialogue.go_on(*line, request.longest_prompt);
+      if (prompt) respond(std::vector(1, *prompt), row++);
     }
   };
 
@@ -176,6 +180,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     for_prompts([&](std::span<const TokenIds> prompts, int64_t first_row) {
       answerer.run(prompts, first_row, [&](int64_t row, std::span<const int32_t> answer, bool done) {
         if (group.rank() == 0) printer.add(row, answer, done);
+        if (typed && done) dialogue.add_answer(prompter.decode(answer));
         ++tokens;
       });
     });
@@ -190,6 +195,9 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
 int run_predict(const Options& options) {
   if (!options.prompts.empty() && (options.names_dataset() || options.split)) {
     throw ConfigError("--prompt cannot be combined with --dataset or --split. Remove one.");
+  }
+  if ((options.system_prompt || options.tools_file) && (options.names_dataset() || options.split)) {
+    throw ConfigError("--system and --tools are not for a dataset. Give it the columns `system` and `tools`.");
   }
   check_answers_file(options);
   return run_on_model_ranks(options,

@@ -8,6 +8,7 @@
 #include "base/unicode.h"
 #include "commands.h"
 #include "data/dataset.h"
+#include "data/encode/prompt_rows.h"
 #include "data/read/sources.h"
 #include "hub/hub.h"
 #include "text/tokenizer.h"
@@ -89,12 +90,16 @@ int run_preview(const Options& options) {
   const auto [examples, rows] = load_rows(config, model, options.rows);
   const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();
-  if (!options.json) log::info("The model learns what is between ⟦ and ⟧, and only reads the rest.");
+  if (!options.json) {
+    log::info("{}", config.trainer.samples_answers() ? "These are the prompts. The model learns from its own answers to them."
+       : "The model learns what is between ⟦ and ⟧, and only reads the rest.");
+  }
   try {
     for (int64_t i = 0; i < examples.size(); ++i) {
       const OrderedJson fields = describe(examples.tag(i), config);
-      options.json ? print_json(rows[i], fields, examples[i])
-                   : print_marked(rows[i], fields, examples[i], tokenizer.get(), marks);
+      Example shown = examples[i];
+      if (config.trainer.samples_answers()) shown = {prompt_of(shown), shown.labels.first(shown.labels.size() - 1)};
+      options.json ? print_json(rows[i], fields, shown) : print_marked(rows[i], fields, shown, tokenizer.get(), marks);
     }
     if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
   } catch (const std::system_error& error) {

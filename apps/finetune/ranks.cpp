@@ -8,7 +8,7 @@
 
 namespace finetune {
 
-TrainedRun open_run(const Options& options) { return {options.model_path, options.config}; }
+TrainedRun open_run(const Options& options) { return {options.model_paths.back(), options.config}; }
 
 void warn_if_gpu_is_unused(const Machine& machine) {
   if (machine.why_cpu.empty()) return;

@@ -80,6 +80,9 @@ std::optional<std::string> launch_trial(const Options& options, const TrialFiles
                                         "--run_directory",    trial.run, "--resume"};
   if (options.device == DeviceChoice::Cpu) arguments.insert(arguments.end(), {"--device", "cpu"});
   for (const int gpu : options.gpus) arguments.insert(arguments.end(), {"--gpus", std::to_string(gpu)});
+  if (const auto& [command, timeout] = options.config.reward_command; command) {
+    arguments.insert(arguments.end(), {"--reward_command", *command, "--reward_timeout", fmt::format("{}", timeout)});
+  }
   const int code = launch(plan_layout(options.launch, ranks), arguments, {});
   return code == 0 ? std::nullopt
                    : std::optional(fmt::format("it ended with exit code {}. See {}", code, trial.log.string()));
@@ -87,7 +90,7 @@ std::optional<std::string> launch_trial(const Options& options, const TrialFiles
 
 std::optional<std::string> run_trial(const Options& options, const TrialFiles& trial, const WorkerPlace& place,
                                      BaseCache& bases) {
-  TrainRequest request{.config = check_config({.file = trial.config}).config,
+  TrainRequest request{.config = check_config({.file = trial.config, .reward_command = options.config.reward_command}).config,
                        .command = options.arguments,
                        .choose_directory = [&] { return trial.run; },
                        .resume = fs::exists(trial.run)};

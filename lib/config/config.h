@@ -35,7 +35,8 @@ enum class Decay {
 };
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
-enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward };
+enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward, Grpo, Ppo };
+enum class RewardType { ExactMatch, Number, Regex, Json, Length, Model };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
 
 struct FeatureConfig {
@@ -188,9 +189,42 @@ struct PreferenceConfig {
   std::string label_column;
 };
 
+struct RewardConfig {
+  RewardType type;
+  double weight;
+  std::optional<std::string> pattern;
+  std::vector<std::string> keys;
+  std::optional<int64_t> target;
+  std::optional<std::string> path;
+};
+
+struct PolicyConfig {
+  double beta;
+  double epsilon;
+  int64_t iterations;
+};
+
+// These come from flags, and are no settings, so that no config or run directory can start a program.
+struct RewardCommandConfig {
+  std::optional<std::string> command;
+  double timeout = 300;  // seconds
+};
+
+struct ReinforcementConfig {
+  std::vector<RewardConfig> rewards;
+  RewardCommandConfig command;
+  int64_t generations;
+  PolicyConfig grpo;
+  PolicyConfig ppo;
+  double gamma;
+  double lambda;
+  double value_weight;
+};
+
 struct TrainerConfig {
   TrainerType type;
   PreferenceConfig preference;
+  ReinforcementConfig reinforcement;
   std::string validation_metric;
   double learning_rate;
   RateScaling learning_rate_scaling;
@@ -226,9 +260,14 @@ struct TrainerConfig {
   ClippingConfig gradient_clipping;
   SchedulerConfig learning_rate_scheduler;
 
-  bool compares_answers() const { return type != TrainerType::Finetune; }
+  bool samples_answers() const { return type == TrainerType::Grpo || type == TrainerType::Ppo; }
+  bool compares_answers() const { return type != TrainerType::Finetune && !samples_answers(); }
+  const PolicyConfig& policy() const { return type == TrainerType::Ppo ? reinforcement.ppo : reinforcement.grpo; }
+  int64_t answers_per_prompt() const { return type == TrainerType::Grpo ? reinforcement.generations : 1; }
+  // The updates that one batch of rows serves.
+  int64_t iterations() const { return samples_answers() ? policy().iterations : 1; }
   // Whether the loss refers to the model as the run began.
-  bool has_reference() const { return type == TrainerType::Dpo || type == TrainerType::Kto; }
+  bool has_reference() const { return type == TrainerType::Dpo || type == TrainerType::Kto || samples_answers(); }
 };
 
 struct GenerationConfig {

@@ -29,6 +29,7 @@ OrderedJson result_settings(const Config& config) {
   for (const Setting& setting : settings_of(bound)) {
     if (setting.affects_result && setting.applies()) flat[setting.key] = setting.write();
   }
+  if (config.trainer.samples_answers()) flat["--reward_command"] = config.trainer.reinforcement.command.command.has_value();
   return flat;
 }
 
@@ -48,6 +49,10 @@ std::vector<std::string> changed_settings(const Json& before, const Config& conf
   for (const Setting& setting : settings_of(defaults)) {
     if (!setting.default_value.empty()) setting.read(parse_yaml(setting.default_value, {}, ignored));
     if (setting.affects_result) then[setting.key] = before.value(setting.key, Json(setting.write()));
+  }
+
+  for (const auto& entry : now.items()) {  // what shapes only this type of trainer's result
+    if (before.contains(entry.key())) then[entry.key()] = before[entry.key()];
   }
 
   Json either = then;

@@ -54,7 +54,7 @@ class KeyChecker {
     if (section.is_null()) return;
     if (key.ends_with("put_features")) {
       check_features(section, key);
-    } else if (key == "datasets") {
+    } else if (key == "datasets" || key == "trainer.rewards") {
       check_list(section, key);
     } else if (section.is_map()) {
       for (const Node& child : section.children) check_entry(child, key);

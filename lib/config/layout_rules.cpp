@@ -85,7 +85,7 @@ class LayoutChecker {
     if (chat.user && (chat.column != "messages" || chat.completion_column)) {
       error("prompt.chat.user", "takes the place of `column` and `completion_column`. Remove it, or those.");
     }
-    if (chat.user && !chat.assistant && !config_.output_feature) {
+    if (chat.user && !chat.assistant && !config_.output_feature && !config_.trainer.samples_answers()) {
       error("prompt.chat.assistant", R"(is required beside `user`. Write it like "{answer}".)");
     }
   }

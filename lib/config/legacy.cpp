@@ -139,7 +139,7 @@ void upgrade_forms(Node& root, Findings& findings) {
 
 void name_beta(Node& root, Findings& findings) {
   const Node* type = root.find("trainer.type");
-  for (const std::string name : {"dpo", "simpo", "orpo", "kto"}) {
+  for (const std::string name : {"dpo", "simpo", "orpo", "kto", "grpo", "ppo"}) {
     if (type == nullptr || !kinds::is_word(*type, name)) continue;
     if (const auto beta = take(root, "trainer.beta")) merge(root, "trainer." + name + "_beta", *beta, findings);
     return;

@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "config/config_file.h"
 #include "config/keys.h"
+#include "config/kinds.h"
 #include "config/legacy.h"
 #include "config/rules.h"
 #include "config/settings.h"
@@ -89,6 +90,19 @@ void read_setting(const Setting& setting, const Node& root, Findings& findings) 
   }
 }
 
+// Training on rewards samples from the policy as it is, and its rows may have no answers.
+void add_sampling_defaults(Node& root, Findings& findings) {
+  const Node* type = root.find("trainer.type");
+  if (type == nullptr || (!kinds::is_word(*type, "grpo") && !kinds::is_word(*type, "ppo"))) return;
+  const auto add = [&](const char* key, const char* value) {
+    if (!root.has(key)) root.put(key, parse_yaml(value, {.key = key}, findings));
+  };
+  add("generation.temperature", "1");
+  add("generation.top_k", "0");
+  add("generation.max_new_tokens", "256");
+  if (root.has("input_features")) add("output_features", "[{name: answer}]");
+}
+
 // What follows from other settings.
 void settle(Config& config) {
   // `predict` and given held-out sets use the layout at the top.
@@ -117,14 +131,17 @@ CheckedConfig check_config(const ConfigSource& source) {
   Node root = read_config_tree(source, findings);
   apply_feature_defaults(root, findings);
   name_beta(root, findings);
+  add_sampling_defaults(root, findings);
   check_keys(root, source.allow_unknown_keys, findings);
 
   Config config{};
   add_sections(config, [&](const std::string& key) { return root.has(key); });
   const fs::path folder = source.text ? fs::path() : config_folder(source.file);
   for (const Setting& setting : settings_of(config, folder)) read_setting(setting, root, findings);
+  config.trainer.reinforcement.command = source.reward_command;
   settle(config);
   check_rules(config, root, findings);
+  check_reinforcement(config, root, source.trained, findings);
   findings.throw_if_errors();
   return {config, findings.warnings(), findings.notes()};
 }

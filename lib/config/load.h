@@ -23,6 +23,8 @@ struct ConfigSource {
   std::vector<Override> overrides;  // applied in order
   bool allow_unknown_keys = false;
   std::vector<std::string> notes;  // on the flags, to be shown with the config's own
+  RewardCommandConfig reward_command;
+  bool trained = false;  // it is a finished run's, so that only what is used after training need hold
 };
 
 struct CheckedConfig {

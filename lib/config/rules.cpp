@@ -61,6 +61,9 @@ class RuleChecker {
     if (metric == "preference_accuracy" && !trainer_.compares_answers()) {
       error("trainer.validation_metric", "needs a trainer.type for preferences. Use `loss`.");
     }
+    if (metric == "reward" && !trainer_.samples_answers()) {
+      error("trainer.validation_metric", "needs `trainer.type: grpo` or `ppo`. Use `loss`.");
+    }
     if (trainer_.type == TrainerType::Finetune) return;
     for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
       if (root_.has(key) && kinds::number(kinds::above(0)).read(*root_.find(key))) {

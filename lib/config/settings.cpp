@@ -97,6 +97,14 @@ Kind<std::string> words(const std::vector<std::string>& all) {
   return choice(names);
 }
 
+Kind<std::vector<std::string>> name_list() {
+  return {"a list of names, or `null`", [](const Node& node) -> std::optional<std::vector<std::string>> {
+            std::vector<std::string> all;
+            for (const Node& item : node.children) all.push_back(item.text);
+            return node.is_null() || (node.is_list() && std::ranges::count(all, "") == 0) ? std::optional(all) : std::nullopt;
+          }};
+}
+
 Kind<int64_t> bit_widths() {
   return {"`4` or `8`", [](const Node& node) {
             const std::optional<int64_t> bits = integer(4).read(node);
@@ -110,8 +118,10 @@ Kind<TrainerType> trainer_types() {
                               {"simpo", TrainerType::Simpo},
                               {"orpo", TrainerType::Orpo},
                               {"kto", TrainerType::Kto},
-                              {"reward", TrainerType::Reward}},
-                             {"none", "grpo"});
+                              {"reward", TrainerType::Reward},
+{"grpo", TrainerType::Grpo},
+{"ppo", TrainerType::Ppo}},
+                             {"none"});
 }
 
 Kind<QuantType> quant_types() { return choice<QuantType>({{"nf4", QuantType::Nf4}, {"fp4", QuantType::Fp4}}); }
@@ -317,6 +327,38 @@ void declare_objective(const Section& add, TrainerConfig& trainer) {
   kto("label_column", own.label_column, "label", name(), "For `kto`: the column that says whether an answer is good.");
 }
 
+void declare_reward(const Section& add, RewardConfig& reward, const fs::path& folder) {
+  using enum RewardType;
+  add("type", reward.type, "exact_match",
+      choice<RewardType>({{"exact_match", ExactMatch}, {"number", Number}, {"regex", Regex}, {"json", Json}, {"length", Length}, {"model", Model}}),
+      "For `grpo` and `ppo`: one of the [rewards](objectives.md#rewards), which are summed.");
+  add("weight", reward.weight, "1.0", number(from(-1e6), up_to(1e6)), "Multiplies it.");
+  add("pattern", reward.pattern, "null", optional(text()), "For `regex`: what is to be found in the answer.");
+  add("keys", reward.keys, "null", name_list(), "For `json`: keys that the answer must have.");
+  add("target", reward.target, "null", optional_count(), "For `length`: the tokens to aim for.");
+  add("path", reward.path, "null", optional(file_path(folder)), "For `model`: a reward run's directory.", kFree);
+}
+
+void declare_reinforcement(const Section& add, TrainerConfig& trainer, const fs::path& folder) {
+  ReinforcementConfig& own = trainer.reinforcement;
+  const Kind<double> share = number(from(0), up_to(1));
+  const Section grpo = add.of(trainer, {TrainerType::Grpo});
+  grpo("grpo_num_generations", own.generations, "4", integer(2, 1024), "The answers that are sampled for each prompt.");
+  grpo("grpo_beta", own.grpo.beta, "0.04", number(from(0)), "The weight of the KL divergence from the reference.");
+  grpo("grpo_epsilon", own.grpo.epsilon, "0.2", share, "A token's probability ratio is clipped to within this of 1.");
+  grpo("grpo_iterations", own.grpo.iterations, "1", integer(1, 1000), "Updates on each sampled batch.");
+  const Section ppo = add.of(trainer, {TrainerType::Ppo});
+  ppo("ppo_beta", own.ppo.beta, "0.05", number(from(0)), "As `grpo_beta`, but in each token's reward.");
+  ppo("ppo_epsilon", own.ppo.epsilon, "0.2", share, "As `grpo_epsilon`. It also clips how far a value moves.");
+  ppo("ppo_iterations", own.ppo.iterations, "4", integer(1, 1000), "Updates on each sampled batch.");
+  ppo("ppo_gamma", own.gamma, "1.0", share, "The discount for each token.");
+  ppo("ppo_lambda", own.lambda, "0.95", share, "The generalised advantage estimate's λ.");
+  ppo("ppo_value_weight", own.value_weight, "0.1", number(from(0)), "The weight of the value head's loss.");
+  for (size_t index = 0; index < own.rewards.size(); ++index) {
+    declare_reward((add / "rewards" / std::to_string(index)).of(trainer, {TrainerType::Grpo, TrainerType::Ppo}), own.rewards[index], folder);
+  }
+}
+
 void declare_loop(const Section& add, TrainerConfig& trainer) {
   add("learning_rate", trainer.learning_rate, "0.001", or_word(number(from(0), up_to(1)), "auto", [] { return 1e-4; }),
       "The peak rate; `auto` means 0.0001.");
@@ -352,7 +394,8 @@ void declare_evaluation(const Section& add, TrainerConfig& trainer) {
                            {"accuracy", "accuracy"},
                            {"f1_macro", "f1_macro"},
                            {"f1", "f1_macro"},
-                           {"preference_accuracy", "preference_accuracy"}}),
+                           {"preference_accuracy", "preference_accuracy"},
+{"reward", "reward"}}),
       "What chooses the best adapter, on the validation rows.");
   add("early_stop", trainer.early_stop, "5", integer(-1),
       "Stops after this many evaluations without a better `validation_metric`; -1 or 0 never stops.");
@@ -472,16 +515,16 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
       "Whose loss decides a cut.");
 }
 
-void declare_generation(const Section& add, GenerationConfig& generation) {
+void declare_generation(const Section& add, GenerationConfig& generation, OnResume on_resume) {
   add("max_new_tokens", generation.max_new_tokens, "null", optional_count(),
       "The longest response. `null` means the output's or else the rows' length cap, or half the context up to 4096.",
-      kFree);
-  add("do_sample", generation.do_sample, "true", boolean(), "Samples; `false` takes the likeliest token.", kFree);
-  add("temperature", generation.temperature, "0.1", number(from(0)), "Divides the logits.", kFree);
-  add("top_k", generation.top_k, "50", integer(0), "Samples among this many tokens; 0 means all.", kFree);
-  add("top_p", generation.top_p, "1.0", number(from(0), up_to(1)), "Samples within this much probability.", kFree);
+      on_resume);
+  add("do_sample", generation.do_sample, "true", boolean(), "Samples; `false` takes the likeliest token.", on_resume);
+  add("temperature", generation.temperature, "0.1", number(from(0)), "Divides the logits.", on_resume);
+  add("top_k", generation.top_k, "50", integer(0), "Samples among this many tokens; 0 means all.", on_resume);
+  add("top_p", generation.top_p, "1.0", number(from(0), up_to(1)), "Samples within this much probability.", on_resume);
   add("repetition_penalty", generation.repetition_penalty, "1.0", number(above(0)),
-      "Above 1, makes tokens already seen less likely.", kFree);
+      "Above 1, makes tokens already seen less likely.", on_resume);
 }
 
 }  // namespace
@@ -500,13 +543,14 @@ std::vector<Setting> settings_of(Config& config, const fs::path& folder) {
   declare_model_parameters(top / "model_parameters", config.model_parameters);
   declare_backend(top / "backend", config.backend);
   declare_objective(top / "trainer", config.trainer);
+  declare_reinforcement(top / "trainer", config.trainer, folder);
   declare_loop(top / "trainer", config.trainer);
   declare_evaluation(top / "trainer", config.trainer);
   declare_engine(top / "trainer", config.trainer);
   declare_optimizer(top / "trainer.optimizer", config.trainer.optimizer);
   declare_clipping(top / "trainer.gradient_clipping", config.trainer.gradient_clipping);
   declare_schedule(top / "trainer.learning_rate_scheduler", config.trainer.learning_rate_scheduler);
-  declare_generation(top / "generation", config.generation);
+  declare_generation(top / "generation", config.generation, config.trainer.samples_answers() ? OnResume::Fixed : kFree);
   return settings;
 }
 
@@ -515,6 +559,8 @@ void add_sections(Config& config, const std::function<bool(const std::string&)>&
   for (std::string key; wanted(key = "datasets." + std::to_string(config.datasets.size()));) {
     add_layout_sections(config.datasets.emplace_back(), key, wanted);
   }
+  std::vector<RewardConfig>& rewards = config.trainer.reinforcement.rewards;
+  while (wanted("trainer.rewards." + std::to_string(rewards.size()))) rewards.emplace_back();
   if (wanted("quantization")) config.quantization = QuantizationConfig{};
 }
 

@@ -139,7 +139,6 @@ std::vector<UnsupportedKey> make_table() {
       {"trainer.model_soup", "false", "checkpoints are not averaged"},
       {"trainer.model_soup_*", kAny, kUnused},
       {"trainer.beta", kAny, "this trainer.type has none"},
-      {"trainer.grpo_*", kAny, kUnused},
 
       {"trainer.optimizer.amsgrad", "false", "AMSGrad is not supported"},
       {"trainer.optimizer.block_wise", kAny, kPlainMoments},

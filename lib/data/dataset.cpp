@@ -23,10 +23,7 @@ struct Data {
   std::vector<int64_t> ends;  // of each source's rows
 };
 
-Data read_data(const Config& config, const Sources& sources, Notices& notices) {
-  std::vector<Table::Column> columns = encoder_columns(config);
-  const SplitConfig& split = config.preprocessing.split;
-  if (split.type != SplitType::Random) columns.push_back({split.column});
+Data read_columns(const std::vector<Table::Column>& columns, const Sources& sources, Notices& notices) {
   Data data{Table(columns)};
   for (const Source& source : sources) {
     const int64_t start = data.table.size();
@@ -37,6 +34,17 @@ Data read_data(const Config& config, const Sources& sources, Notices& notices) {
     data.ends.push_back(data.table.size());
   }
   return data;
+}
+
+// A reward command gets all of a row's columns, whose names show in a first reading.
+Data read_data(const Config& config, const Sources& sources, Notices& notices) {
+  std::vector<Table::Column> columns = encoder_columns(config);
+  const SplitConfig& split = config.preprocessing.split;
+  if (split.type != SplitType::Random) columns.push_back({split.column});
+  Data data = read_columns(columns, sources, notices);
+  if (!config.trainer.samples_answers() || data.table.unread().empty()) return data;
+  for (const auto& [name, tally] : data.table.unread()) columns.push_back({name});
+  return read_columns(columns, sources, notices);
 }
 
 // After the encoder has checked the columns, whose absence explains more.

@@ -17,8 +17,10 @@ class Notices {
     std::string message;
   };
 
+  explicit Notices(bool quiet = false) : quiet_(quiet) {}
+
   void add(log::Level level, std::string message) {
-    if (!said_.insert(message).second) return;
+    if (quiet_ || !said_.insert(message).second) return;
     log::write(level, message);
     entries_.push_back({level, std::move(message)});
   }
@@ -40,6 +42,7 @@ class Notices {
   const Corrections& corrections() const { return corrections_; }
 
  private:
+  bool quiet_;
   std::vector<Entry> entries_;
   std::set<std::string> said_;
   Corrections corrections_;

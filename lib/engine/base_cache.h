@@ -12,6 +12,7 @@ class BaseCache {
   // The model that the last take() was for, once it is loaded.
   void keep(const Model& model) { bytes_ = key_.empty() ? Tensor() : model.base_bytes(); }
 
+  bool holds_the_same(const BaseCache& other) const { return !key_.empty() && key_ == other.key_; }
   int64_t size() const { return bytes_.defined() ? bytes_.numel() : 0; }
 
  private:

@@ -82,6 +82,7 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 }  // namespace
 
 ScalarUse scalar_use(const TrainerConfig& trainer) {
+  if (trainer.type == TrainerType::Ppo) return ScalarUse::Value;
   return trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
 }
 

@@ -2,10 +2,12 @@
 
 #include "objective/next_token.h"
 #include "objective/preferences.h"
+#include "objective/reinforcement.h"
 
 namespace finetune {
 
 std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup) {
+  if (setup.config.trainer.samples_answers()) return std::make_unique<ReinforcementObjective>(setup);
   if (setup.config.trainer.compares_answers()) return std::make_unique<PreferenceObjective>(setup);
   return std::make_unique<NextTokenObjective>(setup);
 }
@@ -13,6 +15,9 @@ std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup) {
 // A classifier gives every prompt every label, and KTO may give it any other row's answer.
 int64_t longest_example(const Config& config, const Architecture& model, const Examples& examples,
                         const Classes& classes) {
+  if (config.trainer.samples_answers()) {
+    return std::min(longest_row(examples) - 1 + config.generation.max_new_tokens.value(), config.max_length(model.context));
+  }
   const bool kto = config.trainer.type == TrainerType::Kto;
   if (!kto && classes.empty()) return longest_row(examples);
   size_t prompt = 0;

@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "data/encode/classes.h"
 #include "engine/pass_runner.h"
+#include "generate/stepper.h"
 
 namespace finetune {
 
@@ -20,6 +21,11 @@ struct Split {
   const Packer& packer;
   RowList rows;
   bool thorough = false;  // for `finetune evaluate`: with a progress bar, and scores that cost extra
+};
+
+// A failure that all ranks meet together, between updates, so that the run can still save a checkpoint.
+struct ObjectiveError : Error {
+  using Error::Error;
 };
 
 // What is learned: it turns an update's rows into a gradient, and held-out rows into scores. Its results do not depend
@@ -54,6 +60,8 @@ struct ObjectiveSetup {
   PassRunner& runner;
   const Packer& training;  // need not have rows, if there are no updates
   Classes classes;
+  ModelText text;
+  BorrowedModel borrowed;  // the runner's
 };
 
 std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup);

@@ -91,6 +91,22 @@ TextRows sample_table(const Json& samples) {
   return rows;
 }
 
+// A few, evenly spaced.
+void add_answers_over_time(Page& page, std::vector<Json> events) {
+  constexpr size_t kShown = 12;
+  std::erase_if(events, [](const Json& event) { return event["event"] != "update" || !event.contains("sample"); });
+  if (events.empty()) return;
+  TextRows rows = {{"Update", "Prompt", "Answer", "Reward"}};
+  const size_t count = std::min(events.size(), kShown);
+  for (size_t i = 0; i < count; ++i) {
+    const Json& event = events[i * (events.size() - 1) / std::max<size_t>(count - 1, 1)];
+    const Json& sample = event["sample"];
+    rows.push_back({show(event["update"]), show(sample["prompt"]), show(sample["response"]), show(sample["reward"])});
+  }
+  page.heading("Answers sampled in training");
+  page.table(rows);
+}
+
 // Indented, so that nothing in the text can end the block.
 std::string code_block(std::string_view text) {
   std::string block;
@@ -183,7 +199,9 @@ void write_run_report(const fs::path& run) {
                   {"Tokens a second", show(summary["tokens_per_s"])},
                   {"Peak memory, GiB", show(summary["peak_memory_gib"])}});
   }
-  add_curves(page, read_metrics(run), description);
+  const std::vector<Json> events = read_metrics(run);
+  add_curves(page, events, description);
+  add_answers_over_time(page, events);
   if (const Json evaluation = read_if_there(run / "evaluation.json"); !evaluation.is_null()) {
     page.heading(fmt::format("Evaluation on {} rows of {}", show(evaluation["rows"]), show(evaluation["data"])));
     page.table(score_table(evaluation));

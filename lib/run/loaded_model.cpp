@@ -8,23 +8,43 @@ namespace {
 
 constexpr int64_t kLeastPassTokens = 2048;
 
-Config forward_only(Config config, const Placement& place, int64_t longest_row) {
-  const int ranks = place.world.size;
+Config forward_only(Config config, const Hardware& hardware, int64_t longest_row) {
+  const int ranks = hardware.ranks;
   if (std::ssize(config.backend.device_map) != ranks) config.backend.device_map.clear();
   if (ranks == 1 || config.backend.type != BackendType::Pipeline) config.backend.max_memory.clear();
   config.backend.type = BackendType::Pipeline;
   config.trainer.recompute = Recompute::Full;  // which keeps the least
   config.trainer.pass_tokens = std::max(config.trainer.pass_tokens.value_or(kLeastPassTokens), longest_row);
-  check_hardware(config, place.agreed_hardware());
+  check_hardware(config, hardware);
   return config;
+}
+
+Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& adapter, int64_t longest_row,
+                  const std::vector<int64_t>& limits) {
+  setup.trains = false;
+  setup.attention.cudnn = false;  // its plans take longer to build than these passes to run
+  const Workload workload{.longest_row = longest_row,
+                          .rows = 1,
+                          .mean_row = static_cast<double>(longest_row),
+                          .longest_prefix = longest_row,
+                          .has_reference = config.trainer.has_reference()};
+  return make_plan({config, setup, adapter, workload, limits, INT64_MAX});
 }
 
 }  // namespace
 
+int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row) {
+  const Config config = forward_only(run.config_for(Variant::Tuned), hardware, longest_row);
+  ModelSetup setup = setup_for(run.base(Variant::Tuned), config, hardware);
+  untie_head(setup, WeightFiles(run.base(Variant::Tuned)));
+  const PeftAdapter adapter = run.adapter(Variant::Tuned, setup.architecture);
+  return plan_forward(config, setup, adapter.layout, longest_row, std::vector(hardware.ranks, int64_t{1} << 44)).peak();
+}
+
 LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row,
                          BaseCache& bases)
     : place_(place),
-      config_(forward_only(run.config_for(variant), place, longest_row)),
+      config_(forward_only(run.config_for(variant), place.agreed_hardware(), longest_row)),
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
   const WeightFiles files(run.base(variant));
@@ -32,15 +52,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   keep_narrow_embeddings(setup_, files, adapter_.layout);
   place.open_links(BackendType::Pipeline);
   choose_attention(place, config_.trainer, setup_);
-  setup_.trains = false;
-  setup_.attention.cudnn = false;  // its plans take longer to build than these passes to run
-  const Workload workload{.longest_row = longest_row,
-                          .rows = 1,
-                          .mean_row = static_cast<double>(longest_row),
-                          .longest_prefix = longest_row,
-                          .has_reference = config_.trainer.has_reference()};
-  const std::vector<int64_t> limits = place.memory_limits(config_.trainer, bases.size());
-  plan_ = make_plan({config_, setup_, adapter_.layout, workload, limits, place.host_limit()});
+  plan_ = plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));
 
   const Stage& stage = plan_.stage_of(place.world.rank);
   const Tensor loaded = bases.take(files, stage.setup, adapter_.layout, /*changed=*/false);

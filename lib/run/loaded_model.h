@@ -13,6 +13,9 @@ class LoadedModel {
   // All ranks make it together. No row may be longer than `longest_row`.
   LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases);
 
+  // What each rank would take, at most.
+  static int64_t bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row);
+
   const Placement& place() const { return place_; }
   const Config& config() const { return config_; }
   const Plan& plan() const { return plan_; }

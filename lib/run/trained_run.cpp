@@ -92,6 +92,7 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
     throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
                      path.string());
   }
+  changes.trained = true;
   changes.file = model_ / RunDirectory::kHyperparameters;
   // These were chosen for training, and perhaps for another machine.
   for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
@@ -196,6 +197,8 @@ std::set<int32_t> TrainedRun::taught_tokens() const {
   if (!fs::exists(file)) return {};
   return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
 }
+
+bool TrainedRun::had_reward_command() const { return description_.value("reward_command", false); }
 
 Classes TrainedRun::classes() const {
   if (!config_.classifies()) return {};

@@ -36,6 +36,7 @@ class TrainedRun {
   Examples given_set(Part part) const;
   // The special tokens that training taught.
   std::set<int32_t> taught_tokens() const;
+  bool had_reward_command() const;
   // Empty unless the output is a category.
   Classes classes() const;
   // The adapter as the run began, for an objective that has a reference. A flat CPU buffer.

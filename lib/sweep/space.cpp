@@ -64,7 +64,7 @@ std::optional<int64_t> read_settings(const Node& section, Findings& findings, Se
   using namespace kinds;
   SectionReader reader(section, findings);
   Names<std::string> metrics;
-  for (const char* name : {"loss", "perplexity", "accuracy", "f1_macro", "preference_accuracy"})
+  for (const char* name : {"loss", "perplexity", "accuracy", "f1_macro", "preference_accuracy", "reward"})
     metrics.emplace_back(name, name);
   space.metric = reader.get("metric", choice(metrics)).value_or("loss");
   space.minimise = reader.get("goal", choice<bool>({{"minimize", true}, {"maximize", false}}))

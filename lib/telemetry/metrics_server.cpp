@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "telemetry/listening.h"
 
 namespace finetune {
 namespace {
@@ -28,17 +29,7 @@ int bind_to(httplib::Server& server, const std::string& endpoint) {
       error != std::errc() || end != digits.end()) {
     throw ConfigError("--metrics_port is `{}`. Give a port from 0 to 65535, or ADDRESS:PORT.", endpoint);
   }
-  // The library's default, SO_REUSEPORT, would let two runs share the port unnoticed.
-  server.set_socket_options([](int socket) {
-    const int on = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-  });
-  const int bound = port == 0 ? server.bind_to_any_port(address) : server.bind_to_port(address, port) ? port : -1;
-  if (bound >= 0) return bound;
-  throw MachineError(
-      "cannot listen on {}:{}: the port is in use, or the address is not this machine's. Choose another "
-      "--metrics_port.",
-      address, port);
+  return bind_server(server, address, port, "--metrics_port");
 }
 
 std::string escape(std::string_view text, bool quoted) {

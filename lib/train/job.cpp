@@ -6,7 +6,7 @@
 #include "base/log.h"
 #include "config/names.h"
 #include "hub/hub.h"
-#include "objective/objective.h"
+#include "objective/reinforcement.h"
 #include "run/run_directory.h"
 #include "train/sharing.h"
 
@@ -59,6 +59,18 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
       name);
 }
 
+// The workload so far is that of the prompts alone. Any answer may be as long as it is allowed to be.
+void add_sampling(Workload& workload, const Config& config, const Hardware& hardware) {
+  const int64_t group = config.trainer.answers_per_prompt();
+  workload.cache = cache_for_sampling(config, workload.rows, workload.longest_row);
+  workload.other_models = Rewards::bytes(config, hardware, workload.longest_row);
+  workload.rows *= group;
+  workload.mean_row = (workload.mean_row / static_cast<double>(group)) + static_cast<double>(std::min(config.generation.max_new_tokens.value(), workload.longest_row));
+  workload.shared_prefix = 0;
+  workload.longest_prefix = workload.longest_row;
+  workload.repeated_tokens = {};
+}
+
 }  // namespace
 
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, bool masks_by_row)
@@ -79,6 +91,9 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   if (config.classifies()) classes = find_classes(splits.training, config.output_feature.value());
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);
+  for (const Examples* rows : {&splits.training, &splits.validation, &splits.test}) {
+    if (config.trainer.samples_answers()) Rewards::check_rows(config, *rows);
+  }
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
 }
 
@@ -116,6 +131,7 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
   }
   // These make examples of their own, which share their prompts.
   if (!classes.empty() || config.trainer.type == TrainerType::Kto) workload.longest_prefix = workload.longest_row;
+  if (config.trainer.samples_answers()) add_sampling(workload, config, hardware);
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
   }

@@ -15,9 +15,10 @@ constexpr double kSecondsBetweenGpuLines = 300;
 // The scores that are worth a place on the terminal.
 std::string headline(const Json& metrics) {
   std::vector<std::string> parts;
-  for (const char* name : {"accuracy", "f1_macro", "preference_accuracy"}) {
+  for (const char* name : {"accuracy", "f1_macro", "preference_accuracy", "reward"}) {
     if (metrics.contains(name)) parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
   }
+  if (const int64_t groups = metrics.value("groups_without_spread", 0); groups > 0) parts.push_back(fmt::format("{} groups without spread", groups));
   const Json datasets = metrics.value("datasets", Json::object());
   for (const auto& [name, loss] : datasets.items()) parts.push_back(fmt::format("{} {:.4f}", name, loss.get<double>()));
   return parts.empty() ? "" : fmt::format(" ({})", join(parts));
@@ -99,7 +100,7 @@ int64_t Reporter::sync() {
 
 void Reporter::append(OrderedJson event, const Json& metrics) {
   for (const auto& [name, value] : metrics.items()) {
-    if (value.is_number() || name == "datasets") event[name] = value;
+    if (value.is_primitive() || name == "datasets" || name == "sample") event[name] = value;
   }
   event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   metrics_.append(dump_json(event) + "\n");

@@ -45,7 +45,7 @@ Schedule::Schedule(const TrainerConfig& trainer, UpdateSize size, const Epochs& 
     : trainer_(trainer),
       size_(size),
       epochs_(epochs),
-      per_epoch_((epochs.size() + size.rows - 1) / size.rows),
+      per_epoch_((epochs.size() + size.rows - 1) / size.rows * trainer.iterations()),
       updates_(trainer.max_updates.value_or(trainer.train_steps ? to_updates(*trainer.train_steps)
                                                                 : trainer.epochs * per_epoch_)),
       interval_(per_epoch_ / std::max<int64_t>(trainer.checkpoints_per_epoch, 1)) {
@@ -64,7 +64,7 @@ std::span<const int64_t> Schedule::rows(int64_t update) {
     ordered_epoch_ = update / per_epoch_;
     order_ = epochs_.order(ordered_epoch_, size_.rows, trainer_.group_by_prefix);
   }
-  const int64_t first = update % per_epoch_ * size_.rows;
+  const int64_t first = update % per_epoch_ / trainer_.iterations() * size_.rows;
   return std::span(order_).subspan(first, std::min(size_.rows, epochs_.size() - first));
 }
 

@@ -22,6 +22,7 @@ class Schedule {
 
   const UpdateSize& size() const { return size_; }
   int64_t epoch_rows() const { return epochs_.size(); }
+  int64_t iterations() const { return trainer_.iterations(); }
   int64_t updates() const { return updates_; }
   int64_t updates_per_epoch() const { return per_epoch_; }
   int64_t interval() const { return interval_; }  // between evaluations

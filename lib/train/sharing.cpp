@@ -18,7 +18,7 @@ UpdateSample::UpdateSample(const Packer& packer, Schedule schedule, int replicas
   const int64_t whole_updates = std::max<int64_t>(schedule.epoch_rows() / schedule.size().rows, 1);
   const int64_t count = std::clamp<int64_t>(kSampledShares / replicas, 1, whole_updates);
   for (int64_t index = 0; index < count; ++index) {
-    for (RowList& share : packer.deal(schedule.rows(index * whole_updates / count), replicas)) {
+    for (RowList& share : packer.deal(schedule.rows(index * whole_updates / count * schedule.iterations()), replicas)) {
       for (const int64_t example : packer.examples().members(share)) {
         tokens_ += std::ssize(packer.examples()[example].input_ids);
         ++examples_;

@@ -73,7 +73,7 @@ def test_the_best_adapter_is_chosen_by_f1_and_the_report_draws_its_confusion(lea
 
 
 def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):
-    split = {"type": "stratify", "column": "kind", "probabilities": [0.7, 0, 0.3]}
+    split = {"type": "stratify", "column": "kind", "probabilities": [0.5, 0, 0.5]}
     changes = {
         "training_set": None,
         "validation_set": None,
@@ -82,7 +82,7 @@ def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):
     }
     run = learn(ROWS, CATEGORY | changes | {"prompt.chat": {"user": "{prompt}?"}, "input_features": None}, nproc=2)
     confusion = run.summary["test_metrics"]["confusion"]
-    assert {label: sum(row.values()) for label, row in confusion.items()} == dict.fromkeys(LABELS, 3)
+    assert {label: sum(row.values()) for label, row in confusion.items()} == dict.fromkeys(LABELS, 5)
     assert lines("predict", "--model_path", run.directory, "--prompt", "1 x")[0]["response"] in LABELS
 
 

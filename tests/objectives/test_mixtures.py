@@ -22,7 +22,7 @@ def mixture(rows_file):
     datasets = [{"path": rows_file(PAIRS[:10]), "weight": 2}, documents, chats]
     return NO_SETS | {
         "datasets": datasets,
-        "preprocessing.split.probabilities": [0.8, 0.2, 0],
+        "preprocessing.split.probabilities": [0.8, 0.1, 0.1],
         "trainer.should_shuffle": True,
     }
 

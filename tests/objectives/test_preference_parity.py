@@ -65,7 +65,16 @@ def test_orpo(learn, start, trainer_for):
     from trl.experimental.orpo import ORPOConfig, ORPOTrainer
 
     run = learn(PAIRS, {"trainer.type": "orpo", "trainer.orpo_beta": 0.5} | reference.pretrained(start))
-    assert_same(run, by_trainer(trainer_for(ORPOTrainer, ORPOConfig, beta=0.5)))
+    trainer = trainer_for(ORPOTrainer, ORPOConfig, beta=0.5)
+
+    def loss_of(rows):
+        """TRL's odds ratio. Its other term learns the prompt too, and ours only the answer."""
+        batch = trainer.data_collator([trainer.train_dataset[row] for row in rows])
+        odds = trainer.odds_ratio_loss(*trainer.concatenated_forward(trainer.model, batch)[:2])[0]
+        chosen = [answered(PAIRS[row]["prompt"], PAIRS[row]["chosen"]) for row in rows]
+        return reference.loss_and_logits(trainer.model, chosen)[0] - odds.mean()
+
+    assert_same(run, ten_updates(trainer.model, loss_of))
 
 
 def test_kto(learn, start, trainer_for):

@@ -32,7 +32,13 @@ def plain(learn):
 def test_losses_do_not_depend_on_ranks_or_packing(learn, plain, kind, backend, nproc, changes):
     run = learn(PAIRS, FOUR_BIT | {"trainer.type": kind, "backend.type": backend} | changes, nproc=nproc)
     tiny.assert_same_training(run, plain(kind), 1e-3)
-    assert run.summary["peak_memory_gib"] <= run.summary["plan"]["peak_memory_gib"]
+
+
+@pytest.mark.parametrize("kind", ["dpo", "kto", "reward"])
+def test_memory_stays_within_the_plan(learn, kind):
+    long = [{key: 12 * text for key, text in pair.items()} for pair in PAIRS]
+    summary = learn(long, {"trainer.type": kind, "trainer.epochs": 1, "trainer.recompute": "full"}).summary
+    assert summary["peak_memory_gib"] <= summary["plan"]["peak_memory_gib"]
 
 
 def test_a_pairs_prompt_is_computed_once(plain):

@@ -56,14 +56,14 @@ bool first_cell_holds_turns(const Table& table, const std::string& column) {
   return false;
 }
 
+}  // namespace
+
 bool has_chat_template(const ModelText& model) try {
   const ChatTemplate own(model.folder);
   return true;
 } catch (const InputError&) {
   return false;
 }
-
-}  // namespace
 
 std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table, Notices& notices) {
   const Config& config = recipe.config();

@@ -59,7 +59,7 @@ std::vector<Table::Column> chat_columns(const Config& config) {
   }
   if (!chat.user) columns.push_back({chat.column, true});
   if (const auto answer = named_answer(config)) columns.push_back({*answer});
-  if (config.classifies()) columns.push_back({config.output_feature.value().column});
+  if (config.output_feature && (config.classifies() || config.trainer.samples_answers())) columns.push_back({config.output_feature->column});
   const bool compares = config.trainer.compares_answers();
   if (!chat.user && may_be_trl(chat) && (compares || !chat.completion_column)) {
     columns.insert(columns.end(), {{"prompt"}, {"completion"}});
@@ -182,8 +182,8 @@ std::vector<Conversation> ChatRows::answered(int64_t row) const {
   OrderedJson answer;
   if (assistant_) {
     answer = said(render(*assistant_, row));
-  } else if (answer_) {
-    answer = config_.classifies() ? said(label(row)) : answer_in(table_.at(row, table_.index_of(*answer_)));
+  } else if (const Cell own = answer_ ? table_.at(row, table_.index_of(*answer_)) : Cell(); !own.missing()) {
+    answer = config_.classifies() ? said(label(row)) : answer_in(own);
   }
   std::vector<Conversation> conversations = {with_answer(row, answer)};
   if (!config_.trainer.compares_answers() && !config_.classifies()) return conversations;
@@ -203,6 +203,11 @@ std::vector<Conversation> ChatRows::answered(int64_t row) const {
   }
   for (Conversation& conversation : conversations) learn_only_from(first, conversation);
   return conversations;
+}
+
+OrderedJson ChatRows::answer_text(int64_t row) const {
+  const OrderedJson last = answered(row).front().messages.back();
+  return last["role"] == "assistant" && last["content"] != "" ? last["content"] : OrderedJson();
 }
 
 Conversation ChatRows::prompt(int64_t row) const {

@@ -18,6 +18,8 @@ class ChatRows {
   // With its answer; and then with the rejected one, if the row is a pair.
   std::vector<Conversation> answered(int64_t row) const;
   Conversation prompt(int64_t row) const;
+  // The content of the last turn, if the row has an answer and that is it. Else null.
+  OrderedJson answer_text(int64_t row) const;
   // Empty unless the output is a category.
   std::string label(int64_t row) const;
 

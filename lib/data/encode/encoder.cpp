@@ -8,6 +8,7 @@
 #include "base/progress.h"
 #include "base/strings.h"
 #include "data/encode/preferences.h"
+#include "data/encode/prompt_rows.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -159,6 +160,7 @@ std::vector<Table::Column> encoder_columns(const Config& config) {
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
   const Config& config = recipe.config();
   const TrainerConfig& trainer = config.trainer;
+  if (trainer.samples_answers()) return prompt_row_encoder(recipe, table, rows, notices);
   if (!trainer.compares_answers()) return answer_encoder(recipe, table, rows, notices);
   const bool ids = table.in_any_file(kChosenIds) && !has_configured_text(config, table, /*answered=*/true);
   RowEncoder answers =

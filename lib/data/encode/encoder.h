@@ -98,6 +98,8 @@ Encoded join_answers(Encoded prompt, std::vector<Encoded> answers, size_t max_le
 void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
                             std::string_view advice, Notices& notices);
 
+bool has_chat_template(const ModelText& model);
+
 // TRL's layout: where the two features hold messages, the chat settings under which they are trained.
 std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table, Notices& notices);
 

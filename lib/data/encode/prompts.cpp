@@ -38,10 +38,30 @@ Question last_question(const Example& example, size_t end) {
   return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
 }
 
-bool is_in_prompt(const std::string& column, const ChatConfig& chat) {
-  return std::ranges::any_of(std::array{chat.user, chat.system}, [&](const std::optional<std::string>& text) {
-    return text && std::ranges::count(PromptTemplate(text, std::nullopt, "").columns(), column) > 0;
-  });
+// A template with that column filled, and the others empty.
+std::string fill(const std::string& text, const std::string& column, std::string_view value) {
+  const PromptTemplate turn(text, std::nullopt, "");
+  std::vector<std::string_view> cells;
+  for (const std::string& name : turn.columns()) cells.push_back(name == column ? value : "");
+  return turn.render(cells);
+}
+
+Table table_of(const OrderedJson& cells, const std::string& name, const Config& config) {
+  std::vector<std::string> names;
+  std::vector<std::string> texts;
+  for (const auto& [column, value] : cells.items()) {
+    names.push_back(column);
+    texts.push_back(value.is_string() ? unicode::repaired(value.get_ref<const std::string&>()) : dump_json(value));
+  }
+  std::vector<Cell> row;
+  for (const OrderedJson& value : cells) {
+    row.push_back(value.is_null() ? Cell() : Cell{value.is_string() ? Cell::Kind::Text : Cell::Kind::Json, texts[row.size()]});
+  }
+  if (row.empty()) throw InputError("{}: it has no columns. Give those that the prompt is made of.", name);
+  Table table(encoder_columns(config));
+  table.begin_file(name, "line");
+  table.add_row(table.declare(names, 1), row, 1);
+  return table;
 }
 
 }  // namespace
@@ -81,26 +101,55 @@ std::vector<TokenIds> Prompter::read_files() const {
   return encode(table);
 }
 
+std::string Prompter::text_column() const {
+  const Config& config = recipe_.config();
+  if (!config.prompt.needs_features()) return encoder_columns(config).front().name;
+  const std::vector<std::string> names = prompt_columns(config);
+  const std::string& input = config.input_feature.value().column;
+  return std::ranges::count(names, input) > 0 ? input : names.front();
+}
+
 TokenIds Prompter::from_text(std::string_view text) const {
   const Config& config = recipe_.config();
-  Table table(encoder_columns(config));
-  std::vector<std::string> names = {table.columns().front().name};
-  std::string content = unicode::repaired(text);
-  size_t filled = 0;
-  if (config.prompt.chat && config.prompt.chat->user) {
-    for (const Table::Column& column : std::span(table.columns()).subspan(1)) names.push_back(column.name);
-    std::erase_if(names, [&](const std::string& name) { return !is_in_prompt(name, *config.prompt.chat); });
-  } else if (config.prompt.chat) {
-    content = dump_json(OrderedJson::array({{{"role", "user"}, {"content", content}}}));
-  } else if (!config.prompt.document_column) {
-    names = prompt_columns(config);
-    filled = (std::ranges::find(names, config.input_feature->column) - names.begin()) % names.size();
-  }
-  std::vector<Cell> cells(names.size(), {Cell::Kind::Text});
-  cells[filled].text = content;
-  table.begin_file("the prompt", "line");
-  table.add_row(table.declare(names, 1), cells, 1);
+  const std::string content = unicode::repaired(text);
+  if (config.prompt.chat) return from_conversation({OrderedJson::array({{{"role", "user"}, {"content", content}}})});
+  OrderedJson cells;
+  for (const std::string& name : config.prompt.needs_features() ? prompt_columns(config) : std::vector<std::string>()) cells[name] = "";
+  cells[text_column()] = content;
+  return from_cells(cells, "the prompt");
+}
+
+TokenIds Prompter::from_cells(const OrderedJson& cells, const std::string& name) const {
+  Table table = table_of(cells, name, recipe_.config());
   return encode(table).front();
+}
+
+TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name) const {
+  Table table = table_of(cells, name, recipe_.config());
+  Notices notices{/*quiet=*/true};
+  Rows rows = {0};
+  const RowEncoder encoder = choose_encoder(recipe_, table, rows, notices);
+  if (rows.empty()) throw InputError("{}: it has no answer to score. Give it one.", name);
+  return encode_row(encoder, table, 0, recipe_.model()).input_ids;
+}
+
+TokenIds Prompter::from_conversation(ChatCells cells) const {
+  const std::optional<ChatConfig>& chat = recipe_.config().prompt.chat;
+  if (chat && chat->system && cells.system.is_null()) cells.system = fill(*chat->system, "", "");
+  Conversation conversation = read_conversation(cells);
+  OrderedJson& messages = conversation.messages;
+  if (!chat) {
+    if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null()) {
+      return from_text(messages[0]["content"].get<std::string>());
+    }
+    throw InputError("this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
+  }
+  for (OrderedJson& turn : messages) {
+    if (chat->user && turn["role"] == "user") turn["content"] = fill(*chat->user, text_column(), turn["content"].get<std::string>());
+  }
+  TokenIds ids = tokenizer().encode(recipe_.chat_template().render_prompt(conversation), Tokenizer::Specials::Omit);
+  if (ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
+  return ids;
 }
 
 std::vector<TokenIds> Prompter::encode(Table& table) const {
@@ -115,15 +164,22 @@ std::vector<TokenIds> Prompter::encode(Table& table) const {
   for (int64_t row = 0; row < table.size(); ++row) {
     TokenIds& ids = prompts.emplace_back(std::move(rows[row].input_ids));
     if (ids.empty()) throw InputError("{}: the prompt has no tokens. Give it some text.", table.where(row));
-    const bool fills_context = std::ssize(ids) >= context();
-    if (fills_context) ids.erase(ids.begin(), ids.end() - std::max<int64_t>(context() / 2, 1));
-    if (fills_context || rows[row].prompt_cut) cut.push_back(row);
+    if (rows[row].prompt_cut) cut.push_back(row);
   }
-  if (!cut.empty()) {
-    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length or to leave room in the context.",
-                 table.describe(cut));
-  }
+  if (!cut.empty()) notices.warn("Truncated the prompt of {}, to the input's max_sequence_length.", table.describe(cut));
   return prompts;
+}
+
+void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context) {
+  std::vector<size_t> cut;
+  for (size_t row = 0; row < prompts.size(); ++row) {
+    TokenIds& ids = prompts[row];
+    if (std::ssize(ids) < context) continue;
+    ids.erase(ids.begin(), ids.end() - std::max<int64_t>(context / 2, 1));
+    cut.push_back(row);
+  }
+  if (cut.empty()) return;
+  log::warning("Truncated the prompt of {} of the rows (the first is row {}), to leave room in the context: its start is cut.", cut.size(), cut[0]);
 }
 
 TokenIds Prompter::stop_ids() const {

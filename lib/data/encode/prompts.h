@@ -20,6 +20,9 @@ Question question_of(const Example& example);
 // Those that the examples teach, such as a <tool_call>.
 std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer);
 
+// Keeps only the end of a prompt that fills the context, with a warning.
+void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context);
+
 // Makes prompts as training made the starts of its rows, and says where answers end.
 class Prompter {
  public:
@@ -37,6 +40,16 @@ class Prompter {
   std::vector<TokenIds> read_files() const;
   // The text is the user's turn, or else the input column; a template's other columns are empty.
   TokenIds from_text(std::string_view text) const;
+
+  // The same for a row's cells, which are text or else JSON. `name` is for messages.
+  TokenIds from_cells(const OrderedJson& cells, const std::string& name) const;
+  // The same with the row's answer too, as training had it.
+  TokenIds with_answer(const OrderedJson& cells, const std::string& name) const;
+  // Through the chat template, after the config's templates for the system prompt and the user's turns. Without
+  // prompt.chat there may be only one turn, the user's, which is as for from_text.
+  TokenIds from_conversation(ChatCells cells) const;
+  // The column that from_text fills.
+  std::string text_column() const;
 
   // Every end-of-sequence token that the model's files name, and the one that training put after each answer.
   TokenIds stop_ids() const;

@@ -1,0 +1,1 @@
+finetune_library(serve PUBLIC finetune_evaluate PRIVATE httplib)

@@ -1,0 +1,176 @@
+#include <random>
+
+#include "base/unicode.h"
+#include "serve/openai_request.h"
+#include "serve/routes.h"
+#include "serve/tool_calls.h"
+#include "text/tokenizer.h"
+
+namespace finetune {
+namespace {
+
+std::string random_id(std::string_view prefix) {
+  std::random_device bits;
+  return fmt::format("{}{:08x}{:08x}{:08x}", prefix, bits(), bits(), bits());
+}
+
+// One response, whole or as a stream of chunks.
+class Completion {
+ public:
+  Completion(Service& service, OpenAiRequest request)
+      : request_(std::move(request)),
+        answers_(std::make_shared<Answers>(service, *request_.model, request_.prompter(), std::move(request_.requests), request_.stop_strings)),
+        sent_(answers_->all().size()),
+        anchor_(request_.prompter().tokenizer().encode("a", Tokenizer::Specials::Omit)) {}
+
+  const std::shared_ptr<Answers>& answers() const { return answers_; }
+
+  OrderedJson whole() {
+    OrderedJson choices = OrderedJson::array();
+    for (size_t index = 0; index < sent_.size(); ++index) choices.push_back(news_of(index));
+    OrderedJson response = envelope(choices);
+    response["usage"] = usage();
+    return response;
+  }
+
+  void stream(const Reply::Write& write) {
+    const auto send = [&](const OrderedJson& chunk) { return write(fmt::format("data: {}\n\n", dump_json(chunk))); };
+    while (!answers_->ended()) {
+      if (!write({})) return;
+      answers_->advance();
+      for (size_t index = 0; index < sent_.size(); ++index) {
+        const OrderedJson choice = news_of(index);
+        if (!choice.is_null() && !send(envelope(OrderedJson::array({choice})))) return;
+      }
+    }
+    if (request_.streams_usage) {
+      OrderedJson last = envelope(OrderedJson::array());
+      last["usage"] = usage();
+      send(last);
+    }
+    write("data: [DONE]\n\n");
+  }
+
+ private:
+  struct Sent {
+    bool role = false;
+    size_t bytes = 0;
+    size_t tokens = 0;
+    size_t characters = 0;  // of those tokens
+    bool end = false;
+  };
+
+  OrderedJson envelope(const OrderedJson& choices) const {
+    const char* of_chat = request_.streams ? "chat.completion.chunk" : "chat.completion";
+    return {{"id", id_}, {"object", request_.chat ? of_chat : "text_completion"}, {"created", created_}, {"model", request_.model->name()}, {"choices", choices}};
+  }
+
+  OrderedJson usage() const {
+    int64_t generated = 0;
+    for (const Answer& answer : answers_->all()) generated += answer.generated;
+    return {{"prompt_tokens", request_.prompt_tokens}, {"completion_tokens", generated}, {"total_tokens", request_.prompt_tokens + generated}};
+  }
+
+  // What has come of one answer since the last call, as a choice. Null if nothing has.
+  OrderedJson news_of(size_t index) {
+    const Answer& answer = answers_->all()[index];
+    Sent& sent = sent_[index];
+    ParsedAnswer parsed{answer.text.substr(0, answer.settled)};
+    if (request_.has_tools && answer.ended()) parsed = parse_tool_calls(answer.text);
+    if (request_.has_tools && !answer.ended()) parsed.content.resize(before_tool_calls(parsed.content));
+    if (sent.end || (!answer.ended() && parsed.content.size() <= sent.bytes)) return nullptr;
+    const std::string text = parsed.content.substr(std::min(sent.bytes, parsed.content.size()));
+    sent.bytes = parsed.content.size();
+    sent.end = answer.ended();
+
+    OrderedJson choice = {{"index", index}};
+    if (request_.chat) {
+      choice[request_.streams ? "delta" : "message"] = message_of(text, parsed.calls, sent);
+    } else {
+      choice["text"] = text;
+    }
+    choice["logprobs"] = request_.alternatives ? log_probabilities(answer, sent) : OrderedJson();
+    choice["finish_reason"] = nullptr;
+    if (answer.ended()) choice["finish_reason"] = parsed.calls.empty() ? answer.finish_reason : "tool_calls";
+    return choice;
+  }
+
+  OrderedJson message_of(const std::string& text, const std::vector<ToolCall>& calls, Sent& sent) const {
+    OrderedJson message;
+    if (!std::exchange(sent.role, true)) message["role"] = "assistant";
+    message["content"] = text.empty() && !calls.empty() ? OrderedJson() : OrderedJson(text);
+    for (size_t i = 0; i < calls.size() && (i == 0 || !request_.one_call_only); ++i) {
+      OrderedJson call = {{"id", random_id("call_")}, {"type", "function"}, {"function", {{"name", calls[i].name}, {"arguments", calls[i].arguments}}}};
+      if (request_.streams) call["index"] = i;
+      message["tool_calls"].push_back(call);
+    }
+    return message;
+  }
+
+  // Decoding may drop the space that starts a text, so a token's text is what it adds to another's.
+  std::string text_of(int32_t token) const {
+    const Tokenizer& tokenizer = request_.prompter().tokenizer();
+    TokenIds ids = anchor_;
+    ids.push_back(token);
+    return tokenizer.decode(ids, false).substr(tokenizer.decode(anchor_, false).size());
+  }
+
+  OrderedJson log_probabilities(const Answer& answer, Sent& sent) const {
+    const auto entry_of = [&](const TokenChance& chance) {
+      const std::string text = text_of(chance.token);
+      return OrderedJson{{"token", unicode::repaired(text)}, {"logprob", std::max(chance.log_probability, -9999.0F)}, {"bytes", std::vector<uint8_t>(text.begin(), text.end())}};
+    };
+    OrderedJson all;
+    for (const char* key : request_.chat ? std::vector{"content"} : std::vector{"tokens", "token_logprobs", "top_logprobs", "text_offset"}) all[key] = OrderedJson::array();
+    for (; sent.tokens < answer.tokens.size(); ++sent.tokens) {
+      const Choice& choice = answer.tokens[sent.tokens];
+      OrderedJson entry = entry_of(choice.chosen);
+      OrderedJson others = request_.chat ? OrderedJson::array() : OrderedJson::object();
+      for (int64_t i = 0; i < std::min(request_.alternatives.value(), std::ssize(choice.alternatives)); ++i) {
+        const OrderedJson other = entry_of(choice.alternatives[i]);
+        request_.chat ? others.push_back(other) : static_cast<void>(others.emplace(other["token"].get<std::string>(), other["logprob"]));
+      }
+      if (request_.chat) {
+        entry["top_logprobs"] = others;
+        all["content"].push_back(entry);
+        continue;
+      }
+      all["tokens"].push_back(entry["token"]);
+      all["token_logprobs"].push_back(entry["logprob"]);
+      all["top_logprobs"].push_back(others);
+      all["text_offset"].push_back(sent.characters);
+      sent.characters += unicode::length(entry["token"].get<std::string>());
+    }
+    return all;
+  }
+
+  OpenAiRequest request_;
+  std::shared_ptr<Answers> answers_;
+  std::vector<Sent> sent_;
+  TokenIds anchor_;
+  std::string id_ = random_id(request_.chat ? "chatcmpl-" : "cmpl-");
+  std::time_t created_ = std::time(nullptr);
+};
+
+}  // namespace
+
+Reply complete(Service& service, const OrderedJson& body, bool chat) {
+  OpenAiRequest request(service, body, chat);
+  const bool streams = request.streams;
+  const auto completion = std::make_shared<Completion>(service, std::move(request));
+  if (!streams) return reply_at_the_end(completion->answers(), [completion] { return completion->whole(); });
+  return {"text/event-stream", [completion](const Reply::Write& write) { completion->stream(write); }};
+}
+
+OrderedJson describe_model(const ServedModel& model) {
+  static const std::time_t started = std::time(nullptr);
+  return {{"id", model.name()}, {"object", "model"}, {"created", started}, {"owned_by", "finetune"}, {"max_model_len", model.max_length()}};
+}
+
+OrderedJson describe_refusal(const Refusal& refusal) {
+  const auto or_null = [](const std::string& text) { return text.empty() ? OrderedJson() : OrderedJson(text); };
+  const char* of_client = refusal.status == 429 ? "rate_limit_error" : "invalid_request_error";
+  return {{"error", {{"message", refusal.what()}, {"type", refusal.status < 500 ? of_client : "server_error"}, {"param", or_null(refusal.parameter)}, {"code", or_null(refusal.code)}}}};
+}
+
+}  // namespace finetune
