@@ -8,7 +8,7 @@ constexpr int kLargestCachedHead = 256;
 
 // A token's keys are the cache's rows table[entry - position] to table[entry]. So rows can share keys.
 struct CachedAttention {
-  Matrix cache;              // a row is [k, v], head after head
+  Matrix cache;  // a row is [k, v], head after head
   const int64_t* table;
   const int64_t* entries;    // [tokens]
   const int64_t* positions;  // [tokens]

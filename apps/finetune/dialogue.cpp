@@ -6,14 +6,16 @@
 namespace finetune {
 
 Dialogue::Dialogue(const Options& options, const Prompter& prompter)
-    : prompter_(prompter), has_history_(prompter.recipe().config().prompt.chat && !prompter.recipe().config().classifies()) {
+    : prompter_(prompter),
+      has_history_(prompter.recipe().config().prompt.chat && !prompter.recipe().config().classifies()) {
   if ((options.system_prompt || options.tools_file) && !prompter.recipe().config().prompt.chat) {
     throw ConfigError("--system and --tools are for a run that was trained with prompt.chat. Leave them out.");
   }
   if (options.system_prompt) settings_.system = unicode::repaired(*options.system_prompt);
   if (!options.tools_file) return;
   if (!read_json(*options.tools_file).is_array()) {
-    throw InputError(R"({}: the tools are not a list. Write them as [{{"type": "function", ...}}].)", *options.tools_file);
+    throw InputError(R"({}: the tools are not a list. Write them as [{{"type": "function", ...}}].)",
+                     *options.tools_file);
   }
   settings_.tools = OrderedJson::parse(read_file(*options.tools_file));  // templates print keys in their order
 }
@@ -34,12 +36,15 @@ std::optional<TokenIds> Dialogue::go_on(const std::string& line, int64_t longest
   if (clears || !has_history_) turns_.clear();
   if (clears || line.empty()) return std::nullopt;
   const bool of_tool = has_history_ && line.starts_with(kTool);
-  turns_.push_back({{"role", of_tool ? "tool" : "user"}, {"content", unicode::repaired(line.substr(of_tool ? kTool.size() : 0))}});
+  turns_.push_back(
+      {{"role", of_tool ? "tool" : "user"}, {"content", unicode::repaired(line.substr(of_tool ? kTool.size() : 0))}});
   try {
     for (TokenIds ids = encode(turns_);; ids = encode(turns_)) {
       if (std::ssize(ids) <= longest_prompt) return ids;
-      const auto next = std::find_if(turns_.begin() + 1, turns_.end(), [](const OrderedJson& turn) { return turn["role"] == "user"; });
-      if (next == turns_.end()) throw InputError("it has {} tokens, and may have {}. Shorten it.", ids.size(), longest_prompt);
+      const auto next = std::find_if(turns_.begin() + 1, turns_.end(),
+                                     [](const OrderedJson& turn) { return turn["role"] == "user"; });
+      if (next == turns_.end())
+        throw InputError("it has {} tokens, and may have {}. Shorten it.", ids.size(), longest_prompt);
       turns_.erase(turns_.begin(), next);
       log::note("the conversation no longer fits, so its first exchange is forgotten.");
     }

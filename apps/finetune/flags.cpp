@@ -224,9 +224,13 @@ void set_generation(Options& options, Text object) {
 
 std::vector<Flag> reward_flags() {
   return {
-      {{"--reward_command"}, "CMD", "For grpo and ppo: a program that reads each answer as a line of JSON, and writes its reward",
+      {{"--reward_command"},
+       "CMD",
+       "For grpo and ppo: a program that reads each answer as a line of JSON, and writes its reward",
        [](Options& o, Text command) { o.config.reward_command.command = command; }},
-      {{"--reward_timeout"}, "TIME", fmt::format("Stop the run when that is silent this long ({} s)", RewardCommandConfig().timeout),
+      {{"--reward_timeout"},
+       "TIME",
+       fmt::format("Stop the run when that is silent this long ({} s)", RewardCommandConfig().timeout),
        [](Options& o, Text time) { o.config.reward_command.timeout = parse_duration(time); }},
   };
 }
@@ -234,12 +238,25 @@ std::vector<Flag> reward_flags() {
 std::vector<Flag> serving_flags() {
   const ServeSettings usual;
   return {
-      {{"--host", "-H"}, "ADDRESS", fmt::format("Where to listen ({})", usual.host), [](Options& o, Text host) { o.serving.host = host; }},
-      {{"--port", "-p"}, "PORT", fmt::format("The port ({}); 0 takes a free one", usual.port), [](Options& o, Text port) { o.serving.port = parse_integer(port, 0, 65535); }},
-      {{"--no_auth"}, "", "Listen beyond loopback without FINETUNE_API_KEY", [](Options& o, Text) { o.serving.no_auth = true; }},
-      {{"--max_length"}, "N", fmt::format("The most tokens of a prompt and its answer ({}, or the context if that is less)", usual.max_length),
+      {{"--host", "-H"},
+       "ADDRESS",
+       fmt::format("Where to listen ({})", usual.host),
+       [](Options& o, Text host) { o.serving.host = host; }},
+      {{"--port", "-p"},
+       "PORT",
+       fmt::format("The port ({}); 0 takes a free one", usual.port),
+       [](Options& o, Text port) { o.serving.port = parse_integer(port, 0, 65535); }},
+      {{"--no_auth"},
+       "",
+       "Listen beyond loopback without FINETUNE_API_KEY",
+       [](Options& o, Text) { o.serving.no_auth = true; }},
+      {{"--max_length"},
+       "N",
+       fmt::format("The most tokens of a prompt and its answer ({}, or the context if that is less)", usual.max_length),
        [](Options& o, Text count) { o.serving.max_length = parse_integer(count, 2, kMostInt); }},
-      {{"--max_requests"}, "N", fmt::format("The most requests that are being answered or wait ({})", usual.max_requests),
+      {{"--max_requests"},
+       "N",
+       fmt::format("The most requests that are being answered or wait ({})", usual.max_requests),
        [](Options& o, Text count) { o.serving.max_requests = parse_integer(count, 1, 4096); }},
   };
 }
@@ -314,10 +331,13 @@ std::vector<FlagGroup> flag_groups() {
   const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) {
                        o.grid.push_back(values);
                      }};
-  const Flag model_path = {{"--model_path", "-m"}, "RUN", "A run directory, or its model folder. `serve` takes several", [](Options& o, Text path) {
-    if (path.empty()) throw ConfigError("is empty. Give a name or a path.");
-    o.model_paths.push_back(path);
-  }};
+  const Flag model_path = {{"--model_path", "-m"},
+                           "RUN",
+                           "A run directory, or its model folder. `serve` takes several",
+                           [](Options& o, Text path) {
+                             if (path.empty()) throw ConfigError("is empty. Give a name or a path.");
+                             o.model_paths.push_back(path);
+                           }};
   const Flag prompt = {{"--prompt"},
                        "TEXT",
                        "Answer this; repeatable. Without it or --dataset, each line of standard input",
@@ -329,8 +349,11 @@ std::vector<FlagGroup> flag_groups() {
       {"Serving", {Serve}, serving_flags()},
       {"Rewards", {Train, Validate, Sweep, Evaluate}, reward_flags()},
       {"Trials", {Sweep}, {grid}},
-      {"Prompts", {Predict}, {prompt, {{"--system"}, "TEXT", "A system prompt for those, on a chat run", store(&Options::system_prompt)},
- {{"--tools"}, "FILE", "And tools that it may call: a JSON list, as for OpenAI", store(&Options::tools_file)}}},
+      {"Prompts",
+       {Predict},
+       {prompt,
+        {{"--system"}, "TEXT", "A system prompt for those, on a chat run", store(&Options::system_prompt)},
+        {{"--tools"}, "FILE", "And tools that it may call: a JSON list, as for OpenAI", store(&Options::tools_file)}}},
       {"Scores",
        {Evaluate},
        {switch_flag({"--generate"}, "Generate every answer too, greedily, and compare it with the expected one",
@@ -343,7 +366,9 @@ std::vector<FlagGroup> flag_groups() {
        {Predict, Export},
        {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
       {"Rows", {Preview, Evaluate, Predict}, {rows}},
-      {"Settings and data", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve}, setting_flags()},
+      {"Settings and data",
+       {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve},
+       setting_flags()},
       {"Planning", {Validate}, {plan}},
       {"Devices and machines", {Train, Validate, Doctor, Sweep, Evaluate, Predict, Serve}, device_flags()},
       {"The run", {Train, Sweep}, run_flags()},

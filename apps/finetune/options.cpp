@@ -125,7 +125,8 @@ void note_unused_names(const CLI::App& app, Options& options) {
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
   const bool uses_run =
-      std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export, Command::Serve}, options.command) > 0;
+      std::ranges::count(std::array{Command::Evaluate, Command::Predict, Command::Export, Command::Serve},
+                         options.command) > 0;
   if (uses_run && options.model_paths.empty()) {
     throw ConfigError(
         "no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");

@@ -156,7 +156,10 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   // Calls respond(prompts, the first one's row).
   const auto for_prompts = [&](const auto& respond) {
     if (!typed) return respond(given, 0);
-    log::info("{} Ctrl-D ends.", dialogue.has_history() ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call." : "Type a prompt on each line.");
+    log::info("{} Ctrl-D ends.",
+              dialogue.has_history()
+                  ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call."
+                  : "Type a prompt on each line.");
     int64_t row = 0;
     while (const auto line = read_line(group, /*typed=*/true)) {
       const std::optional<TokenIds> prompt = dialogue.go_on(*line, request.longest_prompt);

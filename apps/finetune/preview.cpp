@@ -91,8 +91,9 @@ int run_preview(const Options& options) {
   const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();
   if (!options.json) {
-    log::info("{}", config.trainer.samples_answers() ? "These are the prompts. The model learns from its own answers to them."
-       : "The model learns what is between ⟦ and ⟧, and only reads the rest.");
+    log::info("{}", config.trainer.samples_answers()
+                        ? "These are the prompts. The model learns from its own answers to them."
+                        : "The model learns what is between ⟦ and ⟧, and only reads the rest.");
   }
   try {
     for (int64_t i = 0; i < examples.size(); ++i) {

@@ -90,10 +90,11 @@ std::optional<std::string> launch_trial(const Options& options, const TrialFiles
 
 std::optional<std::string> run_trial(const Options& options, const TrialFiles& trial, const WorkerPlace& place,
                                      BaseCache& bases) {
-  TrainRequest request{.config = check_config({.file = trial.config, .reward_command = options.config.reward_command}).config,
-                       .command = options.arguments,
-                       .choose_directory = [&] { return trial.run; },
-                       .resume = fs::exists(trial.run)};
+  TrainRequest request{
+      .config = check_config({.file = trial.config, .reward_command = options.config.reward_command}).config,
+      .command = options.arguments,
+      .choose_directory = [&] { return trial.run; },
+      .resume = fs::exists(trial.run)};
   request.machine = Machine::survey(choose_device(options, request.config), options.gpus);
   if (takes_all_devices(request.config)) {
     bases = {};

@@ -29,7 +29,8 @@ OrderedJson result_settings(const Config& config) {
   for (const Setting& setting : settings_of(bound)) {
     if (setting.affects_result && setting.applies()) flat[setting.key] = setting.write();
   }
-  if (config.trainer.samples_answers()) flat["--reward_command"] = config.trainer.reinforcement.command.command.has_value();
+  if (config.trainer.samples_answers())
+    flat["--reward_command"] = config.trainer.reinforcement.command.command.has_value();
   return flat;
 }
 

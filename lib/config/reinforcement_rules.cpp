@@ -10,7 +10,8 @@ namespace {
 void check_reward(const RewardConfig& reward, const std::string& section, const Node& root, Findings& findings) {
   const auto check_key = [&](const char* key, bool given, RewardType type, const char* type_name) {
     const Origin origin = origin_of(root, join_key(section, key));
-    if (given && reward.type != type) findings.error(origin, fmt::format("belongs to `type: {}`. Set that, or remove it.", type_name));
+    if (given && reward.type != type)
+      findings.error(origin, fmt::format("belongs to `type: {}`. Set that, or remove it.", type_name));
     if (!given && reward.type == type && type != RewardType::Json) {
       findings.error(origin, fmt::format("is required for `type: {}`. Add it.", type_name));
     }
@@ -31,7 +32,9 @@ void check_reward(const RewardConfig& reward, const std::string& section, const 
 void check_reinforcement(const Config& config, const Node& root, bool trained, Findings& findings) {
   const ReinforcementConfig& settings = config.trainer.reinforcement;
   if (!config.trainer.samples_answers()) {
-    if (settings.command.command) findings.error({.flag = "--reward_command", .key = "trainer.type"}, "must be `grpo` or `ppo` for a reward command. Set it, or leave the flag out.");
+    if (settings.command.command)
+      findings.error({.flag = "--reward_command", .key = "trainer.type"},
+                     "must be `grpo` or `ppo` for a reward command. Set it, or leave the flag out.");
     return;
   }
   for (size_t index = 0; index < settings.rewards.size(); ++index) {

@@ -101,7 +101,8 @@ Kind<std::vector<std::string>> name_list() {
   return {"a list of names, or `null`", [](const Node& node) -> std::optional<std::vector<std::string>> {
             std::vector<std::string> all;
             for (const Node& item : node.children) all.push_back(item.text);
-            return node.is_null() || (node.is_list() && std::ranges::count(all, "") == 0) ? std::optional(all) : std::nullopt;
+            return node.is_null() || (node.is_list() && std::ranges::count(all, "") == 0) ? std::optional(all)
+                                                                                          : std::nullopt;
           }};
 }
 
@@ -119,8 +120,8 @@ Kind<TrainerType> trainer_types() {
                               {"orpo", TrainerType::Orpo},
                               {"kto", TrainerType::Kto},
                               {"reward", TrainerType::Reward},
-{"grpo", TrainerType::Grpo},
-{"ppo", TrainerType::Ppo}},
+                              {"grpo", TrainerType::Grpo},
+                              {"ppo", TrainerType::Ppo}},
                              {"none"});
 }
 
@@ -330,7 +331,12 @@ void declare_objective(const Section& add, TrainerConfig& trainer) {
 void declare_reward(const Section& add, RewardConfig& reward, const fs::path& folder) {
   using enum RewardType;
   add("type", reward.type, "exact_match",
-      choice<RewardType>({{"exact_match", ExactMatch}, {"number", Number}, {"regex", Regex}, {"json", Json}, {"length", Length}, {"model", Model}}),
+      choice<RewardType>({{"exact_match", ExactMatch},
+                          {"number", Number},
+                          {"regex", Regex},
+                          {"json", Json},
+                          {"length", Length},
+                          {"model", Model}}),
       "For `grpo` and `ppo`: one of the [rewards](objectives.md#rewards), which are summed.");
   add("weight", reward.weight, "1.0", number(from(-1e6), up_to(1e6)), "Multiplies it.");
   add("pattern", reward.pattern, "null", optional(text()), "For `regex`: what is to be found in the answer.");
@@ -355,7 +361,8 @@ void declare_reinforcement(const Section& add, TrainerConfig& trainer, const fs:
   ppo("ppo_lambda", own.lambda, "0.95", share, "The generalised advantage estimate's λ.");
   ppo("ppo_value_weight", own.value_weight, "0.1", number(from(0)), "The weight of the value head's loss.");
   for (size_t index = 0; index < own.rewards.size(); ++index) {
-    declare_reward((add / "rewards" / std::to_string(index)).of(trainer, {TrainerType::Grpo, TrainerType::Ppo}), own.rewards[index], folder);
+    declare_reward((add / "rewards" / std::to_string(index)).of(trainer, {TrainerType::Grpo, TrainerType::Ppo}),
+                   own.rewards[index], folder);
   }
 }
 
@@ -395,7 +402,7 @@ void declare_evaluation(const Section& add, TrainerConfig& trainer) {
                            {"f1_macro", "f1_macro"},
                            {"f1", "f1_macro"},
                            {"preference_accuracy", "preference_accuracy"},
-{"reward", "reward"}}),
+                           {"reward", "reward"}}),
       "What chooses the best adapter, on the validation rows.");
   add("early_stop", trainer.early_stop, "5", integer(-1),
       "Stops after this many evaluations without a better `validation_metric`; -1 or 0 never stops.");

@@ -69,11 +69,12 @@ int64_t bytes_per_place(const ModelSetup& setup) {
   return setup.layers.size() * 2 * setup.attention.kv_width() * setup.attention.element_size;
 }
 
-// Each slot has its places and its tokens as int64, and a row of random numbers. Sampling's temporaries are bounded by a
-// sort's; on a GPU, the graphs have a set of their own.
+// Each slot has its places and its tokens as int64, and a row of random numbers. Sampling's temporaries are bounded by
+// a sort's; on a GPU, the graphs have a set of their own.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache) {
   constexpr int64_t kBytesPerLogit = 48;
-  const int64_t logits = setup.has_head() ? std::min(cache.slots, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
+  const int64_t logits =
+      setup.has_head() ? std::min(cache.slots, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
   return (cache.slots * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.pass_tokens) +
          (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
 }

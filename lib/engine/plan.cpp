@@ -311,10 +311,10 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"limit_gib", gibibytes(limit)}});
   }
   OrderedJson json = {{"recompute", name_of(plan.heaviest_recompute())},
-          {"pass_tokens", plan.pass_tokens()},
-          {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
-          {"peak_memory_gib", gibibytes(plan.peak())},
-          {"stages", stages}};
+                      {"pass_tokens", plan.pass_tokens()},
+                      {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
+                      {"peak_memory_gib", gibibytes(plan.peak())},
+                      {"stages", stages}};
   if (plan.cache.slots > 0) json["kv_cache_tokens"] = plan.cache.places;
   return json;
 }
@@ -337,8 +337,9 @@ std::string describe_plan(const Plan& plan) {
       text += fmt::format("; {} offloaded to host memory", format_bytes(budget.pinned));
   }
   if (plan.cache.slots > 0) {
-    text += fmt::format("\n  sampling: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
-                        plan.cache.slots, plan.cache.places);
+    text += fmt::format(
+        "\n  sampling: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
+        plan.cache.slots, plan.cache.places);
   }
   return text;
 }

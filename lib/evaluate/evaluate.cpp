@@ -56,7 +56,8 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
       longest_example(config, read_architecture(run.base(Variant::Tuned), config.model_parameters), examples, classes);
   if (config.trainer.samples_answers()) {
     if (run.had_reward_command() && !config.trainer.reinforcement.command.command) {
-      throw ConfigError("the run was trained with a --reward_command, which no run directory may start. Pass it again.");
+      throw ConfigError(
+          "the run was trained with a --reward_command, which no run directory may start. Pass it again.");
     }
     Rewards::check_rows(config, examples);
     scores.erase("labels");
@@ -67,7 +68,13 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
     Model& model = loaded.model();
     const Packer packer = packer_for(examples, loaded.config(), model.setup());
     PassRunner runner(model, *place.group, loaded.plan(), [] { return false; });
-    const std::unique_ptr<Objective> objective = make_objective({loaded.config(), runner, packer, classes, run.text(), {model, loaded.plan(), place, config.trainer.deterministic}});
+    const std::unique_ptr<Objective> objective =
+        make_objective({loaded.config(),
+                        runner,
+                        packer,
+                        classes,
+                        run.text(),
+                        {model, loaded.plan(), place, config.trainer.deterministic}});
     if (has_reference) objective->reference().copy_(run.reference(loaded.adapter()));
     const OrderedJson own = score(*objective, packer, variant);
     if (has_reference && variants.size() > 1) {
@@ -94,7 +101,8 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
     for (auto& [prompt, answer] : request.every_turn ? questions_of(example) : std::vector{question_of(example)}) {
       if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
       samples.push_back({row, prompter.decode(prompt), prompter.decode(answer)});
-      if (run.config().trainer.samples_answers()) samples.back().expected = PromptRow::of(rows, row).target.value_or("");
+      if (run.config().trainer.samples_answers())
+        samples.back().expected = PromptRow::of(rows, row).target.value_or("");
       // With room for white space around the same text, and for other tokens that spell it.
       if (request.bounded) bounds.push_back(std::ssize(answer) + (std::ssize(answer) / 4) + 8);
       prompts.push_back(std::move(prompt));

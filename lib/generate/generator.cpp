@@ -27,7 +27,8 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
         "generation.max_new_tokens, raise trainer.memory_limit, or use more GPUs with --nproc.",
         size.capacity, format_bytes(size.capacity * bytes_per_place(setup)), format_bytes(std::max<int64_t>(spare, 0)));
   }
-  return {own, size, at::empty({size.places * bytes_per_place(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
+  return {own, size,
+          at::empty({size.places * bytes_per_place(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
 }
 
 }  // namespace
@@ -46,17 +47,19 @@ Generator::Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const Cac
       stepper_(borrowed, cache_),
       refill_length_(refill_length(borrowed.model.setup().architecture, cache_.size().capacity)),
       slots_(cache_.size().slots) {
-  for (const Rope& rope : borrowed.model.setup().architecture.ropes) longest_sharer_ = std::min(longest_sharer_, rope.usual_length);
+  for (const Rope& rope : borrowed.model.setup().architecture.ropes)
+    longest_sharer_ = std::min(longest_sharer_, rope.usual_length);
 }
 
-// The sequence that starts with the most of the prompt, but for its last token, whose logits are needed. The rest of the
-// prompt then attends through the cache, which must cost less than the prefix saves.
+// The sequence that starts with the most of the prompt, but for its last token, whose logits are needed. The rest of
+// the prompt then attends through the cache, which must cost less than the prefix saves.
 Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_length) const {
   Donor best;
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     const std::optional<Sequence>& other = slots_[slot];
     if (!other || std::max(max_length, other->max_length) > longest_sharer_) continue;
-    const int64_t common = std::min(std::ranges::mismatch(prompt, other->request.prompt).in1 - prompt.begin(), std::ssize(prompt) - 1);
+    const int64_t common =
+        std::min(std::ranges::mismatch(prompt, other->request.prompt).in1 - prompt.begin(), std::ssize(prompt) - 1);
     const Donor donor{slot, common, other->cached >= common};
     if (std::pair{donor.tokens, donor.ready} > std::pair{best.tokens, best.ready}) best = donor;
   }
@@ -90,7 +93,8 @@ std::vector<Stepper::Row> Generator::next_rows() const {
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!slots_[slot]) continue;
     const auto& [request, max_length, cached] = slots_[slot].value();
-    rows.push_back({slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size())});
+    rows.push_back(
+        {slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size())});
   }
   const auto tokens = [](const Stepper::Row& row) { return std::ssize(row.ids) - row.cached; };
   const bool prefills = std::ranges::count(rows, 0, &Stepper::Row::cached) > 0;
@@ -134,7 +138,8 @@ void Generator::release(int64_t slot) {
 }
 
 void Generator::cancel(int64_t id) {
-  const auto running = std::ranges::find_if(slots_, [&](const std::optional<Sequence>& slot) { return slot && slot->request.id == id; });
+  const auto running =
+      std::ranges::find_if(slots_, [&](const std::optional<Sequence>& slot) { return slot && slot->request.id == id; });
   if (running != slots_.end()) return release(running - slots_.begin());
   waiting_.remove_if([&](const Request& request) { return request.id == id; });
 }

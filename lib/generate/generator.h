@@ -34,7 +34,9 @@ class Generator {
   std::vector<Progress> step();
   void cancel(int64_t id);
 
-  int64_t running() const { return std::ranges::count_if(slots_, [](const auto& slot) { return slot.has_value(); }); }
+  int64_t running() const {
+    return std::ranges::count_if(slots_, [](const auto& slot) { return slot.has_value(); });
+  }
   int64_t waiting() const { return std::ssize(waiting_); }
   bool idle() const { return running() + waiting() == 0; }
   // All that went through the model.

@@ -37,9 +37,9 @@ void keep_likeliest(const Tensor& weights, int64_t candidates, const Tensor& top
   weights.masked_fill_((weights < best.gather(1, last)) & (top_k > 0), 0);
 }
 
-// A race: with exponential waits, the largest weight / wait wins in proportion to its weight. Rounding changes the winner
-// only in a near tie, where a cumulative sum would move every boundary. The vocabulary is laid out as a square, whose
-// rows race first and then the winner's tokens, so a draw takes two sides' worth of random numbers.
+// A race: with exponential waits, the largest weight / wait wins in proportion to its weight. Rounding changes the
+// winner only in a near tie, where a cumulative sum would move every boundary. The vocabulary is laid out as a square,
+// whose rows race first and then the winner's tokens, so a draw takes two sides' worth of random numbers.
 Tensor race(const Tensor& weights, const Tensor& waits) {
   const int64_t side = waits.size(1) / 2;
   const Tensor square = at::constant_pad_nd(weights, {0, (side * side) - weights.size(1)}).view({-1, side, side});
@@ -71,11 +71,13 @@ void write_sampling_numbers(const Sampling& row, uint64_t seed, int64_t vocabula
   numbers[kTopP] = static_cast<float>(row.top_p);
   numbers[kPenalty] = static_cast<float>(row.repetition_penalty);
   for (int64_t i = kFirstWait, end = count_sampling_numbers(vocabulary); i < end; ++i) {
-    numbers[i] = row.temperature > 0 ? static_cast<float>(-std::log(kernels::unit_uniform(kernels::hash_combine(seed, i)))) : 1;
+    numbers[i] =
+        row.temperature > 0 ? static_cast<float>(-std::log(kernels::unit_uniform(kernels::hash_combine(seed, i)))) : 1;
   }
 }
 
-void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const SamplingInput& input, const SamplingOutput& output) {
+void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const SamplingInput& input,
+                   const SamplingOutput& output) {
   const auto setting = [&](SamplingNumber which) { return input.numbers.narrow(1, which, 1); };
   const auto give = [](const Tensor& values, const Tensor& all, int64_t first) {
     all.narrow(1, first, values.size(1)).copy_(values);

@@ -50,6 +50,7 @@ struct SamplingOutput {
 };
 
 // `logits` is float32, and is overwritten. The host does not wait.
-void choose_tokens(const at::Tensor& logits, const SamplingSteps& steps, const SamplingInput& input, const SamplingOutput& output);
+void choose_tokens(const at::Tensor& logits, const SamplingSteps& steps, const SamplingInput& input,
+                   const SamplingOutput& output);
 
 }  // namespace finetune

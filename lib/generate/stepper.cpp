@@ -22,7 +22,9 @@ int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
 }  // namespace
 
 Stepper::Mirrored::Mirrored(at::Device device, at::IntArrayRef shape, at::ScalarType dtype)
-    : host(ops::host_bytes(device, c10::multiply_integers(shape) * static_cast<int64_t>(c10::elementSize(dtype))).view(dtype).view(shape)),
+    : host(ops::host_bytes(device, c10::multiply_integers(shape) * static_cast<int64_t>(c10::elementSize(dtype)))
+               .view(dtype)
+               .view(shape)),
       on_device(device.is_cuda() ? at::empty(shape, at::device(device).dtype(dtype)) : host) {}
 
 Tensor Stepper::Mirrored::upload(int64_t rows) const {
@@ -41,7 +43,9 @@ Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
       cache_(cache),
       places_(borrowed.place.device, {borrowed.plan.pass_tokens()}, at::kLong),
       entries_(borrowed.place.device, {borrowed.plan.pass_tokens()}, at::kLong),
-      numbers_(borrowed.place.device, {cache.size().slots, count_sampling_numbers(borrowed.model.setup().architecture.vocabulary)}, at::kFloat),
+      numbers_(borrowed.place.device,
+               {cache.size().slots, count_sampling_numbers(borrowed.model.setup().architecture.vocabulary)},
+               at::kFloat),
       seen_(borrowed.place.device, {cache.size().slots, cache.size().capacity}, at::kLong),
       ids_(borrowed.place.device, {cache.size().slots, 1 + kMostAlternatives}, at::kLong),
       log_probabilities_(borrowed.place.device, ids_.host.sizes(), at::kFloat) {
@@ -71,7 +75,8 @@ void Stepper::decode_by_graph(std::span<const Row> rows, const SamplingSteps& st
   // To keep the graphs few, the last row is repeated up to what the 4-bit kernel takes at once anyway.
   std::vector<Row> padded(rows.begin(), rows.end());
   const int64_t most = std::min(cache_.size().slots, borrowed_.plan.pass_tokens());
-  if (rows.size() > 1) padded.resize(std::min(ops::round_up(std::ssize(rows), kernels::kFusedTokens), most), rows.back());
+  if (rows.size() > 1)
+    padded.resize(std::min(ops::round_up(std::ssize(rows), kernels::kFusedTokens), most), rows.back());
   const Pass pass = stage(padded, steps);
   if (const auto known = recorded_.find({padded.size(), steps}); known != recorded_.end()) {
     ops::Arena image(pass_image_);
@@ -107,7 +112,8 @@ Pass Stepper::stage(std::span<const Row> rows, const SamplingSteps& steps) {
     pass.label_tokens.push_back(pass.tokens() - 1);
     write_sampling_numbers(sampling, seed, borrowed_.model.setup().architecture.vocabulary, numbers);
     numbers += numbers_.host.size(1);
-    for (int64_t i = 0; steps.penalises && i < cache_.size().capacity; ++i) *seen++ = ids[std::min(i, std::ssize(ids) - 1)];
+    for (int64_t i = 0; steps.penalises && i < cache_.size().capacity; ++i)
+      *seen++ = ids[std::min(i, std::ssize(ids) - 1)];
   }
   pass.dropout_keys.resize(pass.tokens());
   pass.labels.resize(rows.size());
@@ -129,9 +135,14 @@ void Stepper::compute(ActivePass& active, bool decoding, const SamplingSteps& st
   const SamplingInput input{numbers_.upload(count), steps.penalises ? seen_.upload(count) : Tensor()};
   ops::for_chunks(count, std::min(kRowsSampledAtOnce, setup.chunk_tokens), [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(model.scratch());
-    const Tensor logits = model.head().logits(rows(active.hidden)).narrow(1, 0, setup.architecture.vocabulary).to(at::kFloat).contiguous();
+    const Tensor logits = model.head()
+                              .logits(rows(active.hidden))
+                              .narrow(1, 0, setup.architecture.vocabulary)
+                              .to(at::kFloat)
+                              .contiguous();
     if (const double cap = setup.architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
-    choose_tokens(logits, steps, {rows(input.numbers), rows(input.seen)}, {rows(ids_.on_device), rows(log_probabilities_.on_device)});
+    choose_tokens(logits, steps, {rows(input.numbers), rows(input.seen)},
+                  {rows(ids_.on_device), rows(log_probabilities_.on_device)});
   });
   ids_.download(count);
   if (steps.log_probabilities) log_probabilities_.download(count);

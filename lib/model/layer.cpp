@@ -137,8 +137,8 @@ void Layer::attend(const Tensor& qkv, const Activations& kept) const {
     const Tensor cache = use->layers[index_ - context_.setup.layers.first];
     ops::scatter_rows(qkv.slice(1, in(kOutput)), use->places, cache);
     if (use->decoding) {
-      return ops::attend_to_cache(qkv.slice(1, 0, in(kOutput)), {cache, use->table, use->entries, pass_.positions}, model_.head_size,
-                                  attention_style(), kept.attended);
+      return ops::attend_to_cache(qkv.slice(1, 0, in(kOutput)), {cache, use->table, use->entries, pass_.positions},
+                                  model_.head_size, attention_style(), kept.attended);
     }
   }
   pass_.attention.forward(qkv, attention_style(), kept.attended, kept.log_sum);

@@ -77,7 +77,8 @@ void Model::prepare(int slots) {
   scratch_ = ops::Arena(device, footprint_.scratch);
   activations_ = ops::Arena(device, footprint_.activations(slots)).bytes();
   for (int slot = 0; slot < slots; ++slot) {
-    slots_.push_back({ops::Arena(activations_.narrow(0, slot * footprint_.kept, footprint_.kept)), ops::Arena(ops::host_bytes(device, footprint_.parked))});
+    slots_.push_back({ops::Arena(activations_.narrow(0, slot * footprint_.kept, footprint_.kept)),
+                      ops::Arena(ops::host_bytes(device, footprint_.parked))});
   }
 }
 

@@ -16,7 +16,8 @@ std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup) {
 int64_t longest_example(const Config& config, const Architecture& model, const Examples& examples,
                         const Classes& classes) {
   if (config.trainer.samples_answers()) {
-    return std::min(longest_row(examples) - 1 + config.generation.max_new_tokens.value(), config.max_length(model.context));
+    return std::min(longest_row(examples) - 1 + config.generation.max_new_tokens.value(),
+                    config.max_length(model.context));
   }
   const bool kto = config.trainer.type == TrainerType::Kto;
   if (!kto && classes.empty()) return longest_row(examples);

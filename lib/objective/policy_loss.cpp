@@ -22,7 +22,8 @@ int64_t set_group_advantages(std::span<Rollout> batch, int64_t group) {
     const auto [mean, deviation] = spread_of(rewards);
     without_spread += equal ? 1 : 0;
     for (Rollout& rollout : batch.subspan(first, group)) {
-      rollout.advantages.assign(rollout.tokens.size(), equal ? 0 : static_cast<float>((rollout.reward - mean) / (deviation + 1e-4)));
+      rollout.advantages.assign(rollout.tokens.size(),
+                                equal ? 0 : static_cast<float>((rollout.reward - mean) / (deviation + 1e-4)));
     }
   }
   return without_spread;
@@ -36,7 +37,8 @@ void set_estimated_advantages(std::span<Rollout> batch, const ReinforcementConfi
     rollout.returns.resize(count);
     double advantage = 0;
     for (size_t t = count; t-- > 0;) {
-      const double penalty = rollout.reference.empty() ? 0 : settings.ppo.beta * (rollout.reference[t] - rollout.sampled[t]);
+      const double penalty =
+          rollout.reference.empty() ? 0 : settings.ppo.beta * (rollout.reference[t] - rollout.sampled[t]);
       const double ahead = t + 1 == count ? rollout.reward : settings.gamma * rollout.values[t + 1];
       advantage = penalty + ahead - rollout.values[t] + (settings.gamma * settings.lambda * advantage);
       rollout.advantages[t] = static_cast<float>(advantage);
@@ -46,7 +48,8 @@ void set_estimated_advantages(std::span<Rollout> batch, const ReinforcementConfi
   }
   const auto [mean, deviation] = spread_of(all);
   for (Rollout& rollout : batch) {
-    for (float& advantage : rollout.advantages) advantage = static_cast<float>((advantage - mean) / std::sqrt((deviation * deviation) + 1e-8));
+    for (float& advantage : rollout.advantages)
+      advantage = static_cast<float>((advantage - mean) / std::sqrt((deviation * deviation) + 1e-8));
   }
 }
 
@@ -70,7 +73,8 @@ PolicyLoss policy_loss(const TrainerConfig& trainer, const Rollout& rollout, con
     if (ppo) {
       const double value = now.scalars[t];
       const double error = value - rollout.returns[t];
-      const double clipped_error = std::clamp(value, rollout.values[t] - epsilon, rollout.values[t] + epsilon) - rollout.returns[t];
+      const double clipped_error =
+          std::clamp(value, rollout.values[t] - epsilon, rollout.values[t] + epsilon) - rollout.returns[t];
       const double weight = trainer.reinforcement.value_weight;
       result.loss += weight * std::max(error * error, clipped_error * clipped_error) / 2;
       d_value = std::abs(error) >= std::abs(clipped_error) ? weight * error : 0;

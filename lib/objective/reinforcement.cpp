@@ -37,19 +37,27 @@ CacheSize cache_for_sampling(const Config& config, int64_t prompts, int64_t long
 ReinforcementObjective::ReinforcementObjective(ObjectiveSetup setup)
     : setup_(std::move(setup)),
       trainer_(setup_.config.trainer),
-      longest_row_(std::max(setup_.borrowed.plan.cache.capacity, longest_example(setup_.config, setup_.runner.model().setup().architecture, setup_.training.examples(), {}))),
+      longest_row_(std::max(
+          setup_.borrowed.plan.cache.capacity,
+          longest_example(setup_.config, setup_.runner.model().setup().architecture, setup_.training.examples(), {}))),
       prompter_(setup_.config, setup_.text),
       stop_ids_(prompter_.stop_ids()),
       reference_(setup_.runner),
       rewards_(setup_.config, setup_.borrowed.place, longest_row_) {}
 
 // An answer's draws depend on the seed and its place in the batch.
-auto ReinforcementObjective::roll_out(const Examples& prompts, std::span<const int64_t> rows, const Sampling& sampling, int64_t group, uint64_t seed) -> std::optional<Batch> {
-  if (!sampler_) sampler_.emplace(setup_, stop_ids_, CacheSize{std::min(std::ssize(rows), kMostAnswersAtOnce), longest_row_});
+auto ReinforcementObjective::roll_out(const Examples& prompts, std::span<const int64_t> rows, const Sampling& sampling,
+                                      int64_t group, uint64_t seed) -> std::optional<Batch> {
+  if (!sampler_)
+    sampler_.emplace(setup_, stop_ids_, CacheSize{std::min(std::ssize(rows), kMostAnswersAtOnce), longest_row_});
   std::vector<Generator::Request> requests;
   for (int64_t id = 0; id < std::ssize(rows) * group; ++id) {
     const std::span<const int32_t> prompt = prompt_of(prompts[rows[id / group]]);
-    requests.push_back({id, {prompt.begin(), prompt.end()}, setup_.config.generation.max_new_tokens.value(), sampling, kernels::hash_combine(seed, id)});
+    requests.push_back({id,
+                        {prompt.begin(), prompt.end()},
+                        setup_.config.generation.max_new_tokens.value(),
+                        sampling,
+                        kernels::hash_combine(seed, id)});
   }
   std::optional<Sampler::Answers> answers = sampler_->answer(std::move(requests), group);
   if (!answers) return std::nullopt;
@@ -61,25 +69,31 @@ auto ReinforcementObjective::roll_out(const Examples& prompts, std::span<const i
   for (TokenIds& answer : answers->tokens) {
     const int64_t row = rows[responses.size() / group];
     const std::span text = std::span(answer).first(answer.size() - std::ranges::count(stop_ids_, answer.back()));
-    responses.push_back({PromptRow::of(prompts, row), prompter_.decode(prompt_of(prompts[row])), prompter_.decode(text), std::ssize(text)});
+    responses.push_back({PromptRow::of(prompts, row), prompter_.decode(prompt_of(prompts[row])), prompter_.decode(text),
+                         std::ssize(text)});
     tokens += static_cast<double>(answer.size());
     batch.rollouts.push_back({row, std::move(answer)});
   }
-  const std::optional<std::vector<double>> rewards = rewards_.score(responses, [&] { return setup_.runner.interrupted(); });
+  const std::optional<std::vector<double>> rewards =
+      rewards_.score(responses, [&] { return setup_.runner.interrupted(); });
   if (!rewards) return std::nullopt;
   for (size_t i = 0; i < responses.size(); ++i) batch.rollouts[i].reward = (*rewards)[i];
   const auto [mean, deviation] = spread_of(*rewards);
   batch.metrics = {{"reward", mean},
                    {"reward_std", deviation},
                    {"response_tokens", tokens / static_cast<double>(responses.size())},
-                   {"sample", {{"prompt", shown_end(responses[0].prompt)}, {"response", utf8_prefix(responses[0].text, kShownBytes)}, {"reward", rewards->front()}}}};
+                   {"sample",
+                    {{"prompt", shown_end(responses[0].prompt)},
+                     {"response", utf8_prefix(responses[0].text, kShownBytes)},
+                     {"reward", rewards->front()}}}};
   return batch;
 }
 
 // A group's answers share their prompt, as any rows do.
 Packer ReinforcementObjective::pack(const Batch& batch) const {
   ExamplesBuilder examples;
-  for (const Rollout& rollout : batch.rollouts) add_answered(prompt_of(setup_.training.examples()[rollout.row]), rollout.tokens, examples);
+  for (const Rollout& rollout : batch.rollouts)
+    add_answered(prompt_of(setup_.training.examples()[rollout.row]), rollout.tokens, examples);
   return setup_.training.with(std::move(examples).finish());
 }
 
@@ -91,7 +105,8 @@ bool ReinforcementObjective::set_advantages(Batch& batch) {
   const bool ppo = trainer_.type == TrainerType::Ppo;
   const RowList none;
   auto then = reference_.score(packer, trainer_.policy().beta > 0 ? all : none, PassMode::like_training(), temperature);
-  auto now = setup_.runner.score(packer, ppo || trainer_.iterations() > 1 ? all : none, PassMode::like_training(), temperature);
+  auto now = setup_.runner.score(packer, ppo || trainer_.iterations() > 1 ? all : none, PassMode::like_training(),
+                                 temperature);
   if (!then || !now) return false;
   for (auto& [index, own] : *then) batch.rollouts[index].reference = std::move(own.log_probabilities);
   for (auto& [index, own] : *now) {
@@ -104,18 +119,23 @@ bool ReinforcementObjective::set_advantages(Batch& batch) {
   }
   const int64_t without_spread = set_group_advantages(batch.rollouts, trainer_.answers_per_prompt());
   batch.metrics["groups_without_spread"] = without_spread;
-  batches_without_spread_ = without_spread * trainer_.answers_per_prompt() == std::ssize(all) ? batches_without_spread_ + 1 : 0;
+  batches_without_spread_ =
+      without_spread * trainer_.answers_per_prompt() == std::ssize(all) ? batches_without_spread_ + 1 : 0;
   if (batches_without_spread_ == kBatchesBeforeWarning) {
-    log::warning("in {} batches running, all the answers to each prompt had the same reward, which teaches nothing. "
-                 "Try a reward that gives part marks, more trainer.grpo_num_generations, or a higher temperature.", kBatchesBeforeWarning);
+    log::warning(
+        "in {} batches running, all the answers to each prompt had the same reward, which teaches nothing. "
+        "Try a reward that gives part marks, more trainer.grpo_num_generations, or a higher temperature.",
+        kBatchesBeforeWarning);
   }
   return true;
 }
 
-std::optional<Effort> ReinforcementObjective::accumulate(int64_t update, std::span<const int64_t> rows, double loss_scale, const Tensor& sums) {
+std::optional<Effort> ReinforcementObjective::accumulate(int64_t update, std::span<const int64_t> rows,
+                                                         double loss_scale, const Tensor& sums) {
   if (const int64_t index = update / trainer_.iterations(); index != batch_.index) {
-    std::optional<Batch> fresh = roll_out(setup_.training.examples(), rows, Sampling::of(setup_.config.generation), trainer_.answers_per_prompt(),
-                                          kernels::hash_combine(setup_.config.random_seed, index));
+    std::optional<Batch> fresh =
+        roll_out(setup_.training.examples(), rows, Sampling::of(setup_.config.generation),
+                 trainer_.answers_per_prompt(), kernels::hash_combine(setup_.config.random_seed, index));
     if (fresh && fresh->rollouts.empty()) {
       sums.fill_(NAN);
       return Effort{.terms = 1};
@@ -131,7 +151,8 @@ std::optional<Effort> ReinforcementObjective::accumulate(int64_t update, std::sp
   const auto differentiate = [&](const ValuesByExample& values) {
     ValuesByExample derivatives;
     for (const auto& [index, now] : values) {
-      PolicyLoss loss = policy_loss(trainer_, batch_.rollouts[index], now, loss_scale / static_cast<double>(work.labels));
+      PolicyLoss loss =
+          policy_loss(trainer_, batch_.rollouts[index], now, loss_scale / static_cast<double>(work.labels));
       own[0] += loss.loss;
       own[1] += loss.kl;
       derivatives[index] = std::move(loss.derivatives);
@@ -141,7 +162,8 @@ std::optional<Effort> ReinforcementObjective::accumulate(int64_t update, std::sp
   setup_.runner.run(work, PassMode::training_with(0), HostLoss(differentiate, setup_.config.generation.temperature));
   sums.add_(at::tensor(own, at::kDouble).to(sums.options()));
   const bool first = update % trainer_.iterations() == 0;  // a batch's rows count once
-  return Effort{first ? batch_.prompts_by_rank : std::vector<int64_t>(), work.tokens, work.computed_tokens, work.labels};
+  return Effort{first ? batch_.prompts_by_rank : std::vector<int64_t>(), work.tokens, work.computed_tokens,
+                work.labels};
 }
 
 Json ReinforcementObjective::metrics(std::span<const double> means) const {
@@ -157,7 +179,8 @@ std::optional<Json> ReinforcementObjective::evaluate(const Split& split) {
   MeanLoss mean;
   double tokens = 0;
   const bool whole = for_blocks(split, [&](std::span<const int64_t> rows) {
-    const std::optional<Batch> batch = roll_out(prompts, rows, sampling, 1, kernels::hash_combine(~setup_.config.random_seed, rows[0]));
+    const std::optional<Batch> batch =
+        roll_out(prompts, rows, sampling, 1, kernels::hash_combine(~setup_.config.random_seed, rows[0]));
     if (!batch) return false;
     if (batch->rollouts.empty()) mean.add(0, NAN, 1);
     for (const Rollout& rollout : batch->rollouts) {
@@ -175,13 +198,15 @@ std::optional<Json> ReinforcementObjective::evaluate(const Split& split) {
 
 // A checkpoint may fall between a batch's updates.
 NamedTensors ReinforcementObjective::state() const {
-  std::string text = dump_json(Json{{"index", batch_.index}, {"rollouts", batch_.rollouts}, {"metrics", batch_.metrics}});
+  std::string text =
+      dump_json(Json{{"index", batch_.index}, {"rollouts", batch_.rollouts}, {"metrics", batch_.metrics}});
   return {{kBatchKey, at::from_blob(text.data(), {std::ssize(text)}, at::kByte).clone()}};
 }
 
 void ReinforcementObjective::restore(const SafetensorsFile* file) {
   Group& group = setup_.runner.group();
-  const std::string text = group.broadcast_text(file != nullptr ? std::string(bytes_of(file->tensors().at(kBatchKey))) : "");
+  const std::string text =
+      group.broadcast_text(file != nullptr ? std::string(bytes_of(file->tensors().at(kBatchKey))) : "");
   if (text.empty()) return;
   const Json stored = Json::parse(text);
   batch_ = {stored["index"], stored["rollouts"], std::vector<int64_t>(group.size()), stored["metrics"]};

@@ -15,7 +15,8 @@ class ReinforcementObjective final : public Objective {
  public:
   explicit ReinforcementObjective(ObjectiveSetup setup);
 
-  std::optional<Effort> accumulate(int64_t update, std::span<const int64_t> rows, double loss_scale, const Tensor& sums) override;
+  std::optional<Effort> accumulate(int64_t update, std::span<const int64_t> rows, double loss_scale,
+                                   const Tensor& sums) override;
   Json metrics(std::span<const double> means) const override;
   // On the likeliest answers. The loss is minus their mean reward.
   std::optional<Json> evaluate(const Split& split) override;
@@ -32,7 +33,8 @@ class ReinforcementObjective final : public Objective {
     Json metrics;
   };
 
-  std::optional<Batch> roll_out(const Examples& prompts, std::span<const int64_t> rows, const Sampling& sampling, int64_t group, uint64_t seed);
+  std::optional<Batch> roll_out(const Examples& prompts, std::span<const int64_t> rows, const Sampling& sampling,
+                                int64_t group, uint64_t seed);
   Packer pack(const Batch& batch) const;
   bool set_advantages(Batch& batch);
 

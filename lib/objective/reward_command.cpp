@@ -23,12 +23,14 @@ constexpr int kPollMilliseconds = 100;
 
 // A subshell waits for the end of descriptor 3, and then kills the process group. So not even SIGKILL of this process
 // leaves the command behind.
-constexpr const char* kGuardedCommand = R"((read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec 3<&- /bin/sh -c "$1")";
+constexpr const char* kGuardedCommand =
+    R"((read -r _ <&3; kill -s KILL 0) >/dev/null 2>&1 & exec 3<&- /bin/sh -c "$1")";
 
 struct Pipe {
   Pipe() {
     std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0) throw MachineError("--reward_command: cannot make a pipe. Raise `ulimit -n`.");
+    if (pipe2(ends.data(), O_CLOEXEC) != 0)
+      throw MachineError("--reward_command: cannot make a pipe. Raise `ulimit -n`.");
     reader = Descriptor(ends[0]);
     writer = Descriptor(ends[1]);
   }
@@ -63,7 +65,8 @@ RewardCommand::RewardCommand(RewardCommandConfig settings) : settings_(std::move
   const int error = posix_spawn(&group_, "/bin/sh", &files, &attributes, arguments.data(), environ);
   posix_spawn_file_actions_destroy(&files);
   posix_spawnattr_destroy(&attributes);
-  if (error != 0) throw MachineError("--reward_command: cannot start /bin/sh: {}.", std::generic_category().message(error));
+  if (error != 0)
+    throw MachineError("--reward_command: cannot start /bin/sh: {}.", std::generic_category().message(error));
   to_ = std::move(input.writer);
   from_ = std::move(output.reader);
   lifeline_ = std::move(lifeline.writer);
@@ -80,8 +83,8 @@ RewardCommand::~RewardCommand() {
 }
 
 void RewardCommand::fail(const std::string& what, std::string_view given) const {
-  throw InputError("the reward command {}.\n  The line that it was given: {}{}", what, printable(utf8_prefix(given, 500)),
-                   given.size() > 500 ? "..." : "");
+  throw InputError("the reward command {}.\n  The line that it was given: {}{}", what,
+                   printable(utf8_prefix(given, 500)), given.size() > 500 ? "..." : "");
 }
 
 double RewardCommand::parse(std::string_view line, std::string_view given) const {
@@ -90,7 +93,9 @@ double RewardCommand::parse(std::string_view line, std::string_view given) const
   double reward = NAN;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), reward);
   if (error == std::errc() && end == text.end() && std::isfinite(reward)) return reward;
-  fail(fmt::format("wrote `{}`, which is not a finite number. Write anything else to standard error", printable(utf8_prefix(line, 200))), given);
+  fail(fmt::format("wrote `{}`, which is not a finite number. Write anything else to standard error",
+                   printable(utf8_prefix(line, 200))),
+       given);
 }
 
 // False at the end of its output.
@@ -102,13 +107,16 @@ bool RewardCommand::receive() {
 }
 
 // Lines are written while rewards are read, so that neither side waits on a full pipe.
-std::optional<std::vector<double>> RewardCommand::score(std::span<const std::string> lines, const std::function<bool()>& interrupted) {
+std::optional<std::vector<double>> RewardCommand::score(std::span<const std::string> lines,
+                                                        const std::function<bool()>& interrupted) {
   const std::string input = join({lines.begin(), lines.end()}, "\n") + "\n";
   std::string_view unsent = input;
   std::vector<double> rewards;
   const auto refuse_extra = [&](std::string_view given) {
     if (received_.empty()) return;
-    fail(fmt::format("wrote `{}`, which answers no line. Write one line for each", printable(utf8_prefix(trim(received_), 200))), given);
+    fail(fmt::format("wrote `{}`, which answers no line. Write one line for each",
+                     printable(utf8_prefix(trim(received_), 200))),
+         given);
   };
   receive();
   refuse_extra(lines.front());
@@ -128,10 +136,13 @@ std::optional<std::vector<double>> RewardCommand::score(std::span<const std::str
     }
     if (rewards.size() == lines.size()) break;
     const std::string& given = lines[rewards.size()];
-    if (received_.size() > kLongestRewardLine) fail(fmt::format("wrote `{}...` without a line's end", printable(utf8_prefix(received_, 200))), given);
+    if (received_.size() > kLongestRewardLine)
+      fail(fmt::format("wrote `{}...` without a line's end", printable(utf8_prefix(received_, 200))), given);
     if (!alive) fail("ended without answering. It must go on reading lines until its input ends", given);
     if (silence.seconds() > settings_.timeout) {
-      fail(fmt::format("has not answered in {:g} s. Flush its output after each line, or raise --reward_timeout", settings_.timeout), given);
+      fail(fmt::format("has not answered in {:g} s. Flush its output after each line, or raise --reward_timeout",
+                       settings_.timeout),
+           given);
     }
   }
   refuse_extra(lines.back());

@@ -20,7 +20,8 @@ class RewardCommand {
   ~RewardCommand();
 
   // One that dies, hangs, or writes anything but finite numbers is an InputError. Nothing once `interrupted`.
-  std::optional<std::vector<double>> score(std::span<const std::string> lines, const std::function<bool()>& interrupted);
+  std::optional<std::vector<double>> score(std::span<const std::string> lines,
+                                           const std::function<bool()>& interrupted);
 
  private:
   bool receive();

@@ -46,13 +46,16 @@ TokenIds RewardModel::encode(const PromptRow& row, const std::string& prompt, co
   const OrderedJson answer = {{"role", "assistant"}, {"content", response}};
   if (chat && !chat->user) {
     const OrderedJson asked = row.cells.value("prompt", OrderedJson(prompt));
-    return of_conversations_.with_answer({{"prompt", row.turns.is_null() ? asked : row.turns}, {"chosen", answer}}, kName);
+    return of_conversations_.with_answer({{"prompt", row.turns.is_null() ? asked : row.turns}, {"chosen", answer}},
+                                         kName);
   }
   OrderedJson cells = row.cells;
   const std::string input = prompter_.text_column();
-  if (!cells.contains(input) || cells[input].is_structured()) cells[input] = row.turns.is_null() ? OrderedJson(prompt) : row.turns.back()["content"];
+  if (!cells.contains(input) || cells[input].is_structured())
+    cells[input] = row.turns.is_null() ? OrderedJson(prompt) : row.turns.back()["content"];
   const bool templated = chat && chat->assistant;
-  cells[templated ? PromptTemplate(chat->assistant, std::nullopt, "").columns().front() : config_.output_feature.value().column] = response;
+  cells[templated ? PromptTemplate(chat->assistant, std::nullopt, "").columns().front()
+                  : config_.output_feature.value().column] = response;
   return encode(cells, kName);
 }
 

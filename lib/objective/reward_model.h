@@ -16,7 +16,9 @@ class RewardModel {
   static TrainedRun open(const std::string& path);
 
   // For rows in the run's own layout, which need only the chosen answer. `name` is for messages.
-  TokenIds encode(const OrderedJson& cells, const std::string& name) const { return prompter_.with_answer(cells, name); }
+  TokenIds encode(const OrderedJson& cells, const std::string& name) const {
+    return prompter_.with_answer(cells, name);
+  }
   // For another run's row, and a response to `prompt`.
   TokenIds encode(const PromptRow& row, const std::string& prompt, const std::string& response) const;
   std::vector<double> score(std::span<const TokenIds> rows);

@@ -26,13 +26,16 @@ std::optional<double> last_number(std::string_view text) {
       ++at;
       continue;
     }
-    const auto follows_word = [&](size_t sign) { return sign > 0 && std::isalnum(static_cast<unsigned char>(text[sign - 1])) != 0; };
+    const auto follows_word = [&](size_t sign) {
+      return sign > 0 && std::isalnum(static_cast<unsigned char>(text[sign - 1])) != 0;
+    };
     bool point = at > 0 && text[at - 1] == '.' && !follows_word(at - 1) && (at < 2 || text[at - 2] != '.');
     const size_t start = at - (point ? 1 : 0);
     std::string digits = start > 0 && text[start - 1] == '-' && !follows_word(start - 1) ? "-" : "";
     if (point) digits += "0.";
     for (; at < text.size(); ++at) {
-      const bool groups = !point && text[at] == ',' && is_digit(at + 1) && is_digit(at + 2) && is_digit(at + 3) && !is_digit(at + 4);
+      const bool groups =
+          !point && text[at] == ',' && is_digit(at + 1) && is_digit(at + 2) && is_digit(at + 3) && !is_digit(at + 4);
       if (groups) continue;
       if (!is_digit(at) && (point || text[at] != '.' || !is_digit(at + 1))) break;
       point |= text[at] == '.';
@@ -45,7 +48,8 @@ std::optional<double> last_number(std::string_view text) {
 
 bool is_json_with(const std::string& text, const std::vector<std::string>& keys) {
   const Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  return !value.is_discarded() && std::ranges::all_of(keys, [&](const std::string& key) { return value.contains(key); });
+  return !value.is_discarded() &&
+         std::ranges::all_of(keys, [&](const std::string& key) { return value.contains(key); });
 }
 
 }  // namespace
@@ -57,7 +61,8 @@ Rewards::Rewards(const Config& config, const Placement& place, int64_t longest_r
     if (settings.pattern) part.pattern = Regex::for_searching(*settings.pattern);
     if (!settings.path) continue;
     BaseCache bases;
-    part.model = std::make_unique<RewardModel>(RewardModel::open(*settings.path), place, longest_for_reward_model(longest_row), bases);
+    part.model = std::make_unique<RewardModel>(RewardModel::open(*settings.path), place,
+                                               longest_for_reward_model(longest_row), bases);
   }
   if (has_command_ && place.world.rank == 0) command_.emplace(config.trainer.reinforcement.command);
 }
@@ -65,7 +70,8 @@ Rewards::Rewards(const Config& config, const Placement& place, int64_t longest_r
 int64_t Rewards::bytes(const Config& config, const Hardware& hardware, int64_t longest_row) {
   int64_t total = 0;
   for (const RewardConfig& settings : rewards_of(config)) {
-    if (settings.path) total += LoadedModel::bytes(RewardModel::open(*settings.path), hardware, longest_for_reward_model(longest_row));
+    if (settings.path)
+      total += LoadedModel::bytes(RewardModel::open(*settings.path), hardware, longest_for_reward_model(longest_row));
   }
   return total;
 }
@@ -101,13 +107,15 @@ double Rewards::by_rule(const Part& part, const Response& response) {
 }
 
 // Rank 0 asks, and tells the others the rewards, or what went wrong.
-std::optional<std::vector<double>> Rewards::ask_command(std::span<const Response> responses, const std::function<bool()>& interrupted) {
+std::optional<std::vector<double>> Rewards::ask_command(std::span<const Response> responses,
+                                                        const std::function<bool()>& interrupted) {
   OrderedJson outcome;
   if (command_) {
     const StallTimeoutPause pause(place_.world);
     std::vector<std::string> lines;
     for (const Response& response : responses) {
-      lines.push_back(dump_json({{"prompt", response.prompt}, {"response", response.text}, {"row", response.row.cells}}));
+      lines.push_back(
+          dump_json({{"prompt", response.prompt}, {"response", response.text}, {"row", response.row.cells}}));
     }
     try {
       if (const auto rewards = command_->score(lines, interrupted)) outcome = *rewards;
@@ -121,8 +129,10 @@ std::optional<std::vector<double>> Rewards::ask_command(std::span<const Response
   return outcome.is_null() ? std::nullopt : std::optional(outcome.get<std::vector<double>>());
 }
 
-std::optional<std::vector<double>> Rewards::score(std::span<const Response> responses, const std::function<bool()>& interrupted) try {
-  std::optional<std::vector<double>> totals = has_command_ ? ask_command(responses, interrupted) : std::vector<double>(responses.size());
+std::optional<std::vector<double>> Rewards::score(std::span<const Response> responses,
+                                                  const std::function<bool()>& interrupted) try {
+  std::optional<std::vector<double>> totals =
+      has_command_ ? ask_command(responses, interrupted) : std::vector<double>(responses.size());
   if (!totals) return std::nullopt;
   for (const Part& part : parts_) {
     std::vector<double> own;
@@ -136,7 +146,8 @@ std::optional<std::vector<double>> Rewards::score(std::span<const Response> resp
     }
     if (part.model) own = part.model->score(rows);
     for (size_t i = 0; i < own.size(); ++i) {
-      if (!std::isfinite(own[i])) throw InputError("{}: the reward model's score is not finite.", part.settings.path.value());
+      if (!std::isfinite(own[i]))
+        throw InputError("{}: the reward model's score is not finite.", part.settings.path.value());
       (*totals)[i] += part.settings.weight * own[i];
     }
   }

@@ -26,7 +26,8 @@ class Rewards {
   static void check_rows(const Config& config, const Examples& examples);
 
   // A failure is an ObjectiveError. Nothing if rank 0 was interrupted.
-  std::optional<std::vector<double>> score(std::span<const Response> responses, const std::function<bool()>& interrupted);
+  std::optional<std::vector<double>> score(std::span<const Response> responses,
+                                           const std::function<bool()>& interrupted);
 
  private:
   struct Part {
@@ -36,7 +37,8 @@ class Rewards {
   };
 
   static double by_rule(const Part& part, const Response& response);
-  std::optional<std::vector<double>> ask_command(std::span<const Response> responses, const std::function<bool()>& interrupted);
+  std::optional<std::vector<double>> ask_command(std::span<const Response> responses,
+                                                 const std::function<bool()>& interrupted);
 
   const Placement& place_;
   std::vector<Part> parts_;

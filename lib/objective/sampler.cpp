@@ -3,7 +3,9 @@
 namespace finetune {
 
 Sampler::Sampler(const ObjectiveSetup& setup, TokenIds stop_ids, const CacheSize& wanted)
-    : runner_(setup.runner), pipelined_(setup.borrowed.plan.stages.size() > 1), generator_(setup.borrowed, std::move(stop_ids), wanted) {}
+    : runner_(setup.runner),
+      pipelined_(setup.borrowed.plan.stages.size() > 1),
+      generator_(setup.borrowed, std::move(stop_ids), wanted) {}
 
 // False once this rank is to stop. Stages and shards wait for one another in every pass, and so stop together.
 bool Sampler::step(std::map<int64_t, TokenIds>& answers) {
@@ -35,9 +37,11 @@ std::optional<Sampler::Answers> Sampler::answer(std::vector<Generator::Request> 
 
   for (const std::string& message : ranks.all_gather_text(runner_.interrupted() ? "" : Json(own).dump())) {
     if (message.empty()) return std::nullopt;
-    for (auto& [id, tokens] : Json::parse(message).get<std::map<int64_t, TokenIds>>()) result.tokens[id] = std::move(tokens);
+    for (auto& [id, tokens] : Json::parse(message).get<std::map<int64_t, TokenIds>>())
+      result.tokens[id] = std::move(tokens);
   }
-  if (std::ranges::any_of(result.tokens, [](const TokenIds& tokens) { return tokens.back() < 0; })) result.tokens.clear();
+  if (std::ranges::any_of(result.tokens, [](const TokenIds& tokens) { return tokens.back() < 0; }))
+    result.tokens.clear();
   return result;
 }
 

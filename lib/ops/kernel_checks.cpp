@@ -218,7 +218,8 @@ Tensors eight_bit_case(Inputs& in) {
 Tensors cached_attention_case(Inputs& in) {
   const int64_t size = std::min<int64_t>(in.columns, 256);
   const int64_t tokens = std::min<int64_t>(in.rows, 2);
-  const CachedKeys keys{in.matrix(90, 4 * size).contiguous(), in.integers(90, 90), in.integers(tokens, 40) + 50, in.integers(tokens, 50)};
+  const CachedKeys keys{in.matrix(90, 4 * size).contiguous(), in.integers(90, 90), in.integers(tokens, 40) + 50,
+                        in.integers(tokens, 50)};
   const Tensor q = in.matrix(tokens, 4 * size);
   const Tensor out = in.matrix(tokens, 4 * size);
   attend_to_cache(q, keys, size, in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2}, out);

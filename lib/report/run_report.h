@@ -7,8 +7,9 @@
 namespace finetune {
 
 // What events may have besides the loss.
-inline constexpr std::array kObjectiveMetrics = {"accuracy", "f1_macro", "preference_accuracy", "likelihood_accuracy",
-                                          "margin", "reward", "reward_std", "kl", "response_tokens", "groups_without_spread"};
+inline constexpr std::array kObjectiveMetrics = {
+    "accuracy",   "f1_macro", "preference_accuracy", "likelihood_accuracy",  "margin", "reward",
+    "reward_std", "kl",       "response_tokens",     "groups_without_spread"};
 
 // The whole lines of metrics.jsonl.
 std::vector<Json> read_metrics(const fs::path& run);

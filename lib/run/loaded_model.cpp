@@ -52,7 +52,8 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   keep_narrow_embeddings(setup_, files, adapter_.layout);
   place.open_links(BackendType::Pipeline);
   choose_attention(place, config_.trainer, setup_);
-  plan_ = plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));
+  plan_ =
+      plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));
 
   const Stage& stage = plan_.stage_of(place.world.rank);
   const Tensor loaded = bases.take(files, stage.setup, adapter_.layout, /*changed=*/false);

@@ -19,8 +19,8 @@ struct Answer {
 // The answers to one client's requests.
 class Answers {
  public:
-  Answers(Service& service, const ServedModel& model, const Prompter& prompter, std::vector<Generator::Request> requests,
-          std::vector<std::string> stop_strings = {});
+  Answers(Service& service, const ServedModel& model, const Prompter& prompter,
+          std::vector<Generator::Request> requests, std::vector<std::string> stop_strings = {});
 
   const std::vector<Answer>& all() const { return answers_; }
   bool ended() const { return std::ranges::all_of(answers_, &Answer::ended); }

@@ -33,8 +33,11 @@ void refuse(const httplib::Request& request, httplib::Response& response, const 
 void authorise(const httplib::Request& request, const ServeSettings& settings) {
   const std::string given = request.get_header_value("Authorization");
   constexpr std::string_view kScheme = "bearer ";
-  if (!settings.api_key || (ascii_lower(given).starts_with(kScheme) && sha256(given.substr(kScheme.size())) == sha256(*settings.api_key))) return;
-  throw Refusal(401, "the API key is missing or wrong. Send the server's FINETUNE_API_KEY as a bearer token.", {}, "invalid_api_key");
+  if (!settings.api_key ||
+      (ascii_lower(given).starts_with(kScheme) && sha256(given.substr(kScheme.size())) == sha256(*settings.api_key)))
+    return;
+  throw Refusal(401, "the API key is missing or wrong. Send the server's FINETUNE_API_KEY as a bearer token.", {},
+                "invalid_api_key");
 }
 
 // A JSON object, or a form's fields as one. What is beyond the limit is read and dropped, so that the client gets to
@@ -54,10 +57,12 @@ OrderedJson read_fields(const httplib::Request& request, const httplib::ContentR
   if (!multipart) parts.emplace_back();
   const bool whole = multipart ? reader(begin, add) : reader(add);
   if (!keeps) return {};
-  if (size > kMostBodyBytes) throw Refusal(413, fmt::format("the body may have {}. Send less.", format_bytes(kMostBodyBytes)));
+  if (size > kMostBodyBytes)
+    throw Refusal(413, fmt::format("the body may have {}. Send less.", format_bytes(kMostBodyBytes)));
   if (!whole) throw Refusal(400, "the body could not be read.");
 
-  const bool is_form = !is_openais(request) && request.get_header_value("Content-Type").starts_with("application/x-www-form-urlencoded");
+  const bool is_form =
+      !is_openais(request) && request.get_header_value("Content-Type").starts_with("application/x-www-form-urlencoded");
   if (!multipart && (!is_form || trim(parts[0].second).starts_with('{'))) {
     if (!parse_json(parts[0].second, "the body").is_object()) throw Refusal(400, "the body must be a JSON object.");
     return OrderedJson::parse(parts[0].second);
@@ -75,11 +80,14 @@ OrderedJson read_fields(const httplib::Request& request, const httplib::ContentR
 void send_reply(const httplib::Request& request, httplib::Response& response, const Reply& reply) {
   const auto provide = [reply, openai = is_openais(request)](size_t /*offset*/, httplib::DataSink& sink) {
     try {
-      reply.send([&](std::string_view text) { return text.empty() ? sink.is_writable() : sink.write(text.data(), text.size()); });
+      reply.send([&](std::string_view text) {
+        return text.empty() ? sink.is_writable() : sink.write(text.data(), text.size());
+      });
       sink.done();
       return true;
     } catch (const std::exception& error) {
-      const std::string body = dump_json(openai ? describe_refusal({500, error.what()}) : OrderedJson{{"error", error.what()}});
+      const std::string body =
+          dump_json(openai ? describe_refusal({500, error.what()}) : OrderedJson{{"error", error.what()}});
       const std::string text = reply.content_type == "text/event-stream" ? fmt::format("data: {}\n\n", body) : body;
       sink.write(text.data(), text.size());
       log::warning("a request failed: {}", error.what());
@@ -96,11 +104,15 @@ void check_access(const ServeSettings& settings) {
   in_addr address{};
   const bool in_127 = inet_pton(AF_INET, settings.host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24U == 127;
   if (in_127 || settings.host == "localhost" || settings.host == "::1" || settings.api_key || settings.no_auth) return;
-  throw ConfigError("--host: {} can be reached from other machines. Set FINETUNE_API_KEY, or pass --no_auth to let anyone in.", settings.host);
+  throw ConfigError(
+      "--host: {} can be reached from other machines. Set FINETUNE_API_KEY, or pass --no_auth to let anyone in.",
+      settings.host);
 }
 
 HttpServer::HttpServer(ServeSettings settings)
-    : settings_(std::move(settings)), server_(std::make_unique<httplib::Server>()), port_(bind_server(server_->set_tcp_nodelay(true), settings_.host, settings_.port, "--port")) {}
+    : settings_(std::move(settings)),
+      server_(std::make_unique<httplib::Server>()),
+      port_(bind_server(server_->set_tcp_nodelay(true), settings_.host, settings_.port, "--port")) {}
 
 HttpServer::~HttpServer() { server_->stop(); }
 
@@ -132,7 +144,9 @@ void HttpServer::start(Service& service) {
     }
   });
   server.set_error_handler([](const Request& request, Response& response) {
-    if (response.body.empty()) refuse(request, response, {response.status, response.status == 404 ? "there is no such route." : "the request could not be read."});
+    if (response.body.empty())
+      refuse(request, response,
+             {response.status, response.status == 404 ? "there is no such route." : "the request could not be read."});
   });
 
   const auto get = [&](const char* route, const std::function<void(const Request&, Response&)>& answer) {
@@ -142,18 +156,20 @@ void HttpServer::start(Service& service) {
     });
   };
   const auto post = [&](const char* route, const std::function<Reply(const Request&, const OrderedJson&)>& answer) {
-    server.Post(route, [this, answer](const Request& request, Response& response, const httplib::ContentReader& reader) {
-      try {
-        authorise(request, settings_);
-      } catch (const Refusal&) {
-        read_fields(request, reader, /*keeps=*/false);
-        throw;
-      }
-      send_reply(request, response, answer(request, read_fields(request, reader, /*keeps=*/true)));
-    });
+    server.Post(route,
+                [this, answer](const Request& request, Response& response, const httplib::ContentReader& reader) {
+                  try {
+                    authorise(request, settings_);
+                  } catch (const Refusal&) {
+                    read_fields(request, reader, /*keeps=*/false);
+                    throw;
+                  }
+                  send_reply(request, response, answer(request, read_fields(request, reader, /*keeps=*/true)));
+                });
   };
   const auto model_for = [&service](const Request& request) -> const ServedModel& {
-    return request.has_param("model") ? find_model(service, request.get_param_value("model")) : *service.models().front();
+    return request.has_param("model") ? find_model(service, request.get_param_value("model"))
+                                      : *service.models().front();
   };
   server.Get("/health", [&service](const Request&, Response& response) {
     if (service.is_stopping()) throw Refusal(503, "the server is stopping.");
@@ -170,11 +186,18 @@ void HttpServer::start(Service& service) {
   get("/v1/models/([^/]{1,255})", [&service](const Request& request, Response& response) {
     response.set_content(dump_json(describe_model(find_model(service, request.matches[1]))), "application/json");
   });
-  post("/v1/chat/completions", [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/true); });
-  post("/v1/completions", [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/false); });
-  post("/predict", [&service, model_for](const Request& request, const OrderedJson& fields) { return predict_row(service, model_for(request), fields); });
-  post("/batch_predict", [&service, model_for](const Request& request, const OrderedJson& fields) { return predict_table(service, model_for(request), fields); });
-  post("/[^?]{0,255}", [](const Request&, const OrderedJson&) -> Reply { throw Refusal(404, "there is no such route."); });
+  post("/v1/chat/completions",
+       [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/true); });
+  post("/v1/completions",
+       [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/false); });
+  post("/predict", [&service, model_for](const Request& request, const OrderedJson& fields) {
+    return predict_row(service, model_for(request), fields);
+  });
+  post("/batch_predict", [&service, model_for](const Request& request, const OrderedJson& fields) {
+    return predict_table(service, model_for(request), fields);
+  });
+  post("/[^?]{0,255}",
+       [](const Request&, const OrderedJson&) -> Reply { throw Refusal(404, "there is no such route."); });
 
   thread_ = std::jthread([this] { server_->listen_after_bind(); });
   while (!server.is_running()) std::this_thread::yield();  // until then, stop() would do nothing
@@ -187,7 +210,8 @@ std::string HttpServer::render_metrics(Service& service) {
   const Service::Counts counts = service.counts();
   std::string text;
   const auto add = [&](std::string_view name, const char* help, std::optional<int64_t> value) {
-    text += fmt::format("# HELP finetune_{0} {1}\n# TYPE finetune_{0} {2}\n", name, help, name.ends_with("_total") ? "counter" : "gauge");
+    text += fmt::format("# HELP finetune_{0} {1}\n# TYPE finetune_{0} {2}\n", name, help,
+                        name.ends_with("_total") ? "counter" : "gauge");
     if (value) text += fmt::format("finetune_{} {}\n", name, *value);
   };
   add("requests", "Requests that are being answered or wait.", counts.requests);
@@ -195,10 +219,12 @@ std::string HttpServer::render_metrics(Service& service) {
   add("answers_waiting", "Answers that wait for one.", counts.waiting);
   add("prompt_tokens_total", "Tokens of all the answers' prompts.", counts.prompt_tokens);
   add("generated_tokens_total", "Tokens generated.", counts.generated_tokens);
-  add("computed_tokens_total", "Tokens that went through a model to generate those. A shared prefix counts once.", counts.computed_tokens);
+  add("computed_tokens_total", "Tokens that went through a model to generate those. A shared prefix counts once.",
+      counts.computed_tokens);
   add("responses_total", "Responses, by HTTP status.", std::nullopt);
   const std::lock_guard lock(mutex_);
-  for (const auto& [status, count] : responses_) text += fmt::format("finetune_responses_total{{status=\"{}\"}} {}\n", status, count);
+  for (const auto& [status, count] : responses_)
+    text += fmt::format("finetune_responses_total{{status=\"{}\"}} {}\n", status, count);
   return text;
 }
 

@@ -7,15 +7,18 @@ namespace {
 constexpr size_t kMostTableRows = 4096;
 
 // As `finetune predict` answers them, and with the same draws.
-std::shared_ptr<Answers> answer_cells(Service& service, const ServedModel& model, const std::vector<OrderedJson>& rows) {
+std::shared_ptr<Answers> answer_cells(Service& service, const ServedModel& model,
+                                      const std::vector<OrderedJson>& rows) {
   const Config& config = model.config();
   const Prompter& prompter = model.prompter();
   std::vector<Generator::Request> requests;
   for (const OrderedJson& cells : rows) {
     const std::string name = fmt::format("row {} of the request", requests.size());
     try {
-      TokenIds prompt = model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name) : prompter.from_cells(cells, name);
-      requests.push_back(make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation), kernels::hash_combine(config.random_seed, requests.size())));
+      TokenIds prompt = model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name)
+                                                                  : prompter.from_cells(cells, name);
+      requests.push_back(make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation),
+                                      kernels::hash_combine(config.random_seed, requests.size())));
     } catch (const InputError& error) {
       throw Refusal(400, error.what());
     }
@@ -31,7 +34,8 @@ OrderedJson prediction_of(const ServedModel& model, const Answer& answer) {
   OrderedJson fields = {{name + "_predictions", answer.text}, {name + "_response", answer.text}};
   if (model.kind() == ServedModel::Kind::Generator) return fields;
   fields[name + "_probability"] = answer.prediction["probabilities"][answer.text];
-  for (const auto& [label, probability] : answer.prediction["probabilities"].items()) fields[fmt::format("{}_probabilities_{}", name, label)] = probability;
+  for (const auto& [label, probability] : answer.prediction["probabilities"].items())
+    fields[fmt::format("{}_probabilities_{}", name, label)] = probability;
   return fields;
 }
 
@@ -46,9 +50,11 @@ OrderedJson read_table(const OrderedJson& fields) {
   if (!is_list("columns") || !is_list("data") || table["data"].empty() ||
       !std::all_of(table["columns"].begin(), table["columns"].end(), std::mem_fn(&OrderedJson::is_string)) ||
       !std::all_of(table["data"].begin(), table["data"].end(), is_row)) {
-    throw Refusal(400, R"(`dataset` must be a table with rows, in pandas' `split` form: {"columns": [NAME], "data": [[CELL]]}.)");
+    throw Refusal(
+        400, R"(`dataset` must be a table with rows, in pandas' `split` form: {"columns": [NAME], "data": [[CELL]]}.)");
   }
-  if (table["data"].size() > kMostTableRows) throw Refusal(413, fmt::format("a table may have {} rows. Send it in parts.", kMostTableRows));
+  if (table["data"].size() > kMostTableRows)
+    throw Refusal(413, fmt::format("a table may have {} rows. Send it in parts.", kMostTableRows));
   return table;
 }
 
@@ -66,7 +72,8 @@ Reply predict_table(Service& service, const ServedModel& model, const OrderedJso
   for (const OrderedJson& cells : table["data"]) {
     index.push_back(rows.size());
     OrderedJson& row = rows.emplace_back(OrderedJson::object());
-    for (size_t column = 0; column < cells.size(); ++column) row[table["columns"][column].get<std::string>()] = cells[column];
+    for (size_t column = 0; column < cells.size(); ++column)
+      row[table["columns"][column].get<std::string>()] = cells[column];
   }
   if (table.contains("index") && table["index"].size() == rows.size()) index = table["index"];
   const std::shared_ptr<Answers> answers = answer_cells(service, model, rows);

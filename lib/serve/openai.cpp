@@ -19,7 +19,8 @@ class Completion {
  public:
   Completion(Service& service, OpenAiRequest request)
       : request_(std::move(request)),
-        answers_(std::make_shared<Answers>(service, *request_.model, request_.prompter(), std::move(request_.requests), request_.stop_strings)),
+        answers_(std::make_shared<Answers>(service, *request_.model, request_.prompter(), std::move(request_.requests),
+                                           request_.stop_strings)),
         sent_(answers_->all().size()),
         anchor_(request_.prompter().tokenizer().encode("a", Tokenizer::Specials::Omit)) {}
 
@@ -62,13 +63,19 @@ class Completion {
 
   OrderedJson envelope(const OrderedJson& choices) const {
     const char* of_chat = request_.streams ? "chat.completion.chunk" : "chat.completion";
-    return {{"id", id_}, {"object", request_.chat ? of_chat : "text_completion"}, {"created", created_}, {"model", request_.model->name()}, {"choices", choices}};
+    return {{"id", id_},
+            {"object", request_.chat ? of_chat : "text_completion"},
+            {"created", created_},
+            {"model", request_.model->name()},
+            {"choices", choices}};
   }
 
   OrderedJson usage() const {
     int64_t generated = 0;
     for (const Answer& answer : answers_->all()) generated += answer.generated;
-    return {{"prompt_tokens", request_.prompt_tokens}, {"completion_tokens", generated}, {"total_tokens", request_.prompt_tokens + generated}};
+    return {{"prompt_tokens", request_.prompt_tokens},
+            {"completion_tokens", generated},
+            {"total_tokens", request_.prompt_tokens + generated}};
   }
 
   // What has come of one answer since the last call, as a choice. Null if nothing has.
@@ -100,7 +107,9 @@ class Completion {
     if (!std::exchange(sent.role, true)) message["role"] = "assistant";
     message["content"] = text.empty() && !calls.empty() ? OrderedJson() : OrderedJson(text);
     for (size_t i = 0; i < calls.size() && (i == 0 || !request_.one_call_only); ++i) {
-      OrderedJson call = {{"id", random_id("call_")}, {"type", "function"}, {"function", {{"name", calls[i].name}, {"arguments", calls[i].arguments}}}};
+      OrderedJson call = {{"id", random_id("call_")},
+                          {"type", "function"},
+                          {"function", {{"name", calls[i].name}, {"arguments", calls[i].arguments}}}};
       if (request_.streams) call["index"] = i;
       message["tool_calls"].push_back(call);
     }
@@ -118,17 +127,22 @@ class Completion {
   OrderedJson log_probabilities(const Answer& answer, Sent& sent) const {
     const auto entry_of = [&](const TokenChance& chance) {
       const std::string text = text_of(chance.token);
-      return OrderedJson{{"token", unicode::repaired(text)}, {"logprob", std::max(chance.log_probability, -9999.0F)}, {"bytes", std::vector<uint8_t>(text.begin(), text.end())}};
+      return OrderedJson{{"token", unicode::repaired(text)},
+                         {"logprob", std::max(chance.log_probability, -9999.0F)},
+                         {"bytes", std::vector<uint8_t>(text.begin(), text.end())}};
     };
     OrderedJson all;
-    for (const char* key : request_.chat ? std::vector{"content"} : std::vector{"tokens", "token_logprobs", "top_logprobs", "text_offset"}) all[key] = OrderedJson::array();
+    for (const char* key : request_.chat ? std::vector{"content"}
+                                         : std::vector{"tokens", "token_logprobs", "top_logprobs", "text_offset"})
+      all[key] = OrderedJson::array();
     for (; sent.tokens < answer.tokens.size(); ++sent.tokens) {
       const Choice& choice = answer.tokens[sent.tokens];
       OrderedJson entry = entry_of(choice.chosen);
       OrderedJson others = request_.chat ? OrderedJson::array() : OrderedJson::object();
       for (int64_t i = 0; i < std::min(request_.alternatives.value(), std::ssize(choice.alternatives)); ++i) {
         const OrderedJson other = entry_of(choice.alternatives[i]);
-        request_.chat ? others.push_back(other) : static_cast<void>(others.emplace(other["token"].get<std::string>(), other["logprob"]));
+        request_.chat ? others.push_back(other)
+                      : static_cast<void>(others.emplace(other["token"].get<std::string>(), other["logprob"]));
       }
       if (request_.chat) {
         entry["top_logprobs"] = others;
@@ -164,13 +178,21 @@ Reply complete(Service& service, const OrderedJson& body, bool chat) {
 
 OrderedJson describe_model(const ServedModel& model) {
   static const std::time_t started = std::time(nullptr);
-  return {{"id", model.name()}, {"object", "model"}, {"created", started}, {"owned_by", "finetune"}, {"max_model_len", model.max_length()}};
+  return {{"id", model.name()},
+          {"object", "model"},
+          {"created", started},
+          {"owned_by", "finetune"},
+          {"max_model_len", model.max_length()}};
 }
 
 OrderedJson describe_refusal(const Refusal& refusal) {
   const auto or_null = [](const std::string& text) { return text.empty() ? OrderedJson() : OrderedJson(text); };
   const char* of_client = refusal.status == 429 ? "rate_limit_error" : "invalid_request_error";
-  return {{"error", {{"message", refusal.what()}, {"type", refusal.status < 500 ? of_client : "server_error"}, {"param", or_null(refusal.parameter)}, {"code", or_null(refusal.code)}}}};
+  return {{"error",
+           {{"message", refusal.what()},
+            {"type", refusal.status < 500 ? of_client : "server_error"},
+            {"param", or_null(refusal.parameter)},
+            {"code", or_null(refusal.code)}}}};
 }
 
 }  // namespace finetune

@@ -34,7 +34,8 @@ class Parameters {
   std::optional<double> number(const std::string& name, double lowest, double highest) {
     const OrderedJson value = take(name);
     if (value.is_null()) return std::nullopt;
-    if (!value.is_number() || value < lowest || value > highest) refuse(name, fmt::format("must be a number from {} to {}", lowest, highest));
+    if (!value.is_number() || value < lowest || value > highest)
+      refuse(name, fmt::format("must be a number from {} to {}", lowest, highest));
     return value.get<double>();
   }
 
@@ -55,12 +56,17 @@ class Parameters {
 
   // But for those that change no answer, and those at a value that changes none.
   void refuse_the_rest() const {
-    static const Json idle = Json::parse(R"({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": false,
+    static const Json idle =
+        Json::parse(R"({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": false,
         "best_of": 1, "suffix": "", "store": false, "response_format": {"type": "text"}, "modalities": ["text"]})");
     constexpr std::array kLabels = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"};
     for (const auto& [name, value] : rest_.items()) {
-      if (value.is_null() || std::ranges::count(kLabels, name) > 0 || (idle.contains(name) && idle[name] == Json(value))) continue;
-      throw Refusal(400, fmt::format("`{}` is not supported{}. Leave it out.", name, idle.contains(name) ? ", except as " + idle[name].dump() : ""),
+      if (value.is_null() || std::ranges::count(kLabels, name) > 0 ||
+          (idle.contains(name) && idle[name] == Json(value)))
+        continue;
+      throw Refusal(400,
+                    fmt::format("`{}` is not supported{}. Leave it out.", name,
+                                idle.contains(name) ? ", except as " + idle[name].dump() : ""),
                     name, "unsupported_parameter");
     }
   }
@@ -73,17 +79,22 @@ class Parameters {
 Sampling read_sampling(Parameters& parameters, const GenerationConfig& own) {
   const std::optional<double> temperature = parameters.number("temperature", 0, 2);
   const std::optional<double> top_p = parameters.number("top_p", 0, 1);
-  Sampling sampling = temperature || top_p ? Sampling{temperature.value_or(1), 0, top_p.value_or(1), own.repetition_penalty} : Sampling::of(own);
+  Sampling sampling = temperature || top_p
+                          ? Sampling{temperature.value_or(1), 0, top_p.value_or(1), own.repetition_penalty}
+                          : Sampling::of(own);
   sampling.top_k = parameters.integer("top_k", 0, INT32_MAX).value_or(sampling.top_k);
-  sampling.repetition_penalty = parameters.number("repetition_penalty", 0.01, 100).value_or(sampling.repetition_penalty);
+  sampling.repetition_penalty =
+      parameters.number("repetition_penalty", 0.01, 100).value_or(sampling.repetition_penalty);
   return sampling;
 }
 
 std::vector<std::string> read_stop_strings(const OrderedJson& given) {
   std::vector<std::string> all;
   for (const OrderedJson& one : given) {  // which is the string itself, if it is no list
-    if (given.is_object() || !one.is_string() || one == "" || one.get_ref<const std::string&>().size() > kLongestStopString || all.size() == kMostStopStrings) {
-      Parameters::refuse("stop", fmt::format("must be up to {} strings, of 1 to {} bytes", kMostStopStrings, kLongestStopString));
+    if (given.is_object() || !one.is_string() || one == "" ||
+        one.get_ref<const std::string&>().size() > kLongestStopString || all.size() == kMostStopStrings) {
+      Parameters::refuse(
+          "stop", fmt::format("must be up to {} strings, of 1 to {} bytes", kMostStopStrings, kLongestStopString));
     }
     all.push_back(one);
   }
@@ -116,15 +127,20 @@ TokenIds read_chat_prompt(Parameters& parameters, OpenAiRequest& request) {
 std::vector<TokenIds> read_text_prompts(OrderedJson given, const ServedModel& model) {
   if (!given.is_array() || given.empty() || given[0].is_number()) given = OrderedJson::array({given});
   const Markers markers(model.prompter().recipe());
-  const auto is_id = [&](const OrderedJson& id) { return id.is_number_integer() && id >= 0 && id < model.vocabulary(); };
+  const auto is_id = [&](const OrderedJson& id) {
+    return id.is_number_integer() && id >= 0 && id < model.vocabulary();
+  };
   std::vector<TokenIds> prompts;
   for (const OrderedJson& one : given) {
     if (one.is_string()) {
-      prompts.push_back(markers.opened(model.prompter().tokenizer().encode(one.get<std::string>(), Tokenizer::Specials::Omit)).input_ids);
+      prompts.push_back(
+          markers.opened(model.prompter().tokenizer().encode(one.get<std::string>(), Tokenizer::Specials::Omit))
+              .input_ids);
     } else if (one.is_array() && std::all_of(one.begin(), one.end(), is_id)) {
       prompts.push_back(one);
     } else {
-      Parameters::refuse("prompt", fmt::format("must be a text, token ids below {}, or a list of either", model.vocabulary()));
+      Parameters::refuse("prompt",
+                         fmt::format("must be a text, token ids below {}, or a list of either", model.vocabulary()));
     }
   }
   return prompts;
@@ -138,7 +154,8 @@ const ServedModel& find_model(const Service& service, const std::string& name) {
     if (model->name() == name) return *model;
     names.push_back(model->name());
   }
-  throw Refusal(404, fmt::format("there is no model `{}`. The models are {}.", utf8_prefix(name, 200), join(names)), "model", "model_not_found");
+  throw Refusal(404, fmt::format("there is no model `{}`. The models are {}.", utf8_prefix(name, 200), join(names)),
+                "model", "model_not_found");
 }
 
 OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bool chat) : chat(chat) {
@@ -146,29 +163,35 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
   const OrderedJson name = parameters.take("model");
   if (!name.is_string()) Parameters::refuse("model", "is required. /v1/models lists them");
   model = &find_model(service, name);
-  if (model->kind() == ServedModel::Kind::Reward) Parameters::refuse("model", "is a reward model, which scores answers at /predict");
+  if (model->kind() == ServedModel::Kind::Reward)
+    Parameters::refuse("model", "is a reward model, which scores answers at /predict");
 
   Sampling sampling = read_sampling(parameters, model->config().generation);
   if (!chat) alternatives = parameters.integer("logprobs", 0, kMostAlternatives);
-  if (chat && parameters.flag("logprobs")) alternatives = parameters.integer("top_logprobs", 0, kMostAlternatives).value_or(0);
+  if (chat && parameters.flag("logprobs"))
+    alternatives = parameters.integer("top_logprobs", 0, kMostAlternatives).value_or(0);
   sampling.log_probabilities = alternatives.has_value();
   if (alternatives && model->kind() == ServedModel::Kind::Classifier) {
     Parameters::refuse("logprobs", "is not for a classifier, whose probabilities are at /predict");
   }
   stop_strings = read_stop_strings(parameters.take("stop"));
   streams = parameters.flag("stream");
-  if (const OrderedJson options = parameters.take("stream_options"); !options.is_null()) streams_usage = Parameters(options).flag("include_usage");
+  if (const OrderedJson options = parameters.take("stream_options"); !options.is_null())
+    streams_usage = Parameters(options).flag("include_usage");
   std::optional<int64_t> max_tokens = parameters.integer("max_tokens", 1, INT32_MAX);
   if (const auto newer = parameters.integer("max_completion_tokens", 1, INT32_MAX)) max_tokens = newer;
   const int64_t count = parameters.integer("n", 1, kMostChoices).value_or(1);
   const uint64_t seed = parameters.integer("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
 
-  const std::vector<TokenIds> prompts = chat ? std::vector{read_chat_prompt(parameters, *this)} : read_text_prompts(parameters.take("prompt"), *model);
+  const std::vector<TokenIds> prompts =
+      chat ? std::vector{read_chat_prompt(parameters, *this)} : read_text_prompts(parameters.take("prompt"), *model);
   parameters.refuse_the_rest();
-  if (std::ssize(prompts) * count > kMostChoices) Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));
+  if (std::ssize(prompts) * count > kMostChoices)
+    Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));
   for (const TokenIds& prompt : prompts) {
     prompt_tokens += std::ssize(prompt);
-    for (int64_t i = 0; i < count; ++i) requests.push_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)));
+    for (int64_t i = 0; i < count; ++i)
+      requests.push_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)));
   }
 }
 

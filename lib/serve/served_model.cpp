@@ -26,7 +26,8 @@ std::string ServedModel::name_of(const TrainedRun& run) {
   return run.directory().value_or(run.adapter_folder().parent_path()).filename();
 }
 
-ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings, BaseCache& bases)
+ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
+                         BaseCache& bases)
     : name_(variant == Variant::Base ? "base" : name_of(run)),
       text_(run.text()),
       config_(config_for_serving(run.config(), variant)),

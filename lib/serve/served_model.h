@@ -13,7 +13,8 @@ class ServedModel {
   enum class Kind { Generator, Classifier, Reward };
 
   // All ranks make it together. Several share the base in `bases`.
-  ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings, BaseCache& bases);
+  ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
+              BaseCache& bases);
 
   static std::string name_of(const TrainedRun& run);
   // Once all the models are loaded, each takes its KV cache from what they leave.

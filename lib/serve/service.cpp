@@ -11,7 +11,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Generator::Request, id, prompt, max_new_token
 
 namespace {
 
-constexpr std::chrono::milliseconds kLongestWait(50);  // after which a thread looks for a signal, or a client that has gone
+constexpr std::chrono::milliseconds kLongestWait(
+    50);  // after which a thread looks for a signal, or a client that has gone
 
 }  // namespace
 
@@ -20,7 +21,10 @@ Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<
   const std::lock_guard lock(service.mutex_);
   if (service.stopping_) throw Refusal(503, "the server is stopping.");
   if (std::ssize(service.tickets_) >= service.max_requests_) {
-    throw Refusal(429, fmt::format("the server has {} requests already (--max_requests). Try again later.", service.max_requests_), {}, "rate_limit_exceeded");
+    throw Refusal(
+        429,
+        fmt::format("the server has {} requests already (--max_requests). Try again later.", service.max_requests_), {},
+        "rate_limit_exceeded");
   }
   first_id_ = service.next_id_;
   for (Generator::Request& request : requests) {
@@ -56,7 +60,8 @@ Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, co
   std::set<std::string> names = {"base"};
   for (const TrainedRun& run : runs) {
     if (names.insert(ServedModel::name_of(run)).second) continue;
-    throw ConfigError("--model_path: two models would be named `{}`. Rename a run's directory.", ServedModel::name_of(run));
+    throw ConfigError("--model_path: two models would be named `{}`. Rename a run's directory.",
+                      ServedModel::name_of(run));
   }
   BaseCache shared;
   models_.back() = std::make_unique<ServedModel>(runs.front(), Variant::Base, place, settings, shared);
@@ -64,7 +69,8 @@ Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, co
     BaseCache own = shared;
     models_[index] = std::make_unique<ServedModel>(runs[index], Variant::Tuned, place, settings, own);
     if (own.holds_the_same(shared)) continue;
-    log::note("{} has a base of its own in memory: its weights, or how they are held, differ from `base`.", models_[index]->name());
+    log::note("{} has a base of its own in memory: its weights, or how they are held, differ from `base`.",
+              models_[index]->name());
   }
   // Each plan counted only the models before it. A share more leaves room for the others.
   for (const auto& model : models_) model->take_cache(settings, std::ssize(models_) + 1);
@@ -104,7 +110,8 @@ void Service::obey(const Json& orders) {
   for (const Json& order : orders) {
     for (const auto& model : models_) {
       Generator* generator = model->generator();
-      for (int64_t i = 0; generator != nullptr && i < order.value("count", 0); ++i) generator->cancel(order["cancel"].get<int64_t>() + i);
+      for (int64_t i = 0; generator != nullptr && i < order.value("count", 0); ++i)
+        generator->cancel(order["cancel"].get<int64_t>() + i);
       if (order.value("model", "") != model->name()) continue;
       std::vector<Generator::Request> requests = order["requests"];
       std::vector<TokenIds> prompts;
@@ -115,7 +122,8 @@ void Service::obey(const Json& orders) {
       std::vector<Json> predictions = model->predict(prompts);
       const std::lock_guard lock(mutex_);
       for (size_t i = 0; i < predictions.size(); ++i) {
-        deliver(order["requests"][i]["id"], {.status = Generator::Status::Stopped, .prediction = std::move(predictions[i])});
+        deliver(order["requests"][i]["id"],
+                {.status = Generator::Status::Stopped, .prediction = std::move(predictions[i])});
       }
     }
   }

@@ -82,7 +82,7 @@ class Service {
 
   std::mutex mutex_;  // guards all below, and the tickets' events
   std::condition_variable ordered_;
-  Json orders_ = Json::array();  // for every rank: requests, and the ids of those that are cancelled
+  Json orders_ = Json::array();         // for every rank: requests, and the ids of those that are cancelled
   std::map<int64_t, Ticket*> tickets_;  // by their first ids
   int64_t next_id_ = 0;
   Counts counts_;

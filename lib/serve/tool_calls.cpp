@@ -46,7 +46,8 @@ ParsedAnswer parse_tool_calls(std::string_view text) {
   for (size_t open = 0; (open = text.find(kCallOpen)) != std::string_view::npos;) {
     const size_t close = std::min(text.find(kCallClose, open), text.size());
     const size_t end = std::min(close + kCallClose.size(), text.size());
-    const std::optional<ToolCall> call = read_tool_call(text.substr(open + kCallOpen.size(), close - open - kCallOpen.size()));
+    const std::optional<ToolCall> call =
+        read_tool_call(text.substr(open + kCallOpen.size(), close - open - kCallOpen.size()));
     parsed.content += text.substr(0, call ? open : end);
     if (call) parsed.calls.push_back(*call);
     text.remove_prefix(end);

@@ -15,7 +15,9 @@ int bind_server(httplib::Server& server, const std::string& address, int port, c
   });
   const int bound = port == 0 ? server.bind_to_any_port(address) : server.bind_to_port(address, port) ? port : -1;
   if (bound < 0) {
-    throw MachineError("cannot listen on {}:{}: the port is in use, or the address is not this machine's. Choose another {}.", address, port, flag);
+    throw MachineError(
+        "cannot listen on {}:{}: the port is in use, or the address is not this machine's. Choose another {}.", address,
+        port, flag);
   }
   listen(*listener, SOMAXCONN);  // the library's backlog is 5, and a client beyond that waits a second
   return bound;

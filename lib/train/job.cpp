@@ -65,7 +65,8 @@ void add_sampling(Workload& workload, const Config& config, const Hardware& hard
   workload.cache = cache_for_sampling(config, workload.rows, workload.longest_row);
   workload.other_models = Rewards::bytes(config, hardware, workload.longest_row);
   workload.rows *= group;
-  workload.mean_row = (workload.mean_row / static_cast<double>(group)) + static_cast<double>(std::min(config.generation.max_new_tokens.value(), workload.longest_row));
+  workload.mean_row = (workload.mean_row / static_cast<double>(group)) +
+                      static_cast<double>(std::min(config.generation.max_new_tokens.value(), workload.longest_row));
   workload.shared_prefix = 0;
   workload.longest_prefix = workload.longest_row;
   workload.repeated_tokens = {};

@@ -18,7 +18,8 @@ std::string headline(const Json& metrics) {
   for (const char* name : {"accuracy", "f1_macro", "preference_accuracy", "reward"}) {
     if (metrics.contains(name)) parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
   }
-  if (const int64_t groups = metrics.value("groups_without_spread", 0); groups > 0) parts.push_back(fmt::format("{} groups without spread", groups));
+  if (const int64_t groups = metrics.value("groups_without_spread", 0); groups > 0)
+    parts.push_back(fmt::format("{} groups without spread", groups));
   const Json datasets = metrics.value("datasets", Json::object());
   for (const auto& [name, loss] : datasets.items()) parts.push_back(fmt::format("{} {:.4f}", name, loss.get<double>()));
   return parts.empty() ? "" : fmt::format(" ({})", join(parts));

@@ -58,7 +58,7 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
               {"row_lengths", count_lengths(job.training.examples())},
               {"rows_per_update", state.size.rows},
               {"updates", updates},
-{"reward_command", job.config.trainer.reinforcement.command.command.has_value()},
+              {"reward_command", job.config.trainer.reinforcement.command.command.has_value()},
               {"config", config}});
   write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
   make_directories(directory.path() / "model");

@@ -44,7 +44,9 @@ void announce(const Job& job, const TrainingState& state, const Plan& plan, cons
   schedule.note_surprises();
   log::info("{}", describe_plan(plan));
   if (config.trainer.samples_answers()) {
-    return log::info("sampling: {} answers to each prompt, of up to {} tokens; each batch serves {} updates", config.trainer.answers_per_prompt(), config.generation.max_new_tokens.value(), config.trainer.iterations());
+    return log::info("sampling: {} answers to each prompt, of up to {} tokens; each batch serves {} updates",
+                     config.trainer.answers_per_prompt(), config.generation.max_new_tokens.value(),
+                     config.trainer.iterations());
   }
   log::info("{}", forecast_sharing(job, state.size, plan).describe());
 }

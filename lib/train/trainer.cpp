@@ -42,8 +42,12 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
       state_(std::move(state)),
       schedule_(job.schedule(state_.size)),
       runner_(model, group_, plan, env_.interrupted),
-      objective_(make_objective({job.config, runner_, job.training, job.classes, job.text,
- {model, plan, env_.place, settings_.deterministic}})),
+      objective_(make_objective({job.config,
+                                 runner_,
+                                 job.training,
+                                 job.classes,
+                                 job.text,
+                                 {model, plan, env_.place, settings_.deterministic}})),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
       scales_loss_(model.setup().dtype == at::kHalf) {
@@ -92,8 +96,11 @@ Ending Trainer::run() {
   } catch (const ObjectiveError& error) {
     checkpoint();
     publish();
-    const std::string directory = group_.broadcast_text(env_.directory != nullptr ? env_.directory->path().string() : "");
-    throw Error(error.code(), fmt::format("{}\n  The run is saved after {} updates. To go on, add: --resume --run_directory {}", error.what(), state_.update, directory));
+    const std::string directory =
+        group_.broadcast_text(env_.directory != nullptr ? env_.directory->path().string() : "");
+    throw Error(error.code(),
+                fmt::format("{}\n  The run is saved after {} updates. To go on, add: --resume --run_directory {}",
+                            error.what(), state_.update, directory));
   }
   if (ending == Ending::Interrupted) checkpoint();
   publish();

@@ -59,7 +59,8 @@ std::vector<Table::Column> chat_columns(const Config& config) {
   }
   if (!chat.user) columns.push_back({chat.column, true});
   if (const auto answer = named_answer(config)) columns.push_back({*answer});
-  if (config.output_feature && (config.classifies() || config.trainer.samples_answers())) columns.push_back({config.output_feature->column});
+  if (config.output_feature && (config.classifies() || config.trainer.samples_answers()))
+    columns.push_back({config.output_feature->column});
   const bool compares = config.trainer.compares_answers();
   if (!chat.user && may_be_trl(chat) && (compares || !chat.completion_column)) {
     columns.insert(columns.end(), {{"prompt"}, {"completion"}});

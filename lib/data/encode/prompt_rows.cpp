@@ -12,7 +12,9 @@ OrderedJson cells_of(const Table& table, int64_t row) {
   for (size_t column = 0; column < table.columns().size(); ++column) {
     const Cell cell = table.at(row, column);
     if (cell.missing()) continue;
-    const OrderedJson value = cell.kind == Cell::Kind::Json ? OrderedJson::parse(cell.text, nullptr, /*allow_exceptions=*/false) : OrderedJson(cell.text);
+    const OrderedJson value = cell.kind == Cell::Kind::Json
+                                  ? OrderedJson::parse(cell.text, nullptr, /*allow_exceptions=*/false)
+                                  : OrderedJson(cell.text);
     cells[table.columns()[column].name] = value.is_discarded() ? OrderedJson(cell.text) : value;
   }
   return cells;
@@ -34,11 +36,13 @@ RowEncoder prompt_row_encoder(const Recipe& recipe, Table& table, Rows& rows, No
   std::optional<ChatRows> chat;
   if (config.prompt.chat && !table.in_any_file("input_ids")) chat.emplace(config, table, /*answered=*/false);
 
-  return [&recipe, &table, &output, has_targets, prompts = std::move(prompts), chat, eos = Markers(recipe).eos()](int64_t row) {
+  return [&recipe, &table, &output, has_targets, prompts = std::move(prompts), chat,
+          eos = Markers(recipe).eos()](int64_t row) {
     Encoded result = prompts(row);
     OrderedJson target = chat ? chat->answer_text(row) : OrderedJson();
     if (has_targets && target.is_null()) target = table.at(row, table.index_of(output.value().column)).text;
-    result.text = dump_json(OrderedJson::array({cells_of(table, row), target, chat ? chat->prompt(row).messages : OrderedJson()}));
+    result.text = dump_json(
+        OrderedJson::array({cells_of(table, row), target, chat ? chat->prompt(row).messages : OrderedJson()}));
     result.labels.assign(result.input_ids.size(), kNoLabel);
     result.input_ids.push_back(eos);
     result.labels.push_back(eos);

@@ -14,7 +14,9 @@ struct PromptRow {
   static PromptRow of(const Examples& examples, int64_t row);
 };
 
-inline std::span<const int32_t> prompt_of(const Example& example) { return example.input_ids.first(example.input_ids.size() - 1); }
+inline std::span<const int32_t> prompt_of(const Example& example) {
+  return example.input_ids.first(example.input_ids.size() - 1);
+}
 
 RowEncoder prompt_row_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
 

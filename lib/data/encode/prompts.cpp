@@ -55,7 +55,8 @@ Table table_of(const OrderedJson& cells, const std::string& name, const Config& 
   }
   std::vector<Cell> row;
   for (const OrderedJson& value : cells) {
-    row.push_back(value.is_null() ? Cell() : Cell{value.is_string() ? Cell::Kind::Text : Cell::Kind::Json, texts[row.size()]});
+    row.push_back(value.is_null() ? Cell()
+                                  : Cell{value.is_string() ? Cell::Kind::Text : Cell::Kind::Json, texts[row.size()]});
   }
   if (row.empty()) throw InputError("{}: it has no columns. Give those that the prompt is made of.", name);
   Table table(encoder_columns(config));
@@ -114,7 +115,8 @@ TokenIds Prompter::from_text(std::string_view text) const {
   const std::string content = unicode::repaired(text);
   if (config.prompt.chat) return from_conversation({OrderedJson::array({{{"role", "user"}, {"content", content}}})});
   OrderedJson cells;
-  for (const std::string& name : config.prompt.needs_features() ? prompt_columns(config) : std::vector<std::string>()) cells[name] = "";
+  for (const std::string& name : config.prompt.needs_features() ? prompt_columns(config) : std::vector<std::string>())
+    cells[name] = "";
   cells[text_column()] = content;
   return from_cells(cells, "the prompt");
 }
@@ -142,10 +144,12 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
     if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null()) {
       return from_text(messages[0]["content"].get<std::string>());
     }
-    throw InputError("this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
+    throw InputError(
+        "this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
   }
   for (OrderedJson& turn : messages) {
-    if (chat->user && turn["role"] == "user") turn["content"] = fill(*chat->user, text_column(), turn["content"].get<std::string>());
+    if (chat->user && turn["role"] == "user")
+      turn["content"] = fill(*chat->user, text_column(), turn["content"].get<std::string>());
   }
   TokenIds ids = tokenizer().encode(recipe_.chat_template().render_prompt(conversation), Tokenizer::Specials::Omit);
   if (ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
@@ -166,7 +170,8 @@ std::vector<TokenIds> Prompter::encode(Table& table) const {
     if (ids.empty()) throw InputError("{}: the prompt has no tokens. Give it some text.", table.where(row));
     if (rows[row].prompt_cut) cut.push_back(row);
   }
-  if (!cut.empty()) notices.warn("Truncated the prompt of {}, to the input's max_sequence_length.", table.describe(cut));
+  if (!cut.empty())
+    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length.", table.describe(cut));
   return prompts;
 }
 
@@ -179,7 +184,9 @@ void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context) {
     cut.push_back(row);
   }
   if (cut.empty()) return;
-  log::warning("Truncated the prompt of {} of the rows (the first is row {}), to leave room in the context: its start is cut.", cut.size(), cut[0]);
+  log::warning(
+      "Truncated the prompt of {} of the rows (the first is row {}), to leave room in the context: its start is cut.",
+      cut.size(), cut[0]);
 }
 
 TokenIds Prompter::stop_ids() const {

@@ -222,7 +222,8 @@ inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& att
       const int64_t count = std::min(kKeysAtOnce, end - first);
       with_type(attention.cache.dtype, [&](auto type) {
         for (int64_t i = 0; i < count; ++i) {
-          const Row entry(Row(attention.cache, attention.table[first + i]).data + (kv_head * size * size_of(type)), type);
+          const Row entry(Row(attention.cache, attention.table[first + i]).data + (kv_head * size * size_of(type)),
+                          type);
           for_vectors(size, [&](int64_t k, int64_t n) {
             store(entry.load(k, n), keys + (i * size) + k, n);
             store(entry.load(kv_width + k, n), values + (i * size) + k, n);
@@ -240,7 +241,8 @@ inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& att
       }
     }
     for (int64_t head = 0; head < heads.count; ++head) {
-      softmax[head].write(sums + (head * size), {block_of(out, {token, 1}, {columns.first + (head * size), size}), 0}, size);
+      softmax[head].write(sums + (head * size), {block_of(out, {token, 1}, {columns.first + (head * size), size}), 0},
+                          size);
     }
   });
 }
