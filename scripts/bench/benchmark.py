@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import chart
+import objectives
+import serving
 import torch
 from counts import COMPUTED, SIMULATED, Counts, Figures
 from generation import Generation
@@ -27,7 +29,7 @@ from peer import time_peer
 from simulator import library_beside
 from workloads import CPU_WORKLOADS, GPU_WORKLOADS, SMOL, Workload, model_folder, write_config
 
-GENERATE = "cpu-generate"
+GENERATE, GRPO, SERVE = "cpu-generate", "cpu-grpo", "serve"
 
 
 def run(*command: Any) -> tuple[dict[str, Any], str]:
@@ -66,15 +68,15 @@ def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
     }
 
 
-def alternate(ours: Callable[[], Figures], others: dict[str, Callable[[], Figures]], rounds: int) -> Figures:
+def alternate(ours: Callable[[], Figures], others: dict[str, Callable[[], Figures]], rounds: int, rate: str = "tokens_per_s") -> Figures:
     """Each one's median run. A machine's speed drifts, so each ratio of our rate to another is taken within a round."""
     runs = [{name: time() for name, time in ({"ours": ours} | others).items()} for _ in range(rounds)]
 
     def median_run(name: str) -> Figures:
-        return sorted((each[name] for each in runs), key=lambda figures: figures["tokens_per_s"])[rounds // 2]
+        return sorted((each[name] for each in runs), key=lambda figures: figures[rate])[rounds // 2]
 
     def ratios(name: str) -> list[float]:
-        return [each["ours"]["tokens_per_s"] / each[name]["tokens_per_s"] for each in runs]
+        return [each["ours"][rate] / each[name][rate] for each in runs]
 
     return median_run("ours") | {name: median_run(name) | {"ratios": ratios(name)} for name in others}
 
@@ -105,6 +107,30 @@ def measure_generation(arguments: argparse.Namespace) -> Figures:
         return alternate(partial(generation.time_ours, 1), others, arguments.rounds)
 
 
+def measure_pairs(workload: Workload, arguments: argparse.Namespace) -> Figures:
+    model = model_folder(workload.model, arguments.folder, True)
+    peer = partial(objectives.time_trl_pairs, workload, model)
+    others: dict[str, Callable[[], Figures]] = {"peer": partial(peer, True), "peer_without_checkpointing": partial(peer, False)}
+    ours = partial(objectives.time_our_pairs, arguments.program, workload, model)
+    return alternate(ours, others if arguments.peer else {}, arguments.rounds, "pairs_per_s")
+
+
+def measure_grpo(arguments: argparse.Namespace) -> Figures:
+    model = model_folder(SMOL, arguments.folder, True)
+    others: dict[str, Callable[[], Figures]] = {"peer": partial(objectives.time_trl_grpo, model)} if arguments.peer else {}
+    return alternate(partial(objectives.time_our_grpo, arguments.program, model), others, arguments.rounds, "samples_per_s")
+
+
+def measure_serving(arguments: argparse.Namespace) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        Generation(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
+        return serving.soak(arguments.program, Path(folder) / "run", arguments.seconds)
+
+
+OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {GENERATE: measure_generation, GRPO: measure_grpo, SERVE: measure_serving}
+OTHERS |= {name: partial(measure_pairs, workload) for name, workload in objectives.PAIRS.items()}
+
+
 def count(name: str, program: Path) -> dict[str, Any]:
     if not library_beside(program).exists():
         raise RuntimeError("the simulated GPU was not built. It needs the CUDA 13 toolkit; see docs/simulated-gpu.md.")
@@ -116,17 +142,18 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
     if arguments.simulate:
         return list(SIMULATED)
     if torch.cuda.is_available() or arguments.plan:
-        return list(GPU_WORKLOADS)
-    return [*CPU_WORKLOADS, GENERATE, *(SIMULATED if library_beside(arguments.program).exists() else [])]
+        return [*GPU_WORKLOADS, *([] if arguments.plan else ["pairs"])]
+    return [*CPU_WORKLOADS, GENERATE, "cpu-pairs", GRPO, *(SIMULATED if library_beside(arguments.program).exists() else [])]
 
 
 def main() -> int:
     workloads = GPU_WORKLOADS | CPU_WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__)
-    names = [*workloads, GENERATE, *SIMULATED, *COMPUTED]
+    names = [*workloads, *OTHERS, *SIMULATED, *COMPUTED]
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all that suit this machine")
-    parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT, or llama.cpp, beside each")
+    parser.add_argument("--peer", action="store_true", help="time Transformers with PEFT, TRL or llama.cpp beside each")
     parser.add_argument("--rounds", type=int, default=1, help="how often each takes turns with what it is compared to")
+    parser.add_argument("--seconds", type=float, default=300, help=f"how long `{SERVE}` keeps its clients busy")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
     parser.add_argument("--simulate", action="store_true", help="only print the simulated GPU's counts")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
@@ -138,8 +165,8 @@ def main() -> int:
     failures, results = 0, {}
     for name in arguments.names or default_names(arguments):
         try:
-            if name == GENERATE:
-                figures = measure_generation(arguments)
+            if name in OTHERS:
+                figures = OTHERS[name](arguments)
             elif name not in workloads:
                 figures = count(name, arguments.program)
             else:

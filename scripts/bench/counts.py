@@ -31,10 +31,10 @@ class Counts:
             raise RuntimeError("\n".join([result.stderr, *simulator.violations()]))
         return simulator, result.stdout
 
-    def train(self, workload: Workload, card: str) -> tuple[Simulator, Figures]:
+    def train(self, workload: Workload, card: str, *flags: str) -> tuple[Simulator, Figures]:
         folder = Path(mkdtemp(dir=self.folder))
         config = write_config(workload, write_hollow_model(SHAPES[workload.model], folder / "model"), folder)
-        simulator, summary = self.run(card, "--config", config, "--run_directory", folder / "run", "--json")
+        simulator, summary = self.run(card, "--config", config, "--run_directory", folder / "run", "--json", *flags)
         for checkpoint in folder.glob("run/model/training_checkpoints/*"):
             checkpoint.unlink()
         return simulator, json.loads(summary)
@@ -63,6 +63,14 @@ class Counts:
         """Launches an update, under one plan, with and without cuBLASLt's scales for each row."""
         workload = replace(DENSE, updates=2).under(precision="fp8", memory_limit="20GiB")
         return {f"{card}_launches": self.update(workload, card)["launches"] for card in ("h100", "l4")}
+
+    def grpo(self) -> Figures:
+        """Eight answers to a prompt, in 16 GiB less the CUDA context. A card that only counts never ends one early."""
+        trainer = {"type": "grpo", "grpo_num_generations": 8, "rewards": [{"type": "json"}], "memory_limit": "14.5GiB"}
+        workload = replace(DENSE, rows=1, length=1, prefix=256, updates=1).under(**trainer)
+        simulator, summary = self.train(workload, "t4", "--set=generation.max_new_tokens=2048")
+        plan = {"planned_gib": summary["plan"]["peak_memory_gib"], "kv_cache_tokens": summary["plan"]["kv_cache_tokens"]}
+        return {"tokens": summary["tokens"], "peak_gib": simulator.totals()["peak_bytes"] / 2**30} | plan
 
     def decode(self) -> Figures:
         """For each token of one row, from the difference between a shorter and a longer answer."""
@@ -109,10 +117,12 @@ SIMULATED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-short": of_workload("short"),
     "simulated-long": of_workload("long"),
     "simulated-prefixed": of_workload("prefixed", "l4"),
+    "simulated-documents": of_workload("documents"),
     "simulated-gemma2": of_workload("gemma2"),
     "simulated-dropout": Counts.dropout,
     "simulated-fp8": Counts.fp8,
     "simulated-decode": Counts.decode,
+    "simulated-grpo": Counts.grpo,
 }
 # These compute, and take minutes each, so they run only by name.
 COMPUTED: dict[str, Callable[[Counts], Figures]] = {

@@ -19,21 +19,31 @@ def padded(rows: list[dict[str, list[int]]], device: str) -> dict[str, torch.Ten
     return {"input_ids": ids, "attention_mask": ids != 0, "labels": stack([row["labels"] for row in rows], -100)}
 
 
-def time_peer(workload: Workload, folder: Path) -> dict[str, float]:
-    device = "cuda" if workload.trainer.get("use_gpu", True) else "cpu"
+def device_of(workload: Workload) -> str:
+    return "cuda" if workload.trainer.get("use_gpu", True) else "cpu"
+
+
+def lora_for(workload: Workload) -> LoraConfig:
+    rank, dropout, targets = workload.rank, workload.dropout, workload.targets
+    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=targets)
+
+
+def load_base(workload: Workload, folder: Path) -> Any:
+    device = device_of(workload)
     options: dict[str, Any] = {"dtype": workload.trainer.get("precision", "float32"), "device_map": device}
     if device == "cuda":
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         form = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": "bfloat16"}
         options |= {"dtype": torch.bfloat16, "quantization_config": BitsAndBytesConfig(load_in_4bit=True, **form)}
-    base = AutoModelForCausalLM.from_pretrained(folder, **options)
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+def time_peer(workload: Workload, folder: Path) -> dict[str, float]:
+    device, base = device_of(workload), load_base(workload, folder)
     if "memory_limit" in workload.trainer:
         base.gradient_checkpointing_enable({"use_reentrant": False})
-    lora = LoraConfig(
-        r=workload.rank, lora_alpha=2 * workload.rank, lora_dropout=workload.dropout, target_modules=workload.targets
-    )
-    model = get_peft_model(base, lora).train()
+    model = get_peft_model(base, lora_for(workload)).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, weight_decay=0, fused=True)
 

@@ -1,6 +1,7 @@
 """An output feature of `type: category`."""
 
 import csv
+import html
 
 import pytest
 import reference
@@ -69,7 +70,7 @@ def test_the_best_adapter_is_chosen_by_f1_and_the_report_draws_its_confusion(lea
     assert run.summary["adapter_update"] == best["update"]
     assert run.summary["validation_metrics"]["f1_macro"] == best["f1_macro"] > 0.8
     report = (run.directory / "report.html").read_text()
-    assert "Confusion matrix" in report and "&lt;b&gt;" in report and "<b>" not in report
+    assert "Confusion matrix" in report and "<b>" in html.unescape(report) and "<b>" not in report
 
 
 def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):

@@ -111,3 +111,9 @@ def test_fp8_takes_no_more_launches_without_scales_by_row(counts):
 
 def test_a_decoded_token_is_one_graph_and_one_wait(counts):
     assert counts.decode() == {"launches": 0, "graph_launches": 1, "host_waits": 1}
+
+
+def test_grpo_on_llama_3_fits_16_gib(program, tmp_path):
+    figures = Counts(program, tmp_path).grpo()
+    assert figures["tokens"] == 8 * (256 + 2048) and figures["kv_cache_tokens"] >= 256 + 8 * 2048
+    assert figures["peak_gib"] <= figures["planned_gib"] <= 14.5

@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 import tokenizer_samples
+from byte_model import make_pairs, write_byte_model
 
 SAMPLED = ["do_sample=true", "temperature=1", "top_p=0.9", "top_k=20", "repetition_penalty=1.3"]
 
@@ -42,6 +43,21 @@ def test_graphs_give_the_cpus_answers(card, predict, cards, late, arguments):
     expected = predict(*arguments, "--device", "cpu")
     assert predict(*arguments, "--nproc", cards, env=simulator.variables()) == expected
     assert simulator.totals()["graph_launches"] > 0 and "the" in expected
+
+
+@pytest.mark.parametrize(
+    ("kind", "cards", "backend"), [("grpo", 1, "local"), ("ppo", 2, "pipeline"), ("grpo", 2, "fsdp")]
+)
+def test_training_on_rewards(card, train, train_on, tmp_path, kind, cards, backend):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", make_pairs(4))
+    changes = {"base_model": write_byte_model(tmp_path / "model"), "training_set": rows, "validation_set": None}
+    changes |= {"trainer.type": kind, "trainer.rewards": [{"type": "regex", "pattern": "[a-z]"}], "trainer.epochs": 2}
+    changes |= {"generation.max_new_tokens": 4, "trainer.ppo_iterations": 2, "trainer.learning_rate": 0.001}
+    simulator = card("l4", cards=cards, late="side")
+    run, expected = train_on(simulator, changes | {"backend.type": backend}), train(changes, "--device", "cpu")
+    assert run.column("sample") == expected.column("sample")
+    tiny.assert_close(run.column("grad_norm"), expected.column("grad_norm"), 1e-4)
+    assert (simulator.totals()["graph_launches"] > 0) == (backend != "fsdp")
 
 
 def test_plain_kernels_give_them_too(card, predict):

@@ -1,0 +1,35 @@
+# PPO on a reward model's scores, with an 8-bit base whose layers are split over two devices.
+#   scripts/finetune --config configs/reward.yaml --run_directory results/reward
+#   scripts/finetune --config configs/ppo.yaml --nproc 2
+base_model: HuggingFaceTB/SmolLM2-135M-Instruct
+dataset: quickstart.jsonl
+
+input_features: [{name: request}]
+prompt:
+  template: |
+    Write the request as JSON, with guests, day and time.
+    Request: {request}
+    JSON:
+
+preprocessing:
+  split: {probabilities: [0.8, 0.08, 0.12]}
+
+quantization: {bits: 8}
+adapter: {type: lora, r: 8, target_modules: all-linear}
+
+backend:
+  type: pipeline
+  device_map: {0: 0-17, 1: 18-29}  # the value head is on the last
+  max_memory: {0: 10GiB, 1: 10GiB}
+
+trainer:
+  type: ppo
+  rewards:
+    - {type: model, path: ../results/reward}
+    - {type: json, keys: [guests, day, time]}
+  epochs: 1
+  effective_batch_size: 16
+  learning_rate: 0.0001
+
+generation:
+  max_new_tokens: 32
