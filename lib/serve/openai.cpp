@@ -141,8 +141,11 @@ class Completion {
       OrderedJson others = request_.chat ? OrderedJson::array() : OrderedJson::object();
       for (int64_t i = 0; i < std::min(request_.alternatives.value(), std::ssize(choice.alternatives)); ++i) {
         const OrderedJson other = entry_of(choice.alternatives[i]);
-        request_.chat ? others.push_back(other)
-                      : static_cast<void>(others.emplace(other["token"].get<std::string>(), other["logprob"]));
+        if (request_.chat) {
+          others.push_back(other);
+        } else if (const std::string token = other["token"]; !others.contains(token)) {
+          others[token] = other["logprob"];
+        }
       }
       if (request_.chat) {
         entry["top_logprobs"] = others;

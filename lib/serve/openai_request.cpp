@@ -184,7 +184,7 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
   const uint64_t seed = parameters.integer("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
 
   const std::vector<TokenIds> prompts =
-      chat ? std::vector{read_chat_prompt(parameters, *this)} : read_text_prompts(parameters.take("prompt"), *model);
+      chat ? std::vector(1, read_chat_prompt(parameters, *this)) : read_text_prompts(parameters.take("prompt"), *model);
   parameters.refuse_the_rest();
   if (std::ssize(prompts) * count > kMostChoices)
     Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));

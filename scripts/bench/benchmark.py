@@ -68,7 +68,9 @@ def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
     }
 
 
-def alternate(ours: Callable[[], Figures], others: dict[str, Callable[[], Figures]], rounds: int, rate: str = "tokens_per_s") -> Figures:
+def alternate(
+    ours: Callable[[], Figures], others: dict[str, Callable[[], Figures]], rounds: int, rate: str = "tokens_per_s"
+) -> Figures:
     """Each one's median run. A machine's speed drifts, so each ratio of our rate to another is taken within a round."""
     runs = [{name: time() for name, time in ({"ours": ours} | others).items()} for _ in range(rounds)]
 
@@ -110,15 +112,22 @@ def measure_generation(arguments: argparse.Namespace) -> Figures:
 def measure_pairs(workload: Workload, arguments: argparse.Namespace) -> Figures:
     model = model_folder(workload.model, arguments.folder, True)
     peer = partial(objectives.time_trl_pairs, workload, model)
-    others: dict[str, Callable[[], Figures]] = {"peer": partial(peer, True), "peer_without_checkpointing": partial(peer, False)}
+    others: dict[str, Callable[[], Figures]] = {
+        "peer": partial(peer, True),
+        "peer_without_checkpointing": partial(peer, False),
+    }
     ours = partial(objectives.time_our_pairs, arguments.program, workload, model)
     return alternate(ours, others if arguments.peer else {}, arguments.rounds, "pairs_per_s")
 
 
 def measure_grpo(arguments: argparse.Namespace) -> Figures:
     model = model_folder(SMOL, arguments.folder, True)
-    others: dict[str, Callable[[], Figures]] = {"peer": partial(objectives.time_trl_grpo, model)} if arguments.peer else {}
-    return alternate(partial(objectives.time_our_grpo, arguments.program, model), others, arguments.rounds, "samples_per_s")
+    others: dict[str, Callable[[], Figures]] = (
+        {"peer": partial(objectives.time_trl_grpo, model)} if arguments.peer else {}
+    )
+    return alternate(
+        partial(objectives.time_our_grpo, arguments.program, model), others, arguments.rounds, "samples_per_s"
+    )
 
 
 def measure_serving(arguments: argparse.Namespace) -> Figures:
@@ -127,7 +136,11 @@ def measure_serving(arguments: argparse.Namespace) -> Figures:
         return serving.soak(arguments.program, Path(folder) / "run", arguments.seconds)
 
 
-OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {GENERATE: measure_generation, GRPO: measure_grpo, SERVE: measure_serving}
+OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {
+    GENERATE: measure_generation,
+    GRPO: measure_grpo,
+    SERVE: measure_serving,
+}
 OTHERS |= {name: partial(measure_pairs, workload) for name, workload in objectives.PAIRS.items()}
 
 
@@ -143,7 +156,13 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
         return list(SIMULATED)
     if torch.cuda.is_available() or arguments.plan:
         return [*GPU_WORKLOADS, *([] if arguments.plan else ["pairs"])]
-    return [*CPU_WORKLOADS, GENERATE, "cpu-pairs", GRPO, *(SIMULATED if library_beside(arguments.program).exists() else [])]
+    return [
+        *CPU_WORKLOADS,
+        GENERATE,
+        "cpu-pairs",
+        GRPO,
+        *(SIMULATED if library_beside(arguments.program).exists() else []),
+    ]
 
 
 def main() -> int:

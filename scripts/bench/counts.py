@@ -69,7 +69,10 @@ class Counts:
         trainer = {"type": "grpo", "grpo_num_generations": 8, "rewards": [{"type": "json"}], "memory_limit": "14.5GiB"}
         workload = replace(DENSE, rows=1, length=1, prefix=256, updates=1).under(**trainer)
         simulator, summary = self.train(workload, "t4", "--set=generation.max_new_tokens=2048")
-        plan = {"planned_gib": summary["plan"]["peak_memory_gib"], "kv_cache_tokens": summary["plan"]["kv_cache_tokens"]}
+        plan = {
+            "planned_gib": summary["plan"]["peak_memory_gib"],
+            "kv_cache_tokens": summary["plan"]["kv_cache_tokens"],
+        }
         return {"tokens": summary["tokens"], "peak_gib": simulator.totals()["peak_bytes"] / 2**30} | plan
 
     def decode(self) -> Figures:

@@ -41,18 +41,30 @@ def make_prompts() -> list[dict[str, str]]:
     return [{"prompt": TEMPLATE.format(**json.loads(line))} for line in lines]
 
 
-def time_ours(program: Path, workload: Workload, model: Path, rows: list[Any], settings: list[str]) -> list[dict[str, Any]]:
+def time_ours(
+    program: Path, workload: Workload, model: Path, rows: list[Any], settings: list[str]
+) -> list[dict[str, Any]]:
     """The updates after the first, each with its seconds."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         config = write_config(workload, model, folder)
         (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-        flags = ["--config", config, "--run_directory", folder / "run", "--nproc", 1, *(f"--set={each}" for each in settings)]
+        flags = [
+            "--config",
+            config,
+            "--run_directory",
+            folder / "run",
+            "--nproc",
+            1,
+            *(f"--set={each}" for each in settings),
+        ]
         result = subprocess.run([program, *map(str, flags)], capture_output=True, text=True)
         if result.returncode != 0:
             raise RuntimeError(result.stderr)
         events = map(json.loads, (folder / "run" / "metrics.jsonl").read_text().splitlines())
-    return [event | {"seconds": event["tokens"] / event["tokens_per_s"]} for event in events if event["event"] == "update"][1:]
+    return [
+        event | {"seconds": event["tokens"] / event["tokens_per_s"]} for event in events if event["event"] == "update"
+    ][1:]
 
 
 def time_trl(trainer: Any) -> float:
@@ -65,7 +77,9 @@ def time_trl(trainer: Any) -> float:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
-    trainer.callback_handler.callbacks = [each for each in trainer.callback_handler.callbacks if "Print" not in type(each).__name__]
+    trainer.callback_handler.callbacks = [
+        each for each in trainer.callback_handler.callbacks if "Print" not in type(each).__name__
+    ]
     trainer.add_callback(Clock())
     trainer.train()
     return statistics.median(after - before for before, after in pairwise(ends))
@@ -73,13 +87,22 @@ def time_trl(trainer: Any) -> float:
 
 def trl_settings(workload: Workload, folder: str) -> dict[str, Any]:
     gpu = workload.trainer.get("use_gpu", True)
-    settings = {"output_dir": folder, "use_cpu": not gpu, "bf16": gpu, "max_steps": workload.updates, "learning_rate": 1e-4}
+    settings = {
+        "output_dir": folder,
+        "use_cpu": not gpu,
+        "bf16": gpu,
+        "max_steps": workload.updates,
+        "learning_rate": 1e-4,
+    }
     return settings | {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
 
 
 def time_our_pairs(program: Path, workload: Workload, model: Path) -> dict[str, Any]:
     updates = time_ours(program, workload, model, make_pairs(workload), ["trainer.type=dpo"])
-    return {"pairs_per_s": workload.rows / statistics.median(update["seconds"] for update in updates), "loss": updates[-1]["loss"]}
+    return {
+        "pairs_per_s": workload.rows / statistics.median(update["seconds"] for update in updates),
+        "loss": updates[-1]["loss"],
+    }
 
 
 def time_trl_pairs(workload: Workload, model: Path, checkpointing: bool) -> dict[str, Any]:
@@ -103,10 +126,19 @@ def time_trl_pairs(workload: Workload, model: Path, checkpointing: bool) -> dict
 
 
 def time_our_grpo(program: Path, model: Path) -> dict[str, Any]:
-    settings = ["trainer.type=grpo", f"trainer.grpo_num_generations={GENERATIONS}", f"generation.max_new_tokens={GRPO.length}"]
-    updates = time_ours(program, GRPO, model, make_prompts(), [*settings, "trainer.rewards=[{type: regex, pattern: guests}]"])
+    settings = [
+        "trainer.type=grpo",
+        f"trainer.grpo_num_generations={GENERATIONS}",
+        f"generation.max_new_tokens={GRPO.length}",
+    ]
+    updates = time_ours(
+        program, GRPO, model, make_prompts(), [*settings, "trainer.rewards=[{type: regex, pattern: guests}]"]
+    )
     seconds = statistics.median(update["seconds"] for update in updates)
-    return {"samples_per_s": GRPO.rows * GENERATIONS / seconds, "response_tokens": statistics.mean(update["response_tokens"] for update in updates)}
+    return {
+        "samples_per_s": GRPO.rows * GENERATIONS / seconds,
+        "response_tokens": statistics.mean(update["response_tokens"] for update in updates),
+    }
 
 
 def time_trl_grpo(model: Path) -> dict[str, Any]:
@@ -124,9 +156,14 @@ def time_trl_grpo(model: Path) -> dict[str, Any]:
         trainer = trl.GRPOTrainer(
             load_base(GRPO, model),
             reward,
-            trl.GRPOConfig(per_device_train_batch_size=GRPO.rows * GENERATIONS, **sampling | trl_settings(GRPO, folder)),
+            trl.GRPOConfig(
+                per_device_train_batch_size=GRPO.rows * GENERATIONS, **sampling | trl_settings(GRPO, folder)
+            ),
             Dataset.from_list(make_prompts()),
             processing_class=AutoTokenizer.from_pretrained(SMOL, padding_side="left"),
             peft_config=lora_for(GRPO),
         )
-        return {"samples_per_s": GRPO.rows * GENERATIONS / time_trl(trainer), "response_tokens": statistics.mean(lengths)}
+        return {
+            "samples_per_s": GRPO.rows * GENERATIONS / time_trl(trainer),
+            "response_tokens": statistics.mean(lengths),
+        }

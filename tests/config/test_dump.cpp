@@ -72,7 +72,8 @@ TEST_CASE("a resumed run is told which settings changed its result") {
 }
 
 TEST_CASE("the shipped configs load without a note") {
-  for (const char* name : {"qlora.yaml", "lora.yaml", "dpo.yaml", "reward.yaml", "classifier.yaml", "documents.yaml", "mixture.yaml", "grpo.yaml", "ppo.yaml"}) {
+  for (const char* name : {"qlora.yaml", "lora.yaml", "dpo.yaml", "reward.yaml", "classifier.yaml", "documents.yaml",
+                           "mixture.yaml", "grpo.yaml", "ppo.yaml"}) {
     const CheckedConfig checked = check_config({.file = source_directory() / "configs" / name});
     CHECK(checked.config.trainer.effective_batch_size);
     CHECK(checked.notes.empty());

@@ -36,18 +36,30 @@ def user(text):
 def runs(train, tmp_path_factory):
     """A chat run that gives ANSWERS, a classifier with a template, and a reward model."""
     folder = tmp_path_factory.mktemp("served")
-    common = {"base_model": write_byte_model(folder / "model"), "validation_set": None, "quantization": None, "adapter.dropout": 0}
+    common = {
+        "base_model": write_byte_model(folder / "model"),
+        "validation_set": None,
+        "quantization": None,
+        "adapter.dropout": 0,
+    }
 
     def make(name, rows, changes):
         data = tiny.write_rows(folder / f"{name}.jsonl", rows)
         return train(common | {"training_set": data} | changes, directory=folder / name)
 
-    chats = [{"messages": [*user(text), {"role": "assistant", "content": answer}], "tools": None if text == "hi" else TOOLS} for text, answer in ANSWERS.items()]
+    chats = [
+        {"messages": [*user(text), {"role": "assistant", "content": answer}], "tools": None if text == "hi" else TOOLS}
+        for text, answer in ANSWERS.items()
+    ]
     chat = {"prompt.chat.column": "messages", "trainer.epochs": 250, "adapter.r": 16, "generation.do_sample": False}
     rows = [{"prompt": "x", "answer": "no", "rejected": "yes"}, {"prompt": "y", "answer": "yes", "rejected": "no"}]
     return [
         make("chat", chats, chat),
-        make("labels", rows, {"output_features": [{"name": "answer", "type": "category"}], "prompt.template": "{prompt}?"}),
+        make(
+            "labels",
+            rows,
+            {"output_features": [{"name": "answer", "type": "category"}], "prompt.template": "{prompt}?"},
+        ),
         make("scorer", rows, {"trainer.type": "reward"}),
     ]
 
@@ -95,7 +107,11 @@ def test_chat_whole_and_streamed(server):
     assert whole.usage.prompt_tokens == 2 + len("[user]\n\nhi[assistant]\n\n")
     *chunks, last = create(model="chat", messages=user("hi"), stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == ANSWERS["hi"]
-    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason, last.usage) == ("assistant", "stop", whole.usage)
+    assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason, last.usage) == (
+        "assistant",
+        "stop",
+        whole.usage,
+    )
 
     short = create(model="chat", messages=user("hi"), max_completion_tokens=4).choices[0]
     assert (short.message.content, short.finish_reason) == ("hél", "length")
@@ -109,7 +125,10 @@ def test_chat_whole_and_streamed(server):
 def test_tool_calls(server, text, content, arguments):
     request = {"model": "chat", "messages": user(text), "tools": TOOLS}
     with server.client.chat.completions.stream(**request) as stream:
-        choices = [stream.get_final_completion().choices[0], server.client.chat.completions.create(**request).choices[0]]
+        choices = [
+            stream.get_final_completion().choices[0],
+            server.client.chat.completions.create(**request).choices[0],
+        ]
     for choice in choices:
         (call,) = choice.message.tool_calls
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", content)
@@ -122,7 +141,9 @@ def test_log_probabilities_are_transformers(server, runs):
     base = reference.load_base(runs[0].directory.parent / "model")
     request = {"model": "base", "max_tokens": 5, "temperature": 0, "logprobs": 3}
     ids = [BOS, *b"plain"]
-    choice, by_ids = (server.client.completions.create(prompt=prompt, **request).choices[0] for prompt in ("plain", ids))
+    choice, by_ids = (
+        server.client.completions.create(prompt=prompt, **request).choices[0] for prompt in ("plain", ids)
+    )
     expected = []
     for _ in range(5):
         best = base(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(3)
@@ -138,9 +159,21 @@ def test_log_probabilities_are_transformers(server, runs):
 
 
 def test_concurrent_answers_are_those_given_alone_and_share_their_prefix(server):
-    settings = [{"temperature": 0}, {"temperature": 1}, {"top_p": 0.7}, {"temperature": 1.5, "extra_body": {"top_k": 5}}]
+    settings = [
+        {"temperature": 0},
+        {"temperature": 1},
+        {"top_p": 0.7},
+        {"temperature": 1.5, "extra_body": {"top_k": 5}},
+    ]
     all_requests = [
-        {"model": ["base", "chat"][i % 2], "prompt": "a shared start " * (i % 3) + str(i), "seed": i, "n": 1 + i % 3, "max_tokens": 5 + i} | settings[i % 4]
+        {
+            "model": ["base", "chat"][i % 2],
+            "prompt": "a shared start " * (i % 3) + str(i),
+            "seed": i,
+            "n": 1 + i % 3,
+            "max_tokens": 5 + i,
+        }
+        | settings[i % 4]
         for i in range(32)
     ]
 
@@ -175,8 +208,14 @@ def test_concurrent_answers_are_those_given_alone_and_share_their_prefix(server)
 )
 def test_refusals_are_in_openais_form(server, change, status, parameter):
     with pytest.raises(openai.APIStatusError) as refusal:
-        server.client.chat.completions.create(**{"model": "chat", "messages": user("hi"), "presence_penalty": 0} | change)
-    assert (refusal.value.status_code, refusal.value.param, refusal.value.type) == (status, parameter, "invalid_request_error")
+        server.client.chat.completions.create(
+            **{"model": "chat", "messages": user("hi"), "presence_penalty": 0} | change
+        )
+    assert (refusal.value.status_code, refusal.value.param, refusal.value.type) == (
+        status,
+        parameter,
+        "invalid_request_error",
+    )
 
 
 def test_ludwigs_routes(server, runs, finetune):
@@ -191,7 +230,11 @@ def test_ludwigs_routes(server, runs, finetune):
 
     table = {"columns": ["messages"], "index": [7, 9], "data": [[user("hi")]] * 2}
     answered = requests.post(f"{server.url}/batch_predict", data={"dataset": json.dumps(table)}).json()
-    assert answered == {"index": [7, 9], "columns": ["answer_predictions", "answer_response"], "data": [[ANSWERS["hi"]] * 2] * 2}
+    assert answered == {
+        "index": [7, 9],
+        "columns": ["answer_predictions", "answer_response"],
+        "data": [[ANSWERS["hi"]] * 2] * 2,
+    }
     table = {"columns": ["prompt", "answer"], "data": [["x", "no"], ["x", "yes"]]}
     good, bad = requests.post(f"{server.url}/batch_predict?model=scorer", json={"dataset": table}).json()["data"]
     assert good > bad
@@ -201,7 +244,9 @@ def hold(server, body):
     """A request whose answer is not read."""
     connection = socket.create_connection(server.url.removeprefix("http://").split(":"))
     text = json.dumps(body)
-    connection.sendall(f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode())
+    connection.sendall(
+        f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
+    )
     return connection
 
 
@@ -213,13 +258,20 @@ def test_a_full_queue_and_clients_that_leave(serve):
             server.client.completions.create(**ENDLESS)
         for connection in held:
             connection.close()
-        wait_until(lambda: gauge(server, "requests") == gauge(server, "answers_waiting") == gauge(server, "answers_running") == 0, 5)
+        wait_until(
+            lambda: (
+                gauge(server, "requests") == gauge(server, "answers_waiting") == gauge(server, "answers_running") == 0
+            ),
+            5,
+        )
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
 def test_sigterm_lets_answers_finish(serve, nproc):
     with serve("--nproc", nproc) as server:
-        stream = server.client.completions.create(**ENDLESS | {"max_tokens": 500}, stream=True, stream_options={"include_usage": True})
+        stream = server.client.completions.create(
+            **ENDLESS | {"max_tokens": 500}, stream=True, stream_options={"include_usage": True}
+        )
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         *_, end, last = stream
@@ -231,16 +283,32 @@ def test_the_key(serve, finetune, runs):
     assert "--no_auth" in finetune("serve", "-m", runs[0].directory, "--host", "0.0.0.0", code=2).stderr
     with serve(env={"FINETUNE_API_KEY": "secret"}) as server:
         assert requests.get(f"{server.url}/health").status_code == 200
-        for method, route in [("GET", "metrics"), ("GET", "v1/models"), ("POST", "predict"), ("POST", "v1/completions")]:
+        for method, route in [
+            ("GET", "metrics"),
+            ("GET", "v1/models"),
+            ("POST", "predict"),
+            ("POST", "v1/completions"),
+        ]:
             wrong = {"Authorization": "Bearer secre"}
             assert requests.request(method, f"{server.url}/{route}", headers=wrong, json={}).status_code == 401
-        assert server.client.chat.completions.create(model="labels", messages=user("x")).choices[0].message.content in ("no", "yes")
+        assert server.client.chat.completions.create(model="labels", messages=user("x")).choices[0].message.content in (
+            "no",
+            "yes",
+        )
         assert "secret" not in server.log
 
 
 def test_a_terminal_is_a_conversation(programs, environment, runs, server, tmp_path):
     (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
-    flags = ["--system", "Be kind.", "--tools", tmp_path / "tools.json", "--set", "generation.max_new_tokens=9", "--json"]
+    flags = [
+        "--system",
+        "Be kind.",
+        "--tools",
+        tmp_path / "tools.json",
+        "--set",
+        "generation.max_new_tokens=9",
+        "--json",
+    ]
     ours, theirs = pty.openpty()
     os.write(ours, b"hi\nand?\n/clear\nand?\n\x04")
     command = [programs / "finetune", "predict", "-m", runs[0].directory, *flags]
@@ -249,7 +317,11 @@ def test_a_terminal_is_a_conversation(programs, environment, runs, server, tmp_p
 
     def served(*turns):
         messages = [{"role": "system", "content": "Be kind."}, *turns]
-        return server.client.chat.completions.create(model="chat", messages=messages, tools=TOOLS, max_tokens=9).choices[0].message.content
+        return (
+            server.client.chat.completions.create(model="chat", messages=messages, tools=TOOLS, max_tokens=9)
+            .choices[0]
+            .message.content
+        )
 
     assert first == served(*user("hi"))
     assert second == served(*user("hi"), {"role": "assistant", "content": first}, *user("and?"))

@@ -13,7 +13,11 @@ from peft import PeftModel
 
 ROWS = [{"prompt": pair["prompt"]} for pair in make_pairs(8)]
 REWARDS = [{"type": "regex", "pattern": "[a-m]"}, {"type": "regex", "pattern": "[0-9A-Z]", "weight": -0.3}]
-SAMPLING = {"trainer.rewards": REWARDS, "generation": {"max_new_tokens": 7, "temperature": 0.8}, "output_features": None}
+SAMPLING = {
+    "trainer.rewards": REWARDS,
+    "generation": {"max_new_tokens": 7, "temperature": 0.8},
+    "output_features": None,
+}
 
 
 def stored_batch(run):
@@ -41,14 +45,21 @@ class Policy(torch.nn.Module):
 
 def estimate_advantages(rewards, values, gamma=0.9, lam=0.95):
     deltas = rewards + gamma * torch.cat([values[1:], torch.zeros(1)]) - values
-    return torch.stack([(deltas[t:] * (gamma * lam) ** torch.arange(len(deltas) - t)).sum() for t in range(len(deltas))])
+    return torch.stack(
+        [(deltas[t:] * (gamma * lam) ** torch.arange(len(deltas) - t)).sum() for t in range(len(deltas))]
+    )
 
 
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
 def test_updates_are_pytorchs(learn, byte_model, start, kind):
     """Two batches, of three updates each. Plain SGD makes the adapter the sum of the gradients."""
     changes = SAMPLING | reference.pretrained(start) | {"trainer.type": kind, f"trainer.{kind}_iterations": 3}
-    changes |= {"trainer.beta": 0.2, "trainer.ppo_gamma": 0.9, "trainer.learning_rate": 0.3, "trainer.optimizer.type": "sgd"}
+    changes |= {
+        "trainer.beta": 0.2,
+        "trainer.ppo_gamma": 0.9,
+        "trainer.learning_rate": 0.3,
+        "trainer.optimizer.type": "sgd",
+    }
     changes |= {"validation_set": None, "trainer.gradient_clipping.clipglobalnorm": 1000}
     first = learn(ROWS, changes | {"trainer.max_updates": 3})
     batches = [stored_batch(first)]
@@ -146,7 +157,12 @@ def test_a_groups_prompt_is_computed_once_and_the_report_shows_its_answers(plain
 
 
 def test_the_reward_rises(learn):
-    changes = SAMPLING | {"trainer.type": "grpo", "trainer.epochs": 15, "trainer.learning_rate": 0.01, "trainer.grpo_beta": 0}
+    changes = SAMPLING | {
+        "trainer.type": "grpo",
+        "trainer.epochs": 15,
+        "trainer.learning_rate": 0.01,
+        "trainer.grpo_beta": 0,
+    }
     rewards = learn(ROWS, changes).column("reward")
     assert np.mean(rewards[-4:]) > np.mean(rewards[:4]) + 0.4
 
@@ -160,7 +176,12 @@ def test_groups_without_spread_are_counted(learn):
 def test_a_reward_run_scores_the_answers(learn, lines, rows_file):
     scorer = learn(make_pairs(), {"trainer.type": "reward"})
     rewards = [{"type": "model", "path": scorer.directory, "weight": 2}]
-    changes = SAMPLING | {"trainer.type": "ppo", "trainer.rewards": rewards, "trainer.ppo_iterations": 1, "backend.type": "pipeline"}
+    changes = SAMPLING | {
+        "trainer.type": "ppo",
+        "trainer.rewards": rewards,
+        "trainer.ppo_iterations": 1,
+        "backend.type": "pipeline",
+    }
     samples = learn(ROWS, changes, nproc=2).column("sample")
     answers = rows_file([{"prompt": sample["prompt"], "chosen": sample["response"]} for sample in samples])
     scores = [2 * line["score"] for line in lines("predict", "--model_path", scorer.directory, "--dataset", answers)]

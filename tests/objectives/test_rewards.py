@@ -24,7 +24,16 @@ ANSWERS = {
 def scripted(learn):
     """A model that gives ANSWERS."""
     rows = [{"prompt": prompt, "chosen": answer} for prompt, answer in ANSWERS.items()]
-    run = learn(rows, {"trainer.epochs": 150, "trainer.effective_batch_size": 5, "trainer.learning_rate": 0.01, "validation_set": None, "adapter.r": 16})
+    run = learn(
+        rows,
+        {
+            "trainer.epochs": 150,
+            "trainer.effective_batch_size": 5,
+            "trainer.learning_rate": 0.01,
+            "validation_set": None,
+            "adapter.r": 16,
+        },
+    )
     return {"adapter": {"type": "lora", "pretrained_adapter_weights": run.summary["adapter"]}}
 
 
@@ -40,7 +49,12 @@ def scripted(learn):
 )
 def test_built_in_rewards(learn, scripted, rewards, targets, expected):
     rows = [{"prompt": prompt, "chosen": target} for prompt, target in zip(ANSWERS, targets, strict=True)]
-    changes = {"trainer.rewards": rewards, "trainer.learning_rate": 0, "trainer.effective_batch_size": 1, "trainer.epochs": 1}
+    changes = {
+        "trainer.rewards": rewards,
+        "trainer.learning_rate": 0,
+        "trainer.effective_batch_size": 1,
+        "trainer.epochs": 1,
+    }
     run = learn(rows, GRPO | scripted | changes | {"generation": {"top_k": 1, "max_new_tokens": 20}})
     assert [sample["response"] for sample in run.column("sample")] == list(ANSWERS.values())
     assert run.column("reward") == pytest.approx(expected)
@@ -70,7 +84,9 @@ def test_a_command_gets_each_answer_with_its_row(learn, command, tmp_path, finet
     run = learn(ROWS, GRPO, *flags, nproc=2)
     lines = [json.loads(line) for line in (tmp_path / "lines").read_text().split("\n")[:-1]]
     assert len((tmp_path / "pids").read_text().split()) == 1
-    assert [(line["prompt"], line["row"]) for line in lines] == [(row["prompt"], row) for row in ROWS * 2 for _ in range(4)]
+    assert [(line["prompt"], line["row"]) for line in lines] == [
+        (row["prompt"], row) for row in ROWS * 2 for _ in range(4)
+    ]
     assert run.column("reward")[0] == pytest.approx(sum(len(line["response"]) for line in lines[:16]) / 16 + 1.5)
     assert "reward.py" not in (run.directory / "config.yaml").read_text()
     assert "Pass it again" in finetune("evaluate", "-m", run.directory, "--split", "training", code=2).stderr

@@ -39,7 +39,7 @@ Question last_question(const Example& example, size_t end) {
 }
 
 // A template with that column filled, and the others empty.
-std::string fill(const std::string& text, const std::string& column, std::string_view value) {
+std::string filled(const std::string& text, const std::string& column, std::string_view value) {
   const PromptTemplate turn(text, std::nullopt, "");
   std::vector<std::string_view> cells;
   for (const std::string& name : turn.columns()) cells.push_back(name == column ? value : "");
@@ -137,7 +137,7 @@ TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name
 
 TokenIds Prompter::from_conversation(ChatCells cells) const {
   const std::optional<ChatConfig>& chat = recipe_.config().prompt.chat;
-  if (chat && chat->system && cells.system.is_null()) cells.system = fill(*chat->system, "", "");
+  if (chat && chat->system && cells.system.is_null()) cells.system = filled(*chat->system, "", "");
   Conversation conversation = read_conversation(cells);
   OrderedJson& messages = conversation.messages;
   if (!chat) {
@@ -149,7 +149,7 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
   }
   for (OrderedJson& turn : messages) {
     if (chat->user && turn["role"] == "user")
-      turn["content"] = fill(*chat->user, text_column(), turn["content"].get<std::string>());
+      turn["content"] = filled(*chat->user, text_column(), turn["content"].get<std::string>());
   }
   TokenIds ids = tokenizer().encode(recipe_.chat_template().render_prompt(conversation), Tokenizer::Specials::Omit);
   if (ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
