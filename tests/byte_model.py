@@ -20,7 +20,8 @@ def spell(ids):
 
 
 def write_byte_tokenizer(folder):
-    vocabulary = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    # ASCII has tokens of its own, since one stray byte makes a whole run of fallback tokens unreadable.
+    vocabulary = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])

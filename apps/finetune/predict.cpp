@@ -91,6 +91,18 @@ std::optional<std::string> read_line(Group& group, bool typed) {
   return line.empty() ? std::nullopt : std::optional(line.substr(1));
 }
 
+using Respond = std::function<void(std::span<const TokenIds> prompts, int64_t first_row)>;
+
+void converse(Dialogue& dialogue, Group& group, int64_t longest_prompt, const Respond& respond) {
+  log::info("{} Ctrl-D ends.", dialogue.has_history()
+                                   ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call."
+                                   : "Type a prompt on each line.");
+  int64_t row = 0;
+  while (const auto line = read_line(group, /*typed=*/true)) {
+    if (const auto prompt = dialogue.go_on(*line, longest_prompt)) respond(std::vector(1, *prompt), row++);
+  }
+}
+
 std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Dialogue& dialogue,
                                    Group& group) {
   std::vector<TokenIds> prompts;
@@ -153,18 +165,8 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
                                           : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
                                                               std::min(options.batch_size, std::ssize(given))};
-  // Calls respond(prompts, the first one's row).
-  const auto for_prompts = [&](const auto& respond) {
-    if (!typed) return respond(given, 0);
-    log::info("{} Ctrl-D ends.",
-              dialogue.has_history()
-                  ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call."
-                  : "Type a prompt on each line.");
-    int64_t row = 0;
-    while (const auto line = read_line(group, /*typed=*/true)) {
-      const std::optional<TokenIds> prompt = dialogue.go_on(*line, request.longest_prompt);
-      if (prompt) respond(std::vector(1, *prompt), row++);
-    }
+  const auto for_prompts = [&](const Respond& respond) {
+    typed ? converse(dialogue, group, request.longest_prompt, respond) : respond(given, 0);
   };
 
   BaseCache bases;

@@ -142,6 +142,16 @@ std::vector<RowList> Packer::deal(std::span<const int64_t> rows, int ranks) cons
   return std::ranges::min(partitions(rows, ranks, weigh), {}, slowest);
 }
 
+// In tokens. Infinite if a pass is empty, or does not fit.
+double Packer::cost_of(const std::vector<RowList>& passes, int64_t budget) const {
+  double total = 0;
+  for (const RowList& pass : passes) {
+    const int64_t size = tokens(pass);
+    total += size == 0 || size > budget ? INFINITY : static_cast<double>(size) + cost_.per_pass;
+  }
+  return total;
+}
+
 std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, int64_t least) const {
   if (rows.empty()) return {};
   // A unit is a pair that fits, or else one example.
@@ -165,14 +175,6 @@ std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, 
       if (pairs.contains(pass[i])) pass.push_back(pass[i] + 1);
     }
   };
-  const auto cost_of = [&](const std::vector<RowList>& cuts) {
-    double total = 0;
-    for (const RowList& pass : cuts) {
-      const int64_t size = tokens(pass);
-      total += size == 0 || size > budget ? INFINITY : static_cast<double>(size) + cost_.per_pass;
-    }
-    return total;
-  };
 
   const int64_t distinct = tokens(examples().members(rows));
   std::vector<RowList> best;
@@ -182,7 +184,7 @@ std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, 
     std::vector<std::vector<RowList>> candidates = partitions(units, std::min(passes, most), weigh);
     for (std::vector<RowList>& cuts : candidates) {
       std::ranges::for_each(cuts, add_rejected);
-      const double total = cost_of(cuts);
+      const double total = cost_of(cuts, budget);
       if (total >= best_cost) continue;
       if (best.empty()) most = std::min(most, 2 * passes);  // more than enough to keep groups whole
       best = std::move(cuts);

@@ -79,6 +79,7 @@ class Packer {
 
   double cost_of_tokens(int64_t begin, int64_t end) const;
   std::vector<std::vector<RowList>> partitions(std::span<const int64_t> rows, int64_t bins, const Weigh& weigh) const;
+  double cost_of(const std::vector<RowList>& passes, int64_t budget) const;
   int64_t dropout_key(int64_t row, int64_t position, int64_t previous) const;
 
   Sharing sharing_;

@@ -115,6 +115,7 @@ std::vector<Generator::Progress> Generator::step() {
   ensure(!rows.empty(), "a generator that is not idle has a request that fits a pass");
   std::vector<Choice> choices = stepper_.step(rows);
   std::vector<Progress> progress;
+  std::vector<int64_t> ended;
   for (size_t i = 0; i < rows.size(); ++i) {
     const int64_t slot = rows[i].slot;
     auto& [request, max_length, cached] = slots_[slot].value();
@@ -127,8 +128,10 @@ std::vector<Generator::Progress> Generator::step() {
     if (std::ranges::count(stop_ids_, token) > 0) status = Status::Stopped;
     if (token < 0) status = Status::NotFinite;
     progress.push_back({request.id, std::move(choices[i]), status});
-    if (status != Status::Running) release(slot);
+    if (status != Status::Running) ended.push_back(slot);
   }
+  if (!ended.empty()) admit();  // while those that wait can still take their prefixes
+  for (const int64_t slot : ended) release(slot);
   return progress;
 }
 

@@ -27,10 +27,11 @@ void KvCache::open(int64_t slot, int64_t length, int64_t donor, int64_t shared) 
 }
 
 void KvCache::close(int64_t slot) {
-  const Slot own = std::exchange(slots_[slot], {});
+  Slot own = std::exchange(slots_[slot], {});
   reserved_ -= own.length - std::ssize(own.places);
-  for (auto place = own.places.rbegin(); place != own.places.rend(); ++place) {
-    if (--users_[*place] == 0) free_.push_back(*place);
+  std::ranges::reverse(own.places);  // so that they are taken again in order
+  for (const int64_t place : own.places) {
+    if (--users_[place] == 0) free_.push_back(place);
   }
 }
 

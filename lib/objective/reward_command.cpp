@@ -82,12 +82,12 @@ RewardCommand::~RewardCommand() {
   waitpid(group_, nullptr, 0);
 }
 
-void RewardCommand::fail(const std::string& what, std::string_view given) const {
+void RewardCommand::fail(const std::string& what, std::string_view given) {
   throw InputError("the reward command {}.\n  The line that it was given: {}{}", what,
                    printable(utf8_prefix(given, 500)), given.size() > 500 ? "..." : "");
 }
 
-double RewardCommand::parse(std::string_view line, std::string_view given) const {
+double RewardCommand::parse(std::string_view line, std::string_view given) {
   std::string_view text = trim(line);
   if (text.starts_with('+')) text.remove_prefix(1);
   double reward = NAN;

@@ -25,8 +25,8 @@ class RewardCommand {
 
  private:
   bool receive();
-  double parse(std::string_view line, std::string_view given) const;
-  [[noreturn]] void fail(const std::string& what, std::string_view given) const;
+  static double parse(std::string_view line, std::string_view given);
+  [[noreturn]] static void fail(const std::string& what, std::string_view given);
 
   RewardCommandConfig settings_;
   pid_t group_ = 0;

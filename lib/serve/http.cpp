@@ -50,7 +50,8 @@ OrderedJson read_fields(const httplib::Request& request, const httplib::ContentR
     return parts.size() <= kMostFields;
   };
   const auto add = [&](const char* data, size_t count) {
-    if ((size += count) <= kMostBodyBytes && keeps) parts.back().second.append(data, count);
+    size += count;
+    if (size <= kMostBodyBytes && keeps) parts.back().second.append(data, count);
     return size <= 16 * kMostBodyBytes;
   };
   const bool multipart = request.is_multipart_form_data();

@@ -91,8 +91,8 @@ Sampling read_sampling(Parameters& parameters, const GenerationConfig& own) {
 std::vector<std::string> read_stop_strings(const OrderedJson& given) {
   std::vector<std::string> all;
   for (const OrderedJson& one : given) {  // which is the string itself, if it is no list
-    if (given.is_object() || !one.is_string() || one == "" ||
-        one.get_ref<const std::string&>().size() > kLongestStopString || all.size() == kMostStopStrings) {
+    const size_t size = one.is_string() ? one.get_ref<const std::string&>().size() : 0;
+    if (given.is_object() || size == 0 || size > kLongestStopString || all.size() == kMostStopStrings) {
       Parameters::refuse(
           "stop", fmt::format("must be up to {} strings, of 1 to {} bytes", kMostStopStrings, kLongestStopString));
     }

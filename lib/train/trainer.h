@@ -42,7 +42,8 @@ class Trainer {
 
  private:
   // Sums over the ranks that ride at the end of the gradient's all-reduce. The objective's come first.
-  enum Tally : int64_t { kLoss, kInterrupted = Objective::kSums, kCheckpointDue, kGpuReportDue, kNorm };
+  static constexpr int64_t kLoss = 0;
+  enum Tally : int64_t { kInterrupted = Objective::kSums, kCheckpointDue, kGpuReportDue, kNorm };
 
   void restore(const std::optional<Checkpoint>& resumed, const InitialAdapter& init);
   double learning_rate() const;

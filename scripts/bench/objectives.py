@@ -71,7 +71,7 @@ def time_trl(trainer: Any) -> float:
     """The median seconds of an update after the first."""
     ends: list[float] = []
 
-    class Clock(TrainerCallback):
+    class Clock(TrainerCallback):  # type: ignore[misc]
         def on_step_end(self, *args: Any, **options: Any) -> None:
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
@@ -109,7 +109,7 @@ def time_trl_pairs(workload: Workload, model: Path, checkpointing: bool) -> dict
     import trl
     from datasets import Dataset
 
-    class Trainer(trl.DPOTrainer):
+    class Trainer(trl.DPOTrainer):  # type: ignore[misc]
         def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
             return dataset  # which is tokenised already
 

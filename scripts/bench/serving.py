@@ -14,24 +14,18 @@ from urllib.request import Request, urlopen
 CLIENTS = 64
 DISTINCT_REQUESTS = 48
 LEAVING_SHARE = 0.15
+SYSTEM_PROMPTS = ["You take bookings for a restaurant. Be brief, and be polite to every guest.", "Answer as a poet."]
+SAMPLINGS: list[dict[str, float]] = [{"temperature": 0}, {"temperature": 1}, {"top_k": 40, "top_p": 0.9}]
 
 
 def make_request(index: int) -> dict[str, Any]:
-    system = ["You take bookings for a restaurant. Be brief, and be polite to every guest.", "Answer as a poet would."][
-        index % 2
-    ]
+    system = SYSTEM_PROMPTS[index % len(SYSTEM_PROMPTS)]
     messages = [
         {"role": "system", "content": system},
         {"role": "user", "content": f"Is there a table for {index} on Friday?"},
     ]
-    sampling = [{"temperature": 0}, {"temperature": 1}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9}][index % 3]
-    return {
-        "model": "base",
-        "messages": messages,
-        "seed": index,
-        "max_tokens": 8 + index % 32,
-        "stream": True,
-    } | sampling
+    request = {"model": "base", "messages": messages, "seed": index, "max_tokens": 8 + index % 32, "stream": True}
+    return request | SAMPLINGS[index % len(SAMPLINGS)]
 
 
 def ask(url: str, request: dict[str, Any], leaves: bool = False) -> str | None:

@@ -43,12 +43,12 @@ def train_on(train):
 
 @pytest.fixture(scope="session")
 def assert_as_on_cpu(train):
-    """Losses and gradient norms. 16-bit and FP8 runs round at other places than the CPU's emulation of them."""
+    """Losses and gradient norms, against the twins'. 16-bit and FP8 runs round at other places than those."""
     tolerances = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "fp8": 4e-2}
 
     @functools.cache
     def on_cpu(changes):
-        return train(SHORT | json.loads(changes), "--device", "cpu")
+        return train(SHORT | json.loads(changes) | {"trainer.kernels": "plain"}, "--device", "cpu")
 
     def check(run, changes=None):
         changes = changes or {}

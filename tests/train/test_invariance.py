@@ -1,8 +1,7 @@
 """How an update is cut, placed and recomputed changes only rounding. All of it is in float32, with dropout on."""
 
-import sys
-
 import os
+import sys
 
 import pytest
 import tiny

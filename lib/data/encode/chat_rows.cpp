@@ -86,26 +86,32 @@ ChatRows::ChatRows(const Config& config, const Table& table, bool answered)
   require(user_, "prompt.chat.user");
   if (answered) require(assistant_, "prompt.chat.assistant");
 
-  const bool compares = config.trainer.compares_answers();
-  for (const char* column : {"chosen", "completion"}) {
-    if (compares && !answer_ && !assistant_ && table.in_any_file(column)) answer_ = column;
-  }
-  if (!user_) turns_ = chat.column;
-  if (turns_ && may_be_trl(chat) && (compares || !chat.completion_column)) {
-    const bool completed = answer_ || !answered || table.in_any_file("completion");
-    if (table.in_any_file("prompt") && completed && (chat.column == "prompt" || !table.in_any_file(chat.column))) {
-      turns_ = "prompt";
-      answer_ = answer_.value_or("completion");
-    }
-    // The prompt may be implicit in a pair of whole conversations.
-    if (compares && answer_ && !table.in_any_file(*turns_)) turns_.reset();
-  }
-  if (turns_ == answer_ && compares) turns_.reset();
+  find_columns(answered);
   if (turns_) table.require(*turns_, "prompt.chat.column");
   if (answer_ && (answered || (!turns_ && !user_))) {
     table.require(*answer_, chat.completion_column ? "prompt.chat.completion_column" : "the output feature");
   }
   if (answered && config.classifies()) table.require(config.output_feature.value().column, "the output feature");
+}
+
+// The config's, or else those of TRL's layouts.
+void ChatRows::find_columns(bool answered) {
+  const ChatConfig& chat = config_.prompt.chat.value();
+  const bool compares = config_.trainer.compares_answers();
+  for (const char* column : {"chosen", "completion"}) {
+    if (compares && !answer_ && !assistant_ && table_.in_any_file(column)) answer_ = column;
+  }
+  if (!user_) turns_ = chat.column;
+  if (turns_ && may_be_trl(chat) && (compares || !chat.completion_column)) {
+    const bool completed = answer_ || !answered || table_.in_any_file("completion");
+    if (table_.in_any_file("prompt") && completed && (chat.column == "prompt" || !table_.in_any_file(chat.column))) {
+      turns_ = "prompt";
+      answer_ = answer_.value_or("completion");
+    }
+    // The prompt may be implicit in a pair of whole conversations.
+    if (compares && answer_ && !table_.in_any_file(*turns_)) turns_.reset();
+  }
+  if (turns_ == answer_ && compares) turns_.reset();
 }
 
 bool ChatRows::reads(const std::string& column) const {
@@ -208,7 +214,7 @@ std::vector<Conversation> ChatRows::answered(int64_t row) const {
 
 OrderedJson ChatRows::answer_text(int64_t row) const {
   const OrderedJson last = answered(row).front().messages.back();
-  return last["role"] == "assistant" && last["content"] != "" ? last["content"] : OrderedJson();
+  return last["role"] == "assistant" && last["content"] != OrderedJson("") ? last["content"] : OrderedJson();
 }
 
 Conversation ChatRows::prompt(int64_t row) const {

@@ -24,6 +24,7 @@ class ChatRows {
   std::string label(int64_t row) const;
 
  private:
+  void find_columns(bool answered);
   OrderedJson cell(int64_t row, std::string_view column) const;
   std::string render(const PromptTemplate& turn, int64_t row) const;
   ChatCells prompt_cells(int64_t row) const;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numbers>
 
 #include "simd/isa/lanes.h"
 #include "simd/kernels.h"
@@ -153,9 +154,11 @@ inline float largest_of(Floats x) { return reduce(x, larger); }
 inline Floats exp(Floats x) {
   constexpr float kRounder = 0x1.8p23F;  // a sum with it has the nearest integer in its lowest bits
   const Floats bounded = x > 88 ? splat(88) : x;
-  const Floats shifted = multiply_add(bounded, splat(0x1.715476p0F), splat(kRounder));
+  const Floats shifted = multiply_add(bounded, splat(std::numbers::log2e_v<float>), splat(kRounder));
   const Floats n = shifted - kRounder;
-  const Floats r = multiply_add(n, splat(-0x1.7F7D1Cp-20F), multiply_add(n, splat(-0x1.62E4p-1F), bounded));
+  constexpr float kHigh = 22713.0F / 32768;  // ln(2) in two parts, of which this one's product with n is exact
+  constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
+  const Floats r = multiply_add(n, splat(-kLow), multiply_add(n, splat(-kHigh), bounded));
   Floats series = splat(1.0F / 5040);
   for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
     series = multiply_add(series, r, splat(term));
