@@ -8,7 +8,7 @@ import numpy as np
 import tiny
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
 ROWS = tiny.make_rows(5, seed=2)
 SHAPE = {key: value for key, value in tiny.LLAMA.items() if key not in ("model_type", "architectures", "rope_theta")}
@@ -17,6 +17,9 @@ GEMMA = {"head_dim": 24, "query_pre_attn_scalar": 20, "sliding_window": 7, "tie_
 LONG = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.0, 2.0, 3.0, 4.0]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 ORIGINAL = {"original_max_position_embeddings": 24}
+GRANITE = {"attention_multiplier": 0.2, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}
+MINISTRAL = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+MINISTRAL |= {"original_max_position_embeddings": 12, "llama_4_scaling_beta": 0.5}
 FAMILIES = {
     "llama3-tied": ("llama", {"tie_word_embeddings": True, "rope_scaling": LLAMA3 | ORIGINAL}),
     "linear-biases": (
@@ -31,6 +34,10 @@ FAMILIES = {
     "smollm3": ("smollm3", {"no_rope_layer_interval": 2}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2}),
+    "granite": ("granite", GRANITE | {"tie_word_embeddings": True}),
+    "olmo2": ("olmo2", {}),
+    "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 7}),
+    "ministral3": ("ministral3", {"head_dim": 24, "max_position_embeddings": 96, "rope_parameters": MINISTRAL}),
 }
 PRODUCTS = [
     ["q_proj", "k_proj", "v_proj"],
@@ -53,10 +60,14 @@ BITSANDBYTES = torch.library.Library("bitsandbytes", "IMPL")
 BITSANDBYTES.impl("dequantize_4bit", dequantize_4bit, "CPU", allow_override=True)
 
 
+def class_for(family):
+    return AutoModelForImageTextToText if family == "mistral3" else AutoModelForCausalLM
+
+
 def write_model(folder, family, **settings):
     """Random weights, with norms and biases that matter."""
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings))
+    model = class_for(family).from_config(AutoConfig.for_model(family, **settings))
     for parameter in model.parameters():
         noise = torch.randn_like(parameter) * parameter.shape[-1] ** -0.5
         parameter.data = parameter.data + noise if parameter.dim() == 1 else noise
@@ -73,7 +84,7 @@ def load_base(folder, quantization=None):
             bnb_4bit_use_double_quant=quantization.get("bnb_4bit_use_double_quant", True),
             bnb_4bit_compute_dtype=torch.float32,
         )
-    return AutoModelForCausalLM.from_pretrained(folder, **options).train()
+    return class_for(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, **options).train()
 
 
 def with_random_adapter(base, folder, **settings):
@@ -82,7 +93,7 @@ def with_random_adapter(base, folder, **settings):
     settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "task_type": "CAUSAL_LM"} | settings
     model = get_peft_model(base, LoraConfig(**settings))
     for name, parameter in model.named_parameters():
-        if "lora_B" in name or "modules_to_save" in name or "magnitude" in name:
+        if "lora_B" in name or "modules_to_save" in name or "magnitude" in name or "tokens_delta" in name:
             parameter.data += 0.05 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     return model.train()

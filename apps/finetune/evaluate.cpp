@@ -41,8 +41,9 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
   const bool is_reward = run.config().trainer.type == TrainerType::Reward;  // whose base has no score head
   if (is_reward && options.generate)
     throw ConfigError("--generate: a reward model does not answer. Leave the flag out.");
-  const Variants variants =
-      options.no_base || is_reward ? Variants{Variant::Tuned} : Variants{Variant::Base, Variant::Tuned};
+  Variants variants = {Variant::Base, Variant::Tuned};
+  if (options.no_base || is_reward) variants = {Variant::Tuned};
+  if (!run.has_adapter()) variants = {Variant::Base};
   OrderedJson scores = score_rows(run, rows, variants, place, bases);
   std::vector<Sample> samples;
   if (options.generate) {
@@ -50,12 +51,12 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
     samples =
         answer_rows(run, rows.examples, {options.batch_size, variants, /*every_turn=*/true, bounded}, place, bases);
     scores["answers"] = samples.size();
-    if (!options.no_base) scores["base"]["exact_match"] = exact_match(samples, &Sample::base);
-    scores["adapter"]["exact_match"] = exact_match(samples, &Sample::adapter);
+    if (scores.contains("base")) scores["base"]["exact_match"] = exact_match(samples, &Sample::base);
+    if (run.has_adapter()) scores["adapter"]["exact_match"] = exact_match(samples, &Sample::adapter);
   }
   if (place.world.rank != 0) return;
 
-  scores.update(OrderedJson(scores["adapter"]));
+  scores.update(OrderedJson(scores[run.has_adapter() ? "adapter" : "base"]));
   for (size_t i = 0; i < std::min(samples.size(), kSamplesShown); ++i) log::info("{}", describe_sample(samples[i]));
   log::info("{}{} rows of {}", samples.empty() ? "" : "\n", rows.examples.count_rows(), rows.name);
   fmt::print("{}", options.json ? dump_json(scores) + "\n" : format_table(score_table(scores)));

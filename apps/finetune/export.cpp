@@ -18,9 +18,9 @@ int run_export(const Options& options) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     run.base(Variant::Tuned);
     arm_stop();  // so that what is half written is removed
-    export_run(run, {*options.format, *options.output, options.dtype, options.into_original,
-                     options.no_adapter ? Variant::Base : Variant::Tuned, options.overwrite});
-    const std::string output = fs::absolute(*options.output);
+    const std::string output = fs::absolute(
+        export_run(run, {*options.format, *options.output, options.dtype, options.into_original,
+                         options.no_adapter ? Variant::Base : Variant::Tuned, options.overwrite, options.llama_type}));
     log::info("The model is in {}", output);
     if (options.json) fmt::print("{}\n", dump_json({{"output", output}}));
     return 0;

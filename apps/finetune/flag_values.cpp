@@ -4,6 +4,7 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "config/kinds.h"
 
 namespace finetune {
@@ -99,6 +100,14 @@ StoredType parse_stored_type(const std::string& text) {
                                          {"bf16", BFloat16},
                                          {"q8_0", Q8}}),
               text);
+}
+
+std::optional<std::string> parse_llama_type(const std::string& text) {
+  for (const char* type : {"Q2_K", "Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_1",
+                           "Q5_K_S", "Q5_K_M", "Q6_K", "IQ4_NL", "IQ4_XS"}) {
+    if (ascii_lower(text) == ascii_lower(type)) return type;
+  }
+  return std::nullopt;
 }
 
 bool parse_is_original(const std::string& text) {

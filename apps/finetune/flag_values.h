@@ -20,6 +20,8 @@ log::Level parse_log_level(const std::string& text);
 RowChoice::Kind parse_split(const std::string& text);
 ExportFormat parse_format(const std::string& text);
 StoredType parse_stored_type(const std::string& text);
+// One that only llama-quantize writes, as it spells it.
+std::optional<std::string> parse_llama_type(const std::string& text);
 bool parse_is_original(const std::string& text);
 // Ludwig takes a fraction of the device, and earlier took MiB; a size with its unit works too.
 Override parse_memory_limit(const std::string& text);

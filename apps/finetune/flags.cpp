@@ -123,6 +123,7 @@ std::vector<Flag> setting_flags() {
        "",
        "Only warn of unknown keys",
        [](Options& o, Text) { o.config.allow_unknown_keys = true; }},
+      key_flag({"--base_model"}, "NAME", "base_model", "The model to adapt: a folder or a Hugging Face id"),
       data_flag("dataset", "Data to split into training, validation and test rows; repeatable, like the next three",
                 "training_set"),
       data_flag("training_set", "Training rows, in place of --dataset", "dataset"),
@@ -207,6 +208,10 @@ std::vector<Flag> run_flags() {
        "[ADDRESS:]PORT",
        "Serve Prometheus metrics, on loopback unless an address is given",
        [](Options& o, Text endpoint) { o.metrics_port = endpoint; }},
+      {{"--mlflow"},
+       "",
+       "Log parameters, metrics and the report to MLFLOW_TRACKING_URI",
+       [](Options& o, Text) { o.mlflow = true; }},
   };
 }
 
@@ -250,10 +255,6 @@ std::vector<Flag> serving_flags() {
        "",
        "Listen beyond loopback without FINETUNE_API_KEY",
        [](Options& o, Text) { o.serving.no_auth = true; }},
-      {{"--max_length"},
-       "N",
-       fmt::format("The most tokens of a prompt and its answer ({}, or the context if that is less)", usual.max_length),
-       [](Options& o, Text count) { o.serving.max_length = parse_integer(count, 2, kMostInt); }},
       {{"--max_requests"},
        "N",
        fmt::format("The most requests that are being answered or wait ({})", usual.max_requests),
@@ -261,9 +262,45 @@ std::vector<Flag> serving_flags() {
   };
 }
 
+Flag length_flag() {
+  return {{"--max_length"},
+          "N",
+          fmt::format("The most tokens of a prompt and its answer. For serve: {}, or the context if that is less. For "
+                      "validate: plans for rows of this length, with no data",
+                      ServeSettings().max_length),
+          [](Options& o, Text count) {
+            o.serving.max_length = parse_integer(count, 2, kMostInt);
+            if (o.command != Validate) return;
+            o.plan = true;
+            o.max_length = o.serving.max_length;
+            o.config.overrides.push_back({"preprocessing.global_max_sequence_length", count, "--max_length"});
+          }};
+}
+
+std::vector<Flag> plan_flags() {
+  return {switch_flag({"--plan"}, "Read the model's config.json and the data too, and print the memory plan",
+                      &Options::plan),
+          {{"--gpu"},
+           "NAME",
+           "Plan for this card, such as T4 or H100, in place of this machine's. --nproc gives their number",
+           [](Options& o, Text name) {
+             if (o.command != Validate) return;
+             o.plan = true;
+             o.card = find_card(name);
+           }}};
+}
+
+std::vector<Flag> init_flags() {
+  return {{{"--from"}, "FILE", "Translate this Axolotl or LLaMA-Factory config", store(&Options::translated)},
+          {{"--target"}, "COLUMN", "The column to learn, in place of a guess", store(&Options::target)}};
+}
+
 std::vector<Flag> result_flags() {
   return {
-      {{"--output"}, "PATH", "Where the export goes, or a CSV file of the answers", store(&Options::output)},
+      {{"--output"},
+       "PATH",
+       "Where the result goes: the export, a CSV file of the answers, the config or the page",
+       store(&Options::output)},
       switch_flag({"--overwrite", "--force"}, "Replace what is at --output", &Options::overwrite),
   };
 }
@@ -295,8 +332,12 @@ std::vector<Flag> export_flags() {
        [](Options& o, Text name) { o.format = parse_format(name); }},
       {{"--dtype"},
        "TYPE",
-       "float32, float16 or bfloat16 (the base's); for gguf also q8_0 (float16)",
-       [](Options& o, Text name) { o.dtype = parse_stored_type(name); }},
+       "float32, float16 or bfloat16 (the base's); for gguf also q8_0, or llama-quantize's q4_k_m and the like "
+       "(float16)",
+       [](Options& o, Text name) {
+         o.llama_type = parse_llama_type(name);
+         o.dtype = o.llama_type ? std::nullopt : std::optional(parse_stored_type(name));
+       }},
       {{"--merge_into"},
        "WEIGHTS",
        "trained (the default): the base as training held it, quantised if it was; or original: its 16-bit weights",
@@ -320,10 +361,6 @@ std::vector<Flag> output_flags() {
 }  // namespace
 
 std::vector<FlagGroup> flag_groups() {
-  const Flag plan = {
-      {"--plan"}, "", "Read the model's config.json and the data too, and print the memory plan", [](Options& o, Text) {
-        o.plan = true;
-      }};
   const Flag rows = {
       {"--rows"}, "N|all", "Use only the first N rows. Default: 3 in a preview, else all", [](Options& o, Text count) {
         o.rows = parse_count_or("all", count, kMostInt);
@@ -331,21 +368,23 @@ std::vector<FlagGroup> flag_groups() {
   const Flag grid = {{"--grid"}, "KEY=A,B", "Try each of these values; repeatable", [](Options& o, Text values) {
                        o.grid.push_back(values);
                      }};
-  const Flag model_path = {{"--model_path", "-m"},
-                           "RUN",
-                           "A run directory, or its model folder. `serve` takes several",
-                           [](Options& o, Text path) {
-                             if (path.empty()) throw ConfigError("is empty. Give a name or a path.");
-                             o.model_paths.push_back(path);
-                           }};
+  const Flag model_path = {
+      {"--model_path", "-m"},
+      "RUN",
+      "A run's directory or a checkpoint in it, a PEFT adapter's folder, or a base model. `serve` takes several",
+      [](Options& o, Text path) {
+        if (path.empty()) throw ConfigError("is empty. Give a name or a path.");
+        o.model_paths.push_back(path);
+      }};
   const Flag prompt = {{"--prompt"},
                        "TEXT",
                        "Answer this; repeatable. Without it or --dataset, each line of standard input",
                        [](Options& o, Text text) { o.prompts.push_back(text); }};
   return {
-      {"Config", {Train, Validate, Preview, Download, Sweep}, config_flags()},
-      {"The trained run", {Evaluate, Predict, Export, Serve}, {model_path}},
-      {"Results", {Evaluate, Predict, Export}, result_flags()},
+      {"Config", {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve}, config_flags()},
+      {"A new config", {Init}, init_flags()},
+      {"The trained run", {Evaluate, Predict, Export, Serve, Compare}, {model_path}},
+      {"Results", {Evaluate, Predict, Export, Init, Compare}, result_flags()},
       {"Serving", {Serve}, serving_flags()},
       {"Rewards", {Train, Validate, Sweep, Evaluate}, reward_flags()},
       {"Trials", {Sweep}, {grid}},
@@ -367,12 +406,15 @@ std::vector<FlagGroup> flag_groups() {
        {switch_flag({"--no_adapter"}, "Leave the adapter out", &Options::no_adapter)}},
       {"Rows", {Preview, Evaluate, Predict}, {rows}},
       {"Settings and data",
-       {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve},
+       {Train, Validate, Preview, Download, Sweep, Evaluate, Predict, Export, Serve, Init},
        setting_flags()},
-      {"Planning", {Validate}, {plan}},
+      {"Planning", {Validate}, plan_flags()},
+      {"Length", {Serve, Validate}, {length_flag()}},
       {"Devices and machines", {Train, Validate, Doctor, Sweep, Evaluate, Predict, Serve}, device_flags()},
       {"The run", {Train, Sweep}, run_flags()},
-      {"Output", {Train, Validate, Preview, Download, Doctor, Sweep, Evaluate, Predict, Export, Serve}, output_flags()},
+      {"Output",
+       {Train, Validate, Preview, Download, Doctor, Sweep, Evaluate, Predict, Export, Serve, Init, Compare},
+       output_flags()},
   };
 }
 

@@ -30,6 +30,10 @@ int run(const Options& options) {
       return run_sweep(options);
     case Command::Download:
       return run_download(options);
+    case Command::Init:
+      return run_init(options);
+    case Command::Compare:
+      return run_compare(options);
     case Command::Doctor:
       return run_doctor(options);
   }

@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "flags.h"
+#include "track/mlflow_client.h"
 
 namespace finetune {
 namespace {
@@ -22,6 +23,7 @@ struct CommandName {
 
 constexpr std::array kCommands = {
     CommandName{Command::Train, "train", "Train an adapter. This is the default command"},
+    CommandName{Command::Init, "init", "Print a config for your data, or translate Axolotl's or LLaMA-Factory's"},
     CommandName{Command::Validate, "validate", "Check the config and print it resolved"},
     CommandName{Command::Preview, "preview", "Show rows as the model sees them, with the learned tokens marked"},
     CommandName{Command::Evaluate, "evaluate", "Score a run's adapter beside its base"},
@@ -29,6 +31,7 @@ constexpr std::array kCommands = {
     CommandName{Command::Serve, "serve", "Answer requests with one or more runs, as OpenAI's API and Ludwig's do"},
     CommandName{Command::Export, "export", "Write a run's model for Transformers, bitsandbytes or llama.cpp"},
     CommandName{Command::Sweep, "sweep", "Train with many values of some keys, and rank the trials"},
+    CommandName{Command::Compare, "compare", "Show how some runs differ, in their settings and their scores"},
     CommandName{Command::Download, "download", "Fetch the model and the data now, to train offline later"},
     CommandName{Command::Doctor, "doctor", "Check the driver, the GPUs, NCCL and every kernel"},
 };
@@ -81,8 +84,7 @@ std::string command_list() {
   return list;
 }
 
-void refuse_leftovers(const CLI::App& app, const char* command) {
-  const std::vector<std::string> leftovers = app.remaining();
+void refuse_leftovers(const CLI::App& app, const std::vector<std::string>& leftovers, const char* command) {
   if (leftovers.empty()) return;
   std::vector<std::string> names;
   for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
@@ -108,8 +110,9 @@ void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandN
     if (values_of(app, flag).empty()) continue;
     // Whoever gives another command's flag does not want a run to start.
     if (command.command == Command::Train) {
-      throw ConfigError("{0} is not a flag of train. Put the command first: `finetune {1} {0}`.", flag.names[0],
-                        std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name);
+      throw ConfigError("{0} is not a flag of train. Put the command first: `finetune {1} {0}`.{2}", flag.names[0],
+                        std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name,
+                        flag.names[0] == "--gpu" ? " To choose GPUs, pass --gpus." : "");
     }
     log::note("{}: no effect on {}.", flag.names[0], command.name);
   }
@@ -131,13 +134,13 @@ void check_together(const Options& options) {
     throw ConfigError(
         "no run. Pass --model_path with the directory that training printed, such as results/experiment_run.");
   }
-  if (uses_run && (!config.file.empty() || config.text)) {
-    throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
-  }
-  if (!uses_run && options.command != Command::Doctor && config.file.empty() && !config.text) {
-    throw ConfigError("no config. Pass --config FILE, such as configs/quickstart.yaml; --help lists the flags.");
+  const bool needs_none =
+      std::ranges::count(std::array{Command::Doctor, Command::Init, Command::Compare}, options.command) > 0;
+  if (!uses_run && !needs_none && config.file.empty() && !config.text) {
+    throw ConfigError("no config. Pass --config FILE, such as configs/quickstart.yaml; `finetune init` writes one.");
   }
   if (!config.file.empty() && config.text) throw ConfigError("give --config or --config_str, not both.");
+  if (options.mlflow && (options.command == Command::Train || options.command == Command::Sweep)) mlflow_uri();
   if (options.resume && !options.run_directory) {
     throw ConfigError("--resume needs --run_directory, the run to continue.");
   }
@@ -166,7 +169,8 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   const std::vector<FlagGroup> groups = flag_groups();
 
   CLI::App app(named ? command.summary : "Fine-tune a language model with LoRA or QLoRA from a Ludwig-style config",
-               named ? fmt::format("finetune {}", command.name) : "finetune [COMMAND]");
+               named ? fmt::format("finetune {}{}", command.name, command.command == Command::Compare ? " RUN..." : "")
+                     : "finetune [COMMAND]");
   app.set_version_flag("--version", "finetune " FINETUNE_VERSION);
   app.allow_extras()->get_formatter()->column_width(34);
   if (!named) app.footer(command_list());
@@ -182,9 +186,13 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   } catch (const CLI::ParseError& error) {
     throw ConfigError("{}. `finetune {} --help` lists the flags.", error.what(), command.name);
   }
-  refuse_leftovers(app, command.name);
-
   Options options{.command = command.command, .arguments = arguments};
+  std::vector<std::string> leftovers;
+  for (const std::string& word : app.remaining()) {
+    const bool is_run = command.command == Command::Compare && !word.starts_with('-');
+    (is_run ? options.model_paths : leftovers).push_back(word);
+  }
+  refuse_leftovers(app, leftovers, command.name);
   if (command.command == Command::Preview) options.rows = 3;
   for (const FlagGroup& group : groups) {
     for (const Flag& flag : group.flags) apply_flag(app, flag, options);

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/log.h"
+#include "config/cards.h"
 #include "config/compatibility.h"
 #include "config/load.h"
 #include "dist/launch/world.h"
@@ -15,7 +16,20 @@
 
 namespace finetune {
 
-enum class Command { Train, Validate, Preview, Evaluate, Predict, Export, Sweep, Download, Doctor, Serve };
+enum class Command {
+  Train,
+  Validate,
+  Preview,
+  Evaluate,
+  Predict,
+  Export,
+  Sweep,
+  Download,
+  Doctor,
+  Serve,
+  Init,
+  Compare
+};
 
 // The command line, as plain values. Flags that stand for a config key are among the overrides in `config`.
 struct Options {
@@ -38,11 +52,18 @@ struct Options {
   std::optional<double> max_time;           // seconds
   std::optional<std::string> metrics_port;  // [ADDRESS:]PORT, which MetricsServer reads
 
-  bool plan = false;              // validate
+  bool mlflow = false;
+
+  std::optional<std::string> translated;  // init, like the next
+  std::optional<std::string> target;
+
+  bool plan = false;  // validate, like the next two
+  std::optional<Card> card;
+  std::optional<int64_t> max_length;
   std::optional<int64_t> rows;    // no value: all
   std::vector<std::string> grid;  // sweep
 
-  std::vector<std::string> model_paths;  // all but `serve` use the last
+  std::vector<std::string> model_paths;  // all but `serve` and `compare` use the last
   bool no_adapter = false;
   std::optional<std::string> output;
   bool overwrite = false;
@@ -59,6 +80,7 @@ struct Options {
 
   std::optional<ExportFormat> format;
   std::optional<StoredType> dtype;
+  std::optional<std::string> llama_type;
   bool into_original = false;
 
   bool names_dataset() const { return named_data.contains("dataset"); }

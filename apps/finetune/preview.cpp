@@ -86,7 +86,8 @@ void print_json(int64_t row, const OrderedJson& fields, const Example& example) 
 int run_preview(const Options& options) {
   const Config config = load_config(options.config);
   require_data(config);
-  const ModelText model = read_model_text(fetch_model(config.base_model, ModelFiles::Description).folder);
+  const ModelText model = read_model_text(fetch_model(config.base_model, ModelFiles::Description).folder,
+                                          config.model_parameters.new_tokens);
   const auto [examples, rows] = load_rows(config, model, options.rows);
   const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();

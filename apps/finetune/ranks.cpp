@@ -8,7 +8,10 @@
 
 namespace finetune {
 
-TrainedRun open_run(const Options& options) { return {options.model_paths.back(), options.config}; }
+TrainedRun open_run(const Options& options) {
+  return {options.model_paths.back(), options.config,
+          options.command == Command::Predict ? RowUse::Prompting : RowUse::Scoring};
+}
 
 void warn_if_gpu_is_unused(const Machine& machine) {
   if (machine.why_cpu.empty()) return;

@@ -12,6 +12,7 @@
 #include "run/trained_run.h"
 #include "sweep/results.h"
 #include "sweep/workers.h"
+#include "track/tracker.h"
 #include "training.h"
 
 namespace finetune {
@@ -79,6 +80,7 @@ std::optional<std::string> launch_trial(const Options& options, const TrialFiles
   std::vector<std::string> arguments = {options.arguments[0], "train",   "--config", trial.config,
                                         "--run_directory",    trial.run, "--resume"};
   if (options.device == DeviceChoice::Cpu) arguments.insert(arguments.end(), {"--device", "cpu"});
+  if (options.mlflow) arguments.emplace_back("--mlflow");
   for (const int gpu : options.gpus) arguments.insert(arguments.end(), {"--gpus", std::to_string(gpu)});
   if (const auto& [command, timeout] = options.config.reward_command; command) {
     arguments.insert(arguments.end(), {"--reward_command", *command, "--reward_timeout", fmt::format("{}", timeout)});
@@ -103,7 +105,7 @@ std::optional<std::string> run_trial(const Options& options, const TrialFiles& t
   std::optional<std::string> failure;
   run_rank({.local_rank = place.slot, .local_size = place.slots}, [&](const World& world) {
     try {
-      return with_device_errors([&] { return train_and_finish(request, world, bases).exit_code; });
+      return with_device_errors([&] { return train_and_finish(request, options, world, bases).exit_code; });
     } catch (const std::exception& error) {
       failure = error.what();
       log::write(log::Level::Error, *failure);
@@ -172,10 +174,14 @@ int run_sweep(const Options& options) {
   const int slots = std::ranges::any_of(configs, takes_all_devices) ? 1 : static_cast<int>(most);
   log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,
             (directory.path() / "trials").string());
+  std::optional<Tracker> tracker;
+  if (options.mlflow) tracker.emplace(directory.path(), options.experiment_name.value_or("hyperopt"));
   run_workers(directory, slots, options.arguments, options.max_time ? options.max_time : space.time_budget,
               options.launch.stall_timeout,
               [&](size_t trial) { announce(options, SweepResults::line_of(space, directory, trial)); });
-  return conclude(options, space, directory);
+  const int code = conclude(options, space, directory);
+  if (tracker) tracker->outcome = code == 0 ? Tracker::Outcome::Finished : Tracker::Outcome::Interrupted;
+  return code;
 }
 
 }  // namespace finetune

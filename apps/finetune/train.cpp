@@ -47,7 +47,7 @@ int run_train(const Options& options) {
   const auto body = [&](const World& world) {
     return with_device_errors([&] {
       BaseCache bases;
-      const TrainResult result = train_and_finish(request, world, bases);
+      const TrainResult result = train_and_finish(request, options, world, bases);
       if (options.json && world.rank == 0) fmt::print("{}\n", dump_json(result.summary));
       return result.exit_code;
     });

@@ -8,6 +8,7 @@
 #include "evaluate/evaluate.h"
 #include "export/export.h"
 #include "ranks.h"
+#include "track/tracker.h"
 
 namespace finetune {
 namespace {
@@ -27,23 +28,34 @@ void show_answers(const TrainedRun& run, const Machine& machine, const World& wo
                error.what());
 }
 
-}  // namespace
-
-TrainResult train_and_finish(const TrainRequest& request, const World& world, BaseCache& bases) {
-  const at::AutoDispatchBelowADInplaceOrView no_autograd;
-  warn_if_gpu_is_unused(request.machine);
-  TrainResult result = train(request, world, bases);
-  if (world.rank != 0 || !result.complete) return result;
-
+void finish_run(const TrainRequest& request, const fs::path& directory, const World& world, BaseCache& bases) {
   const Config& config = request.config;
-  const fs::path directory = result.summary["run_directory"].get<std::string>();
-  const StallTimeoutPause pause(world);
   if (config.adapter.merge_into_base) merge_in_place({directory, {}});
   if (config.trainer.sample_answers > 0 && config.trainer.type != TrainerType::Reward && stop_signal() == 0) {
     disarm_stop();
     show_answers({directory, {}}, request.machine, world, bases);
     log::info("\nTry it with: finetune predict --model_path {}", directory.string());
   }
+}
+
+}  // namespace
+
+TrainResult train_and_finish(TrainRequest request, const Options& options, const World& world, BaseCache& bases) {
+  const at::AutoDispatchBelowADInplaceOrView no_autograd;
+  warn_if_gpu_is_unused(request.machine);
+  std::optional<Tracker> tracker;
+  if (options.mlflow)
+    request.started = [&](const fs::path& run) {
+      tracker.emplace(run, options.experiment_name.value_or("experiment"));
+    };
+  TrainResult result = train(request, world, bases);
+  if (world.rank != 0) return result;
+
+  const StallTimeoutPause pause(world);
+  if (result.complete) finish_run(request, result.summary["run_directory"].get<std::string>(), world, bases);
+  if (tracker && (result.complete || result.exit_code == 0 || stop_signal() != 0))
+    tracker->outcome = result.complete ? Tracker::Outcome::Finished : Tracker::Outcome::Interrupted;
+  tracker.reset();
   return result;
 }
 

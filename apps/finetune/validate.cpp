@@ -9,44 +9,60 @@ namespace finetune {
 
 int run_plan(const Options& options, const Config& config) {
   const TrainerConfig& trainer = config.trainer;
-  const bool cpu = choose_device(options, config) == DeviceChoice::Cpu;
-  const Machine machine = Machine::survey(cpu ? DeviceChoice::Cpu : DeviceChoice::Auto, options.gpus);
+  const std::optional<Card>& card = options.card;
+  const bool cpu = !card && choose_device(options, config) == DeviceChoice::Cpu;
+  if (card && options.device == DeviceChoice::Cpu)
+    throw ConfigError("--gpu cannot be combined with --device cpu. Remove one.");
+  if (!options.max_length && config.dataset.empty() && config.training_set.empty() && config.datasets.empty()) {
+    throw ConfigError("There is no data to plan for. Pass --dataset FILE, or --max_length N for rows of that length.");
+  }
+  const Machine machine = Machine::survey(cpu || card ? DeviceChoice::Cpu : DeviceChoice::Auto, options.gpus);
   const Layout layout = plan_layout(options.launch, std::max(static_cast<int>(machine.gpus.size()), 1));
   const World world{.size = layout.size(), .local_size = layout.nproc};
 
   // With a limit and no GPU, the plan is for a GPU elsewhere.
-  const bool capped = trainer.memory_limit || !config.backend.max_memory.empty();
+  const bool capped = card || trainer.memory_limit || !config.backend.max_memory.empty();
   const bool elsewhere = machine.gpus.empty() && !cpu && capped;
   if (machine.gpus.empty() && options.device == DeviceChoice::Cuda && !capped) {
-    throw ConfigError("there is no GPU here to plan for. Give its size, as in --set trainer.memory_limit=24GiB.");
+    throw ConfigError(
+        "there is no GPU here to plan for. Name one, as in --gpu H100, or give its size, as in --set "
+        "trainer.memory_limit=24GiB.");
   }
   constexpr int64_t kUnlimited = int64_t{1} << 44;
-  const Hardware hardware = elsewhere ? Hardware{true, 90, world.size} : machine.hardware(world.size);
+  const Hardware hardware =
+      elsewhere ? Hardware{true, card ? card->compute_capability : 90, world.size} : machine.hardware(world.size);
   if (hardware.gpu) check_hardware(config, hardware);
   if (!machine.gpus.empty()) ops::activate_gpu(machine.device(world));
-  const int64_t limit = elsewhere ? trainer.memory_limit.value_or(kUnlimited)
-                                  : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
+  const int64_t limit = card        ? memory_limit_on(*card, trainer)
+                        : elsewhere ? trainer.memory_limit.value_or(kUnlimited)
+                                    : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
 
-  const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr));
+  const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
+                /*masks_by_row=*/false, options.max_length);
   const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
   const Plan plan =
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
   log::info("planned for {} x {} in {}, with {} rows per update over all ranks", world.size,
-            hardware.gpu ? "GPU" : "CPU", name_of(job.setup.precision()), size.rows);
-  job.schedule(size).note_surprises();
+            card           ? card->name
+            : hardware.gpu ? "GPU"
+                           : "CPU",
+            name_of(job.setup.precision()), size.rows);
+  if (!options.max_length) job.schedule(size).note_surprises();
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
   const SharingForecast sharing = forecast_sharing(job, size, plan);
   json["sharing"] = sharing.to_json();
-  fmt::print("{}\n", options.json ? dump_json(json) : describe_plan(plan) + "\n" + sharing.describe());
-  if (size.replicas > 1)
+  fmt::print("{}\n", options.json ? dump_json(json)
+                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.describe()));
+  if (size.replicas > 1 && !options.max_length)
     log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
               100 * json["balance"].get<double>());
   return 0;
 }
 
 int run_validate(const Options& options) {
-  const Config config = load_config(options.config);
+  Config config = load_config(options.config);
+  if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to the rows that stand in
   if (options.plan) return run_plan(options, config);
   fmt::print("{}", options.json ? dump_json(config_to_json(config)) + "\n" : config_to_yaml(config));
   log::info("The config is valid.");

@@ -48,6 +48,22 @@ void fit(const ops::LoraModule& module, const Tensor& target) {
   (wide ? module.b : module.a.t()).copy_(right * root / std::sqrt(module.scale));
 }
 
+// Fills the whole matrix, or those tokens' rows, whichever is defined. A new token starts as the mean of the others,
+// which keeps its logit among theirs.
+void start_embedding(WeightReader& reader, const std::string& module, const Tensor& whole,
+                     const std::vector<int64_t>& ids, const Tensor& rows) {
+  if (!whole.defined() && !rows.defined()) return;
+  const Architecture& model = reader.setup().architecture;
+  const Tensor matrix = whole.defined() ? whole : at::zeros({model.vocabulary, model.hidden});
+  reader.read_embedding(module, matrix);
+  const int64_t first_new = model.tokenizer.first_new;
+  if (!model.tokenizer.ids.empty()) {
+    matrix.slice(0, first_new, model.tokenizer.ids.back() + 1)
+        .copy_(matrix.slice(0, 0, std::min(first_new, model.stored_vocabulary)).mean(0));
+  }
+  for (int64_t row = 0; row < std::ssize(ids); ++row) rows[row].copy_(matrix[ids[row]]);
+}
+
 void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
   to.a.copy_(from.a);
   to.b.copy_(from.b);
@@ -64,8 +80,12 @@ InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles&
   const AdapterValues removed{&layout, adapter.removes() ? at::zeros({layout.size()}) : Tensor()};
   WeightReader reader(files, setup, device, removed);
   WeightReader host_reader(files, setup, at::kCPU);
-  if (layout.style().embedding) host_reader.read(model.embedding_path(), values.embedding());
-  if (layout.style().head) host_reader.read(model.head_path(), values.head());
+  const AdapterStyle& style = layout.style();
+  start_embedding(host_reader, model.embedding_path(), values.embedding(), style.embedding_ids,
+                  layout.embedding_rows().in(values.flat));
+  if (!style.shared_rows)
+    start_embedding(host_reader, model.head_path(), values.head(), style.head_ids, layout.head_rows().in(values.flat));
+  if (const auto lora = layout.head_lora(values.flat)) draw_a(lora->a, adapter.init, seed, "lm_head");
 
   const bool fitted = adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ;
   std::optional<ProgressBar> progress;

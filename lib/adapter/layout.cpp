@@ -16,13 +16,7 @@ std::string peft_key(const std::string& module_path, std::string_view tensor) {
 
 AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
     : style_(style), layers_(model.depth()) {
-  const std::vector<int64_t> matrix = {model.vocabulary, model.hidden};
-  for (const bool frozen : {true, false}) {
-    if (style.embedding && style.frozen_embedding == frozen)
-      place(embedding_ = {peft_key(model.module_prefix() + "embed_tokens", "weight"), matrix});
-    if (style.head && style.frozen_head == frozen) place(head_ = {peft_key("lm_head", "weight"), matrix});
-    if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
-  }
+  place_embeddings(model);
   if (style.scalar != ScalarUse::None) {
     place(scalar_ = {peft_key(style.scalar == ScalarUse::Reward ? "score" : "v_head", "weight"), {1, model.hidden}});
   }
@@ -32,16 +26,16 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
     const std::optional<LoraShape> lora = choose(path);
     if (!lora) continue;
     std::vector<Adapted>& group = layers_[module.layer][module.projection];
-    group.push_back({{peft_key(path, "lora_A.weight"), {lora->lora_rank, module.in}},
-                     {peft_key(path, "lora_B.weight"), {module.out, lora->lora_rank}, 0, lora->scale},
-                     {style.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
-                     lora->scale,
-                     module.first_out});
+    group.push_back(adapt(path, *lora, module.in, module));
     place(group.back().a, /*aligned=*/group.size() == 1);  // with no gap, the group's A is one matrix
     max_lora_rank_ = std::max(max_lora_rank_, (size_ - group.front().a.offset) / module.in);
   }
+  if (const std::optional<LoraShape> lora = choose("lm_head")) {
+    place(head_lora_.emplace(adapt("lm_head", *lora, model.hidden, {"lm_head", model.vocabulary, 0})).a);
+  }
 
   first_boosted_ = size_;
+  if (head_lora_) place(head_lora_->b);
   for (auto& layer : layers_) {
     for (std::vector<Adapted>& group : layer) {
       for (Adapted& module : group) {
@@ -50,6 +44,35 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
       }
     }
   }
+}
+
+void AdapterLayout::place_embeddings(const Architecture& model) {
+  const std::string embedding = model.module_prefix() + "embed_tokens";
+  const std::vector<int64_t> matrix = {model.vocabulary, model.hidden};
+  for (const bool frozen : {true, false}) {
+    if (style_.embedding && style_.frozen_embedding == frozen)
+      place(embedding_ = {peft_key(embedding, style_.embedding_tensor), matrix});
+    if (style_.head && style_.frozen_head == frozen) place(head_ = {peft_key("lm_head", style_.head_tensor), matrix});
+    if (frozen) first_trained_ = ops::round_up(size_, kOffsetMultiple);
+  }
+  if (!style_.embedding_ids.empty())
+    place(embedding_rows_ = {peft_key(embedding, kTokenRows), {std::ssize(style_.embedding_ids), model.hidden}});
+  if (!style_.head_ids.empty() && !style_.shared_rows)
+    place(head_rows_ = {peft_key("lm_head", kTokenRows), {std::ssize(style_.head_ids), model.hidden}});
+}
+
+AdapterLayout::Adapted AdapterLayout::adapt(const std::string& path, const LoraShape& lora, int64_t in,
+                                            const Module& module) const {
+  return {{peft_key(path, "lora_A.weight"), {lora.lora_rank, in}},
+          {peft_key(path, "lora_B.weight"), {module.out, lora.lora_rank}, 0, lora.scale},
+          {style_.dora ? peft_key(path, "lora_magnitude_vector") : "", {module.out}},
+          lora.scale,
+          module.first_out};
+}
+
+std::optional<ops::LoraModule> AdapterLayout::head_lora(const Tensor& flat) const {
+  if (!head_lora_ || !flat.defined()) return std::nullopt;
+  return ops::LoraModule{head_lora_->a.in(flat), head_lora_->b.in(flat), head_lora_->scale};
 }
 
 void AdapterLayout::place(AdapterTensor& tensor, bool aligned) {

@@ -29,6 +29,16 @@ struct AdapterStyle {
   bool frozen_embedding = false;  // and does not train them
   bool frozen_head = false;
   ScalarUse scalar = ScalarUse::None;
+  std::string embedding_tensor = "weight";  // PEFT's names for those two, which depend on what wraps them
+  std::string head_tensor = "weight";
+  // The tokens whose rows it trains. If they are `shared_rows`, one tensor serves a tied embedding and head.
+  std::vector<int64_t> embedding_ids;
+  std::vector<int64_t> head_ids;
+  bool shared_rows = false;
+
+  bool trains_embedding() const { return embedding || !embedding_ids.empty(); }
+  bool changes_embeddings() const { return trains_embedding() || head || !head_ids.empty(); }
+  bool unties() const { return embedding || head || (changes_embeddings() && !shared_rows); }
 };
 
 // A tensor in the flat buffers that hold an adapter, its gradient and its moments.
@@ -39,8 +49,10 @@ struct AdapterTensor {
   double scale = 0;  // of the module, for a B
 
   int64_t size() const { return c10::multiply_integers(shape); }
-  // Undefined if the adapter has no such tensor.
-  Tensor in(const Tensor& flat) const { return key.empty() ? Tensor() : flat.narrow(0, offset, size()).view(shape); }
+  // Undefined if the adapter has no such tensor, or there is no buffer.
+  Tensor in(const Tensor& flat) const {
+    return key.empty() || !flat.defined() ? Tensor() : flat.narrow(0, offset, size()).view(shape);
+  }
 };
 
 // One matmul's adapters, as views of a flat buffer.
@@ -52,8 +64,8 @@ struct LoraGroup {
 };
 
 // Which modules are adapted, and where their tensors lie in a flat float32 buffer:
-// the embedding and the head, frozen ones first, any scalar head, and every A, then every B and DoRA's magnitudes,
-// which LoRA+ trains faster.
+// the embedding and the head, frozen ones first, tokens' rows, any scalar head, and every A, then every B and DoRA's
+// magnitudes, which LoRA+ trains faster.
 class AdapterLayout {
  public:
   // By a module's path; nothing leaves it frozen.
@@ -69,10 +81,14 @@ class AdapterLayout {
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
   const AdapterTensor& head() const { return head_; }
+  const AdapterTensor& embedding_rows() const { return embedding_rows_; }
+  const AdapterTensor& head_rows() const { return style_.shared_rows ? embedding_rows_ : head_rows_; }
   const AdapterTensor& scalar() const { return scalar_; }
   void turn_off_dropout() { style_.dropout = 0; }
 
   LoraGroup group(int64_t layer, Projection projection, const Tensor& flat) const;
+  bool has_head_lora() const { return head_lora_.has_value(); }
+  std::optional<ops::LoraModule> head_lora(const Tensor& flat) const;
   NamedTensors named(const Tensor& flat, const std::string& prefix = "") const;
   // A flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
   Tensor read(const SafetensorsFile& file, const std::string& prefix = "") const;
@@ -86,12 +102,17 @@ class AdapterLayout {
     int64_t first_out;
   };
 
+  Adapted adapt(const std::string& path, const LoraShape& lora, int64_t in, const Module& module) const;
   void place(AdapterTensor& tensor, bool aligned = true);
+  void place_embeddings(const Architecture& model);
 
   AdapterStyle style_;
   std::vector<ByProjection<std::vector<Adapted>>> layers_;
   AdapterTensor embedding_;
   AdapterTensor head_;
+  AdapterTensor embedding_rows_;
+  AdapterTensor head_rows_;
+  std::optional<Adapted> head_lora_;
   AdapterTensor scalar_;
   std::vector<AdapterTensor> tensors_;
   int64_t size_ = 0;
@@ -111,6 +132,8 @@ struct AdapterValues {
   Tensor head() const { return flat.defined() ? layout->head().in(flat) : Tensor(); }
   Tensor scalar() const { return flat.defined() ? layout->scalar().in(flat) : Tensor(); }
 };
+
+constexpr const char* kTokenRows = "token_adapter.trainable_tokens_delta";  // which holds the rows, not their change
 
 // "base_model.model.<path>.<tensor>"
 std::string peft_key(const std::string& module_path, std::string_view tensor);

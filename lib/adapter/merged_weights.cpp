@@ -1,6 +1,8 @@
 #include "adapter/merged_weights.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/tensor.h>
 
 #include "base/error.h"
 #include "dist/launch/signals.h"
@@ -38,7 +40,7 @@ std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) cons
 
 at::ScalarType MergedWeights::stored_type() const {
   const Architecture& model = architecture();
-  const Tensor embedding = files().floats(model.embedding_path() + ".weight", {model.vocabulary, model.hidden});
+  const Tensor embedding = files().floats(model.embedding_path() + ".weight", {model.stored_vocabulary, model.hidden});
   return embedding.element_size() == 2 ? embedding.scalar_type() : at::kFloat;
 }
 
@@ -55,11 +57,28 @@ void MergedWeights::merge(const ModulePlace& place, const Tensor& weight) const 
   weight.mul_(module->magnitudes.to(weight.device()).div(weight.norm(2, 1).clamp_min(1e-30)).unsqueeze(1));
 }
 
-Tensor MergedWeights::embedding_matrix(const std::string& module, const Tensor& trained) {
-  if (trained.defined()) return trained;
-  const std::vector<int64_t> shape = {architecture().vocabulary, architecture().hidden};
-  if (!bnb::is_quantised(files(), module)) return files().floats(module + ".weight", shape);
-  return dequantised(module, shape);
+Tensor MergedWeights::embedding_matrix(bool of_head) {
+  const Architecture& model = architecture();
+  const std::string module = of_head ? model.head_path() : model.embedding_path();
+  const std::vector<int64_t> stored = {model.stored_vocabulary, model.hidden};
+  Tensor matrix = of_head ? adapter_.head() : adapter_.embedding();
+  if (!matrix.defined())
+    matrix =
+        bnb::is_quantised(files(), module) ? dequantised(module, stored) : files().floats(module + ".weight", stored);
+  if (const int64_t added = model.vocabulary - matrix.size(0); added > 0)
+    matrix = at::cat({matrix, matrix.new_zeros({added, model.hidden})});
+  if (!adapter_.flat.defined()) return matrix;
+
+  const AdapterLayout& layout = *adapter_.layout;
+  if (const Tensor rows = (of_head ? layout.head_rows() : layout.embedding_rows()).in(adapter_.flat); rows.defined()) {
+    const Tensor ids = at::tensor(of_head ? layout.style().head_ids : layout.style().embedding_ids);
+    matrix = matrix.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true).index_copy_(0, ids, rows);
+  }
+  if (const auto lora = layout.head_lora(adapter_.flat); lora && of_head) {
+    matrix = matrix.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    add_low_rank(*lora, 1, matrix);
+  }
+  return matrix;
 }
 
 Tensor MergedWeights::dequantised(const std::string& module, at::IntArrayRef shape) {
@@ -77,8 +96,8 @@ Tensor MergedWeights::read(const std::string& name) {
     return weight.cpu();
   }
   if (name == kScore && is_reward_model()) return adapter_.scalar();
-  if (name == model.embedding_path() + ".weight") return embedding_matrix(model.embedding_path(), adapter_.embedding());
-  if (name == model.own_head_path() + ".weight") return embedding_matrix(model.head_path(), adapter_.head());
+  if (name == model.embedding_path() + ".weight") return embedding_matrix(/*of_head=*/false);
+  if (name == model.own_head_path() + ".weight") return embedding_matrix(/*of_head=*/true);
   const std::string module = name.substr(0, name.rfind('.'));  // as of a vision tower
   if (name.ends_with(".weight") && bnb::is_quantised(files(), module))
     return dequantised(module, bnb::shape_of(files(), module));

@@ -15,7 +15,8 @@ class MergedWeights {
   const WeightFiles& files() const { return reader_.files(); }
   const Architecture& architecture() const { return reader_.setup().architecture; }
   bool tied() const {
-    return architecture().tied_head && !adapter_.embedding().defined() && !adapter_.head().defined();
+    return architecture().tied_head &&
+           (!adapter_.flat.defined() || (!adapter_.layout->style().unties() && !adapter_.layout->has_head_lora()));
   }
   // A reward model has `score` in place of lm_head.
   bool is_reward_model() const { return adapter_.scalar().defined(); }
@@ -34,7 +35,7 @@ class MergedWeights {
   void merge(const ModulePlace& place, const Tensor& weight) const;
 
  private:
-  Tensor embedding_matrix(const std::string& module, const Tensor& trained);
+  Tensor embedding_matrix(bool of_head);
   Tensor dequantised(const std::string& module, at::IntArrayRef shape);
 
   WeightReader& reader_;

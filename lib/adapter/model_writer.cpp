@@ -111,6 +111,8 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
     const char* key = "original_max_position_embeddings";
     decoder["rope_scaling"][key] = decoder.value(key, Json(weights.architecture().context));
   }
+  if (const Architecture& model = weights.architecture(); model.vocabulary > model.stored_vocabulary)
+    decoder["vocab_size"] = model.vocabulary;
   description.erase("auto_map");  // it names Python files that are not exported, for a family that Transformers has
   description["tie_word_embeddings"] = decoder["tie_word_embeddings"] = weights.tied();
   description["dtype"] = description["torch_dtype"] = torch_name(format.dtype);
@@ -127,12 +129,12 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
 
 void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format,
                         const Config& config) {
-  const fs::path& base = weights.files().folder();
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
   const auto& chat = config.prompt.chat;
-  copy_tokenizer_files(base, folder,
-                       chat && chat->template_file ? std::optional(read_file(*chat->template_file)) : std::nullopt);
+  std::optional<std::string> chat_template = format.chat_template;
+  if (!chat_template && chat && chat->template_file) chat_template = read_file(*chat->template_file);
+  copy_tokenizer_files(weights.architecture().tokenizer.folder, folder, chat_template);
   write_tensors(folder, weights, format);
 }
 

@@ -9,6 +9,7 @@ struct FolderFormat {
   // With these two, the layers' matrices are stored as bitsandbytes does.
   std::optional<QuantizationConfig> quantization;
   std::function<FrozenMatrix(const ModulePlace&)> quantise;
+  std::optional<std::string> chat_template;  // in place of the config's
 };
 
 // Makes a Hugging Face model folder, tensor by tensor, with the base's tokenizer and the config's chat template and

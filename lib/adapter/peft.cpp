@@ -33,7 +33,11 @@ std::vector<std::string> module_names(const Architecture& model) {
 }
 
 std::vector<std::string> resolve_targets(const AdapterConfig& settings, const Architecture& model) {
-  if (settings.target_modules == std::vector<std::string>{"all-linear"}) return module_names(model);
+  if (std::ranges::count(settings.target_modules, "all-linear") > 0) {
+    std::vector<std::string> names = module_names(model);
+    if (std::ranges::count(settings.target_modules, "lm_head") > 0) names.emplace_back("lm_head");
+    return names;
+  }
   if (!settings.target_modules.empty()) return settings.target_modules;
   if (model.family == "phi3") return {"qkv_proj"};
   return {"q_proj", "v_proj"};
@@ -97,6 +101,63 @@ ModulePatterns read_patterns(const OrderedJson& config, const Fields& fields, co
   return patterns;
 }
 
+// Both matrices get the rows, or the model could read a new token but never write it.
+AdapterStyle new_style(const AdapterConfig& settings, const Architecture& model, ScalarUse scalar) {
+  const auto saves = [&](const char* matrix) { return std::ranges::count(settings.modules_to_save, matrix) > 0; };
+  AdapterStyle style{.dropout = settings.dropout,
+                     .dora = settings.use_dora,
+                     .embedding = saves("embed_tokens"),
+                     .head = saves("lm_head"),
+                     .scalar = scalar};
+  std::set<int64_t> ids(settings.trainable_token_indices.begin(), settings.trainable_token_indices.end());
+  ids.insert(model.tokenizer.ids.begin(), model.tokenizer.ids.end());
+  if (style.embedding || ids.empty()) return style;
+  if (*ids.rbegin() >= model.vocabulary) {
+    throw ConfigError(
+        "adapter.trainable_token_indices: the model's ids end at {}. Remove {}, or add a token by name, with "
+        "model_parameters.new_tokens.",
+        model.vocabulary - 1, *ids.rbegin());
+  }
+  style.embedding_ids.assign(ids.begin(), ids.end());
+  style.shared_rows = model.tied_head;
+  if (style.shared_rows || scalar != ScalarUse::Reward) style.head_ids = style.embedding_ids;
+  return style;
+}
+
+// PEFT also stores embeddings that it does not train, if it wraps them or the vocabulary has been resized.
+AdapterStyle read_style(const Fields& fields, const SafetensorsFile& file, const Architecture& model,
+                        ScalarUse scalar) {
+  const std::string embedding = model.module_prefix() + "embed_tokens";
+  const auto whole = [&](const std::string& matrix) -> std::string {
+    for (const char* tensor : {"weight", "base_layer.weight", "token_adapter.base_layer.weight"}) {
+      if (file.tensors().contains(peft_key(matrix, tensor))) return tensor;
+    }
+    return "";
+  };
+  AdapterStyle style{fields.get<double>("lora_dropout", 0),
+                     fields.get<bool>("use_dora", false),
+                     !whole(embedding).empty(),
+                     !whole("lm_head").empty(),
+                     !is_trained_whole(fields, embedding),
+                     !is_trained_whole(fields, "lm_head"),
+                     scalar,
+                     whole(embedding),
+                     whole("lm_head"),
+                     trained_tokens(fields, embedding),
+                     trained_tokens(fields, "lm_head")};
+  if (style.dropout < 0 || style.dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
+  style.shared_rows =
+      model.tied_head && !style.embedding_ids.empty() && !file.tensors().contains(peft_key("lm_head", kTokenRows));
+  if (style.shared_rows) style.head_ids = style.embedding_ids;
+  for (const std::vector<int64_t>& ids : {style.embedding_ids, style.head_ids}) {
+    if (std::set(ids.begin(), ids.end()).size() < ids.size()) fields.fail("trainable_token_indices", "repeats a token");
+    if (std::ranges::all_of(ids, [&](int64_t id) { return id >= 0 && id < model.vocabulary; })) continue;
+    throw InputError("{}: it trains tokens that the model lacks. Name them, in order, in model_parameters.new_tokens.",
+                     fields.source());
+  }
+  return style;
+}
+
 // The tensors give the rank, whichever way the config spells that.
 AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const SafetensorsFile& file,
                           const Architecture& model, ScalarUse scalar) {
@@ -105,7 +166,8 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
   const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
     const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
     if (a == file.tensors().end() || a->second.dim() != 2 || a->second.size(0) == 0) return std::nullopt;
-    if (!is_target(fields, path, std::stoll(path.substr(layers)))) {
+    if (path == "lm_head" && fields.get<bool>("use_dora", false)) return std::nullopt;  // its tensors are then refused
+    if (!is_target(fields, path, path == "lm_head" ? -1 : std::stoll(path.substr(layers)))) {
       fields.fail(
           "target_modules",
           fmt::format("(with exclude_modules and layers_to_transform) leaves out {}, whose tensors PEFT would not use",
@@ -115,16 +177,8 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
     const double alpha = by_pattern(alphas, path, fields.get<double>("lora_alpha", 8), used);
     return LoraShape{a->second.size(0), lora_scale(alpha, a->second.size(0), fields.get<bool>("use_rslora", false))};
   };
-  const auto dropout = fields.get<double>("lora_dropout", 0);
-  if (dropout < 0 || dropout >= 1) fields.fail("lora_dropout", "must be at least 0 and below 1");
-  // PEFT also stores embeddings that it does not train, once the vocabulary has been resized.
-  const auto holds = [&](const std::string& matrix) { return file.tensors().contains(peft_key(matrix, "weight")); };
-  const std::string embedding = model.module_prefix() + "embed_tokens";
   try {
-    return {model,
-            choose,
-            {dropout, fields.get<bool>("use_dora", false), holds(embedding), holds("lm_head"),
-             !is_trained_whole(fields, embedding), !is_trained_whole(fields, "lm_head"), scalar}};
+    return {model, choose, read_style(fields, file, model, scalar)};
   } catch (const ConfigError& error) {
     throw InputError("{}: alpha_pattern, target_modules or exclude_modules: {}", fields.source(), error.what());
   }
@@ -144,11 +198,12 @@ void describe_as_reward_model(OrderedJson& config) {
   }
   const bool of_embedding =
       key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
-  throw InputError("{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
-                   of_embedding
-                       ? "LoRA on lm_head or embed_tokens is not supported: merge this adapter in PEFT, and name "
-                         "the result as base_model."
-                       : "Check that the adapter was made for this base_model.");
+  throw InputError(
+      "{}: tensor {} adapts no linear module of a layer. {}", file.path().string(), key,
+      of_embedding
+          ? "LoRA on embed_tokens, and DoRA on lm_head, are not supported: merge this adapter in PEFT, and name "
+            "the result as base_model."
+          : "Check that the adapter was made for this base_model.");
 }
 
 }  // namespace
@@ -194,17 +249,12 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
     if (shape) paths.push_back(path);
     return shape;
   };
-  const auto saves = [&](const char* matrix) { return std::ranges::count(settings.modules_to_save, matrix) > 0; };
-  AdapterLayout layout(model, choose,
-                       {.dropout = settings.dropout,
-                        .dora = settings.use_dora,
-                        .embedding = saves("embed_tokens"),
-                        .head = saves("lm_head"),
-                        .scalar = scalar});
+  const AdapterStyle style = new_style(settings, model, scalar);
+  AdapterLayout layout(model, choose, style);
   if (!unmatched.empty()) {
     throw ConfigError(
-        "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, or all-linear. "
-        "adapter.modules_to_save trains embed_tokens and lm_head.",
+        "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, lm_head, or all-linear. "
+        "adapter.modules_to_save trains embed_tokens.",
         model.family, fmt::join(unmatched, ", "), join(module_names(model)));
   }
   refuse_unused("rank_pattern", settings.rank_pattern, used_ranks);
@@ -230,6 +280,9 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
       std::nullopt,
       settings.init,
       settings.loftq_iter};
+  if (!style.embedding_ids.empty()) adapter.config["trainable_token_indices"]["embed_tokens"] = style.embedding_ids;
+  if (!style.head_ids.empty() && !style.shared_rows)
+    adapter.config["trainable_token_indices"]["lm_head"] = style.head_ids;
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
   return adapter;

@@ -23,6 +23,7 @@ const std::set<std::string> kKnownKeys = {"peft_type",
                                           "layers_to_transform",
                                           "layers_pattern",
                                           "modules_to_save",
+                                          "trainable_token_indices",
                                           "init_lora_weights",
                                           "task_type",
                                           "auto_mapping",
@@ -42,19 +43,10 @@ const std::set<std::string> kKnownKeys = {"peft_type",
                                           "merge_weights"};
 
 // PEFT's other keys. It passes over any that it does not have, as other trainers add.
-const std::set<std::string> kUnsupportedKeys = {"fan_in_fan_out",
-                                                "lora_bias",
-                                                "use_qalora",
-                                                "ensure_weight_tying",
-                                                "layer_replication",
-                                                "target_parameters",
-                                                "trainable_token_indices",
-                                                "alora_invocation_tokens",
-                                                "use_bdlora",
-                                                "arrow_config",
-                                                "velora_config",
-                                                "monteclora_config",
-                                                "kasa_config"};
+const std::set<std::string> kUnsupportedKeys = {"fan_in_fan_out",          "lora_bias",         "use_qalora",
+                                                "ensure_weight_tying",     "layer_replication", "target_parameters",
+                                                "alora_invocation_tokens", "use_bdlora",        "arrow_config",
+                                                "velora_config",           "monteclora_config", "kasa_config"};
 
 // A string is a regular expression for the whole path, and a list has the ends of paths.
 bool names_module(const Fields& config, const std::string& key, const std::string& path) {
@@ -85,6 +77,17 @@ bool is_target(const Fields& config, const std::string& path, int64_t layer) {
   const Json layers = config.get<Json>("layers_to_transform", Json());  // a number or a list
   const bool in_layer = layers.empty() || std::count(layers.begin(), layers.end(), Json(layer)) > 0;
   return in_layer && names_module(config, "target_modules", path);
+}
+
+std::vector<int64_t> trained_tokens(const Fields& config, const std::string& path) {
+  const std::string key = "trainable_token_indices";
+  if (!config.has(key)) return {};
+  if (!config.json()[key].is_object())
+    return path == "lm_head" ? std::vector<int64_t>() : config.get<std::vector<int64_t>>(key);
+  for (const auto& [end, ids] : config.get<std::map<std::string, std::vector<int64_t>>>(key)) {
+    if (path.ends_with(end)) return ids;
+  }
+  return {};
 }
 
 bool is_trained_whole(const Fields& config, const std::string& path) {

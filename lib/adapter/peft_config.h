@@ -20,6 +20,9 @@ void refuse_other_features(const Fields& config);
 // Whether PEFT would adapt the module, by target_modules, exclude_modules and layers_to_transform.
 bool is_target(const Fields& config, const std::string& path, int64_t layer);
 
+// Those that trainable_token_indices gives the embedding or the head.
+std::vector<int64_t> trained_tokens(const Fields& config, const std::string& path);
+
 // Whether modules_to_save names the module.
 bool is_trained_whole(const Fields& config, const std::string& path);
 

@@ -52,6 +52,11 @@ void scale_yarn(Rope& rope, const Fields& parameters, double trained, double fac
   slow_down(rope.usual.frequencies, factor,
             [&](double index, double) { return (index - low) / (high == low ? 0.001 : high - low); });
 
+  if (truncate && parameters.positive("beta_fast", 32) == 32 && parameters.positive("beta_slow", 1) == 1) {
+    rope.yarn_factor = factor;
+    rope.yarn_length = static_cast<int64_t>(trained);
+  }
+
   const auto gain = [&](double weight) { return factor <= 1 ? 1 : (0.1 * weight * std::log(factor)) + 1; };
   const auto above = parameters.get<double>("mscale", 0);
   const auto below = parameters.get<double>("mscale_all_dim", 0);
@@ -83,6 +88,14 @@ const std::map<std::string, const char*>& family_defaults() {
       {"phi3", R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "rms_norm_eps": 1e-5})"},
       {"smollm3", R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6,
                       "tie_word_embeddings": true})"},
+      {"granite", R"({"max_position_embeddings": 2048})"},
+      {"olmo2", R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5})"},
+      {"olmo3",
+       R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5, "sliding_window": 4096, "rope_theta": 5e5})"},
+      {"ministral3", R"({"max_position_embeddings": 262144, "vocab_size": 131072, "num_key_value_heads": 8,
+                         "head_dim": 128, "rms_norm_eps": 1e-5,
+                         "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16, "mscale": 1,
+                           "mscale_all_dim": 1, "original_max_position_embeddings": 16384, "llama_4_scaling_beta": 0.1}})"},
       {"gemma2", R"({"max_position_embeddings": 8192, "vocab_size": 256000, "num_attention_heads": 8,
                      "num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096,
                      "attn_logit_softcapping": 50, "final_logit_softcapping": 30, "tie_word_embeddings": true})"},
@@ -94,6 +107,10 @@ const std::map<std::string, const char*>& family_defaults() {
 }
 
 bool is_gemma(const Architecture& model) { return model.family.starts_with("gemma"); }
+
+bool is_one_of(const Architecture& model, std::initializer_list<std::string_view> families) {
+  return std::ranges::count(families, model.family) > 0;
+}
 
 std::optional<QuantizationConfig> read_stored_quantization(const Fields& file) {
   if (!file.has("quantization_config")) return std::nullopt;
@@ -155,7 +172,8 @@ void drop_idle_keys(const Architecture& model, const std::string& source, Json& 
 }
 
 void read_shape(const Fields& config, Architecture& model) {
-  model.vocabulary = config.count("vocab_size");
+  model.stored_vocabulary = config.count("vocab_size");
+  model.vocabulary = model.tokenizer.vocabulary(model.stored_vocabulary);
   model.context = config.count("max_position_embeddings", std::nullopt, 1 << 30);
   model.hidden = config.count("hidden_size", std::nullopt, 1 << 16);
   model.heads = config.count("num_attention_heads", std::nullopt, 1 << 10);
@@ -179,9 +197,9 @@ void read_projections(const Fields& config, Architecture& model) {
   const int64_t inner = config.count("intermediate_size", std::nullopt, 1 << 17);
   const int64_t q = model.heads * model.head_size;
   const int64_t kv = model.kv_heads * model.head_size;
-  const bool never_biased = model.family == "mistral" || model.family == "phi3" || model.family == "qwen2";
+  const bool never_biased = is_one_of(model, {"mistral", "ministral3", "phi3", "qwen2"});
   const bool attention_bias = !never_biased && config.get<bool>("attention_bias", false);
-  const bool mlp_bias = (model.family == "llama" || model.family == "smollm3") && config.get<bool>("mlp_bias", false);
+  const bool mlp_bias = is_one_of(model, {"llama", "smollm3", "granite"}) && config.get<bool>("mlp_bias", false);
   model.projections = {
       joined(hidden, attention_bias || model.family == "qwen2",
              {{"self_attn.q_proj", q}, {"self_attn.k_proj", kv}, {"self_attn.v_proj", kv}}),
@@ -195,6 +213,34 @@ void read_projections(const Fields& config, Architecture& model) {
   }
 }
 
+void read_norms(const Fields& config, Architecture& model) {
+  const bool olmo = is_one_of(model, {"olmo2", "olmo3"});
+  model.norm_eps = config.positive("rms_norm_eps", 1e-6);
+  model.norm_offset = is_gemma(model) ? 1 : 0;
+  model.input_norms = !olmo;
+  model.branch_norms = is_gemma(model) || olmo;
+  if (is_one_of(model, {"qwen3", "gemma3_text"})) model.qk_norms = QkNorms::ByHead;
+  if (olmo) model.qk_norms = QkNorms::Whole;
+}
+
+void read_scales(const Fields& config, Architecture& model) {
+  model.attention_scale = 1 / std::sqrt(is_gemma(model) ? config.positive("query_pre_attn_scalar") : model.head_size);
+  if (is_gemma(model)) {
+    model.attention_cap = model.family == "gemma2" ? config.get<double>("attn_logit_softcapping", 0) : 0;
+    model.logit_cap = config.get<double>("final_logit_softcapping", 0);
+    model.embedding_scale = std::sqrt(model.hidden);
+  } else if (model.family == "granite") {
+    model.attention_scale = config.positive("attention_multiplier", 1);
+    model.embedding_scale = config.positive("embedding_multiplier", 1);
+    model.branch_scale = config.positive("residual_multiplier", 1);
+    model.logit_scale = 1 / config.positive("logits_scaling", 1);
+  } else if (model.family == "ministral3") {
+    const Fields rope = config.object(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+    model.query_gain = rope.get<double>("llama_4_scaling_beta", 0);
+    model.query_period = rope.count("original_max_position_embeddings", model.context, 1 << 30);
+  }
+}
+
 void read_style(const Fields& config, Architecture& model) {
   const bool gemma = is_gemma(model);
   const std::string key = gemma ? "hidden_activation" : "hidden_act";
@@ -205,14 +251,6 @@ void read_style(const Fields& config, Architecture& model) {
     throw InputError("{}: {} `{}` is not supported, only silu and gelu_pytorch_tanh.", config.source(), key,
                      activation);
   }
-  model.norm_eps = config.positive("rms_norm_eps", 1e-6);
-  model.norm_offset = gemma ? 1 : 0;
-  model.head_norms = model.family == "qwen3" || model.family == "gemma3_text";
-  model.branch_norms = gemma;
-  model.attention_scale = 1 / std::sqrt(gemma ? config.positive("query_pre_attn_scalar") : model.head_size);
-  model.attention_cap = model.family == "gemma2" ? config.get<double>("attn_logit_softcapping", 0) : 0;
-  model.logit_cap = gemma ? config.get<double>("final_logit_softcapping", 0) : 0;
-  model.embedding_scale = gemma ? std::sqrt(model.hidden) : 1;
   model.tied_head = config.get<bool>("tie_word_embeddings", false);
   for (const char* dropout : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
     if (config.get<double>(dropout, 0) > 0)
@@ -234,27 +272,29 @@ bool turns(const Fields& config, const std::string& family, int64_t layer) {
 }
 
 bool slides(const Fields& config, const std::string& family, int64_t layer) {
-  if (family == "llama") return false;
-  if (family == "phi3") return true;
+  if (family == "llama" || family == "granite" || family == "olmo2") return false;
+  if (family == "phi3" || family == "ministral3") return true;
   if (config.has("layer_types")) return of_layer<std::string>(config, "layer_types", layer) == "sliding_attention";
   if (family == "mistral") return true;
   if (family == "gemma2") return layer % 2 == 0;
+  if (family == "olmo3") return (layer + 1) % 4 != 0;
   if (family == "gemma3_text") return (layer + 1) % config.count("sliding_window_pattern", 6) != 0;
   if (!config.get<bool>("use_sliding_window", false)) return false;
   return family == "smollm3" ? !turns(config, family, layer) : layer >= config.get<int64_t>("max_window_layers");
 }
 
-// Gemma 3's sliding layers have a RoPE of their own, the second.
+// Gemma 3's and OLMo 3's sliding layers have a RoPE of their own, the second.
 void read_layers(const Fields& config, Architecture& model) {
   const auto add_rope = [&](const Fields& parameters, double theta) {
     model.ropes.push_back(read_rope(config, parameters, theta, model.head_size, model.context));
   };
   const Fields modern = config.object("rope_parameters");
-  const bool two_ropes = model.family == "gemma3_text";
+  const bool two_ropes = is_one_of(model, {"gemma3_text", "olmo3"});
   const Fields main = two_ropes ? modern.object("full_attention") : modern;
   add_rope(config.has("rope_scaling") ? config.object("rope_scaling") : main,
            main.positive("rope_theta", config.positive("rope_theta", 1e4)));
-  if (two_ropes) add_rope(modern.object("sliding_attention"), config.positive("rope_local_base_freq", 1e4));
+  if (two_ropes)
+    add_rope(modern.object("sliding_attention"), is_gemma(model) ? config.positive("rope_local_base_freq", 1e4) : 5e5);
 
   for (int64_t layer = 0; layer < model.depth(); ++layer) {
     const bool sliding = config.has("sliding_window") && slides(config, model.family, layer);
@@ -336,7 +376,7 @@ void override_rope_scaling(const ModelParameters& parameters, Json& config) {
   if (parameters.rope_type.empty()) return;
   Json scaling = {{"rope_type", parameters.rope_type}, {"factor", parameters.rope_factor}};
   const Fields modern = Fields(config, "config.json").object("rope_parameters");
-  for (const char* kept : {"rope_theta", "partial_rotary_factor"}) {
+  for (const char* kept : {"rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"}) {
     if (modern.has(kept)) scaling[kept] = modern.json()[kept];
   }
   config["rope_scaling"] = scaling;
@@ -346,23 +386,27 @@ Architecture read_architecture(const fs::path& folder, const ModelParameters& pa
   const fs::path path = folder / "config.json";
   const Fields file(read_json(path), path.string());
   Architecture model{.family = file.get<std::string>("model_type")};
-  model.beside_vision = model.family == "gemma3";
-  if (model.beside_vision) model.family = "gemma3_text";
+  model.beside_vision = is_one_of(model, {"gemma3", "mistral3"});
   const Fields text = model.beside_vision ? file.object("text_config") : file;
+  if (model.beside_vision)
+    model.family = is_gemma(model) ? "gemma3_text" : text.get<std::string>("model_type", "mistral");
   refuse_unsupported(file, text, model.family);
+  model.tokenizer = add_special_tokens(folder, parameters.new_tokens);
 
   Json values = Json::parse(family_defaults().at(model.family));
   values.update(text.json());
   override_rope_scaling(parameters, values);
   drop_idle_keys(model, text.source(), values);
-  if (model.beside_vision && file.has("tie_word_embeddings"))
-    values["tie_word_embeddings"] = file.json()["tie_word_embeddings"];
+  if (model.beside_vision)
+    values["tie_word_embeddings"] = file.get<bool>("tie_word_embeddings", text.get<bool>("tie_word_embeddings", true));
   model.stored_quantization = read_stored_quantization(file);
   const Fields config(values, text.source());
   refuse_other_computations(config, model.family);
   read_shape(config, model);
   read_projections(config, model);
   read_style(config, model);
+  read_norms(config, model);
+  read_scales(config, model);
   read_layers(config, model);
   return model;
 }

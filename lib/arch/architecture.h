@@ -10,6 +10,7 @@
 #include "base/json.h"
 #include "config/config.h"
 #include "kernels/glu.h"
+#include "text/new_tokens.h"
 
 namespace finetune {
 
@@ -28,6 +29,8 @@ struct Rope {
   Speeds beyond;              // longrope's, for longer rows
   double dynamic_factor = 0;  // dynamic scaling's, likewise
   double theta = 0;
+  double yarn_factor = 0;  // if it is YaRN with the usual ramp, which formats can name by this and the next
+  int64_t yarn_length = 0;
 
   int64_t pairs() const { return std::ssize(usual.frequencies); }
   Speeds speeds(int64_t row_length) const;
@@ -72,6 +75,9 @@ struct ModulePlace : Module {
   size_t index;  // among the projection's
 };
 
+// q and k are normalised head by head, or each as a whole.
+enum class QkNorms { None, ByHead, Whole };
+
 struct LayerStyle {
   int64_t window = 0;              // 0 for none
   std::optional<size_t> rope = 0;  // which of the architecture's
@@ -81,6 +87,8 @@ struct LayerStyle {
 struct Architecture {
   std::string family;  // config.json's model_type
   int64_t vocabulary = 0;
+  int64_t stored_vocabulary = 0;  // rows of the files' embedding. Those of new tokens may lie beyond
+  GrownTokenizer tokenizer;
   int64_t context = 0;
   int64_t hidden = 0;
   int64_t heads = 0;
@@ -93,11 +101,17 @@ struct Architecture {
   kernels::Activation activation = kernels::Activation::Silu;
   double norm_eps = 0;
   double norm_offset = 0;     // added to every norm's weight
-  bool head_norms = false;    // q and k are normalised, head by head
-  bool branch_norms = false;  // so are attention's and the MLP's results, before they join the residual
+  bool input_norms = true;    // attention's and the MLP's inputs are normalised
+  bool branch_norms = false;  // and their results, before they join the residual
+  QkNorms qk_norms = QkNorms::None;
+  double branch_scale = 1;  // of those results
   double attention_scale = 1;
+  // q is multiplied by 1 + query_gain * log(1 + floor(position / query_period)).
+  double query_gain = 0;
+  int64_t query_period = 0;
   double attention_cap = 0;  // 0 for none
   double logit_cap = 0;
+  double logit_scale = 1;  // never beside a cap
   double embedding_scale = 1;
   bool tied_head = false;
   bool beside_vision = false;                             // the decoder is one part of a larger checkpoint

@@ -107,6 +107,7 @@ struct AdapterConfig {
   ModulePatterns rank_pattern;
   ModulePatterns alpha_pattern;
   std::vector<std::string> modules_to_save;  // embed_tokens, lm_head
+  std::vector<int64_t> trainable_token_indices;
   LoraInit init;
   int64_t loftq_bits;
   int64_t loftq_iter;
@@ -119,6 +120,7 @@ struct ModelParameters {
   std::string rope_type;  // empty: as config.json says
   double rope_factor;
   double neftune_noise_alpha;
+  std::vector<std::string> new_tokens;
 };
 
 struct QuantizationConfig {

@@ -49,7 +49,8 @@ OrderedJson write_byte_size(int64_t bytes) {
   return bytes;
 }
 
-// With the types that Python's YAML reader gives.
+}  // namespace
+
 OrderedJson to_json(const Node& node) {
   if (node.is_null()) return nullptr;
   if (node.is_scalar()) {
@@ -62,8 +63,6 @@ OrderedJson to_json(const Node& node) {
   for (const Node& child : node.children) (node.is_list() ? whole[whole.size()] : whole[child.name]) = to_json(child);
   return whole;
 }
-
-}  // namespace
 
 bool is_word(const Node& node, std::string_view word) {
   if (word == "null" && (node.is_null() || ascii_lower(node.text) == "none")) return true;

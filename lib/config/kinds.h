@@ -61,6 +61,9 @@ Kind<ModulePatterns> module_patterns(const Kind<int64_t>& values);
 Kind<std::vector<std::array<int64_t, 2>>> device_map();
 Kind<std::vector<std::optional<int64_t>>> device_memory();
 
+// Unquoted scalars become numbers and booleans where they spell those.
+OrderedJson to_json(const Node& node);
+
 // Whether the node is that word, in any case. "null" also stands for YAML's null and Python's None.
 bool is_word(const Node& node, std::string_view word);
 // Throws a ConfigError if the node is one of these choices of Ludwig's.
@@ -113,6 +116,23 @@ Kind<std::optional<T>> optional(const Kind<T>& kind, const std::string& word = "
     return value ? kind.write(*value) : word == "null" ? OrderedJson() : OrderedJson(word);
   };
   return {kind.description + ", or `" + word + "`", read, write};
+}
+
+// Null is the empty one.
+template <typename T>
+Kind<std::vector<T>> any_list_of(const Kind<T>& kind) {
+  const auto read = [=](const Node& node) -> std::optional<std::vector<T>> {
+    if (!node.is_list() && !node.is_null()) return std::nullopt;
+    std::vector<T> values;
+    for (const Node& child : node.children) {
+      const std::optional<T> value = kind.read(child);
+      if (!value) return std::nullopt;
+      values.push_back(*value);
+    }
+    return values;
+  };
+  return {"a list, each " + kind.description + "; or `null`", read,
+          [](const std::vector<T>& values) { return values.empty() ? OrderedJson() : OrderedJson(values); }};
 }
 
 template <size_t Size, typename T>

@@ -9,6 +9,7 @@
 #include "config/keys.h"
 #include "config/kinds.h"
 #include "config/legacy.h"
+#include "config/other_tools.h"
 #include "config/rules.h"
 #include "config/settings.h"
 #include "config/yaml.h"
@@ -121,12 +122,19 @@ void settle(Config& config) {
 
 Node read_config_tree(const ConfigSource& source, Findings& findings) {
   Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
+  const std::optional<OtherTool> tool = recognise_tool(root);
   apply_overrides(root, source.overrides, findings);
+  if (tool && recognise_tool(root)) {
+    const std::string file = source.text ? "FILE" : source.file;
+    throw ConfigError(
+        "{}", findings.locate({}, fmt::format("this is a config for {}. Translate it with `finetune init --from {}`.",
+                                              name_of(*tool), file)));
+  }
   return root;
 }
 
 CheckedConfig check_config(const ConfigSource& source) {
-  Findings findings(source.text ? "--config_str" : source.file);
+  Findings findings(source.text ? source.name : source.file);
   for (const std::string& note : source.notes) findings.note(note);
   Node root = read_config_tree(source, findings);
   apply_feature_defaults(root, findings);

@@ -24,7 +24,8 @@ struct ConfigSource {
   bool allow_unknown_keys = false;
   std::vector<std::string> notes;  // on the flags, to be shown with the config's own
   RewardCommandConfig reward_command;
-  bool trained = false;  // it is a finished run's, so that only what is used after training need hold
+  bool trained = false;               // it is a finished run's, so that only what is used after training need hold
+  std::string name = "--config_str";  // what messages call `text`
 };
 
 struct CheckedConfig {

@@ -75,8 +75,33 @@ class RuleChecker {
     }
     if (trainer_.type != TrainerType::Reward) return;
     if (trainer_.sample_answers > 0) note("trainer.sample_answers", "no effect, since a reward model does not answer.");
-    if (std::ranges::count(config_.adapter.modules_to_save, "lm_head") > 0) {
-      error("adapter.modules_to_save", "names lm_head, which a reward model does not use. Remove it.");
+    for (const auto& [key, names] : {std::pair{"adapter.modules_to_save", &config_.adapter.modules_to_save},
+                                     {"adapter.target_modules", &config_.adapter.target_modules}}) {
+      if (std::ranges::count(*names, "lm_head") > 0)
+        error(key, "names lm_head, which a reward model does not use. Remove it.");
+    }
+  }
+
+  // PEFT wraps each of the two matrices in one way only.
+  void check_embeddings() {
+    const AdapterConfig& adapter = config_.adapter;
+    if (adapter.pretrained_adapter_weights) return;
+    const auto saves = [&](const char* matrix) { return std::ranges::count(adapter.modules_to_save, matrix) > 0; };
+    const bool adds_tokens = !config_.model_parameters.new_tokens.empty();
+    if (!adapter.trainable_token_indices.empty() && !adapter.modules_to_save.empty()) {
+      error("adapter.trainable_token_indices", "cannot be combined with modules_to_save. Keep only one.");
+    }
+    if (adds_tokens && saves("embed_tokens") != saves("lm_head") && trainer_.type != TrainerType::Reward) {
+      error("adapter.modules_to_save", "must name both embed_tokens and lm_head, or neither, beside new_tokens.");
+    }
+    if (std::ranges::count(adapter.target_modules, "lm_head") == 0) return;
+    for (const auto& [conflicts, other] :
+         {std::pair{saves("lm_head"), "modules_to_save: [lm_head]"},
+          {adds_tokens || !adapter.trainable_token_indices.empty(), "new_tokens or trainable_token_indices"},
+          {adapter.use_dora, "use_dora"},
+          {adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ, "this init_lora_weights"}}) {
+      if (conflicts)
+        error("adapter.target_modules", fmt::format("LoRA on lm_head cannot be combined with {}. Remove one.", other));
     }
   }
 
@@ -223,6 +248,7 @@ void check_rules(const Config& config, const Node& root, Findings& findings) {
   if (config.datasets.empty() || root.has("prompt") || root.has("input_features") || !config.input_feature)
     check_layout(config, "", root, findings);
   checker.check_objective();
+  checker.check_embeddings();
   checker.check_preprocessing();
   checker.check_trainer();
   checker.check_optimizer();

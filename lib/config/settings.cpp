@@ -254,13 +254,16 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add("dropout", adapter.dropout, "0.05", number(from(0), below(1)), "Dropout on the adapter's input.");
   add("use_rslora", adapter.use_rslora, "false", boolean(), "Scales by alpha / sqrt(r) instead.");
   add("target_modules", adapter.target_modules, "null", target_modules(),
-      "The projections to adapt; `null` means the family's usual ones, `q_proj` and `v_proj` for Llama.");
+      "The projections to adapt, and perhaps `lm_head`; `null` means the family's usual ones, `q_proj` and `v_proj` "
+      "for Llama.");
   add("use_dora", adapter.use_dora, "false", boolean(), "DoRA: also learns the length of each row of the weight.");
   add("rank_pattern", adapter.rank_pattern, "null", module_patterns(integer(1, 4096)), "Another `r` for some modules.");
   add("alpha_pattern", adapter.alpha_pattern, "null", module_patterns(number(above(0))),
       "Another `alpha` for some modules.");
   add("modules_to_save", adapter.modules_to_save, "null", saved_modules(),
-      "Trains these whole, as for new special tokens. A tied pair becomes untied.");
+      "Trains these whole. A tied pair becomes untied.");
+  add("trainable_token_indices", adapter.trainable_token_indices, "null", any_list_of(integer(0)),
+      "Trains these tokens' rows of the embedding and the head.");
   add("init_lora_weights", adapter.init, "default",
       choice<LoraInit>({{"default", LoraInit::Default},
                         {"true", LoraInit::Default},
@@ -284,6 +287,8 @@ void declare_model_parameters(const Section& add, ModelParameters& model) {
   add("rope_scaling.rope_type", model.rope_type, "null", words({"null", "linear", "dynamic", "yarn"}),
       "Replaces the RoPE scaling of the model's `config.json`. Also spelled `type`.");
   add("rope_scaling.factor", model.rope_factor, "1.0", number(from(1), up_to(1024)), "Stretches the context by this.");
+  add("new_tokens", model.new_tokens, "null", any_list_of(name()),
+      "[Special tokens to add](models.md#new-tokens), whose rows of the embedding and the head are trained.");
   add("neftune_noise_alpha", model.neftune_noise_alpha, "0", number(from(0)),
       "NEFTune: adds uniform noise within alpha / sqrt(row length × hidden size) to the embeddings in training.");
 }

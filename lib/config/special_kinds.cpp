@@ -79,7 +79,7 @@ std::optional<ModuleNames> read_names(const Node& node) {
   ModuleNames names;
   names.reserve(modules.size());
   for (const Node& module : modules) names.push_back(module.text);
-  if (names.size() > 1 && std::ranges::count(names, "all-linear") > 0) {
+  if (std::ssize(names) - std::ranges::count(names, "lm_head") > 1 && std::ranges::count(names, "all-linear") > 0) {
     throw ConfigError("`all-linear` already names every projection. Give it alone, or list the modules.");
   }
   return names;

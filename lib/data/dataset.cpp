@@ -12,6 +12,7 @@
 #include "data/read/sources.h"
 #include "data/split/order.h"
 #include "data/split/split.h"
+#include "text/new_tokens.h"
 
 namespace finetune {
 namespace {
@@ -231,7 +232,7 @@ NumberedExamples load_rows(const Config& config, const ModelText& model, std::op
   return {std::move(all).finish(), rows};
 }
 
-ModelText read_model_text(const fs::path& folder) {
+ModelText read_model_text(const fs::path& folder, const std::vector<std::string>& new_tokens) {
   const fs::path path = folder / "config.json";
   const Json whole = read_json(path);
   const Json& config = whole.contains("text_config") && whole["text_config"].is_object() ? whole["text_config"] : whole;
@@ -250,7 +251,8 @@ ModelText read_model_text(const fs::path& folder) {
     context = context.value_or(131'072);
   }
   if (!vocabulary) throw InputError("{}: vocab_size is missing. Repair the file or fetch it again.", path.string());
-  return {folder, *vocabulary, context.value_or(2048)};
+  const GrownTokenizer tokenizer = add_special_tokens(folder, new_tokens);
+  return {tokenizer.folder, tokenizer.vocabulary(*vocabulary), context.value_or(2048)};
 }
 
 DataIdentity identify(const Splits& splits) {

@@ -22,7 +22,7 @@ struct ModelText {
 };
 
 // From the folder's config.json.
-ModelText read_model_text(const fs::path& folder);
+ModelText read_model_text(const fs::path& folder, const std::vector<std::string>& new_tokens = {});
 
 // What tokens were made from. With the same rows and recipe, only another release gives others.
 struct Provenance {

@@ -8,12 +8,12 @@ namespace finetune {
 
 Tensor BaseCache::take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed) {
   std::string key;
-  if (!changed && !adapter.style().embedding && !adapter.style().head) {
+  if (!changed && !adapter.style().changes_embeddings()) {
     const QuantizationConfig form = setup.quantization.value_or(QuantizationConfig{});
-    key =
-        fmt::format("{} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
-                    c10::toString(setup.dtype), setup.embedding_dtype.has_value(), form.bits, name_of(form.quant_type),
-                    form.double_quant, setup.layers.first, setup.layers.end, setup.shard, setup.shards);
+    key = fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
+                      setup.architecture.vocabulary, c10::toString(setup.dtype), setup.embedding_dtype.has_value(),
+                      form.bits, name_of(form.quant_type), form.double_quant, setup.layers.first, setup.layers.end,
+                      setup.shard, setup.shards);
   }
   if (key != key_) bytes_.reset();
   key_ = key;

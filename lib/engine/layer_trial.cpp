@@ -61,6 +61,7 @@ void LayerTrial::run(int64_t tokens, bool trains) {
   layer.forward(active.hidden, kept);
   if (setup.has_head() && model_.adapter_.style().scalar != ScalarUse::Reward) {
     const Tensor& labels = active.input.labels;
+    model_.refresh_embeddings();
     const Tensor loss = at::zeros({1}, active.hidden.options().dtype(at::kDouble));
     model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), {labels}, trains ? 1 : 0, {loss});
   }

@@ -124,6 +124,11 @@ int64_t Machine::memory_limit(const World& world, int64_t sharing, const Trainer
   return std::min(asked, free);
 }
 
+int64_t memory_limit_on(const Card& card, const TrainerConfig& trainer) {
+  const int64_t free = card.memory - kGpuContext - kGpuHeadroom;
+  return std::min(free, resolve_memory_limit(trainer, card.memory).value_or(free));
+}
+
 int with_device_errors(const std::function<int()>& body) {
   exit_plainly_if_gpu_is_dead();
   try {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "config/cards.h"
 #include "config/compatibility.h"
 #include "dist/collective/group.h"
 #include "dist/launch/world.h"
@@ -26,6 +27,9 @@ struct Machine {
   // What this rank may reserve, once its device is active, with the `held` bytes that it has already.
   int64_t memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held = 0) const;
 };
+
+// What a run may reserve on such a card, were it idle.
+int64_t memory_limit_on(const Card& card, const TrainerConfig& trainer);
 
 // Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.
 int with_device_errors(const std::function<int()>& body);

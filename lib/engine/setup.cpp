@@ -105,7 +105,7 @@ Packer packer_for(const Examples& examples, const Config& config, const ModelSet
 void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter) {
   const Architecture& model = setup.architecture;
   if (setup.target != at::kCPU || setup.dtype != at::kFloat || setup.plain_kernels) return;
-  if (adapter.style().embedding || adapter.style().head) return;
+  if (adapter.style().changes_embeddings()) return;
   const auto stored = [&](const std::string& module) {
     return files.has(module + ".weight") ? files.tensor(module + ".weight").scalar_type() : at::kFloat;
   };

@@ -151,7 +151,7 @@ std::string describe_sample(const Sample& sample) {
 
 void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples) {
   const std::optional<fs::path> directory = run.directory();
-  if (!directory) return;
+  if (!directory || run.is_checkpoint()) return;
   const auto write = [&](const char* file, OrderedJson content) {
     content["format_version"] = RunDirectory::kVersion;
     write_json(*directory / file, content);

@@ -11,6 +11,8 @@
 #include "data/encode/prompts.h"
 #include "engine/setup.h"
 #include "export/gguf_model.h"
+#include "export/llama_quantize.h"
+#include "export/modelfile.h"
 #include "run/run_directory.h"
 #include "text/tokenizer_files.h"
 
@@ -27,11 +29,7 @@ bool lies_in(const fs::path& inner, const fs::path& outer) {
 
 void check_output(const TrainedRun& run, const ExportRequest& request) {
   const fs::path& output = request.output;
-  const fs::path base = run.base(Variant::Tuned);
-  std::vector<fs::path> precious = run.directory() ? RunDirectory::parts_of(*run.directory()) : std::vector<fs::path>();
-  precious.insert(precious.begin(),
-                  {run.adapter_folder(), run.adapter_folder().parent_path() / RunDirectory::kHyperparameters, base});
-  for (const fs::path& needed : precious) {
+  for (const fs::path& needed : run.files()) {
     if (!lies_in(needed, output) && !(lies_in(output, needed) && fs::exists(output))) continue;
     throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.",
                       output.string(), needed.string());
@@ -49,8 +47,12 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
 }
 
 void check_choices(const TrainedRun& run, const ExportRequest& request) {
-  if (request.type == StoredType::Q8 && request.format != ExportFormat::Gguf) {
-    throw ConfigError("--dtype: q8_0 is for --format gguf. Choose float32, float16 or bfloat16.");
+  if ((request.type == StoredType::Q8 || request.llama_type) && request.format != ExportFormat::Gguf) {
+    throw ConfigError("--dtype: {} is for --format gguf. Choose float32, float16 or bfloat16.",
+                      request.llama_type.value_or("q8_0"));
+  }
+  if (request.format == ExportFormat::GgufAdapter && !run.has_adapter()) {
+    throw ConfigError("--format: {} is a base model, with no adapter. Pass --format gguf.", run.name());
   }
   const bool gguf = request.format == ExportFormat::Gguf || request.format == ExportFormat::GgufAdapter;
   if (gguf && request.variant == Variant::Tuned && run.config().trainer.type == TrainerType::Reward) {
@@ -101,51 +103,82 @@ class Requantiser {
   double whole_ = 0;
 };
 
-void write_export(const TrainedRun& run, const ExportRequest& request) {
+// A GGUF base carries the run's format too, since it is there to take the run's gguf-adapter.
+void write_gguf(const ExportRequest& request, MergedWeights& weights, const Prompter& prompter,
+                const fs::path& shipped) {
+  const PromptFormat format = prompt_format(prompter, Runtime::LlamaCpp);
+  Staged output(request.output);
+  const Staged wide(request.output.string() + ".f16");
+  write_gguf_model(request.llama_type ? wide.path() : output.path(), weights, prompter, format,
+                   request.type.value_or(StoredType::Float16));
+  if (request.llama_type) {
+    log::info("quantising to {} with llama-quantize", *request.llama_type);
+    run_llama_quantize(find_llama_quantize().value(), wide.path(), output.path(), *request.llama_type);
+  }
+  output.commit();
+  write_modelfile(fs::absolute(shipped), prompter, format);
+}
+
+void write_folder(const ExportRequest& request, MergedWeights& weights, const Prompter& prompter,
+                  const Config& config) {
+  Staged output(request.output);
+  Requantiser requantiser(weights);
+  FolderFormat format{request.type ? scalar_type(*request.type) : weights.stored_type()};
+  if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
+  if (request.variant == Variant::Tuned)
+    format.chat_template = prompt_format(prompter, Runtime::Transformers).chat_template;
+  write_model_folder(output.path(), weights, format, config);
+  if (prompter.recipe().has_tokenizer()) write_stop_ids(output.path(), prompter.stop_ids());
+  requantiser.report(request.into_original ? MergeInto::Original : MergeInto::Trained);
+  output.commit();
+}
+
+// `shipped` is the file that a Modelfile is to name.
+void write_export(const TrainedRun& run, const ExportRequest& request, const fs::path& shipped) {
   // The base for an adapter is the one that it was trained on, even if the run changed that.
   const fs::path base = run.base(Variant::Tuned);
   Config config = run.config_for(Variant::Tuned);
   config.trainer.precision = Precision::Float32;
   ModelSetup setup = setup_for(base, config, {});
   const WeightFiles files(base);
-  untie_head(setup, files);
   const PeftAdapter adapter = run.adapter(request.variant, setup.architecture);
+  untie_head(setup, files);
   const AdapterValues values{&adapter.layout,
                              adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
   WeightReader reader(files, setup, at::kCPU);
-  const MergeInto into = request.into_original ? MergeInto::Original : MergeInto::Trained;
-  MergedWeights weights(reader, values, into);
+  MergedWeights weights(reader, values, request.into_original ? MergeInto::Original : MergeInto::Trained);
+  const ModelText text = run.text();
+  const Prompter prompter(run.config(), text);
 
+  if (request.format == ExportFormat::Gguf) return write_gguf(request, weights, prompter, shipped);
+  if (request.format != ExportFormat::GgufAdapter) return write_folder(request, weights, prompter, config);
   Staged output(request.output);
-  if (request.format == ExportFormat::Gguf) {
-    write_gguf_model(output.path(), weights, run, request.type.value_or(StoredType::Float16));
-  } else if (request.format == ExportFormat::GgufAdapter) {
-    write_gguf_adapter(output.path(), setup.architecture, values, request.type.value_or(StoredType::Float16));
-  } else {
-    Requantiser requantiser(weights);
-    FolderFormat format{request.type ? scalar_type(*request.type) : weights.stored_type()};
-    if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
-    write_model_folder(output.path(), weights, format, config);
-    const ModelText text = run.text();
-    if (const Prompter prompter(run.config(), text); prompter.recipe().has_tokenizer())
-      write_stop_ids(output.path(), prompter.stop_ids());
-    requantiser.report(into);
-  }
+  write_gguf_adapter(output.path(), setup.architecture, values, request.type.value_or(StoredType::Float16));
   output.commit();
 }
 
 }  // namespace
 
-void export_run(const TrainedRun& run, const ExportRequest& request) {
+fs::path export_run(const TrainedRun& run, const ExportRequest& request) {
   check_choices(run, request);
-  check_output(run, request);
-  write_export(run, request);
+  ExportRequest possible = request;
+  if (request.llama_type && !find_llama_quantize()) {
+    possible.llama_type.reset();
+    possible.output.replace_extension(".f16.gguf");
+  }
+  check_output(run, possible);
+  write_export(run, possible, request.output);
+  if (request.llama_type && !possible.llama_type) {
+    log::warning("llama-quantize is not on PATH, so the model is in float16. Install llama.cpp, and finish with:\n  {}",
+                 llama_quantize_command(possible.output, request.output, *request.llama_type));
+  }
+  return possible.output;
 }
 
 void merge_in_place(const TrainedRun& run) {
   const fs::path output = run.adapter_folder().parent_path() / RunDirectory::kWeights;
   ensure(output != run.adapter_folder(), "a run that merges keeps its adapter aside");
-  write_export(run, {.output = output});
+  write_export(run, {.output = output}, output);
   log::info("The merged model is in {}", output.string());
 }
 

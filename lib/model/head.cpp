@@ -13,15 +13,59 @@ int64_t VocabularyHead::chunk_tokens(const ModelSetup& setup) {
   return std::min(std::max<int64_t>(tokens / 128 * 128, 256), setup.chunk_tokens);
 }
 
-Tensor VocabularyHead::logits(const Tensor& hidden) const {
-  return logits(hidden, scratch_.take(hidden.sizes(), setup_.dtype), 1);
+Tensor VocabularyHead::logits(const Tensor& hidden) const { return forward(hidden, {0, hidden.size(0)}, 1).logits; }
+
+// logits = normed W' + (dropout(normed) A') (s B)', and then their scale.
+VocabularyHead::Chunk VocabularyHead::forward(const Tensor& hidden, ops::RowRange rows, double temperature) const {
+  const auto take = [&](int64_t columns) { return scratch_.take({rows.count, columns}, setup_.dtype); };
+  const double scale = setup_.architecture.logit_scale / temperature;
+  Chunk chunk{take(hidden.size(1)), take(base_.head.size(0)), adapter_.dropout};
+  ops::rms_norm(rows(hidden), base_.final_norm, chunk.normed);
+  ops::matmul(chunk.normed, base_.head.t(), chunk.logits, {}, scale);
+  if (!adapter_.a.defined()) return chunk;
+
+  chunk.dropout.token_keys = rows(adapter_.dropout.token_keys);
+  chunk.dropped = chunk.dropout.probability > 0 ? take(hidden.size(1)) : chunk.normed;
+  chunk.lora_down = take(adapter_.a.size(0));
+  if (chunk.dropout.probability > 0) ops::dropout(chunk.normed, chunk.dropout, chunk.dropped);
+  ops::matmul(chunk.dropped, adapter_.a.t(), chunk.lora_down);
+  ops::matmul(chunk.lora_down, adapter_.b.t(), chunk.logits, chunk.logits, scale);
+  return chunk;
 }
 
-Tensor VocabularyHead::logits(const Tensor& hidden, const Tensor& normed, double temperature) const {
-  Tensor result = scratch_.take({hidden.size(0), base_.head.size(0)}, setup_.dtype);
-  ops::rms_norm(hidden, base_.final_norm, normed);
-  ops::matmul(normed, base_.head.t(), result, {}, 1 / temperature);
-  return result;
+// The chunk's logits have become their gradient, and `hidden` becomes its own. The labels' weights scale the narrow
+// side of each matmul, not the logits.
+void VocabularyHead::backward(const Chunk& chunk, const Tensor& weights, const Tensor& hidden) const {
+  const auto& [normed, d_logits, dropout, dropped, lora_down] = chunk;
+  const Tensor real = d_logits.narrow(1, 0, setup_.architecture.vocabulary);
+  Tensor d_down;
+  if (const auto& lora = adapter_.lora_gradient) {
+    d_down = scratch_.take(lora_down.sizes(), setup_.dtype);
+    ops::matmul(d_logits, adapter_.b, d_down);
+    for (const Tensor& narrow : {lora_down, d_down}) ops::scale_rows(narrow, weights);
+    ops::matmul(real.t(), lora_down.narrow(1, 0, lora->lora_rank()), lora->b, lora->b, lora->scale);
+    ops::matmul(d_down.narrow(1, 0, lora->lora_rank()).t(), dropped, lora->a, lora->a);
+  }
+  if (is_trained()) ops::scale_rows(normed, weights);
+  if (adapter_.gradient.defined()) ops::matmul(real.t(), normed, adapter_.gradient, adapter_.gradient);
+  if (const Tensor& gradient = adapter_.row_gradient; gradient.defined()) {
+    const Tensor of_rows = scratch_.take({real.size(0), adapter_.row_ids.size(0)}, setup_.dtype);
+    ops::gather_columns(d_logits, adapter_.row_ids, of_rows);
+    ops::matmul(of_rows.narrow(1, 0, gradient.size(0)).t(), normed, gradient, gradient);
+  }
+
+  const Tensor& d_normed = normed;
+  ops::matmul(d_logits, base_.head, d_normed);
+  ops::scale_rows(d_normed, weights);
+  if (d_down.defined() && dropout.probability == 0) {
+    ops::matmul(d_down, adapter_.a, d_normed, d_normed);
+  } else if (d_down.defined()) {
+    ops::matmul(d_down, adapter_.a, dropped);
+    ops::dropout(dropped, dropout, dropped);
+    ops::add(dropped, d_normed);
+  }
+  ops::rms_norm_backward(d_normed, hidden, base_.final_norm, ops::Write::Replace, d_normed);
+  ops::copy(d_normed, hidden);
 }
 
 // The temperature t applies after a soft cap c, and c tanh(x / c) / t is the cap c / t on x / t.
@@ -29,30 +73,17 @@ void VocabularyHead::sweep(const Tensor& hidden, const Labels& labels, double gr
                            const Tensor& correct) const {
   const Architecture& model = setup_.architecture;
   const ops::LossSettings settings{model.vocabulary, model.logit_cap / labels.temperature,
-                                   gradient_scale / labels.temperature};
+                                   gradient_scale * model.logit_scale / labels.temperature};
   ops::for_chunks(labels.ids.size(0), chunk_tokens(setup_), [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(scratch_);
-    const Tensor x = rows(hidden);
-    const Tensor normed = scratch_.take(x.sizes(), setup_.dtype);
-    const Tensor padded = logits(x, normed, labels.temperature);
-    const Tensor real = padded.narrow(1, 0, model.vocabulary);
+    const Chunk chunk = forward(hidden, rows, labels.temperature);
     const Tensor weights = rows(labels.weights);
     if (correct.defined()) {
-      const Tensor likeliest = real.argmax(1).eq(rows(labels.ids));
+      const Tensor likeliest = chunk.logits.narrow(1, 0, model.vocabulary).argmax(1).eq(rows(labels.ids));
       correct.add_((weights.defined() ? likeliest.mul(weights) : likeliest).sum());
     }
-    ops::cross_entropy(padded, rows(labels.ids), settings, rows(losses));
-    if (gradient_scale == 0) return;
-    // The weights scale the narrow side of each matmul, not the logits.
-    if (is_trained()) {
-      ops::scale_rows(normed, weights);
-      ops::matmul(real.t(), normed, gradient_, gradient_);
-    }
-    const Tensor& d_normed = normed;
-    ops::matmul(padded, base_.head, d_normed);
-    ops::scale_rows(d_normed, weights);
-    ops::rms_norm_backward(d_normed, x, base_.final_norm, ops::Write::Replace, d_normed);
-    ops::copy(d_normed, x);
+    ops::cross_entropy(chunk.logits, rows(labels.ids), settings, rows(losses));
+    if (gradient_scale != 0) backward(chunk, weights, rows(hidden));
   });
 }
 

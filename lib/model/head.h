@@ -1,6 +1,6 @@
 #pragma once
 
-#include "weights/base_weights.h"
+#include "model/embeddings.h"
 
 // What turns the last layer's output into the model's. `hidden` is [labels, hidden] throughout.
 namespace finetune {
@@ -21,12 +21,11 @@ struct Labels {
 // The final norm, lm_head and the cross-entropy, in chunks of tokens: full logits never exist.
 class VocabularyHead {
  public:
-  // `gradient` is float32 [vocabulary, hidden], if lm_head is trained.
-  VocabularyHead(const ModelSetup& setup, const BaseWeights& base, ops::Arena& scratch, Tensor gradient = {})
-      : setup_(setup), base_(base), scratch_(scratch), gradient_(std::move(gradient)) {}
+  VocabularyHead(const ModelSetup& setup, const BaseWeights& base, ops::Arena& scratch, HeadAdapter adapter)
+      : setup_(setup), base_(base), scratch_(scratch), adapter_(std::move(adapter)) {}
 
   static int64_t chunk_tokens(const ModelSetup& setup);
-  bool is_trained() const { return gradient_.defined(); }
+  bool is_trained() const { return adapter_.is_trained(); }
 
   // In scratch, with the vocabulary's padding, and before any soft cap.
   Tensor logits(const Tensor& hidden) const;
@@ -38,12 +37,22 @@ class VocabularyHead {
   void loss(const Tensor& hidden, const Labels& labels, double gradient_scale, const Scores& scores) const;
 
  private:
-  Tensor logits(const Tensor& hidden, const Tensor& normed, double temperature) const;
+  // One chunk's values, in scratch.
+  struct Chunk {
+    Tensor normed;
+    Tensor logits;
+    ops::Dropout dropout;  // this and the rest are LoRA's
+    Tensor dropped;        // `normed` itself, without dropout
+    Tensor lora_down;
+  };
+
+  Chunk forward(const Tensor& hidden, ops::RowRange rows, double temperature) const;
+  void backward(const Chunk& chunk, const Tensor& weights, const Tensor& hidden) const;
 
   const ModelSetup& setup_;
   const BaseWeights& base_;
   ops::Arena& scratch_;
-  Tensor gradient_;
+  HeadAdapter adapter_;
 };
 
 // The final norm, and a linear map to one number without a bias: a reward or a value.

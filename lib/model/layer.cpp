@@ -5,13 +5,13 @@
 //   C  hidden size      I  the MLP's inner size      R  the LoRA ranks of one matmul's modules, summed and padded
 //   H  query heads      K  key and value heads       D  head size
 //
-//   normed_input      = rms_norm(input)                       [T, C]
+//   normed_input      = rms_norm(input)                       [T, C]; OLMo has neither this norm nor the MLP's
 //   q, k, v           = linear(normed_input)                  [T, (H + 2 K) D], in one matmul
-//   q, k              = rope(rms_norm(each head of q, k))     the norm only in Qwen3 and Gemma 3
+//   q, k              = rope(rms_norm(q, k))                  the norm only in Qwen3, Gemma 3 and OLMo
 //   attended          = softmax(scale q k' + causal mask) v   [T, H D], within each row
 //   ------------------------------------------------------------ from here on, tokens do not see each other
 //   attention_branch  = linear(attended)                      [N, C]
-//   middle            = input + attention_branch              Gemma norms each branch before adding it
+//   middle            = input + attention_branch              Gemma and OLMo norm each branch first; Granite scales it
 //   normed_middle     = rms_norm(middle)
 //   gate, up          = linear(normed_middle)                 [N, 2 I], in one matmul
 //   activated         = silu(gate) * up                       [N, I]; GELU in Gemma
@@ -80,7 +80,7 @@ Activations Layer::take_activations(ops::Arena& arena, Recompute recompute) cons
   kept.qkv = take(tokens, out(kQkv));
   kept.middle = take(output_tokens(), model_.hidden);
   kept.gate_up = take(output_tokens(), out(kGateUp));
-  if (model_.head_norms) kept.raw_qk = take(tokens, qk_width());
+  if (!vectors_.qk.empty()) kept.raw_qk = take(tokens, qk_width());
   if (model_.branch_norms) {
     kept.attention_branch = take(output_tokens(), model_.hidden);
     kept.mlp_branch = take(output_tokens(), model_.hidden);
@@ -116,16 +116,15 @@ void Layer::forward(const Tensor& hidden, const Activations& kept) const {
 Layer::Qkv Layer::project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const {
   const RowRange all{0, pass_.tokens()};
   Qkv qkv{kept_or_new(kept.qkv, all, out(kQkv))};
-  if (model_.head_norms) qkv.raw_qk = kept_or_new(kept.raw_qk, all, qk_width());
+  if (!vectors_.qk.empty()) qkv.raw_qk = kept_or_new(kept.raw_qk, all, qk_width());
   const Scope scope(context_.scratch);
   const Operand x = context_.with_fp8(normed);
   // The norm's kernel also copies `hidden` to kept.input, as the layer's output will overwrite it.
   ops::add_rms_norm(hidden, {}, vectors_.input, run == Run::First ? kept.input : Tensor(), x);
   apply(kQkv, all, x, kept, run, qkv.values);
-  if (model_.head_norms) {
-    const Tensor qk = qkv.values.narrow(1, 0, qk_width());
-    ops::add_rms_norm(qk, {}, vectors_.heads, qkv.raw_qk, qk);
-  }
+  for_qk_norms([&](const ops::Norm& norm, const auto& columns) {
+    ops::add_rms_norm(columns(qkv.values), {}, norm, columns(qkv.raw_qk), columns(qkv.values));
+  });
   rotate(qkv.values, Direction::Forward);
   return qkv;
 }
@@ -165,6 +164,7 @@ void Layer::post_attention_forward(const PostAttention& post, const Activations&
   ops::cast_to_fp8(attended);
   apply(kOutput, post.rows, attended, kept, run, model_.branch_norms ? post.attention_branch : branch);
   if (model_.branch_norms) ops::rms_norm(post.attention_branch, vectors_.attention_branch, branch);
+  ops::scale(branch, model_.branch_scale);
 
   // One kernel adds the branch to the residual and norms the sum.
   const Operand normed = context_.with_fp8(post.normed_middle);
@@ -175,10 +175,11 @@ void Layer::post_attention_forward(const PostAttention& post, const Activations&
   const Operand activated = context_.with_fp8(post.activated);
   ops::glu(model_.activation, post.gate_up, activated);
   // The matmul adds the residual as it writes.
-  if (!model_.branch_norms) return apply(kDown, post.rows, activated, kept, run, output, post.middle);
-  apply(kDown, post.rows, activated, kept, run, post.mlp_branch);
+  if (adds_branches_as_they_are()) return apply(kDown, post.rows, activated, kept, run, output, post.middle);
+  apply(kDown, post.rows, activated, kept, run, model_.branch_norms ? post.mlp_branch : output);
   if (run == Run::Replay) return;
-  ops::rms_norm(post.mlp_branch, vectors_.mlp_branch, output);
+  if (model_.branch_norms) ops::rms_norm(post.mlp_branch, vectors_.mlp_branch, output);
+  ops::scale(output, model_.branch_scale);
   ops::add(post.middle, output);
 }
 
@@ -253,10 +254,12 @@ void Layer::attention_backward(const Operand& gradient, const Activations& kept,
     const Qkv qkv =
         kept.qkv.defined() ? Qkv{kept.qkv, kept.raw_qk} : project_qkv(kept.input, normed, kept, Run::Replay);
     pass_.attention.backward(d_attended, qkv.values, kept.attended, kept.log_sum, attention_style(), d_qkv.values);
-    if (model_.head_norms) {
-      const Tensor d_qk = d_qkv.values.narrow(1, 0, qk_width());
+    if (!vectors_.qk.empty()) {
       rotate(d_qkv.values, Direction::Backward);
-      ops::rms_norm_backward(d_qk, qkv.raw_qk, vectors_.heads, ops::Write::Replace, d_qk);
+      for_qk_norms([&](const ops::Norm& norm, const auto& columns) {
+        const Tensor d_qk = columns(d_qkv.values);
+        ops::rms_norm_backward(d_qk, columns(qkv.raw_qk), norm, ops::Write::Replace, d_qk);
+      });
       ops::cast_to_fp8(d_qkv);
     } else {
       rotate(d_qkv, Direction::Backward);
@@ -293,11 +296,17 @@ void Layer::apply(Projection projection, RowRange rows, const Operand& x, const 
   matmul.forward(x, lora_down, y, residual);
 }
 
-// The residual's gradient, taken back through the branch's norm if it has one.
+// The residual's gradient, taken back through the branch's norm or its scale. No family has both.
 Operand Layer::branch_gradient(const Operand& gradient, const Tensor& branch, const ops::Norm& norm) const {
-  if (!model_.branch_norms) return gradient;
-  Operand result = context_.with_fp8(context_.take_operand(context_.scratch, branch.size(0), model_.hidden));
-  ops::rms_norm_backward(gradient.values, branch, norm, ops::Write::Replace, result);
+  if (adds_branches_as_they_are()) return gradient;
+  Operand result = context_.with_fp8(context_.take_operand(context_.scratch, gradient.values.size(0), model_.hidden));
+  if (model_.branch_norms) {
+    ops::rms_norm_backward(gradient.values, branch, norm, ops::Write::Replace, result);
+  } else {
+    ops::copy(gradient.values, result.values);
+    ops::scale(result.values, model_.branch_scale);
+    ops::cast_to_fp8(result);
+  }
   return result;
 }
 
@@ -322,8 +331,10 @@ Tensor Layer::kept_or_new_operand(const Tensor& kept, RowRange rows, int64_t col
   return kept.defined() ? rows(kept) : context_.take_operand(context_.scratch, rows.count, columns);
 }
 
-// RoPE is a rotation, so its backward pass is the opposite one. SmolLM3 has layers without.
+// RoPE is a rotation, so its backward pass is the opposite one. SmolLM3 has layers without. Ministral's
+// scale for each query commutes with it.
 void Layer::rotate(const Operand& qkv, Direction direction) const {
+  if (pass_.query_scales.defined()) ops::scale_rows(qkv.values.narrow(1, 0, in(kOutput)), pass_.query_scales);
   const std::optional<size_t> rope = model_.layers[index_].rope;
   if (!rope) return ops::cast_to_fp8(qkv);
   ops::rope(qkv, pass_.angles[*rope], model_.heads + model_.kv_heads, model_.head_size, direction);

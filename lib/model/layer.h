@@ -15,7 +15,7 @@ struct Activations {
   ByProjection<Tensor> lora_down;  // [T or N, R]: dropout(x) A' of each adapted matmul
   // What only a matmul can recompute: kept under Recompute::None and Partial.
   Tensor qkv;               // [T, (H + 2 K) D], after RoPE
-  Tensor raw_qk;            // [T, (H + K) D], before the heads' norms
+  Tensor raw_qk;            // [T, (H + K) D], before their norms
   Tensor attention_branch;  // [N, C], before its branch norm
   Tensor middle;            // [N, C]: the residual, between attention and the MLP
   Tensor gate_up;           // [N, 2 I]
@@ -75,6 +75,15 @@ class Layer {
   };
 
   Qkv project_qkv(const Tensor& hidden, const Tensor& normed, const Activations& kept, Run run) const;
+  // Calls body(norm, columns), where columns(x) are those of q, k or both that the norm is over.
+  template <typename Body>
+  void for_qk_norms(const Body& body) const {
+    int64_t first = 0;
+    for (const ops::Norm& norm : vectors_.qk) {
+      body(norm, [&](const Tensor& x) { return x.narrow(1, first, norm.weight.numel()); });
+      first += norm.weight.numel();
+    }
+  }
   void attend(const Tensor& qkv, const Activations& kept) const;
   PostAttention take_post_attention(ops::RowRange rows, const Activations& kept) const;
   void post_attention_forward(const PostAttention& post, const Activations& kept, Run run, const Tensor& output) const;
@@ -93,6 +102,7 @@ class Layer {
   void rotate(const ops::Operand& qkv, ops::Direction direction) const;
   ops::AttentionStyle attention_style() const;
 
+  bool adds_branches_as_they_are() const { return !model_.branch_norms && model_.branch_scale == 1; }
   bool last() const { return index_ + 1 == model_.depth(); }
   int64_t output_tokens() const { return last() ? pass_.labels.size(0) : pass_.tokens(); }
   int64_t in(Projection projection) const { return model_.projections[projection].in; }

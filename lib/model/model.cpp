@@ -35,14 +35,15 @@ Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, 
       adapter_(adapter),
       frozen_(loaded.defined() ? ops::Arena(loaded) : ops::Arena(device, footprint.base)),
       fixed_(device, footprint.fixed),
-      base_(setup_, adapter.style().embedding || adapter.style().head, frozen_, group),
+      base_(setup_, adapter.style().unties(), frozen_, group),
       parameters_(fixed_.take({adapter.size()}, at::kFloat)),
       gradients_(fixed_.take({(setup_.trains ? adapter.size() : 0) + kTallies}, at::kFloat)),
+      embeddings_(setup_, adapter, base_, parameters_, setup_.trains ? gradients_ : Tensor(), fixed_),
       lora_(lora_groups(adapter, setup_.layers, parameters_)),
       lora_gradients_(setup_.trains ? lora_groups(adapter, setup_.layers, gradients_) : lora_),  // or just their shapes
       spare_(ops::round_up(adapter.max_lora_rank(), setup_.lora_rank_multiple())),
       expander_(setup_, base_, lora_, spare_, adapter.style().dora, fixed_),
-      context_{setup_, base_, expander_, scratch_, spare_, adapter.style().embedding} {
+      context_{setup_, base_, expander_, scratch_, spare_, adapter.style().trains_embedding()} {
   ops::clear(gradients_);
 }
 
@@ -51,11 +52,10 @@ void Model::load(const WeightFiles& files, const Tensor& removed) {
   BaseLoader(reader, base_).load();
 }
 
-void Model::refresh_embeddings() const {
-  const AdapterValues values{&adapter_, parameters_};
-  for (const auto& [trained, matrix] : {std::pair{values.embedding(), base_.embedding}, {values.head(), base_.head}}) {
-    if (trained.defined() && matrix.defined()) ops::copy(trained, matrix.narrow(0, 0, trained.size(0)));
-  }
+VocabularyHead Model::head(const ops::Dropout& dropout) {
+  HeadAdapter adapter = embeddings_.head();
+  adapter.dropout = dropout;
+  return {setup_, base_, scratch_, adapter};
 }
 
 void Model::swap_parameters(const Tensor& other) {
@@ -135,7 +135,10 @@ void Model::score(ActivePass& active, const Pass& pass, const PassLoss& loss) {
                     {},
                     {},
                     scratch_};
-  if (use != ScalarUse::Reward) output.vocabulary.emplace(head());
+  const ops::Dropout dropout{active.input.label_dropout_keys,
+                             kernels::hash_combine(active.mode.seed, setup_.architecture.depth() + 1),
+                             active.mode.training ? adapter_.style().dropout : 0};
+  if (use != ScalarUse::Reward) output.vocabulary.emplace(head(dropout));
   if (use != ScalarUse::None) {
     const AdapterTensor& weight = adapter_.scalar();
     output.scalar.emplace(setup_, base_, scratch_, weight.in(parameters_),
@@ -156,7 +159,7 @@ void Model::backward(ActivePass& active) {
     if (skipped(index, Direction::Backward)) continue;
     layer(index, active).backward(gradient, active.activations[index - setup_.layers.first]);
   }
-  if (setup_.embeds() && adapter_.style().embedding) add_embedding_gradient(active);
+  if (setup_.embeds() && adapter_.style().trains_embedding()) add_embedding_gradient(active);
 }
 
 void Model::idle(Direction direction) {
@@ -189,10 +192,7 @@ void Model::embed(const ActivePass& active) const {
 
 void Model::add_embedding_gradient(const ActivePass& active) {
   ops::for_chunks(active.input.tokens(), setup_.chunk_tokens, [&](ops::RowRange rows) {
-    const ops::Arena::Scope scope(scratch_);
-    const Tensor gradient = rows(active.hidden);
-    ops::add_to_rows(gradient, rows(active.input.input_ids), embedding_scale(),
-                     scratch_.take(gradient.sizes(), at::kFloat), adapter_.embedding().in(gradients_));
+    embeddings_.add_gradient(rows(active.hidden), rows(active.input.input_ids), embedding_scale(), scratch_);
   });
 }
 

@@ -74,10 +74,10 @@ class Model {
   // The activations' memory, which is free between training's passes.
   Tensor cache_bytes() const { return activations_.narrow(0, footprint_.forward_only, footprint_.cache); }
   ops::Arena& scratch() { return scratch_; }
-  VocabularyHead head() { return {setup_, base_, scratch_, setup_.trains ? adapter_.head().in(gradients_) : Tensor()}; }
+  VocabularyHead head(const ops::Dropout& dropout = {});
 
   // After the parameters change: copies trained embeddings into the base.
-  void refresh_embeddings() const;
+  void refresh_embeddings() const { embeddings_.refresh(); }
 
   // Exchanges the parameters with another adapter's, on the same device.
   void swap_parameters(const Tensor& other);
@@ -124,6 +124,7 @@ class Model {
   BaseWeights base_;
   Tensor parameters_;
   Tensor gradients_;
+  AdaptedEmbeddings embeddings_;
   std::vector<ByProjection<LoraGroup>> lora_;
   std::vector<ByProjection<LoraGroup>> lora_gradients_;
   int64_t spare_;

@@ -33,9 +33,13 @@ struct PassInput {
   Tensor label_dropout_keys;
   Tensor label_counts;              // undefined if all are 1
   bool branches;                    // some token may predict several labels
+  Tensor query_scales;              // float32, if the architecture has a query_gain
   std::vector<ops::Angles> angles;  // for each of the architecture's ropes
   ops::Attention attention;
   std::optional<CacheUse> cache;
 };
+
+// An int64 vector in the arena.
+Tensor place_integers(std::span<const int64_t> values, ops::Arena& arena);
 
 }  // namespace finetune

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "kernels/norm.h"
 #include "ops/dispatch.h"
+#include "ops/rows.h"
 
 namespace finetune::ops {
 namespace {
@@ -30,6 +31,12 @@ Tensor inverse_rms(const Tensor& groups, const Norm& norm) {
 
 void add_rms_norm(const Tensor& x, const Tensor& branch, const Norm& norm, const Tensor& sum, const Operand& out) {
   ensure_alike(x, {branch, sum, out.values});
+  if (!norm.weight.defined()) {
+    copy(x, out.values);
+    if (branch.defined()) add(branch, out.values);
+    if (sum.defined()) copy(out.values, sum);
+    return cast_to_fp8(out);
+  }
   ensure_fits(norm, out);
   ensure(sum.defined() || !branch.defined(), "a residual sum is kept");
   const auto kernel = [&](kernels::Stream stream) {
@@ -50,6 +57,10 @@ void add_rms_norm(const Tensor& x, const Tensor& branch, const Norm& norm, const
 
 void rms_norm_backward(const Tensor& dy, const Tensor& x, const Norm& norm, Write write, const Operand& dx) {
   ensure_alike(x, {dy, dx.values});
+  if (!norm.weight.defined()) {
+    (write == Write::Accumulate ? add : copy)(dy, dx.values);
+    return cast_to_fp8(dx);
+  }
   ensure_fits(norm, dx);
   const auto kernel = [&](kernels::Stream stream) {
     kernels::rms_norm_backward(matrix(dy), matrix(x), kernel_norm(norm), write == Write::Accumulate, matrix(dx.values),

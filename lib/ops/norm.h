@@ -4,7 +4,7 @@
 
 namespace finetune::ops {
 
-// RMSNorm over each group of `width` columns.
+// RMSNorm over each group of `width` columns. The default, with no weight, stands for no norm at all.
 struct Norm {
   Tensor weight;  // float32 [columns]
   int64_t width = 0;

@@ -66,6 +66,11 @@ void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
   for (int64_t row = 0; row < to.size(0); ++row) to.select(0, row).copy_(from.select(0, sources[row]));
 }
 
+void gather_columns(const Tensor& from, const Tensor& index, const Tensor& to) {
+  Tensor out = to;
+  if (!to.is_meta()) at::index_select_out(out, from, 1, index);
+}
+
 void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to) {
   if (!to.is_meta() && !try_copy_rows(from, {}, to, index)) to.index_copy_(0, index, from);
 }

@@ -16,6 +16,8 @@ void scale_rows(const Tensor& tensor, const Tensor& factors);
 
 // to[i] = from[index[i]]
 void gather_rows(const Tensor& from, const Tensor& index, const Tensor& to);
+// to[:, i] = from[:, index[i]], for a contiguous `to`
+void gather_columns(const Tensor& from, const Tensor& index, const Tensor& to);
 // to[index[i]] = from[i]
 void scatter_rows(const Tensor& from, const Tensor& index, const Tensor& to);
 // to[index[i]] += from[i], where indices may repeat

@@ -156,19 +156,41 @@ Series series_of(const std::vector<Json>& events, const std::string& name, const
   return series;
 }
 
+std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::path>>& runs) {
+  std::vector<Chart> charts;
+  for (const auto& [name, run] : runs) {
+    const std::vector<Json> events = read_metrics(run);
+    const Json updates = {{"event", "update"}};
+    const Json validation = {{"split", "validation"}};
+    size_t next = 0;
+    const auto add = [&](const std::string& title, const Json& filter, const char* key, bool from_zero) {
+      if (next == charts.size()) charts.push_back({title, "update", {}, from_zero});
+      charts[next++].series.push_back(series_of(events, name, filter, key));
+    };
+    add("Training loss", updates, "loss", false);
+    add("Validation loss", validation, "loss", false);
+    for (const char* key : kObjectiveMetrics) add(fmt::format("Validation {}", key), validation, key, false);
+    add("Learning rate", updates, "learning_rate", true);
+    add("Tokens a second", updates, "tokens_per_s", true);
+  }
+  return charts;
+}
+
 TextRows score_table(const Json& evaluation) {
-  TextRows rows = {{"", "base", "adapter"}};
+  const bool adapted = evaluation.contains("adapter");
   const Json base = evaluation.value("base", Json::object());
-  const Json& adapter = evaluation["adapter"];
+  const Json& own = adapted ? evaluation["adapter"] : base;
+  TextRows rows = {{"", "base", "adapter"}};
   std::vector<const char*> keys = {"loss", "perplexity", "token_accuracy", "exact_match"};
   keys.insert(keys.end(), kObjectiveMetrics.begin(), kObjectiveMetrics.end());
   for (const char* key : keys) {
-    if (adapter.contains(key)) rows.push_back({key, show(base.value(key, Json())), show(adapter[key])});
+    if (own.contains(key)) rows.push_back({key, show(base.value(key, Json())), show(own[key])});
   }
-  const Json datasets = adapter.value("datasets", Json::object());
+  const Json datasets = own.value("datasets", Json::object());
   for (const auto& [name, loss] : datasets.items()) {
     rows.push_back({"loss on " + name, show(base.value("datasets", Json::object()).value(name, Json())), show(loss)});
   }
+  for (std::vector<std::string>& row : rows) row.resize(adapted ? 3 : 2);
   return rows;
 }
 

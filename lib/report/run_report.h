@@ -17,6 +17,9 @@ std::vector<Json> read_metrics(const fs::path& run);
 Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key,
                  double factor = 1);
 
+// Each chart has a curve for each of the runs, which are names with directories.
+std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::path>>& runs);
+
 // The base's and the adapter's scores side by side, from the content of evaluation.json.
 TextRows score_table(const Json& evaluation);
 // Each label's precision, recall and F1.

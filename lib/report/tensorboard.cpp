@@ -6,7 +6,7 @@
 #include <bit>
 #include <ctime>
 
-#include "report/run_report.h"
+#include "report/scalars.h"
 
 // A file is a series of TFRecords, each an Event message in Protocol Buffers' wire format.
 namespace finetune {
@@ -49,17 +49,8 @@ std::string record(double time, const std::string& fields) {
 
 std::string record_of(const Json& event) {
   std::string summary;
-  const auto add = [&](const std::string& group, std::vector<const char*> keys) {
-    keys.insert(keys.end(), kObjectiveMetrics.begin(), kObjectiveMetrics.end());
-    for (const char* key : keys) {
-      if (!event.value(key, Json()).is_number()) continue;
-      const std::string tag = field(1, kBytes, group + "/" + key);
-      summary += field(1, kBytes, tag + field(2, kFixed32, raw(event[key].get<float>())));
-    }
-  };
-  if (event["event"] == "update") add("train", {"loss", "grad_norm", "learning_rate", "tokens_per_s"});
-  if (event["event"] == "evaluation") add(event["split"].get<std::string>(), {"loss"});
-  if (event["event"] == "gpu") add("gpu" + event["rank"].dump(), {"utilization_percent", "memory_bytes"});
+  for (const auto& [name, value] : scalars_of(event))
+    summary += field(1, kBytes, field(1, kBytes, name) + field(2, kFixed32, raw(static_cast<float>(value))));
   return record(event.value("time", 0.0),
                 field(2, kVarint, varint(event["update"].get<uint64_t>())) + field(5, kBytes, summary));
 }

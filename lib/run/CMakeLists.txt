@@ -1,1 +1,1 @@
-finetune_library(run PUBLIC finetune_engine finetune_hub)
+finetune_library(run PUBLIC finetune_engine finetune_hub PRIVATE finetune_starter)

@@ -13,6 +13,8 @@ std::string checksum(const std::string& state, const NamedTensors& tensors) {
   return safetensors_sha256(tensors, {{"state", state}});
 }
 
+}  // namespace
+
 // A file that cannot be read may be sound, so that is the machine's failure, where damage is an InputError.
 Checkpoint open_checkpoint(const fs::path& path) {
   try {
@@ -36,8 +38,6 @@ Checkpoint open_checkpoint(const fs::path& path) {
     throw InputError("{}: its state does not fit its format's version", path.string());
   }
 }
-
-}  // namespace
 
 std::map<int64_t, fs::path> Checkpoints::by_update() const {
   std::map<int64_t, fs::path> files;

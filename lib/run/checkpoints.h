@@ -8,7 +8,14 @@ namespace finetune {
 struct Checkpoint {
   TrainingState state;
   SafetensorsFile file;
+
+  // Its tensors are PEFT's, under prefixes such as these.
+  static constexpr const char* kAdapter = "adapter/";
+  static constexpr const char* kRemoved = "removed_from_base/";
 };
+
+// One that is damaged is an InputError.
+Checkpoint open_checkpoint(const fs::path& path);
 
 // A run's checkpoints: one safetensors file each, with the state, a format version and a checksum in its metadata.
 class Checkpoints {

@@ -36,8 +36,8 @@ Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& a
 int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row) {
   const Config config = forward_only(run.config_for(Variant::Tuned), hardware, longest_row);
   ModelSetup setup = setup_for(run.base(Variant::Tuned), config, hardware);
-  untie_head(setup, WeightFiles(run.base(Variant::Tuned)));
   const PeftAdapter adapter = run.adapter(Variant::Tuned, setup.architecture);
+  untie_head(setup, WeightFiles(run.base(Variant::Tuned)));
   return plan_forward(config, setup, adapter.layout, longest_row, std::vector(hardware.ranks, int64_t{1} << 44)).peak();
 }
 

@@ -97,11 +97,11 @@ RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
 std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
   std::vector<fs::path> parts;
   for (const char* name : {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json",
-                           "summary.json", "report.html", kResults[0], kResults[1]}) {
+                           "summary.json", "report.html", "mlflow.json", kResults[0], kResults[1]}) {
     parts.push_back(run / name);
   }
-  for (const char* name :
-       {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, "training_checkpoints", "logs"}) {
+  for (const char* name : {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, kReference,
+                           kClasses, "training_checkpoints", "logs"}) {
     parts.push_back(run / "model" / name);
   }
   return parts;

@@ -12,15 +12,6 @@
 namespace finetune {
 namespace {
 
-fs::path find_model_folder(const fs::path& path) {
-  for (const fs::path& folder : {path / "model", path, path / ".."}) {
-    std::error_code ignored;
-    if (fs::exists(folder / RunDirectory::kHyperparameters, ignored)) return fs::canonical(folder);
-  }
-  throw InputError("{}: this is not a run: it has no model/{}. Give --model_path the directory that training printed.",
-                   path.string(), RunDirectory::kHyperparameters);
-}
-
 bool shapes_data(const Override& change) {
   constexpr std::array kSections = {"dataset",  "training_set",  "validation_set",  "test_set",
                                     "prompt",   "preprocessing", "input_features",  "output_features",
@@ -54,6 +45,8 @@ std::string name_of(Paths paths) {
 ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
   const Config& config = run.config();
   const bool held_out = choice.kind == Kind::HeldOut;
+  if (data_of(config).empty() && config.validation_set.empty() && config.test_set.empty())
+    throw ConfigError("{} has no rows of its own. Pass --dataset FILE.", run.name());
   if (choice.kind == Kind::Full) {
     return {name_of(data_of(config)), load_rows(without_held_out_sets(config), run.text(), choice.limit).examples};
   }
@@ -73,27 +66,21 @@ ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
 
 }  // namespace
 
-TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
-    : model_(find_model_folder(path)),
-      adapter_(model_ / (fs::exists(model_ / RunDirectory::kAdapterIfMerged) ? RunDirectory::kAdapterIfMerged
-                                                                             : RunDirectory::kWeights)),
-      own_base_(model_ / RunDirectory::kChangedBase),
-      other_data_(std::ranges::any_of(changes.overrides, shapes_data)) {
-  if (const auto run = directory()) {
-    const fs::path file = *run / "description.json";
-    const Fields fields(read_json(file), file.string());
-    if (fields.count("format_version") > RunDirectory::kVersion) {
-      throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(),
-                       RunDirectory::kVersion);
-    }
-    description_ = fields.json();
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use)
+    : path_(path), other_data_(!path_.run || std::ranges::any_of(changes.overrides, shapes_data)) {
+  if (!path_.run) {
+    changes = config_without_run(path_, changes, use);
+  } else if (!changes.file.empty() || changes.text) {
+    throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
+  } else {
+    read_description();
+    changes.file = *path_.run / RunDirectory::kHyperparameters;
   }
-  if (!fs::exists(adapter_)) {
+  if (path_.adapter && !fs::exists(*path_.adapter)) {
     throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
                      path.string());
   }
   changes.trained = true;
-  changes.file = model_ / RunDirectory::kHyperparameters;
   // These were chosen for training, and perhaps for another machine.
   for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
     changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
@@ -106,26 +93,51 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes)
   for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
   for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
   note_idle_overrides(changes, config_);
+  if (!has_adapter() && config_.trainer.type == TrainerType::Reward)
+    throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
   const auto names_template = [](const Override& change) {
     return (change.key + change.value).find("template_file") != std::string::npos;
   };
   if (std::ranges::none_of(changes.overrides, names_template)) use_kept_template();
 }
 
+void TrainedRun::read_description() {
+  const std::optional<fs::path> run = directory();
+  if (!run) return;
+  const fs::path file = *run / "description.json";
+  const Fields fields(read_json(file), file.string());
+  if (fields.count("format_version") > RunDirectory::kVersion) {
+    throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(),
+                     RunDirectory::kVersion);
+  }
+  description_ = fields.json();
+}
+
 // A model with a second template for tool use keeps its pair, which no one file can replace.
 void TrainedRun::use_kept_template() {
-  if (!config_.prompt.chat || !fs::exists(adapter_ / kChatTemplateFile) || fs::exists(adapter_ / kToolTemplateFile))
-    return;
-  config_.prompt.chat->template_file = adapter_ / kChatTemplateFile;
+  if (!config_.prompt.chat || !path_.adapter) return;
+  if (!fs::exists(*path_.adapter / kChatTemplateFile) || fs::exists(*path_.adapter / kToolTemplateFile)) return;
+  config_.prompt.chat->template_file = *path_.adapter / kChatTemplateFile;
 }
 
 std::optional<fs::path> TrainedRun::directory() const {
-  if (!fs::exists(model_.parent_path() / "description.json")) return std::nullopt;
-  return model_.parent_path();
+  if (!path_.run || !fs::exists(path_.run->parent_path() / "description.json")) return std::nullopt;
+  return path_.run->parent_path();
 }
 
+std::vector<fs::path> TrainedRun::files() const {
+  std::vector<fs::path> files;
+  if (path_.adapter) files.push_back(*path_.adapter);
+  if (path_.run) files.push_back(*path_.run / RunDirectory::kHyperparameters);
+  files.push_back(base(Variant::Tuned));
+  if (const auto run = directory()) std::ranges::copy(RunDirectory::parts_of(*run), std::back_inserter(files));
+  return files;
+}
+
+bool TrainedRun::changed_base() const { return path_.run && fs::exists(*path_.run / RunDirectory::kChangedBase); }
+
 fs::path TrainedRun::base(Variant variant) const {
-  if (variant == Variant::Tuned && changed_base()) return own_base_;
+  if (variant == Variant::Tuned && changed_base()) return path_.run.value() / RunDirectory::kChangedBase;
   if (fetched_) return *fetched_;
   const Json commit = description_.value("base_model_commit", Json());
   const bool pinned = commit.is_string() && description_.value("base_model", "") == config_.base_model;
@@ -147,16 +159,16 @@ Config TrainedRun::config_for(Variant variant) const {
   config.model_parameters.neftune_noise_alpha = 0;
   if (config.trainer.precision == Precision::Fp8) config.trainer.precision = Precision::Auto;
   if (variant == Variant::Tuned && changed_base()) {
-    const QuantizationConfig stored = read_architecture(own_base_, config.model_parameters).stored_quantization.value();
+    const QuantizationConfig stored =
+        read_architecture(base(variant), config.model_parameters).stored_quantization.value();
     config.quantization = config.quantization.value_or(stored);
   }
   return config;
 }
 
 ModelText TrainedRun::text() const {
-  const fs::path folder = base(Variant::Tuned);
-  const Architecture model = read_architecture(folder, config_.model_parameters);
-  return {folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
+  const Architecture model = read_architecture(base(Variant::Tuned), config_.model_parameters);
+  return {model.tokenizer.folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
 }
 
 std::optional<DataChange> TrainedRun::change_in(const Splits& splits) const {
@@ -175,7 +187,7 @@ Splits TrainedRun::splits() const {
     throw InputError(
         "{}: {} since {} was trained, so its held-out rows are no longer known. Restore it, or name the rows to use "
         "with --dataset.",
-        join(data_of(config_)), change->cause, directory().value_or(model_).string());
+        join(data_of(config_)), change->cause, directory().value_or(path_.run.value()).string());
   }
   log::warning("these may not be the rows that training held out: {}.", change->cause);
   return splits;
@@ -193,7 +205,8 @@ Examples TrainedRun::given_set(Part part) const {
 }
 
 std::set<int32_t> TrainedRun::taught_tokens() const {
-  const fs::path file = model_ / RunDirectory::kTaughtTokens;
+  if (!path_.run) return {};
+  const fs::path file = *path_.run / RunDirectory::kTaughtTokens;
   if (!fs::exists(file)) return {};
   return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
 }
@@ -202,17 +215,32 @@ bool TrainedRun::had_reward_command() const { return description_.value("reward_
 
 Classes TrainedRun::classes() const {
   if (!config_.classifies()) return {};
-  const fs::path file = model_ / RunDirectory::kClasses;
+  if (!path_.run)
+    return find_classes(load_rows(without_held_out_sets(config_), text(), {}).examples, config_.output_feature.value());
+  const fs::path file = *path_.run / RunDirectory::kClasses;
   return Fields(read_json(file), file.string()).get<Classes>("token_ids");
 }
 
 Tensor TrainedRun::reference(const AdapterLayout& layout) const {
-  return layout.read(SafetensorsFile(model_ / RunDirectory::kReference / "adapter_model.safetensors"));
+  if (!path_.run) {
+    throw ConfigError(
+        "trainer.type: this objective is scored against the adapter that a run began with, and {} is no run. Set it to "
+        "simpo or finetune.",
+        name());
+  }
+  return layout.read(SafetensorsFile(*path_.run / RunDirectory::kReference / "adapter_model.safetensors"));
 }
 
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
   const ScalarUse scalar = config_.trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
-  return variant == Variant::Tuned ? read_adapter(adapter_, model, scalar) : no_adapter(model);
+  if (variant == Variant::Base || !path_.adapter) return no_adapter(model);
+  if (path_.checkpoint && !checkpoint_adapter_) {
+    static int count = 0;
+    checkpoint_adapter_ =
+        std::make_shared<Staged>(fs::temp_directory_path() / fmt::format("finetune-adapter-{}", count++));
+    save_checkpoint_adapter(path_, config_, model, checkpoint_adapter_->path());
+  }
+  return read_adapter(checkpoint_adapter_ ? checkpoint_adapter_->path() : *path_.adapter, model, scalar);
 }
 
 Config without_held_out_sets(Config config) {

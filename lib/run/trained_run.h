@@ -6,21 +6,27 @@
 #include "data/encode/classes.h"
 #include "data/read/sources.h"
 #include "run/choices.h"
+#include "run/model_path.h"
 #include "weights/weight_files.h"
 
 namespace finetune {
 
-// What a run left, to be evaluated, prompted or exported.
+// What a run left, to be evaluated, prompted or exported. A base model or an adapter from elsewhere stands in for one.
 class TrainedRun {
  public:
-  // `path` is a run directory, its `model` folder or its adapter's. `changes` has the flags' overrides and no file.
-  TrainedRun(const fs::path& path, ConfigSource changes);
+  // `path` is as for ModelPath. `changes` has the flags' overrides, and a file only where there is no run.
+  TrainedRun(const fs::path& path, ConfigSource changes, RowUse use = RowUse::Scoring);
 
   const Config& config() const { return config_; }
-  // Nothing if the `model` folder stands alone.
+  const std::string& name() const { return path_.name; }
+  bool has_adapter() const { return path_.adapter.has_value(); }
+  bool is_checkpoint() const { return path_.checkpoint.has_value(); }
+  // The files and folders that it is made of.
+  std::vector<fs::path> files() const;
+  // Nothing if there is no run, or its `model` folder stands alone.
   std::optional<fs::path> directory() const;
   // Whether the adapter fits only the base that the run made.
-  bool changed_base() const { return fs::exists(own_base_); }
+  bool changed_base() const;
 
   // The folder of the weights, fetched at the run's commit. Other weights than the run's are an InputError.
   fs::path base(Variant variant) const;
@@ -41,18 +47,18 @@ class TrainedRun {
   Classes classes() const;
   // The adapter as the run began, for an objective that has a reference. A flat CPU buffer.
   Tensor reference(const AdapterLayout& layout) const;
-  const fs::path& adapter_folder() const { return adapter_; }
+  const fs::path& adapter_folder() const { return path_.adapter.value(); }
 
  private:
+  void read_description();
   void use_kept_template();
 
-  fs::path model_;
-  fs::path adapter_;
-  fs::path own_base_;
+  ModelPath path_;
   Json description_ = Json::object();
   Config config_;
   bool other_data_;  // is asked for
   mutable std::optional<fs::path> fetched_;
+  mutable std::shared_ptr<Staged> checkpoint_adapter_;  // a temporary folder
 };
 
 struct ChosenRows {

@@ -22,13 +22,9 @@ Config config_for_chat(Config config, Variant variant, const ModelText& text) {
 
 }  // namespace
 
-std::string ServedModel::name_of(const TrainedRun& run) {
-  return run.directory().value_or(run.adapter_folder().parent_path()).filename();
-}
-
 ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
                          BaseCache& bases)
-    : name_(variant == Variant::Base ? "base" : name_of(run)),
+    : name_(variant == Variant::Base ? "base" : run.name()),
       text_(run.text()),
       config_(config_for_serving(run.config(), variant)),
       chat_config_(config_for_chat(config_, variant, text_)),

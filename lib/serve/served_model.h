@@ -16,7 +16,6 @@ class ServedModel {
   ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
               BaseCache& bases);
 
-  static std::string name_of(const TrainedRun& run);
   // Once all the models are loaded, each takes its KV cache from what they leave.
   void take_cache(const ServeSettings& settings, int64_t shares);
 

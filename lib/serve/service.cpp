@@ -59,9 +59,8 @@ Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, co
     : place_(place), max_requests_(settings.max_requests), models_(runs.size() + 1) {
   std::set<std::string> names = {"base"};
   for (const TrainedRun& run : runs) {
-    if (names.insert(ServedModel::name_of(run)).second) continue;
-    throw ConfigError("--model_path: two models would be named `{}`. Rename a run's directory.",
-                      ServedModel::name_of(run));
+    if (names.insert(run.name()).second) continue;
+    throw ConfigError("--model_path: two models would be named `{}`. Rename a run's directory.", run.name());
   }
   BaseCache shared;
   models_.back() = std::make_unique<ServedModel>(runs.front(), Variant::Base, place, settings, shared);

@@ -99,29 +99,20 @@ void SweepResults::write_statistics() const {
 }
 
 void SweepResults::write_report() const {
-  std::vector<Chart> charts = {{"Training loss", "update", {}, false},
-                               {"Validation loss", "update", {}, false},
-                               {"Learning rate", "update"},
-                               {"Tokens a second", "update"}};
+  std::vector<std::pair<std::string, fs::path>> best;
   std::vector<std::string> links;
   TextRows failures = {{"trial", "error"}};
   for (const Trial& trial : trials_) {
     const TrialFiles& files = directory_.trials()[trial.index];
     links.push_back(fs::exists(files.run / "report.html") ? files.name + "/report.html" : "");
     if (trial.line.contains("error")) failures.push_back({files.name, show(field(trial, "error"))});
-    if (!trial.score || links.size() > kMostCurves) continue;
-    const std::vector<Json> events = read_metrics(files.run);
-    const Json updates = {{"event", "update"}};
-    charts[0].series.push_back(series_of(events, files.name, updates, "loss"));
-    charts[1].series.push_back(series_of(events, files.name, {{"split", "validation"}}, "loss"));
-    charts[2].series.push_back(series_of(events, files.name, updates, "learning_rate"));
-    charts[3].series.push_back(series_of(events, files.name, updates, "tokens_per_s"));
+    if (trial.score && links.size() <= kMostCurves) best.emplace_back(files.name, files.run);
   }
   Page page(directory_.path().filename(),
             fmt::format("A sweep of {} trials, the best first. Each links to its own report.", trials_.size()));
   page.table(table(), links);
   page.heading("The best trials");
-  page.charts(charts);
+  page.charts(overlaid_curves(best));
   if (failures.size() > 1) {
     page.heading("Failures");
     page.table(failures);

@@ -26,8 +26,9 @@ void refuse_unwritable_calls(const Format& format, const Conversation& conversat
   }
 }
 
-chat::Source main_source(const tokenizers::Settings& settings, const std::optional<fs::path>& file) {
-  if (file) return {read_file(*file), file->string()};
+chat::Source main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
+  if (options.template_text) return {*options.template_text, "the exported chat template"};
+  if (const auto& file = options.template_file) return {read_file(*file), file->string()};
   if (auto source = chat::find_source(settings, "default")) return std::move(*source);
   throw InputError(
       "{}: the model has no chat template. Use its instruction-tuned variant, or set "
@@ -87,8 +88,9 @@ ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& opti
 
   auto state = std::make_unique<State>();
   state->options = options;
-  state->formats.emplace_back(main_source(settings, options.template_file), variables);
-  if (auto source = options.template_file ? std::nullopt : chat::find_source(settings, "tool_use")) {
+  state->formats.emplace_back(main_source(settings, options), variables);
+  const bool replaced = options.template_file || options.template_text;
+  if (auto source = replaced ? std::nullopt : chat::find_source(settings, "tool_use")) {
     state->formats.emplace_back(std::move(*source), variables);
   }
 

@@ -27,6 +27,7 @@ struct ChatOptions {
   std::time_t now = std::time(nullptr);   // some templates print the date, so a resumed run passes its first start
   OrderedJson variables;                  // an object, or null; a conversation's own override them
   bool keep_reasoning = false;
+  std::optional<std::string> template_text;  // in place of any file
 };
 
 // A model's Jinja chat template. Safe to use from many threads at once.

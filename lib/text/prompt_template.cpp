@@ -123,6 +123,22 @@ std::string PromptTemplate::render(std::span<const std::string_view> cells) cons
   return prompt + text_after_;
 }
 
+std::optional<std::string> PromptTemplate::as_jinja(std::string_view cell) const {
+  if (columns_.size() > 1 || std::ranges::count(fields_, Style::Number, &Field::style) > 0) return std::nullopt;
+  std::vector<std::string> parts;
+  for (const Field& field : fields_) {
+    if (!field.text_before.empty()) parts.push_back(dump_json(field.text_before));
+    parts.push_back(field.style == Style::Plain ? std::string(cell)
+                                                : fmt::format("({} | tojson(ensure_ascii=true))[1:-1]", cell));
+  }
+  if (!text_after_.empty() || parts.empty()) parts.push_back(dump_json(text_after_));
+  return join(parts, " + ");
+}
+
+bool PromptTemplate::rewrites_cells() const {
+  return std::ranges::count(fields_, Style::Plain, &Field::style) < std::ssize(fields_);
+}
+
 std::string escape_as_ascii_json(std::string_view text) {
   const std::string quoted = Json(text).dump(-1, ' ', true, Json::error_handler_t::replace);
   return quoted.substr(1, quoted.size() - 2);

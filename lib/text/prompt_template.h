@@ -19,6 +19,11 @@ class PromptTemplate {
   const std::vector<std::string>& columns() const { return columns_; }
   // `cells` is in the order of columns(). Text where a number is formatted is an InputError.
   std::string render(std::span<const std::string_view> cells) const;
+  // A Jinja expression for the same text, with `cell` as its one column. Nothing if it has several, or formats a
+  // number.
+  std::optional<std::string> as_jinja(std::string_view cell) const;
+  // Whether a cell is written otherwise than it stands.
+  bool rewrites_cells() const;
 
  private:
   enum class Style { Plain, Number, Escaped };

@@ -54,6 +54,7 @@ void read_json_pieces(const Json& file, Vocabulary& vocabulary) {
   read_pipeline(file, vocabulary);
   const Json& model = file["model"];
   const Json& ids = model["vocab"];
+  vocabulary.whole_words = member(model, "ignore_merges") == true;
   for (const auto& [piece, id] : ids.items()) {
     set_piece(vocabulary, id.get<int64_t>(), piece, member(model, "unk_token") == piece ? Kind::Unknown : Kind::Normal);
   }

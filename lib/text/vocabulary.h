@@ -23,6 +23,7 @@ struct Vocabulary {
   bool byte_level = false;
   std::vector<std::string> merges;  // "left right"; byte-level only
   std::vector<std::string> splits;  // byte-level only: the pre-tokenizer's regular expressions, "Digits" or "ByteLevel"
+  bool whole_words = false;         // a word that is a piece is taken as one, whatever the merges would make
   bool adds_space = false;          // before a text; never byte-level
   std::map<std::string, int32_t> named_ids;  // "bos_token" and the like
   std::optional<std::string> chat_template;

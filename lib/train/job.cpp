@@ -59,6 +59,24 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
       name);
 }
 
+// The costliest that rows of this length can be: they share nothing, and all of them is learned.
+Examples stand_in_rows(const Config& config, const ModelText& model, int64_t length) {
+  if (length > config.stretched(model.context_length)) {
+    throw ConfigError("--max_length: the model's context is {} tokens. Give at most that.",
+                      config.stretched(model.context_length));
+  }
+  const TrainerConfig& trainer = config.trainer;
+  const int64_t rows = std::max(trainer.effective_batch_size.value_or(0),
+                                trainer.batch_size.value_or(1) * trainer.gradient_accumulation_steps.value_or(1) * 8);
+  ExamplesBuilder examples;
+  for (int64_t index = 0; index < 2 * std::clamp<int64_t>(rows, 32, 1024); ++index) {
+    const std::vector<int32_t> ids(length, static_cast<int32_t>(index % model.vocabulary_size));
+    const Role role = !trainer.compares_answers() ? Role::Answer : index % 2 == 0 ? Role::Chosen : Role::Rejected;
+    examples.add({ids, ids}, {.role = role});
+  }
+  return std::move(examples).finish();
+}
+
 // The workload so far is that of the prompts alone. Any answer may be as long as it is allowed to be.
 void add_sampling(Workload& workload, const Config& config, const Hardware& hardware) {
   const int64_t group = config.trainer.answers_per_prompt();
@@ -74,7 +92,8 @@ void add_sampling(Workload& workload, const Config& config, const Hardware& hard
 
 }  // namespace
 
-Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, bool masks_by_row)
+Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, bool masks_by_row,
+         std::optional<int64_t> row_length)
     : config(config),
       hardware(hardware),
       setup(setup_for(folder, config, hardware)),
@@ -83,12 +102,13 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
     throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
   }
   const Architecture& model = setup.architecture;
-  text = {folder, model.vocabulary, model.context, date};
-  splits = load_splits(config, text);
+  text = {model.tokenizer.folder, model.vocabulary, model.context, date};
+  splits = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
   training = packer_for(splits.training, config, setup, masks_by_row && adapter.layout.style().dropout > 0);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
   epochs = {config, training.prefixes()};
+  if (row_length) return;
   if (config.classifies()) classes = find_classes(splits.training, config.output_feature.value());
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);

@@ -13,9 +13,9 @@ namespace finetune {
 // What a config comes to once the model's description and the data are read, before any weight is.
 struct Job {
   // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print. `masks_by_row` is
-  // as in TrainingState.
+  // as in TrainingState. With `row_length`, the data is not read, and rows of that length stand in for it.
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date,
-      bool masks_by_row = false);
+      bool masks_by_row = false, std::optional<int64_t> row_length = {});
 
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;

@@ -92,7 +92,7 @@ void record_start(Job& job, const OpenRun& run, const TrainRequest& request, con
   const Tensor& removed = trainer.removed();
   if (!job.changes_base() && removed.defined()) job.adapter.absorb(removed);
   if (!run.directory) return;
-  if (!job.adapter.layout.style().embedding) warn_of_untrained_tokens(model, job.splits.training, files.folder());
+  warn_of_untrained_tokens(model, job.adapter.layout.style(), job.splits.training);
   write_description(*run.directory, request, job, run.state, job.schedule(run.state.size).updates());
   if (const Tensor reference = trainer.reference(); reference.defined()) {
     job.adapter.save(run.directory->path() / "model" / RunDirectory::kReference, reference.cpu());
@@ -176,7 +176,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   };
   Trainer trainer(job, plan, *model, run.state, std::exchange(run.checkpoint, {}), std::exchange(initial, {}),
                   {place, run.directory ? &*run.directory : nullptr, metrics ? &*metrics : nullptr, interrupted,
-                   run.directory ? keep_tokenizer(*run.directory, job) : nullptr});
+                   run.directory ? keep_tokenizer(*run.directory, job) : nullptr, request.started});
   if (!loaded.defined()) model->load(files, trainer.removed());
   bases.keep(*model);
   record_start(job, run, request, files, *model, trainer);

@@ -16,6 +16,8 @@ struct TrainRequest {
   std::optional<double> max_time;  // seconds on `clock`
   Stopwatch clock;
   std::optional<std::string> metrics_port;
+  // Called on rank 0 with the run's directory, once that is described and metrics.jsonl only grows.
+  std::function<void(const fs::path&)> started;
 };
 
 struct TrainResult {

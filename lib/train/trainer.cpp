@@ -19,15 +19,14 @@ constexpr double kSecondsBetweenGpuReports = 15;
 constexpr int64_t kUpdatesBeforeRaisingScale = 1000;
 constexpr double kMostLossScale = 1 << 24;
 
-// A checkpoint's tensors are PEFT's, under these prefixes.
+// With their prefixes in a checkpoint.
 std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& optimizer) {
   const ops::OptimizerBuffers& buffers = optimizer.buffers();
-  return {{"adapter/", buffers.parameters},
+  return {{Checkpoint::kAdapter, buffers.parameters},
           {"first_moment/", buffers.first_moments},
           {"second_moment/", buffers.second_moments}};
 }
 constexpr const char* kBestPrefix = "best_adapter/";
-constexpr const char* kRemovedPrefix = "removed_from_base/";
 constexpr const char* kReferencePrefix = "reference_adapter/";
 
 }  // namespace
@@ -66,7 +65,7 @@ void Trainer::restore(const std::optional<Checkpoint>& resumed, const InitialAda
     share(prefix, otherwise, model_.parameters());
     return model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
   };
-  if (job_.adapter.removes()) removed_ = share_on_host(kRemovedPrefix, init.removed);
+  if (job_.adapter.removes()) removed_ = share_on_host(Checkpoint::kRemoved, init.removed);
   if (state_.best >= 0) best_ = share_on_host(kBestPrefix, {});
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) {
     share(prefix, buffer.is_same(model_.parameters()) ? init.values : Tensor(), buffer);
@@ -88,6 +87,7 @@ double Trainer::learning_rate() const {
 Ending Trainer::run() {
   if (env_.directory != nullptr) {
     reporter_.emplace(env_.directory->path(), state_, schedule_.updates(), env_.metrics);
+    if (env_.started) env_.started(env_.directory->path());
   }
   since_update_.restart();
   std::optional<Ending> ending;
@@ -270,7 +270,7 @@ void Trainer::checkpoint() {
   since_checkpoint_.restart();
   if (!reporter_) return;
   NamedTensors tensors = best_.defined() ? layout.named(best_, kBestPrefix) : NamedTensors();
-  if (removed_.defined()) tensors.merge(layout.named(removed_, kRemovedPrefix));
+  if (removed_.defined()) tensors.merge(layout.named(removed_, Checkpoint::kRemoved));
   for (const auto& [prefix, buffer] : stored_buffers(optimizer_)) tensors.merge(layout.named(buffer.cpu(), prefix));
   if (reference().defined()) tensors.merge(layout.named(reference().cpu(), kReferencePrefix));
   tensors.merge(objective_->state());

@@ -21,8 +21,9 @@ class Trainer {
     const Placement& place;
     const RunDirectory* directory;
     MetricsServer* metrics;
-    std::function<bool()> interrupted;    // once true, it stays true
-    std::function<void()> add_tokenizer;  // adds to the adapter's folder, once
+    std::function<bool()> interrupted;             // once true, it stays true
+    std::function<void()> add_tokenizer;           // adds to the adapter's folder, once
+    std::function<void(const fs::path&)> started;  // as in TrainRequest
   };
 
   // Takes the adapter and the moments from rank 0: from its checkpoint if it has one, else from `init`.

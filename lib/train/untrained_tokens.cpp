@@ -32,10 +32,12 @@ std::vector<int32_t> find_suspects(const Tensor& matrix, const std::vector<int64
 
 }  // namespace
 
-void warn_of_untrained_tokens(const Model& model, const Examples& rows, const fs::path& folder) {
+void warn_of_untrained_tokens(const Model& model, const AdapterStyle& adapter, const Examples& rows) {
+  if (adapter.embedding) return;
   const int64_t vocabulary = model.setup().architecture.vocabulary;
   std::vector<bool> used(vocabulary);
   for (const int32_t id : rows.arrays().input_ids) used[id] = true;
+  for (const int64_t id : adapter.embedding_ids) used[id] = false;
   std::vector<int64_t> ids;
   for (int64_t id = 0; id < vocabulary; ++id) {
     if (used[id]) ids.push_back(id);
@@ -45,7 +47,7 @@ void warn_of_untrained_tokens(const Model& model, const Examples& rows, const fs
 
   std::vector<std::string> names;
   try {
-    const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(folder);
+    const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(model.setup().architecture.tokenizer.folder);
     for (const int32_t id : suspects) {
       if (tokenizer->is_special(id)) names.push_back(tokenizer->decode({&id, 1}, false));
     }
@@ -56,7 +58,8 @@ void warn_of_untrained_tokens(const Model& model, const Examples& rows, const fs
   names.resize(std::min<size_t>(names.size(), 10));
   log::warning(
       "the rows use special tokens whose embeddings look untrained: {}. The model may not learn to tell them "
-      "apart, or to stop. Use the model's instruct version, or set adapter.modules_to_save to [embed_tokens, lm_head].",
+      "apart, or to stop. Use the model's instruct version, or train their rows: name them in "
+      "model_parameters.new_tokens, or set adapter.modules_to_save to [embed_tokens, lm_head].",
       join(names));
 }
 

@@ -17,8 +17,17 @@ ops::Norm take_norm(ops::Arena& arena, const Architecture& model, int64_t width,
 
 LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  LayerVectors vectors{take_norm(arena, model, model.hidden), take_norm(arena, model, model.hidden)};
-  if (model.head_norms) vectors.heads = take_norm(arena, model, model.head_size, model.heads + model.kv_heads);
+  LayerVectors vectors;
+  if (model.input_norms) {
+    vectors.input = take_norm(arena, model, model.hidden);
+    vectors.middle = take_norm(arena, model, model.hidden);
+  }
+  if (model.qk_norms == QkNorms::ByHead) {
+    vectors.qk = {take_norm(arena, model, model.head_size, model.heads + model.kv_heads)};
+  } else if (model.qk_norms == QkNorms::Whole) {
+    for (const int64_t heads : {model.heads, model.kv_heads})
+      vectors.qk.push_back(take_norm(arena, model, heads * model.head_size));
+  }
   if (model.branch_norms) {
     vectors.attention_branch = take_norm(arena, model, model.hidden);
     vectors.mlp_branch = take_norm(arena, model, model.hidden);
@@ -94,11 +103,6 @@ Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
   return files_.floats(name, shape);
 }
 
-void BaseLoader::load_embedding(const std::string& module, const Tensor& matrix) {
-  reader_.read(module, matrix.narrow(0, 0, model_.vocabulary));
-  matrix.slice(0, model_.vocabulary).zero_();
-}
-
 // The file's `width` values are repeated to fill `weight`.
 void BaseLoader::load_norm(const std::string& name, const Tensor& weight, int64_t width) {
   const Tensor values = read(name + ".weight", {width}).to(setup_.dtype).to(at::kFloat) + model_.norm_offset;
@@ -108,7 +112,7 @@ void BaseLoader::load_norm(const std::string& name, const Tensor& weight, int64_
 void BaseLoader::load_vectors(int64_t layer) {
   const LayerVectors& vectors = weights_.vectors(layer);
   const auto load = [&](const char* name, const ops::Norm& norm) {
-    load_norm(model_.weight_path(layer, name), norm.weight, norm.width);
+    if (norm.weight.defined()) load_norm(model_.weight_path(layer, name), norm.weight, norm.width);
   };
   load("input_layernorm", vectors.input);
   load("post_attention_layernorm", model_.branch_norms ? vectors.attention_branch : vectors.middle);
@@ -116,10 +120,11 @@ void BaseLoader::load_vectors(int64_t layer) {
     load("pre_feedforward_layernorm", vectors.middle);
     load("post_feedforward_layernorm", vectors.mlp_branch);
   }
-  if (model_.head_norms) {
-    const int64_t queries = model_.heads * model_.head_size;
-    load("self_attn.q_norm", {vectors.heads.weight.slice(0, 0, queries), model_.head_size});
-    load("self_attn.k_norm", {vectors.heads.weight.slice(0, queries), model_.head_size});
+  if (!vectors.qk.empty()) {
+    const ops::Norm& q = vectors.qk.front();
+    const ops::Norm& k = vectors.qk.back();
+    load("self_attn.q_norm", {q.weight.slice(0, 0, model_.heads * model_.head_size), q.width});
+    load("self_attn.k_norm", {k.weight.slice(0, -model_.kv_heads * model_.head_size), k.width});
   }
   for (const Projection projection : kProjections) {
     if (!vectors.biases[projection].defined()) continue;
@@ -167,9 +172,9 @@ void BaseLoader::refuse_unread_tensors() const {
 
 void BaseLoader::load() {
   ProgressBar progress("loading", setup_.layers.size());
-  if (setup_.embeds()) load_embedding(model_.embedding_path(), weights_.embedding);
+  if (setup_.embeds()) reader_.read_embedding(model_.embedding_path(), weights_.embedding);
   if (setup_.has_head()) {
-    if (!weights_.head.is_same(weights_.embedding)) load_embedding(model_.head_path(), weights_.head);
+    if (!weights_.head.is_same(weights_.embedding)) reader_.read_embedding(model_.head_path(), weights_.head);
     load_norm(model_.weight_prefix() + "norm", weights_.final_norm.weight, model_.hidden);
   }
   for (int64_t layer = setup_.layers.first; layer < setup_.layers.end; ++layer) {

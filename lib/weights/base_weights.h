@@ -13,9 +13,9 @@ namespace finetune {
 
 // What a layer has besides its matrices. Every rank that runs the layer holds these whole.
 struct LayerVectors {
-  ops::Norm input;
-  ops::Norm middle;  // before the MLP
-  ops::Norm heads;   // of q and k. This and the next two exist only where the architecture has them
+  ops::Norm input;            // each norm exists only where the architecture has it
+  ops::Norm middle;           // before the MLP
+  std::vector<ops::Norm> qk;  // side by side over the columns of q and k
   ops::Norm attention_branch;
   ops::Norm mlp_branch;
   ByProjection<Tensor> biases;
@@ -69,7 +69,6 @@ class BaseLoader {
 
  private:
   Tensor read(const std::string& name, at::IntArrayRef shape);
-  void load_embedding(const std::string& module, const Tensor& matrix);
   void load_norm(const std::string& name, const Tensor& weight, int64_t width);
   void load_vectors(int64_t layer);
   void load_matrices(int64_t layer);

@@ -45,6 +45,12 @@ void WeightReader::read(const std::string& module, const Tensor& target) {
   stored.expand(target);
 }
 
+void WeightReader::read_embedding(const std::string& module, const Tensor& target) {
+  const int64_t stored = setup_.architecture.stored_vocabulary;
+  read(module, target.slice(0, 0, stored));
+  target.slice(0, stored).zero_();
+}
+
 Tensor WeightReader::original(const ModulePlace& place) {
   Tensor weight = at::empty({place.out, place.in}, device_);
   read(setup_.architecture.weight_path(place), weight);

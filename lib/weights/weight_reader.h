@@ -26,6 +26,8 @@ class WeightReader {
   void transfer(const Tensor& mapped, const Tensor& target);
   // The weight as the files have it, expanded if they have it quantised. `module` is its path without ".weight".
   void read(const std::string& module, const Tensor& target);
+  // The same for the embedding or the head. Rows beyond the stored ones become zero.
+  void read_embedding(const std::string& module, const Tensor& target);
   Tensor original(const ModulePlace& place);  // the same in a new float32 matrix
 
   // The weight as a run holds it.

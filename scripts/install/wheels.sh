@@ -75,3 +75,19 @@ pip_install_cuda12_torch() {
 }
 
 install_cuda12_torch() { locked "$cache/setup.lock" pip_install_cuda12_torch; }
+
+# The tests' tracking server. It has an environment of its own, since it limits the versions of pyarrow and NumPy.
+pip_install_mlflow() {
+  local pins=$root/scripts/install/mlflow.txt
+  if cmp -s "$pins" "$cache/mlflow/pins.txt" && [[ -x $cache/mlflow/bin/python ]]; then return; fi
+  say "installing with pip into $cache/mlflow: mlflow"
+  if "$(find_python)" -m venv --clear "$cache/mlflow" &&
+    env -u PYTHONPATH PIP_USER=0 "$cache/mlflow/bin/python" -m pip install --quiet --disable-pip-version-check --no-input \
+      --only-binary :all: --no-compile --constraint "$pins" mlflow; then
+    cp "$pins" "$cache/mlflow/pins.txt"
+  else
+    say "MLflow could not be installed, so the tests that need it will skip"
+  fi
+}
+
+install_mlflow() { locked "$cache/setup.lock" pip_install_mlflow; }

@@ -7,9 +7,9 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTIL
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
-ORDER = ["base", "config", "hub", "text", "data", "report", "telemetry", "kernels", "arch", "simd", "ops", "dist"]
-ORDER += ["weights", "adapter", "model", "engine", "run", "generate", "objective", "train", "evaluate", "export"]
-ORDER += ["serve", "sweep", "apps"]
+ORDER = ["base", "config", "hub", "text", "data", "report", "track", "telemetry", "kernels", "arch", "starter"]
+ORDER += ["simd", "ops", "dist", "weights", "adapter", "model", "engine", "run", "generate", "objective", "train"]
+ORDER += ["evaluate", "export", "serve", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:

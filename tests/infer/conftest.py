@@ -2,12 +2,15 @@
 
 import functools
 import json
+import os
+import shutil
+from pathlib import Path
 
 import pytest
 import reference
 import tiny
 import tokenizer_samples
-from text_runs import CHAT_TEMPLATE, ROWS, TEMPLATE, TOKENIZERS
+from text_runs import CHAT_TEMPLATE, PUBLISHED, ROWS, TEMPLATE, TOKENIZERS
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +19,7 @@ def text_model(tmp_path_factory):
     def make(name):
         """A name that starts with "whole-" has no sliding window, which llama.cpp lacks."""
         plain = (name.removeprefix("whole-"), {"sliding_window": None})
-        family, settings = reference.FAMILIES.get(name, plain)
+        family, settings = (reference.FAMILIES | PUBLISHED).get(name, plain)
         tokenizer = tokenizer_samples.family(TOKENIZERS.get(name, "smollm2"))
         ids = {f"{role}_token_id": tokenizer.token_to_id(token) for role, token in [("bos", "<s>"), ("eos", "</s>")]}
         shape = reference.SHAPE | ids | {"vocab_size": tokenizer.get_vocab_size() + 3, "intermediate_size": 128}
@@ -27,6 +30,25 @@ def text_model(tmp_path_factory):
         return folder
 
     return make
+
+
+@pytest.fixture
+def export(finetune, tmp_path):
+    def run_export(run, kind, *args, name=None, **options):
+        output = tmp_path / (name or kind)
+        finetune("export", "--model_path", run.directory, "--format", kind, "--output", output, *args, **options)
+        return output
+
+    return run_export
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_programs():
+    installed = Path(os.environ.get("FINETUNE_CACHE", "")) / "llama.cpp" / "bin"
+    program = shutil.which("llama-completion", path=f"{installed}:{os.environ['PATH']}")
+    if not program:
+        pytest.skip("llama.cpp is not installed")
+    return Path(program).parent
 
 
 @pytest.fixture(scope="session")

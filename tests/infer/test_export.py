@@ -1,11 +1,8 @@
 """Exports, in the programs that they are for."""
 
 import json
-import os
 import resource
-import shutil
 import subprocess
-from pathlib import Path
 
 import bitsandbytes.functional as bnb
 import gguf
@@ -14,29 +11,16 @@ import reference
 import tiny
 import torch
 from safetensors.torch import load_file
-from text_runs import ROWS, TEMPLATE, answers, base_of, prompt_ids, tuned
+from text_runs import PUBLISHED, ROWS, TEMPLATE, answers, base_of, prompt_ids, tuned
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 VARIED = {"adapter.use_rslora": True, "adapter.rank_pattern": {"k_proj": 2}}
 WEIGHT = "model.layers.1.self_attn.k_proj.weight"
 
 
-@pytest.fixture
-def export(finetune, tmp_path):
-    def run_export(run, kind, *args, name=None, **options):
-        output = tmp_path / (name or kind)
-        finetune("export", "--model_path", run.directory, "--format", kind, "--output", output, *args, **options)
-        return output
-
-    return run_export
-
-
 @pytest.fixture(scope="module")
-def llama_cpp():
-    installed = Path(os.environ.get("FINETUNE_CACHE", "")) / "llama.cpp" / "bin"
-    program = shutil.which("llama-completion", path=f"{installed}:{os.environ['PATH']}")
-    if not program:
-        pytest.skip("llama.cpp is not installed")
+def llama_cpp(llama_cpp_programs):
+    program = llama_cpp_programs / "llama-completion"
 
     def complete(model, row, *args):
         exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
@@ -60,6 +44,8 @@ def logits(model, run):
     [
         ("llama3-tied", VARIED),
         ("llama3-tied", {"adapter.use_dora": True, "adapter.modules_to_save": ["lm_head"]}),
+        ("llama3-tied", {"adapter.target_modules": ["q_proj", "lm_head"]}),
+        ("qwen3", {"adapter.trainable_token_indices": [5, 7, 300]}),
         ("phi3", {}),
         ("gemma2", {}),
     ],
@@ -107,7 +93,7 @@ def test_nothing_is_overwritten_unasked_or_left_half_written(export, text_run, t
         )
         assert output.stat().st_mtime_ns == stamp
         assert export(run, kind, "--overwrite").stat().st_mtime_ns > stamp
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["gguf", "merged"]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "gguf", "merged"]
     for precious in (run.directory, run.adapter_file, tmp_path, run.checkpoints[0], run.directory / "summary.json"):
         export(run, "merged", "--overwrite", name=precious, code=2)
     export(text_run("gemma2"), "gguf", name="gemma", code=2)
@@ -137,12 +123,43 @@ def test_q8_0_as_the_gguf_library_makes_it(export, text_run):
         assert (ours.data == theirs).all(), name
 
 
-@pytest.mark.parametrize("family", ["llama3-tied", "linear-biases", "yarn", "whole-mistral", "whole-qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    "family",
+    [
+        "llama3-tied",
+        "linear-biases",
+        "yarn",
+        "whole-mistral",
+        "whole-qwen2",
+        "qwen3",
+        "phi3",
+        "granite",
+        "olmo2",
+        "olmo3",
+        "ministral3",
+        *PUBLISHED,
+    ],
+)
 def test_llama_cpp_gives_the_same_text(export, llama_cpp, text_run, family):
-    run = text_run(family, json.dumps(VARIED))
+    run = text_run(family, json.dumps({} if family == "phi3" else VARIED))
     expected = [text.strip() for text in answers(tuned(run), run, ROWS[:2], max_new_tokens=8)]
     merged = export(run, "gguf")
     assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected and any(expected)
     base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
     assert llama_cpp(base, ROWS[0], "--lora", export(run, "gguf-adapter")) == expected[0]
     assert expected[0] != answers(base_of(run), run, ROWS[:1], max_new_tokens=8)[0].strip()
+
+
+def test_other_types_are_left_to_llama_quantize(finetune, llama_cpp_programs, text_run, tmp_path):
+    arguments = ["export", "-m", text_run("qwen3").directory, "--format", "gguf", "--dtype", "q4_0", "--output"]
+    finetune(*arguments, tmp_path / "direct.gguf", env={"PATH": str(llama_cpp_programs)})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "direct.gguf"]
+    assert "Q4_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "direct.gguf").tensors}
+
+    command = (
+        finetune(*arguments, tmp_path / "it's late.gguf", env={"PATH": ""})
+        .stderr.split("finish with:")[1]
+        .split("\n")[1]
+    )
+    subprocess.run(command, shell=True, check=True, capture_output=True, env={"PATH": str(llama_cpp_programs)})
+    assert (tmp_path / "it's late.gguf").read_bytes() == (tmp_path / "direct.gguf").read_bytes()

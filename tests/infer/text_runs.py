@@ -14,6 +14,13 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<|left|>{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
+# With the parts that llama.cpp has no key for as they are in the published models.
+GEMMA = reference.GEMMA | {"query_pre_attn_scalar": 24}
+PUBLISHED = {
+    "usual-gemma2": ("gemma2", reference.FAMILIES["gemma2"][1] | GEMMA),
+    "usual-gemma3": ("gemma3_text", GEMMA | {"num_hidden_layers": 6}),
+    "usual-smollm3": ("smollm3", {"num_hidden_layers": 4}),
+}
 TOKENIZERS = {
     "llama3-tied": "llama3",
     "linear-biases": "llama2",

@@ -2,6 +2,7 @@
 //   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one pass;
 //                         and the adapter's start and the quantised form of the first layer's gate
 // Named probe_on_host, it runs the CUDA kernels' host build in place of the twins.
+#include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
@@ -71,8 +72,12 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   ActivePass active = model.begin(pass, 0, PassMode::training_with(kernels::hash_combine(config.random_seed, 0)));
   model.forward(active);
   const Tensor hidden = active.hidden.narrow(0, 0, std::ssize(pass.labels));
-  ops::Arena room(device, 64 << 20);
-  results["logits"] = VocabularyHead{model.setup(), model.base(), room}.logits(hidden).cpu().index_select(0, order);
+  std::vector<Tensor> logits;
+  ops::for_chunks(hidden.size(0), VocabularyHead::chunk_tokens(model.setup()), [&](ops::RowRange chunk) {
+    const ops::Arena::Scope scope(model.scratch());
+    logits.push_back(model.head().logits(chunk(hidden)).cpu().clone());
+  });
+  results["logits"] = at::cat(logits).index_select(0, order);
   const Tensor loss = at::zeros({1}, device);
   model.score(active, pass, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);

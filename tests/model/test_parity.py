@@ -50,11 +50,12 @@ def test_families(probe, train, tmp_path, name):
         assert_matches(probe(changes | {"trainer.recompute": recompute}), model, logits_too=name != "gemma2")
 
 
-def test_gemma3_beside_a_vision_tower(train, tmp_path):
+@pytest.mark.parametrize(("whole", "decoder"), [("gemma3", "gemma3"), ("mistral3", "ministral3")])
+def test_a_decoder_beside_a_vision_tower(train, tmp_path, whole, decoder):
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 16, "patch_size": 8}
-    text = SHAPE | FAMILIES["gemma3"][1]
-    folder = reference.write_model(tmp_path, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4)
+    text = SHAPE | FAMILIES[decoder][1] | {"model_type": FAMILIES[decoder][0]}
+    folder = reference.write_model(tmp_path, whole, text_config=text, vision_config=vision, mm_tokens_per_image=4)
     ours = train({"base_model": folder, "quantization": None, "trainer.epochs": 1}).summary
     loaded = reference.with_saved_adapter(reference.load_base(folder), ours["adapter"])
     tiny.assert_close([ours["validation_loss"]], [reference.validation_loss(loaded)], 1e-5)

@@ -60,6 +60,19 @@ def test_windows_and_soft_caps_over_a_shared_prefix(card, train_on, assert_as_on
 @pytest.mark.parametrize(
     ("name", "model", "changes"),
     [
+        ("h100", "granite", {"adapter.trainable_token_indices": [1, 5, 9], "trainer.precision": "bfloat16"}),
+        ("t4", "olmo3", {"adapter.target_modules": ["q_proj", "down_proj", "lm_head"]} | OFFLOADED),
+        ("l4", "ministral3", {}),
+    ],
+)
+def test_other_families_and_trained_embeddings(card, train_on, assert_as_on_cpu, family, name, model, changes):
+    changes = changes | family(model)
+    assert_as_on_cpu(train_on(card(name), changes), changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "model", "changes"),
+    [
         ("h100", None, {"trainer.precision": "bfloat16"}),  # flash
         ("t4", None, {"trainer.deterministic": True} | OFFLOADED),  # memory-efficient
         ("l4", "gemma2", {}),  # plain

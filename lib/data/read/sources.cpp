@@ -16,6 +16,7 @@
 #include "data/read/encoding.h"
 #include "data/read/readers.h"
 #include "hub/hub.h"
+#include "hub/names.h"
 
 namespace finetune {
 namespace {
@@ -129,8 +130,15 @@ std::vector<fs::path> files_matching(const std::string& pattern) {
   }
   globfree(&found);
   std::erase_if(files, [](const fs::path& path) { return !path.has_filename(); });
-  if (files.empty()) throw InputError("{}: no such file. Check the path of the dataset.", pattern);
-  return files;
+  if (!files.empty()) return files;
+  // A config's paths have been joined to its folder.
+  const fs::path path = pattern;
+  const std::string id = path.parent_path().filename() / path.filename();
+  std::error_code unknown;
+  const bool like_id = !fs::exists(path.parent_path(), unknown) && !is_shard(path) && !is_document(path) &&
+                       hub::is_repo_id(id) && id.find('/') != std::string::npos;
+  throw InputError("{}: no such file. Check the path of the dataset.{}", pattern,
+                   like_id ? fmt::format(" For a dataset on the Hugging Face hub, write hf://{}.", id) : "");
 }
 
 // A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.

@@ -100,6 +100,7 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
   File& file = files_.back();
   for (const std::string& name : names) {
     if (file.names.size() < kNamesShown && !name.empty()) file.names.insert(name);
+    if (names_.size() < kNamesShown && !name.empty() && std::ranges::count(names_, name) == 0) names_.push_back(name);
   }
   const std::vector<std::string> loose = loose_names(names);
   Positions positions(columns_.size());

@@ -72,6 +72,8 @@ class Table {
   std::string describe(const Tally& tally) const;
   std::string where_in_current_file(int64_t place) const;
 
+  // The first of the files' own columns, in their order.
+  const std::vector<std::string>& names() const { return names_; }
   // Some of the files' other columns, with the rows that have them.
   const std::map<std::string, Tally>& unread() const { return unread_; }
   // A hash of the cells, whatever files and formats they came from.
@@ -95,6 +97,7 @@ class Table {
 
   std::vector<Column> columns_;
   std::vector<File> files_;
+  std::vector<std::string> names_;
   std::vector<int64_t> places_;
   std::vector<Stored> cells_;  // [rows, columns]
   std::string text_;

@@ -1,0 +1,130 @@
+#include "export/modelfile.h"
+
+#include "base/log.h"
+#include "base/sha256.h"
+#include "base/strings.h"
+#include "text/chat.h"
+
+// Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks for the turns' contents, and the
+// text between the marks is written down.
+namespace finetune {
+namespace {
+
+constexpr std::string_view kSystemMark = "zqxsystemzqx";
+constexpr std::string_view kUserMark = "zqxuserzqx";
+constexpr std::string_view kAnswerMark = "zqxanswerzqx";
+
+// JSON's strings are Go's too.
+std::string go_text(std::string_view text) { return text.empty() ? "" : fmt::format("{{{{ {} }}}}", dump_json(text)); }
+
+std::string go_with(std::string_view text, std::string_view mark, std::string_view field) {
+  const size_t at = text.find(mark);
+  if (at == std::string_view::npos) return go_text(text);
+  return fmt::format("{}{{{{ .{} }}}}{}", go_text(text.substr(0, at)), field,
+                     go_with(text.substr(at + mark.size()), mark, field));
+}
+
+// Empty if the template rejects such turns. Ollama adds BOS itself.
+std::string render_marks(const ChatTemplate& chat, const std::string& bos,
+                         const std::vector<std::string_view>& marks) try {
+  Conversation conversation;
+  for (const std::string_view mark : marks) {
+    const char* speaker = mark == kUserMark ? "user" : "assistant";
+    conversation.messages.push_back({{"role", mark == kSystemMark ? "system" : speaker}, {"content", mark}});
+  }
+  const std::string text = chat.render_prompt(conversation);
+  return text.substr(text.starts_with(bos) ? bos.size() : 0);
+} catch (const InputError&) {
+  return "";
+}
+
+// Each turn's text runs from its content to the next turn's, and so ends with that one's header.
+std::optional<std::string> go_template(const ChatTemplate& chat, const std::string& bos) {
+  constexpr size_t kNowhere = std::string::npos;
+  const std::string alone = render_marks(chat, bos, {kUserMark});
+  const std::string instructed = render_marks(chat, bos, {kSystemMark, kUserMark});
+  const std::string continued = render_marks(chat, bos, {kUserMark, kAnswerMark, kUserMark});
+  const size_t question = continued.find(kUserMark);
+  const size_t answer = continued.find(kAnswerMark, question);
+  const size_t next = continued.find(kUserMark, answer);
+  if (alone.find(kUserMark) == kNowhere || next == kNowhere) return std::nullopt;
+
+  std::string opening = go_text(alone.substr(0, alone.find(kUserMark)));
+  if (instructed.find(kSystemMark) < instructed.find(kUserMark)) {
+    opening = fmt::format("{{{{ if .System }}}}{}{{{{ else }}}}{}{{{{ end }}}}",
+                          go_with(instructed.substr(0, instructed.find(kUserMark)), kSystemMark, "System"), opening);
+  }
+  return fmt::format(R"({}
+{{{{- range $i, $_ := .Messages }}}}
+{{{{- $last := eq (len (slice $.Messages $i)) 1 }}}}
+{{{{- if and (eq .Role "user") $last }}}}{}
+{{{{- else if eq .Role "user" }}}}{}
+{{{{- else if and (eq .Role "assistant") $last }}}}{{{{ .Content }}}}
+{{{{- else if eq .Role "assistant" }}}}{}
+{{{{- end }}}}
+{{{{- end }}}})",
+                     opening, go_with(alone.substr(alone.find(kUserMark)), kUserMark, "Content"),
+                     go_with(continued.substr(question, answer - question), kUserMark, "Content"),
+                     go_with(continued.substr(answer, next - answer), kAnswerMark, "Content"));
+}
+
+std::string ollama_template(const Prompter& prompter, const PromptFormat& format) {
+  const Recipe& recipe = prompter.recipe();
+  const auto& chat = recipe.config().prompt.chat;
+  const bool chats = format.chat_template || chat;
+  if (!chats) return "{{ .Prompt }}";
+  ChatOptions options{.template_text = format.chat_template};
+  if (chat && chat->template_file) options.template_file = *chat->template_file;
+  const std::string bos =
+      prompter.tokenizer().decode(prompter.tokenizer().encode("", Tokenizer::Specials::AddBefore), false);
+  const std::optional<std::string> written = go_template(ChatTemplate(recipe.model().folder, options), bos);
+  if (!written) log::warning("the chat template has no form in Ollama, so the Modelfile passes a prompt on as it is.");
+  if (format.rewrites_text)
+    log::note("Ollama cannot lower-case or escape a request, as training did. Do that before sending it.");
+  return written.value_or("{{ .Prompt }}");
+}
+
+// Ollama's own defaults sample more freely, and penalise repeats.
+std::string ollama_parameters(const Prompter& prompter) {
+  const GenerationConfig& generation = prompter.recipe().config().generation;
+  std::string lines;
+  const auto add = [&](const char* name, const auto& value) { lines += fmt::format("PARAMETER {} {}\n", name, value); };
+  for (const int32_t id : prompter.stop_ids()) {
+    if (const std::string text = prompter.tokenizer().decode({&id, 1}, false); !trim(text).empty())
+      add("stop", dump_json(text));
+  }
+  add("temperature", generation.do_sample ? generation.temperature : 0);
+  add("top_k", generation.top_k);
+  add("top_p", generation.top_p);
+  add("repeat_penalty", generation.repetition_penalty);
+  if (generation.max_new_tokens) add("num_predict", *generation.max_new_tokens);
+  return lines;
+}
+
+// The first line has a checksum of the rest, which tells a file that may be replaced from one that someone has edited.
+std::string signed_text(const std::string& body) {
+  return fmt::format("# Written by finetune, checksum {}\n{}", sha256(body).substr(0, 8), body);
+}
+
+bool may_replace(const fs::path& path, const std::string& from_line) {
+  if (!fs::exists(fs::symlink_status(path))) return true;
+  const std::string text = fs::is_regular_file(path) ? read_file(path) : "";
+  const std::string body = text.substr(text.find('\n') + 1);
+  return text == signed_text(body) && body.starts_with(from_line);
+}
+
+}  // namespace
+
+void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format) {
+  const std::string from_line = fmt::format("FROM \"./{}\"\n", gguf.filename().string());
+  const std::string text = signed_text(fmt::format("{}TEMPLATE \"\"\"{}\"\"\"\n{}", from_line,
+                                                   ollama_template(prompter, format), ollama_parameters(prompter)));
+  for (const fs::path& path : {gguf.parent_path() / "Modelfile", fs::path(gguf.string() + ".Modelfile")}) {
+    if (path == gguf || !may_replace(path, from_line)) continue;
+    write_file(path, text);
+    return log::info("For Ollama: ollama create NAME -f {}", path.string());
+  }
+  log::warning("{}.Modelfile has been edited, so it is left as it is. Today's would be:\n{}", gguf.string(), text);
+}
+
+}  // namespace finetune

@@ -1,0 +1,142 @@
+#include "starter/suggest.h"
+
+#include <algorithm>
+
+#include "arch/architecture.h"
+#include "base/error.h"
+#include "data/encode/encoder.h"
+#include "data/read/sources.h"
+#include "hub/hub.h"
+#include "starter/layout.h"
+
+namespace finetune {
+namespace {
+
+constexpr int64_t kLargeModel = 1'000'000'000;  // parameters
+constexpr int64_t kDocumentRow = 2048;          // tokens
+
+int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
+// The longest, unless a few are far longer than the rest.
+int64_t covering_length(std::vector<int64_t> lengths) {
+  std::ranges::sort(lengths);
+  return std::min(lengths.back(), 2 * lengths[(lengths.size() - 1) * 99 / 100]);
+}
+
+void choose_lengths(Draft& draft, const Config& config, const Examples& examples, int64_t context) {
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> answers;
+  for (int64_t index = 0; index < examples.size(); ++index) {
+    lengths.push_back(std::ssize(examples[index].input_ids));
+    answers.push_back(count_labels(examples[index]));
+  }
+  const int64_t longest = std::ranges::max(lengths);
+  const int64_t cap = std::min(round_up(covering_length(lengths), 64), context);
+  const int64_t cut = std::ranges::count_if(lengths, [&](int64_t length) { return length > cap; });
+  draft.set("preprocessing.global_max_sequence_length", cap);
+  std::string& comment = draft.comments["preprocessing"].emplace_back();
+  if (config.prompt.document_column) {
+    comment = fmt::format("A document of more than {} tokens becomes several rows.", cap);
+  } else {
+    comment = fmt::format("The longest row has {} tokens{}.", longest,
+                          cut > 0 ? fmt::format(", and {} will be cut", cut) : "");
+  }
+  if (config.classifies()) return;
+  const int64_t answer = config.prompt.document_column ? 256 : round_up(covering_length(answers) * 3 / 2, 32);
+  draft.keys["generation"] = {{"max_new_tokens", std::min(answer, context / 2)}, {"do_sample", false}};
+}
+
+// Gives the share that is left for training.
+double choose_split(Draft& draft, const Config& config, const DataSurvey& data) {
+  if (config.dataset.empty() || !config.validation_set.empty() || !config.test_set.empty()) return 1;
+  std::vector<std::string>& comments = draft.comments["preprocessing"];
+  if (data.named_splits) {
+    draft.set("preprocessing.split.type", "fixed");
+    comments.emplace_back("The files' names say which rows are held out.");
+    return 0.9;
+  }
+  // A few hundred rows measure a loss well enough.
+  const int percent = data.rows < 20 ? 0 : data.rows < 2000 ? 10 : data.rows < 20'000 ? 5 : 1;
+  const double training = (100 - (2 * percent)) / 100.0;
+  draft.set("preprocessing.split.probabilities", {training, percent / 100.0, percent / 100.0});
+  comments.push_back(percent == 0
+                         ? fmt::format("With only {} to go by, none is held out.", data.rows)
+                         : fmt::format("Of {} rows: the shares for training, validation and test.", data.rows));
+  return training;
+}
+
+void choose_adapter(Draft& draft, int64_t parameters, bool stored_quantised) {
+  const std::string size = fmt::format("The base has {:.2g} billion parameters", static_cast<double>(parameters) / 1e9);
+  if (parameters >= kLargeModel || stored_quantised) {
+    if (!stored_quantised) draft.set("quantization.bits", 4);
+    draft.comments["quantization"] = {
+        size + (stored_quantised ? ", and is quantised already." : ", so it is held in 4 bits.")};
+  } else {
+    draft.comments["quantization"] = {size +
+                                      ", so it is not quantised. For less memory, add `quantization: {bits: 4}`."};
+  }
+  draft.keys["adapter"] = {
+      {"type", "lora"}, {"r", 16}, {"alpha", 32}, {"dropout", 0}, {"target_modules", "all-linear"}};
+}
+
+// Small data gets small batches and more epochs, so that there are enough updates to learn from.
+void choose_schedule(Draft& draft, const Config& config, int64_t rows, int64_t parameters) {
+  const int64_t batch = rows < 200 ? 4 : rows < 2000 ? 8 : rows < 20'000 ? 16 : 32;
+  const int64_t epochs = rows < 1000 ? 3 : rows < 10'000 ? 2 : 1;
+  // Preferences move the model far at rates that suit supervised training.
+  const double rate = config.trainer.compares_answers() ? (parameters < kLargeModel ? 1e-4 : 2e-5)
+                                                        : (parameters < kLargeModel ? 5e-4 : 2e-4);
+  draft.set("trainer.epochs", epochs);
+  draft.set("trainer.effective_batch_size", batch);
+  draft.set("trainer.learning_rate", rate);
+  draft.set("trainer.learning_rate_scheduler", {{"warmup_fraction", 0.05}, {"decay", "cosine_once"}});
+  draft.set("trainer.optimizer.type", "adamw");
+  draft.set("trainer.gradient_clipping.clipglobalnorm", 1.0);
+  if (epochs == 1) draft.set("trainer.checkpoints_per_epoch", 4);
+  draft.comments["trainer"] = {
+      fmt::format("About {} updates, with one cosine decay. The adapter with the best validation loss is kept.",
+                  epochs * round_up(rows, batch) / batch)};
+}
+
+}  // namespace
+
+Draft suggest_config(const ConfigSource& flags, const std::optional<std::string>& target) {
+  // What the flags come to, before the layout is known.
+  Draft draft;
+  draft.keys = {{"adapter", {{"type", "lora"}}}};
+  draft.apply(flags);
+  Draft probe = draft;
+  probe.keys["prompt"] = {{"text", {{"column", "text"}}}};
+  for (const char* key : {"input_features", "output_features", "trainer"}) probe.keys.erase(key);
+  const Config named = probe.check().config;
+  const DataSurvey data(named);
+  const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
+  const Architecture model = read_architecture(folder, named.model_parameters);
+  const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
+
+  const bool chats = has_chat_template(text) || draft.keys.contains("/prompt/chat/template_file"_json_pointer);
+  const RowLayout layout = recognise_layout(data, {.chats = chats, .target = target});
+  draft.keys.update(layout.keys, /*merge_objects=*/true);
+  draft.comments["prompt"] = layout.guesses;
+  if (draft.keys.contains("output_features"))
+    draft.comments["prompt"].emplace_back("To learn another column, run `init` with --target COLUMN.");
+  if (layout.keys.contains("/prompt/text"_json_pointer))
+    draft.set("preprocessing.global_max_sequence_length", kDocumentRow);
+  draft.apply(flags);
+
+  const Config config = draft.check().config;
+  const Examples examples = load_rows(config, text, {}).examples;
+  if (examples.size() == 0)
+    throw InputError("{}: no row has anything to learn. Name the answer's column with --target.", data.name);
+  const int64_t parameters =
+      (model.depth() * model.layer_parameters()) + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
+  choose_lengths(draft, config, examples, config.max_length(model.context));
+  const double share = choose_split(draft, config, data);
+  choose_adapter(draft, parameters, model.stored_quantization.has_value());
+  choose_schedule(draft, config, std::llround(share * static_cast<double>(examples.count_rows())), parameters);
+  draft.header = {"From `finetune init`. To see the rows as the model will: finetune preview --config THIS_FILE"};
+  draft.apply(flags);
+  return draft;
+}
+
+}  // namespace finetune

@@ -1,0 +1,122 @@
+#include "track/comparison.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "config/dump.h"
+#include "config/load.h"
+#include "report/run_report.h"
+#include "report/scalars.h"
+
+namespace finetune {
+namespace {
+
+constexpr const char* kSubtitle = "From `finetune compare`.";
+
+// Through today's reader, so that a key which an earlier release lacked has its default.
+OrderedJson read_settings(const Json& stored) {
+  OrderedJson config;
+  try {
+    config = config_to_json(check_config({.text = stored.dump(), .trained = true}).config);
+  } catch (const ConfigError&) {
+    config = stored;  // a file that it names may be gone
+  }
+  OrderedJson settings = OrderedJson::object();
+  for (const auto& [key, value] : flatten_settings(config)) settings[key] = value;
+  return settings;
+}
+
+OrderedJson read_scores(const fs::path& run) {
+  const Json summary = fs::exists(run / "summary.json") ? read_json(run / "summary.json") : Json::object();
+  OrderedJson scores = {{"status", summary.value("status", "unfinished")}};
+  for (const auto& [name, value] : scores_of(summary))
+    scores[name] = name == "updates" ? OrderedJson(summary[name]) : OrderedJson(value);
+  if (!fs::exists(run / "evaluation.json")) return scores;
+  const Json evaluation = read_json(run / "evaluation.json");
+  const Json own = evaluation.value("adapter", Json::object());
+  scores["evaluate_data"] = evaluation.value("data", Json());
+  scores["evaluate_rows"] = evaluation.value("rows", Json());
+  for (const auto& [name, value] : own.items()) {
+    if (value.is_number()) scores["evaluate_" + name] = value;
+  }
+  return scores;
+}
+
+}  // namespace
+
+RunComparison::RunComparison(const std::vector<std::string>& paths) {
+  for (const std::string& path : paths) {
+    if (!fs::exists(fs::path(path) / "description.json")) {
+      throw InputError(
+          "{}: this is not a run: it has no description.json. Give the directories that training printed{}.", path,
+          fs::exists(fs::path(path) / "sweep.json") ? ", such as this sweep's trials" : "");
+    }
+    const Fields description(read_json(fs::path(path) / "description.json"), path + "/description.json");
+    runs_.push_back({path, fs::canonical(path).filename(), description.get<Json>("held_out_hashes", Json()),
+                     read_settings(description.get<Json>("config")), read_scores(path)});
+  }
+  const bool ambiguous =
+      std::ranges::any_of(runs_, [&](const Run& run) { return std::ranges::count(runs_, run.name, &Run::name) > 1; });
+  for (Run& run : runs_) run.name = ambiguous ? run.path.string() : run.name;
+
+  const std::vector<Run> whole = runs_;
+  for (Run& run : runs_) {
+    for (const auto& [key, value] : whole.front().settings.items()) {
+      const auto agrees = [&](const Run& other) { return other.settings.value(key, OrderedJson()) == value; };
+      if (std::ranges::all_of(whole, agrees)) run.settings.erase(key);
+    }
+  }
+}
+
+TextRows RunComparison::tabulate(const char* corner, OrderedJson Run::*part) const {
+  TextRows rows = {{corner}};
+  for (const Run& run : runs_) rows[0].push_back(run.name);
+  OrderedJson all = OrderedJson::object();
+  for (const Run& run : runs_) all.update(run.*part);
+  for (const auto& [key, unused] : all.items()) {
+    std::vector<std::string>& row = rows.emplace_back(1, key);
+    for (const Run& run : runs_) {
+      const OrderedJson value = (run.*part).value(key, OrderedJson());
+      // Settings in full and on one line, since they may differ in any digit or space.
+      row.push_back(part == &Run::settings && !value.is_null() ? dump_json(value) : show(value));
+    }
+  }
+  return rows;
+}
+
+TextRows RunComparison::settings() const { return tabulate("setting", &Run::settings); }
+TextRows RunComparison::scores() const { return tabulate("score", &Run::scores); }
+
+bool RunComparison::share_held_out_rows() const {
+  return std::ranges::all_of(runs_, [&](const Run& run) {
+    return run.held_out.is_null() || runs_[0].held_out.is_null() || run.held_out == runs_[0].held_out;
+  });
+}
+
+OrderedJson RunComparison::to_json() const {
+  OrderedJson runs = OrderedJson::array();
+  for (const Run& run : runs_)
+    runs.push_back({{"run_directory", run.path.string()}, {"settings", run.settings}, {"scores", run.scores}});
+  return {{"runs", runs}, {"same_held_out_rows", share_held_out_rows()}};
+}
+
+void RunComparison::write_page(const fs::path& path) const {
+  Page page(
+      fmt::format("{} runs", runs_.size()),
+      std::string(kSubtitle) +
+          (share_held_out_rows() ? "" : " Their held-out rows or tokens differ, so those losses do not compare."));
+  page.table(scores());
+  std::vector<std::pair<std::string, fs::path>> named;
+  named.reserve(runs_.size());
+  for (const Run& run : runs_) named.emplace_back(run.name, run.path);
+  page.charts(overlaid_curves(named));
+  page.heading("Settings that differ");
+  page.table(settings());
+  page.save(path);
+}
+
+bool RunComparison::is_page(const fs::path& path) {
+  return fs::is_regular_file(path) && read_file(path).find(kSubtitle) != std::string::npos;
+}
+
+}  // namespace finetune
