@@ -16,6 +16,7 @@ std::string_view utf8_prefix(std::string_view text, size_t bytes);
 
 std::string_view trim(std::string_view text);
 std::string ascii_lower(std::string_view text);
+void replace_all(std::string& text, std::string_view from, std::string_view to);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ");
 

@@ -263,10 +263,11 @@ std::string emit_yaml(const OrderedJson& value) {
   YAML::Emitter out;
   emit(out, value);
   ensure(out.good(), "the YAML emitter accepts every config");
-  std::string text;
-  for (const char letter : std::string_view(out.c_str(), out.size())) {
-    text += letter == '\x7f' ? "\\x7f" : std::string(1, letter);  // the one control that the emitter leaves raw
-  }
+  // The emitter leaves these raw: a control, and two that YAML 1.1 readers take for line breaks.
+  std::string text(out.c_str(), out.size());
+  replace_all(text, "\x7f", "\\x7f");
+  replace_all(text, "\u2028", "\\u2028");
+  replace_all(text, "\u2029", "\\u2029");
   return text + "\n";
 }
 

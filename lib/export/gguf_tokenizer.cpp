@@ -2,7 +2,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "data/read/encoding.h"
 #include "text/tokenizer.h"
 #include "text/vocabulary.h"
 

@@ -10,7 +10,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "data/read/encoding.h"
 
 namespace finetune {
 

@@ -1,6 +1,5 @@
 #include "base/regex.h"
 #include "base/strings.h"
-#include "data/read/encoding.h"
 #include "hub/names.h"
 #include "starter/layout.h"
 #include "starter/translation.h"

@@ -1,6 +1,6 @@
 #include "starter/draft.h"
 
-#include <algorithm>
+#include <utility>
 
 #include "base/strings.h"
 #include "config/kinds.h"
@@ -24,7 +24,7 @@ std::string as_comments(const std::vector<std::string>& sentences) {
   constexpr size_t kWidth = 116;
   std::string text;
   for (std::string sentence : sentences) {
-    std::ranges::replace(sentence, '\n', ' ');
+    for (const char* line_break : {"\n", "\u2028", "\u2029"}) replace_all(sentence, line_break, " ");
     std::string line = "#";
     for (const std::string& word : split(printable(sentence), ' ')) {
       if (line.size() + word.size() > kWidth) text += std::exchange(line, "#  ") + "\n";

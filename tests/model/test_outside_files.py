@@ -129,7 +129,7 @@ def test_keys_of_an_adapter_that_cannot_be_obeyed(train, tiny_config, tmp_path, 
 def test_an_adapter_is_not_taken_for_something_else(train, tiny_config, tmp_path):
     base = reference.load_base(tiny_config["base_model"])
     get_peft_model(base, LoraConfig(target_modules=["q_proj", "embed_tokens"])).save_pretrained(tmp_path)
-    assert "LoRA on embed_tokens is not supported" in train(pretrained(tmp_path), code=3).log
+    assert "LoRA on embed_tokens, and DoRA on lm_head, are not supported" in train(pretrained(tmp_path), code=3).log
     run = train(PLAIN)
     for folder in (tmp_path, run.directory, run.adapter_file.parent):
         tiny.assert_says(train({"base_model": folder}, code=3).log, "holds an adapter.*--model_load_path")

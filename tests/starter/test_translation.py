@@ -90,7 +90,8 @@ def translate(finetune, chat_model, tmp_path):
 def test_axolotl(finetune, translate, tmp_path):
     config, lost = translate(AXOLOTL)
     assert set(lost) == {"output_dir", "sample_packing", "train_on_inputs", "special_tokens.eos_token"}
-    assert config["adapter"].items() >= {"r": 4, "alpha": 12, "dropout": 0, "target_modules": "all-linear"}.items()
+    adapter = config["adapter"]
+    assert [adapter[key] for key in ("r", "alpha", "dropout", "target_modules")] == [4, 12, 0, ["all-linear"]]
     trainer = config["trainer"]
     assert (
         trainer.items()

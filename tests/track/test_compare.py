@@ -1,3 +1,4 @@
+import html
 import json
 
 import tiny
@@ -18,10 +19,8 @@ def test_differences_scores_and_curves(finetune, train, tmp_path):
     tiny.assert_says(finetune("compare", *paths, cwd=tmp_path).stdout, r"adapter\.r +4 +2")
     page = (tmp_path / "comparison.html").read_text()
     assert "<b>second" not in page
-    assert (
-        "first" in page.split("<svg")[1].split("</svg>")[0]
-        and "&lt;b&gt;second" in page.split("<svg")[1].split("</svg>")[0]
-    )
+    chart = html.unescape(page.split("<svg")[1].split("</svg>")[0])
+    assert "first" in chart and "<b>second" in chart
 
     (tmp_path / "comparison.html").write_text("mine")
     finetune("compare", *paths, cwd=tmp_path, code=2)

@@ -22,9 +22,9 @@ class Server:
         self.uri = f"http://127.0.0.1:{port}"
         self.env = {"MLFLOW_TRACKING_URI": self.uri, "no_proxy": "127.0.0.1"}
 
-    def fetch(self, path, **query):
+    def fetch(self, route, **query):
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"{self.uri}/{path}?{urllib.parse.urlencode(query)}") as reply:
+        with opener.open(f"{self.uri}/{route}?{urllib.parse.urlencode(query)}") as reply:
             return reply.read()
 
     def get(self, method, **query):

@@ -2,6 +2,7 @@
 
 #include "base/charset.h"
 #include "base/error.h"
+#include "base/strings.h"
 #include "base/unicode.h"
 
 namespace finetune {
@@ -34,15 +35,6 @@ std::string lower_case(std::string_view text) {
     text.remove_prefix(character.size);
   }
   return result;
-}
-
-void replace_all(std::string& text, std::string_view from, std::string_view to) {
-  std::string result;
-  size_t done = 0;
-  for (size_t at = 0; (at = text.find(from, done)) != std::string::npos; done = at + from.size()) {
-    result.append(text, done, at - done).append(to);
-  }
-  if (done > 0) text = std::move(result.append(text, done));
 }
 
 }  // namespace finetune

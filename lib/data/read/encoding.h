@@ -11,6 +11,5 @@ namespace finetune {
 std::string decode_text(std::string bytes, std::string_view file, Notices& notices);
 
 std::string lower_case(std::string_view text);
-void replace_all(std::string& text, std::string_view from, std::string_view to);
 
 }  // namespace finetune
