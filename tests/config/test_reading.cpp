@@ -1,3 +1,4 @@
+#include "base/json.h"
 #include "sample.h"
 #include "support/scratch.h"
 
@@ -112,6 +113,20 @@ TEST_CASE("devices are named by number, by cuda:N or by position") {
   }
   CHECK(load("backend: {max_memory: {1: 1GiB}}").backend.max_memory ==
         std::vector<std::optional<int64_t>>{std::nullopt, 1 << 30});
+}
+
+TEST_CASE("Ludwig's saved config is read without its vocabulary") {
+  Json encoder = {{"type", "passthrough"}};
+  for (int id = 0; id < 32000; ++id) {
+    encoder["vocab"].push_back(fmt::format("word{}", id));
+    encoder["str2freq"][fmt::format("word{}", id)] = 1;
+  }
+  Json saved = Json::parse(R"({"base_model": "owner/model", "adapter": {"type": "lora", "r": 4},
+    "input_features": [{"name": "vocab", "type": "text"}], "output_features": [{"name": "answer", "type": "text"}]})");
+  saved["input_features"][0]["encoder"] = encoder;
+  const std::string text = saved.dump(4);
+  REQUIRE(text.size() > 2'000'000);
+  CHECK(check_config(source_of(text)).config.adapter.r == 4);
 }
 
 TEST_CASE("data is found beside the config, and a model here first") {

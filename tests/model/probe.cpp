@@ -82,7 +82,11 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   model.score(active, pass, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);
   results["loss"] = loss.cpu().div(labels);
-  results.merge(job.adapter.layout.named(model.gradients().cpu()));
+  const Tensor gradients = model.gradients().cpu();
+  for (const AdapterTensor& tensor : job.adapter.layout.tensors()) {
+    // PEFT saves the frozen matrix beside LoRA on lm_head.
+    if (tensor.offset >= job.adapter.layout.first_trained()) results[tensor.key] = tensor.in(gradients);
+  }
   write_safetensors(output, results, {});
 }
 
