@@ -15,7 +15,7 @@ namespace finetune {
 
 std::optional<fs::path> find_llama_quantize() {
   for (const std::string& folder : split(environment("PATH").value_or(""), ':')) {
-    const fs::path program = fs::path(folder) / "llama-quantize";
+    fs::path program = fs::path(folder) / "llama-quantize";
     if (!folder.empty() && access(program.c_str(), X_OK) == 0) return program;
   }
   return std::nullopt;

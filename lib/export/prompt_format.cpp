@@ -79,6 +79,7 @@ std::string rows_as_chat(const std::string& opening, const std::string& prompt) 
 
 bool gives_trained_tokens(const std::string& source, const Prompter& prompter) {
   constexpr const char* kProbe = "a";
+  if (prompter.tokenizer().encode(kProbe, Tokenizer::Specials::Omit).empty()) return false;
   const ChatTemplate chat(prompter.recipe().model().folder, {.template_text = source});
   const std::string text = chat.render_prompt({OrderedJson::array({{{"role", "user"}, {"content", kProbe}}})});
   return prompter.tokenizer().encode(text, Tokenizer::Specials::Omit) == prompter.from_text(kProbe);

@@ -40,8 +40,8 @@ constexpr std::array kAdvice = {
     Advice{"", "there is no such setting."}};
 
 bool says_nothing(const OrderedJson& value) {
-  return value.is_null() || value == false || value == "" || value == "none" ||
-         (value.is_structured() && value.empty());
+  if (value.is_string()) return value.get<std::string>().empty() || value == "none";
+  return value.empty() || value == false;  // null is empty too
 }
 
 std::string text_of(const OrderedJson& value) {

@@ -56,8 +56,8 @@ class Translation {
   std::set<std::string> taken_;
 };
 
-void translate_axolotl(Translation& translation, const ConfigSource& flags);
-void translate_llama_factory(Translation& translation, const ConfigSource& flags);
+void translate_axolotl(Translation& theirs, const ConfigSource& flags);
+void translate_llama_factory(Translation& theirs, const ConfigSource& flags);
 
 // Reads an Axolotl or LLaMA-Factory config.
 Draft translate_config(const std::string& file, const ConfigSource& flags);

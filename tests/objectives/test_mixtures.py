@@ -44,7 +44,8 @@ def test_each_dataset_has_its_weight_and_its_held_out_loss(learn, lines, mixture
     assert set(losses) == {"rows.jsonl", "notes", "chats"}
     assert min(losses.values()) < run.summary["validation_loss"] < max(losses.values())
     assert losses in run.column("datasets", "evaluation")
-    assert lines("evaluate", "--model_path", run.directory)[0]["datasets"] == pytest.approx(losses, rel=1e-4)
+    scores = lines("evaluate", "--model_path", run.directory, "--split", "validation")[0]
+    assert scores["datasets"] == pytest.approx(losses, rel=1e-4)
     assert lines("evaluate", "--model_path", run.directory, "--dataset", rows_file(PAIRS[:3]))[0]["rows"] == 3
     shown = lines("preview", "--config", run.directory / "config.yaml", "--rows", 1)
     assert [line["dataset"] for line in shown] == ["rows.jsonl", "notes", "chats"]

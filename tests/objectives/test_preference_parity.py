@@ -19,7 +19,7 @@ PAIRS = make_pairs()
 @pytest.fixture
 def trainer_for(byte_model, start, tmp_path):
     def make(trainer, config, rows=PAIRS, model=None, **settings):
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(byte_model, pad_token="<0x00>")
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(byte_model, pad_token="\0")
         model = model or PeftModel.from_pretrained(reference.load_base(byte_model), start, is_trainable=True)
         usual = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": []}
         arguments = config(str(tmp_path), per_device_train_batch_size=4, **usual | settings)

@@ -14,7 +14,7 @@ case "$name $*" in
   nvidia-smi*compute_cap*) printf '%b\n' "${FAKE_CARDS:-}" ;;
   nvidia-smi*) echo "$FAKE_DRIVER" ;;
   nvcc*) echo "Cuda compilation tools, release $FAKE_CUDA, V$FAKE_CUDA.1" ;;
-  "python3 -m venv "*) mkdir -p "$3/bin" "$3/site/pip" && cp "$0" "$3/bin/python" ;;
+  "python3 -m venv "*) venv=${*: -1} && mkdir -p "$venv/bin" "$venv/site/pip" && cp "$0" "$venv/bin/python" ;;
   "python -I "*) echo "${0%/bin/python}/site" ;;
   "python -m pip "*)
     [[ -z ${FAKE_PIP_FAILS:-} ]]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-REAL = "awk bash cat cp dirname env flock grep ln mkdir nproc realpath rm sed sha256sum tee timeout touch tr true"
+REAL = "awk bash cat cmp cp dirname env flock grep ln mkdir nproc realpath rm sed sha256sum tee timeout touch tr true"
 PRETENDED = "apt-cache apt-get ccache cmake ctest dpkg-query g++ id ninja openssl pkg-config python3 shellcheck sudo"
 PROGRAM_RAN = 7
 

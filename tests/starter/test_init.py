@@ -1,7 +1,6 @@
 """A config from the data alone."""
 
 import csv
-import json
 import re
 import subprocess
 from pathlib import Path
