@@ -14,8 +14,7 @@ quantization: {bits: 4}
 adapter: {type: lora, r: 8, target_modules: all-linear}
 
 trainer:
-  epochs: 1
-  checkpoints_per_epoch: 2
+  epochs: 3
   validation_metric: f1_macro
   effective_batch_size: 8
   learning_rate: 0.001

@@ -102,7 +102,9 @@ at::Device Machine::device(const World& world) const {
 }
 
 std::string Machine::describe(int ranks) const {
-  const std::string each = gpus.empty() ? fmt::format("the CPU, {} threads", simd::thread_count()) : gpus[0].name;
+  const auto threads = simd::thread_count();
+  const std::string each =
+      gpus.empty() ? fmt::format("the CPU, {} thread{}", threads, threads == 1 ? "" : "s") : gpus[0].name;
   return ranks == 1 ? each : fmt::format("{} ranks, each on {}", ranks, each);
 }
 

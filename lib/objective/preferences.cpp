@@ -157,7 +157,7 @@ std::optional<Json> PreferenceObjective::evaluate(const Split& split) {
                        for (const int64_t row : rows) {
                          const ScoredRow answers = scored(examples, row, *values, *reference);
                          const RowLoss loss = preference_loss(trainer_, answers, batch.value());
-                         add_row(loss, 1 / batch.value().rows, sums);
+                         add_row(loss, 1, sums);
                          mean.add(examples.tag(row).dataset, loss.loss, 1);
                          if (!answers.chosen || !answers.rejected) continue;
                          ++pairs;
@@ -167,6 +167,7 @@ std::optional<Json> PreferenceObjective::evaluate(const Split& split) {
                      });
   if (!whole) return std::nullopt;
   Json scores = mean.to_json(setup_.config);
+  for (double& sum : sums) sum /= batch.value().rows;
   scores.update(metrics(sums));
   if (pairs > 0 && trainer_.type != TrainerType::Reward) scores["likelihood_accuracy"] = likelier / pairs;
   return scores;

@@ -72,6 +72,7 @@ def test_resuming_is_exact_and_evaluate_agrees(learn, lines, changes):
     assert scores["rows"] == 5
     assert scores["loss"] == pytest.approx(whole.summary["validation_loss"], rel=1e-2)
     assert scores["preference_accuracy"] == whole.summary["validation_metrics"]["preference_accuracy"]
+    assert scores["preference_accuracy"] in [met / scores["rows"] for met in range(scores["rows"] + 1)]
     if changes["trainer.type"] != "reward":
         assert scores["base"]["margin"] == 0
         assert scores["base"]["loss"] == pytest.approx(np.log(2) if changes["trainer.type"] == "dpo" else 0.5)

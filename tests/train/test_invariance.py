@@ -81,7 +81,7 @@ def test_the_number_of_threads_changes_no_bit(train, tmp_path, precision):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(12, shortest=100, longest=200))
     changes = {"training_set": rows, "trainer.precision": precision, "trainer.epochs": 1, "trainer.pass_tokens": 900}
     runs = [train(changes, "--device", "cpu", env={"OMP_NUM_THREADS": threads}) for threads in "12"]
-    assert f"{min(len(os.sched_getaffinity(0)), 2)} threads" in runs[1].log
+    assert f"{min(len(os.sched_getaffinity(0)), 2)} thread" in runs[1].log
     assert runs[0].adapter_file.read_bytes() == runs[1].adapter_file.read_bytes()
 
 
