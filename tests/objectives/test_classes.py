@@ -89,3 +89,9 @@ def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):
 
 def test_one_label_is_refused(learn):
     assert "nothing to choose" in learn([ROWS[0], ROWS[3]], CATEGORY, code=3).log
+
+
+def test_labels_that_look_alike_are_warned_of(learn):
+    labels = ["no", "NO", "no.", "\uff4e\uff4f", "caf\u00e9", "cafe\u0301", "not"]
+    run = learn([{"prompt": "x", "kind": label} for label in labels], CATEGORY)
+    assert run.log.count("are two classes") == 4

@@ -4,12 +4,19 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "data/read/encoding.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kMostClasses = 1000;
+
+// The same for labels that differ only in case, in their Unicode form, or by a final full stop.
+std::string look_of(std::string_view label) {
+  if (label.ends_with('.')) label.remove_suffix(1);
+  return lower_case(normalize(label, {.composed = true, .compatible = true}));
+}
 
 }  // namespace
 
@@ -19,14 +26,16 @@ std::string label_in(const Cell& cell, const FeatureConfig& feature) {
 
 Classes find_classes(const Examples& training, const FeatureConfig& feature) {
   Classes classes;
-  std::map<std::string, std::string> spellings;  // by their lower case
+  std::map<std::string, std::string> spellings;  // by their look
   for (int64_t row = 0; row < training.size(); ++row) {
     const auto [entry, is_new] = classes.try_emplace(std::string(training.tag(row).text));
     if (!is_new) continue;
     entry->second = question_of(training[row]).answer;
-    if (const auto [first, alone] = spellings.try_emplace(lower_case(entry->first), entry->first); !alone) {
-      log::warning("the labels {} and {} are two classes. If they are one, set the output's preprocessing.lowercase.",
-                   excerpt(first->second), excerpt(entry->first));
+    if (const auto [first, alone] = spellings.try_emplace(look_of(entry->first), entry->first); !alone) {
+      log::warning(
+          "the labels {} and {} are two classes. If they are one, spell them alike; the output's "
+          "preprocessing.lowercase does that for capitals.",
+          excerpt(first->second), excerpt(entry->first));
     }
   }
   if (classes.size() > kMostClasses) {
