@@ -15,7 +15,7 @@ constexpr size_t kMostClasses = 1000;
 // The same for labels that differ only in case, in their Unicode form, or by a final full stop.
 std::string look_of(std::string_view label) {
   if (label.ends_with('.')) label.remove_suffix(1);
-  return lower_case(normalize(label, {.composed = true, .compatible = true}));
+  return lower_case(unicode::normalize(label, {.composed = true, .compatible = true}));
 }
 
 }  // namespace
