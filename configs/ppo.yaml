@@ -6,8 +6,12 @@ dataset: quickstart.jsonl
 
 input_features: [{name: request}]
 prompt:
+  # PPO learns only from answers that it samples, so the example has the base write bookings from the start.
   template: |
     Write the request as JSON, with guests, day and time.
+    Request: Twelve of us on Monday at 3 pm.
+    JSON:
+    {{"guests": 12, "day": "mon", "time": "15:00"}}
     Request: {request}
     JSON:
 
@@ -25,7 +29,7 @@ backend:
 trainer:
   type: ppo
   rewards:
-    - {type: model, path: ../results/reward}
+    - {type: model, path: ../results/reward, weight: 0.03}  # lightly: it overrates text that is no booking
     - {type: json, keys: [guests, day, time]}
   epochs: 1
   effective_batch_size: 16
