@@ -56,3 +56,11 @@ def make_pairs(count=20, seed=0):
         prompt = f"say {word() if index % 3 else 'the same'} {word()} {last}:"
         rows.append({"prompt": prompt, "chosen": f" {last}", "rejected": f" {last[: index % 2]}x{word()}"})
     return rows
+
+
+def unseen(row):
+    """Another row of the same kind, which a run that trained on this one may score."""
+    return {
+        key: "+" + value if key in ("prompt", "text") and isinstance(value, str) else value
+        for key, value in row.items()
+    }

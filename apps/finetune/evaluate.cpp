@@ -12,11 +12,12 @@ namespace {
 constexpr size_t kSamplesShown = 3;
 
 void write_answers(const fs::path& path, const std::vector<Sample>& samples) {
-  TextRows rows = {{"row", "prompt", "expected", "base", "adapter"}};
+  std::vector<OrderedJson> records;
+  records.reserve(samples.size());
   for (const auto& [row, prompt, expected, base, adapter] : samples) {
-    rows.push_back({std::to_string(row), prompt, expected, base, adapter});
+    records.push_back({{"row", row}, {"prompt", prompt}, {"expected", expected}, {"base", base}, {"adapter", adapter}});
   }
-  write_file(path, format_csv(rows));
+  write_records(path, records);
 }
 
 // By a flag, alone or within the whole section.

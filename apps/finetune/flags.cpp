@@ -299,7 +299,7 @@ std::vector<Flag> result_flags() {
   return {
       {{"--output"},
        "PATH",
-       "Where the result goes: the export, a CSV file of the answers, the config or the page",
+       "Where the result goes: the export, the answers as CSV or as NAME.jsonl, the config or the page",
        store(&Options::output)},
       switch_flag({"--overwrite", "--force"}, "Replace what is at --output", &Options::overwrite),
   };
@@ -309,7 +309,8 @@ std::vector<Flag> split_flags() {
   return {
       {{"--split", "-s"},
        "NAME",
-       "training, validation, test or full. Default: full with --dataset, else test if there is one, else validation",
+       "train, validation, test or full; only train has rows that were trained on. Default: full with --dataset, else "
+       "test if there is one, else validation",
        [](Options& o, Text name) { o.split = parse_split(name); }},
   };
 }
@@ -332,15 +333,16 @@ std::vector<Flag> export_flags() {
        [](Options& o, Text name) { o.format = parse_format(name); }},
       {{"--dtype"},
        "TYPE",
-       "float32, float16 or bfloat16 (the base's); for gguf also q8_0, or llama-quantize's q4_k_m and the like "
-       "(float16)",
+       "float32, float16 or bfloat16; for gguf also q8_0, or llama-quantize's q4_k_m and the like. Default: the base's "
+       "(for gguf, float16), or float32 if that loses the adapter's change",
        [](Options& o, Text name) {
          o.llama_type = parse_llama_type(name);
          o.dtype = o.llama_type ? std::nullopt : std::optional(parse_stored_type(name));
        }},
       {{"--merge_into"},
        "WEIGHTS",
-       "trained (the default): the base as training held it, quantised if it was; or original: its 16-bit weights",
+       "trained: the base as training held it, quantised if it was; or original: its 16-bit weights. Default: trained, "
+       "unless nf4 then loses the adapter's change",
        [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
   };
 }

@@ -81,7 +81,7 @@ struct Options {
   std::optional<ExportFormat> format;
   std::optional<StoredType> dtype;
   std::optional<std::string> llama_type;
-  bool into_original = false;
+  std::optional<bool> into_original;
 
   bool names_dataset() const { return named_data.contains("dataset"); }
 };

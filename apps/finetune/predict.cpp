@@ -13,7 +13,7 @@
 #include "generate/answerer.h"
 #include "ranks.h"
 #include "report/table.h"
-#include "run/trained_run.h"
+#include "run/chosen_rows.h"
 
 namespace finetune {
 namespace {
@@ -34,29 +34,19 @@ class Printer {
     }
     for (; finished_.contains(next_); ++next_) {
       const std::string text = std::move(finished_.extract(next_).mapped());
-      if (options_.output) table_.push_back({std::to_string(next_), text});
-      options_.json ? show(dump_json({{"row", next_}, {"response", text}}) + "\n") : show(text + "\n");
-      shown_ = 0;
+      add({{"row", next_}, {"response", text}}, text);
     }
   }
 
   // A whole prediction, with `text` for people.
   void add(const OrderedJson& prediction, const std::string& text) {
-    if (table_.size() == 1) table_[0] = {"row"};
-    std::vector<std::string> cells = {dump_json(prediction["row"])};
-    const OrderedJson flat = prediction.flatten();
-    for (const auto& [key, value] : flat.items()) {
-      if (key == "/row") continue;
-      if (table_.size() == 1) table_[0].push_back(OrderedJson::json_pointer(key).back());
-      cells.push_back(value.is_string() ? value.get<std::string>() : dump_json(value));
-    }
-    table_.push_back(std::move(cells));
+    if (options_.output) records_.push_back(prediction);
     show((options_.json ? dump_json(prediction) : text) + "\n");
     shown_ = 0;
   }
 
   void finish() const {
-    if (options_.output) write_file(*options_.output, format_csv(table_));
+    if (options_.output) write_records(*options_.output, records_);
   }
 
  private:
@@ -78,7 +68,7 @@ class Printer {
   int64_t next_ = 0;
   size_t shown_ = 0;
   std::map<int64_t, std::string> finished_;
-  TextRows table_ = {{"row", "response"}};
+  std::vector<OrderedJson> records_;
 };
 
 // Rank 0 reads it, and every rank gets it. Nothing at the end of the input.
@@ -109,9 +99,11 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
   if (!options.prompts.empty()) {
     for (const std::string& text : options.prompts) prompts.push_back(dialogue.alone(text));
   } else if (split_for(options) == RowChoice::Kind::Full) {
-    const Config config = without_held_out_sets(run.config());
+    const Config config = run.config().without_held_out_sets();
     const ModelText text = run.text();
-    prompts = Prompter(config, text).read_files();
+    Prompter prompter(config, text);
+    prompter.cut_long_prompts();
+    prompts = prompter.read_files();
   } else if (options.split) {
     const Examples rows = choose_rows(run, {*options.split, options.rows}).examples;
     for (const int64_t row : rows.rows()) prompts.push_back(question_of(rows[row]).prompt);
@@ -131,7 +123,7 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
   }
   NumberedExamples rows;
   if (split_for(options) == RowChoice::Kind::Full) {
-    Config config = without_held_out_sets(run.config());
+    Config config = run.config().without_held_out_sets();
     config.trainer.preference.rejected_column.clear();
     rows = load_rows(config, run.text(), options.rows);
   } else {
@@ -153,13 +145,18 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
   if (run.config().trainer.type == TrainerType::Reward) return predict_rewards(options, run, place);
   const ModelText text = run.text();
-  const Prompter prompter(run.config(), text, run.taught_tokens());
+  Prompter prompter(run.config(), text, run.taught_tokens());
   const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;
   Group& group = *place.group;
   Printer printer(options, &prompter);
   Dialogue dialogue(options, prompter);
   const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
   const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
+  if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
+  if (const auto empty = prompter.other_columns(); !empty.empty() && !options.names_dataset() && !options.split) {
+    log::warning("the text fills '{}', and these columns of the prompt stay empty: {}. --dataset can give them all.",
+                 prompter.text_column(), join(empty));
+  }
   std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, group);
   leave_room_to_answer(given, prompter.context());
   const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}

@@ -3,7 +3,6 @@
 
 #include "base/strings.h"
 #include "commands.h"
-#include "config/dump.h"
 #include "data/read/sources.h"
 #include "dist/launch/launcher.h"
 #include "dist/launch/rank.h"
@@ -59,19 +58,17 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
 }
 
 // Finished trials are ranked with the new ones, so their model and data must still be what they were.
-void require_unchanged_inputs(const SweepDirectory& directory) {
+void require_unchanged_inputs(const SweepDirectory& directory, const std::optional<std::string>& encoding) {
+  ConfigSource changes;
+  if (encoding) changes.overrides.push_back({"preprocessing.encoding", *encoding, "the sweep", /*literal=*/true});
   std::set<std::string> checked;
   for (const TrialFiles& trial : directory.trials()) {
     if (!trial.summary()) continue;
     const Json description = read_json(trial.run / "description.json");
     if (!checked.insert(description.value("model_hash", "") + description.value("data_hash", "")).second) continue;
-    const TrainedRun run(trial.run, {});
-    const std::optional<DataChange> change = run.change_in(load_splits(run.config(), run.text()));
-    if (change && !change->by_program) {
-      throw InputError("cannot resume: {} since {} finished. Restore it, or start a new sweep.", change->cause,
-                       trial.name);
-    }
-    if (change) log::warning("{} is ranked with trials on other tokens: {}.", trial.name, change->cause);
+    const TrainedRun run(trial.run, changes);
+    if (const auto change = run.change_in(load_splits(run.config(), run.text())))
+      throw InputError("cannot resume: {} since {} finished. Restore it, or start a new sweep.", *change, trial.name);
   }
 }
 
@@ -138,7 +135,7 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
   results.write();
   const std::string table = format_table(results.table());
   options.json ? log::info("{}", table) : fmt::print("{}", table);
-  const bool ranked = results.ranked().front().score.has_value();
+  const bool ranked = results.has_best();
   log::info("The {} in {}", ranked ? "report and best_config.yaml are" : "report is", directory.path().string());
   const size_t unfinished = results.count("unfinished");
   if (unfinished > 0)
@@ -147,8 +144,13 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
   if (stop_signal() != 0) return exit_code_for_signal(stop_signal());
   if (results.count("failed") == space.trials.size())
     throw MachineError("every trial failed. Their logs are in {}.", (directory.path() / "trials").string());
-  if (!ranked && unfinished == 0)
+  if (!results.comparable()) {
+    log::warning(
+        "the trials are not ranked, since their scores are over different rows or tokens, or by different objectives. "
+        "To compare them, run `finetune evaluate --generate --dataset FILE` on each.");
+  } else if (!ranked && unfinished == 0) {
     log::warning("no trial has a loss on hyperopt.split, so they are not ranked. Hold out rows for it.");
+  }
   return 0;
 }
 
@@ -174,14 +176,12 @@ int run_sweep(const Options& options) {
   const int slots = divided ? 1 : static_cast<int>(most);
   machine.require_room_for(divided ? devices : slots);
   spool_pipes(configs.front());
-  std::vector<std::string> texts(configs.size());
-  std::ranges::transform(configs, texts.begin(), config_to_yaml);
   const SweepDirectory directory(
       options.run_directory
           ? fs::path(*options.run_directory)
           : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
-      texts, options.resume);
-  require_unchanged_inputs(directory);
+      configs, space.seed, options.resume);
+  require_unchanged_inputs(directory, configs.front().preprocessing.encoding);
 
   log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,
             (directory.path() / "trials").string());

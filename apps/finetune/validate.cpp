@@ -3,6 +3,7 @@
 #include "config/dump.h"
 #include "config/names.h"
 #include "hub/hub.h"
+#include "run/trained_run.h"
 #include "train/sharing.h"
 
 namespace finetune {
@@ -39,7 +40,8 @@ int run_plan(const Options& options, const Config& config) {
                                     : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
 
   const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
-                /*masks_by_row=*/false, options.max_length);
+                inherited_rows(config), options.max_length);
+  job.report_rows_left_out(/*begun=*/false);
   const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
   const Plan plan =
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);

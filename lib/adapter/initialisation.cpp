@@ -64,6 +64,15 @@ void start_embedding(WeightReader& reader, const std::string& module, const Tens
   for (int64_t row = 0; row < std::ssize(ids); ++row) rows[row].copy_(matrix[ids[row]]);
 }
 
+// The file may lack a scalar head, and the rows of the last tokens, which then stay as they start.
+void copy_stored(const SafetensorsFile& file, const AdapterValues& values) {
+  for (const AdapterTensor& tensor : values.layout->tensors()) {
+    const auto stored = file.tensors().find(tensor.key);
+    if (stored != file.tensors().end())
+      tensor.in(values.flat).narrow(0, 0, stored->second.size(0)).copy_(stored->second);
+  }
+}
+
 void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
   to.a.copy_(from.a);
   to.b.copy_(from.b);
@@ -74,7 +83,6 @@ void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
 InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
                                   at::Device device, uint64_t seed) {
   const AdapterLayout& layout = adapter.layout;
-  if (adapter.weights) return {layout.read(SafetensorsFile(*adapter.weights))};
   const Architecture& model = setup.architecture;
   const AdapterValues values{&layout, at::zeros({layout.size()})};
   const AdapterValues removed{&layout, adapter.removes() ? at::zeros({layout.size()}) : Tensor()};
@@ -85,6 +93,10 @@ InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles&
                   layout.embedding_rows().in(values.flat));
   if (!style.shared_rows)
     start_embedding(host_reader, model.head_path(), values.head(), style.head_ids, layout.head_rows().in(values.flat));
+  if (adapter.weights) {
+    copy_stored(SafetensorsFile(*adapter.weights), values);
+    return {values.flat};
+  }
   if (const auto lora = layout.head_lora(values.flat)) draw_a(lora->a, adapter.init, seed, "lm_head");
 
   const bool fitted = adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ;

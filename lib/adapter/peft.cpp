@@ -184,6 +184,12 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
   }
 }
 
+void describe_trained_tokens(const AdapterStyle& style, OrderedJson& config) {
+  if (style.embedding_ids.empty()) return;
+  OrderedJson& indices = config["trainable_token_indices"] = {{"embed_tokens", style.embedding_ids}};
+  if (!style.head_ids.empty() && !style.shared_rows) indices["lm_head"] = style.head_ids;
+}
+
 // As PEFT describes an adapter of AutoModelForSequenceClassification.
 void describe_as_reward_model(OrderedJson& config) {
   config["task_type"] = "SEQ_CLS";
@@ -218,6 +224,23 @@ void PeftAdapter::absorb(const Tensor& removed) {
   multiply(config["lora_alpha"], alpha_factor);
   for (OrderedJson& lora_rank : config["rank_pattern"]) multiply(lora_rank, 2);
   for (OrderedJson& alpha : config["alpha_pattern"]) multiply(alpha, alpha_factor);
+}
+
+void PeftAdapter::train_tokens(const std::vector<int64_t>& ids, const Architecture& model) {
+  if (ids.empty()) return;
+  AdapterStyle style = layout.style();
+  if (!style.changes_embeddings()) style.shared_rows = model.tied_head;
+  for (const int64_t id : ids) {
+    if (std::ranges::count(style.embedding_ids, id) == 0) style.embedding_ids.push_back(id);
+    const bool writes = style.shared_rows || style.scalar != ScalarUse::Reward;
+    if (writes && std::ranges::count(style.head_ids, id) == 0) style.head_ids.push_back(id);
+  }
+  const auto as_before = [&](const std::string& path) -> std::optional<LoraShape> {
+    const auto b = std::ranges::find(layout.tensors(), peft_key(path, "lora_B.weight"), &AdapterTensor::key);
+    return b == layout.tensors().end() ? std::nullopt : std::optional(LoraShape{b->shape[1], b->scale});
+  };
+  layout = AdapterLayout(model, as_before, style);
+  describe_trained_tokens(style, config);
 }
 
 void PeftAdapter::save(const fs::path& folder, const Tensor& flat) const {
@@ -280,9 +303,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
       std::nullopt,
       settings.init,
       settings.loftq_iter};
-  if (!style.embedding_ids.empty()) adapter.config["trainable_token_indices"]["embed_tokens"] = style.embedding_ids;
-  if (!style.head_ids.empty() && !style.shared_rows)
-    adapter.config["trainable_token_indices"]["lm_head"] = style.head_ids;
+  describe_trained_tokens(style, adapter.config);
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
   return adapter;
@@ -297,6 +318,10 @@ bool has_own_scales(const PeftAdapter& adapter) {
   return std::ranges::any_of(adapter.layout.tensors(), [&](const AdapterTensor& b) {
     return b.scale != 0 && std::abs((b.scale / scale) - 1) > 1e-9;
   });
+}
+
+void refuse_other_training(const fs::path& folder) {
+  refuse_unobeyed_keys({read_json(folder / kConfigFile), (folder / kConfigFile).string()});
 }
 
 PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, ScalarUse scalar) {

@@ -23,6 +23,9 @@ struct PeftAdapter {
   // From now on it is saved at twice the rank, with that part taken off, and so fits the base as it was.
   void absorb(const Tensor& removed);
 
+  // From now on it also trains these tokens' rows of the embedding and the head, after any that it has.
+  void train_tokens(const std::vector<int64_t>& ids, const Architecture& model);
+
   // Each file is written whole or not at all.
   void save(const fs::path& folder, const Tensor& flat) const;
   // Of the weights file that save() writes.
@@ -37,6 +40,9 @@ PeftAdapter no_adapter(const Architecture& model);
 
 // Whether modules are scaled otherwise than by the config's lora_alpha and r, which vLLM applies to them all.
 bool has_own_scales(const PeftAdapter& adapter);
+
+// An InputError if the adapter's config asks for a way of training that we do not obey. Using it is another matter.
+void refuse_other_training(const fs::path& folder);
 
 // One that does not suit the model, or uses a feature that we lack, is an InputError. It gains the scalar head
 // that is asked for, if it has none.

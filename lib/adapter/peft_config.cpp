@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/regex.h"
+#include "base/strings.h"
 
 namespace finetune {
 namespace {
@@ -55,6 +56,21 @@ bool names_module(const Fields& config, const std::string& key, const std::strin
                              [&](const std::string& end) { return path == end || path.ends_with("." + end); });
 }
 
+// Those that are set, and that we do not obey.
+std::vector<std::string> other_keys(const Fields& config) {
+  std::vector<std::string> keys;
+  for (const auto& [key, value] : config.json().get_ref<const Json::object_t&>()) {
+    if (!kKnownKeys.contains(key) && value != false && !value.empty()) keys.push_back(key);
+  }
+  return keys;
+}
+
+// PEFT ignores its case. Empty for true and false.
+std::string initialisation_of(const Fields& config) {
+  const Json init = config.get<Json>("init_lora_weights", Json(true));
+  return init.is_string() ? ascii_lower(init.get<std::string>()) : "";
+}
+
 }  // namespace
 
 double lora_scale(double alpha, int64_t lora_rank, bool rslora) {
@@ -101,21 +117,35 @@ void refuse_other_features(const Fields& config) {
     throw InputError("{}: peft_type is {}, and only LORA is supported.", config.source(),
                      config.json()["peft_type"].dump());
   }
-  for (const auto& [key, value] : config.json().get_ref<const Json::object_t&>()) {
-    if (kKnownKeys.contains(key) || value == false || value.empty()) continue;
+  for (const std::string& key : other_keys(config)) {
     if (kUnsupportedKeys.contains(key))
       throw InputError("{}: `{}` is not supported. Use an adapter without it.", config.source(), key);
     log::warning("{}: `{}` is not a key of PEFT 0.21, and is not obeyed. Check that the adapter works without it.",
                  config.source(), key);
   }
-  const Json init = config.get<Json>("init_lora_weights", Json(true));
+  const std::string init = initialisation_of(config);
   for (const char* changes_base : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
-    if (!init.is_string() || !init.get<std::string>().starts_with(changes_base)) continue;
+    if (!init.starts_with(changes_base)) continue;
     throw InputError(
         "{}: init_lora_weights is {}, so the adapter needs a base that PEFT changes as it loads. Convert it to "
         "a plain adapter there; or, if base_model is that changed base, set the key to true.",
-        config.source(), init.dump());
+        config.source(), dump_json(init));
   }
+}
+
+void refuse_unobeyed_keys(const Fields& config) {
+  for (const std::string& key : other_keys(config)) {
+    if (kUnsupportedKeys.contains(key)) continue;  // which reading the adapter refuses
+    throw InputError(
+        "{}: `{}` is not a key of PEFT 0.21, and training would not obey it. If the adapter works without that key, "
+        "remove it.",
+        config.source(), key);
+  }
+  if (initialisation_of(config) != "mica") return;
+  throw InputError(
+      "{}: init_lora_weights is mica, which freezes every B, and training here would change them. To train them, set "
+      "the key to true.",
+      config.source());
 }
 
 }  // namespace finetune

@@ -17,6 +17,10 @@ double by_pattern(const ModulePatterns& patterns, const std::string& path, doubl
 // A feature of PEFT's that we lack is an InputError, and a key that we do not know gets a warning.
 void refuse_other_features(const Fields& config);
 
+// For an adapter that is trained further, and whose config would then describe a training that did not happen: such a
+// key is an InputError too.
+void refuse_unobeyed_keys(const Fields& config);
+
 // Whether PEFT would adapt the module, by target_modules, exclude_modules and layers_to_transform.
 bool is_target(const Fields& config, const std::string& path, int64_t layer);
 

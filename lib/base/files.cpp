@@ -109,6 +109,11 @@ void make_directories(const fs::path& path) {
   if (error) fail_to_write(path);
 }
 
+void make_private_directory(const fs::path& path) {
+  make_directories(path);
+  if (chmod(path.c_str(), S_IRWXU) != 0) fail_to_write(path);
+}
+
 void write_file(const fs::path& path, std::string_view content) { write_file_parts(path, {content}); }
 
 void write_file_parts(const fs::path& path, const std::vector<std::string_view>& parts) {
@@ -154,9 +159,11 @@ std::optional<FileLock> FileLock::try_acquire(const fs::path& path) {
 }
 
 fs::path cache_directory() {
-  if (const auto chosen = environment("FINETUNE_CACHE")) return *chosen;
-  if (const auto xdg = environment("XDG_CACHE_HOME")) return fs::path(*xdg) / "finetune";
-  return fs::path(environment("HOME").value_or(".")) / ".cache" / "finetune";
+  const fs::path parent = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
+  fs::path folder = environment("FINETUNE_CACHE").value_or(parent / "finetune");
+  std::error_code unwritable;  // whoever writes there says so
+  if (fs::create_directories(folder, unwritable)) fs::permissions(folder, fs::perms::owner_all, unwritable);
+  return folder;
 }
 
 Staged::Staged(const fs::path& target) : target_(fs::absolute(target).lexically_normal()) {

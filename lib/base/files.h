@@ -47,6 +47,8 @@ class MappedFile {
 };
 
 void make_directories(const fs::path& path);
+// One that only its user can open, whatever its mode was. Another user's is a MachineError.
+void make_private_directory(const fs::path& path);
 
 // Writes aside, syncs and renames: the path holds the old content or all of the new, whatever happens.
 void write_file(const fs::path& path, std::string_view content);
@@ -79,6 +81,7 @@ class FileLock {
 };
 
 // Where downloads and derived data are kept: $FINETUNE_CACHE, else finetune under the XDG cache.
+// If the folder is new, it is private.
 fs::path cache_directory();
 
 // A file or folder that is written aside, and appears at its path whole or not at all.

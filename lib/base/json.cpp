@@ -43,6 +43,13 @@ std::string dump_json(const OrderedJson& value, int indent) {
   return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);
 }
 
+void edit_json(const fs::path& path, const std::function<void(Json&)>& change) {
+  if (!fs::exists(path)) return;
+  Json content = read_json(path);
+  change(content);
+  write_file(path, content.dump(2) + "\n");
+}
+
 void write_json(const fs::path& path, const OrderedJson& value) { write_file(path, dump_json(value, 2) + "\n"); }
 
 }  // namespace finetune

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <nlohmann/json.hpp>
 #include <optional>
 #include <string>
@@ -23,6 +24,9 @@ Json read_json(const fs::path& path);
 // Broken UTF-8 becomes U+FFFD. A negative indent gives one line.
 std::string dump_json(const OrderedJson& value, int indent = -1);
 void write_json(const fs::path& path, const OrderedJson& value);
+
+// Rewrites the file, if it is there.
+void edit_json(const fs::path& path, const std::function<void(Json&)>& change);
 
 // The keys of an object in a model's JSON file. Null counts as absent; a wrong value is an InputError.
 class Fields {

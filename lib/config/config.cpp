@@ -2,6 +2,18 @@
 
 namespace finetune {
 
+Paths Config::data_paths() const {
+  Paths paths = dataset.empty() ? training_set : dataset;
+  for (const DatasetConfig& own : datasets) paths.insert(paths.end(), own.path.begin(), own.path.end());
+  return paths;
+}
+
+Config Config::without_held_out_sets() const {
+  Config result = *this;
+  result.validation_set = result.test_set = {};
+  return result;
+}
+
 // A dataset with features of its own has its own prompt too, if only an empty one.
 Config Config::for_dataset(size_t index) const {
   const DatasetConfig& own = datasets.at(index);

@@ -34,7 +34,7 @@ enum class Decay {
   WarmupStableDecay
 };
 enum class RateScaling { Constant, Sqrt, Linear };
-enum class SplitType { Random, Fixed, Stratify, Hash, Datetime };
+enum class SplitType { Auto, Random, Fixed, Stratify, Hash, Datetime };
 enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward, Grpo, Ppo };
 enum class RewardType { ExactMatch, Number, Regex, Json, Length, Model };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
@@ -54,7 +54,7 @@ struct ChatConfig {
   std::optional<std::string> completion_column;
   std::optional<std::string> template_file;  // in place of the model's own
   std::string template_kwargs;               // a JSON object, or empty
-  bool keep_reasoning = false;
+  bool keep_reasoning = true;
   // Templates over a row's columns, which make one exchange in place of `column`.
   std::optional<std::string> system;
   std::optional<std::string> user;
@@ -85,6 +85,11 @@ struct SplitConfig {
   SplitType type;
   std::array<double, 3> probabilities;  // training, validation, test
   std::string column;
+  std::optional<int64_t> seed;  // in place of random_seed
+  bool whole_documents;
+
+  // Whether the type leaves rows to chance alone, where the data has no splits that it keeps.
+  bool may_be_random() const { return type == SplitType::Auto || type == SplitType::Random; }
 };
 
 struct PreprocessingConfig {
@@ -92,6 +97,9 @@ struct PreprocessingConfig {
   double sample_ratio;
   std::optional<int64_t> sample_size;
   SplitConfig split;
+  std::optional<std::string> encoding;  // of the data files, by iconv's name
+  bool ignore_unread_columns;
+  bool allow_similar_labels;
 };
 
 // Regular expressions for the ends of module paths, with their values. The first that matches holds.
@@ -301,6 +309,11 @@ struct Config {
   GenerationConfig generation;
 
   bool classifies() const { return output_feature && output_feature->category; }
+  int64_t split_seed() const { return preprocessing.split.seed.value_or(random_seed); }
+  // Of `dataset`, `training_set` or `datasets`.
+  Paths data_paths() const;
+  // With those as its only data.
+  Config without_held_out_sets() const;
   // With only one of `datasets` as its data, in that one's layout.
   Config for_dataset(size_t index) const;
 

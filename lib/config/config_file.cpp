@@ -20,14 +20,10 @@ constexpr size_t kMaxFileBytes = 64 << 20;  // with a vocabulary in it
   throw ConfigError("{}", findings.locate({.line = line}, message));
 }
 
-std::string decode(const std::string& bytes, Findings& findings) {
+std::string decode(const std::string& bytes, const Findings& findings) {
   const Decoded decoded = decode_charset(bytes);
-  const auto line = static_cast<int>(decoded.line);
-  if (!decoded.problem.empty()) fail(findings, line, decoded.problem);
-  if (!decoded.warning.empty()) findings.warning({.line = line}, decoded.warning);
-  // The YAML parser takes 0x04 for the end of the file.
-  if (decoded.text.find('\x04') != std::string::npos)
-    fail(findings, 0, "is not a text file. Save the config as YAML in UTF-8.");
+  if (!decoded.problem.empty())
+    fail(findings, static_cast<int>(decoded.line), decoded.problem + ". Save the config as text in UTF-8.");
   return decoded.text;
 }
 
@@ -42,27 +38,6 @@ std::vector<std::string> split_lines(std::string_view text) {
     }
   }
   return lines;
-}
-
-// YAML forbids indenting with tabs. Where only tabs indent, the meaning is clear; beside spaces, it depends on their
-// width.
-void expand_tab_indents(std::vector<std::string>& lines, Findings& findings) {
-  const auto indented_by = [&](char blank) {
-    return std::ranges::find_if(lines, [blank](const std::string& line) {
-      return line.starts_with(blank) && !trim(line).empty() && !trim(line).starts_with('#');
-    });
-  };
-  const auto tabbed = indented_by('\t');
-  if (tabbed == lines.end()) return;
-  const auto line_number = static_cast<int>(tabbed - lines.begin()) + 1;
-  if (indented_by(' ') != lines.end()) {
-    fail(findings, line_number, "is indented with a tab, and other lines with spaces. Replace the tabs with spaces.");
-  }
-  findings.note({.line = line_number}, "each tab that indents a line was read as two spaces.");
-  for (std::string& line : lines) {
-    const size_t tabs = std::min(line.find_first_not_of('\t'), line.size());
-    line.replace(0, tabs, 2 * tabs, ' ');
-  }
 }
 
 // As in `key: >+`, or with all that may surround it, `key: &anchor >2+  # comment`.
@@ -81,20 +56,6 @@ void refuse_folded_keep(const std::vector<std::string>& lines, Findings& finding
     if (!opens_folded_keep(lines[i])) continue;
     findings.error({.line = i + 1}, "text in the style `>+` cannot be read. Use `|+`, `>` or double quotes.");
   }
-}
-
-// The YAML parser rejects the surrogate pairs in which JSON writers spell emoji, so those are written out first.
-std::string unescape_json(const std::string& text) {
-  if (ascii_lower(text).find("\\ud8") == std::string::npos || !Json::accept(text)) return text;
-  std::string plain;
-  for (size_t i = 0; i < text.size();) {
-    const bool pair =
-        text[i] == '\\' && text[i + 1] == 'u' && std::stoi(text.substr(i + 2, 2), nullptr, 16) / 4 == 0x36;
-    const std::string part = text.substr(i, pair ? 12 : text[i] == '\\' ? 2 : 1);
-    plain += pair ? Json::parse('"' + part + '"').get<std::string>() : part;
-    i += part.size();
-  }
-  return plain;
 }
 
 // Ludwig's model_hyperparameters.json holds the tokenizer's whole vocabulary, of which nothing is used.
@@ -133,8 +94,7 @@ Node parse_config_text(const std::string& bytes, Findings& findings) {
     fail(findings, 0,
          fmt::format("is larger than {}, the most for a config. Data goes in --dataset.", format_bytes(kMaxYamlBytes)));
   }
-  std::vector<std::string> lines = split_lines(unescape_json(text));
-  expand_tab_indents(lines, findings);
+  const std::vector<std::string> lines = split_lines(text);
   refuse_folded_keep(lines, findings);
   Node root = parse_yaml(join(lines, "\n"), {}, findings);
   if (!root.is_map()) {

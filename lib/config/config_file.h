@@ -13,7 +13,7 @@ std::string read_config_file(const std::string& file);
 // What the paths in that file are relative to.
 fs::path config_folder(const std::string& file);
 
-// A map, from YAML or JSON as editors save it: UTF-8, -16 or -32 or Windows-1252, any line ends, spaces or tabs.
+// A map, from YAML or JSON as editors save it: UTF-8 or with a byte-order mark, with any line ends.
 Node parse_config_text(const std::string& bytes, Findings& findings);
 
 }  // namespace finetune

@@ -86,6 +86,8 @@ void upgrade_split(Node& root, Findings& findings) {
     root.put("preprocessing.split", {.type = Node::Type::Map, .origin = old_key->origin});
   }
   if (probabilities) root.put("preprocessing.split.probabilities", *probabilities);
+  if (force_split && kinds::boolean().read(*force_split) == true)
+    root.put("preprocessing.split.type", scalar("random", force_split->origin));
   if (!stratify) return;
   root.put("preprocessing.split.type", scalar("stratify", stratify->origin));
   root.put("preprocessing.split.column", *stratify);

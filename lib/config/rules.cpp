@@ -116,7 +116,7 @@ class RuleChecker {
     } else if (training == 0) {
       error("preprocessing.split.probabilities", "leave no rows to train on. Make the first above 0.");
     }
-    if (data.split.type == SplitType::Random || data.split.type == SplitType::Fixed) return;
+    if (data.split.may_be_random() || data.split.type == SplitType::Fixed) return;
     if (!root_.has("preprocessing.split.column")) {
       error("preprocessing.split.column", "is required for this type of split. Name the column to split by.");
     } else if (data.split.type != SplitType::Hash && is_feature_column(data.split.column)) {
@@ -205,7 +205,7 @@ class RuleChecker {
       note("trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
     }
     const SplitConfig& split = config_.preprocessing.split;
-    if (split.type == SplitType::Random && sets_are_given() && split.probabilities != std::array{0.7, 0.1, 0.2}) {
+    if (split.may_be_random() && sets_are_given() && split.probabilities != std::array{0.7, 0.1, 0.2}) {
       note("preprocessing.split.probabilities", "no effect, since the sets are given.");
     }
     if (split.type == SplitType::Random && split.column != "split") {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/charset.h"
 #include "config/kinds.h"
 #include "config/names.h"
 
@@ -106,6 +107,13 @@ Kind<std::vector<std::string>> name_list() {
           }};
 }
 
+Kind<std::string> character_set() {
+  return {"a name from `iconv -l`, such as `CP1250`", [](const Node& node) {
+            const std::optional<std::string> given = name().read(node);
+            return given && is_charset(*given) ? given : std::nullopt;
+          }};
+}
+
 Kind<int64_t> bit_widths() {
   return {"`4` or `8`", [](const Node& node) {
             const std::optional<int64_t> bits = integer(4).read(node);
@@ -153,9 +161,10 @@ void declare_feature(const Section& add, FeatureConfig& feature, bool output) {
       "Its column in the data, or a field in one, such as `meta.question`; `null` means the name.");
   const Section prepare = add / "preprocessing";
   prepare("max_sequence_length", feature.max_sequence_length, "null", optional_count(),
-          "Keeps only this many tokens from the start.");
+          output ? "Keeps only this many of the target's tokens."
+                 : "The most tokens in the prompt. Its longest cells lose their ends to fit.");
   prepare("lowercase", feature.lowercase, "false", boolean(), "Lower-cases the text before tokenising.");
-  prepare("missing_value_strategy", feature.missing_value_strategy, output ? "drop_row" : "fill_with_const",
+  prepare("missing_value_strategy", feature.missing_value_strategy, "drop_row",
           choice<MissingValues>({{"fill_with_const", MissingValues::FillWithConst},
                                  {"fill_with_mode", MissingValues::FillWithMode},
                                  {"bfill", MissingValues::BackFill},
@@ -190,7 +199,7 @@ void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& fo
       "A Jinja chat template, in place of the model's own.", kFree);
   add("chat.template_kwargs", prompt.chat->template_kwargs, "null", variables(),
       "Variables for the chat template. A row's `chat_template_kwargs` override them.");
-  add("chat.keep_reasoning", prompt.chat->keep_reasoning, "false", boolean(),
+  add("chat.keep_reasoning", prompt.chat->keep_reasoning, "true", boolean(),
       "Keeps the reasoning that the chat template would leave out, between `<think>` and `</think>`.");
 }
 
@@ -227,20 +236,31 @@ void declare_dataset(const Section& add, DatasetConfig& dataset, const fs::path&
 void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
   add("global_max_sequence_length", data.global_max_sequence_length, "null", optional_count(),
       "The most tokens in a row, never above the model's context length.");
+  add("encoding", data.encoding, "null", optional(character_set()),
+      "The character set of data files that are not UTF-8 and have no byte-order mark.", kFree);
+  add("ignore_unread_columns", data.ignore_unread_columns, "false", boolean(),
+      "Goes on when nothing reads a column such as `system` or `history`.", kFree);
+  add("allow_similar_labels", data.allow_similar_labels, "false", boolean(),
+      "Takes labels such as `Yes` and `yes` as two classes.", kFree);
   add("sample_ratio", data.sample_ratio, "1.0", number(above(0), up_to(1)),
       "Uses a random share of the rows, taken before splitting.");
   add("sample_size", data.sample_size, "null", optional_count(), "Uses this many random rows, taken before splitting.");
-  add("split.type", data.split.type, "random",
-      choice<SplitType>({{"random", SplitType::Random},
+  add("split.type", data.split.type, "auto",
+      choice<SplitType>({{"auto", SplitType::Auto},
+                         {"random", SplitType::Random},
                          {"fixed", SplitType::Fixed},
                          {"stratify", SplitType::Stratify},
                          {"hash", SplitType::Hash},
                          {"datetime", SplitType::Datetime}}),
-      "How `dataset` is divided.");
+      "How `dataset` is divided. `auto` keeps its own splits, and is otherwise random.");
   add("split.probabilities", data.split.probabilities, "[0.7, 0.1, 0.2]", list_of<3>(number(from(0), up_to(1))),
       "The shares of training, validation and test rows, which add up to 1.");
   add("split.column", data.split.column, "split", name(),
       "The column that every type but `random` goes by. For `fixed`, it holds 0, 1 or 2.");
+  add("split.seed", data.split.seed, "null", optional(integer(0, 0xFFFFFFFF)),
+      "Seeds sampling and splitting; `null` means `random_seed`.");
+  add("split.whole_documents", data.split.whole_documents, "false", boolean(),
+      "Keeps each document in one split, even where a split then gets few rows or none.");
 }
 
 void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path& folder) {

@@ -200,9 +200,16 @@ std::string with_closing_comment(const std::string& text) {
 // Text copied from a web page brings faults that are hard to see.
 std::string syntax_advice(std::string_view text) {
   if (trim(text).starts_with("```")) return "Remove the ``` lines around it.";
+  if (ascii_lower(text).find("\\ud8") != std::string::npos) {
+    return R"(YAML has no surrogate pairs, such as \ud83d\ude00. Write the character itself (ensure_ascii=False).)";
+  }
   if (const size_t at = text.find(kNoBreakSpace); at != std::string_view::npos) {
     return fmt::format("Line {} holds a no-break space (U+00A0): replace those with plain spaces.",
                        std::ranges::count(text.substr(0, at), '\n') + 1);
+  }
+  if (const size_t at = text.find("\n\t"); at != std::string_view::npos) {
+    return fmt::format("Line {} is indented with a tab, which YAML forbids: use spaces.",
+                       std::ranges::count(text.substr(0, at), '\n') + 2);
   }
   return "Check the indentation, and put text that holds `: `, `#` or brackets in quotes.";
 }

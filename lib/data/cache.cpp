@@ -52,9 +52,10 @@ class Key {
     add(text, task, chat, document_column);
   }
   void add_one(const PreprocessingConfig& preprocessing) {
-    const auto& [max_length, sample_ratio, sample_size, split] = preprocessing;
-    const auto& [type, shares, column] = split;
-    add(max_length, sample_ratio, sample_size, type, shares[0], shares[1], shares[2], column);
+    const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels] = preprocessing;
+    const auto& [type, shares, column, seed, whole_documents] = split;  // the seed that applies is added apart
+    add(max_length, sample_ratio, sample_size, encoding, ignore_unread);
+    add(type, shares[0], shares[1], shares[2], column, whole_documents);
   }
 
   Sha256 hash_;
@@ -72,11 +73,11 @@ std::string content_hash(const fs::path& path) {
   return hash.finish();
 }
 
-// The file, in this machine's byte order: a Header; each split's ends, ids, labels and tags, and then their texts,
-// which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a message and
-// a zero; and a CRC-32 of all before it.
+// The file, in this machine's byte order: a Header; each split's ends, row hashes, ids, labels and tags, and then their
+// texts, which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a
+// message and a zero; and a CRC-32 of all before it.
 struct Header {
-  static constexpr int64_t kVersion = 3;
+  static constexpr int64_t kVersion = 4;
 
   int64_t version = kVersion;
   std::array<uint64_t, 3> rows{};
@@ -126,8 +127,9 @@ Content map_entry(const fs::path& path) {
   std::array<Examples::Arrays, 3> arrays;
   for (size_t part = 0; part < kParts.size(); ++part) {
     const size_t tokens = header.tokens.at(part);
-    arrays.at(part) = {take<int64_t>(bytes, header.rows.at(part)), take<int32_t>(bytes, tokens),
-                       take<int32_t>(bytes, tokens), take<Examples::StoredTag>(bytes, header.tags.at(part))};
+    arrays.at(part) = {take<int64_t>(bytes, header.rows.at(part)), take<uint64_t>(bytes, header.rows.at(part)),
+                       take<int32_t>(bytes, tokens), take<int32_t>(bytes, tokens),
+                       take<Examples::StoredTag>(bytes, header.tags.at(part))};
   }
   for (size_t part = 0; part < kParts.size(); ++part) {
     arrays.at(part).texts = take<char>(bytes, header.texts.at(part));
@@ -135,7 +137,7 @@ Content map_entry(const fs::path& path) {
   }
   const size_t end = bytes.find('\0');
   const Json provenance = parse_json(bytes.substr(0, end), "its provenance");
-  splits.provenance = {provenance[0], provenance[1], provenance[2]};
+  splits.provenance = {provenance[0], provenance[1], provenance[2], provenance[3]};
   MappedFile::release(file->bytes());
   return {splits, bytes.substr(end + 1)};
 }
@@ -154,17 +156,19 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   key.add(fs::file_size(program, ignored), fs::last_write_time(program, ignored).time_since_epoch().count());
   const Config& config = recipe.config();
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
-          config.random_seed);
+          config.split_seed());
   const TrainerConfig& trainer = config.trainer;
   key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column);
+  if (trainer.samples_answers()) key.add(config.generation.max_new_tokens);  // which prompts leave room for
   for (const Source& source : sources)
-    key.add(source.name, source.given, source.named, source.selected, source.document, content_hash(source.path));
+    key.add(source.name, source.given, source.named, source.document, content_hash(source.path));
   return key.finish();
 }
 
 CacheEntry::CacheEntry(const fs::path& folder, const std::string& key, int64_t limit)
     : path_(folder / (key + ".tokens")), limit_(limit) {
   try {
+    make_private_directory(folder);  // tokens are the rows, to anyone with the tokenizer
     make_directories(folder / "locks");
     // A lock file can never be removed safely, so keys share a fixed number of them.
     const fs::path lock = folder / "locks" / key.substr(0, 2);
@@ -198,16 +202,17 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   Header header;
   std::vector<std::string_view> parts = {bytes_of<Header>({&header, 1})};
   for (size_t part = 0; part < kParts.size(); ++part) {
-    const auto& [ends, input_ids, labels, tags, texts] = (splits.*kParts.at(part)).arrays();
+    const auto& [ends, row_hashes, input_ids, labels, tags, texts] = (splits.*kParts.at(part)).arrays();
     header.rows.at(part) = ends.size();
     header.tokens.at(part) = input_ids.size();
     header.tags.at(part) = tags.size();
     header.texts.at(part) = texts.size();
-    parts.insert(parts.end(), {bytes_of(ends), bytes_of(input_ids), bytes_of(labels), bytes_of(tags)});
+    parts.insert(parts.end(),
+                 {bytes_of(ends), bytes_of(row_hashes), bytes_of(input_ids), bytes_of(labels), bytes_of(tags)});
   }
   for (const auto part : kParts) parts.push_back(bytes_of((splits.*part).arrays().texts));
-  const auto& [rows, recipe, corrections] = splits.provenance;
-  std::string text = dump_json(OrderedJson::array({rows, recipe, corrections})) + '\0';
+  const auto& [rows, recipe, split, drawn] = splits.provenance;
+  std::string text = dump_json(OrderedJson::array({rows, recipe, split, drawn})) + '\0';
   for (const auto& [level, message] : notices.entries()) {
     text += fmt::format("{}{}{}", static_cast<int>(level), printable(message), '\0');
   }

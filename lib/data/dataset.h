@@ -28,7 +28,8 @@ ModelText read_model_text(const fs::path& folder, const std::vector<std::string>
 struct Provenance {
   std::string rows;    // a hash of the rows as they were read
   std::string recipe;  // one of the tokenizer and the chat template
-  Corrections corrections;
+  std::string split;   // one of which rows went to which set
+  bool drawn = false;  // the sets are of the config's making, not the data's own
 };
 
 struct Splits {
@@ -36,6 +37,7 @@ struct Splits {
   Examples validation;  // may be empty
   Examples test;        // may be empty
   Provenance provenance;
+  fs::file_time_type modified = fs::file_time_type::min();  // the latest of the files' times
   std::optional<ChatConfig> implied_chat;  // if the rows proved to be conversations, though the config does not say so
 };
 
@@ -52,22 +54,7 @@ struct NumberedExamples {
 NumberedExamples load_rows(const Config& config, const ModelText& model, std::optional<int64_t> limit,
                            std::optional<Part> only = {});
 
-// What a run knows its data by. All are hashes. The first release stored only `tokens`.
-struct DataIdentity {
-  std::string tokens;
-  std::string rows;
-  std::string recipe;
-};
-
-DataIdentity identify(const Splits& splits);
-
-// Why the splits are not those that a run began with.
-struct DataChange {
-  bool by_program;    // the files are the same, as far as can be told, but this release reads them otherwise
-  std::string cause;  // "the data has changed"
-};
-
-std::optional<DataChange> find_change(const DataIdentity& before, const DataIdentity& now,
-                                      const Corrections& corrections);
+// The training rows that an epoch may draw: all but those of a dataset whose weight is 0.
+RowList rows_in_training(const Config& config, const Examples& training);
 
 }  // namespace finetune

@@ -15,10 +15,10 @@ Example Examples::operator[](int64_t index) const {
 }
 
 Tag Examples::tag(int64_t index) const {
-  if (arrays_.tags.empty()) return {};
+  if (arrays_.tags.empty()) return {.row_hash = arrays_.row_hashes[index]};
   const int64_t start = index == 0 ? 0 : arrays_.tags[index - 1].text_end;
   const auto [end, role, dataset] = arrays_.tags[index];
-  return {role, dataset, bytes_of(arrays_.texts.subspan(start, end - start))};
+  return {role, dataset, bytes_of(arrays_.texts.subspan(start, end - start)), arrays_.row_hashes[index]};
 }
 
 RowList Examples::rows() const {
@@ -36,12 +36,15 @@ RowList Examples::members(std::span<const int64_t> rows) const {
   return members;
 }
 
+Examples Examples::select(std::span<const int64_t> rows) const {
+  ExamplesBuilder selected;
+  for (const int64_t index : members(rows)) selected.add((*this)[index], tag(index));
+  return std::move(selected).finish();
+}
+
 Examples Examples::first_rows(std::optional<int64_t> limit) const {
   const RowList all = rows();
-  if (limit.value_or(INT64_MAX) >= std::ssize(all)) return *this;
-  ExamplesBuilder first;
-  for (int64_t index = 0; index < all[limit.value_or(0)]; ++index) first.add((*this)[index], tag(index));
-  return std::move(first).finish();
+  return limit.value_or(INT64_MAX) >= std::ssize(all) ? *this : select(std::span(all).first(limit.value_or(0)));
 }
 
 std::string Examples::fingerprint() const {
@@ -56,7 +59,8 @@ void ExamplesBuilder::add(const Example& example, const Tag& tag) {
   input_ids_.insert(input_ids_.end(), example.input_ids.begin(), example.input_ids.end());
   labels_.insert(labels_.end(), example.labels.begin(), example.labels.end());
   ends_.push_back(std::ssize(input_ids_));
-  if (tags_.empty() && tag == Tag()) return;
+  row_hashes_.push_back(tag.row_hash);
+  if (tags_.empty() && tag.role == Role::Answer && tag.dataset == 0 && tag.text.empty()) return;
   texts_ += tag.text;
   tags_.resize(ends_.size());
   tags_.back() = {std::ssize(texts_), tag.role, tag.dataset};
@@ -64,7 +68,7 @@ void ExamplesBuilder::add(const Example& example, const Tag& tag) {
 
 Examples ExamplesBuilder::finish() && {
   const auto owner = std::make_shared<const ExamplesBuilder>(std::move(*this));
-  return {{owner->ends_, owner->input_ids_, owner->labels_, owner->tags_, owner->texts_}, owner};
+  return {{owner->ends_, owner->row_hashes_, owner->input_ids_, owner->labels_, owner->tags_, owner->texts_}, owner};
 }
 
 int64_t common_prefix_length(const Examples& examples) {

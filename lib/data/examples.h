@@ -25,8 +25,7 @@ struct Tag {
   Role role = Role::Answer;
   int32_t dataset = 0;    // its place in `datasets`, from 1
   std::string_view text;  // its class; or, for rewards, its row as a PromptRow
-
-  bool operator==(const Tag&) const = default;
+  uint64_t row_hash = 0;  // of the cells that it was made from; 0 if it is known only by its tokens
 };
 
 using RowList = std::vector<int64_t>;  // indices of examples. A row is known by its first
@@ -40,10 +39,11 @@ class Examples {
     int32_t dataset;
   };
   struct Arrays {
-    std::span<const int64_t> ends;  // [examples]: where each ends in the next two
+    std::span<const int64_t> ends;         // [examples]: where each ends in the ids and the labels
+    std::span<const uint64_t> row_hashes;  // [examples]
     std::span<const int32_t> input_ids;
     std::span<const int32_t> labels;
-    std::span<const StoredTag> tags;  // empty if all are the default
+    std::span<const StoredTag> tags;  // empty if all are the default, but for their hashes
     std::span<const char> texts;
   };
 
@@ -60,6 +60,7 @@ class Examples {
   int64_t count_rows() const { return std::ssize(rows()); }
   // Those rows' examples.
   RowList members(std::span<const int64_t> rows) const;
+  Examples select(std::span<const int64_t> rows) const;
   Examples first_rows(std::optional<int64_t> limit) const;
   const Arrays& arrays() const { return arrays_; }
   // A hash of the ids, labels and tags in order, whatever file they came from.
@@ -77,6 +78,7 @@ class ExamplesBuilder {
 
  private:
   std::vector<int64_t> ends_;
+  std::vector<uint64_t> row_hashes_;
   std::vector<int32_t> input_ids_;
   std::vector<int32_t> labels_;
   std::vector<Examples::StoredTag> tags_;

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "base/log.h"
-#include "text/conversation.h"
 
 namespace finetune {
 
@@ -35,17 +34,12 @@ class Notices {
     add(log::Level::Warning, fmt::format(format, std::forward<Args>(args)...));
   }
 
-  // Said only to a run whose tokens it has changed.
-  void correct(std::string correction) { corrections_.insert(std::move(correction)); }
-
   const std::vector<Entry>& entries() const { return entries_; }
-  const Corrections& corrections() const { return corrections_; }
 
  private:
   bool quiet_;
   std::vector<Entry> entries_;
   std::set<std::string> said_;
-  Corrections corrections_;
 };
 
 }  // namespace finetune

@@ -95,9 +95,9 @@ SharingLimit sharing_limit(const Config& config, const ModelSetup& setup) {
   return {usual, fmt::format("RoPE depends on the length of rows of over {} tokens", usual)};
 }
 
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup, bool masks_by_row) {
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
   return {examples,
-          {sharing_limit(config, setup).longest_row, masks_by_row || setup.noise_alpha > 0},
+          {sharing_limit(config, setup).longest_row, setup.noise_alpha > 0},
           row_cost(setup),
           scalar_use(config.trainer) == ScalarUse::Reward ? Readout::LastToken : Readout::Labels};
 }

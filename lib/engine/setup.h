@@ -21,8 +21,8 @@ struct SharingLimit {
 
 SharingLimit sharing_limit(const Config& config, const ModelSetup& setup);
 
-// Shares prefixes within that limit. `masks_by_row` is as Sharing's `keys_by_row`.
-Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup, bool masks_by_row = false);
+// Shares prefixes within that limit.
+Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup);
 
 // Where a CPU computes in float32 and the files hold the embedding and the head in 16 bits, keeps those as they are.
 // The results are the same, and reading the head is half of what decoding a token costs a small model.

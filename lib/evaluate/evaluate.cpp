@@ -49,7 +49,11 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
   warn_of_unknown_labels(examples, "the rows", classes);
   int64_t labels = 0;
   for (int64_t index = 0; index < examples.size(); ++index) labels += count_labels(examples[index]);
-  OrderedJson scores = {{"data", rows.name}, {"rows", examples.count_rows()}, {"labels", labels}};
+  OrderedJson scores = {{"data", rows.name},
+                        {"rows", examples.count_rows()},
+                        {"rows_left_out", rows.left_out},
+                        {"data_hash", examples.fingerprint()},
+                        {"labels", labels}};
 
   const Config& config = run.config();
   const int64_t longest =
@@ -152,7 +156,7 @@ std::string describe_sample(const Sample& sample) {
 void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples) {
   const std::optional<fs::path> directory = run.directory();
   if (!directory || run.is_checkpoint()) return;
-  const auto write = [&](const char* file, OrderedJson content) {
+  const auto write = [&](const fs::path& file, OrderedJson content) {
     content["format_version"] = RunDirectory::kVersion;
     write_json(*directory / file, content);
   };
@@ -162,8 +166,17 @@ void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const s
         {{"prompt", sample.prompt}, {"expected", sample.expected}, {"base", sample.base}, {"adapter", sample.adapter}});
   }
   try {
-    if (!scores.is_null()) write("evaluation.json", scores);
-    if (!samples.empty()) write("samples.json", {{"samples", shown}});
+    const fs::path first = *directory / "evaluation.json";
+    const std::string hash = scores.is_null() ? "" : scores["data_hash"];
+    if (hash.empty() || !fs::exists(first) || read_json(first).value("data_hash", "") == hash) {
+      if (!scores.is_null()) write(first.filename(), scores);
+      if (!samples.empty()) write("samples.json", {{"samples", shown}});
+    } else {
+      OrderedJson record = scores;
+      if (!samples.empty()) record["samples"] = shown;
+      make_directories(*directory / "evaluations");
+      write(fs::path("evaluations") / (hash.substr(0, 16) + ".json"), record);
+    }
     write_run_report(*directory);
   } catch (const MachineError& error) {
     log::warning("the run's report is not updated: {}", error.what());

@@ -2,7 +2,7 @@
 
 #include "engine/base_cache.h"
 #include "engine/placement.h"
-#include "run/trained_run.h"
+#include "run/chosen_rows.h"
 
 namespace finetune {
 
@@ -10,7 +10,8 @@ namespace finetune {
 
 using Variants = std::vector<Variant>;
 
-// {"data", "rows", "labels", "base": SCORES, "adapter": SCORES}, each as the objective gives them.
+// {"data", "rows", "rows_left_out", "data_hash", "labels", "base": SCORES, "adapter": SCORES}, each as the objective
+// gives them.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases);
 
@@ -36,7 +37,8 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
 double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer);
 std::string describe_sample(const Sample& sample);
 
-// Into the run's directory and its report. Either may be empty. A directory that cannot be written gets a warning.
+// Into the run's directory and its report. Either may be empty. Scores replace only those of the same tokens.
+// A directory that cannot be written gets a warning.
 void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples);
 
 }  // namespace finetune

@@ -10,16 +10,23 @@
 #include "base/log.h"
 #include "data/encode/prompts.h"
 #include "engine/setup.h"
+#include "export/gguf_file.h"
 #include "export/gguf_model.h"
 #include "export/llama_quantize.h"
 #include "export/modelfile.h"
 #include "run/run_directory.h"
-#include "text/tokenizer_files.h"
+#include "run/text_files.h"
 
 namespace finetune {
 namespace {
 
 constexpr QuantizationConfig kNf4{4, QuantType::Nf4, /*double_quant=*/true, Precision::Auto};
+constexpr double kLeastKept = 0.9;
+
+bool is_gguf(ExportFormat format) { return format == ExportFormat::Gguf || format == ExportFormat::GgufAdapter; }
+
+// Whether the adapter was initialised to fit the quantised base, and no other.
+bool is_fitted(const TrainedRun& run) { return run.changed_base() || run.config().adapter.init == LoraInit::LoftQ; }
 
 bool lies_in(const fs::path& inner, const fs::path& outer) {
   const fs::path relative =
@@ -38,7 +45,7 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   if (!request.overwrite)
     throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
   if (!fs::is_directory(output)) return;
-  if (request.format == ExportFormat::Gguf || request.format == ExportFormat::GgufAdapter) {
+  if (is_gguf(request.format)) {
     throw ConfigError("--output: {} is a folder, which a GGUF file never replaces. Name the file.", output.string());
   }
   if (const std::optional<std::string> reason = why_not_a_written_model(output)) {
@@ -54,15 +61,14 @@ void check_choices(const TrainedRun& run, const ExportRequest& request) {
   if (request.format == ExportFormat::GgufAdapter && !run.has_adapter()) {
     throw ConfigError("--format: {} is a base model, with no adapter. Pass --format gguf.", run.name());
   }
-  const bool gguf = request.format == ExportFormat::Gguf || request.format == ExportFormat::GgufAdapter;
-  if (gguf && request.variant == Variant::Tuned && run.config().trainer.type == TrainerType::Reward) {
+  if (is_gguf(request.format) && request.variant == Variant::Tuned &&
+      run.config().trainer.type == TrainerType::Reward) {
     throw ConfigError("--format: llama.cpp has no place for a reward model's `score` head. Choose merged or nf4.");
   }
   if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
     throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
   }
-  const bool fitted = run.changed_base() || run.config().adapter.init == LoraInit::LoftQ;
-  if (request.into_original && request.variant == Variant::Tuned && fitted) {
+  if (request.into == MergeInto::Original && request.variant == Variant::Tuned && is_fitted(run)) {
     throw ConfigError(
         "--merge_into original: this adapter was initialised to fit only the quantised base. Leave the flag out.");
   }
@@ -73,112 +79,189 @@ at::ScalarType scalar_type(StoredType type) {
   return type == StoredType::Float16 ? at::kHalf : at::kBFloat16;
 }
 
-// Quantises merged weights again, and measures how much of the adapter's change that keeps.
-class Requantiser {
- public:
-  explicit Requantiser(MergedWeights& weights) : weights_(weights) {}
+FrozenMatrix in_nf4(const Tensor& weight) {
+  FrozenMatrix matrix = FrozenMatrix::alone(at::kCPU, kNf4, at::kFloat, weight.size(0), weight.size(1));
+  matrix.assign(weight);
+  return matrix;
+}
 
-  FrozenMatrix operator()(const ModulePlace& place) {
-    const Tensor base = weights_.base_of(place);
-    const Tensor merged = base.clone();
-    weights_.merge(place, merged);
-    FrozenMatrix matrix = FrozenMatrix::alone(at::kCPU, kNf4, at::kFloat, place.out, place.in);
-    matrix.assign(merged);
-    const Tensor change = merged.sub_(base).flatten();
-    kept_ += matrix.expanded().sub_(base).flatten().dot(change).item<double>();
-    whole_ += change.dot(change).item<double>();
-    return matrix;
+// A run's base and adapter, and one way to write them.
+class Exporter {
+ public:
+  // The base for an adapter is the one that it was trained on, even if the run changed that.
+  Exporter(const TrainedRun& run, const ExportRequest& request)
+      : run_(run),
+        request_(request),
+        config_(run.config_for(Variant::Tuned)),
+        files_(run.base(Variant::Tuned)),
+        setup_(setup_in_float32(files_, config_)),
+        adapter_(run.adapter(request.variant, setup_.architecture)),
+        values_{&adapter_.layout,
+                adapter_.weights ? adapter_.layout.read(SafetensorsFile(*adapter_.weights)) : Tensor()},
+        reader_(files_, setup_, at::kCPU),
+        text_(run.text()),
+        prompter_(run.config(), text_, run.taught_tokens()) {
+    untie_head(setup_, files_);
   }
 
-  void report(MergeInto into) const {
-    if (whole_ == 0 || kept_ > 0.9 * whole_) return;
-    log::warning(
-        "rounding to 4 bits keeps {:.0f}% of the adapter's change to the weights. {}--format merged keeps it all.",
-        100 * kept_ / whole_, into == MergeInto::Trained ? "--merge_into original keeps more, and " : "");
+  ExportResult write() {
+    ExportResult result = choose();
+    MergedWeights weights(reader_, values_, result.into);
+    Staged output(request_.output);
+    std::optional<PromptFormat> format;
+    if (request_.format == ExportFormat::GgufAdapter) {
+      write_gguf_adapter(output.path(), setup_.architecture, values_, result.type);
+    } else if (request_.format == ExportFormat::Gguf) {
+      // A GGUF base carries the run's format too, since it is there to take the run's gguf-adapter.
+      format = prompt_format(prompter_, Runtime::LlamaCpp);
+      write_gguf(output.path(), weights, *format, result);
+    } else {
+      if (request_.variant == Variant::Tuned) format = prompt_format(prompter_, Runtime::Transformers);
+      write_folder(output.path(), weights, format, result.type);
+    }
+    output.commit();
+    if (!format) return result;
+    for (const std::string& task : format->left_to_user) log::note("{}", task);
+    note_system_prompt(config_, request_.output);
+    if (request_.format == ExportFormat::Gguf) write_modelfile(fs::absolute(request_.output), prompter_, *format);
+    return result;
   }
 
  private:
-  MergedWeights& weights_;
-  double kept_ = 0;
-  double whole_ = 0;
+  static ModelSetup setup_in_float32(const WeightFiles& files, Config config) {
+    config.trainer.precision = Precision::Float32;
+    return setup_for(files.folder(), config, {});
+  }
+
+  // Smallest first. A bfloat16 base is never given float16, which its activations may overflow.
+  std::vector<StoredType> types() {
+    if (request_.type) return {*request_.type};
+    const at::ScalarType own = is_gguf(request_.format) ? at::kHalf : MergedWeights(reader_, {}, {}).stored_type();
+    if (own == at::kFloat) return {StoredType::Float32};
+    return {own == at::kHalf ? StoredType::Float16 : StoredType::BFloat16, StoredType::Float32};
+  }
+
+  // A quantised base's values lie on NF4's steps, to which a small change rounds back. The original ones lie between.
+  std::vector<MergeInto> ways_to_merge() const {
+    const bool may_choose =
+        !request_.into && request_.format == ExportFormat::Nf4 && config_.quantization && !is_fitted(run_);
+    if (may_choose) return {MergeInto::Trained, MergeInto::Original};
+    return {request_.into.value_or(MergeInto::Trained)};
+  }
+
+  std::optional<double> measure(StoredType type, MergeInto into) {
+    if (request_.format == ExportFormat::GgufAdapter)
+      return measure_kept_in_factors(setup_.architecture, values_, type);
+    return measure_kept(reader_, values_, into, [&](const ChangedRows& rows) {
+      const bool quantised = request_.format == ExportFormat::Nf4 && rows.place;
+      const auto stored = [&](const Tensor& weight) {
+        return quantised ? in_nf4(weight).expanded() : as_stored(weight, type);
+      };
+      return stored(rows.merged) - stored(rows.base);
+    });
+  }
+
+  ExportResult choose() {
+    if (request_.llama_type) return {StoredType::Float16, request_.into.value_or(MergeInto::Trained)};
+    const bool obeyed = request_.type && request_.format != ExportFormat::Nf4;  // whose layers the type does not reach
+    std::optional<double> first;
+    double most = 0;
+    for (const StoredType type : types()) {
+      for (const MergeInto into : ways_to_merge()) {
+        const std::optional<double> kept = measure(type, into);
+        if (obeyed || kept.value_or(1) >= kLeastKept) {
+          if (first) {
+            log::note("the usual export would keep {:.0f}% of the adapter's change, so this one is in {}{}.",
+                      100 * *first, name_of(type),
+                      into == MergeInto::Original ? ", and merged into the original weights" : "");
+          }
+          return {type, into, kept};
+        }
+        first = first ? first : kept;
+        most = std::max(most, kept.value_or(0));
+      }
+    }
+    throw ConfigError(
+        "--format: rounding would keep only {:.0f}% of the adapter's change to the weights, so nothing is written. "
+        "{}Choose --format merged, or load the adapter beside its base.",
+        100 * most, request_.into == MergeInto::Trained ? "Leave out --merge_into, which may keep more. " : "");
+  }
+
+  void write_gguf(const fs::path& path, MergedWeights& weights, const PromptFormat& format, ExportResult& result) {
+    if (!request_.llama_type) return write_gguf_model(path, weights, prompter_, format, result.type);
+    const Staged wide(request_.output.string() + ".f16");
+    write_gguf_model(wide.path(), weights, prompter_, format, result.type);
+    log::info("quantising to {} with llama-quantize", *request_.llama_type);
+    run_llama_quantize(wide.path(), path, *request_.llama_type);
+    if (!values_.flat.defined()) return;
+    // Only llama.cpp knows how it rounds, so what it stored is read back. The model is sound even if that fails.
+    try {
+      fs::remove(wide.path());
+      dequantise_gguf(path, wide.path());
+      const MappedFile stored(wide.path());
+      result.kept = measure_kept(reader_, values_, result.into, [&](const ChangedRows& rows) {
+        return read_gguf_rows(stored.bytes(), setup_.architecture, rows) - rows.base;
+      });
+    } catch (const MachineError& error) {
+      log::warning("how much of the adapter's change is kept could not be measured: {}", error.what());
+    }
+  }
+
+  void write_folder(const fs::path& path, MergedWeights& weights, const std::optional<PromptFormat>& format,
+                    StoredType type) {
+    FolderFormat folder{.dtype = scalar_type(type), .chat_template = format ? format->chat_template : std::nullopt};
+    if (request_.format == ExportFormat::Nf4) {
+      folder.quantization = kNf4;
+      folder.quantise = [&](const ModulePlace& place) {
+        return in_nf4(weights.read(setup_.architecture.weight_path(place) + ".weight"));
+      };
+    }
+    write_model_folder(path, weights, folder, config_);
+    if (format) fit_text_files(path, prompter_);
+  }
+
+  const TrainedRun& run_;
+  const ExportRequest& request_;
+  Config config_;
+  WeightFiles files_;
+  ModelSetup setup_;
+  PeftAdapter adapter_;
+  AdapterValues values_;
+  WeightReader reader_;
+  ModelText text_;
+  Prompter prompter_;
 };
 
-// A GGUF base carries the run's format too, since it is there to take the run's gguf-adapter.
-void write_gguf(const ExportRequest& request, MergedWeights& weights, const Prompter& prompter,
-                const fs::path& shipped) {
-  const PromptFormat format = prompt_format(prompter, Runtime::LlamaCpp);
-  Staged output(request.output);
-  const Staged wide(request.output.string() + ".f16");
-  write_gguf_model(request.llama_type ? wide.path() : output.path(), weights, prompter, format,
-                   request.type.value_or(StoredType::Float16));
-  if (request.llama_type) {
-    log::info("quantising to {} with llama-quantize", *request.llama_type);
-    run_llama_quantize(find_llama_quantize().value(), wide.path(), output.path(), *request.llama_type);
-  }
-  output.commit();
-  write_modelfile(fs::absolute(shipped), prompter, format);
-}
-
-void write_folder(const ExportRequest& request, MergedWeights& weights, const Prompter& prompter,
-                  const Config& config) {
-  Staged output(request.output);
-  Requantiser requantiser(weights);
-  FolderFormat format{request.type ? scalar_type(*request.type) : weights.stored_type()};
-  if (request.format == ExportFormat::Nf4) format = {format.dtype, kNf4, std::ref(requantiser)};
-  if (request.variant == Variant::Tuned)
-    format.chat_template = prompt_format(prompter, Runtime::Transformers).chat_template;
-  write_model_folder(output.path(), weights, format, config);
-  if (prompter.recipe().has_tokenizer()) write_stop_ids(output.path(), prompter.stop_ids());
-  requantiser.report(request.into_original ? MergeInto::Original : MergeInto::Trained);
-  output.commit();
-}
-
-// `shipped` is the file that a Modelfile is to name.
-void write_export(const TrainedRun& run, const ExportRequest& request, const fs::path& shipped) {
-  // The base for an adapter is the one that it was trained on, even if the run changed that.
-  const fs::path base = run.base(Variant::Tuned);
-  Config config = run.config_for(Variant::Tuned);
-  config.trainer.precision = Precision::Float32;
-  ModelSetup setup = setup_for(base, config, {});
-  const WeightFiles files(base);
-  const PeftAdapter adapter = run.adapter(request.variant, setup.architecture);
-  untie_head(setup, files);
-  const AdapterValues values{&adapter.layout,
-                             adapter.weights ? adapter.layout.read(SafetensorsFile(*adapter.weights)) : Tensor()};
-  WeightReader reader(files, setup, at::kCPU);
-  MergedWeights weights(reader, values, request.into_original ? MergeInto::Original : MergeInto::Trained);
-  const ModelText text = run.text();
-  const Prompter prompter(run.config(), text);
-
-  if (request.format == ExportFormat::Gguf) return write_gguf(request, weights, prompter, shipped);
-  if (request.format != ExportFormat::GgufAdapter) return write_folder(request, weights, prompter, config);
-  Staged output(request.output);
-  write_gguf_adapter(output.path(), setup.architecture, values, request.type.value_or(StoredType::Float16));
-  output.commit();
+ExportResult write_export(const TrainedRun& run, const ExportRequest& request) {
+  const ExportResult result = Exporter(run, request).write();
+  if (!result.kept) return result;
+  const bool enough = *result.kept >= kLeastKept;
+  log::write(enough ? log::Level::Info : log::Level::Warning,
+             fmt::format("{} export keeps {:.0f}% of the adapter's change to the weights.{}", enough ? "The" : "the",
+                         100 * *result.kept, enough ? "" : " Without --dtype it would keep at least 90%."));
+  return result;
 }
 
 }  // namespace
 
-fs::path export_run(const TrainedRun& run, const ExportRequest& request) {
+const char* name_of(StoredType type) {
+  return std::array{"float32", "float16", "bfloat16", "q8_0"}.at(static_cast<size_t>(type));
+}
+
+void check_request(const TrainedRun& run, const ExportRequest& request) {
   check_choices(run, request);
-  ExportRequest possible = request;
-  if (request.llama_type && !find_llama_quantize()) {
-    possible.llama_type.reset();
-    possible.output.replace_extension(".f16.gguf");
-  }
-  check_output(run, possible);
-  write_export(run, possible, request.output);
-  if (request.llama_type && !possible.llama_type) {
-    log::warning("llama-quantize is not on PATH, so the model is in float16. Install llama.cpp, and finish with:\n  {}",
-                 llama_quantize_command(possible.output, request.output, *request.llama_type));
-  }
-  return possible.output;
+  if (request.llama_type) find_llama_quantize();
+}
+
+ExportResult export_run(const TrainedRun& run, const ExportRequest& request) {
+  check_output(run, request);
+  return write_export(run, request);
 }
 
 void merge_in_place(const TrainedRun& run) {
   const fs::path output = run.adapter_folder().parent_path() / RunDirectory::kWeights;
   ensure(output != run.adapter_folder(), "a run that merges keeps its adapter aside");
-  write_export(run, {.output = output}, output);
+  write_export(run, {.output = output});
   log::info("The merged model is in {}", output.string());
 }
 

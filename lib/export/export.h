@@ -8,16 +8,28 @@ namespace finetune {
 struct ExportRequest {
   ExportFormat format = ExportFormat::Merged;
   fs::path output;
-  std::optional<StoredType> type;  // by default the base's own; for GGUF, float16
-  bool into_original = false;      // else into the base as training held it
+  // Where these two are left open, the first choice that keeps the adapter's change is taken.
+  std::optional<StoredType> type;
+  std::optional<MergeInto> into;
   Variant variant = Variant::Tuned;
   bool overwrite = false;
   std::optional<std::string> llama_type;  // such as Q4_K_M, which llama-quantize makes from `type`
 };
 
-// On the CPU, one tensor at a time. The output appears whole or not at all. Gives its path, which is another
-// than was asked for if llama-quantize is needed and is not installed.
-fs::path export_run(const TrainedRun& run, const ExportRequest& request);
+struct ExportResult {
+  StoredType type;
+  MergeInto into;
+  std::optional<double> kept;  // the share of the adapter's change, if there is any
+};
+
+// What can refuse the request before the base is fetched.
+void check_request(const TrainedRun& run, const ExportRequest& request);
+
+// On the CPU, one tensor at a time. The output appears whole or not at all. One that would lose the adapter's change is
+// a ConfigError, unless the request names the type that loses it.
+ExportResult export_run(const TrainedRun& run, const ExportRequest& request);
+
+const char* name_of(StoredType type);
 
 // For Ludwig's merge_adapter_into_base_model: replaces the run's model_weights folder.
 void merge_in_place(const TrainedRun& run);

@@ -8,6 +8,12 @@
 
 namespace finetune {
 
+// A matrix's values, in float32, once they have been stored in that type.
+Tensor as_stored(const Tensor& matrix, StoredType type);
+
+// A float16 or float32 matrix of a GGUF file that llama-quantize wrote, in float32.
+Tensor read_gguf_matrix(std::string_view file, const std::string& name);
+
 // Version 3 of llama.cpp's file format: typed keys, a list of tensors, then their data.
 class GgufFile {
  public:

@@ -59,6 +59,17 @@ void write_gguf_model(const fs::path& path, MergedWeights& weights, const Prompt
   file.write(path);
 }
 
+Tensor read_gguf_rows(std::string_view file, const Architecture& model, const ChangedRows& rows) {
+  if (!rows.place) {
+    const bool embedding = rows.name == model.embedding_path() + ".weight";
+    return read_gguf_matrix(file, embedding ? "token_embd.weight" : "output.weight").index_select(0, rows.indices);
+  }
+  const ModulePlace& place = *rows.place;
+  const Tensor stored =
+      read_gguf_matrix(file, fmt::format("blk.{}.{}.weight", place.layer, gguf_layer_names(model).at(place.name)));
+  return stored.index_select(0, in_llama_cpp_order(rows.indices, place.name, model).argsort());
+}
+
 // Each module's scale goes into its B. An alpha of 0 then tells llama.cpp to scale no further.
 void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter,
                         StoredType type) {

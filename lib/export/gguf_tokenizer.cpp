@@ -54,6 +54,7 @@ void add_tokenizer(GgufFile& file, const Prompter& prompter, const PromptFormat&
 
   set("model", std::string(vocabulary.byte_level ? "gpt2" : "llama"));
   set("pre", splitter_name(vocabulary, text.folder));
+  for (const int32_t id : prompter.answer_tokens()) vocabulary.kinds.at(id) = Vocabulary::Kind::UserDefined;  // printed
   // llama.cpp looks for these in the text as it is, before spaces become SentencePiece's mark.
   for (size_t id = 0; id < vocabulary.pieces.size() && !vocabulary.byte_level; ++id) {
     if (vocabulary.kinds[id] == Vocabulary::Kind::UserDefined) replace_all(vocabulary.pieces[id], "\u2581", " ");

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "export/gguf_file.h"
-#include "export/prompt_format.h"
+#include "run/prompt_format.h"
 
 namespace finetune {
 

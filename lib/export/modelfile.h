@@ -1,6 +1,6 @@
 #pragma once
 
-#include "export/prompt_format.h"
+#include "run/prompt_format.h"
 
 namespace finetune {
 

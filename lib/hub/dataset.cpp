@@ -158,29 +158,29 @@ std::vector<DataFile> matching(Names files, const Patterns& patterns, const Addr
 }
 
 // What a name in full or a glob asks for is taken as it is.
-DataFiles choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted) {
+std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted) {
   const std::string& path = address.path;
+  const DataFile alone = with_named_part(path);
   const bool is_glob = path.find_first_of("*?[") != std::string::npos;
-  if (!is_glob && has_data_extension(path) && snapshot.fetch(path)) return {{{path}}, true};  // which needs no listing
+  if (!is_glob && has_data_extension(path) && snapshot.fetch(path)) return {alone};  // which needs no listing
 
   const Names names = snapshot.list();
-  if (std::ranges::find(names, path) != names.end()) return {{{path}}, true};
+  if (std::ranges::find(names, path) != names.end()) return {alone};
   std::vector<DataFile> files = matching(
       names, path.empty() ? subset_patterns(snapshot, address, names) : Patterns{{path}, {path + "/**"}}, address);
-  const size_t matched = files.size();
   if (!is_glob) leave_out_copies(files, address);
   if (!is_glob && wanted) keep_part(files, *wanted, address.text);
-  return {files, files.size() == matched};
+  return files;
 }
 
 }  // namespace
 
-DataFiles fetch_dataset(const std::string& address, std::optional<Part> wanted) {
+std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted) {
   const Address parsed = parse_address(address);
-  DataFiles result;
+  std::vector<DataFile> result;
   hub::with_snapshot(parsed.repo, [&](Snapshot& snapshot) {
-    DataFiles chosen = choose_files(snapshot, parsed, wanted);
-    for (auto& [path, part] : chosen.files) {
+    std::vector<DataFile> chosen = choose_files(snapshot, parsed, wanted);
+    for (auto& [path, part] : chosen) {
       if (!snapshot.fetch(path))
         throw InputError("{}: {} is listed but missing. Try again later.", address, path.string());
       path = snapshot.folder() / path;

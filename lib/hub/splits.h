@@ -22,11 +22,6 @@ struct DataFile {
   std::optional<Part> part;
 };
 
-struct DataFiles {
-  std::vector<DataFile> files;  // never empty
-  bool whole = true;            // none that the path or address matches is left out
-};
-
 // By the file's name, or else its folder's.
 DataFile with_named_part(const fs::path& path);
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr const char* kRewardUse =
     "The base is an `AutoModelForSequenceClassification` with `num_labels=1`. The score is that of the last token,\n"
-    "EOS, so `pad_token_id` must be another.\n";
+    "EOS, so set `pad_token_id` to that of this folder's tokenizer, which is another.\n";
 
 Json read_if_there(const fs::path& path) { return fs::exists(path) ? read_json(path) : Json(); }
 
@@ -89,6 +89,26 @@ TextRows sample_table(const Json& samples) {
     rows.push_back({show(sample["prompt"]), show(sample["expected"]), show(sample["base"]), show(sample["adapter"])});
   }
   return rows;
+}
+
+void add_evaluation(Page& page, const Json& evaluation) {
+  const int64_t left_out = evaluation.value("rows_left_out", 0);
+  page.heading(fmt::format("Evaluation on {} rows of {}{}", show(evaluation["rows"]), show(evaluation["data"]),
+                           left_out > 0 ? fmt::format(", without {} that were trained on", left_out) : ""));
+  page.table(score_table(evaluation));
+  add_classes(page, "those rows", evaluation);
+  if (evaluation.contains("samples")) page.table(sample_table(evaluation));
+}
+
+std::vector<fs::path> evaluation_files(const fs::path& run) {
+  std::vector<fs::path> files;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(run / "evaluations", absent)) {
+    if (entry.path().extension() == ".json") files.push_back(entry);
+  }
+  std::ranges::sort(files);
+  if (fs::exists(run / "evaluation.json")) files.insert(files.begin(), run / "evaluation.json");
+  return files;
 }
 
 // A few, evenly spaced.
@@ -224,18 +244,16 @@ void write_run_report(const fs::path& run) {
   const std::vector<Json> events = read_metrics(run);
   add_curves(page, events, description);
   add_answers_over_time(page, events);
-  if (const Json evaluation = read_if_there(run / "evaluation.json"); !evaluation.is_null()) {
-    page.heading(fmt::format("Evaluation on {} rows of {}", show(evaluation["rows"]), show(evaluation["data"])));
-    page.table(score_table(evaluation));
-    add_classes(page, "those rows", evaluation);
-  } else if (!summary.is_null()) {
+  const std::vector<fs::path> evaluations = evaluation_files(run);
+  for (const fs::path& file : evaluations) add_evaluation(page, read_json(file));
+  if (evaluations.empty() && !summary.is_null()) {
     const std::string split = summary.contains("test_metrics") ? "test" : "validation";
     add_classes(page, fmt::format("the {} rows", split), summary.value(split + "_metrics", Json()));
   }
   if (const Json samples = read_if_there(run / "samples.json"); !samples.is_null()) {
     page.heading("Sample answers");
     page.table(sample_table(samples));
-  } else if (!is_reward_model(description["config"])) {
+  } else if (!is_reward_model(description["config"]) && evaluations.size() < 2) {
     page.heading("Sample answers");
     page.code("None yet. Run: finetune evaluate --generate --rows 20 --model_path " + run.string());
   }
@@ -254,8 +272,9 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
   const Json peft = read_json(adapter / "adapter_config.json");
   const Json& config = description["config"];
   const Json& rope = config["model_parameters"]["rope_scaling"];
+  const fs::path named = show(peft["base_model_name_or_path"]);  // a folder's path stays on this machine
   const TextRows facts = {
-      {"base", show(peft["base_model_name_or_path"])},
+      {"base", named.is_absolute() ? (named / "").parent_path().filename().string() : named.string()},
       {"commit", show(description["base_model_commit"])},
       {"held in", show(description["quantization"])},
       {"RoPE scaling", rope["rope_type"].is_null() ? "the base's own" : show(rope) + ", to be given to the base too"},

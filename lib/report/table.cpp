@@ -5,9 +5,34 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/regex.h"
 #include "base/strings.h"
 
 namespace finetune {
+namespace {
+
+bool is_formula(const std::string& cell) {
+  static const Regex kNumber(R"( *[-+]([0-9][0-9,]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%?\s*)");
+  if (cell.find_first_of("\t\r") == 0) return true;
+  constexpr size_t kLongestNumber = 400;
+  return trim(cell).find_first_of("=+-@") == 0 && (cell.size() > kLongestNumber || !kNumber.matches_whole(cell));
+}
+
+// A nested value, such as a label's probability, gets a column of its own.
+TextRows tabulate_records(const std::vector<OrderedJson>& records) {
+  TextRows rows(1);
+  for (const OrderedJson& record : records) {
+    std::vector<std::string>& cells = rows.emplace_back();
+    const OrderedJson flat = record.flatten();
+    for (const auto& [key, value] : flat.items()) {
+      if (rows.size() == 2) rows[0].push_back(OrderedJson::json_pointer(key).back());
+      cells.push_back(value.is_string() ? value.get<std::string>() : dump_json(value));
+    }
+  }
+  return rows;
+}
+
+}  // namespace
 
 std::string show(const Json& value) {
   if (value.is_null()) return "-";
@@ -35,13 +60,20 @@ std::string format_csv(const TextRows& rows) {
   std::string text;
   for (const auto& row : rows) {
     for (const std::string& cell : row) {
-      const bool formula = cell.find_first_of("\t\r") == 0 || trim(cell).find_first_of("=+-@") == 0;
-      text += formula ? "\"'" : "\"";
+      text += is_formula(cell) ? "\"'" : "\"";
       for (const char letter : cell) text.append(letter == '"' ? 2 : 1, letter);
       text += &cell == &row.back() ? "\"\r\n" : "\",";
     }
   }
   return text;
+}
+
+void write_records(const fs::path& path, const std::vector<OrderedJson>& records) {
+  if (ascii_lower(path.extension().string()) != ".jsonl")
+    return write_file(path, format_csv(tabulate_records(records)));
+  std::string lines;
+  for (const OrderedJson& record : records) lines += dump_json(record) + "\n";
+  write_file(path, lines);
 }
 
 std::string escape_html(std::string_view text) {

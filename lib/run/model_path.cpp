@@ -123,7 +123,7 @@ ConfigSource config_without_run(const ModelPath& model, ConfigSource source, Row
   } else if (sets_any(source, {"dataset", "training_set", "validation_set", "test_set"})) {
     keys.update(guess_keys(config, model, chats, rewards ? RowUse::Scoring : use));
   } else if (chats) {
-    keys["prompt"]["chat"]["column"] = "messages";
+    keys["prompt"]["chat"] = {{"column", "messages"}, {"keep_reasoning", false}};  // prompts as its template makes them
   } else if (rewards) {
     keys.update(
         OrderedJson::parse(R"({"input_features": [{"name": "prompt"}], "output_features": [{"name": "chosen"}]})"));
@@ -141,11 +141,12 @@ ConfigSource config_without_run(const ModelPath& model, ConfigSource source, Row
 
 void save_checkpoint_adapter(const ModelPath& model, const Config& config, const Architecture& architecture,
                              const fs::path& folder) {
-  const SafetensorsFile file = open_checkpoint(model.checkpoint.value()).file;
+  const auto [state, file] = open_checkpoint(model.checkpoint.value());
   const ScalarUse scalar = scalar_use(config.trainer);
   PeftAdapter adapter = config.adapter.pretrained_adapter_weights
                             ? read_adapter(model.adapter.value(), architecture, scalar)
                             : new_adapter(config.adapter, architecture, scalar);
+  adapter.train_tokens(state.untrained_tokens, architecture);
   if (adapter.removes() && !is_there(model.run.value() / RunDirectory::kChangedBase))
     adapter.absorb(adapter.layout.read(file, Checkpoint::kRemoved));
   adapter.save(folder, adapter.layout.read(file, Checkpoint::kAdapter));

@@ -7,13 +7,14 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sha256.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
 
 constexpr const char* kLockFile = ".lock";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
-constexpr std::array kResults = {"evaluation.json", "samples.json"};
+constexpr std::array kResults = {"evaluation.json", "samples.json", "evaluations"};
 
 // A link counts even if it leads nowhere. Any error but absence throws.
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
@@ -38,11 +39,13 @@ std::optional<FileLock> lock_soon(const fs::path& path) {
   return lock;
 }
 
-// What a kill during a write left aside.
+// What a kill during a write left aside: NAME.PID.partial.
 void remove_partial_files(const fs::path& folder) {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(folder, absent)) {
-    if (entry.path().extension() == ".partial") fs::remove_all(entry.path());
+    const std::string number = entry.path().stem().extension();
+    const bool numbered = number.size() > 1 && number.find_first_not_of("0123456789", 1) == std::string::npos;
+    if (numbered && entry.path().extension() == ".partial") fs::remove_all(entry.path());
   }
 }
 
@@ -97,14 +100,39 @@ RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
 std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
   std::vector<fs::path> parts;
   for (const char* name : {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json",
-                           "summary.json", "report.html", "mlflow.json", kResults[0], kResults[1]}) {
+                           "summary.json", "report.html", "mlflow.json", kResults[0], kResults[1], kResults[2]}) {
     parts.push_back(run / name);
   }
   for (const char* name : {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, kReference,
-                           kClasses, "training_checkpoints", "logs"}) {
+                           kClasses, kTrainedRows, kChatTemplateFile, "training_checkpoints", "logs"}) {
     parts.push_back(run / "model" / name);
   }
   return parts;
+}
+
+// The adapter's own template may have the run's prompt format around it. Where it is the only copy, it has not.
+// A model with a second template for tool use keeps its pair, which no one file can replace.
+std::optional<fs::path> RunDirectory::kept_template(const fs::path& model, const fs::path& adapter) {
+  if (fs::exists(adapter / kToolTemplateFile)) return std::nullopt;
+  for (const fs::path& file : {model / kChatTemplateFile, adapter / kChatTemplateFile}) {
+    if (fs::exists(file)) return file;
+  }
+  return std::nullopt;
+}
+
+void RunDirectory::set_aside_unless_resumable(const fs::path& run) {
+  const fs::path model = run / "model";
+  const bool has_adapter = is_present(model / kWeights) || is_present(model / kAdapterIfMerged);
+  if (!has_adapter || is_present(model / "training_checkpoints") || !describes_a_run(run / "description.json")) return;
+  const fs::path aside = make_new(run, "failed");
+  make_directories(aside / "model");
+  std::vector<fs::path> parts = parts_of(run);
+  std::ranges::reverse(parts);  // the description goes last, since without it nothing here is known to be a run's
+  for (const fs::path& part : parts) {
+    if (is_present(part)) rename_durably(part, aside / part.lexically_relative(run));
+  }
+  log::note("{} failed before its first checkpoint, and starts anew. What it wrote is now in {}.", run.string(),
+            aside.string());
 }
 
 std::optional<Checkpoint> RunDirectory::resume_point() const {
@@ -126,7 +154,7 @@ void RunDirectory::forget_results_unless(const std::function<std::string()>& new
   if (std::ranges::none_of(kResults, [&](const char* name) { return is_present(path_ / name); })) return;
   const fs::path file = adapter() / kAdapterFile;
   if (is_present(file) && sha256(MappedFile(file).bytes()) == new_sha256()) return;
-  for (const char* name : kResults) fs::remove(path_ / name);
+  for (const char* name : kResults) fs::remove_all(path_ / name);
 }
 
 }  // namespace finetune

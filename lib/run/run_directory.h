@@ -23,6 +23,7 @@ class RunDirectory {
   static constexpr const char* kReference = "reference_adapter";
   static constexpr const char* kClasses = "classes.json";
   static constexpr const char* kTaughtTokens = "taught_tokens.json";
+  static constexpr const char* kTrainedRows = "trained_rows.bin";  // kept apart from the adapter, which people share
 
   // Makes parent/name, or the first of name_0, name_1... that does not exist. Runs started at once get different ones.
   static fs::path make_new(const fs::path& parent, const std::string& name);
@@ -31,6 +32,12 @@ class RunDirectory {
 
   // The files and folders that a run writes there, whether or not it has yet.
   static std::vector<fs::path> parts_of(const fs::path& run);
+
+  // The run's copy of the chat template that its rows went through, if it has one. `adapter` is in `model`.
+  static std::optional<fs::path> kept_template(const fs::path& model, const fs::path& adapter);
+  // If the run has an adapter but no checkpoint, moves what it wrote into a folder inside it, so that it can start
+  // anew.
+  static void set_aside_unless_resumable(const fs::path& run);
 
   // A ConfigError if another run is using the folder, if it holds a run and is not to be resumed, or if it holds no run
   // but has files that a run would replace.

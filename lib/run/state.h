@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "base/json.h"
-#include "data/dataset.h"
+#include "data/identity.h"
 
 namespace finetune {
 
@@ -24,7 +24,8 @@ struct Evaluation {
 // What must not change when a run resumes.
 struct Identity {
   Json settings;
-  std::string model;  // a hash
+  Json former_defaults = Json::object();  // by key, for a config that leaves those settings out
+  std::string model;                      // a hash
   DataIdentity data;
   std::string commit;  // the model's, if it came from the hub
   int64_t date = 0;    // of the first start
@@ -32,7 +33,7 @@ struct Identity {
 
 // All of a run's progress but its tensors. The position in the data and in the schedule follow from `update`.
 struct TrainingState {
-  static constexpr int kVersion = 3;
+  static constexpr int kVersion = 4;
 
   Identity identity;
   UpdateSize size;
@@ -54,10 +55,11 @@ struct TrainingState {
   double seconds = 0;         // in updates
   int64_t metrics_bytes = 0;  // the length of metrics.jsonl
 
-  int trained_under = kVersion;  // the version that made the latest updates
-  // The run began before version 3, and keeps the dropout masks that it had: they follow a row's index, not its tokens.
-  bool masks_by_row = false;
+  std::vector<int64_t> untrained_tokens;  // of the base, whose rows the adapter trains unasked
+  std::string scored_tokens;              // a hash of the rows that stored scores are of
 
+  // No checkpoint is behind it.
+  bool is_new() const { return scored_tokens.empty(); }
   bool evaluated() const { return !evaluations.empty() && evaluations.back().update == update; }
 };
 

@@ -5,72 +5,63 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
+#include "config/former_defaults.h"
+#include "data/identity.h"
 #include "hub/hub.h"
+#include "run/prompt_format.h"
 #include "run/run_directory.h"
 #include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
 
-bool shapes_data(const Override& change) {
-  constexpr std::array kSections = {"dataset",  "training_set",  "validation_set",  "test_set",
-                                    "prompt",   "preprocessing", "input_features",  "output_features",
-                                    "defaults", "random_seed",   "model_parameters"};
-  return std::ranges::any_of(kSections, [&](const char* section) { return change.key.starts_with(section); });
-}
-
-void note_idle_overrides(const ConfigSource& source, const Config& config) {
+void note_idle_overrides(const ConfigSource& source, const Config& config, bool of_a_run) {
   const OrderedJson of_training = result_settings(config);
   for (const Override& change : source.overrides) {
     if (change.key.starts_with("adapter") || (change.key.starts_with("trainer") && of_training.contains(change.key))) {
       log::note("{}: no effect, since the adapter is already trained.", change.key);
+    } else if (change.key.starts_with("preprocessing.split") || change.key.starts_with("preprocessing.sample")) {
+      if (of_a_run) log::note("{}: no effect, since the splits are those of training.", change.key);
     }
   }
 }
 
-using Kind = RowChoice::Kind;
-
-Paths data_of(const Config& config) {
-  Paths paths = config.dataset.empty() ? config.training_set : config.dataset;
-  for (const DatasetConfig& dataset : config.datasets)
-    paths.insert(paths.end(), dataset.path.begin(), dataset.path.end());
-  return paths;
+const Paths& given_set(const Config& config, Part part) {
+  return part == Part::Test ? config.test_set : config.validation_set;
 }
 
-std::string name_of(Paths paths) {
-  for (std::string& path : paths) path = fs::path(path).filename();
-  return join(paths);
+// The `model` folder of the run whose adapter or merged model this is.
+std::optional<fs::path> run_that_made(const fs::path& weights) {
+  if (!fs::is_directory(weights)) return std::nullopt;
+  const fs::path folder = fs::canonical(weights);
+  const bool named = folder.filename() == RunDirectory::kWeights || folder.filename() == RunDirectory::kAdapterIfMerged;
+  return named && fs::exists(folder.parent_path() / RunDirectory::kHyperparameters)
+             ? std::optional(folder.parent_path())
+             : std::nullopt;
 }
 
-ChosenRows find_rows(const TrainedRun& run, const RowChoice& choice) {
-  const Config& config = run.config();
-  const bool held_out = choice.kind == Kind::HeldOut;
-  if (data_of(config).empty() && config.validation_set.empty() && config.test_set.empty())
-    throw ConfigError("{} has no rows of its own. Pass --dataset FILE.", run.name());
-  if (choice.kind == Kind::Full) {
-    return {name_of(data_of(config)), load_rows(without_held_out_sets(config), run.text(), choice.limit).examples};
+TrainedRows rows_inherited_by(const Config& config, const std::optional<fs::path>& own) {
+  TrainedRows rows;
+  const std::optional<std::string>& adapter = config.adapter.pretrained_adapter_weights;
+  for (const std::string& start : {config.base_model, adapter.value_or("")}) {
+    if (const auto run = run_that_made(start); run && run != own) {
+      rows.add(TrainedRun(*run, {}).trained_rows());
+    } else if (start == adapter) {
+      log::note(
+          "{} is not in a run's folder, so the rows that it was trained on cannot be kept out of held-out scores.",
+          start);
+    }
   }
-  // A set with a file of its own needs no other file, unless a sample was drawn from them all.
-  if (!config.preprocessing.sample_size && config.preprocessing.sample_ratio == 1) {
-    if (!config.test_set.empty() && (held_out || choice.kind == Kind::Test))
-      return {name_of(config.test_set), run.given_set(Part::Test).first_rows(choice.limit)};
-    if (!config.validation_set.empty() && (held_out || choice.kind == Kind::Validation))
-      return {name_of(config.validation_set), run.given_set(Part::Validation).first_rows(choice.limit)};
-  }
-  const Splits splits = run.splits();
-  if (choice.kind == Kind::Training) return {"the training split", splits.training.first_rows(choice.limit)};
-  if (choice.kind == Kind::Test || (held_out && splits.test.size() > 0))
-    return {"the test split", splits.test.first_rows(choice.limit)};
-  return {"the validation split", splits.validation.first_rows(choice.limit)};
+  return rows;
 }
 
 }  // namespace
 
-TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use)
-    : path_(path), other_data_(!path_.run || std::ranges::any_of(changes.overrides, shapes_data)) {
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use) : path_(path) {
+  const bool given = !changes.file.empty() || changes.text;
   if (!path_.run) {
     changes = config_without_run(path_, changes, use);
-  } else if (!changes.file.empty() || changes.text) {
+  } else if (given) {
     throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
   } else {
     read_description();
@@ -92,13 +83,43 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use)
   config_ = checked.config;
   for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
   for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
-  note_idle_overrides(changes, config_);
+  note_idle_overrides(changes, config_, path_.run.has_value());
+  if (path_.run) keep_split_of_training(changes);
   if (!has_adapter() && config_.trainer.type == TrainerType::Reward)
     throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
   const auto names_template = [](const Override& change) {
     return (change.key + change.value).find("template_file") != std::string::npos;
   };
-  if (std::ranges::none_of(changes.overrides, names_template)) use_kept_template();
+  // The config that made an adapter fills in the user's turn, which the adapter's template must not do again.
+  const fs::path shipped = path_.adapter.value_or("") / kChatTemplateFile;
+  const bool twice = given && has_adapter() && config_.prompt.chat && config_.prompt.chat->user &&
+                     fs::exists(shipped) && writes_turns(read_file(shipped));
+  if (!twice && std::ranges::none_of(changes.overrides, names_template)) use_kept_template(config_);
+}
+
+void TrainedRun::keep_split_of_training(const ConfigSource& changes) {
+  ConfigSource stored = {.file = changes.file, .reward_command = changes.reward_command, .trained = true};
+  std::ranges::copy_if(changes.overrides, std::back_inserter(stored.overrides),
+                       [](const Override& change) { return change.key == "base_model"; });
+  Config& trained = as_trained_.emplace(check_config(stored).config);
+  use_kept_template(trained);
+  Json absent = Json::object();
+  const Json settings = read_json(changes.file);
+  const Json former = former_defaults(Json::object());
+  for (const auto& [key, value] : former.items()) {
+    if (!settings.contains(Json::json_pointer("/" + join(split(key, '.'), "/")))) absent[key] = value;
+  }
+  for (Config* config : {&trained, &config_}) replace_defaults(*config, absent);
+
+  // A flag may say how the files are read. The seed that it gives is for sampling answers.
+  PreprocessingConfig& own = trained.preprocessing;
+  PreprocessingConfig& asked = config_.preprocessing;
+  own.encoding = asked.encoding;
+  own.split.seed = trained.split_seed();
+  trained.random_seed = config_.random_seed;
+  asked.split = own.split;
+  asked.sample_ratio = own.sample_ratio;
+  asked.sample_size = own.sample_size;
 }
 
 void TrainedRun::read_description() {
@@ -113,11 +134,10 @@ void TrainedRun::read_description() {
   description_ = fields.json();
 }
 
-// A model with a second template for tool use keeps its pair, which no one file can replace.
-void TrainedRun::use_kept_template() {
-  if (!config_.prompt.chat || !path_.adapter) return;
-  if (!fs::exists(*path_.adapter / kChatTemplateFile) || fs::exists(*path_.adapter / kToolTemplateFile)) return;
-  config_.prompt.chat->template_file = *path_.adapter / kChatTemplateFile;
+void TrainedRun::use_kept_template(Config& config) const {
+  if (!config.prompt.chat || !path_.adapter || (as_trained_ && !as_trained_->prompt.chat)) return;
+  if (const auto kept = RunDirectory::kept_template(path_.run.value_or(*path_.adapter), *path_.adapter))
+    config.prompt.chat->template_file = *kept;
 }
 
 std::optional<fs::path> TrainedRun::directory() const {
@@ -171,35 +191,77 @@ ModelText TrainedRun::text() const {
   return {model.tokenizer.folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
 }
 
-std::optional<DataChange> TrainedRun::change_in(const Splits& splits) const {
-  if (other_data_) return std::nullopt;
+std::optional<std::string> TrainedRun::change_in(const Splits& splits) const {
   const DataIdentity before{description_.value("data_hash", ""), description_.value("rows_hash", ""),
                             description_.value("recipe_hash", "")};
-  return find_change(before, identify(splits), splits.provenance.corrections);
+  return find_change(before, description_.value("started", std::time_t{0}), splits);
 }
 
-// Even one row fewer draws the split anew, which would put rows that were trained on among the held-out ones.
+// Even one row fewer would draw the split anew. So the data is read as training read it, and checked; only then do
+// flags shape its tokens.
 Splits TrainedRun::splits() const {
-  Splits splits = load_splits(config_, text());
-  const std::optional<DataChange> change = change_in(splits);
-  if (!change) return splits;
-  if (!change->by_program) {
-    throw InputError(
-        "{}: {} since {} was trained, so its held-out rows are no longer known. Restore it, or name the rows to use "
-        "with --dataset.",
-        join(data_of(config_)), change->cause, directory().value_or(path_.run.value()).string());
+  if (!as_trained_) return load_splits(config_, text());
+  Config own = *as_trained_;
+  const bool elsewhere = config_.data_paths() != own.data_paths();
+  if (elsewhere)
+    std::tie(own.dataset, own.training_set, own.datasets) =
+        std::tie(config_.dataset, config_.training_set, config_.datasets);
+  const Splits splits = load_splits(own, text());
+  const std::string paths = join(own.data_paths());
+  if (const auto change = change_in(splits); change && (splits.provenance.drawn || !elsewhere)) {
+    throw InputError("{}: {} since {} was trained, so its splits are no longer known. {}", paths, *change,
+                     directory().value_or(path_.run.value()).string(),
+                     elsewhere ? "Leave out --split." : "Restore it, or name the rows to use with --dataset.");
   }
-  log::warning("these may not be the rows that training held out: {}.", change->cause);
-  return splits;
+
+  Config asked = config_;
+  std::tie(asked.validation_set, asked.test_set) = std::tie(own.validation_set, own.test_set);
+  const auto template_of = [](const Config& config) { return config.prompt.chat.value_or(ChatConfig()).template_file; };
+  if (result_settings(asked) == result_settings(own) && template_of(asked) == template_of(own)) return splits;
+  const Splits reshaped = load_splits(asked, text());
+  if (reshaped.provenance.split == splits.provenance.split) return reshaped;
+  throw ConfigError(
+      "--set: it changes which rows of {} are used, which would draw the splits anew. Remove it, or name the rows to "
+      "use with --dataset.",
+      paths);
 }
 
-Examples TrainedRun::given_set(Part part) const {
-  const Examples rows = load_rows(config_, text(), std::nullopt, part).examples;
+bool TrainedRun::sampled_set(Part part) const {
+  const bool samples = config_.preprocessing.sample_size || config_.preprocessing.sample_ratio < 1;
+  return samples && given_set(config_, part) == given_set(as_trained_.value_or(config_), part);
+}
+
+void TrainedRun::warn_if_changed(Part part, const Examples& rows) const {
   const std::string name = part == Part::Test ? "test" : "validation";
   const std::string hash = rows.fingerprint();
-  if (!other_data_ && description_.value("held_out_hashes", Json::object()).value(name, hash) != hash) {
-    log::warning("{}: the data has changed since training, so its scores cannot be compared with the run's {} loss.",
-                 join(part == Part::Test ? config_.test_set : config_.validation_set), name);
+  if (!as_trained_ || given_set(config_, part) != given_set(*as_trained_, part)) return;
+  if (description_.value("held_out_hashes", Json::object()).value(name, hash) == hash) return;
+  log::warning(
+      "{}: the data has changed since training, or gives other tokens, so its scores cannot be compared with the run's "
+      "{} loss.",
+      join(given_set(config_, part)), name);
+}
+
+TrainedRows TrainedRun::trained_rows(const Splits* splits) const {
+  if (path_.run && fs::exists(*path_.run / RunDirectory::kTrainedRows)) {
+    const fs::path file = *path_.run / RunDirectory::kTrainedRows;
+    return TrainedRows::parse(read_file(file), file.string());
+  }
+  const Config& config = as_trained_ ? *as_trained_ : config_;
+  if (!has_adapter() || config.data_paths().empty()) return {};
+  TrainedRows rows = rows_inherited_by(config, path_.run);
+  std::optional<std::string> obstacle;
+  try {
+    const Splits own = splits != nullptr && !change_in(*splits) ? *splits : load_splits(config, text());
+    obstacle = change_in(own);
+    if (!obstacle) rows.add(own.training, rows_in_training(config, own.training));
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  if (obstacle) {
+    log::warning(
+        "{} stored no hashes of its training rows, and its data cannot give them, so they cannot be left out: {}",
+        name(), *obstacle);
   }
   return rows;
 }
@@ -215,8 +277,7 @@ bool TrainedRun::had_reward_command() const { return description_.value("reward_
 
 Classes TrainedRun::classes() const {
   if (!config_.classifies()) return {};
-  if (!path_.run)
-    return find_classes(load_rows(without_held_out_sets(config_), text(), {}).examples, config_.output_feature.value());
+  if (!path_.run) return find_classes(load_rows(config_.without_held_out_sets(), text(), {}).examples, config_);
   const fs::path file = *path_.run / RunDirectory::kClasses;
   return Fields(read_json(file), file.string()).get<Classes>("token_ids");
 }
@@ -243,16 +304,6 @@ PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) cons
   return read_adapter(checkpoint_adapter_ ? checkpoint_adapter_->path() : *path_.adapter, model, scalar);
 }
 
-Config without_held_out_sets(Config config) {
-  config.validation_set = config.test_set = {};
-  return config;
-}
-
-ChosenRows choose_rows(const TrainedRun& run, const RowChoice& choice) {
-  ChosenRows rows = find_rows(run, choice);
-  if (rows.examples.size() == 0)
-    throw InputError("{} has no rows. Pass --dataset FILE, or another --split.", rows.name);
-  return rows;
-}
+TrainedRows inherited_rows(const Config& config) { return rows_inherited_by(config, std::nullopt); }
 
 }  // namespace finetune

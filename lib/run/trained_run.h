@@ -5,6 +5,7 @@
 #include "data/dataset.h"
 #include "data/encode/classes.h"
 #include "data/read/sources.h"
+#include "data/trained_rows.h"
 #include "run/choices.h"
 #include "run/model_path.h"
 #include "weights/weight_files.h"
@@ -20,6 +21,7 @@ class TrainedRun {
   const Config& config() const { return config_; }
   const std::string& name() const { return path_.name; }
   bool has_adapter() const { return path_.adapter.has_value(); }
+  bool is_run() const { return path_.run.has_value(); }
   bool is_checkpoint() const { return path_.checkpoint.has_value(); }
   // The files and folders that it is made of.
   std::vector<fs::path> files() const;
@@ -34,12 +36,18 @@ class TrainedRun {
   Config config_for(Variant variant) const;
   ModelText text() const;
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
-  // As training had them. Rows that have changed since are an InputError, unless the flags ask for other data.
+  // As training had them, whatever the flags say of seeds and splits. Rows that have changed since are an InputError,
+  // unless --dataset names data with splits of its own.
   Splits splits() const;
   // How these, of the config's data, differ from those that training had.
-  std::optional<DataChange> change_in(const Splits& splits) const;
-  // The rows of validation_set or test_set, which need no other file. If they have changed since, a warning says so.
-  Examples given_set(Part part) const;
+  std::optional<std::string> change_in(const Splits& splits) const;
+  // Whether training drew a sample from that given set and the other files together, so that it needs them all.
+  bool sampled_set(Part part) const;
+  // Says so if training scored other rows under that key.
+  void warn_if_changed(Part part, const Examples& rows) const;
+  // Where no hashes are stored, as for an adapter alone, the config's training rows stand in; `splits` may spare
+  // reading them. If nothing can tell, a warning says so.
+  TrainedRows trained_rows(const Splits* splits = nullptr) const;
   // The special tokens that training taught.
   std::set<int32_t> taught_tokens() const;
   bool had_reward_command() const;
@@ -51,25 +59,18 @@ class TrainedRun {
 
  private:
   void read_description();
-  void use_kept_template();
+  void keep_split_of_training(const ConfigSource& changes);
+  void use_kept_template(Config& config) const;
 
   ModelPath path_;
   Json description_ = Json::object();
   Config config_;
-  bool other_data_;  // is asked for
+  std::optional<Config> as_trained_;  // without the flags, where there is a run
   mutable std::optional<fs::path> fetched_;
   mutable std::shared_ptr<Staged> checkpoint_adapter_;  // a temporary folder
 };
 
-struct ChosenRows {
-  std::string name;  // for people
-  Examples examples;
-};
-
-// The config with its dataset, or else its training set, as its only data.
-Config without_held_out_sets(Config config);
-
-// An empty choice is an InputError.
-ChosenRows choose_rows(const TrainedRun& run, const RowChoice& choice);
+// The rows that were trained into what the config starts from: a run's adapter, or its merged model.
+TrainedRows inherited_rows(const Config& config);
 
 }  // namespace finetune

@@ -112,12 +112,7 @@ TokenIds read_chat_prompt(Parameters& parameters, OpenAiRequest& request) {
   request.has_tools = !cells.tools.empty();
   request.one_call_only = !parameters.flag("parallel_tool_calls", true);
   try {
-    TokenIds prompt = request.prompter().from_conversation(cells);
-    cells.tools = nullptr;
-    if (request.has_tools && prompt == request.prompter().from_conversation(cells)) {
-      Parameters::refuse("tools", "cannot be given to this model, whose chat template has no place for them");
-    }
-    return prompt;
+    return request.prompter().from_conversation(cells);
   } catch (const InputError& error) {
     throw Refusal(400, error.what(), "messages");
   }

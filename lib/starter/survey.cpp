@@ -60,8 +60,7 @@ DataSurvey::DataSurvey(Config config) {
   const std::vector<Source> sources = find_sources(config);
   name = sources.front().name;
   documents = sources.front().document;
-  const auto named = [&](Part part) { return std::ranges::count(sources, part, &Source::named) > 0; };
-  named_splits = named(Part::Training) && (named(Part::Validation) || named(Part::Test));
+  named_splits = have_named_splits(sources);
 
   std::vector<Table::Column> all;
   for (const std::string& column : find_names(sources)) all.push_back({column, true});

@@ -34,7 +34,7 @@ struct DataSurvey {
   std::string name;  // the first file's
   int64_t rows = 0;
   bool documents = false;             // each file is one
-  bool named_splits = false;          // some files are named for training, and others to be held out
+  bool named_splits = false;          // some of the files are named to be held out
   std::vector<ColumnSurvey> columns;  // in the files' order, but for those that are empty
 };
 

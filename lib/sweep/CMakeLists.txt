@@ -1,1 +1,1 @@
-finetune_library(sweep PUBLIC finetune_config finetune_report PRIVATE finetune_dist finetune_kernels)
+finetune_library(sweep PUBLIC finetune_config finetune_report PRIVATE finetune_run finetune_dist finetune_kernels)

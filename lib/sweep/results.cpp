@@ -18,6 +18,18 @@ std::string loss_key(const std::string& split) { return split == "training" ? "t
 
 Json field(const SweepResults::Trial& trial, const std::string& key) { return trial.line.value(key, OrderedJson()); }
 
+// From two runs' descriptions. A loss is a mean over the labels, and any other score one over the rows.
+bool score_alike(const Json& one, const Json& other, const std::string& split, const std::string& metric) {
+  const auto same = [&](const std::string& path) {
+    const Json::json_pointer pointer(path);
+    return one.contains(pointer) && other.contains(pointer) && one[pointer] == other[pointer];
+  };
+  const bool of_labels = metric == "loss" || metric == "perplexity";
+  if (of_labels && !same("/config/trainer/type")) return false;
+  return same("/data_hash") || same("/held_out_hashes/" + split) ||
+         same(fmt::format("/scored_hashes/{}/{}", split, of_labels ? "labels" : "rows"));
+}
+
 }  // namespace
 
 OrderedJson SweepResults::line_of(const SearchSpace& space, const SweepDirectory& directory, size_t index) {
@@ -38,13 +50,19 @@ SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& direc
   const bool validated =
       std::ranges::any_of(trials_, [](const Trial& trial) { return field(trial, "validation_loss").is_number(); });
   split_ = space.split.value_or(validated ? "validation" : "training");
+  Json first;
   for (Trial& trial : trials_) {
     const Json loss = field(trial, loss_key(split_));
     const Json others = field(trial, split_ + "_metrics");
     if (others.contains(space.metric)) trial.score = others[space.metric];
     if (loss.is_number() && space.metric == "loss") trial.score = loss;
     if (loss.is_number() && space.metric == "perplexity") trial.score = std::exp(loss.get<double>());
+    if (!trial.score) continue;
+    const Json description = read_json(directory.trials()[trial.index].run / "description.json");
+    if (first.is_null()) first = description;
+    comparable_ = comparable_ && score_alike(first, description, split_, space.metric);
   }
+  if (!comparable_) return;
   std::ranges::stable_sort(trials_, {}, [&](const Trial& trial) -> double {
     if (!trial.score) return INFINITY;
     return space.minimise ? *trial.score : -*trial.score;
@@ -77,9 +95,9 @@ TextRows SweepResults::table() const {
 void SweepResults::write() const {
   write_statistics();
   write_file(directory_.path() / "results.csv", format_csv(table()));
-  if (trials_.front().score) {
-    write_file(directory_.path() / "best_config.yaml", read_file(directory_.trials()[trials_.front().index].config));
-  }
+  const fs::path best = directory_.path() / "best_config.yaml";
+  if (has_best()) write_file(best, read_file(directory_.trials()[trials_.front().index].config));
+  if (!comparable_) fs::remove(best);  // from when fewer trials had finished
   write_report();
 }
 
@@ -92,8 +110,10 @@ void SweepResults::write_statistics() const {
                        {"training_stats", fs::exists(statistics) ? read_json(statistics) : Json()},
                        {"summary", trial.line}});
   }
-  const OrderedJson goal = {
-      {"goal", space_.minimise ? "minimize" : "maximize"}, {"metric", space_.metric}, {"split", split_}};
+  const OrderedJson goal = {{"goal", space_.minimise ? "minimize" : "maximize"},
+                            {"metric", space_.metric},
+                            {"split", split_},
+                            {"ranked", has_best()}};
   write_json(directory_.path() / "hyperopt_statistics.json",
              {{"format_version", SweepDirectory::kVersion}, {"hyperopt_config", goal}, {"hyperopt_results", results}});
 }
@@ -109,15 +129,16 @@ void SweepResults::write_report() const {
     if (trial.score && links.size() <= kMostCurves) best.emplace_back(files.name, files.run);
   }
   Page page(directory_.path().filename(),
-            fmt::format("A sweep of {} trials, the best first. Each links to its own report.", trials_.size()));
+            fmt::format("A sweep of {} trials, {}. Each links to its own report.", trials_.size(),
+                        comparable_ ? "the best first" : "not ranked, since their scores are over different tokens"));
   page.table(table(), links);
-  page.heading("The best trials");
+  page.heading(comparable_ ? "The best trials" : "The first trials");
   page.charts(overlaid_curves(best));
   if (failures.size() > 1) {
     page.heading("Failures");
     page.table(failures);
   }
-  if (trials_.front().score) {
+  if (has_best()) {
     page.heading("The best config");
     page.code(read_file(directory_.path() / "best_config.yaml"));
   }

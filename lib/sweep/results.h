@@ -20,6 +20,9 @@ class SweepResults {
   static OrderedJson line_of(const SearchSpace& space, const SweepDirectory& directory, size_t index);
 
   const std::vector<Trial>& ranked() const { return trials_; }
+  // Whether there is a best trial. Scores over different tokens are shown, but not ranked.
+  bool has_best() const { return comparable_ && trials_.front().score; }
+  bool comparable() const { return comparable_; }
   size_t count(const std::string& status) const;
   TextRows table() const;
   // hyperopt_statistics.json, results.csv, best_config.yaml and report.html.
@@ -32,6 +35,7 @@ class SweepResults {
   const SearchSpace& space_;
   const SweepDirectory& directory_;
   std::string split_;
+  bool comparable_ = true;
   std::vector<Trial> trials_;
 };
 

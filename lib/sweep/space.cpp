@@ -157,7 +157,8 @@ SearchSpace read_space(const ConfigSource& source, const std::vector<std::string
   const bool any_grid = std::ranges::any_of(parameters, [](const Parameter& parameter) { return !parameter.draw; });
   const auto seed =
       root.has("random_seed") ? kinds::integer(0, 0xFFFFFFFF).read(*root.find("random_seed")) : std::nullopt;
-  space.trials = expand(parameters, samples.value_or(any_grid ? 1 : 10), seed.value_or(42));
+  space.seed = seed.value_or(42);
+  space.trials = expand(parameters, samples.value_or(any_grid ? 1 : 10), space.seed);
   return space;
 }
 

@@ -13,6 +13,7 @@ struct SearchSpace {
   std::optional<std::string> split;  // unset: validation, or training where no rows are held out
   std::optional<int64_t> most_at_once;
   std::optional<double> time_budget;  // seconds
+  int64_t seed = 0;                   // the config's own random_seed
 };
 
 // From the `hyperopt` section, with each KEY=A,B of `grid` as one more grid. The same seed draws the same trials.

@@ -3,21 +3,43 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "config/dump.h"
+#include "config/former_defaults.h"
 #include "config/load.h"
+#include "run/run_directory.h"
 
 namespace finetune {
 namespace {
 
-// The file is resolved again, since one from an earlier release lacks the settings that were added later.
-bool holds_settings(const TrialFiles& trial, std::string resolved) {
+Config stored_config(const TrialFiles& trial) { return check_config({.file = trial.config, .trained = true}).config; }
+
+// The file is resolved again, since it may lack settings that were added later.
+bool holds_settings(const TrialFiles& trial, const Config& config, const Json& former) {
+  const std::string resolved = config_to_yaml(config);
   if (read_file(trial.config) == resolved) return true;
-  const std::string stored = config_to_yaml(check_config({.file = trial.config}).config);
-  if (stored == resolved || read_json(trial.run / "description.json").contains("rows_hash")) return stored == resolved;
-  // The first release kept only one of the line breaks that end a quoted text.
-  for (size_t at = 0; (at = resolved.find(R"(\n\n")")) != std::string::npos;) resolved.erase(at, 2);
-  if (stored == resolved)
-    log::warning("{} ran on other tokens: an earlier release dropped a text's final line breaks.", trial.name);
-  return stored == resolved;
+  Config stored = stored_config(trial);
+  replace_defaults(stored, former);
+  stored.preprocessing.encoding = config.preprocessing.encoding;  // the rows' hash shows whether it is right
+  return config_to_yaml(stored) == resolved;
+}
+
+// sweep.json in today's version. Version 2 added `former_defaults`, by trial.
+Json read_marker(const fs::path& file) {
+  Json marker = fs::exists(file) ? read_json(file) : Json{{"format_version", SweepDirectory::kVersion}};
+  const int version = marker.value("format_version", 0);
+  if (version > SweepDirectory::kVersion) {
+    throw ConfigError("{}: its format is newer than version {}. Resume with a newer finetune.", file.string(),
+                      SweepDirectory::kVersion);
+  }
+  for (size_t index = 0; version < 2 && index < marker.value("trials", size_t{0}); ++index) {
+    marker["former_defaults"].push_back(former_defaults(result_settings(stored_config({file.parent_path(), index}))));
+  }
+  marker["format_version"] = SweepDirectory::kVersion;
+  return marker;
+}
+
+void share_split(std::vector<Config>& configs, int64_t seed) {
+  if (std::ranges::count(configs, configs[0].random_seed, &Config::random_seed) == std::ssize(configs)) return;
+  for (Config& config : configs) config.preprocessing.split.seed = config.preprocessing.split.seed.value_or(seed);
 }
 
 }  // namespace
@@ -42,7 +64,7 @@ std::optional<std::string> TrialFiles::failure() const {
   return fs::exists(error) ? std::optional(read_file(error)) : std::nullopt;
 }
 
-SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::string>& configs, bool resume)
+SweepDirectory::SweepDirectory(const fs::path& path, std::vector<Config> configs, int64_t seed, bool resume)
     : path_(fs::weakly_canonical(fs::absolute(path))) {
   const fs::path marker = path_ / "sweep.json";
   make_directories(path_);
@@ -55,13 +77,14 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
                       fs::exists(marker) ? "sweep. Pass --resume to continue that, or choose another --run_directory"
                                          : "run. Choose another --run_directory");
   }
-  if (fs::exists(marker) && read_json(marker).value("format_version", 0) > kVersion) {
-    throw ConfigError("{}: its format is newer than version {}. Resume with a newer finetune.", marker.string(),
-                      kVersion);
-  }
+  Json content = read_marker(marker);
+  const Json former = content.value("former_defaults", Json::array());
+  if (former.empty()) share_split(configs, seed);
   for (size_t index = 0; index < configs.size(); ++index) {
     const TrialFiles& trial = trials_.emplace_back(path_, index);
-    if (trial.summary() && !holds_settings(trial, configs[index])) {
+    const Json own = former.empty() ? Json::object() : former[std::min(index, former.size() - 1)];
+    replace_defaults(configs[index], own);
+    if (trial.summary() && !holds_settings(trial, configs[index], own)) {
       throw ConfigError(
           "cannot resume: {} finished with other settings, which are in {}. Restore them, or start a new sweep.",
           trial.name, trial.config.string());
@@ -69,15 +92,12 @@ SweepDirectory::SweepDirectory(const fs::path& path, const std::vector<std::stri
   }
   make_directories(path_ / "trials");
   for (size_t index = 0; index < configs.size(); ++index) {
-    write_file(trials_[index].config, configs[index]);
-    // A trial that diverged before its first checkpoint left an adapter, which a run would refuse to replace.
-    const fs::path model = trials_[index].run / "model";
-    const std::string failure = trials_[index].failure().value_or("");
-    if (failure.starts_with("training diverged") && !fs::exists(model / "training_checkpoints"))
-      fs::remove_all(trials_[index].run);
+    write_file(trials_[index].config, config_to_yaml(configs[index]));
+    if (trials_[index].failure()) RunDirectory::set_aside_unless_resumable(trials_[index].run);
     fs::remove(trials_[index].error);
   }
-  write_json(marker, {{"format_version", kVersion}, {"trials", configs.size()}});
+  content["trials"] = configs.size();
+  write_json(marker, content);
 }
 
 }  // namespace finetune

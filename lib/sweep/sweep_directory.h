@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "config/config.h"
 
 namespace finetune {
 
@@ -24,10 +25,11 @@ struct TrialFiles {
 // The folder that a sweep writes, held by one sweep at a time.
 class SweepDirectory {
  public:
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
-  // `configs` are the trials', resolved. To resume, they must be as they were; failed trials are then tried again.
-  SweepDirectory(const fs::path& path, const std::vector<std::string>& configs, bool resume);
+  // `configs` are the trials'. To resume, they must be as they were; failed trials are then tried again.
+  // Where the trials' seeds differ, `seed` draws the split for them all.
+  SweepDirectory(const fs::path& path, std::vector<Config> configs, int64_t seed, bool resume);
 
   const fs::path& path() const { return path_; }
   const std::vector<TrialFiles>& trials() const { return trials_; }

@@ -15,17 +15,6 @@ namespace {
 using chat::Format;
 using chat::to_dialogue;
 
-// The model would learn to answer with nothing.
-void refuse_unwritable_calls(const Format& format, const Conversation& conversation) {
-  for (size_t turn = 0; turn < conversation.messages.size() && !format.mentions("tool_calls"); ++turn) {
-    if (!conversation.messages[turn].contains("tool_calls")) continue;
-    throw InputError(
-        "turn {} has tool calls, which {} cannot write. Name a chat template in the config that can, or put the calls "
-        "in the turn's content.",
-        turn + 1, format.source().name);
-  }
-}
-
 chat::Source main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
   if (options.template_text) return {*options.template_text, "the exported chat template"};
   if (const auto& file = options.template_file) return {read_file(*file), file->string()};
@@ -67,12 +56,12 @@ struct ChatTemplate::State {
     return conversation.tools.is_null() ? formats.front() : formats.back();
   }
 
-  Conversation fitted(Conversation conversation) const {
+  Conversation fitted(Conversation conversation, bool learned = false) const {
     OrderedJson own = std::exchange(conversation.variables, options.variables);
     if (conversation.variables.is_null()) std::swap(conversation.variables, own);
     if (!own.is_null()) conversation.variables.update(own);
     const Format& chosen = format(conversation);
-    return chat::fit_to(chosen, std::move(conversation), options.keep_reasoning);
+    return chat::fit_to(chosen, std::move(conversation), options.keep_reasoning, learned);
   }
 
   ChatOptions options;
@@ -117,10 +106,9 @@ std::string ChatTemplate::render_prompt(const Conversation& conversation) const 
 
 EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
   const Format& format = state_->format(conversation);
-  Conversation fitted = state_->fitted(conversation);
+  Conversation fitted = state_->fitted(conversation, /*learned=*/true);
   const chat::Dialogue dialogue = to_dialogue(fitted);
   const jinja::Rendering rendering = format.render(dialogue);
-  refuse_unwritable_calls(format, conversation);
 
   auto [spans, masked] = format.answers(dialogue, rendering, fitted.pieces);
   const size_t answers = spans.size();
@@ -133,7 +121,7 @@ EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokeniz
     const size_t end = learned ? answer_end(ids, spans[span], end_of_turn, tokenizer) : spans[span].end;
     for (size_t i = spans[span].begin; i < end; ++i) labels[i] = learned ? ids[i] : EncodedChat::kIgnored;
   }
-  return {std::move(ids), std::move(labels), std::move(fitted.remarks), std::move(fitted.corrections)};
+  return {std::move(ids), std::move(labels), std::move(fitted.remarks)};
 }
 
 std::optional<std::string> ChatTemplate::sole_source() const {

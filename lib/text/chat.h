@@ -19,7 +19,6 @@ struct EncodedChat {
   std::vector<int32_t> input_ids;
   std::vector<int32_t> labels;  // unshifted: the id itself where it is learned, else kIgnored
   std::vector<Remark> remarks;  // the conversation's, and on what the template left out
-  Corrections corrections;
 };
 
 struct ChatOptions {
@@ -31,7 +30,8 @@ struct ChatOptions {
 };
 
 // A model's Jinja chat template. Safe to use from many threads at once.
-// A conversation that the template rejects is an InputError; the caller adds the file and row.
+// A conversation that the template rejects, or would lose a vital part of, is an InputError; the caller adds the file
+// and row.
 class ChatTemplate {
  public:
   // The special tokens always come from the folder.

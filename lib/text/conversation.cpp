@@ -67,8 +67,6 @@ void add_system(const OrderedJson& system, Conversation& conversation) {
   }
   messages.insert(messages.begin(), alone.messages[0]);
   for (auto& [turn, pieces] : std::exchange(conversation.pieces, {})) conversation.pieces[turn + 1] = std::move(pieces);
-  conversation.system_from_column = true;
-  conversation.corrections.emplace("the `system` column is read");
 }
 
 }  // namespace
@@ -81,7 +79,6 @@ Conversation read_conversation(const ChatCells& cells) {
     add_turns(turns_or_text(cells.turns, "user"), conversation);
     for (size_t turn = first; turn < conversation.messages.size(); ++turn) conversation.messages[turn]["weight"] = 0;
     if (!cells.completion.is_null()) add_turns(turns_or_text(cells.completion, "assistant"), conversation);
-    conversation.corrections.emplace("a prompt and a completion of messages go through the chat template");
   } else {
     add_turns(list_of_turns(cells.turns), conversation);
   }
@@ -92,7 +89,6 @@ Conversation read_conversation(const ChatCells& cells) {
       throw InputError(R"(chat_template_kwargs is not an object. Write it as {{"enable_thinking": false}}.)");
     }
     conversation.variables = chat::without_nulls(variables);
-    conversation.corrections.emplace("the `chat_template_kwargs` column is read");
   }
   return conversation;
 }

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -18,9 +17,6 @@ struct Remark {
   auto operator<=>(const Remark&) const = default;
 };
 
-// The ways in which a row now gives other tokens than it did in the first release, whose runs may yet be resumed.
-using Corrections = std::set<std::string>;
-
 // A stretch of a turn's content.
 struct Piece {
   std::string text;
@@ -33,9 +29,7 @@ struct Conversation {
   OrderedJson tools;                            // a list, or null
   OrderedJson variables;                        // for the template: an object, or null
   std::map<size_t, std::vector<Piece>> pieces;  // by turn, for those that are only partly learned
-  bool system_from_column = false;
   std::vector<Remark> remarks;
-  Corrections corrections;
 };
 
 // A row's cells, null where it has none. JSON may also be given as a string that holds it, as a CSV cell does.

@@ -106,12 +106,13 @@ void PromptTemplate::add_field(const std::string& column, Style style, std::stri
   fields_.push_back({std::exchange(text_after_, {}), index, style, std::string(number_format)});
 }
 
-std::string PromptTemplate::render(std::span<const std::string_view> cells) const {
+std::string PromptTemplate::render(std::span<const std::string_view> cells, std::vector<Span>* places) const {
   ensure(cells.size() == columns_.size(), "a template gets a cell for each column");
   std::string prompt;
   for (const Field& field : fields_) {
     const std::string_view cell = cells[field.column];
     prompt += field.text_before;
+    const size_t begin = prompt.size();
     if (field.style == Style::Plain) {
       prompt += cell;
     } else if (field.style == Style::Escaped) {
@@ -119,6 +120,7 @@ std::string PromptTemplate::render(std::span<const std::string_view> cells) cons
     } else if (!cell.empty()) {
       prompt += format_number(parse_number(cell, columns_[field.column]), field.number_format);
     }
+    if (places != nullptr) places->push_back({begin, prompt.size()});
   }
   return prompt + text_after_;
 }

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "text/tokenizer.h"
+
 namespace finetune {
 
 // Ludwig's prompt.template: Python's str.format over a row's columns, with {__task__} and {__sample__}.
@@ -18,7 +20,8 @@ class PromptTemplate {
   // The columns that it reads, each once.
   const std::vector<std::string>& columns() const { return columns_; }
   // `cells` is in the order of columns(). Text where a number is formatted is an InputError.
-  std::string render(std::span<const std::string_view> cells) const;
+  // `places` gets the bytes that each field fills.
+  std::string render(std::span<const std::string_view> cells, std::vector<Span>* places = nullptr) const;
   // A Jinja expression for the same text, with `cell` as its one column. Nothing if it has several, or formats a
   // number.
   std::optional<std::string> as_jinja(std::string_view cell) const;

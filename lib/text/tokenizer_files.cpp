@@ -11,15 +11,38 @@ void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::o
     make_directories((to / file).parent_path());
     write_file(to / file, read_file(from / file));
   }
-  if (chat_template) write_file(to / kChatTemplateFile, *chat_template);
+  if (!chat_template) return;
+  write_file(to / kChatTemplateFile, *chat_template);
+  // llama.cpp's converter would prefer this one to the file.
+  edit_json(to / "tokenizer_config.json", [](Json& settings) { settings.erase("chat_template"); });
 }
 
-void write_stop_ids(const fs::path& folder, const std::vector<int32_t>& ids) {
-  const fs::path path = folder / "generation_config.json";
-  Json settings = fs::exists(path) ? read_json(path) : Json::object();
-  if (ids.size() <= settings.value("eos_token_id", Json()).size()) return;
-  settings["eos_token_id"] = ids;
-  write_json(path, settings);
+void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids) {
+  if (ids.empty()) return;
+  std::set<Json> contents;
+  const auto unmark = [&](Json& token, int32_t id) {
+    if (!ids.contains(id)) return;
+    token["special"] = false;
+    contents.insert(token["content"]);
+  };
+  edit_json(folder / "tokenizer.json", [&](Json& file) {
+    for (Json& token : file["added_tokens"]) unmark(token, token["id"]);
+  });
+  for (const char* file : {"tokenizer_config.json", "special_tokens_map.json"}) {
+    edit_json(folder / file, [&](Json& settings) {
+      for (const int32_t id : ids) {
+        const Json::json_pointer entry(fmt::format("/added_tokens_decoder/{}", id));
+        if (settings.contains(entry)) unmark(settings[entry], id);
+      }
+      // Transformers marks whatever these list as special again.
+      for (const char* list : {"additional_special_tokens", "extra_special_tokens"}) {
+        if (!settings.contains(list) || !settings[list].is_array()) continue;
+        std::erase_if(settings[list].get_ref<Json::array_t&>(), [&](const Json& token) {
+          return contents.contains(token.is_object() ? token.value("content", Json()) : token);
+        });
+      }
+    });
+  }
 }
 
 }  // namespace finetune

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <set>
 
 #include "base/files.h"
 
@@ -18,7 +19,7 @@ inline constexpr std::array kTokenizerFiles = {
 // `chat_template` takes the place of all the model's own.
 void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::optional<std::string>& chat_template);
 
-// Adds the ids to the folder's generation_config.json, so that whatever serves the model stops where training did.
-void write_stop_ids(const fs::path& folder, const std::vector<int32_t>& ids);
+// Turns those special tokens into added ones, which have the same ids but which `skip_special_tokens` keeps.
+void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids);
 
 }  // namespace finetune

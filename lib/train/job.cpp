@@ -24,6 +24,7 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
         "adapter.pretrained_adapter_weights: {} fits only the base that its run made. Set base_model to {}.",
         folder.string(), own_base.string());
   }
+  refuse_other_training(folder);
   return read_adapter(folder, model, scalar);
 }
 
@@ -92,30 +93,55 @@ void add_sampling(Workload& workload, const Config& config, const Hardware& hard
 
 }  // namespace
 
-Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, bool masks_by_row,
+Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, TrainedRows earlier,
          std::optional<int64_t> row_length)
     : config(config),
       hardware(hardware),
       setup(setup_for(folder, config, hardware)),
-      adapter(adapter_for(config, folder, setup.architecture)) {
+      adapter(adapter_for(config, folder, setup.architecture)),
+      trained(std::move(earlier)) {
   if (setup.fp8 && adapter.layout.style().dora) {
     throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
   }
   const Architecture& model = setup.architecture;
   text = {model.tokenizer.folder, model.vocabulary, model.context, date};
-  splits = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
-  training = packer_for(splits.training, config, setup, masks_by_row && adapter.layout.style().dropout > 0);
+  splits = as_read = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
+  trained.add(splits.training, rows_in_training(config, splits.training));
+  for (Examples* rows : {&splits.validation, &splits.test}) *rows = trained.others_among(*rows);
+  training = packer_for(splits.training, config, setup);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
   epochs = {config, training.prefixes()};
   if (row_length) return;
-  if (config.classifies()) classes = find_classes(splits.training, config.output_feature.value());
+  if (config.classifies()) classes = find_classes(splits.training, config);
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);
   for (const Examples* rows : {&splits.training, &splits.validation, &splits.test}) {
     if (config.trainer.samples_answers()) Rewards::check_rows(config, *rows);
   }
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
+}
+
+OrderedJson Job::rows_left_out() const {
+  return {{"validation", as_read.validation.count_rows() - splits.validation.count_rows()},
+          {"test", as_read.test.count_rows() - splits.test.count_rows()}};
+}
+
+void Job::report_rows_left_out(bool begun) const {
+  for (const auto& [name, set] : {std::pair{"validation", &Splits::validation}, {"test", &Splits::test}}) {
+    const int64_t all = (as_read.*set).count_rows();
+    const int64_t left = (splits.*set).count_rows();
+    if (left == all) continue;
+    if (left == 0 && !begun && !config.trainer.skip_all_evaluation) {
+      throw InputError(
+          "all {0} {1} rows are trained on, by this run or one that it continues, so none is left to score. Give "
+          "other rows as {1}_set; or hold none out, with no such set and preprocessing.split.probabilities [1, 0, 0].",
+          all, name);
+    }
+    log::warning(
+        "{} of the {} {} rows are trained on, by this run or one that it continues, and are left out of its scores.",
+        all - left, all, name);
+  }
 }
 
 double Job::balance(const UpdateSize& size) const {

@@ -3,6 +3,7 @@
 #include "adapter/peft.h"
 #include "data/dataset.h"
 #include "data/encode/classes.h"
+#include "data/trained_rows.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
 #include "engine/setup.h"
@@ -12,10 +13,11 @@ namespace finetune {
 
 // What a config comes to once the model's description and the data are read, before any weight is.
 struct Job {
-  // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print. `masks_by_row` is
-  // as in TrainingState. With `row_length`, the data is not read, and rows of that length stand in for it.
+  // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print. `earlier` are the
+  // rows that the adapter has been trained on. With `row_length`, the data is not read, and rows of that length stand
+  // in for it.
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date,
-      bool masks_by_row = false, std::optional<int64_t> row_length = {});
+      TrainedRows earlier = {}, std::optional<int64_t> row_length = {});
 
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -26,6 +28,10 @@ struct Job {
             std::optional<double> gather_rate = {}, bool shares_gpu = false) const;
   // The share of their time that data-parallel ranks work rather than wait for the slowest, by the first epoch's costs.
   double balance(const UpdateSize& size) const;
+  // Says how many held-out rows were trained on. A set with no others is an InputError, unless the run has begun.
+  void report_rows_left_out(bool begun) const;
+  // Those counts, by split.
+  OrderedJson rows_left_out() const;
   // Whether the adapter fits only a base of the run's own making.
   bool changes_base() const;
   // The config, with the chat settings that the data implied.
@@ -36,7 +42,9 @@ struct Job {
   ModelSetup setup;
   PeftAdapter adapter;
   ModelText text;
-  Splits splits;
+  Splits as_read;
+  TrainedRows trained;  // once this run is done
+  Splits splits;        // without the held-out rows that are among those
   Packer training;
   Packer validation;
   Packer test;

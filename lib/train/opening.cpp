@@ -3,9 +3,9 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
+#include "config/former_defaults.h"
 #include "dist/collective/checks.h"
-#include "text/tokenizer_files.h"
-#include "train/corrections.h"
+#include "run/trained_run.h"
 
 namespace finetune {
 namespace {
@@ -13,7 +13,9 @@ namespace {
 void replace_lost_template(OpenRun& run, Group& group) {
   std::optional<ChatConfig>& chat = run.config.prompt.chat;
   if (!chat || !chat->template_file) return;
-  const fs::path kept = group.broadcast_text(run.checkpoint ? run.directory->adapter() / kChatTemplateFile : "");
+  std::optional<fs::path> own;
+  if (run.checkpoint) own = RunDirectory::kept_template(run.directory->path() / "model", run.directory->adapter());
+  const fs::path kept = group.broadcast_text(own.value_or(""));
   if (fs::exists(*chat->template_file) || !fs::exists(kept)) return;
   log::note("{} is gone, so the run's copy of it is used.", *chat->template_file);
   chat->template_file = kept;
@@ -59,13 +61,20 @@ OpenRun open_or_resume(const TrainRequest& request, const Placement& place) {
                                     resolve_update_size(config.trainer, count_replicas(config.backend, world.size))};
   }
   run.state = parse_state(place.group->broadcast_text(world.rank == 0 ? serialize(run.state) : ""));
-  correct_settings(run.state, config);
+  replace_defaults(run.config, run.state.identity.former_defaults);
   replace_lost_template(run, *place.group);
   if (const auto changes = changed_settings(run.state.identity.settings, config); !changes.empty()) {
     throw ConfigError("cannot resume, as these settings change the result:\n  {}\nRestore them, or start a new run.",
                       join(changes, "\n  "));
   }
   return run;
+}
+
+TrainedRows earlier_rows(const OpenRun& run, Group& group) {
+  const fs::path stored = run.checkpoint ? run.directory.value().path() / "model" / RunDirectory::kTrainedRows : "";
+  std::string bytes;
+  if (group.rank() == 0) bytes = fs::exists(stored) ? read_file(stored) : inherited_rows(run.config).serialize();
+  return TrainedRows::parse(group.broadcast_text(bytes), stored.string());
 }
 
 // How quantised files are laid out shows only in their tensors.
@@ -90,12 +99,10 @@ WeightFiles fetch_weights(const Config& config, Identity& identity, Group& group
 void check_data(const Splits& splits, Identity& identity, Group& group) {
   const DataIdentity now = identify(splits);
   require_agreement(group, {{"the data", now.tokens}}, ExitCode::BadInput);
-  if (const auto change = find_change(identity.data, now, splits.provenance.corrections)) {
-    if (!change->by_program) {
-      throw InputError("cannot resume: {} since the run began. Restore it, or start a new run.", change->cause);
-    }
-    log::warning("resuming with other tokens than the run began with: {}.", change->cause);
-  }
+  if (const auto change = find_change(identity.data, identity.date, splits))
+    throw InputError("cannot resume: {} since the run began. Restore it, or start a new run.", *change);
+  if (!identity.data.tokens.empty() && identity.data.tokens != now.tokens)
+    log::warning("the files are unchanged, but this release makes other tokens of them. The run goes on with those.");
   identity.data = now;
 }
 

@@ -21,6 +21,9 @@ struct OpenRun {
 
 OpenRun open_or_resume(const TrainRequest& request, const Placement& place);
 
+// The rows that the adapter has been trained on so far: in the run that is resumed, or in those that it continues.
+TrainedRows earlier_rows(const OpenRun& run, Group& group);
+
 // These three fill in the identity of a new run, and hold a resumed one to its own.
 
 // The folder with the model's description, and with its weights too if the plan depends on them.

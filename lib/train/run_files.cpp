@@ -3,12 +3,15 @@
 #include "adapter/model_writer.h"
 #include "base/files.h"
 #include "base/log.h"
+#include "base/sha256.h"
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/names.h"
 #include "data/encode/prompts.h"
 #include "hub/hub.h"
 #include "report/run_report.h"
+#include "run/prompt_format.h"
+#include "run/text_files.h"
 #include "text/chat.h"
 #include "text/tokenizer_files.h"
 
@@ -27,6 +30,24 @@ OrderedJson count_lengths(const Examples& rows) {
   std::vector<int64_t> counts((longest_row(rows) / width) + 1);
   for (int64_t row = 0; row < rows.size(); ++row) ++counts[std::ssize(rows[row].input_ids) / width];
   return {{"bin_width", width}, {"counts", counts}};
+}
+
+// By split, hashes of what its scores are means over: the rows, whatever their tokens, and the labels, whatever their
+// prompts.
+OrderedJson hash_scored(const Job& job) {
+  OrderedJson hashes;
+  for (const auto& [name, set] : {std::pair{"training", &job.splits.training},
+                                  {"validation", &job.splits.validation},
+                                  {"test", &job.splits.test}}) {
+    Sha256 labels;
+    for (int64_t index = 0; index < set->size(); ++index) {
+      std::vector<int32_t> own;
+      std::ranges::remove_copy((*set)[index].labels.subspan(1), std::back_inserter(own), kNoLabel);
+      labels.add(bytes_of<int32_t>(own));
+    }
+    hashes[name] = {{"rows", sha256(bytes_of(set->arrays().row_hashes))}, {"labels", labels.finish()}};
+  }
+  return hashes;
 }
 
 }  // namespace
@@ -49,19 +70,22 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
               {"recipe_hash", identity.data.recipe},
               {"held_out_hashes",
                {{"validation", job.splits.validation.fingerprint()}, {"test", job.splits.test.fingerprint()}}},
+              {"scored_hashes", hash_scored(job)},
               {"started", identity.date},
               {"quantization", describe_quantization(job.setup.quantization)},
               {"rows",
                {{"training", job.splits.training.count_rows()},
                 {"validation", job.splits.validation.count_rows()},
                 {"test", job.splits.test.count_rows()}}},
+              {"rows_left_out", job.rows_left_out()},
               {"row_lengths", count_lengths(job.training.examples())},
               {"rows_per_update", state.size.rows},
               {"updates", updates},
               {"reward_command", job.config.trainer.reinforcement.command.command.has_value()},
               {"config", config}});
-  write_file(directory.path() / "config.yaml", config_to_yaml(request.config));
+  write_file(directory.path() / "config.yaml", config_to_yaml(job.config));
   make_directories(directory.path() / "model");
+  write_file(directory.path() / "model" / RunDirectory::kTrainedRows, job.trained.serialize());
   write_json(directory.path() / "model" / RunDirectory::kHyperparameters, config);
   if (!job.classes.empty()) {
     write_json(directory.path() / "model" / RunDirectory::kClasses,
@@ -71,16 +95,23 @@ void write_description(const RunDirectory& directory, const TrainRequest& reques
 }
 
 std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& job) {
-  const Config config = job.settled_config();
-  const Prompter prompter(config, job.text);
-  if (!prompter.recipe().has_tokenizer()) return nullptr;  // the rows came tokenised
-  return [&directory, base = job.text.folder, stop_ids = prompter.stop_ids(),
-          taught = special_labels(job.splits.training, prompter.tokenizer()),
-          source = config.prompt.chat ? prompter.recipe().chat_template().sole_source() : std::nullopt] {
-    copy_tokenizer_files(base, directory.adapter(), source);
-    write_stop_ids(directory.adapter(), stop_ids);
-    write_json(directory.path() / "model" / RunDirectory::kTaughtTokens,
+  const auto config = std::make_shared<const Config>(job.settled_config());
+  const auto prompter = std::make_shared<Prompter>(*config, job.text);
+  if (!prompter->recipe().has_tokenizer()) return nullptr;  // the rows came tokenised
+  const std::set<int32_t> taught = special_labels(job.splits.training, prompter->tokenizer());
+  prompter->show_too(taught);
+  const auto source = config->prompt.chat ? prompter->recipe().chat_template().sole_source() : std::nullopt;
+  // A model with a second template for tool use keeps its pair.
+  const auto shipped =
+      config->prompt.chat && !source ? std::nullopt : prompt_format(*prompter, Runtime::Transformers).chat_template;
+  return [&directory, config, prompter, taught, source, shipped] {
+    const fs::path model = directory.path() / "model";
+    if (source) write_file(model / kChatTemplateFile, *source);
+    copy_tokenizer_files(prompter->recipe().model().folder, directory.adapter(), shipped ? shipped : source);
+    fit_text_files(directory.adapter(), *prompter);
+    write_json(model / RunDirectory::kTaughtTokens,
                {{"format_version", RunDirectory::kVersion}, {"special_token_ids", taught}});
+    note_system_prompt(*config, directory.adapter());
   };
 }
 
@@ -132,6 +163,7 @@ OrderedJson write_summary(const RunDirectory& directory, const TrainingState& st
        state.labels > 0 ? OrderedJson(state.loss_sum / static_cast<double>(state.labels)) : loss_of(last, "training")},
       {"validation_loss", loss_of(kept, "validation")},
       {"test_loss", loss_of(kept, "test")},
+      {"rows_left_out", read_json(directory.description())["rows_left_out"]},
       {"tokens", state.tokens},
       {"computed_tokens", state.computed_tokens},
       {"tokens_per_s", rate},

@@ -19,12 +19,12 @@ struct RunOutcome {
   std::vector<RankSummary> ranks;
 };
 
-// description.json, config.yaml and Ludwig's model_hyperparameters.json.
+// description.json, config.yaml, Ludwig's model_hyperparameters.json, and the hashes of the training rows.
 void write_description(const RunDirectory& directory, const TrainRequest& request, const Job& job,
                        const TrainingState& state, int64_t updates);
 
-// Gives what puts the tokenizer, the chat template and the stop tokens beside the adapter, once that is first saved.
-// The template is read now, so that a later edit cannot reach the run.
+// Gives what puts the tokenizer, the prompt format and the generation settings beside the adapter, once that is first
+// saved. The template is read now, so that a later edit cannot reach the run.
 std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& job);
 
 // The base as the run holds it, for an adapter that fits no other. Does nothing if it is there.

@@ -9,7 +9,6 @@
 #include "dist/launch/signals.h"
 #include "engine/self_check.h"
 #include "simd/kernels.h"
-#include "train/corrections.h"
 #include "train/opening.h"
 #include "train/run_files.h"
 #include "train/sharing.h"
@@ -70,9 +69,9 @@ Planned plan_and_fetch(Job& job, TrainingState& state, const TrainRequest& reque
 
   const WeightFiles files = fetch_weights(config, state.identity, *place.group);
   const bool untied = untie_head(job.setup, files);
-  warn_of_corrections(state, job, untied);
-  state.trained_under = TrainingState::kVersion;
-  return {untied ? make_plan() : plan, files};
+  if (state.is_new()) state.untrained_tokens = find_untrained_tokens(job, files);
+  job.adapter.train_tokens(state.untrained_tokens, job.setup.architecture);
+  return {untied || !state.untrained_tokens.empty() ? make_plan() : plan, files};
 }
 
 // This rank's part of the model, with room for its frozen weights. `loaded` holds those already, if it is defined.
@@ -93,7 +92,6 @@ void record_start(Job& job, const OpenRun& run, const TrainRequest& request, con
   const Tensor& removed = trainer.removed();
   if (!job.changes_base() && removed.defined()) job.adapter.absorb(removed);
   if (!run.directory) return;
-  warn_of_untrained_tokens(model, job.adapter.layout.style(), job.splits.training);
   write_description(*run.directory, request, job, run.state, job.schedule(run.state.size).updates());
   if (const Tensor reference = trainer.reference(); reference.defined()) {
     job.adapter.save(run.directory->path() / "model" / RunDirectory::kReference, reference.cpu());
@@ -160,8 +158,9 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   OpenRun run = open_or_resume(request, place);
   Identity& identity = run.state.identity;
   Job job(run.config, fetch_description(run.config, identity, *place.group), hardware, identity.date,
-          run.state.masks_by_row);
-  check_data(job.splits, identity, *place.group);
+          earlier_rows(run, *place.group));
+  check_data(job.as_read, identity, *place.group);
+  job.report_rows_left_out(/*begun=*/!run.state.is_new());
   const auto [plan, files] = plan_and_fetch(job, run.state, request, place, bases);
 
   // The adapter comes before the base, since PiSSA and LoftQ take a part out of that.

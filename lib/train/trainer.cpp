@@ -50,11 +50,13 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
                                  {model, plan, env_.place, settings_.deterministic}})),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
+      tokens_(identify(job.splits).tokens),
       scales_loss_(model.setup().dtype == at::kHalf) {
   if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
   // Rows counted on ranks that are gone go to those that remain.
   const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(group_.size()));
   for (size_t rank = 0; rank < earlier.size(); ++rank) state_.rows[rank % state_.rows.size()] += earlier[rank];
+  if (state_.is_new()) state_.scored_tokens = tokens_;
   restore(resumed, init);
 }
 
@@ -73,7 +75,7 @@ void Trainer::restore(const std::optional<Checkpoint>& resumed, const InitialAda
   }
   optimizer_.buffers().previous.copy_(model_.parameters());
   if (reference().defined()) share(kReferencePrefix, init.values, reference());
-  objective_->restore(resumed ? &resumed->file : nullptr);
+  objective_->restore(resumed && state_.scored_tokens == tokens_ ? &resumed->file : nullptr);
 }
 
 double Trainer::learning_rate() const {
@@ -110,6 +112,7 @@ Ending Trainer::run() {
 }
 
 std::optional<Ending> Trainer::step() {
+  if (state_.scored_tokens != tokens_ && !rescore_kept_adapter()) return Ending::Interrupted;
   if (schedule_.evaluates_after(state_.update) && !state_.evaluated()) {
     if (!evaluate()) return Ending::Interrupted;
     checkpoint();
@@ -213,14 +216,11 @@ void Trainer::diverge(const std::string& what, const Tensor& last_good) {
                       scales_loss_ ? ", or use bfloat16 or float32, as this model may overflow float16" : "", kept);
 }
 
-// False if it was interrupted, and then a resumed run starts with it.
-bool Trainer::evaluate() {
-  Evaluation evaluation{state_.update};
-  if (state_.labels > 0) evaluation.losses["training"] = state_.loss_sum / static_cast<double>(state_.labels);
-  const bool measures_training = settings_.evaluate_training_set && !settings_.skip_all_evaluation;
+// Adds the model's scores on each split that is evaluated. False if it was interrupted.
+bool Trainer::score(Evaluation& evaluation) {
   for (const auto& [name, split] : {std::pair{"training", &job_.training}, std::pair{"validation", &job_.validation},
                                     std::pair{"test", &job_.test}}) {
-    const bool wanted = split == &job_.training ? measures_training : !settings_.skip_all_evaluation;
+    const bool wanted = split == &job_.training ? measures_training() : !settings_.skip_all_evaluation;
     if (!wanted || split->examples().size() == 0) continue;
     RowList rows = split->examples().rows();
     rows.resize(schedule_.evaluation_rows(std::ssize(rows)));
@@ -231,13 +231,43 @@ bool Trainer::evaluate() {
     scores->erase("loss");
     if (!scores->empty()) evaluation.metrics[name] = *std::move(scores);
   }
+  return true;
+}
+
+// A resumed run may now read its files otherwise, or leave out trained rows. Later adapters are compared with the kept
+// one, and the summary gives its scores, so those must be of today's rows.
+bool Trainer::rescore_kept_adapter() {
+  if (state_.best >= 0 || state_.evaluated()) {
+    Evaluation& kept = state_.best >= 0 ? state_.evaluations[state_.best] : state_.evaluations.back();
+    Evaluation anew = kept;
+    for (const char* split : {"validation", "test"}) {
+      anew.losses.erase(split);
+      anew.metrics.erase(split);
+    }
+    const Tensor latest = model_.parameters().to(at::kCPU, at::kFloat, /*non_blocking=*/false, /*copy=*/true);
+    model_.parameters().copy_(kept_adapter());
+    const bool whole = score(anew);
+    model_.parameters().copy_(latest);
+    if (!whole) return false;
+    kept = anew;
+    if (!kept.losses.contains("validation")) std::tie(state_.best, best_) = std::pair(-1, Tensor());
+  }
+  state_.scored_tokens = tokens_;
+  return true;
+}
+
+// False if it was interrupted, and then a resumed run starts with it.
+bool Trainer::evaluate() {
+  Evaluation evaluation{state_.update};
+  if (state_.labels > 0) evaluation.losses["training"] = state_.loss_sum / static_cast<double>(state_.labels);
+  if (!score(evaluation)) return false;
   const bool best = is_best(evaluation);
   if (best) {
     state_.best = std::ssize(state_.evaluations);
     if (!best_.defined()) best_ = at::zeros(model_.parameters().sizes());
     best_.copy_(model_.parameters());
   }
-  if (reporter_) reporter_->evaluation(evaluation, measures_training, best);
+  if (reporter_) reporter_->evaluation(evaluation, measures_training(), best);
   // A confusion matrix may be large, and only those of the best and the last adapter are shown.
   for (int64_t index = 0; index < std::ssize(state_.evaluations); ++index) {
     for (auto& [split, metrics] : state_.evaluations[index].metrics) {

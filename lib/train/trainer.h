@@ -55,7 +55,10 @@ class Trainer {
   void lower_loss_scale();
   [[noreturn]] void diverge(const std::string& what, const Tensor& last_good);
 
+  bool measures_training() const { return settings_.evaluate_training_set && !settings_.skip_all_evaluation; }
+  bool score(Evaluation& evaluation);
   bool evaluate();
+  bool rescore_kept_adapter();
   bool is_best(const Evaluation& evaluation) const;
   bool stops_early() const;
 
@@ -74,6 +77,7 @@ class Trainer {
   PassRunner runner_;
   std::unique_ptr<Objective> objective_;
   Optimizer optimizer_;
+  std::string tokens_;  // as TrainingState::scored_tokens, of the job's rows
   Tensor best_;
   Tensor removed_;
   bool scales_loss_;

@@ -1,12 +1,13 @@
 #pragma once
 
-#include "data/examples.h"
-#include "model/model.h"
+#include "train/job.h"
+#include "weights/weight_files.h"
 
 namespace finetune {
 
-// Warns of special tokens in the rows that the base never learned, as a base model's chat markers often are.
-// `folder` holds the tokenizer, which is loaded only if some embedding looks untrained.
-void warn_of_untrained_tokens(const Model& model, const AdapterStyle& adapter, const Examples& rows);
+// The special tokens in the training rows whose embeddings pretraining seems never to have used, and which the adapter
+// does not train. LoRA alone could teach the model neither to tell them apart nor to stop on one. If the adapter cannot
+// take their rows, that is a ConfigError.
+std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& files);
 
 }  // namespace finetune

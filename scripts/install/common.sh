@@ -22,6 +22,7 @@ have() { command -v "$1" >/dev/null; }
 locked() {
   local file=$1
   shift
+  if [[ $file == "$cache"/* ]]; then (umask 077 && mkdir -p "$cache") || true; fi  # it will hold tokenised rows
   { mkdir -p "${file%/*}" && touch "$file"; } ||
     fail "cannot write to ${file%/*}. Set FINETUNE_CACHE or FINETUNE_BUILD."
   {

@@ -40,7 +40,7 @@ trainer: {learning_rate: 0.1234567890123456, batch_size: auto, memory_limit: 15G
                              {"input_features.0.name='no'", "input_features.0.preprocessing.fill_value=''"});
   const OrderedJson json = config_to_json(config);
   CHECK(json["prompt"]["template"] == " \"a\": {question}\t\\ #\r\n\x1b\x7f\u00a0\u2028\U0001F600 ");
-  for (const std::string& text : {config_to_yaml(config), dump_json(json), json.dump(1, '\t', true)}) {
+  for (const std::string& text : {config_to_yaml(config), dump_json(json), json.dump(1, '\t')}) {
     CHECK(dump_json(config_to_json(check_config(source_of(text)).config)) == dump_json(json));
   }
 }

@@ -145,7 +145,11 @@ TEST_CASE("broken and oversized YAML is refused") {
   CHECK_THAT(error_on(std::string(1 << 20, '#')), Contains("larger than 1.0 MiB"));
   CHECK_THAT(error_on("dataset: \"rows.csv\ntrainer: {epochs: 1}\n"), Contains("not valid YAML"));
   CHECK_THAT(error_on("---\ntrainer: {epochs: 1}\n"), Contains("second YAML document"));
-  CHECK_THAT(error_on("trainer:\n  epochs: 1\n\tbatch_size: 2\n"), Contains(":7: is indented with a tab"));
+  CHECK_THAT(error_on("trainer:\n  epochs: 1\n\tbatch_size: 2\n"), Contains("Line 7 is indented with a tab"));
+  CHECK_THAT(error_on("trainer:\n\tepochs: 1\n"), Contains("Line 6 is indented with a tab"));
+  CHECK_THAT(error_on(R"(prompt: {task: "\ud83d\ude00"})"), Contains("no surrogate pairs"));
+  CHECK_THAT(error_on("preprocessing: {encoding: latin1//IGNORE}"), Contains("iconv -l"));
+  CHECK_THAT(error_on("preprocessing: {encoding: polish}"), Contains("iconv -l"));
   for (const std::string style : {">+", " >+  # kept", ">2+", "&task >+2"}) {
     CHECK_THAT(error_on("prompt:\n  task: " + style + "\n    a\n\n"), Contains(":6: text in the style `>+`"));
   }

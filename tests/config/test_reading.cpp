@@ -8,7 +8,7 @@ TEST_CASE("defaults are Ludwig's") {
   const Config config = load("");
   CHECK(config.random_seed == 42);
   CHECK(config.input_feature->column == "question");
-  CHECK(config.input_feature->missing_value_strategy == MissingValues::FillWithConst);
+  CHECK(config.input_feature->missing_value_strategy == MissingValues::DropRow);
   CHECK(config.output_feature->missing_value_strategy == MissingValues::DropRow);
   CHECK(config.preprocessing.split.probabilities == std::array{0.7, 0.1, 0.2});
   CHECK(config.adapter.r == 8);

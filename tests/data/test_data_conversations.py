@@ -82,8 +82,8 @@ def test_long_integers_keep_every_digit(chat, number):
 def test_a_call_reaches_a_template_that_wants_null_content(chat):
     source = template("{% if m.content is none %}" + CALLS + "{% else %}{{ m.content }}{% endif %}")
     assert learned(chat([[user(), assistant(None, tool_calls=[TIDE])]], source)) == [CALLED]
-    [warning] = warnings(chat([[user("tide"), assistant("Wait.", tool_calls=[TIDE])]], source))
-    assert 'leaves out "tool_calls"' in warning
+    refusal = chat([[user("tide"), assistant("Wait.", tool_calls=[TIDE])]], source, code=3).log
+    tiny.assert_says(refusal, 'line 1: turn 2: .* leaves out "tool_calls"')
 
 
 def test_parts_of_content(chat):
@@ -126,7 +126,14 @@ def test_the_system_column(chat):
     both = row | {"messages": [{"role": "system", "content": "Be long."}, *row["messages"]]}
     assert '"system" is not used' in chat([both]).log
     refusing = template(before="{{ raise_exception('no') if messages[0].role == 'system' }}")
-    assert "takes no system turn" in chat([row], refusing).log
+    assert "takes no system prompt" in chat([row], refusing, code=3).log
+    silent = template("{{ m.content if m.role != 'system' }}")
+    assert 'leaves out the content of "system" turns' in chat([row], silent, code=3).log
+
+
+def test_tools_that_the_template_cannot_write_stop_the_run(chat):
+    rows = [[user(), assistant()], {"messages": [user(), assistant()], "tools": [{"name": "tide"}]}]
+    tiny.assert_says(chat(rows, code=3).log, "line 2: .* leaves out the list of tools.*prompt.chat.template_file")
 
 
 def test_template_variables(chat):
@@ -153,8 +160,9 @@ def test_llama_factorys_history(chat, data):
     row = {"q": "Q", "a": "A", "system": "S", "history": [["P", "B"]]}
     whole = {"system": "S", "messages": [user("P"), assistant("B"), user(), assistant()]}
     assert chat([row], column="q", completion_column="a").pairs() == chat([whole]).pairs()
-    history, system = warnings(data.rows([row]))
-    assert '"history", in 1 row' in history and '"system", in 1 row' in system
+    for column in ("history", "system"):
+        assert f'"{column}", in 1 row' in data.rows([{"q": "Q", "a": "A", column: row[column]}], code=3).log
+    assert data.rows([row], preprocessing={"ignore_unread_columns": True}).pairs() == [("<s>Q", "A</s>")]
 
 
 R1 = template("{{ m.content.split('</think>')[-1] }}")
@@ -164,25 +172,23 @@ R1 = template("{{ m.content.split('</think>')[-1] }}")
     "turn",
     [assistant(THOUGHT + "A"), *(assistant(**{key: "Hm."}) for key in ("reasoning_content", "reasoning", "thinking"))],
 )
-def test_reasoning_is_reported_or_kept(chat, turn):
+def test_reasoning_is_kept_or_reported(chat, turn):
     rows = [[user(), assistant()], [user(), turn, user(), turn]]
-    [warning] = warnings(chat(rows, R1))
+    [warning] = warnings(chat(rows, R1, keep_reasoning=False))
     tiny.assert_says(warning, r"reasoning.* in 2 turns of 1 row \(.*line 2\).*keep_reasoning")
-    assert learned(chat(rows, R1, keep_reasoning=True)) == ["A</s>", f"{THOUGHT}A</s>" * 2]
+    assert learned(chat(rows, R1)) == ["A</s>", f"{THOUGHT}A</s>" * 2]
 
 
 def test_qwen3_keeps_the_reasoning_of_every_turn(chat, shared):
     source = (shared / "data/chat_templates/qwen3.jinja").read_text().replace("<|im_end|>", "</s>")
     rows = [[user(), assistant(THOUGHT + "A"), user(), assistant("B", thinking="Hm.")]]
-    [warning] = warnings(chat(rows, source))
+    [warning] = warnings(chat(rows, source, keep_reasoning=False))
     assert "in 1 turn of 1 row" in warning
-    assert learned(chat(rows, source, keep_reasoning=True)) == [f"{THOUGHT}A</s>{THOUGHT}B</s>"]
+    assert learned(chat(rows, source)) == [f"{THOUGHT}A</s>{THOUGHT}B</s>"]
 
 
 def test_each_thing_that_is_left_out_gets_one_warning(chat):
-    source = template(
-        "{% if m.tool_calls %}" + CALLS + "{% elif m.role != 'system' %}{{ m.content | upper }}{% endif %}"
-    )
+    source = template("{% if m.tool_calls %}" + CALLS + "{% else %}{{ m.content | upper }}{% endif %}")
     clean = {
         "id": 1,
         "messages": [
@@ -193,10 +199,10 @@ def test_each_thing_that_is_left_out_gets_one_warning(chat):
     }
     turns = [{"role": "system", "content": "Q"}, user(name="Ann"), assistant(), {"role": "asistant", "content": "A"}]
     turns += [user(train=True), assistant("Q", tool_calls=[TIDE | {"arg": 1}], mood="glad", loss_weight=0.5)]
-    faulty = {"messages": turns, "tools": [{"name": "tide"}], "context": "C"}
+    faulty = {"messages": turns, "context": "C"}
     found = warnings(chat([clean, faulty, faulty], source))
-    names = ['"system" turns', '"assistant" turns', '"name"', '"asistant"', '"user" turn is marked', '"arg"', '"mood"']
-    names += ['"loss_weight"', '"tools"', '"context"']
+    names = ['"assistant" turns', '"name"', '"asistant"', '"user" turn is marked', '"arg"', '"mood"']
+    names += ['"loss_weight"', '"context"']
     assert len(found) == len(names)
     for name in names:
         [warning] = [line for line in found if name in line]

@@ -33,7 +33,7 @@ def test_masks_of_tokenised_rows(data, column):
     ids = {"input_ids": [100, 101, 102, 103]}
     rows = [ids | {column: [0, 0, 1, 1]}, ids | {column: [False, True, True, True], "labels": [1, -100, 102, 103]}]
     assert [row["labels"] for row in data.rows(rows).parts[0]] == [[-100, -100, 102, 103]] * 2
-    assert '"answer_mask"' in data.rows([ids | {"answer_mask": [0, 0, 1, 1]}]).log
+    assert '"answer_mask"' in data.rows([ids | {"answer_mask": [0, 0, 1, 1]}], code=3).log
 
 
 def test_axolotls_segments(data):
@@ -69,10 +69,17 @@ def test_an_extra_cell_is_refused_unless_every_row_has_it(data):
     assert data.rows(data.write("x.csv", "q,a\nQ,A,\nq,a\nQ,A,\n")).pairs() == CLEAN * 2
 
 
-def test_a_stray_quote_that_swallows_rows_is_warned_of(data):
-    log = data.rows(data.write("x.tsv", 'q\ta\nHamlet\t"To be\nFrance\tParis\nScreen\t15"\nSky\tblue\n')).log
-    tiny.assert_says(log, r"warning: A quoted cell spans lines.*x.tsv, line 2")
-    assert "warning" not in data.rows(data.write("x.tsv", 'q\ta\nHamlet\t"To be\nor not"\n')).log
+def test_the_encoding_reaches_files_pipes_and_documents(data):
+    text = "q,a\nGdzie?,w Łodzi\n"
+    file, polish = data.write("x.csv", text.encode("cp1250")), {"preprocessing": {"encoding": "cp1250"}}
+    assert data.rows(file, **polish).pairs() == [("<s>Gdzie?", "w Łodzi</s>")]
+    assert "preprocessing.encoding" in data.rows(file, code=3).log
+    piped = subprocess.run(
+        [data.driver, "rows", data.config("-", **polish)], input=text.encode("cp1250"), capture_output=True
+    )
+    assert [json.loads(piped.stdout)] == data.rows(file, **polish).parts
+    document = data.write("x.txt", "Łódź".encode("cp1250"))
+    assert data.rows(document, prompt={"text": {"column": "text"}}, **polish).pairs() == [("<s>", "Łódź</s>")]
 
 
 @pytest.mark.parametrize("kind", ["dictionary", "plain", "feather"])

@@ -66,15 +66,15 @@ def test_pairs_of_text(data, row):
 def test_a_prompt_is_cut_alike_for_both_answers(data):
     row = {"prompt": "0123456789", "chosen": "a", "rejected": "bcdefgh"}
     loaded = data.rows([row], preprocessing={"global_max_sequence_length": 8}, **DPO)
-    assert loaded.pairs() == [("<s>012", "a</s>"), ("<s>012", "bcde")]
+    assert loaded.pairs() == [("<s>019", "a</s>"), ("<s>019", "bcde")]
     assert "Truncated the prompt of 1 row" in loaded.log and "Truncated the target of 1 row" in loaded.log
 
 
 def test_equal_and_missing_answers_are_reported(data):
     rows = [{"prompt": "q", "chosen": "a", "rejected": other} for other in ("b", "a", None, "a")]
     loaded = data.rows(rows, **DPO)
-    assert len(loaded.pairs()) == 6
-    assert "answer are equal, in 2 rows (the first at" in loaded.log
+    assert len(loaded.pairs()) == 2
+    assert "line 2) whose chosen and rejected answers are equal" in loaded.log and "Dropped 2 rows" in loaded.log
     assert "Dropped 1 row" in loaded.log
     assert (
         "no column 'rejected', which trainer.rejected_column needs"
@@ -146,4 +146,4 @@ def test_one_column_as_input_and_output_is_pointed_to_documents(data, finetune):
 def test_where_a_prompt_is_cut_says_nothing_of_its_label(data):
     rows = [{"q": "0123456789", "a": " y"}, {"q": "0123456789", "a": "no "}]
     keys = {"output_features": [{"name": "a", "type": "category"}], "preprocessing": {"global_max_sequence_length": 8}}
-    assert data.rows(rows, **keys).pairs() == [("<s>0123", "y</s>"), ("<s>0123", "no</s>")]
+    assert data.rows(rows, **keys).pairs() == [("<s>0189", "y</s>"), ("<s>0189", "no</s>")]

@@ -44,7 +44,8 @@ def test_real_rows_equal_the_tokenizers_librarys(data, finetune, shared):
         str(dataset), prompt={"template": template}, output_features=[{"name": "output", "type": "text"}]
     )
     lines = finetune("preview", "--config", config, "--rows", "all", "--json", env=data.env).stdout.splitlines()
-    for row, ours in zip(json.loads(dataset.read_text()), map(json.loads, lines), strict=True):
+    answered = [row for row in json.loads(dataset.read_text()) if row["output"]]
+    for row, ours in zip(answered, map(json.loads, lines), strict=True):
         prompt = tokenizer.encode(template.format(**row)).ids
         target = [
             *tokenizer.encode(row["output"], add_special_tokens=False).ids,

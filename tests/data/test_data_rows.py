@@ -40,8 +40,8 @@ def test_a_task_alone_selects_ludwigs_template_and_escapes_the_sample(data):
 
 def test_a_missing_cell_renders_as_nothing(data):
     rows = [{"q": None, "x": None, "a": "b"}, {"a": "c"}, {"q": float("nan"), "a": "d"}]
-    loaded = data.rows(rows, prompt={"template": "[{q}{x:.1f}]"})
-    assert [prompt for prompt, _ in loaded.pairs()] == ["<s>[]"] * 3
+    loaded = data.rows([row | {"z": "z"} for row in rows], prompt={"template": "[{q}{x:.1f}]{z}"})
+    assert [prompt for prompt, _ in loaded.pairs()] == ["<s>[]z"] * 3
     assert "'q' is missing in 3 rows" in loaded.log
 
 
@@ -50,33 +50,6 @@ def test_templates_that_do_not_suit_the_data_are_refused(data):
     assert "data.jsonl, line 2" in data.rows(rows, prompt={"template": "{q:.1f}"}, code=3).log
     assert "Its columns are 'a', 'q'" in data.rows(rows, prompt={"template": "{z}"}, code=3).log
     assert "11 tokens of its own" in data.rows(rows, prompt={"template": "0123456789{q}"}, **capped(8), code=2).log
-
-
-@pytest.mark.parametrize(
-    ("length", "expected", "reported"),
-    [
-        (12, ("<s>abcdef", "WXYZ</s>"), []),
-        (11, ("<s>abcdef", "WXYZ"), ["target"]),
-        (8, ("<s>abcdef", "W"), ["target"]),
-        (7, ("<s>abc", "WXY"), ["prompt", "target"]),
-        (2, ("<s>", "W"), ["prompt", "target"]),
-    ],
-)
-def test_truncation_keeps_a_label_and_is_reported(data, length, expected, reported):
-    loaded = data.rows([{"q": "abcdef", "a": "WXYZ"}], **capped(length))
-    assert loaded.pairs() == [expected]
-    assert [side for side in ("prompt", "target") if f"Truncated the {side} of 1 row" in loaded.log] == reported
-
-
-def test_feature_caps_and_lowercase(data):
-    side = {"max_sequence_length": 4, "lowercase": True}
-    loaded = data.rows([{"q": "ÉBCD", "a": "WXYZ"}, {"q": "A", "a": "VWXYZ"}], prompt_side=side, target_side=side)
-    assert loaded.pairs() == [("<s>éb", "wxyz</s>"), ("<s>a", "vwxy")]
-
-
-def test_the_context_length_caps_a_row(data):
-    data.write("model/config.json", json.dumps({"text_config": {"vocab_size": 258, "max_position_embeddings": 4}}))
-    assert data.rows([{"q": "a", "a": "WXYZ"}], **capped(100)).pairs() == [("<s>a", "WX")]
 
 
 @pytest.mark.parametrize(
@@ -96,10 +69,18 @@ def test_missing_value_strategies(data, strategy, expected):
     assert "3 rows (the first at" in loaded.log
 
 
-def test_by_default_a_missing_input_is_filled_and_a_missing_target_dropped(data):
-    loaded = data.rows([{"q": None, "a": "x"}, {"q": "y", "a": None}, {"q": "z", "a": ""}])
+@pytest.mark.parametrize("prompt", [None, {"template": "Q: {q}"}, {"chat": {"user": "Q: {q}"}}])
+def test_by_default_a_row_with_no_input_or_no_answer_is_dropped(data, prompt):
+    rows = [{"q": q, "a": a} for q, a in [(None, "x"), ("", "x"), (" ", "x"), ("y", None), ("y", ""), ("z", "kept")]]
+    loaded = data.rows(rows, prompt=prompt)
+    assert [target for _, target in loaded.pairs()] == ["kept</s>"]
+    assert "with no input" in loaded.log and "line 5) with an empty answer" in loaded.log
+
+
+def test_a_strategy_that_the_config_names_fills_the_input_and_keeps_an_empty_answer(data):
+    fills = {"missing_value_strategy": "fill_with_const"}
+    loaded = data.rows([{"q": None, "a": "x"}, {"q": "z", "a": ""}], prompt_side=fills, target_side=fills)
     assert loaded.pairs() == [("<s><UNK>", "x</s>"), ("<s>z", "</s>")]
-    assert "The target is empty in 1 row" in loaded.log
 
 
 def test_tokenised_rows_need_no_tokenizer(data):
@@ -156,9 +137,9 @@ def test_conversations_learn_only_the_assistant(data):
 def test_what_the_template_leaves_out_is_said_of_cached_data_too(data):
     data.write("model/chat_template.jinja", "{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}")
     turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
-    config = data.config([{"messages": turns, "tools": [{"name": "f"}]}] * 20, **CHAT)
+    config = data.config([{"messages": [turns[0] | {"mood": "glad"}, turns[1]]}] * 20, **CHAT)
     for _ in range(2):
-        assert data.run("splits", config).log.count("leaves out the list of tools") == 1
+        assert data.run("splits", config).log.count('Nothing reads the key "mood"') == 1
 
 
 def test_tools_reach_the_template(data):

@@ -125,9 +125,11 @@ def loopback_hub(data, monkeypatch):
 def test_a_hub_datasets_own_splits_are_kept_or_warned_of(data, loopback_hub):
     files = {"data/train-00000.parquet": as_parquet(TABLE[:1]), "data/test-00000.parquet": as_parquet(TABLE[1:])}
     loopback_hub.publish("datasets/org/name", files)
-    loaded = data.splits("hf://org/name", preprocessing={"split": {"type": "fixed"}})
-    assert [loaded.pairs(part) for part in range(3)] == [PAIRS[:1], [], PAIRS[1:]]
-    assert "pooled" in data.splits("hf://org/name", **ALL_FOR_TRAINING).log
+    for split in ({}, {"type": "fixed"}):
+        loaded = data.splits("hf://org/name", preprocessing={"split": split})
+        assert [loaded.pairs(part) for part in range(3)] == [PAIRS[:1], [], PAIRS[1:]]
+    pooled = data.splits("hf://org/name", preprocessing={"split": {"type": "random", "probabilities": [1, 0, 0]}})
+    assert sorted(pooled.pairs()) == sorted(PAIRS) and "pools them" in pooled.log
 
 
 def test_standard_input_reaches_every_rank(data):
@@ -138,6 +140,16 @@ def test_standard_input_reaches_every_rank(data):
 
 def entries(data):
     return sorted(Path(data.env["FINETUNE_CACHE"]).glob("data/*.tokens"))
+
+
+def test_the_cache_is_private(data):
+    cache = Path(data.env["FINETUNE_CACHE"])
+    data.splits(ROWS, **ALL_FOR_TRAINING)
+    assert cache.stat().st_mode & 0o777 == 0o700
+    for folder in (cache, cache / "data"):  # as an earlier release left them
+        folder.chmod(0o755)
+    data.splits(ROWS, **ALL_FOR_TRAINING)
+    assert (cache / "data").stat().st_mode & 0o777 == 0o700
 
 
 def test_the_cache_is_reused_with_its_warnings_and_rebuilt_when_damaged(data):

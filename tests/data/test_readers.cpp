@@ -9,12 +9,12 @@ namespace {
 using namespace std::string_literals;
 
 // The columns q and a, as "q|a/" for each row, with ~ for a missing cell; or the error's message.
-std::string read_qa(const std::string& bytes) {
+std::string read_qa(const std::string& bytes, const std::optional<std::string>& encoding = {}) {
   log::set_level(log::Level::Error);
   Table table({{"q"}, {"a"}});
   Notices notices;
   try {
-    read_rows(bytes, "f", table, notices);
+    read_rows(bytes, "f", table, notices, encoding);
     table.require("q", "the test");
     table.require("a", "the test");
   } catch (const InputError& error) {
@@ -49,11 +49,8 @@ TEST_CASE("files as people save them give the same rows") {
       "\"My data, 2024\n\nQ\n\n Q ,\u00A0A,,\n\n\"é,\nx\",007,,\n,,,\n1.50,\n\n",
       "[Export]\n,a,q\n0,007, \"é,\nx\" \n,a,q\n1,,1.50\n",
       "q, a\n\"é,\nx\", 007\n1.50, \n",
-      "```csv\nq,a\n\"é,\nx\",007\n1.50,\n```\n",
-      "// exported\n{\"q\": \"é,\\nx\", \"a\": \"007\"}\n{\"q\": 1.50}",
-      latin1,
       "\xFF\xFE" + widened(latin1, false),
-      widened(latin1, true),
+      "\xFE\xFF" + widened(latin1, true),
       R"([{"q": "\u00e9,\nx", "a": "007"}, {"q": 1.50, "a": null},])",
       "{\"Q \": \"é,\\nx\", \"a\": \"007\"}\r\n\r\n{\"a\": NaN,\n \"q\": 1.50}",
       R"({"version": 1, "tags": [{"z": 1}], "data": [{"q": "é,\nx", "a": "007"}, {"q": 1.50}]})",
@@ -63,6 +60,29 @@ TEST_CASE("files as people save them give the same rows") {
     INFO(file);
     CHECK(read_qa(file) == "é,\nx|007/1.50|~/");
   }
+}
+
+TEST_CASE("preprocessing.encoding is for files that are not UTF-8 and have no byte-order mark") {
+  const std::string polish = "q,a\n\xA3odzi,\xEA\n";
+  CHECK(read_qa(polish, "CP1250") == "Łodzi|ę/");
+  CHECK_THAT(read_qa(polish), Catch::Contains("line 2: byte 0xA3") && Catch::Contains("preprocessing.encoding"));
+  CHECK(read_qa("q,a\nŁodzi,ę\n", "CP1250") == "Łodzi|ę/");
+  CHECK(read_qa("\xFF\xFE" + widened("q,a\n\xE9,1\n", false), "CP1250") == "é|1/");
+  CHECK(read_qa(widened("q,a\nx,1\n", true), "UTF-16BE") == "x|1/");
+  CHECK(read_qa("q,a\n1,\xEA", "CP1258") == "1|ê/");  // whose converter holds a letter back for an accent
+  CHECK_THAT(read_qa("q,a\n\x81,1\n", "CP1250"), Catch::Contains("line 2: the text is not valid CP1250"));
+}
+
+TEST_CASE("a quote that swallows rows is refused, and prose of several lines is not") {
+  for (const char* file : {"q,a\n1,\"To be\n2,b\n\n3,15\"\n4,c\n", "q;a\n\"To be;1\n15\";2\n",
+                           "q\ta\n1\t\"x, y\n2\t15\"\n", "q,a,z\n\"a, b\",\"To be,1\nc,15\",2\n"}) {
+    CHECK_THAT(read_qa(file), Catch::Contains("f, line 2: a quote opens a cell that swallows"));
+  }
+  CHECK(read_qa("q,a\n1,\"Dear Bo\nThanks, Al\"\n") == "1|Dear Bo\nThanks, Al/");
+  CHECK(read_qa("q,a\n\"Dear Bo,\nThanks\",1\n") == "Dear Bo,\nThanks|1/");
+  std::string sums = "q,a\n1,\"Total:\n1,000\"\n";
+  for (int row = 0; row < 10; ++row) sums += "2,\"Total:\n999\"\n";
+  CHECK(read_qa(sums).starts_with("1|Total:\n1,000/"));
 }
 
 TEST_CASE("quotes are read as they were meant") {
@@ -104,6 +124,9 @@ TEST_CASE("a fault is named by file and line") {
       {R"({"q": [1, 2], "a": [1]})", "f, line 1: the columns 'q' and 'a' do not have the same rows"},
       {"{\"q\": " + std::string(100'000, '['), "f, line 1: expected at most 128 levels"},
       {"q,a\n" + std::string(kMaxColumns, ','), "f, line 2: more than 100000 columns"},
+      {"```csv\nq,a\n1,2\n```\n", "f, line 1: a Markdown fence"},
+      {"{\"q\": 1}\n// exported\n{\"q\": 2}", "f, line 2: a comment"},
+      {widened("q,a\n1,2\n", false), "f, line 1: a zero byte"},
       {"PK\x03\x04", "f: this is an Excel"}};
   for (const auto& [file, message] : cases) CHECK(read_qa(file).substr(0, message.size()) == message);
 }

@@ -9,7 +9,7 @@ import sys
 from dataclasses import dataclass
 
 import pytest
-from jobs import alive, free_port, wait_until
+from jobs import alive, free_port, listening_addresses, wait_until
 
 
 @dataclass
@@ -63,6 +63,12 @@ def test_two_nodes_restart_together_and_stop_together(start_node):
         [error] = node.errors
         assert error.startswith("error: rank 3 ")
         assert [world["restart_count"] for world in node.events("world")] == [0, 0, 1, 1]
+
+
+def test_rank_0_listens_only_on_the_masters_address(start_node, network):
+    nodes = [start_node(node) for node in (0, 1)]
+    own = socket.inet_aton(network.address)[::-1].hex().upper()
+    assert listening_addresses(nodes[0].ready(1)[0]) == {own}
 
 
 def test_an_error_on_one_node_is_every_nodes_exit_code(start_node):

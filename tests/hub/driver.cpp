@@ -13,7 +13,7 @@ void run(const std::vector<std::string>& arguments) {
   const std::string& kind = arguments.at(0);
   const std::string& name = arguments.at(1);
   if (kind == "dataset") {
-    for (const DataFile& file : fetch_dataset(name, part_called(arguments.back())).files)
+    for (const DataFile& file : fetch_dataset(name, part_called(arguments.back())))
       fmt::print("{}\n", file.path.string());
     return;
   }

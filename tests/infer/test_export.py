@@ -2,6 +2,7 @@
 
 import json
 import resource
+import shutil
 import subprocess
 
 import bitsandbytes.functional as bnb
@@ -151,15 +152,17 @@ def test_llama_cpp_gives_the_same_text(export, llama_cpp, text_run, family):
 
 
 def test_other_types_are_left_to_llama_quantize(finetune, llama_cpp_programs, text_run, tmp_path):
-    arguments = ["export", "-m", text_run("qwen3").directory, "--format", "gguf", "--dtype", "q4_0", "--output"]
-    finetune(*arguments, tmp_path / "direct.gguf", env={"PATH": str(llama_cpp_programs)})
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "direct.gguf"]
-    assert "Q4_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "direct.gguf").tensors}
+    output = tmp_path / "model.gguf"
+    arguments = ["export", "-m", text_run("qwen3").directory, "--format", "gguf", "--dtype", "q4_0", "--output", output]
+    assert "llama-quantize, which is not on PATH" in finetune(*arguments, env={"PATH": ""}, code=4).stderr
+    assert not any(tmp_path.iterdir())
+    finetune(*arguments, env={"PATH": str(llama_cpp_programs)})
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["Modelfile", "model.gguf"]
+    assert "Q4_0" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(output).tensors}
 
-    command = (
-        finetune(*arguments, tmp_path / "it's late.gguf", env={"PATH": ""})
-        .stderr.split("finish with:")[1]
-        .split("\n")[1]
-    )
-    subprocess.run(command, shell=True, check=True, capture_output=True, env={"PATH": str(llama_cpp_programs)})
-    assert (tmp_path / "it's late.gguf").read_bytes() == (tmp_path / "direct.gguf").read_bytes()
+
+def test_a_llama_quantize_that_writes_nothing_is_a_failure(export, text_run, tmp_path):
+    (tmp_path / "llama-quantize").symlink_to(shutil.which("true"))
+    written = export(text_run("qwen3"), "gguf").read_bytes()
+    output = export(text_run("qwen3"), "gguf", "--dtype", "q4_0", "--overwrite", env={"PATH": str(tmp_path)}, code=4)
+    assert output.read_bytes() == written

@@ -7,7 +7,7 @@ import pytest
 import reference
 import tiny
 from safetensors.torch import load_file
-from text_runs import ROWS, TEMPLATE, answers, responses
+from text_runs import HELD_OUT, ROWS, TEMPLATE, answers, responses
 
 LAYOUT = [
     *("--set", "input_features=[{name: prompt}]", "--set", "output_features=[{name: answer}]"),
@@ -30,7 +30,7 @@ def test_a_base_model(finetune, scores, text_model, text_run, rows, tmp_path):
     base, run = text_model("llama3-tied"), text_run("llama3-tied", '{"quantization": null}')
     expected = answers(reference.load_base(base), run)
     assert responses(finetune("predict", "-m", base, "--dataset", rows, "--json", *LAYOUT)) == expected
-    alone = scores(base, "--dataset", rows, *LAYOUT)
+    alone = scores(base, "--dataset", tiny.write_rows(tmp_path / "held.jsonl", HELD_OUT), *LAYOUT)
     assert "adapter" not in alone
     tiny.assert_close([alone["loss"]], [scores(run.directory)["base"]["loss"]], 1e-5)
 
@@ -61,8 +61,9 @@ def test_an_adapter_from_peft(finetune, scores, text_model, text_run, rows, tmp_
     assert answers(reference.load_base(tmp_path / "merged"), text_run()) == expected
 
 
-def test_a_runs_adapter_alone_with_its_config(scores, text_run, tmp_path):
-    run = text_run()
+@pytest.mark.parametrize("changes", [{}, {"prompt": {"chat": {"system": "the token", "user": "in the {prompt} is"}}}])
+def test_a_runs_adapter_alone_with_its_config(scores, text_run, tmp_path, changes):
+    run = text_run("llama3-tied", json.dumps(changes))
     shutil.copytree(run.summary["adapter"], tmp_path / "adapter")
     loss = scores(tmp_path / "adapter", "--config", run.directory / "config.yaml")["loss"]
     tiny.assert_close([loss], [run.summary["validation_loss"]], 1e-5)

@@ -2,15 +2,17 @@
 
 import contextlib
 import json
+import shutil
 import subprocess
 import urllib.request
 
+import gguf
 import pytest
 import reference
 import tiny
 from jobs import free_port, wait_until
 from text_runs import ROWS, generate, responses
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 PROMPTS = [row["prompt"] for row in ROWS[:3]]
 FORMATS = {
@@ -45,6 +47,8 @@ def test_transformers(export, trained, name, family):
             "input_ids"
         ]
         assert generate(model, run, ids).strip() == answer
+    assert AutoTokenizer.from_pretrained(run.summary["adapter"]).chat_template == tokenizer.chat_template
+    assert ("holds the system prompt" in run.log) == (name == "chat")
 
 
 @contextlib.contextmanager
@@ -99,13 +103,19 @@ def test_the_modelfile(finetune, export, text_run, tmp_path):
     assert (tmp_path / "tuned.gguf.Modelfile").read_text() == written
 
 
-def test_a_template_of_several_columns_is_printed(finetune, text_run, tmp_path):
+def test_a_template_of_several_columns_is_printed_and_requests_pass_as_they_are(finetune, text_run, tmp_path):
     template = '--set=prompt.template="{prompt} and {context}:"'
     result = finetune(
         "export", "-m", text_run().directory, template, "--format", "merged", "--output", tmp_path / "out"
     )
     tiny.assert_says(result.stderr, "cannot be a chat template")
     assert "{prompt} and {context}:" in result.stderr
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "out")
+    request = [{"role": "user", "content": "a and b:"}]
+    assert tokenizer.apply_chat_template(request, add_generation_prompt=True)["input_ids"] == tokenizer.encode(
+        "a and b:"
+    )
+    assert "chat_template" not in json.loads((tmp_path / "out/tokenizer_config.json").read_text())
 
 
 @pytest.mark.parametrize("family", ["llama3-tied", "qwen3"])
@@ -113,7 +123,7 @@ def test_new_tokens(finetune, export, train, text_model, tmp_path, family):
     rows = tiny.write_rows(
         tmp_path / "rows.jsonl", [{"prompt": f"<ask>{row['prompt']}", "answer": "<yes>"} for row in ROWS]
     )
-    changes = {"base_model": text_model(family), "training_set": rows, "validation_set": rows, "quantization": None}
+    changes = {"base_model": text_model(family), "training_set": rows, "validation_set": None, "quantization": None}
     tokens = ["<ask>", "<yes>", "<no>", "<maybe>", "<never>"]  # more than the embedding's spare rows
     changes |= {"model_parameters.new_tokens": tokens, "trainer.epochs": 25, "generation.do_sample": False}
     run = train(changes)
@@ -131,12 +141,31 @@ def test_new_tokens(finetune, export, train, text_model, tmp_path, family):
         ).stdout.splitlines()
     ]
     assert encoded[0]["input_ids"][:-2] == tokenizer.encode("<ask>" + ROWS[0]["prompt"])
+    scores = json.loads(finetune("evaluate", "-m", run.directory, "--split", "train", "--json").stdout)
     merged = reference.load_base(export(run, "merged"))
     for model in (reference.with_saved_adapter(base, run.summary["adapter"]), merged):
         for module in model.modules():
             module.training = False
-        tiny.assert_close(
-            [reference.loss_and_logits(model, encoded[: len(ROWS)])[0].item()], [run.summary["validation_loss"]], 1e-4
-        )
+        tiny.assert_close([reference.loss_and_logits(model, encoded)[0].item()], [scores["loss"]], 1e-4)
     old = len(tokenizer) - len(tokens)
     assert (merged.get_input_embeddings().weight[:old] == stored[:old]).all()
+
+    # Only the token that the answers have is printed.
+    ids = tokenizer.encode("<ask><yes></s>", add_special_tokens=False)
+    for folder in (run.summary["adapter"], tmp_path / "merged"):
+        assert AutoTokenizer.from_pretrained(folder).decode(ids, skip_special_tokens=True) == "<yes>"
+    kinds = gguf.GGUFReader(export(run, "gguf")).fields["tokenizer.ggml.token_type"].contents()
+    assert [gguf.TokenType(kinds[token]).name for token in ids] == ["CONTROL", "USER_DEFINED", "CONTROL"]
+
+
+@pytest.mark.parametrize("generation", [{"do_sample": False}, {"temperature": 0.3, "top_k": 0, "top_p": 0.9}])
+def test_the_sampling_settings_are_the_runs(export, text_run, text_model, tmp_path, generation):
+    base = shutil.copytree(text_model("qwen3"), tmp_path / "base")
+    theirs = {"do_sample": True, "temperature": 0.7, "top_k": 20, "min_p": 0.2, "repetition_penalty": 1.1}
+    (base / "generation_config.json").write_text(json.dumps(theirs | {"bos_token_id": 3}))
+    run = text_run("qwen3", json.dumps({"base_model": str(base), "generation": generation, "trainer.epochs": 1}))
+    for folder in (run.summary["adapter"], export(run, "merged")):
+        settings = GenerationConfig.from_pretrained(folder)
+        settings.validate(strict=True)
+        assert {key: getattr(settings, key) for key in generation} == generation
+        assert (settings.min_p, settings.repetition_penalty, settings.bos_token_id) == (None, 1, 3)

@@ -12,8 +12,9 @@ import pytest
 import reference
 import tiny
 import torch
+from byte_model import write_byte_model
 from jobs import wait_until
-from text_runs import ROWS, answers, base_of, config_of, generate, prompt_ids, responses, tokenizer_of, tuned
+from text_runs import HELD_OUT, ROWS, answers, base_of, config_of, generate, prompt_ids, responses, tokenizer_of, tuned
 from transformers import AutoTokenizer, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 
@@ -57,7 +58,7 @@ def test_the_base_alone_and_a_repetition_penalty(predict, text_run, prompts):
 
 def test_every_way_in_and_several_ranks(predict, text_run, tmp_path):
     run = text_run()
-    texts = [row["prompt"] for row in ROWS[:4]]
+    texts = [row["prompt"] for row in HELD_OUT]
     expected = predict(run, "--split", "validation")
     assert predict(run, *[word for text in texts for word in ("--prompt", text)]) == expected
     assert predict(run, "--nproc", 3, input="\r\n".join(texts)) == expected
@@ -127,21 +128,25 @@ def test_evaluate(finetune, text_run, tmp_path, nproc):
     tiny.assert_close([scores["loss"]], [run.summary["validation_loss"]], 1e-5)
 
     tokenizer, rows = tokenizer_of(run), []
-    for row in ROWS[:4]:
+    for row in HELD_OUT:
         answer = [*tokenizer.encode(row["answer"], add_special_tokens=False).ids, tokenizer.token_to_id("</s>")]
         rows.append({"input_ids": prompt_ids(run, row) + answer, "labels": [-100] * len(prompt_ids(run, row)) + answer})
     labels = torch.tensor([label for row in rows for label in row["labels"] if label != -100])
     table = list(csv.DictReader((tmp_path / "answers.csv").open(newline="")))
     for name, model in [("base", base_of(run)), ("adapter", tuned(run))]:
         loss, logits = reference.loss_and_logits(model, rows)
-        right = [text.strip() == row["answer"].strip() for text, row in zip(answers(model, run), ROWS, strict=False)]
+        right = [
+            text.strip() == row["answer"].strip()
+            for text, row in zip(answers(model, run, HELD_OUT), HELD_OUT, strict=True)
+        ]
         assert scores[name] == pytest.approx(
-            {"loss": loss.item(), "perplexity": loss.exp().item(), "exact_match": sum(right) / 4}
+            {"loss": loss.item(), "perplexity": loss.exp().item(), "exact_match": sum(right) / len(HELD_OUT)}
             | {"token_accuracy": (logits.argmax(1) == labels).float().mean().item()},
             rel=1e-4,
         )
         assert [line[name] == line["expected"] for line in table] == right
-    assert scores["adapter"]["exact_match"] > scores["base"]["exact_match"]
+    trained = json.loads(finetune("evaluate", "-m", run.directory, "--split", "train", "--generate", "--json").stdout)
+    assert trained["adapter"]["exact_match"] > trained["base"]["exact_match"]
 
 
 def test_mistakes_are_named(finetune, text_run, text_model, tmp_path):
@@ -156,12 +161,26 @@ def test_mistakes_are_named(finetune, text_run, text_model, tmp_path):
     tiny.assert_says(finetune("predict", *model, "--dataset", columns, code=3).stderr, "prompt.*question")
 
 
-def test_untrained_special_tokens_are_warned_of(train, text_run, text_model, tmp_path):
-    run = text_run()
-    file = shutil.copytree(text_model("llama3-tied"), tmp_path / "model") / "model.safetensors"
-    tensors = tiny.load_file(file)
-    tensors["model.embed_tokens.weight"][tokenizer_of(run).token_to_id("</s>")] *= 1e-10
-    tiny.save_file(tensors, file)
-    changes = {"base_model": file.parent, "training_set": config_of(run)["training_set"], "validation_set": None}
-    assert "untrained" not in run.log
-    assert "look untrained: </s>." in train(changes).log
+@pytest.mark.parametrize("prompt", [{"template": "Q: {prompt} A:"}, {"chat": {"user": "Q: {prompt} A:"}}])
+def test_a_long_prompt_is_cut_as_in_training(finetune, predict, train, tmp_path, prompt):
+    """Each answer has as many tokens as `predict` leaves room for, so the two cuts are the same."""
+    model = write_byte_model(tmp_path / "model")
+    (model / "config.json").write_text(
+        json.dumps(json.loads((model / "config.json").read_text()) | {"max_position_embeddings": 64})
+    )
+    texts = [f"{index} {'long ' * 30}{index}?" for index in range(4)]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": text, "answer": "1234567"} for text in texts])
+    changes = {"base_model": model, "training_set": rows, "validation_set": None, "prompt": prompt, "trainer.epochs": 1}
+    run = train(changes | {"generation": {"do_sample": False, "max_new_tokens": 8}})
+    as_trained = predict(run, "--split", "train")
+    assert predict(run, "--dataset", rows) == predict(run, input="\n".join(texts)) == as_trained
+    assert (
+        len(set(as_trained)) > 1 and "Truncated" in finetune("predict", "-m", run.directory, "--dataset", rows).stderr
+    )
+
+
+def test_what_is_empty_in_a_prompt_is_said(finetune, text_run):
+    model = ["predict", "-m", text_run().directory]
+    assert "no input in 1 row" in finetune(*model, "--dataset", "-", input="prompt,id\nthe,1\n,2\n").stderr
+    two = '--set=prompt.template="{prompt} and {context}:"'
+    assert "stay empty: context" in finetune(*model, two, "--prompt", "the").stderr

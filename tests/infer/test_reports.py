@@ -35,7 +35,8 @@ def test_tensorboard_reads_each_update_once_after_a_resume(train):
 
 def test_users_text_stays_text(finetune, train, text_model, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": HOSTILE, "answer": HOSTILE}] * 2)
-    changes = {"base_model": text_model("qwen3"), "training_set": rows, "validation_set": rows}
+    held_out = tiny.write_rows(tmp_path / "held.jsonl", [{"prompt": HOSTILE + "?", "answer": HOSTILE}] * 2)
+    changes = {"base_model": text_model("qwen3"), "training_set": rows, "validation_set": held_out}
     changes |= {"prompt.template": "{prompt}```\n<b>", "trainer.sample_answers": 1, "generation.max_new_tokens": 4}
     run = train(changes)
     assert "\x1b" not in run.log and all(f" {word}  " in run.log for word in ("prompt", "expected", "before", "after"))
@@ -51,3 +52,18 @@ def test_users_text_stays_text(finetune, train, text_model, tmp_path):
 
     card = ModelCard.load(run.adapter_file.parent / "README.md")
     assert card.data.library_name == "peft" and "\n    <b>" in card.text
+    assert text_model("qwen3").name in card.text and str(text_model("qwen3").parent) not in card.text
+
+
+def test_numbers_stay_numbers_and_json_lines_are_exact(finetune, train, text_model, tmp_path):
+    labels = ["-5", "+1.5e3", "-2+3", "- a list"]
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "the", "answer": label} for label in labels])
+    changes = {"base_model": text_model("qwen3"), "training_set": rows, "validation_set": None, "trainer.epochs": 1}
+    run = train(changes | {"output_features": [{"name": "answer", "type": "category"}]})
+    for name in ("answers.csv", "answers.jsonl"):
+        finetune("evaluate", "-m", run.directory, "--split", "train", "--generate", "--output", tmp_path / name)
+    with (tmp_path / "answers.csv").open(newline="") as table:
+        assert [row["expected"] for row in csv.DictReader(table)] == ["-5", "+1.5e3", "'-2+3", "'- a list"]
+    assert [json.loads(line)["expected"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()] == labels
+    printed = finetune("predict", "-m", run.directory, "--dataset", rows, "--json", "--output", tmp_path / "p.jsonl")
+    assert (tmp_path / "p.jsonl").read_text() == printed.stdout

@@ -64,9 +64,9 @@ def test_taught_special_tokens_are_printed_and_compared(finetune, train_on, eval
     model = shutil.copytree(run.directory / "model", tmp_path / "alone/model")
     assert responses(finetune("predict", "-m", model, "--prompt", "the token", "--json")) == ["<|left|>мир"]
     swapped = [rows[0] | {"answer": "мир"}, rows[1] | {"answer": "<|left|>мир"}]
-    for given, share in [(rows, 1), (swapped, 0)]:
-        file = tiny.write_rows(tmp_path / "given.jsonl", given)
-        assert evaluate(run, "--generate", "--dataset", file)["exact_match"] == share
+    assert evaluate(run, "--generate", "--split", "train")["exact_match"] == 1
+    file = tiny.write_rows(tmp_path / "given.jsonl", swapped)
+    assert evaluate(run, "--generate", "--dataset", file)["exact_match"] == 0
 
 
 def test_every_turn_is_answered_and_the_base_can_be_skipped(train_on, evaluate, tmp_path):

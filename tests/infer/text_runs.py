@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 WORDS = ["the token", "a merge of tokens", "café 42", "def x_1 return", "日本語 is", "2024 in the", "it's a", "мир"]
 ROWS = [{"prompt": word * (1 + index % 3), "answer": " " + word} for index, word in enumerate(WORDS * 2)]
+HELD_OUT = ROWS[2:4]  # the validation rows that the runs are not trained on too
 TEMPLATE = "in the {prompt} is"
 CHAT_TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}<|left|>{% endfor %}"

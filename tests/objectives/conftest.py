@@ -5,7 +5,7 @@ import json
 import pytest
 import reference
 import tiny
-from byte_model import write_byte_model
+from byte_model import unseen, write_byte_model
 
 
 @pytest.fixture(scope="session")
@@ -28,11 +28,11 @@ def rows_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def learn(train, byte_model, rows_file):
-    """Trains on these rows in order, four to an update, with the first five held out too."""
+    """Trains on these rows in order, four to an update, and holds out the first five with other prompts."""
 
     def run(rows, changes, *args, **options):
         settings = {"base_model": byte_model, "quantization": None, "adapter.dropout": 0}
-        settings |= {"training_set": rows_file(rows), "validation_set": rows_file(rows[:5])}
+        settings |= {"training_set": rows_file(rows), "validation_set": rows_file([unseen(row) for row in rows[:5]])}
         settings |= {"output_features": [{"name": "chosen"}], "trainer.should_shuffle": False}
         settings |= {"trainer.effective_batch_size": 4, "trainer.learning_rate": 0.003}
         return train(settings | changes, *args, **options)

@@ -7,7 +7,7 @@ import pytest
 import reference
 import tiny
 import torch
-from byte_model import answered
+from byte_model import answered, unseen
 
 LABELS = ["<b>", "no", "not at all"]
 ROWS = [
@@ -48,7 +48,7 @@ def test_probabilities_are_the_labels_likelihoods(run, lines, byte_model, rows_f
 def test_scores_are_scikit_learns(run, lines, finetune, rows_file):
     metrics = pytest.importorskip("sklearn.metrics")
     truth = [LABELS[index % 2] for index in range(19)] + ["unheard of"]
-    data = rows_file([row | {"kind": label} for row, label in zip(ROWS, truth, strict=False)])
+    data = rows_file([unseen(row) | {"kind": label} for row, label in zip(ROWS, truth, strict=False)])
     given = [line["response"] for line in lines("predict", "--model_path", run.directory, "--dataset", data)]
     (scores,) = lines("evaluate", "--model_path", run.directory, "--dataset", data)
     assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(truth, given))
@@ -64,7 +64,11 @@ def test_scores_are_scikit_learns(run, lines, finetune, rows_file):
 def test_the_best_adapter_is_chosen_by_f1_and_the_report_draws_its_confusion(learn, rows_file):
     """Under these held-out labels, the loss is lowest before the F1 is highest."""
     held_out = [row | {"kind": "not at all"} for row in ROWS[:2]] + ROWS[2:12]
-    changes = {"validation_set": rows_file(held_out), "trainer.validation_metric": "f1_macro", "trainer.epochs": 8}
+    changes = {
+        "validation_set": rows_file(map(unseen, held_out)),
+        "trainer.validation_metric": "f1_macro",
+        "trainer.epochs": 8,
+    }
     run = learn(ROWS, CATEGORY | changes | {"trainer.checkpoints_per_epoch": 2, "trainer.learning_rate": 0.01})
     best = max(run.events("evaluation"), key=lambda event: (event["f1_macro"], -event["loss"]))
     assert run.summary["adapter_update"] == best["update"]
@@ -91,7 +95,9 @@ def test_one_label_is_refused(learn):
     assert "nothing to choose" in learn([ROWS[0], ROWS[3]], CATEGORY, code=3).log
 
 
-def test_labels_that_look_alike_are_warned_of(learn):
-    labels = ["no", "NO", "no.", "\uff4e\uff4f", "caf\u00e9", "cafe\u0301", "not"]
-    run = learn([{"prompt": "x", "kind": label} for label in labels], CATEGORY)
-    assert run.log.count("are two classes") == 4
+def test_labels_that_look_alike_stop_the_run_until_the_config_says(learn):
+    for pair in [("no", "NO"), ("no", "no."), ("no", "\uff4e\uff4f"), ("caf\u00e9", "cafe\u0301"), ("1", "1.0")]:
+        rows = [{"prompt": "x", "kind": label} for label in pair]
+        assert "has the labels '{}' and '{}'".format(*pair) in learn(rows, CATEGORY, code=3).log
+    allowed = learn(rows, CATEGORY | {"preprocessing.allow_similar_labels": True})
+    assert set(allowed.summary["validation_metrics"]["confusion"]) == {"1", "1.0"}

@@ -3,7 +3,7 @@
 import pytest
 import reference
 import tiny
-from byte_model import BOS, EOS, make_pairs
+from byte_model import BOS, EOS, make_pairs, unseen
 from stepping import assert_same, log_ratios, ten_updates
 
 PAIRS = make_pairs()
@@ -46,7 +46,9 @@ def test_each_dataset_has_its_weight_and_its_held_out_loss(learn, lines, mixture
     assert losses in run.column("datasets", "evaluation")
     scores = lines("evaluate", "--model_path", run.directory, "--split", "validation")[0]
     assert scores["datasets"] == pytest.approx(losses, rel=1e-4)
-    assert lines("evaluate", "--model_path", run.directory, "--dataset", rows_file(PAIRS[:3]))[0]["rows"] == 3
+    assert (
+        lines("evaluate", "--model_path", run.directory, "--dataset", rows_file(map(unseen, PAIRS[:3])))[0]["rows"] == 3
+    )
     shown = lines("preview", "--config", run.directory / "config.yaml", "--rows", 1)
     assert [line["dataset"] for line in shown] == ["rows.jsonl", "notes", "chats"]
 
@@ -57,7 +59,11 @@ def test_each_dataset_has_its_weight_and_its_held_out_loss(learn, lines, mixture
 
 
 def test_a_pair_that_a_weight_repeats_counts_twice(learn, rows_file):
-    one_update = {"trainer.type": "dpo", "trainer.effective_batch_size": 8, "validation_set": rows_file(PAIRS)}
+    one_update = {
+        "trainer.type": "dpo",
+        "trainer.effective_batch_size": 8,
+        "validation_set": rows_file(map(unseen, PAIRS)),
+    }
     datasets = [{"path": rows_file(PAIRS[:3]), "weight": 2, "name": "twice"}, {"path": rows_file(PAIRS[3:5])}]
     weighted = learn(PAIRS, one_update | {"training_set": None, "datasets": datasets})
     tiny.assert_same_training(weighted, learn(PAIRS[:3] + PAIRS[:5], one_update))

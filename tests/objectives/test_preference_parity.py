@@ -1,14 +1,17 @@
 """Ten updates of each objective beside TRL's own trainer, in float32."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 import reference
 import tiny
 import torch
-from byte_model import answered, make_pairs
+from byte_model import EOS, answered, make_pairs
 from peft import PeftModel
 from stepping import assert_same, log_ratios, ten_updates
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 trl = pytest.importorskip("trl", reason="TRL needs Python 3.11")
 datasets = pytest.importorskip("datasets")
@@ -140,3 +143,16 @@ def test_reward_model(learn, byte_model, trainer_for, lines, finetune, rows_file
     for loaded in (PeftModel.from_pretrained(classifier(byte_model), run.summary["adapter"]), merged):
         rows = [torch.tensor([answered(pair["prompt"], pair["rejected"])["input_ids"]]) for pair in PAIRS]
         tiny.assert_close([line["score"] for line in scores], [loaded(row).logits.item() for row in rows], 1e-4)
+
+
+def test_a_merged_reward_model_does_not_pad_with_eos(learn, byte_model, lines, finetune, rows_file, tmp_path):
+    base = shutil.copytree(byte_model, tmp_path / "base")
+    for name, pad in [("config.json", {"pad_token_id": EOS}), ("tokenizer_config.json", {"pad_token": "</s>"})]:
+        (base / name).write_text(json.dumps(json.loads((base / name).read_text()) | pad))
+    run = learn(PAIRS, {"trainer.type": "reward", "base_model": base})
+    scores = [line["score"] for line in lines("predict", "-m", run.directory, "--dataset", rows_file(PAIRS))]
+    finetune("export", "-m", run.directory, "--format", "merged", "--output", tmp_path / "merged")
+    rows = [{"input_ids": answered(pair["prompt"], pair["chosen"])["input_ids"]} for pair in PAIRS]
+    batch = AutoTokenizer.from_pretrained(tmp_path / "merged").pad(rows, return_tensors="pt", padding_side="right")
+    merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "merged")
+    tiny.assert_close(scores, merged(**batch).logits[:, 0].detach(), 1e-4)

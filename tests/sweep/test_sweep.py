@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import tiny
 import yaml
+from byte_model import write_byte_model
 from jobs import children_of, wait_until
 
 SCRIPTS = Path(__file__).parents[2] / "scripts"
@@ -147,6 +148,44 @@ def test_a_diverged_trial_is_tried_again(sweep):
     _, directory, _ = sweep(changes, "--grid", f"{key}=0,1e20")
     trials, _, _ = sweep(changes, "--grid", f"{key}=0,0.1", "--resume", directory=directory)
     assert [trial["status"] for trial in trials] == ["finished", "finished"]
+
+
+@pytest.mark.parametrize("backend", ["local", "fsdp"])
+def test_trying_a_diverged_trial_again_deletes_nothing(sweep, backend):
+    ruin = {"trainer.optimizer": {"type": "sgd", "weight_decay": 1e30}, "backend.type": backend}
+    grid = ["--grid", "trainer.learning_rate=1"]
+    _, directory, _ = sweep(ruin, *grid, code=4)
+    trial = tiny.Run(directory / "trial_0")
+    adapter = trial.adapter_file.read_bytes()
+    for name in ("notes.txt", "notes.partial", "model/model_weights/mine.txt"):
+        (trial.directory / name).write_text("mine")
+    sweep(ruin, *grid, "--resume", directory=directory, code=4)
+    assert (directory / "trials/trial_0.log").read_text().count("training diverged") == 2
+    assert tiny.Run(trial.directory / "failed").adapter_file.read_bytes() == adapter
+    for name in ("notes.txt", "notes.partial", "failed/model/model_weights/mine.txt"):
+        assert (trial.directory / name).read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("grid", "ranked"),
+    [
+        ("random_seed=1,2", True),
+        ('prompt.template="Q: {prompt}","{prompt}?"', True),
+        ("output_features.0.preprocessing.max_sequence_length=1,9", False),
+        ("preprocessing.split.seed=1,2", False),
+    ],
+)
+def test_trials_share_a_split_and_only_losses_over_the_same_labels_are_ranked(sweep, tmp_path, grid, ranked):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": f"q{n}", "answer": f"a{n}"} for n in range(30)])
+    data = {
+        "base_model": write_byte_model(tmp_path / "model"),
+        "dataset": rows,
+        "training_set": None,
+        "validation_set": None,
+    }
+    trials, directory, log = sweep(data, "--grid", grid)
+    assert trials[0]["validation_loss"] != trials[1]["validation_loss"]
+    assert (directory / "best_config.yaml").exists() == ranked and ("not ranked" in log) != ranked
 
 
 def test_the_shell_sweep(programs, environment, tiny_config, tmp_path):

@@ -119,26 +119,28 @@ def test_turns_that_cannot_be_found_are_refused(ours, model):
 
 def test_calls_that_a_template_cannot_write_are_refused(ours, model):
     model(chat_template=PLAIN)
-    with pytest.raises(RefusedError, match="turn 2 has tool calls"):
+    with pytest.raises(RefusedError, match=r'turn 2: .* leaves out "tool_calls"'):
         ours("label", messages=[TURNS[0], CALLING])
 
 
 def test_where_the_template_comes_from(ours, model, tmp_path):
     def renders(**options):
         fingerprints.add(ours("template", **options))
-        return [ours("render", messages=TURNS, tools=tools) for tools in (None, [CALL])]
+        return [ours("render", messages=TURNS, tools=tools).partition("[")[0] for tools in (None, [CALL])]
 
-    fingerprints = set()
+    fingerprints, listing = set(), "{{ tools or '' }}"
     model()
     with pytest.raises(RefusedError, match="no chat template"):
         ours("template")
-    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "older"}))
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "older" + listing}))
     assert renders() == ["older", "older"]
-    model(chat_template=[{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}])
+    model(
+        chat_template=[{"name": "tool_use", "template": "tools" + listing}, {"name": "default", "template": "listed"}]
+    )
     assert renders() == ["listed", "tools"]
-    (tmp_path / "chat_template.jinja").write_text("file{{ eos_token }}{{ bos_token }}")
+    (tmp_path / "chat_template.jinja").write_text("file{{ eos_token }}{{ bos_token }}" + listing)
     assert renders() == ["file</s>", "file</s>"]
-    (tmp_path / "mine.jinja").write_text("{{ strftime_now('%Y') }}")
+    (tmp_path / "mine.jinja").write_text("{{ strftime_now('%Y') }}" + listing)
     assert renders(file=str(tmp_path / "mine.jinja"), now=10**9) == ["2001", "2001"]
     assert renders(file=str(tmp_path / "mine.jinja"), now=10**8) == ["1973", "1973"]
     assert len(fingerprints) == 5

@@ -44,12 +44,17 @@ def conversations(data):
 
 
 def compare_text(ours, theirs, messages, tools, prompt):
-    """The text on which both agree, or None if both refuse."""
+    """The text on which both agree, or None if Transformers refuses or loses the tools, and we refuse."""
     call = "prompt" if prompt else "render"
     try:
         text = theirs.apply_chat_template(messages, tools=tools, tokenize=False, add_generation_prompt=prompt)
     except TemplateError as error:
-        with pytest.raises(RefusedError, match=re.escape(str(error))):
+        refusal = re.escape(str(error)) + "|takes no system prompt"
+    else:
+        lost = tools and text == theirs.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+        refusal = lost and "leaves out the list of tools"
+    if refusal:
+        with pytest.raises(RefusedError, match=refusal):
             ours(call, messages=messages, tools=tools)
         return None
     assert ours(call, messages=messages, tools=tools) == text
@@ -58,7 +63,7 @@ def compare_text(ours, theirs, messages, tools, prompt):
 
 def compare_labels(ours, theirs, name, messages, tools, text):
     if "tool_calls" not in theirs.chat_template and any("tool_calls" in message for message in messages):
-        with pytest.raises(RefusedError, match="has tool calls"):
+        with pytest.raises(RefusedError, match='leaves out "tool_calls"'):
             ours("label", messages=messages, tools=tools)
         return
     ids, labels = ours("label", messages=messages, tools=tools)

@@ -124,3 +124,19 @@ def test_doctor(finetune):
         "2 ranks gathered",
         "neighbours sent",
     ]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message", "evaluates"),
+    [
+        ({"lora_scale": 4.0}, "`lora_scale` is not a key of PEFT", True),
+        ({"init_lora_weights": "mica"}, "freezes every B", True),
+        ({"init_lora_weights": "OLoRA"}, "needs a base that PEFT changes", False),
+    ],
+)
+def test_an_adapter_is_not_trained_further_under_keys_that_are_not_obeyed(finetune, train, keys, message, evaluates):
+    run = train({"trainer.epochs": 1})
+    file = run.adapter_file.with_name("adapter_config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | keys))
+    assert message in train({}, "--model_load_path", run.directory, code=3).log
+    finetune("evaluate", "-m", run.directory, code=0 if evaluates else 3)

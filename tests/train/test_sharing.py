@@ -52,8 +52,8 @@ def test_any_cut_of_a_tree_learns_the_same(train, tree, unshared, backend, nproc
         assert run.summary["computed_tokens"] == 2 * (count_distinct(ROWS) + 7 + 4)
 
 
-def test_a_shared_label_is_scored_for_each_of_its_rows(finetune, tree, unshared):
-    arguments = ["evaluate", "--model_path", unshared.directory, "--dataset", tree["training_set"], "--json"]
+def test_a_shared_label_is_scored_for_each_of_its_rows(finetune, unshared):
+    arguments = ["evaluate", "--model_path", unshared.directory, "--split", "train", "--json"]
     shared, alone = (
         json.loads(finetune(*arguments, "--set", f"trainer.share_prefix={share}").stdout) for share in ("true", "false")
     )

@@ -1,13 +1,16 @@
 """What each version of the stored formats left must still open. Add folders for each new version.
 
-stored/ has finished runs, and interrupted/ a run and a sweep that a signal stopped. Their paths start with /data.
+stored/ has finished runs, and interrupted/ a run and a sweep that a signal stopped, by their checkpoints' version.
+Release a5c61e3 wrote version 3, and former_defaults/. Their paths start with /data.
 """
 
 import hashlib
 import json
+import os
 import shutil
 from pathlib import Path
 
+import former_run
 import numpy as np
 import pytest
 import tiny
@@ -20,24 +23,49 @@ INTERRUPTED = sorted((Path(__file__).parent / "interrupted").iterdir())
 CHANGES = {"adapter.r": 1, "adapter.target_modules": ["v_proj"]}  # to the tiny config, with which one epoch was trained
 
 
-def assert_as_its_release_would(resumed, folder, alpha):
-    """uninterrupted.json has the metrics of whole runs under that release's dropout masks."""
-    whole = json.loads((Path(__file__).parent / "uninterrupted.json").read_text())[folder.name][f"alpha {alpha}"]
-    for name, expected in whole.items():
-        kind, key = name.split()
-        np.testing.assert_allclose(resumed.column(key, kind), expected, 1e-4, equal_nan=False)
+@pytest.fixture
+def assert_goes_on(train):
+    """A resumed run makes the updates of one of today's that has the stored checkpoint's tensors after as many."""
+
+    def check(resumed, stored, changes):
+        done = stored.summary["updates"]
+        today = train(changes | {"trainer.max_updates": done})
+        transplant(stored.checkpoints[-1], today.checkpoints[-1])
+        today = train(changes, "--resume", directory=today.directory)
+        assert resumed.summary["resumed_from_update"] == done < resumed.summary["updates"]
+        assert resumed.column("loss")[:done] == stored.column("loss")
+        for key in ("loss", "grad_norm", "tokens"):
+            np.testing.assert_allclose(resumed.column(key)[done:], today.column(key)[done:], 1e-4, equal_nan=False)
+
+    return check
+
+
+def transplant(source, checkpoint):
+    """By the format that docs/training.md gives."""
+    content = checkpoint.read_bytes()
+    end = 8 + int.from_bytes(content[:8], "little")
+    header, data = json.loads(content[8:end]), bytearray(content[end:])
+    for key, tensor in tiny.load_file(source).items():
+        data[slice(*header[key]["data_offsets"])] = tensor.tobytes()
+
+    def with_metadata(metadata):
+        text = json.dumps(header | {"__metadata__": metadata}, separators=(",", ":"), sort_keys=True).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text + data
+
+    checksum = hashlib.sha256(with_metadata({"state": header["__metadata__"]["state"]})).hexdigest()
+    checkpoint.write_bytes(with_metadata(header["__metadata__"] | {"sha256": checksum}))
 
 
 @pytest.mark.parametrize("folder", STORED, ids=lambda folder: folder.name)
-def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, tmp_path, folder):
+def test_a_stored_run_is_evaluated_and_resumed(finetune, train, tiny_config, assert_goes_on, tmp_path, folder):
     stored = tiny.Run(shutil.copytree(folder, tmp_path / "run"))
     moved = ["--set", f"base_model={tiny_config['base_model']}", "--dataset", tiny_config["validation_set"]]
-    scores = json.loads(finetune("evaluate", "--model_path", stored.directory, *moved, "--json").stdout)
-    tiny.assert_close([scores["loss"]], [stored.summary["validation_loss"]], 1e-5)
+    result = finetune("evaluate", "--model_path", stored.directory, *moved, "--json")
+    tiny.assert_close([json.loads(result.stdout)["loss"]], [stored.summary["validation_loss"]], 1e-5)
+    assert "stored no hashes of its training rows" in result.stderr
 
-    resumed = train(CHANGES, "--resume", directory=stored.directory)
-    assert resumed.summary["resumed_from_update"] == 4
-    assert_as_its_release_would(resumed, folder, alpha=8)
+    assert_goes_on(train(CHANGES, "--resume", directory=stored.directory), tiny.Run(folder), CHANGES)
 
 
 def restore(folder, target, tiny_config):
@@ -49,26 +77,23 @@ def restore(folder, target, tiny_config):
 
 
 @pytest.mark.parametrize("folder", INTERRUPTED, ids=lambda folder: folder.name)
-def test_an_interrupted_run_is_resumed(train, tiny_config, tmp_path, folder):
+def test_an_interrupted_run_is_resumed(train, tiny_config, assert_goes_on, tmp_path, folder):
     resumed = train(CHANGES, "--resume", directory=restore(folder / "run", tmp_path / "run", tiny_config))
-    assert resumed.summary["resumed_from_update"] == 1
-    assert "keeps the dropout masks that it began with" in resumed.log
-    assert_as_its_release_would(resumed, folder, alpha=8)
+    assert_goes_on(resumed, tiny.Run(folder / "run"), CHANGES)
+    assert "warning" not in resumed.log
 
 
 @pytest.mark.parametrize("folder", INTERRUPTED, ids=lambda folder: folder.name)
-def test_an_interrupted_sweep_is_resumed(finetune, prepare, train, tiny_config, tmp_path, folder):
+def test_an_interrupted_sweep_is_resumed(finetune, prepare, train, tiny_config, assert_goes_on, tmp_path, folder):
     arguments, sweep = prepare(CHANGES, directory=restore(folder / "sweep", tmp_path / "sweep", tiny_config))
     finished = tiny.Run(sweep / "trial_0").adapter_file.read_bytes()
-    finetune("sweep", *arguments, "--grid", "adapter.alpha=8,4,2", "--resume")
+    for _ in range(2):  # and in today's version
+        finetune("sweep", *arguments, "--grid", "adapter.alpha=8,4,2", "--resume")
     trials = [tiny.Run(sweep / f"trial_{index}") for index in range(3)]
-    assert [(trial.summary["resumed_from_update"], trial.summary["updates"]) for trial in trials] == [
-        (0, 8),
-        (1, 8),
-        (0, 8),
-    ]
     assert trials[0].adapter_file.read_bytes() == finished
-    assert_as_its_release_would(trials[1], folder, alpha=4)
+    assert json.loads((sweep / "hyperopt_statistics.json").read_text())["hyperopt_config"]["ranked"]
+    assert "type: random" in (sweep / "trial_2/config.yaml").read_text()
+    assert_goes_on(trials[1], tiny.Run(folder / "sweep/trial_1"), CHANGES | {"adapter.alpha": 4})
     tiny.assert_same_training(trials[2], train(CHANGES | {"adapter.alpha": 2}))
 
 
@@ -88,51 +113,55 @@ def test_a_stored_run_answers_and_is_exported(finetune, tiny_config, tmp_path, f
     assert [letters[letter] for letter in answer["response"].replace(" ", "")] == expected
 
 
-def test_a_correction_to_the_rows_of_a_first_release_run_is_warned_of(train, tiny_config, tmp_path):
-    """That release passed over a completion_mask, so these rows gave the tokens that the run has a hash of."""
-
-    def resume(rows, name, code=0):
-        directory = tmp_path / name
-        if not directory.exists():
-            restore(INTERRUPTED[0] / "run", directory, tiny_config)
-        changes = CHANGES | {"training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
-        return train(changes, "--resume", directory=directory, code=code)
-
-    masked = [row | {"completion_mask": [1] * (len(row["labels"]) - 1) + [0]} for row in tiny.make_rows(20)]
-    run = resume(masked, "corrected")
-    assert run.summary["resumed_from_update"] == 1
-    tiny.assert_says(run.log, "warning: resuming with other tokens.*`completion_mask`")
-    assert "the data has changed" in resume(masked[1:], "corrected", code=3).log  # now its rows are known
-    assert "the data has changed" in resume(tiny.make_rows(19), "edited", code=3).log
-
-
-def test_a_first_release_run_is_told_of_a_corrected_schedule_and_template(train, tiny_config, tmp_path):
+def test_a_run_with_no_hash_of_its_rows_goes_by_the_files_time(train, tiny_config, tmp_path):
+    """The first release passed over a completion_mask, so these rows gave the tokens that the run has a hash of."""
     directory = restore(INTERRUPTED[0] / "run", tmp_path / "run", tiny_config)
-    stored = {"prompt.template": "{prompt}\n", "trainer.learning_rate_scheduler.decay": "polynomial"}
-    stored |= {"trainer.learning_rate_scheduler.warmup_fraction": 0.25}
-    store_settings(tiny.Run(directory).checkpoints[-1], stored)
-    changes = CHANGES | stored | {"prompt.template": "{prompt}\n\n"}
-    log = train(changes, "--resume", directory=directory).log
-    assert "`polynomial` schedule gives lower rates" in log and "prompt.template keeps all its final line breaks" in log
-    assert "earlier release" not in train(changes | {"trainer.epochs": 3}, "--resume", directory=directory).log
+    masked = [row | {"completion_mask": [1] * (len(row["labels"]) - 1) + [0]} for row in tiny.make_rows(20)]
+    file = tiny.write_rows(tmp_path / "rows.jsonl", masked)
+    sets = {"training_set": file, "validation_set": shutil.copy(tiny_config["validation_set"], tmp_path)}
+    started = json.loads((directory / "description.json").read_text())["started"]
+
+    def resume(modified, code=0):
+        for path in sets.values():
+            os.utime(path, (modified, modified))
+        return train(CHANGES | sets, "--resume", directory=directory, code=code)
+
+    assert "the data has changed" in resume(started + 60, code=3).log
+    assert "the files are unchanged, but this release makes other tokens" in resume(started - 60).log
+    tiny.write_rows(file, masked[1:])
+    assert "the data has changed" in resume(started - 60, code=3).log  # now its rows are known
 
 
-def store_settings(checkpoint, settings):
-    """By the format that docs/training.md gives."""
-    content = checkpoint.read_bytes()
-    end = 8 + int.from_bytes(content[:8], "little")
-    header = json.loads(content[8:end])
+def test_a_run_keeps_the_rows_that_former_defaults_gave_it(finetune, tmp_path):
+    """That release held out 20, 7, 10, 14, 19 and 6 for testing, and 18 and two trained rows for validation."""
+    config = former_run.write_inputs(tmp_path)
+    run = tiny.Run(restore(Path(__file__).parent / "former_defaults", tmp_path / "run", config))
+    stored, record = run.summary, (run.directory / "evaluation.json").read_text()
+    encoding = ["--set", "preprocessing.encoding=CP1252"]
 
-    def with_metadata(metadata):
-        text = json.dumps(header | {"__metadata__": metadata}, separators=(",", ":"), sort_keys=True).encode()
-        text += b" " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text + content[end:]
+    def scored(split):
+        flags = ["--split", split, "--generate", "--output", tmp_path / "out.jsonl", "--overwrite", "--json"]
+        loss = json.loads(finetune("evaluate", "-m", run.directory, *encoding, *flags).stdout)["loss"]
+        return [int(json.loads(line)["expected"]) for line in (tmp_path / "out.jsonl").read_text().splitlines()], loss
 
-    state = json.loads(header["__metadata__"]["state"])
-    state["identity"]["settings"] |= settings
-    metadata = {"state": json.dumps(state)}
-    checksum = hashlib.sha256(with_metadata(metadata)).hexdigest()
-    checkpoint.write_bytes(with_metadata(metadata | {"format_version": "1", "sha256": checksum}))
+    assert scored("test") == ([20, 7, 10, 14, 19, 6], pytest.approx(stored["test_loss"], rel=1e-5))
+    rows, loss = scored("validation")
+    assert rows == [18] and (run.directory / "evaluation.json").read_text() == record
+
+    resume = [
+        "--config",
+        tiny.write_config(tmp_path / "config.yaml", config),
+        "--run_directory",
+        run.directory,
+        "--resume",
+    ]
+    assert "preprocessing.encoding" in finetune(*resume, code=3).stderr
+    adapter = run.adapter_file.read_bytes()
+    finetune(*resume, *encoding)  # which has nothing left to do, but scores the kept adapter anew
+    assert run.adapter_file.read_bytes() == adapter and run.summary["rows_left_out"]["validation"] == 2
+    tiny.assert_close([run.summary["validation_loss"], run.summary["test_loss"]], [loss, stored["test_loss"]], 1e-5)
+    finetune(*resume, *encoding, "--set", "trainer.epochs=2")
+    assert run.summary["updates"] == 8 and scored("test")[0] == [20, 7, 10, 14, 19, 6]
 
 
 def test_a_newer_version_is_refused(finetune, train, tmp_path):

@@ -1,8 +1,9 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "data/encode/chat_rows.h"
-#include "data/encode/encoder.h"
+#include "data/encode/truncation.h"
 #include "data/split/order.h"
 #include "text/chat.h"
 
@@ -33,20 +34,107 @@ bool is_bookkeeping(const std::string& name) {
          std::ranges::count(kNames, name) > 0;
 }
 
-void warn_of_other_columns(const Table& table, const ChatRows& chat, Notices& notices) {
+// A column that is known to hold part of a conversation stops the run. Any other may only describe the row.
+void check_other_columns(const Recipe& recipe, const Table& table, const ChatRows& chat, Notices& notices) {
   constexpr std::string_view kAdvice = "If the model should see it, move its text into the conversation.";
-  // Templates name the columns that they want.
-  const auto matters = [&](const std::string& name) {
-    return chat.is_exchange() ? name == "system_prompt" : !is_bookkeeping(name);
-  };
-  warn_of_unread_columns(table, matters, kAdvice, notices);
+  refuse_unread_columns(
+      recipe, table, [](const std::string& name) { return name == "system_prompt"; }, kAdvice);
   for (const Table::Column& column : table.columns()) {
     if (chat.reads(column.name) || (column.name != "history" && column.name != "completion")) continue;
     Rows rows = ascending(table.size());
-    std::erase_if(rows, [&](int64_t row) { return table.at(row, table.index_of(column.name)).missing(); });
-    if (!rows.empty())
-      notices.warn(R"(Nothing reads the column "{}", in {}. {})", column.name, table.describe(rows), kAdvice);
+    std::erase_if(rows, [&](int64_t row) {
+      const std::string_view text = table.at(row, table.index_of(column.name)).text;
+      return text.empty() || text == "[]";
+    });
+    if (!rows.empty()) refuse_unread_column(recipe, table, column.name, {std::ssize(rows), rows[0]}, kAdvice);
   }
+  // Templates name the columns that they want.
+  if (chat.is_exchange() || recipe.config().preprocessing.ignore_unread_columns) return;
+  for (const auto& [name, rows] : table.unread()) {
+    if (is_bookkeeping(ascii_lower(trim(name)))) continue;
+    notices.warn("Nothing reads the column {}, in {}. {}", dump_json(utf8_prefix(name, 60)), table.describe(rows),
+                 kAdvice);
+  }
+}
+
+// The turns' contents among the first `prompt` tokens of the rendered text. One that the template rewrites stays whole.
+CellTokens find_contents(const Tokenizer& tokenizer, const std::string& text, const Conversation& conversation,
+                         size_t prompt) {
+  std::vector<Span> places;
+  size_t from = 0;
+  for (const OrderedJson& turn : conversation.messages) {
+    const std::string_view content =
+        turn["content"].is_string() ? trim(turn["content"].get_ref<const std::string&>()) : "";
+    const size_t begin = text.find(content, from);
+    if (content.empty() || begin == std::string::npos) continue;
+    places.push_back({begin, begin + content.size()});
+    if (turn["role"] != "system") from = places.back().end;  // which some templates move to the last question
+  }
+  CellTokens cells = find_cell_tokens(tokenizer, text, places);
+  std::erase_if(cells, [&](const Span& cell) { return cell.end > prompt; });
+  return cells;
+}
+
+bool is_label(int32_t label) { return label != kNoLabel; }
+
+size_t prompt_length(const Encoded& row) { return std::ranges::find_if(row.labels, is_label) - row.labels.begin(); }
+
+// The end of a long conversation goes. A short answer that the cut would split goes whole, if an earlier one is left.
+void cut_last_turns(Encoded& row, size_t max_length) {
+  const std::vector<int32_t>& labels = row.labels;
+  if (labels.size() <= max_length) return;
+  size_t begin = max_length;
+  size_t end = max_length;
+  while (end < labels.size() && is_label(labels[end])) ++end;
+  while (end > max_length && begin > 0 && is_label(labels[begin - 1])) --begin;
+  row.cut_to(end - begin <= max_length / 2 && begin > prompt_length(row) ? begin : max_length);
+}
+
+bool answers_nothing(const Conversation& conversation) {
+  return std::none_of(conversation.messages.begin(), conversation.messages.end(), [](const OrderedJson& turn) {
+    if (turn["role"] != "assistant" || turn.value("weight", OrderedJson()) == 0) return false;
+    return turn["content"] != OrderedJson("") || turn.contains("tool_calls") || turn.contains("reasoning_content");
+  });
+}
+
+// One conversation, or a pair. The target is all from the first label on, and counts as at least `target` tokens.
+Encoded encode_answered(const Recipe& recipe, const std::vector<Conversation>& conversations, size_t target) {
+  const ChatTemplate& chat = recipe.chat_template();
+  std::vector<Encoded> rows;
+  for (const Conversation& conversation : conversations) {
+    auto [input_ids, labels, remarks] = chat.encode(conversation, recipe.tokenizer());
+    rows.push_back({.input_ids = std::move(input_ids),
+                    .labels = std::move(labels),
+                    .dropped = answers_nothing(conversation) ? kEmptyAnswer : "",
+                    .remarks = std::move(remarks)});
+    target = std::max(target, rows.back().labels.size() - prompt_length(rows.back()));
+  }
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (const size_t prompt = prompt_length(rows[i]); prompt + target > recipe.max_length()) {
+      const CellTokens cells =
+          find_contents(recipe.tokenizer(), chat.render(conversations[i]), conversations[i], prompt);
+      cut_cells(rows[i], cells, excess_tokens(prompt, cells, target, recipe.max_length()));
+    }
+    cut_last_turns(rows[i], recipe.max_length());
+  }
+  if (rows.size() > 1) rows[0].rest.push_back(std::move(rows[1]));
+  return std::move(rows[0]);
+}
+
+// Every prompt of a classifier leaves room for the longest label, so that where it is cut says nothing of its own.
+size_t longest_label(const Recipe& recipe, const Table& table, const ChatRows& chat, const Rows& rows) {
+  std::map<std::string, int64_t> first_rows;
+  for (const int64_t row : rows) first_rows.try_emplace(chat.label(row), row);
+  const RowEncoder whole = [&](int64_t row) {
+    EncodedChat encoded = recipe.chat_template().encode(chat.answered(row).front(), recipe.tokenizer());
+    return Encoded{std::move(encoded.input_ids), std::move(encoded.labels)};
+  };
+  size_t longest = 0;
+  for (const auto& [label, row] : first_rows) {
+    const Encoded encoded = encode_row(whole, table, row, recipe.model());
+    longest = std::max(longest, encoded.labels.size() - prompt_length(encoded));
+  }
+  return longest;
 }
 
 bool first_cell_holds_turns(const Table& table, const std::string& column) {
@@ -89,29 +177,30 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
 RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {
   const ChatRows chat(recipe.config(), table, /*answered=*/true);
   chat.drop_incomplete(rows, notices);
-  warn_of_other_columns(table, chat, notices);
-  const auto encode = [&recipe, &tokenizer = recipe.tokenizer()](const Conversation& conversation) {
-    auto [input_ids, labels, remarks, corrections] = recipe.chat_template().encode(conversation, tokenizer);
-    Encoded result{.input_ids = std::move(input_ids),
-                   .labels = std::move(labels),
-                   .remarks = std::move(remarks),
-                   .corrections = std::move(corrections)};
-    result.cut_to(recipe.max_length());
-    return result;
-  };
-  return [encode, chat](int64_t row) {
-    const std::vector<Conversation> conversations = chat.answered(row);
-    Encoded result = encode(conversations.front());
-    if (conversations.size() > 1) result.rest.push_back(encode(conversations.back()));
+  check_other_columns(recipe, table, chat, notices);
+  recipe.tokenizer();  // whose lack is no row's fault
+  const size_t least_target = recipe.config().classifies() ? longest_label(recipe, table, chat, rows) : 0;
+  return [&recipe, chat, least_target](int64_t row) {
+    Encoded result = encode_answered(recipe, chat.answered(row), least_target);
+    if (chat.lacks_input(row)) result.dropped = kNoInput;
     result.text = chat.label(row);
     return result;
   };
 }
 
-RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table) {
-  return [&recipe, &tokenizer = recipe.tokenizer(),
-          chat = ChatRows(recipe.config(), table, /*answered=*/false)](int64_t row) {
-    return Encoded{tokenizer.encode(recipe.chat_template().render_prompt(chat.prompt(row)), Tokenizer::Specials::Omit)};
+Encoded encode_chat_prompt(const Recipe& recipe, const Conversation& conversation, size_t longest) {
+  const std::string text = recipe.chat_template().render_prompt(conversation);
+  Encoded prompt{recipe.tokenizer().encode(text, Tokenizer::Specials::Omit)};
+  if (const size_t size = prompt.input_ids.size(); size > longest)
+    cut_cells(prompt, find_contents(recipe.tokenizer(), text, conversation, size), size - longest);
+  return prompt;
+}
+
+RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table, size_t longest) {
+  return [&recipe, longest, chat = ChatRows(recipe.config(), table, /*answered=*/false)](int64_t row) {
+    Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), longest);
+    if (chat.lacks_input(row)) prompt.dropped = kNoInput;
+    return prompt;
   };
 }
 

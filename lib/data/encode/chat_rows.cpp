@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "data/encode/classes.h"
 #include "data/encode/missing.h"
 #include "data/encode/preferences.h"
@@ -144,6 +145,12 @@ std::string ChatRows::render(const PromptTemplate& turn, int64_t row) const {
   std::vector<std::string_view> cells;
   for (const std::string& column : turn.columns()) cells.push_back(table_.at(row, table_.index_of(column)).text);
   return turn.render(cells);
+}
+
+bool ChatRows::lacks_input(int64_t row) const {
+  return user_ && !user_->columns().empty() && std::ranges::all_of(user_->columns(), [&](const std::string& column) {
+           return trim(table_.at(row, table_.index_of(column)).text).empty();
+         });
 }
 
 std::string ChatRows::label(int64_t row) const {

@@ -15,6 +15,8 @@ class ChatRows {
   bool reads(const std::string& column) const;
   void drop_incomplete(Rows& rows, Notices& notices) const;
 
+  // Whether the cells of the user's turn are all empty, where a template makes that turn.
+  bool lacks_input(int64_t row) const;
   // With its answer; and then with the rejected one, if the row is a pair.
   std::vector<Conversation> answered(int64_t row) const;
   Conversation prompt(int64_t row) const;

@@ -9,6 +9,7 @@
 #include "base/strings.h"
 #include "data/encode/preferences.h"
 #include "data/encode/prompt_rows.h"
+#include "data/trained_rows.h"
 #include "text/chat.h"
 #include "text/tokenizer.h"
 
@@ -44,6 +45,8 @@ bool is_tokenised(const Config& config, const Table& table, bool answered, Notic
 
 constexpr int64_t kRowsAtOnce = 16'384;  // bounds the memory of rows that are not yet packed
 constexpr size_t kMostRemarks = 50;      // data may have another key in every row
+constexpr std::string_view kNothingToLearn =
+    "with nothing to learn: no assistant turn, or no label after the first token";
 
 void check_ids(const Encoded& row, int64_t vocabulary) {
   const auto check = [&](int32_t id, const char* column) {
@@ -81,34 +84,11 @@ RowEncoder answer_encoder(const Recipe& recipe, Table& table, Rows& rows, Notice
 
 void Encoded::cut_to(size_t length) {
   if (input_ids.size() <= length) return;
-  target_cut = std::any_of(labels.begin() + static_cast<ptrdiff_t>(length), labels.end(),
-                           [](int32_t label) { return label != kNoLabel; });
+  const bool loses_labels = std::any_of(labels.begin() + static_cast<ptrdiff_t>(length), labels.end(),
+                                        [](int32_t label) { return label != kNoLabel; });
+  (loses_labels ? target_cut : prompt_cut) = true;
   input_ids.resize(length);
   labels.resize(length);
-  prompt_cut = !target_cut;
-}
-
-Encoded join_answers(Encoded prompt, std::vector<Encoded> answers, size_t max_length) {
-  std::vector<int32_t>& start = prompt.input_ids;
-  if (start.size() >= max_length) {
-    size_t longest = 0;
-    for (const Encoded& answer : answers) longest = std::max(longest, answer.input_ids.size());
-    start.resize(max_length - std::min(longest, max_length / 2));
-    prompt.prompt_cut = true;
-  }
-  for (Encoded& answer : answers) {
-    std::vector<int32_t>& ids = answer.input_ids;
-    answer.target_cut |= ids.size() > max_length - start.size();
-    ids.resize(std::min(ids.size(), max_length - start.size()));
-    answer.labels.assign(start.size(), kNoLabel);
-    answer.labels.insert(answer.labels.end(), ids.begin(), ids.end());
-    ids.insert(ids.begin(), start.begin(), start.end());
-  }
-  Encoded result = std::move(answers.front());
-  std::move(answers.begin() + 1, answers.end(), std::back_inserter(result.rest));
-  result.prompt_cut = prompt.prompt_cut;
-  result.corrections.merge(prompt.corrections);
-  return result;
 }
 
 Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), model_(model) {
@@ -140,12 +120,18 @@ std::string Recipe::fingerprint() const {
                      chat_template_ ? chat_template_->fingerprint() : "-");
 }
 
-void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
-                            std::string_view advice, Notices& notices) {
-  for (const auto& [name, tally] : table.unread()) {
-    if (!matters(ascii_lower(trim(name)))) continue;
-    notices.warn("Nothing reads the column {}, in {}. {}", dump_json(utf8_prefix(name, 60)), table.describe(tally),
-                 advice);
+void refuse_unread_column(const Recipe& recipe, const Table& table, const std::string& name, const Table::Tally& rows,
+                          std::string_view advice) {
+  if (recipe.config().preprocessing.ignore_unread_columns) return;
+  throw InputError(
+      "Nothing reads the column {}, in {}. {} To go on without it, set preprocessing.ignore_unread_columns to true.",
+      dump_json(utf8_prefix(name, 60)), table.describe(rows), advice);
+}
+
+void refuse_unread_columns(const Recipe& recipe, const Table& table,
+                           const std::function<bool(const std::string&)>& matters, std::string_view advice) {
+  for (const auto& [name, rows] : table.unread()) {
+    if (matters(ascii_lower(trim(name)))) refuse_unread_column(recipe, table, name, rows, advice);
   }
 }
 
@@ -170,11 +156,26 @@ RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notice
                     notices);
 }
 
-RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
+RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices) {
   if (is_tokenised(recipe.config(), table, /*answered=*/false, notices)) return token_prompt_encoder(table);
   if (is_segmented(recipe.config(), table, /*answered=*/false)) return segment_prompt_encoder(recipe, table);
   if (recipe.config().prompt.document_column) return document_prompt_encoder(recipe, table);
-  return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table) : text_prompt_encoder(recipe, table, notices);
+  return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table, longest)
+                                     : text_prompt_encoder(recipe, table, longest, notices);
+}
+
+Tokenising::Tokenising(const Recipe& recipe, const Table& table, RowEncoder encoder)
+    : recipe_(recipe),
+      table_(table),
+      encoder_(std::move(encoder)),
+      own_columns_(Table(encoder_columns(recipe.config())).columns().size()) {}
+
+uint64_t Tokenising::hash_of(int64_t row) const {
+  RowHash hash;
+  for (size_t column = 0; column < own_columns_; ++column) {
+    if (const std::string_view text = table_.at(row, column).text; !text.empty()) hash.add(text);
+  }
+  return hash.value();
 }
 
 NumberedExamples Tokenising::run(const Rows& rows) {
@@ -189,8 +190,8 @@ NumberedExamples Tokenising::run(const Rows& rows) {
                  [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
-      const auto add = [&](const Encoded& one) {
-        examples.add({one.input_ids, one.labels}, {.role = one.role, .text = one.text});
+      const auto add = [&, hash = hash_of(rows[start + i])](const Encoded& one) {
+        examples.add({one.input_ids, one.labels}, {.role = one.role, .text = one.text, .row_hash = hash});
         kept.push_back(rows[start + i]);
       };
       add(batch[i]);
@@ -212,7 +213,6 @@ Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, c
 }
 
 bool Tokenising::count(int64_t row, const Encoded& encoded) {
-  corrections_.insert(encoded.corrections.begin(), encoded.corrections.end());
   std::vector<Remark> remarks = encoded.remarks;
   for (const Encoded& other : encoded.rest) {  // which repeats the prompt's
     std::ranges::copy_if(other.remarks, std::back_inserter(remarks),
@@ -225,13 +225,18 @@ bool Tokenising::count(int64_t row, const Encoded& encoded) {
   }
   const auto any = [&](bool Encoded::*flag) { return encoded.*flag || std::ranges::any_of(encoded.rest, flag); };
   const bool cut_label = recipe_.config().classifies() && encoded.target_cut;
+  std::string_view dropped = encoded.dropped;
+  for (const Encoded& other : encoded.rest) dropped = dropped.empty() ? other.dropped : dropped;
   if (!learns(encoded) || !std::ranges::all_of(encoded.rest, learns) || cut_label) {
-    (any(&Encoded::target_cut) ? cut_away_ : unlabelled_).push_back(row);
+    (any(&Encoded::target_cut) ? cut_away_ : dropped_[kNothingToLearn]).push_back(row);
+    return false;
+  }
+  if (!dropped.empty()) {
+    dropped_[dropped].push_back(row);
     return false;
   }
   if (any(&Encoded::prompt_cut)) prompt_cut_.push_back(row);
   if (any(&Encoded::target_cut)) target_cut_.push_back(row);
-  if (any(&Encoded::target_empty)) target_empty_.push_back(row);
   return true;
 }
 
@@ -248,12 +253,11 @@ void Tokenising::report(Notices& notices) const {
     return fmt::format("{}, or raise the max_sequence_length of '{}' ({}).", row_cap, feature->name,
                        *feature->max_sequence_length);
   };
-  warn(prompt_cut_, "Truncated the prompt of", ": its end is cut. " + fix(recipe_.config().input_feature));
+  warn(prompt_cut_, "Truncated the prompt of", ", inside its longest text. " + fix(recipe_.config().input_feature));
   warn(target_cut_, "Truncated the target of",
        ": a target cut short does not teach the model to stop. " + fix(recipe_.config().output_feature));
   warn(cut_away_, "Dropped", " in which truncation left nothing to learn. " + row_cap + ".");
-  warn(unlabelled_, "Dropped", " with nothing to learn: no assistant turn, or no label after the first token.");
-  warn(target_empty_, "The target is empty in", ", which teaches the model to answer with nothing.");
+  for (const auto& [reason, rows] : dropped_) warn(rows, "Dropped", fmt::format(" {}.", reason));
 
   std::vector<std::pair<Remark, Count>> remarks(remarks_.begin(), remarks_.end());
   std::ranges::stable_sort(remarks, std::greater(), [](const auto& entry) { return entry.second.rows.rows; });
@@ -263,7 +267,6 @@ void Tokenising::report(Notices& notices) const {
     notices.warn("{}, in {}{}. {}", remark.what, turns, table_.describe(count.rows), remark.advice);
   }
   if (remarks.size() > kMostRemarks) notices.warn("{} rarer warnings are not shown.", remarks.size() - kMostRemarks);
-  for (const std::string& correction : corrections_) notices.correct(correction);
 }
 
 }  // namespace finetune

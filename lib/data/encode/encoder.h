@@ -23,9 +23,8 @@ struct Encoded {
   std::vector<int32_t> labels;
   bool prompt_cut = false;
   bool target_cut = false;
-  bool target_empty = false;
+  std::string_view dropped;  // why training must not use it, in words that follow "Dropped 3 rows"
   std::vector<Remark> remarks;
-  Corrections corrections;
   Role role = Role::Answer;
   std::string text;           // as in Tag
   std::vector<Encoded> rest;  // the row's further examples: a pair's rejected answer, or more of a document
@@ -33,6 +32,9 @@ struct Encoded {
   // Keeps the start.
   void cut_to(size_t length);
 };
+
+constexpr std::string_view kNoInput = "with no input";
+constexpr std::string_view kEmptyAnswer = "with an empty answer";
 
 // Safe to call from many threads. The caller adds the file and line to an InputError.
 using RowEncoder = std::function<Encoded(int64_t row)>;
@@ -62,16 +64,18 @@ class Recipe {
 };
 
 // Each `_encoder` checks that the table has its columns, and deals with the missing values among `rows`.
-// A `_prompt_encoder` gives only what comes before the last answer, which rows may lack, and drops no row.
+// A `_prompt_encoder` gives only what comes before the last answer, which rows may lack, and drops no row. Where a
+// prompt has cells, it is cut to `longest` tokens.
 
 std::vector<std::string> prompt_columns(const Config& config);
 std::vector<Table::Column> text_columns(const Config& config);
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
-RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
+RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices);
 
 std::vector<Table::Column> chat_columns(const Config& config);
 RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
-RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table);
+RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table, size_t longest);
+Encoded encode_chat_prompt(const Recipe& recipe, const Conversation& conversation, size_t longest);
 
 RowEncoder document_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 RowEncoder document_prompt_encoder(const Recipe& recipe, const Table& table);
@@ -90,13 +94,12 @@ constexpr const char* kRejectedIds = "rejected_ids";
 std::vector<Table::Column> token_pair_columns();
 RowEncoder token_pair_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices);
 
-// The prompt, then each answer, learned. If the prompt would fill the row, it gives up as much as half of it, and alike
-// for all the answers. Else their ends are cut.
-Encoded join_answers(Encoded prompt, std::vector<Encoded> answers, size_t max_length);
-
-// One warning for each column that the table has not read, if `matters` holds for its name in lower case.
-void warn_of_unread_columns(const Table& table, const std::function<bool(const std::string&)>& matters,
-                            std::string_view advice, Notices& notices);
+// An InputError if rows have something in a column that should be part of them, unless the config ignores that.
+void refuse_unread_column(const Recipe& recipe, const Table& table, const std::string& name, const Table::Tally& rows,
+                          std::string_view advice);
+// The same for each column that the table has not read, if `matters` holds for its name in lower case.
+void refuse_unread_columns(const Recipe& recipe, const Table& table,
+                           const std::function<bool(const std::string&)>& matters, std::string_view advice);
 
 bool has_chat_template(const ModelText& model);
 
@@ -106,7 +109,7 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
 // All the columns that a row of any kind may use, and the encoder for the kind that the table holds.
 std::vector<Table::Column> encoder_columns(const Config& config);
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
-RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices);
+RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices);
 
 // With its ids checked, and its file and line added to an error.
 Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, const ModelText& model);
@@ -114,9 +117,10 @@ Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, c
 // Turns rows into examples on all usable cores, and keeps count of what it dropped, cut or could not use.
 class Tokenising {
  public:
-  Tokenising(const Recipe& recipe, const Table& table, RowEncoder encoder)
-      : recipe_(recipe), table_(table), encoder_(std::move(encoder)) {}
+  Tokenising(const Recipe& recipe, const Table& table, RowEncoder encoder);
 
+  // A hash of the cells that make the row, whatever their columns are called.
+  uint64_t hash_of(int64_t row) const;
   NumberedExamples run(const Rows& rows);
   // For all runs so far.
   void report(Notices& notices) const;
@@ -128,18 +132,17 @@ class Tokenising {
   const Recipe& recipe_;
   const Table& table_;
   RowEncoder encoder_;
+  size_t own_columns_;  // the table's first, which the encoders read
   Rows prompt_cut_;
   Rows target_cut_;
-  Rows target_empty_;
   Rows cut_away_;
-  Rows unlabelled_;
+  std::map<std::string_view, Rows> dropped_;  // by Encoded::dropped
   struct Count {
     Table::Tally rows;
     int64_t turns = 0;
     int64_t last_row = -1;
   };
   std::map<Remark, Count> remarks_;
-  Corrections corrections_;
 };
 
 }  // namespace finetune

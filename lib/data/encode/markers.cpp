@@ -7,16 +7,9 @@
 #include "text/tokenizer.h"
 
 namespace finetune {
-namespace {
-
-constexpr const char* kNotDoubled = "BOS and EOS are not doubled";
-
-}  // namespace
 
 Markers::Markers(const Recipe& recipe)
-    : tokenizer_(recipe.tokenizer()),
-      opening_(tokenizer_.encode("", Tokenizer::Specials::AddBefore)),
-      tokenizer_closes_(tokenizer_.encode("", Tokenizer::Specials::Add).size() > opening_.size()) {
+    : tokenizer_(recipe.tokenizer()), opening_(tokenizer_.encode("", Tokenizer::Specials::AddBefore)) {
   const std::optional<int32_t> eos = tokenizer_.eos_id();
   if (!eos) {
     throw InputError(
@@ -34,8 +27,6 @@ Encoded Markers::opened(std::span<const int32_t> ids) const {
   }
   Encoded result{opening_};
   result.input_ids.insert(result.input_ids.end(), rest.begin(), rest.end());
-  if (rest.size() < ids.size()) result.corrections.emplace(kNotDoubled);
-  if (tokenizer_closes_) result.corrections.emplace("no EOS comes between prompt and target");
   return result;
 }
 
@@ -44,7 +35,6 @@ void Markers::remove_final_eos(Encoded& text) const {
   for (size_t end = ids.size(); end > 0; --end) {
     if (ids[end - 1] == eos_) {
       ids.resize(end - 1);
-      text.corrections.emplace(kNotDoubled);
     } else if (!trim(tokenizer_.decode({&ids[end - 1], 1}, false)).empty()) {
       break;
     }

@@ -23,7 +23,6 @@ class Markers {
   const Tokenizer& tokenizer_;
   int32_t eos_ = 0;
   Ids opening_;
-  bool tokenizer_closes_ = false;
 };
 
 }  // namespace finetune

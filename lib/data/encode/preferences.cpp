@@ -67,9 +67,8 @@ RowEncoder with_roles(RowEncoder answers, const TrainerConfig& trainer, const st
                                 "Keep only one.", false});
     }
     if (result.input_ids == result.rest[0].input_ids) {
-      result.remarks.push_back({result.target_cut ? "The chosen and the rejected answer are equal once truncated"
-                                                  : "The chosen and the rejected answer are equal",
-                                "Such a pair teaches no preference: remove it.", false});
+      result.dropped = result.target_cut ? "whose chosen and rejected answers are equal once truncated"
+                                         : "whose chosen and rejected answers are equal";
     }
     return result;
   };

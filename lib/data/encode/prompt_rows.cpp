@@ -3,6 +3,7 @@
 #include "data/encode/chat_rows.h"
 #include "data/encode/markers.h"
 #include "data/encode/missing.h"
+#include "data/encode/truncation.h"
 
 namespace finetune {
 namespace {
@@ -32,7 +33,8 @@ RowEncoder prompt_row_encoder(const Recipe& recipe, Table& table, Rows& rows, No
   const std::optional<FeatureConfig>& output = config.output_feature;
   const bool has_targets = output && table.in_any_file(output->column);
   if (has_targets) handle_missing(*output, table, rows, notices);
-  RowEncoder prompts = choose_prompt_encoder(recipe, table, notices);
+  RowEncoder prompts = choose_prompt_encoder(
+      recipe, table, std::min(recipe.max_length() - 1, longest_prompt_to_answer(recipe)), notices);
   std::optional<ChatRows> chat;
   if (config.prompt.chat && !table.in_any_file("input_ids")) chat.emplace(config, table, /*answered=*/false);
 

@@ -6,7 +6,7 @@
 #include "base/error.h"
 #include "base/parallel.h"
 #include "base/unicode.h"
-#include "data/encode/encoder.h"
+#include "data/encode/truncation.h"
 #include "data/read/sources.h"
 #include "data/split/order.h"
 #include "text/chat.h"
@@ -87,12 +87,17 @@ std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& toke
   return special;
 }
 
+void Prompter::cut_long_prompts() { longest_prompt_ = longest_prompt_to_answer(recipe_); }
+
 std::vector<TokenIds> Prompter::read_files() const {
   const Config& config = recipe_.config();
   if (!config.datasets.empty()) {
     std::vector<TokenIds> prompts;
     for (size_t index = 0; index < config.datasets.size(); ++index) {
-      std::ranges::move(Prompter(config.for_dataset(index), recipe_.model()).read_files(), std::back_inserter(prompts));
+      const Config own = config.for_dataset(index);
+      Prompter prompter(own, recipe_.model());
+      prompter.longest_prompt_ = longest_prompt_;
+      std::ranges::move(prompter.read_files(), std::back_inserter(prompts));
     }
     return prompts;
   }
@@ -108,6 +113,16 @@ std::string Prompter::text_column() const {
   const std::vector<std::string> names = prompt_columns(config);
   const std::string& input = config.input_feature.value().column;
   return std::ranges::count(names, input) > 0 ? input : names.front();
+}
+
+std::vector<std::string> Prompter::other_columns() const {
+  const Config& config = recipe_.config();
+  std::vector<std::string> columns;
+  if (config.prompt.needs_features()) columns = prompt_columns(config);
+  if (config.prompt.chat && config.prompt.chat->user)
+    columns = PromptTemplate(config.prompt.chat->user, std::nullopt, "").columns();
+  std::erase(columns, text_column());
+  return columns;
 }
 
 TokenIds Prompter::from_text(std::string_view text) const {
@@ -151,27 +166,35 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
     if (chat->user && turn["role"] == "user")
       turn["content"] = filled(*chat->user, text_column(), turn["content"].get<std::string>());
   }
-  TokenIds ids = tokenizer().encode(recipe_.chat_template().render_prompt(conversation), Tokenizer::Specials::Omit);
-  if (ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
-  return ids;
+  Encoded prompt = encode_chat_prompt(recipe_, conversation, longest_prompt_);
+  if (prompt.input_ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
+  if (prompt.prompt_cut) log::warning("Truncated a prompt inside its longest text, to leave the answer room.");
+  return std::move(prompt.input_ids);
 }
 
 std::vector<TokenIds> Prompter::encode(Table& table) const {
   Notices notices;
-  const RowEncoder encoder = choose_prompt_encoder(recipe_, table, notices);
+  const RowEncoder encoder = choose_prompt_encoder(recipe_, table, longest_prompt_, notices);
   std::vector<Encoded> rows(table.size());
   parallel_for(rows.size(),
                [&](size_t row) { rows[row] = encode_row(encoder, table, static_cast<int64_t>(row), recipe_.model()); });
 
   std::vector<TokenIds> prompts;
   Rows cut;
+  Rows blank;
   for (int64_t row = 0; row < table.size(); ++row) {
     TokenIds& ids = prompts.emplace_back(std::move(rows[row].input_ids));
     if (ids.empty()) throw InputError("{}: the prompt has no tokens. Give it some text.", table.where(row));
     if (rows[row].prompt_cut) cut.push_back(row);
+    if (rows[row].dropped == kNoInput) blank.push_back(row);
   }
-  if (!cut.empty())
-    notices.warn("Truncated the prompt of {}, to the input's max_sequence_length.", table.describe(cut));
+  if (!cut.empty()) {
+    notices.warn(
+        "Truncated the prompt of {}, inside its longest text, to fit the context or the input's max_sequence_length.",
+        table.describe(cut));
+  }
+  if (!blank.empty())
+    notices.warn("There is no input in {}, so the answer follows from nothing.", table.describe(blank));
   return prompts;
 }
 
@@ -202,6 +225,14 @@ TokenIds Prompter::stop_ids() const {
     if (std::ranges::count(distinct, id) == 0) distinct.push_back(id);
   }
   return distinct;
+}
+
+std::set<int32_t> Prompter::answer_tokens() const {
+  std::set<int32_t> ids = shown_;
+  for (const TokenIds& markers : {stop_ids(), tokenizer().encode("", Tokenizer::Specials::Add)}) {
+    for (const int32_t id : markers) ids.erase(id);
+  }
+  return ids;
 }
 
 std::string Prompter::decode(std::span<const int32_t> ids) const {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include "data/encode/encoder.h"
 
 namespace finetune {
@@ -20,7 +22,7 @@ Question question_of(const Example& example);
 // Those that the examples teach, such as a <tool_call>.
 std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer);
 
-// Keeps only the end of a prompt that fills the context, with a warning.
+// For prompts with no cells to cut, such as documents and ids: keeps the end of one that fills the context, and warns.
 void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context);
 
 // Makes prompts as training made the starts of its rows, and says where answers end.
@@ -31,6 +33,8 @@ class Prompter {
       : recipe_(config, model), shown_(std::move(shown)) {}
 
   void show_too(const std::set<int32_t>& ids) { shown_.insert(ids.begin(), ids.end()); }
+  // From now on a prompt's cells are cut, with a warning, where it would leave the answer no room.
+  void cut_long_prompts();
   const Recipe& recipe() const { return recipe_; }
 
   const Tokenizer& tokenizer() const { return recipe_.tokenizer(); }
@@ -50,9 +54,14 @@ class Prompter {
   TokenIds from_conversation(ChatCells cells) const;
   // The column that from_text fills.
   std::string text_column() const;
+  // The prompt's others, which it leaves empty.
+  std::vector<std::string> other_columns() const;
 
   // Every end-of-sequence token that the model's files name, and the one that training put after each answer.
   TokenIds stop_ids() const;
+  bool shows(int32_t id) const { return shown_.contains(id); }
+  // The special tokens that are part of an answer's text: those that are shown, but for the ends and BOS.
+  std::set<int32_t> answer_tokens() const;
   // Without the other special tokens, and with U+FFFD for broken characters.
   std::string decode(std::span<const int32_t> ids) const;
 
@@ -61,6 +70,7 @@ class Prompter {
 
   Recipe recipe_;
   std::set<int32_t> shown_;
+  size_t longest_prompt_ = SIZE_MAX;
 };
 
 }  // namespace finetune

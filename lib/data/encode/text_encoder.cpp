@@ -7,6 +7,7 @@
 #include "data/encode/markers.h"
 #include "data/encode/missing.h"
 #include "data/encode/preferences.h"
+#include "data/encode/truncation.h"
 #include "data/read/encoding.h"
 #include "data/split/order.h"
 #include "text/prompt_template.h"
@@ -25,12 +26,6 @@ const FeatureConfig& present(const std::optional<FeatureConfig>& feature) {
 
 PromptTemplate template_of(const Config& config) {
   return {config.prompt.text, config.prompt.task, present(config.input_feature).column};
-}
-
-bool cut(Ids& ids, size_t length) {
-  const bool too_long = ids.size() > length;
-  if (too_long) ids.resize(length);
-  return too_long;
 }
 
 size_t cap_of(const FeatureConfig& feature) { return feature.max_sequence_length.value_or(INT64_MAX); }
@@ -55,7 +50,6 @@ class TextEncoder {
         output_(present(recipe.config().output_feature)),
         template_(template_of(recipe.config())),
         max_length_(recipe.max_length()),
-        prompt_cap_(cap_of(input_)),
         target_column_(table.index_of(output_.column)),
         implicit_(implicit) {
     for (const std::string& column : template_.columns()) prompt_columns_.push_back(table.index_of(column));
@@ -76,23 +70,28 @@ class TextEncoder {
   void leave_room_for_labels(const Rows& rows) {
     std::set<std::string> labels;
     for (const int64_t row : rows) labels.insert(label_in(table_.at(row, target_column_), output_));
-    size_t longest = 0;
-    for (const std::string& label : labels) longest = std::max(longest, target_of(label).input_ids.size());
-    prompt_cap_ = std::min(prompt_cap_, max_length_ - std::min(longest, max_length_ / 2));
+    for (const std::string& label : labels)
+      longest_label_ = std::max(longest_label_, target_of(label).input_ids.size());
   }
 
-  Encoded prompt_of(int64_t row) const {
+  // With room in `max_length` for a target of that many tokens.
+  Encoded prompt_of(int64_t row, size_t target, size_t max_length) const {
     std::vector<std::string_view> cells;
     cells.reserve(prompt_columns_.size());
     for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
-    return encode_prompt(template_.render(cells));
+    std::vector<Span> places;
+    const std::string text = template_.render(cells, &places);
+    Encoded prompt = encode_prompt(text, std::move(places), target, max_length);
+    const bool blank = std::ranges::all_of(cells, [](std::string_view cell) { return trim(cell).empty(); });
+    if (blank && input_.missing_value_strategy == MissingValues::DropRow) prompt.dropped = kNoInput;
+    return prompt;
   }
 
   Encoded operator()(int64_t row) const {
     const Cell target = table_.at(row, target_column_);
     if (output_.category) {
       const std::string label = label_in(target, output_);
-      Encoded result = join_answers(prompt_of(row), {target_of(label)}, max_length_);
+      Encoded result = join_answers(prompt_of(row, longest_label_, max_length_), {target_of(label)}, max_length_);
       result.text = label;
       return result;
     }
@@ -100,8 +99,10 @@ class TextEncoder {
     const size_t start = implicit_ ? common_start(target.text, rejected.text) : 0;
     std::vector<Encoded> answers = {target_of(target.text.substr(start))};
     if (!rejected.missing()) answers.push_back(target_of(rejected.text.substr(start)));
-    return join_answers(implicit_ ? encode_prompt(target.text.substr(0, start)) : prompt_of(row), std::move(answers),
-                        max_length_);
+    const size_t longest = longest_of(answers);
+    const Encoded prompt = implicit_ ? encode_prompt(target.text.substr(0, start), {{0, start}}, longest, max_length_)
+                                     : prompt_of(row, longest, max_length_);
+    return join_answers(prompt, std::move(answers), max_length_);
   }
 
  private:
@@ -109,18 +110,34 @@ class TextEncoder {
     return tokenizer_.encode(feature.lowercase ? lower_case(text) : text, Specials::Omit);
   }
 
-  Encoded encode_prompt(std::string_view text) const {
-    Encoded result = markers_.opened(encode(text, input_));
-    result.prompt_cut = cut(result.input_ids, prompt_cap_);
-    return result;
+  // `places` are the cells' bytes in the text.
+  Encoded encode_prompt(std::string_view text, std::vector<Span> places, size_t target, size_t max_length) const {
+    const Ids ids = encode(text, input_);
+    Encoded prompt = markers_.opened(ids);
+    const size_t size = prompt.input_ids.size();
+    if (size <= cap_of(input_) && size + target <= max_length) return prompt;
+
+    const auto cased = [&](std::string_view part) { return input_.lowercase ? lower_case(part) : std::string(part); };
+    for (Span& place : places)
+      place = {cased(text.substr(0, place.begin)).size(), cased(text.substr(0, place.end)).size()};
+    CellTokens cells = find_cell_tokens(tokenizer_, cased(text), places);
+    // BOS has been added, or taken away where it was doubled, so tokens have kept their distance from the end.
+    const size_t after_bos = size - (markers_.has_opening() ? 1 : 0);
+    const auto moved = [&](size_t token) { return size - std::min(ids.size() - token, after_bos); };
+    for (Span& cell : cells) cell = {moved(cell.begin), moved(cell.end)};
+    cells = cut_cells(prompt, cells, size - std::min(size, cap_of(input_)), Cut::End);  // as in Ludwig
+    cut_cells(prompt, cells, excess_tokens(prompt.input_ids.size(), cells, target, max_length));
+    return prompt;
   }
 
   Encoded target_of(std::string_view text) const {
     Encoded target{encode(text, output_)};
     markers_.remove_final_eos(target);
-    target.target_empty = target.input_ids.empty();
-    target.target_cut = cut(target.input_ids, cap_of(output_));
-    if (!target.target_cut) target.input_ids.push_back(markers_.eos());
+    Ids& ids = target.input_ids;
+    if (text.empty() && output_.missing_value_strategy == MissingValues::DropRow) target.dropped = kEmptyAnswer;
+    target.target_cut = ids.size() > cap_of(output_);
+    ids.resize(std::min(ids.size(), cap_of(output_)));
+    if (!target.target_cut) ids.push_back(markers_.eos());
     return target;
   }
 
@@ -132,7 +149,7 @@ class TextEncoder {
   const FeatureConfig& output_;
   PromptTemplate template_;
   size_t max_length_;
-  size_t prompt_cap_;
+  size_t longest_label_ = 0;
   size_t target_column_;
   std::vector<size_t> prompt_columns_;
   bool implicit_;
@@ -140,7 +157,7 @@ class TextEncoder {
 
 void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input, const Table& table, const Rows& rows,
                        Notices& notices) {
-  const bool has_strategy = input.missing_value_strategy != MissingValues::FillWithConst;
+  const bool has_strategy = input.missing_value_strategy != MissingValues::DropRow;
   for (const std::string& column : prompt.columns()) {
     const Rows gaps = rows_without(table, table.index_of(column), rows);
     if (gaps.empty()) continue;
@@ -152,7 +169,7 @@ void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input,
 // Checks the columns that the prompt reads, and deals with their missing values.
 TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool answered, Notices& notices) {
   const Config& config = recipe.config();
-  FeatureConfig input = present(config.input_feature);
+  const FeatureConfig& input = present(config.input_feature);
   const bool templated = config.prompt.text || config.prompt.task;
   const PromptTemplate prompt = template_of(config);
   const bool implicit = answered && config.trainer.compares_answers() && config.trainer.type != TrainerType::Kto &&
@@ -160,8 +177,6 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
   for (const std::string& column : implicit ? std::vector<std::string>() : prompt.columns())
     table.require(column, templated ? "the prompt" : "the input feature");
   if (answered) table.require(present(config.output_feature).column, "the output feature");
-  if (!answered && input.missing_value_strategy == MissingValues::DropRow)
-    input.missing_value_strategy = MissingValues::FillWithConst;
 
   TextEncoder encoder(recipe, table, implicit);
   if (implicit) {
@@ -169,7 +184,7 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
   } else if (templated) {
     encoder.check_room_for_cells();
     note_empty_fields(prompt, input, table, rows, notices);
-  } else {
+  } else if (answered || input.missing_value_strategy != MissingValues::DropRow) {
     handle_missing(input, table, rows, notices);
   }
   return encoder;
@@ -197,16 +212,17 @@ RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices&
     drop_blank(present(recipe.config().output_feature).column, table, rows, notices);
     encoder.leave_room_for_labels(rows);
   }
-  warn_of_unread_columns(
-      table, [](const std::string& name) { return name == "system" || name == "system_prompt" || name == "history"; },
-      "Name it in prompt.template, or set prompt.chat.column and prompt.chat.completion_column.", notices);
+  refuse_unread_columns(
+      recipe, table,
+      [](const std::string& name) { return name == "system" || name == "system_prompt" || name == "history"; },
+      "Name it in prompt.template, or set prompt.chat.column and prompt.chat.completion_column.");
   return encoder;
 }
 
-RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, Notices& notices) {
+RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices) {
   Rows rows = ascending(table.size());
-  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices)](int64_t row) {
-    return encoder.prompt_of(row);
+  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices), longest](int64_t row) {
+    return encoder.prompt_of(row, /*target=*/0, longest);
   };
 }
 

@@ -7,7 +7,7 @@
 #include "data/encode/encoder.h"
 #include "data/encode/missing.h"
 #include "data/encode/prompts.h"
-#include "text/tokenizer.h"
+#include "data/encode/truncation.h"
 
 namespace finetune {
 namespace {
@@ -64,7 +64,6 @@ Encoded read_row(const Table& table, int64_t row) {
     if (cell(column).missing()) continue;
     const std::vector<int32_t> mask = read_beside_ids(cell(column).text, column, length);
     for (size_t i = 0; i < length; ++i) result.labels[i] = mask[i] == 0 ? kNoLabel : result.labels[i];
-    result.corrections.insert(fmt::format("`{}` says which tokens are learned", column));
   }
   if (const Cell mask = cell("attention_mask"); !mask.missing()) {
     remove_padding(result, read_beside_ids(mask.text, "attention_mask", length));
@@ -105,7 +104,7 @@ RowEncoder token_encoder(const Recipe& recipe, const Table& table, Rows& rows, N
   const auto may_mask = [](const std::string& name) {
     return name.find("mask") != std::string::npos || name.find("weight") != std::string::npos || name == "label";
   };
-  warn_of_unread_columns(table, may_mask, "Give `labels`, with -100 where nothing is learned.", notices);
+  refuse_unread_columns(recipe, table, may_mask, "Give `labels`, with -100 where nothing is learned.");
   return [&recipe, &table](int64_t row) {
     Encoded result = read_row(table, row);
     result.cut_to(recipe.max_length());
@@ -135,7 +134,10 @@ RowEncoder token_pair_encoder(const Recipe& recipe, const Table& table, Rows& ro
     std::vector<Encoded> answers = {ids(kChosenIds)};
     const bool paired = !cell(kRejectedIds).missing() && !recipe.config().trainer.preference.rejected_column.empty();
     if (paired) answers.push_back(ids(kRejectedIds));
-    return join_answers(ids("prompt_ids"), std::move(answers), recipe.max_length());
+    Encoded prompt = ids("prompt_ids");
+    const CellTokens whole = {{0, prompt.input_ids.size()}};
+    cut_cells(prompt, whole, excess_tokens(whole[0].end, whole, longest_of(answers), recipe.max_length()));
+    return join_answers(prompt, std::move(answers), recipe.max_length());
   };
 }
 

@@ -136,14 +136,54 @@ bool is_spaced(const Layout& layout) {
   return false;
 }
 
-// Whether the record has several lines, each of which would be a row of TSV.
-bool looks_like_several_rows(const std::vector<std::string>& cells) {
-  if (cells.size() < 2 ||
-      std::ranges::none_of(cells, [](const auto& cell) { return cell.find('\t') != std::string::npos; }))
+// Of the delimiters in one line of a cell. In prose, a comma comes before a space or ends the line.
+std::optional<size_t> count_delimiters(std::string_view line, const Dialect& dialect) {
+  const char delimiter = dialect.delimiter;
+  const bool spaced = !dialect.spaced && line.find(std::string{delimiter, ' '}) != std::string_view::npos;
+  if (delimiter != '\t' && (spaced || trim(line).ends_with(delimiter))) return std::nullopt;
+  return std::ranges::count(line, delimiter);
+}
+
+// Whether a quoted cell's lines would each be a whole row, were its two quotes text. A cell with a doubled quote
+// in it, or with no text beside one of its own two, was quoted on purpose.
+bool holds_rows(const std::string& cell, size_t column, size_t columns, const Dialect& dialect) {
+  const std::string ends = {dialect.delimiter, '\n'};
+  if (cell.find('"') != std::string::npos || cell.find_first_of(ends) == 0 ||
+      cell.find_last_of(ends) + 1 == cell.size()) {
     return false;
-  return std::ranges::all_of(split(join(cells, "\t"), '\n'), [&](const std::string& line) {
-    return trim(line).empty() || std::ranges::count(line, '\t') == std::ssize(cells) - 1;
-  });
+  }
+  const std::vector<std::string> lines = split(cell, '\n');
+  for (size_t index = 0; index < lines.size(); ++index) {
+    const size_t first = index == 0 ? column : 0;
+    const size_t last = index + 1 == lines.size() ? column : columns - 1;
+    const bool blank = index > 0 && index + 1 < lines.size() && trim(lines[index]).empty();
+    if (!blank && count_delimiters(lines[index], dialect) != last - first) return false;
+  }
+  return columns > 1;
+}
+
+// A stray quote opens a cell that runs to the next quote, and such a file is still valid CSV. Where many cells have
+// several lines, a few look like rows by chance; and there a stray quote would run into one of them, which is a fault.
+void refuse_swallowed_rows(const Layout& layout, const std::string& file) {
+  constexpr int64_t kCellsPerChance = 10;
+  std::vector<int64_t> suspects;  // their lines
+  int64_t others = 0;
+  for (RecordReader records = layout.records(); records.next();) {
+    const std::vector<std::string>& cells = records.cells();
+    for (size_t column = 0; column < cells.size(); ++column) {
+      if (cells[column].find('\n') == std::string::npos) continue;
+      if (holds_rows(cells[column], column, cells.size(), layout.dialect)) {
+        suspects.push_back(records.line());
+      } else {
+        ++others;
+      }
+    }
+  }
+  if (suspects.empty() || others >= kCellsPerChance * std::ssize(suspects)) return;
+  throw InputError(
+      "{}, line {}: a quote opens a cell that swallows the rows below it. If the quote is text, put its cell in quotes "
+      "and write that quote twice (\"\"). If those lines are one cell, save the data as JSON Lines.",
+      file, suspects[0]);
 }
 
 void add_rows(const Layout& layout, const std::string& file, Table& table, Notices& notices) {
@@ -153,26 +193,17 @@ void add_rows(const Layout& layout, const std::string& file, Table& table, Notic
   const Table::Positions positions = table.declare(header, layout.line);
   std::vector<Cell> cells;
   int64_t repeated_headers = 0;
-  Rows swallowing;
   while (records.next()) {
     if (filled_width(records.cells()) == 0) continue;
     if (records.cells() == header) {
       ++repeated_headers;
       continue;
     }
-    if (layout.dialect.delimiter == '\t' && looks_like_several_rows(records.cells()))
-      swallowing.push_back(table.size());
     cells.clear();
     for (const std::string& text : records.cells()) {
       cells.push_back({text.empty() ? Cell::Kind::Missing : Cell::Kind::Text, text});
     }
     table.add_row(positions, cells, records.line());
-  }
-  if (!swallowing.empty()) {
-    notices.warn(
-        "A quoted cell spans lines that each look like a row, in {}. If its quote is part of the text, put the cell in "
-        "quotes and write that one twice (\"\").",
-        table.describe(swallowing));
   }
   if (repeated_headers > 0) notices.note("{}: skipped lines that repeat the header: {}.", file, repeated_headers);
 }
@@ -193,6 +224,7 @@ void read_delimited(std::string_view text, const std::string& file, Table& table
   if (layout.line > (stated_delimiter(text) ? 2 : 1)) {
     notices.note("{}: the header is on line {}; what is above it is skipped.", file, layout.line);
   }
+  refuse_swallowed_rows(layout, file);
   add_rows(layout, file, table, notices);
 }
 

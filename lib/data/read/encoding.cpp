@@ -19,10 +19,14 @@ void unify_line_ends(std::string& text) {
 
 }  // namespace
 
-std::string decode_text(std::string bytes, std::string_view file, Notices& notices) {
-  Decoded decoded = decode_charset(std::move(bytes));
-  if (!decoded.problem.empty()) throw InputError("{}, line {}: {}", file, decoded.line, decoded.problem);
-  if (!decoded.warning.empty()) notices.warn("{}, line {}: {}", file, decoded.line, decoded.warning);
+std::string decode_text(std::string bytes, std::string_view file, const std::optional<std::string>& encoding) {
+  Decoded decoded = decode_charset(std::move(bytes), encoding);
+  if (!decoded.problem.empty()) {
+    throw InputError(
+        "{}, line {}: {}. Save the file as UTF-8, or name its character set, as in --set "
+        "preprocessing.encoding=CP1250.",
+        file, decoded.line, decoded.problem);
+  }
   unify_line_ends(decoded.text);
   return std::move(decoded.text);
 }

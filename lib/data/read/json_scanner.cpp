@@ -77,6 +77,8 @@ bool JsonScanner::take(char wanted) {
 void JsonScanner::fail(std::string_view expected) const {
   const std::string_view rest = text_.substr(at_);
   const std::string_view line = rest.substr(0, rest.find('\n'));
+  if (line.starts_with("//") || line.starts_with('#'))
+    throw InputError("{}, line {}: a comment, which JSON does not allow. Remove it.", file_, line_);
   const std::string end = rest.empty() ? "the end of the file" : "the end of the line";
   throw InputError("{}, line {}: expected {} in the JSON, but found {}. Repair or remove the row.", file_, line_,
                    expected, line.empty() ? end : excerpt(line));

@@ -71,25 +71,6 @@ bool is_named_json(const std::string& file) {
   return format == ".json" || format == ".jsonl" || format == ".ndjson";
 }
 
-// As around data that was copied from a chat. Line ends stay, here and below, so that lines keep their numbers.
-bool remove_code_fence(std::string& text) {
-  const size_t closing = text.rfind("\n```");
-  if (!text.starts_with("```") || closing == std::string::npos || trim(text.substr(closing)) != "```") return false;
-  text.erase(closing + 1).erase(0, text.find('\n'));
-  return true;
-}
-
-bool remove_comments_above_json(std::string& text) {
-  std::string_view rest = text;
-  size_t lines = 0;
-  for (; (rest.starts_with("//") || rest.starts_with('#')) && rest.find('\n') != std::string_view::npos; ++lines) {
-    rest.remove_prefix(rest.find('\n') + 1);
-  }
-  if (lines == 0 || !looks_like_json(rest)) return false;
-  text.replace(0, text.size() - rest.size(), lines, '\n');
-  return true;
-}
-
 }  // namespace
 
 std::string format_of(const fs::path& file) {
@@ -103,16 +84,16 @@ void refuse_expansion(const std::string& file, int64_t limit) {
                    format_bytes(limit));
 }
 
-void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices) {
+void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices,
+               const std::optional<std::string>& encoding) {
   if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, expansion_limit());
   if (const auto format = arrow_format(bytes)) {
-    read_arrow_rows(bytes, *format, file, expansion_limit(), table, notices);
+    read_arrow_rows(bytes, *format, file, expansion_limit(), table);
     return;
   }
   refuse_other_formats(bytes, file);
-  std::string text = decode_text(std::move(bytes), file, notices);
-  if (remove_code_fence(text)) notices.note("{}: skipped the ``` lines around the data.", file);
-  if (remove_comments_above_json(text)) notices.note("{}: skipped the comments above the JSON.", file);
+  const std::string text = decode_text(std::move(bytes), file, encoding);
+  if (text.starts_with("```")) throw InputError("{}, line 1: a Markdown fence. Remove the ``` lines.", file);
   if (looks_like_json(text) || is_named_json(file)) {
     read_json_rows(text, file, table);
   } else {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -14,7 +15,8 @@ namespace finetune {
 std::string format_of(const fs::path& file);
 
 // Tells the format by the content, since files are often misnamed.
-void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices);
+void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices,
+               const std::optional<std::string>& encoding = {});
 
 // CSV and its kin. The header, and with it the delimiter, is the first line that names some of the columns.
 void read_delimited(std::string_view text, const std::string& file, Table& table, Notices& notices);
@@ -25,8 +27,7 @@ void read_json_rows(std::string_view text, const std::string& file, Table& table
 enum class ArrowFormat { Parquet, File, Stream };  // Feather is an Arrow file; the datasets library writes streams
 
 // These two refuse to expand past `limit` bytes, by calling the third.
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
-                     Notices& notices);
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table);
 std::string gunzip(std::string_view bytes, const std::string& file, int64_t limit);
 [[noreturn]] void refuse_expansion(const std::string& file, int64_t limit);
 

@@ -142,7 +142,7 @@ std::vector<fs::path> files_matching(const std::string& pattern) {
 }
 
 // A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.
-DataFiles files_of(const Setting& setting, bool documents = false) {
+std::vector<DataFile> files_of(const Setting& setting, bool documents = false) {
   const std::string& value = setting.value;
   if (value.starts_with("hf://")) return fetch_dataset(value, setting.given);
   if (value.find("://") != std::string::npos) {
@@ -151,22 +151,33 @@ DataFiles files_of(const Setting& setting, bool documents = false) {
   }
   std::error_code error;
   const fs::file_status status = fs::status(value, error);
-  if (fs::is_regular_file(status) || status.type() == fs::file_type::none) return {{{value}}, true};
+  if (fs::is_regular_file(status) || status.type() == fs::file_type::none)
+    return {{value, documents && is_document(value) ? std::nullopt : part_in(fs::path(value).filename().string())}};
   std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value, documents) : files_matching(value);
   sort_by_name(paths);
+  // A folder's name says nothing of files that all lie in it, unless the folder is given beside others.
+  const bool by_folder = (setting.among_others && fs::is_directory(status)) ||
+                         std::ranges::count(paths, paths[0].parent_path(), &fs::path::parent_path) < std::ssize(paths);
   std::vector<DataFile> files(paths.size());
   std::ranges::transform(paths, files.begin(), [&](const fs::path& path) {
-    return documents && is_document(path) ? DataFile{path} : with_named_part(path);
+    if (documents && is_document(path)) return DataFile{path};
+    return by_folder ? with_named_part(path) : DataFile{path, part_in(path.filename().string())};
   });
   if (fs::is_directory(status) && setting.given) keep_part(files, *setting.given, value);
-  return {files, files.size() == paths.size()};
+  return files;
 }
 
 }  // namespace
 
+bool have_named_splits(const std::vector<Source>& sources) {
+  const int64_t held_out = std::ranges::count_if(
+      sources, [](const Source& source) { return source.named.value_or(Part::Training) != Part::Training; });
+  return held_out > 0 && held_out < std::ssize(sources);
+}
+
 void read_source(const Source& source, Table& table, Notices& notices) {
-  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices);
-  const std::string text = decode_text(read_file(source.path), source.name, notices);
+  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices, source.encoding);
+  const std::string text = decode_text(read_file(source.path), source.name, source.encoding);
   table.begin_file(source.name, "line");
   table.add_row(table.declare(std::vector<std::string>{"text"}, 1), std::array{Cell{Cell::Kind::Text, text}}, 1);
 }
@@ -182,7 +193,7 @@ std::vector<fs::path> download_data(const Config& config) {
   std::vector<fs::path> paths;
   for (const Setting& setting : settings_of(config)) {
     if (!setting.value.starts_with("hf://")) continue;
-    for (const DataFile& file : files_of(setting).files) paths.push_back(file.path);
+    for (const DataFile& file : files_of(setting)) paths.push_back(file.path);
   }
   return paths;
 }
@@ -202,18 +213,22 @@ void spool_pipes(const Config& config) {
 std::vector<Source> find_sources(const Config& config, std::optional<Part> only) {
   if (!only) require_data(config);
   spool_pipes(config);
+  const std::optional<std::string>& encoding = config.preprocessing.encoding;
   std::vector<Source> sources;
   for (const Setting& setting : settings_of(config)) {
     if (only && setting.given != only) continue;
     if (const auto copy = environment(setting.spool_variable().c_str())) {
-      sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given});
+      sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given,
+                         std::nullopt, false, encoding});
       continue;
     }
     const bool documents = config.prompt.document_column.has_value();
-    const auto [files, whole] = files_of(setting, documents);
+    const std::vector<DataFile> files = files_of(setting, documents);
+    const bool by_name =
+        files.size() > 1 || (setting.among_others && config.preprocessing.split.type == SplitType::Auto);
     for (const auto& [path, part] : files) {
-      sources.push_back({path, path.string(), setting.given, files.size() > 1 ? part : std::nullopt,
-                         !whole || setting.among_others, documents && is_document(path)});
+      sources.push_back({path, path.string(), setting.given, by_name ? part : std::nullopt,
+                         documents && is_document(path), encoding});
     }
   }
   return sources;

@@ -14,12 +14,15 @@ namespace finetune {
 
 struct Source {
   fs::path path;
-  std::string name;           // for messages
-  std::optional<Part> given;  // by training_set, validation_set or test_set
-  std::optional<Part> named;  // by the name of one shard among others, as in test-00000.parquet
-  bool selected = false;      // from more files that the same path or flag names
-  bool document = false;      // the whole file is one row, in the column `text`
+  std::string name;                     // for messages
+  std::optional<Part> given;            // by training_set, validation_set or test_set
+  std::optional<Part> named;            // by the name of one file among others, as in test-00000.parquet
+  bool document = false;                // the whole file is one row, in the column `text`
+  std::optional<std::string> encoding;  // preprocessing.encoding
 };
+
+// Whether some of the files are named to be held out, and others are not.
+bool have_named_splits(const std::vector<Source>& sources);
 
 void read_source(const Source& source, Table& table, Notices& notices);
 

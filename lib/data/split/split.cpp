@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "data/read/sources.h"
 #include "data/split/keys.h"
 #include "data/split/order.h"
 
@@ -51,11 +50,7 @@ SplitRows slices(const Rows& rows, const Sizes& sizes) {
 
 SplitRows split_randomly(const Rows& rows, const Shares& shares, int64_t seed) {
   constexpr int64_t kFewestHeldOut = 3;
-  const auto count = static_cast<double>(rows.size());
-  Sizes sizes{std::min(std::ssize(rows), static_cast<int64_t>(std::ceil(shares[0] * count)))};
-  const int64_t rest = std::ssize(rows) - sizes[0];
-  sizes[1] = shares[2] > 0 ? std::min(rest, static_cast<int64_t>(shares[1] * count)) : rest;
-  sizes[2] = rest - sizes[1];
+  Sizes sizes = sizes_by_shares(std::ssize(rows), shares);
   for (const size_t part : {2, 1}) {
     const int64_t moved = sizes.at(part) == 0 ? 0 : std::clamp<int64_t>(kFewestHeldOut - sizes.at(part), 0, sizes[0]);
     sizes[0] -= moved;
@@ -70,13 +65,12 @@ SplitRows split_as_marked(const Table& table, Rows rows, const std::string& colu
   SplitRows parts;
   for (const int64_t row : rows) {
     const std::string_view mark = trim(table.at(row, index).text);
-    const std::optional<double> number = read_number(mark);
-    const std::optional<Part> part = number == 0 || number == 1 || number == 2
-                                         ? static_cast<Part>(static_cast<int>(number.value_or(0)))
-                                         : part_called(mark);
+    const std::optional<Part> part = part_marked(mark);
     if (!part) {
-      throw InputError("{}: '{}' is {}. Write 0 for training, 1 for validation or 2 for test.", table.where(row),
-                       column, excerpt(mark));
+      throw InputError(
+          "{}: '{}' is {}. Write 0 for training, 1 for validation or 2 for test, or choose another "
+          "preprocessing.split.type.",
+          table.where(row), column, excerpt(mark));
     }
     parts.at(static_cast<size_t>(*part)).push_back(row);
   }
@@ -92,7 +86,7 @@ SplitRows split_by_hash(const Table& table, const Rows& rows, size_t column, con
   return parts;
 }
 
-SplitRows split_by_time(const Table& table, Rows rows, const SplitConfig& config, Notices& notices) {
+SplitRows split_by_time(const Table& table, Rows rows, const SplitConfig& config) {
   const size_t column = table.index_of(config.column);
   std::vector<double> times(table.size());
   const auto is_number = [&](int64_t row) { return read_number(trim(table.at(row, column).text)).has_value(); };
@@ -115,10 +109,8 @@ SplitRows split_by_time(const Table& table, Rows rows, const SplitConfig& config
     sizes.at(part) =
         std::min(left, static_cast<int64_t>(config.probabilities.at(part) * static_cast<double>(rows.size())));
   }
-  if (left > 0) {
-    notices.note("The datetime split rounds its sizes down, which leaves out the newest {}.",
-                 table.describe({rows.end() - left, rows.end()}));
-  }
+  const Shares& shares = config.probabilities;
+  sizes.at(shares[2] > 0 ? 2 : shares[1] > 0 ? 1 : 0) += left;  // which rounding down left over
   return slices(rows, sizes);
 }
 
@@ -177,13 +169,27 @@ Rows sample_rows(int64_t rows, const PreprocessingConfig& config, int64_t seed) 
   return sample;
 }
 
-SplitRows split_rows(const Table& table, Rows rows, const SplitConfig& config, int64_t seed, Notices& notices) {
-  if (config.type == SplitType::Random) return split_randomly(rows, config.probabilities, seed);
+std::optional<Part> part_marked(std::string_view cell) {
+  const std::optional<double> number = read_number(trim(cell));
+  if (number == 0 || number == 1 || number == 2) return static_cast<Part>(static_cast<int>(number.value_or(0)));
+  return part_in(cell);
+}
+
+std::array<int64_t, 3> sizes_by_shares(int64_t count, const std::array<double, 3>& shares) {
+  const auto exact = static_cast<double>(count);
+  const int64_t training = std::min(count, static_cast<int64_t>(std::ceil(shares[0] * exact)));
+  const int64_t rest = count - training;
+  const int64_t validation = shares[2] > 0 ? std::min(rest, static_cast<int64_t>(shares[1] * exact)) : rest;
+  return {training, validation, rest - validation};
+}
+
+SplitRows split_rows(const Table& table, Rows rows, const SplitConfig& config, int64_t seed) {
+  if (config.may_be_random()) return split_randomly(rows, config.probabilities, seed);
   table.require(config.column, "preprocessing.split");
   const size_t column = table.index_of(config.column);
   if (config.type == SplitType::Fixed) return split_as_marked(table, std::move(rows), config.column);
   if (config.type == SplitType::Hash) return split_by_hash(table, rows, column, config.probabilities);
-  if (config.type == SplitType::Datetime) return split_by_time(table, std::move(rows), config, notices);
+  if (config.type == SplitType::Datetime) return split_by_time(table, std::move(rows), config);
   return split_in_strata(table, rows, column, config.probabilities, seed);
 }
 

@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "config/config.h"
-#include "data/notices.h"
 #include "data/read/table.h"
+#include "hub/splits.h"
 
 namespace finetune {
 
@@ -20,6 +20,13 @@ using SplitRows = std::array<Rows, 3>;  // training, validation, test
 // A random subset, shuffled; or every row in order, if no sample is asked for.
 Rows sample_rows(int64_t rows, const PreprocessingConfig& config, int64_t seed);
 
-SplitRows split_rows(const Table& table, Rows rows, const SplitConfig& config, int64_t seed, Notices& notices);
+// By any type but `auto`, which is random here.
+SplitRows split_rows(const Table& table, Rows rows, const SplitConfig& config, int64_t seed);
+
+// The set that a cell of the split column names: by 0, 1 or 2, or by a word such as `train`.
+std::optional<Part> part_marked(std::string_view cell);
+
+// Of the random split, before small held-out sets are raised.
+std::array<int64_t, 3> sizes_by_shares(int64_t count, const std::array<double, 3>& shares);
 
 }  // namespace finetune

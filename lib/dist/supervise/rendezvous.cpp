@@ -8,6 +8,7 @@
 #include <array>
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "dist/launch/environment.h"
 #include "dist/supervise/socket.h"
@@ -52,6 +53,12 @@ std::string host_name() {
 // Starts rank 0's servers, and returns the supervisor's port.
 int host(const World& world, Rendezvous& rendezvous) {
   const MasterAddress& master = world.master;
+  if (!own_address(master.address)) {
+    log::warning(
+        "{} is not an address of this machine, so rank 0 listens on every interface. To listen on one, give its "
+        "address as --master_addr.",
+        master.address);
+  }
   const auto inherited = integer_variable(kListenerVariable);
   Descriptor listener =
       inherited ? Descriptor(*inherited) : listen_for_ranks(master.address, master.agent_store ? 0 : master.port);
@@ -98,12 +105,11 @@ std::string Store::pop(const std::string& queue) {
 }
 
 Descriptor listen_for_ranks(const std::string& master_address, int port) {
-  // Any other address may be a service's name, or resolve to something else here than on the other machines.
-  return listen_on(is_loopback(master_address) ? master_address : "", port, "Choose another --master_port.");
+  return listen_on(own_address(master_address).value_or(""), port, "Choose another --master_port.");
 }
 
 std::string address_of_rank_0(const World& world) {
-  return world.rank == 0 && !is_loopback(world.master.address) ? kLoopback : world.master.address;
+  return world.rank == 0 ? own_address(world.master.address).value_or(kLoopback) : world.master.address;
 }
 
 Rendezvous join_rendezvous(const World& world) {

@@ -48,7 +48,7 @@ struct Rendezvous {
   Message answer;                          // Welcome or End
 };
 
-// On loopback if the master's address is, else on every interface.
+// On the master's address. If that is not this machine's own, as a service's name is not, on every interface.
 Descriptor listen_for_ranks(const std::string& master_address, int port);
 std::string address_of_rank_0(const World& world);
 

@@ -49,6 +49,21 @@ bool is_loopback(const std::string& address) {
   return address == "localhost" || address == "::1";
 }
 
+std::optional<std::string> own_address(const std::string& address) {
+  if (is_loopback(address)) return address;
+  std::string problem;
+  const Addresses addresses = resolve(address, 0, problem);
+  for (const int family : {AF_INET, AF_INET6}) {  // a host's name may also give link-local IPv6, which no other knows
+    for (const addrinfo* entry = addresses.get(); entry != nullptr; entry = entry->ai_next) {
+      std::array<char, NI_MAXHOST> number{};
+      getnameinfo(entry->ai_addr, entry->ai_addrlen, number.data(), number.size(), nullptr, 0, NI_NUMERICHOST);
+      if (entry->ai_family == family && !is_loopback(number.data()) && try_listen(number.data(), 0, problem))
+        return number.data();
+    }
+  }
+  return std::nullopt;
+}
+
 Descriptor listen_on(const std::string& address, int port, const std::string& fix) {
   std::string problem;
   Descriptor listener = try_listen(address.empty() ? "::" : address, port, problem);

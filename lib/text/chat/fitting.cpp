@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "text/chat/fields.h"
 #include "text/chat/omissions.h"
@@ -31,20 +32,20 @@ void remove_doubled_tokens(const Format& format, Conversation& conversation) {
     while (message["role"] == "assistant" && !end.empty() && trim(text).ends_with(end)) {
       text = text.substr(0, text.rfind(end));
     }
-    if (text.size() == size) continue;
-    message["content"] = std::string(text);
-    conversation.corrections.emplace("BOS and EOS are not doubled");
+    if (text.size() < size) message["content"] = std::string(text);
   }
 }
 
-// Gemma 2's template refuses a system turn.
-void remove_refused_system(const Format& format, Conversation& conversation) {
-  if (!conversation.system_from_column || format.try_render(to_dialogue(conversation))) return;
+// Gemma 2's template rejects a system turn, in words that give no way out.
+void refuse_rejected_system(const Format& format, Conversation conversation) {
+  if (conversation.messages.size() < 2 || conversation.messages[0]["role"] != "system") return;
+  if (format.try_render(to_dialogue(conversation))) return;
   conversation.messages.erase(0);
-  for (auto& [turn, pieces] : std::exchange(conversation.pieces, {})) conversation.pieces[turn - 1] = std::move(pieces);
-  conversation.remarks.push_back(
-      {fmt::format(R"({} takes no system turn, so the column "system" is not used)", format.source().name),
-       "Put its text in the first question, or name another chat template.", false});
+  if (!format.try_render(to_dialogue(conversation))) return;
+  throw InputError(
+      "{} takes no system prompt. Put its text in the first question, or name another chat template in "
+      "prompt.chat.template_file.",
+      format.source().name);
 }
 
 int64_t count(const std::vector<Omission>& omissions, Kind kind) {
@@ -60,7 +61,6 @@ void try_null_content(const Format& format, Conversation& conversation, std::vec
   std::vector<Omission> left = find_omissions(format, nulled);
   if (count(left, Kind::Unknown) > 0 || count(left, Kind::Call) >= count(omissions, Kind::Call)) return;
   conversation = std::move(nulled);
-  conversation.corrections.emplace("tool calls without content reach the text");
   omissions = std::move(left);
 }
 
@@ -81,16 +81,28 @@ void protect_reasoning(const std::vector<Omission>& omissions, Conversation& con
   }
 }
 
+bool matters(const Omission& omission, const Conversation& conversation, bool keep_reasoning, bool learned) {
+  const auto& [kind, turn, name] = omission;
+  if (kind == Kind::Tools || (kind == Kind::Content && name == "system")) return true;
+  if (!learned || kind == Kind::Key || kind == Kind::Unknown) return false;
+  // In Llama 3's format and others, a turn is either words or calls.
+  if (kind == Kind::Content) return !conversation.messages[turn].contains("tool_calls");
+  return keep_reasoning || kind == Kind::Call || kind == Kind::Arguments;
+}
+
 }  // namespace
 
-Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning) {
+Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning, bool learned) {
   remove_doubled_tokens(format, conversation);
-  remove_refused_system(format, conversation);
   std::vector<Omission> omissions = find_omissions(format, conversation);
+  if (count(omissions, Kind::Unknown) > 0) refuse_rejected_system(format, conversation);
   if (count(omissions, Kind::Call) > 0) try_null_content(format, conversation, omissions);
   if (keep_reasoning && count(omissions, Kind::InlineReasoning) + count(omissions, Kind::KeyedReasoning) > 0) {
     protect_reasoning(omissions, conversation);
     omissions = find_omissions(format, conversation);
+  }
+  for (const Omission& omission : omissions) {
+    if (matters(omission, conversation, keep_reasoning, learned)) refuse_omission(format, omission);
   }
   for (Remark& remark : remarks_on(format, conversation, omissions)) conversation.remarks.push_back(std::move(remark));
   return conversation;

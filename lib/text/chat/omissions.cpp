@@ -1,7 +1,9 @@
 #include "text/chat/omissions.h"
 
 #include <algorithm>
+#include <set>
 
+#include "base/error.h"
 #include "base/strings.h"
 #include "text/chat/fields.h"
 #include "text/chat/turn.h"
@@ -135,7 +137,7 @@ Remark remark_on(const Omission& omission, const std::string& source) {
               R"(Move its text into "content", or remove it. "weight": 0 keeps a turn from being learned.)"};
     default:
       return {fmt::format(R"({} leaves out the reasoning ("<think>" or "reasoning_content"))", source),
-              "To keep it, set prompt.chat.keep_reasoning to true."};
+              "prompt.chat.keep_reasoning chooses that."};
   }
 }
 
@@ -143,6 +145,14 @@ Remark remark_on(const Omission& omission, const std::string& source) {
 
 std::vector<Omission> find_omissions(const Format& format, const Conversation& conversation) {
   return Probe(format, conversation).missing();
+}
+
+void refuse_omission(const Format& format, const Omission& omission) {
+  const bool reasoning = omission.kind == Kind::InlineReasoning || omission.kind == Kind::KeyedReasoning;
+  const Remark remark = remark_on(omission, format.source().name);
+  throw InputError("{}{}. Name a chat template that can write that, in prompt.chat.template_file, or {}.",
+                   remark.of_turn ? fmt::format("turn {}: ", omission.turn + 1) : "", remark.what,
+                   reasoning ? "set prompt.chat.keep_reasoning to false" : "move it into a question or an answer");
 }
 
 std::vector<Remark> remarks_on(const Format& format, const Conversation& conversation,

@@ -15,6 +15,8 @@ struct Omission {
 
 std::vector<Omission> find_omissions(const Format& format, const Conversation& conversation);
 
+[[noreturn]] void refuse_omission(const Format& format, const Omission& omission);
+
 // On the omissions, and on the roles and variables that the template does not know.
 std::vector<Remark> remarks_on(const Format& format, const Conversation& conversation,
                                const std::vector<Omission>& omissions);

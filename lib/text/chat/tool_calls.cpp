@@ -14,11 +14,6 @@ OrderedJson wrapped(const OrderedJson& entry) {
   return {{"type", "function"}, {"function", entry}};
 }
 
-bool holds_long_integer(const OrderedJson& value) {
-  if (value.is_structured()) return std::any_of(value.begin(), value.end(), holds_long_integer);
-  return value.is_binary() || (value.is_number_unsigned() && value.get<uint64_t>() > INT64_MAX);
-}
-
 // OpenAI writes the arguments as a string of JSON, which a template would quote a second time.
 OrderedJson read_arguments(const OrderedJson& given, Conversation& conversation) {
   OrderedJson arguments = unpacked(given, "a tool call's arguments");
@@ -26,9 +21,7 @@ OrderedJson read_arguments(const OrderedJson& given, Conversation& conversation)
     OrderedJson inner = jinja::parse_exactly(arguments.get_ref<const std::string&>());
     if (!inner.is_object() && !inner.is_string()) break;
     arguments = std::move(inner);
-    conversation.corrections.emplace("arguments that are encoded twice are decoded");
   }
-  if (holds_long_integer(arguments)) conversation.corrections.emplace("long integers keep every digit");
   if (arguments.is_null()) return OrderedJson::object();
   if (!arguments.is_object()) {
     conversation.remarks.push_back({R"(A tool call's "arguments" are not an object)", R"(Write {"name": value}.)"});
@@ -46,7 +39,6 @@ OrderedJson read_call(const OrderedJson& entry, Conversation& conversation) {
     if (!is_blank(function.value("arguments", OrderedJson())) || !function.contains(other)) continue;
     OrderedJson arguments = take(function, other);
     function["arguments"] = std::move(arguments);
-    conversation.corrections.insert(fmt::format("a tool call's `{}` are its arguments", other));
   }
   function["arguments"] = read_arguments(function.value("arguments", OrderedJson()), conversation);
   remark_on_other_keys(function, {"name", "arguments", "id", "type", "index"}, "a tool call", conversation);

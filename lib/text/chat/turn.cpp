@@ -39,7 +39,7 @@ const std::map<std::string, std::string_view> kRoles = {
 };
 
 // Sets the role, and gives the speaker's own name. A role that we do not know may be one that the template does.
-std::string read_role(OrderedJson& message, Conversation& conversation) {
+std::string read_role(OrderedJson& message) {
   const bool sharegpt = !message.contains("role");
   const OrderedJson from = take(message, "from");
   const OrderedJson speaker = sharegpt ? from : message["role"];
@@ -48,7 +48,6 @@ std::string read_role(OrderedJson& message, Conversation& conversation) {
   std::string name = ascii_lower(trim(spelling));
   if (const auto role = kRoles.find(name); role != kRoles.end()) {
     message["role"] = role->second;
-    if (name.size() < spelling.size()) conversation.corrections.emplace("spaces around a role are dropped");
   } else if (sharegpt) {
     throw InputError("the speaker {} is unknown. Use system, human, gpt, function_call or observation.",
                      quoted_name(spelling));
@@ -106,10 +105,9 @@ std::vector<Piece> read_content(OrderedJson& message, Conversation& conversation
   return take_ranges(message);
 }
 
-void read_reasoning(OrderedJson& message, Conversation& conversation) {
+void read_reasoning(OrderedJson& message) {
   for (const char* key : kReasoningKeys) {
     if (!message.contains(key) || !message[key].is_string() || is_blank(message[key])) continue;
-    if (key != kReasoningKeys[0]) conversation.corrections.insert(fmt::format("`{}` is a turn's reasoning", key));
     message[kReasoningKeys[0]] = OrderedJson(message[key]);
     return;
   }
@@ -136,7 +134,6 @@ std::optional<bool> take_flags(OrderedJson& object, Conversation& conversation) 
     }
     if (!truth || (key == "masked" && !*truth)) continue;
     learned = learned.value_or(true) && key != "masked" && *truth;
-    if (!*learned) conversation.corrections.insert(fmt::format("`{}` says which turns are learned", key));
   }
   return learned;
 }
@@ -176,7 +173,7 @@ std::vector<Piece> take_ranges(OrderedJson& message) {
 void add_turn(const OrderedJson& turn, Conversation& conversation) {
   if (!turn.is_object()) throw InputError("it is not an object. Write it as {{\"role\": ..., \"content\": ...}}.");
   OrderedJson message = without_nulls(turn);
-  const std::string speaker = read_role(message, conversation);
+  const std::string speaker = read_role(message);
   const OrderedJson said = take(message, message.contains("content") ? "content" : "value");
   if (speaker == "function_call" && said.is_string()) {
     split_thought_from_calls(said.get<std::string>(), message);
@@ -186,17 +183,14 @@ void add_turn(const OrderedJson& turn, Conversation& conversation) {
   const std::optional<bool> learned = take_flags(message, conversation);
   std::vector<Piece> pieces = read_content(message, conversation);
   read_calls(message, conversation);
-  read_reasoning(message, conversation);
+  read_reasoning(message);
   if (message["content"].is_null()) {
     if (!message.contains("tool_calls")) throw InputError("it has no content. Give it some, or remove it.");
     message["content"] = "";
   }
 
   if (learned == false) message["weight"] = 0;
-  if (!pieces.empty()) {
-    conversation.pieces[conversation.messages.size()] = std::move(pieces);
-    conversation.corrections.emplace("a turn may be learned in part");
-  }
+  if (!pieces.empty()) conversation.pieces[conversation.messages.size()] = std::move(pieces);
   if (learned == true && message["role"] != "assistant") {
     conversation.remarks.push_back(
         {fmt::format("A {} turn is marked to be learned", quoted_name(message["role"].get<std::string>())),

@@ -183,7 +183,6 @@ struct Reading {
   arrow::MemoryPool* pool;
   int64_t bytes_left;
   Table& table;
-  Notices& notices;
 
   arrow::ipc::IpcReadOptions ipc_options() const {
     arrow::ipc::IpcReadOptions options;
@@ -200,8 +199,6 @@ class BatchReader {
     for (std::optional<Table::Position>& position : positions_) {
       if (!position) continue;
       const arrow::Field& field = *schema.field(static_cast<int>(position->index));
-      if (field.type()->ToString().find(kJsonType) != std::string::npos)
-        reading.notices.correct("Json columns are read");
       position->index = std::ranges::find(names_, field.name()) - names_.begin();
       if (position->index == names_.size()) names_.push_back(field.name());
     }
@@ -286,13 +283,12 @@ void read_stream(const Reading& reading) {
 
 }  // namespace
 
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
-                     Notices& notices) {
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table) {
   table.begin_file(file, "row");
   arrow::ProxyMemoryPool counted(arrow::system_memory_pool());  // the default one reserves a gigabyte at once
   arrow::CappedMemoryPool pool(&counted, limit);
   const Reading reading{std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes)), &pool, limit,
-                        table, notices};
+                        table};
   const auto fail = [&](const std::exception& error) {
     // Parquet's reader passes a failed allocation on as text.
     if (std::string_view(error.what()).find("Out of memory") != std::string_view::npos) refuse_expansion(file, limit);

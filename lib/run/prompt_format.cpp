@@ -1,6 +1,5 @@
-#include "export/prompt_format.h"
+#include "run/prompt_format.h"
 
-#include "base/log.h"
 #include "base/strings.h"
 #include "text/chat.h"
 #include "text/prompt_template.h"
@@ -11,8 +10,8 @@ namespace {
 
 constexpr std::string_view kContent = "message['content']";
 
-void warn_of_lost_format(const char* key, const std::string& text) {
-  log::warning(
+std::string ask_to_fill_in(const char* key, const std::string& text) {
+  return fmt::format(
       "{} has several columns, or formats a number, so it cannot be a chat template. Fill it in for each request:\n{}",
       key, text);
 }
@@ -28,16 +27,16 @@ std::string set_variables(const std::string& object) {
 }
 
 // Statements that rewrite `messages` as training made its turns. A system prompt of the request's own stays.
-std::string rewrite_turns(const ChatConfig& chat) {
+std::string rewrite_turns(const ChatConfig& chat, std::vector<std::string>& left_to_user) {
   if (!chat.user) return "";
   std::optional<std::string> user = PromptTemplate(chat.user, std::nullopt, "").as_jinja(kContent);
-  if (!user) warn_of_lost_format("prompt.chat.user", *chat.user);
+  if (!user) left_to_user.push_back(ask_to_fill_in("prompt.chat.user", *chat.user));
   std::string system;
   if (chat.system) {
     const PromptTemplate turn(chat.system, std::nullopt, "");
     system = turn.render(std::vector<std::string_view>(turn.columns().size()));
     if (!turn.columns().empty() && !trim(std::exchange(system, "")).empty())
-      log::warning("prompt.chat.system has a column, so give it with each request:\n{}", *chat.system);
+      left_to_user.push_back("prompt.chat.system has a column, so give it with each request:\n" + *chat.system);
   }
   if (user.value_or(std::string(kContent)) == kContent && system.empty()) return "";
   return fmt::format(R"({{%- set trained = namespace(messages=[]) %}}
@@ -55,11 +54,14 @@ std::string rewrite_turns(const ChatConfig& chat) {
                      !system.empty(), dump_json(system), user.value_or(std::string(kContent)));
 }
 
-PromptFormat format_of_chat(const ChatConfig& chat, const ModelText& text) {
-  const std::string before = set_variables(chat.template_kwargs) + rewrite_turns(chat);
-  if (before.empty()) return {};
-  return {before + (chat.template_file ? read_file(*chat.template_file)
-                                       : read_vocabulary(text.folder, text.vocabulary_size).chat_template.value())};
+PromptFormat format_of_chat(const ChatConfig& chat, const Recipe& recipe) {
+  PromptFormat format;
+  const std::string before = set_variables(chat.template_kwargs) + rewrite_turns(chat, format.left_to_user);
+  if (before.empty()) return format;
+  std::optional<std::string> source = recipe.chat_template().sole_source();
+  if (!source) source = read_vocabulary(recipe.model().folder, recipe.model().vocabulary_size).chat_template;
+  format.chat_template = before + source.value();
+  return format;
 }
 
 // Each exchange is written as a row was. Training had no system prompt, so one is simply put first.
@@ -77,50 +79,63 @@ std::string rows_as_chat(const std::string& opening, const std::string& prompt) 
                      dump_json(opening), prompt);
 }
 
-bool gives_trained_tokens(const std::string& source, const Prompter& prompter) {
-  constexpr const char* kProbe = "a";
-  if (prompter.tokenizer().encode(kProbe, Tokenizer::Specials::Omit).empty()) return false;
+constexpr const char* kProbe = "a";
+
+TokenIds tokens_of_probe(const std::string& source, const Prompter& prompter) {
   const ChatTemplate chat(prompter.recipe().model().folder, {.template_text = source});
   const std::string text = chat.render_prompt({OrderedJson::array({{{"role", "user"}, {"content", kProbe}}})});
-  return prompter.tokenizer().encode(text, Tokenizer::Specials::Omit) == prompter.from_text(kProbe);
+  return prompter.tokenizer().encode(text, Tokenizer::Specials::Omit);
 }
 
-PromptFormat format_of_columns(const Prompter& prompter, Runtime runtime) {
+// Of a prompt and a target, or of documents.
+PromptFormat format_of_text(const Prompter& prompter, Runtime runtime) {
   const Config& config = prompter.recipe().config();
-  const FeatureConfig& input = config.input_feature.value();
-  const PromptTemplate written(config.prompt.text, config.prompt.task, input.column);
-  std::optional<std::string> prompt = written.as_jinja(kContent);
-  if (!prompt) {
-    warn_of_lost_format("prompt.template", config.prompt.text.value());
-    return {};
-  }
-  if (input.lowercase) prompt = fmt::format("({}) | lower", *prompt);
-  if (config.prompt.empty() && has_chat_template(prompter.recipe().model())) {
-    log::note(
-        "the run had no prompt template, so the export's chat template passes a request on as it is. To keep the "
-        "base's, add --set prompt.chat.column=messages.");
-  }
   const Tokenizer& tokenizer = prompter.tokenizer();
-  std::string bos;
-  for (const int32_t id : tokenizer.encode("", Tokenizer::Specials::AddBefore))
-    bos += tokenizer.decode({&id, 1}, false);
-  PromptFormat format{rows_as_chat(bos, *prompt), input.lowercase || written.rewrites_cells()};
-  // SentencePiece's space before the first word, which Transformers leaves out where a special token comes first.
-  const std::string spaced = rows_as_chat(bos + " ", *prompt);
-  if (runtime == Runtime::Transformers && gives_trained_tokens(spaced, prompter) &&
-      !gives_trained_tokens(*format.chat_template, prompter)) {
-    format.chat_template = spaced;
+  TokenIds opening = tokenizer.encode("", Tokenizer::Specials::AddBefore);
+  PromptFormat format;
+  std::optional<std::string> prompt = std::string(kContent);
+  if (config.prompt.document_column) {
+    if (const auto eos = tokenizer.eos_id(); eos && opening.empty()) opening.push_back(*eos);
+  } else {
+    const FeatureConfig& input = config.input_feature.value();
+    const PromptTemplate written(config.prompt.text, config.prompt.task, input.column);
+    prompt = written.as_jinja(kContent);
+    format.rewrites_text = input.lowercase || (prompt && written.rewrites_cells());
+    if (!prompt) format.left_to_user.push_back(ask_to_fill_in("prompt.template", config.prompt.text.value()));
   }
+  if (!config.prompt.text && !config.prompt.task && has_chat_template(prompter.recipe().model())) {
+    format.left_to_user.emplace_back(
+        "the run had no prompt template, so the export's chat template passes a request on as it is. To keep the "
+        "base's, add --set 'prompt={chat: {column: messages}}'.");
+  }
+  std::string expression = prompt.value_or(std::string(kContent));
+  if (config.prompt.needs_features() && config.input_feature.value().lowercase)
+    expression = fmt::format("({}) | lower", expression);
+  std::string bos;
+  for (const int32_t id : opening) bos += tokenizer.decode({&id, 1}, false);
+  format.chat_template = rows_as_chat(bos, expression);
+  if (runtime != Runtime::Transformers || tokenizer.encode(kProbe, Tokenizer::Specials::Omit).empty()) return format;
+
+  // SentencePiece's space before the first word, which Transformers leaves out where a special token comes first.
+  const std::string spaced = rows_as_chat(bos + " ", expression);
+  const TokenIds trained =
+      prompt ? prompter.from_text(kProbe) : tokenizer.encode(kProbe, Tokenizer::Specials::AddBefore);
+  if (tokens_of_probe(spaced, prompter) == trained && tokens_of_probe(*format.chat_template, prompter) != trained)
+    format.chat_template = spaced;
   return format;
 }
 
 }  // namespace
 
+bool writes_turns(std::string_view chat_template) {
+  return chat_template.find("{%- set messages = trained.messages %}") != std::string_view::npos;
+}
+
 PromptFormat prompt_format(const Prompter& prompter, Runtime runtime) {
   const Recipe& recipe = prompter.recipe();
   const PromptConfig& prompt = recipe.config().prompt;
-  if (!recipe.has_tokenizer() || prompt.document_column) return {};
-  return prompt.chat ? format_of_chat(*prompt.chat, recipe.model()) : format_of_columns(prompter, runtime);
+  if (!recipe.has_tokenizer()) return {};
+  return prompt.chat ? format_of_chat(*prompt.chat, recipe) : format_of_text(prompter, runtime);
 }
 
 }  // namespace finetune
