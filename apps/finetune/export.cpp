@@ -6,6 +6,7 @@
 #include "commands.h"
 #include "dist/launch/rank.h"
 #include "dist/launch/signals.h"
+#include "export/checks.h"
 #include "ranks.h"
 
 namespace finetune {

@@ -342,7 +342,7 @@ std::vector<Flag> export_flags() {
       {{"--merge_into"},
        "WEIGHTS",
        "trained: the base as training held it, quantised if it was; or original: its 16-bit weights. Default: trained, "
-       "unless nf4 then loses the adapter's change",
+       "unless quantising then loses the adapter's change",
        [](Options& o, Text name) { o.into_original = parse_is_original(name); }},
   };
 }

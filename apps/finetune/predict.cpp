@@ -116,6 +116,13 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
   return prompts;
 }
 
+void warn_of_empty_columns(const Options& options, const Prompter& prompter) {
+  const std::vector<std::string> empty = prompter.other_columns();
+  if (empty.empty() || options.names_dataset() || options.split) return;
+  log::warning("the text fills '{}', and these columns of the prompt stay empty: {}. --dataset can give them all.",
+               prompter.text_column(), join(empty));
+}
+
 // Only the output feature's answer is read, so the rows need not be pairs.
 void predict_rewards(const Options& options, const TrainedRun& run, const Placement& place) {
   if ((!options.names_dataset() && !options.split) || options.no_adapter) {
@@ -153,10 +160,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
   const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
-  if (const auto empty = prompter.other_columns(); !empty.empty() && !options.names_dataset() && !options.split) {
-    log::warning("the text fills '{}', and these columns of the prompt stay empty: {}. --dataset can give them all.",
-                 prompter.text_column(), join(empty));
-  }
+  warn_of_empty_columns(options, prompter);
   std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, group);
   leave_room_to_answer(given, prompter.context());
   const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}

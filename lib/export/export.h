@@ -14,6 +14,8 @@ struct ExportRequest {
   Variant variant = Variant::Tuned;
   bool overwrite = false;
   std::optional<std::string> llama_type;  // such as Q4_K_M, which llama-quantize makes from `type`
+
+  bool is_gguf() const { return format == ExportFormat::Gguf || format == ExportFormat::GgufAdapter; }
 };
 
 struct ExportResult {
@@ -21,9 +23,6 @@ struct ExportResult {
   MergeInto into;
   std::optional<double> kept;  // the share of the adapter's change, if there is any
 };
-
-// What can refuse the request before the base is fetched.
-void check_request(const TrainedRun& run, const ExportRequest& request);
 
 // On the CPU, one tensor at a time. The output appears whole or not at all. One that would lose the adapter's change is
 // a ConfigError, unless the request names the type that loses it.

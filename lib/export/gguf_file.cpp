@@ -52,7 +52,7 @@ class HeaderReader {
   template <typename T>
   T number() {
     T value{};
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    std::ranges::copy(take(sizeof(T)), reinterpret_cast<char*>(&value));
     return value;
   }
 

@@ -29,6 +29,7 @@ class TrainedRun {
   std::optional<fs::path> directory() const;
   // Whether the adapter fits only the base that the run made.
   bool changed_base() const;
+  bool fits_only_quantised_base() const { return changed_base() || config_.adapter.init == LoraInit::LoftQ; }
 
   // The folder of the weights, fetched at the run's commit. Other weights than the run's are an InputError.
   fs::path base(Variant variant) const;
@@ -65,7 +66,7 @@ class TrainedRun {
   ModelPath path_;
   Json description_ = Json::object();
   Config config_;
-  std::optional<Config> as_trained_;  // without the flags, where there is a run
+  std::optional<Config> as_trained_;  // without the flags that shape rows, where there is a run
   mutable std::optional<fs::path> fetched_;
   mutable std::shared_ptr<Staged> checkpoint_adapter_;  // a temporary folder
 };

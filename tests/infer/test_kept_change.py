@@ -126,3 +126,15 @@ def test_nf4_merges_into_the_original_weights_or_refuses(exported, text_run, tex
 
     output, _, log = exported(run, "nf4", "--merge_into", "trained", code=2)
     assert "nothing is written" in log and not output.exists()
+
+
+def test_a_quantised_gguf_merges_into_the_original_weights_where_that_keeps_more(
+    exported, text_run, llama_cpp_programs
+):
+    run = text_run("qwen3", json.dumps(SMALL_CHANGE | {"trainer.learning_rate": 2e-3}))
+    chosen, trained, original = (
+        exported(run, "gguf", "--dtype", "q4_0", *flags, env={"PATH": str(llama_cpp_programs)})
+        for flags in ([], ["--merge_into", "trained"], ["--merge_into", "original"])
+    )
+    assert trained[1]["change_kept"] < 0.9 <= chosen[1]["change_kept"]
+    assert chosen[0].read_bytes() == original[0].read_bytes()
