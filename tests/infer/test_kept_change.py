@@ -133,7 +133,7 @@ def test_a_quantised_gguf_merges_into_the_original_weights_where_that_keeps_more
 ):
     run = text_run("qwen3", json.dumps(SMALL_CHANGE | {"trainer.learning_rate": 2e-3}))
     chosen, trained, original = (
-        exported(run, "gguf", "--dtype", "q4_0", *flags, env={"PATH": str(llama_cpp_programs)})
+        exported(run, "gguf", "--dtype", "iq4_nl", *flags, env={"PATH": str(llama_cpp_programs)})
         for flags in ([], ["--merge_into", "trained"], ["--merge_into", "original"])
     )
     assert trained[1]["change_kept"] < 0.9 <= chosen[1]["change_kept"]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import tiny
-from byte_model import make_pairs, write_byte_model
+from byte_model import make_pairs, unseen, write_byte_model
 
 
 def read_profile(path):
@@ -38,7 +38,8 @@ def test_an_update(card, train_on, tmp_path, name, precision, late):
 def test_a_decoding_step(card, train_on, finetune, tmp_path):
     answered = [{"prompt": pair["prompt"], "answer": pair["chosen"]} for pair in make_pairs(4)]
     path, rows = tmp_path / "profile.jsonl", tiny.write_rows(tmp_path / "rows.jsonl", answered)
-    changes = {"base_model": write_byte_model(tmp_path / "model"), "training_set": rows, "validation_set": rows}
+    changes = {"base_model": write_byte_model(tmp_path / "model"), "training_set": rows}
+    changes |= {"validation_set": tiny.write_rows(tmp_path / "held_out.jsonl", map(unseen, answered))}
     changes |= {"generation": {"do_sample": False, "max_new_tokens": 4}, "trainer.sample_answers": 1}
     run = train_on(card(), changes, env={"FINETUNE_PROFILE": str(path)})
     assert "Try it with" in run.log and "the rest of the update" in read_profile(path)

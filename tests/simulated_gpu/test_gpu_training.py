@@ -45,10 +45,10 @@ def test_each_card_and_precision(card, train_on, assert_as_on_cpu, name, precisi
     ],
 )
 def test_preferences(card, train_on, assert_as_on_cpu, tmp_path, name, changes):
-    ids = [row["input_ids"] for row in tiny.make_rows(12)]
+    ids = [row["input_ids"] for row in tiny.make_rows(24)]
     pairs = [{"prompt_ids": row[:8], "chosen_ids": row[8:], "rejected_ids": row[:6:-1]} for row in ids]
-    rows = tiny.write_rows(tmp_path / "pairs.jsonl", pairs)
-    changes = changes | {"training_set": rows, "validation_set": rows, "trainer.learning_rate": 0.001}
+    rows, held_out = (tiny.write_rows(tmp_path / f"{first}.jsonl", pairs[first : first + 12]) for first in (0, 12))
+    changes = changes | {"training_set": rows, "validation_set": held_out, "trainer.learning_rate": 0.001}
     assert_as_on_cpu(train_on(card(name), changes), changes)
 
 
