@@ -54,9 +54,10 @@ Decoded to_utf8(std::string& bytes, const std::optional<std::string>& encoding) 
   const size_t valid = unicode::valid_bytes(bytes);
   // One setting serves all of a run's files, and later `evaluate`'s, so it must not garble those that are UTF-8.
   // Bytes below 0x80 prove nothing: UTF-16 and ISO-2022 may have no others.
-  const bool shows_utf8 =
-      bytes.starts_with(kByteOrderMark) || (valid == bytes.size() && unicode::length(bytes) < valid);
-  if (encoding && !shows_utf8) return convert(bytes, *encoding);
+  const auto shows_utf8 = [&] {
+    return bytes.starts_with(kByteOrderMark) || (valid == bytes.size() && unicode::length(bytes) < valid);
+  };
+  if (encoding && !shows_utf8()) return convert(bytes, *encoding);
   if (valid == bytes.size()) return {std::move(bytes)};
   return refusal({bytes.data(), valid}, fmt::format("byte 0x{:02X} is not UTF-8", static_cast<uint8_t>(bytes[valid])));
 }

@@ -166,6 +166,7 @@ bool holds_rows(const std::string& cell, size_t column, size_t columns, const Di
 // several lines, a few look like rows by chance; and there a stray quote would run into one of them, which is a fault.
 void refuse_swallowed_rows(const Layout& layout, const std::string& file) {
   constexpr int64_t kCellsPerChance = 10;
+  if (layout.text.find('"') == std::string_view::npos) return;
   std::vector<int64_t> suspects;  // their lines
   int64_t others = 0;
   for (RecordReader records = layout.records(); records.next();) {

@@ -19,6 +19,7 @@ SplitRows split_by_file(const Data& data, Rows rows, std::optional<Part> Source:
 
 // A column that names one set for all rows says where they came from, and divides nothing.
 bool has_marked_splits(const Table& table, const std::string& column) {
+  if (!table.in_any_file(column)) return false;
   std::set<std::optional<Part>> marks;
   const size_t index = table.index_of(column);
   for (int64_t row = 0; row < table.size() && marks.size() < 2; ++row)
