@@ -77,6 +77,7 @@ TEST_CASE("Ludwig's older forms are obeyed") {
   const SplitConfig split =
       load("preprocessing: {split_probabilities: [1, 0, 0], stratify: topic}").preprocessing.split;
   CHECK((split.type == SplitType::Stratify && split.column == "topic" && split.probabilities[0] == 1));
+  CHECK(load("preprocessing: {force_split: true}").preprocessing.split.type == SplitType::Random);
 }
 
 TEST_CASE("a flag overrides a key in either form") {
