@@ -11,6 +11,7 @@
 #include "evaluate/scoring.h"
 #include "generate/answerer.h"
 #include "objective/rewards.h"
+#include "report/evaluation_files.h"
 #include "report/run_report.h"
 #include "run/run_directory.h"
 
@@ -166,7 +167,7 @@ void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const s
         {{"prompt", sample.prompt}, {"expected", sample.expected}, {"base", sample.base}, {"adapter", sample.adapter}});
   }
   try {
-    const fs::path first = *directory / "evaluation.json";
+    const fs::path first = *directory / kFirstEvaluation;
     const std::string hash = scores.is_null() ? "" : scores["data_hash"];
     if (hash.empty() || !fs::exists(first) || read_json(first).value("data_hash", "") == hash) {
       if (!scores.is_null()) write(first.filename(), scores);
@@ -174,8 +175,8 @@ void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const s
     } else {
       OrderedJson record = scores;
       if (!samples.empty()) record["samples"] = shown;
-      make_directories(*directory / "evaluations");
-      write(fs::path("evaluations") / (hash.substr(0, 16) + ".json"), record);
+      make_directories(*directory / kLaterEvaluations);
+      write(later_evaluation_file(hash), record);
     }
     write_run_report(*directory);
   } catch (const MachineError& error) {

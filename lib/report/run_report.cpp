@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/strings.h"
+#include "report/evaluation_files.h"
 #include "report/page.h"
 
 namespace finetune {
@@ -98,17 +99,6 @@ void add_evaluation(Page& page, const Json& evaluation) {
   page.table(score_table(evaluation));
   add_classes(page, "those rows", evaluation);
   if (evaluation.contains("samples")) page.table(sample_table(evaluation));
-}
-
-std::vector<fs::path> evaluation_files(const fs::path& run) {
-  std::vector<fs::path> files;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(run / "evaluations", absent)) {
-    if (entry.path().extension() == ".json") files.push_back(entry);
-  }
-  std::ranges::sort(files);
-  if (fs::exists(run / "evaluation.json")) files.insert(files.begin(), run / "evaluation.json");
-  return files;
 }
 
 // A few, evenly spaced.

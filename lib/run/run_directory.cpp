@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/sha256.h"
+#include "report/evaluation_files.h"
 #include "text/tokenizer_files.h"
 
 namespace finetune {
@@ -14,7 +15,7 @@ namespace {
 
 constexpr const char* kLockFile = ".lock";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
-constexpr std::array kResults = {"evaluation.json", "samples.json", "evaluations"};
+constexpr const char* kSamplesFile = "samples.json";
 
 // A link counts even if it leads nowhere. Any error but absence throws.
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
@@ -99,8 +100,9 @@ RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
 
 std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
   std::vector<fs::path> parts;
-  for (const char* name : {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json",
-                           "summary.json", "report.html", "mlflow.json", kResults[0], kResults[1], kResults[2]}) {
+  for (const char* name :
+       {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json", "summary.json", "report.html",
+        "mlflow.json", kFirstEvaluation, kLaterEvaluations, kSamplesFile}) {
     parts.push_back(run / name);
   }
   for (const char* name : {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, kReference,
@@ -151,10 +153,12 @@ std::optional<Checkpoint> RunDirectory::resume_point() const {
 }
 
 void RunDirectory::forget_results_unless(const std::function<std::string()>& new_sha256) const {
-  if (std::ranges::none_of(kResults, [&](const char* name) { return is_present(path_ / name); })) return;
+  std::vector<fs::path> results = evaluation_files(path_);
+  if (is_present(path_ / kSamplesFile)) results.push_back(path_ / kSamplesFile);
+  if (results.empty()) return;
   const fs::path file = adapter() / kAdapterFile;
   if (is_present(file) && sha256(MappedFile(file).bytes()) == new_sha256()) return;
-  for (const char* name : kResults) fs::remove_all(path_ / name);
+  for (const fs::path& result : results) fs::remove(result);
 }
 
 }  // namespace finetune

@@ -80,6 +80,16 @@ def test_scores_last_as_long_as_their_adapter(train, finetune, finished):
     assert not (finished.directory / "evaluation.json").exists()
 
 
+def test_a_users_own_files_among_the_scores_stay(train, finetune, finished):
+    folder = finished.directory / "evaluations"
+    folder.mkdir()
+    (folder / "0123456789abcdef.json").write_text("{}")
+    (folder / "judge.json").write_text("[4, 5]")
+    train({}, "--resume", directory=finished.directory)
+    finetune("evaluate", "--model_path", finished.directory)
+    assert [file.name for file in folder.iterdir()] == ["judge.json"]
+
+
 def test_evaluate_notices_that_the_split_would_change(train, finetune, tmp_path):
     rows = tiny.make_rows(30)
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
