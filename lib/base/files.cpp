@@ -70,7 +70,9 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-std::string read_file(const fs::path& path) {
+std::string read_file(const fs::path& path) { return read_file(path, SIZE_MAX / kMiB, "a file"); }
+
+std::string read_file(const fs::path& path, size_t most_mib, std::string_view kind) {
   const Descriptor file = open_to_read(path);
   std::string content;
   std::array<char, 1 << 16> block{};
@@ -80,6 +82,9 @@ std::string read_file(const fs::path& path) {
     } else if (errno != EINTR) {
       fail_to_read(path);
     }
+    if (content.size() > most_mib * kMiB)  // counted as it is read, since a pipe has no size
+      throw InputError("{}: larger than {} MiB, the most for {}. Check that this is the right file.", path.string(),
+                       most_mib, kind);
   }
   return content;
 }

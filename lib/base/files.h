@@ -27,7 +27,11 @@ class Descriptor {
   int number_;
 };
 
+constexpr size_t kMiB = size_t{1} << 20;
+
 std::string read_file(const fs::path& path);
+// Refuses a file of more than `most_mib`, without reading the rest. `kind` says what was expected: "a chat template".
+std::string read_file(const fs::path& path, size_t most_mib, std::string_view kind);
 
 // A whole file, mapped read-only.
 class MappedFile {
