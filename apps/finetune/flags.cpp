@@ -67,6 +67,13 @@ void add_override(Options& options, Text assignment) {
       {std::string(trim(assignment.substr(0, equals))), assignment.substr(equals + 1), "--set"});
 }
 
+void add_cell(Options& options, Text assignment) {
+  const size_t equals = assignment.find('=');
+  if (equals == std::string::npos || equals == 0) throw ConfigError("must be NAME=TEXT, not `{}`.", assignment);
+  if (!options.columns.emplace(assignment.substr(0, equals), assignment.substr(equals + 1)).second)
+    throw ConfigError("names `{}` twice. Give each column once.", assignment.substr(0, equals));
+}
+
 void check_data_format(Options& options, Text format) {
   const std::vector<std::string> readable = {"auto", "csv", "tsv", "json", "jsonl", "parquet", "feather", "arrow"};
   if (std::ranges::count(readable, ascii_lower(format)) == 0) {
@@ -121,7 +128,7 @@ std::vector<Flag> setting_flags() {
       {{"--set"}, "KEY=VALUE", "Override a key; repeatable. VALUE is YAML, and null removes the key", add_override},
       {{"--allow_unknown_keys"},
        "",
-       "Only warn of unknown keys",
+       "Only warn of unknown keys, and in `init --from` of those that cannot be carried over",
        [](Options& o, Text) { o.config.allow_unknown_keys = true; }},
       key_flag({"--base_model"}, "NAME", "base_model", "The model to adapt: a folder or a Hugging Face id"),
       data_flag("dataset", "Data to split into training, validation and test rows; repeatable, like the next three",
@@ -292,7 +299,11 @@ std::vector<Flag> plan_flags() {
 
 std::vector<Flag> init_flags() {
   return {{{"--from"}, "FILE", "Translate this Axolotl or LLaMA-Factory config", store(&Options::translated)},
-          {{"--target"}, "COLUMN", "The column to learn, in place of a guess", store(&Options::target)}};
+          {{"--input"},
+           "COLUMN",
+           "A column that the model reads; repeatable",
+           [](Options& o, Text name) { o.inputs.push_back(name); }},
+          {{"--target"}, "COLUMN", "The column that the model learns to write", store(&Options::target)}};
 }
 
 std::vector<Flag> result_flags() {
@@ -393,6 +404,7 @@ std::vector<FlagGroup> flag_groups() {
       {"Prompts",
        {Predict},
        {prompt,
+        {{"--column"}, "NAME=TEXT", "A cell of the prompt, for a template of several columns; repeatable", add_cell},
         {{"--system"}, "TEXT", "A system prompt for those, on a chat run", store(&Options::system_prompt)},
         {{"--tools"}, "FILE", "And tools that it may call: a JSON list, as for OpenAI", store(&Options::tools_file)}}},
       {"Scores",

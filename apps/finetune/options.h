@@ -54,7 +54,8 @@ struct Options {
 
   bool mlflow = false;
 
-  std::optional<std::string> translated;  // init, like the next
+  std::optional<std::string> translated;  // init, like the next two
+  std::vector<std::string> inputs;
   std::optional<std::string> target;
 
   bool plan = false;  // validate, like the next two
@@ -73,6 +74,7 @@ struct Options {
   bool generate = false;
   bool no_base = false;
   std::vector<std::string> prompts;
+  std::map<std::string, std::string> columns;
   std::optional<std::string> system_prompt;
   std::optional<std::string> tools_file;
 

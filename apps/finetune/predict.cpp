@@ -11,6 +11,7 @@
 #include "dist/launch/signals.h"
 #include "evaluate/scoring.h"
 #include "generate/answerer.h"
+#include "given_columns.h"
 #include "ranks.h"
 #include "report/table.h"
 #include "run/chosen_rows.h"
@@ -94,9 +95,11 @@ void converse(Dialogue& dialogue, Group& group, int64_t longest_prompt, const Re
 }
 
 std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Dialogue& dialogue,
-                                   Group& group) {
+                                   const std::optional<GivenColumns>& columns, Group& group) {
   std::vector<TokenIds> prompts;
-  if (!options.prompts.empty()) {
+  if (columns && !options.columns.empty()) {
+    prompts = columns->prompts();
+  } else if (!options.prompts.empty()) {
     for (const std::string& text : options.prompts) prompts.push_back(dialogue.alone(text));
   } else if (split_for(options) == RowChoice::Kind::Full) {
     const Config config = run.config().without_held_out_sets();
@@ -114,13 +117,6 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
     throw InputError("there are no prompts. Pass --prompt TEXT, or --dataset FILE, or pipe in one a line.");
   prompts.resize(std::min(std::ssize(prompts), options.rows.value_or(INT64_MAX)));
   return prompts;
-}
-
-void warn_of_empty_columns(const Options& options, const Prompter& prompter) {
-  const std::vector<std::string> empty = prompter.other_columns();
-  if (empty.empty() || options.names_dataset() || options.split) return;
-  log::warning("the text fills '{}', and these columns of the prompt stay empty: {}. --dataset can give them all.",
-               prompter.text_column(), join(empty));
 }
 
 // Only the output feature's answer is read, so the rows need not be pairs.
@@ -157,11 +153,12 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   Group& group = *place.group;
   Printer printer(options, &prompter);
   Dialogue dialogue(options, prompter);
-  const bool reads_input = options.prompts.empty() && !options.names_dataset() && !options.split;
+  std::optional<GivenColumns> columns;
+  if (!options.names_dataset() && !options.split) columns.emplace(options, prompter);
+  const bool reads_input = columns && options.prompts.empty() && options.columns.empty();
   const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
-  warn_of_empty_columns(options, prompter);
-  std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, group);
+  std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, columns, group);
   leave_room_to_answer(given, prompter.context());
   const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
                                           : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
@@ -199,8 +196,13 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
 }  // namespace
 
 int run_predict(const Options& options) {
-  if (!options.prompts.empty() && (options.names_dataset() || options.split)) {
-    throw ConfigError("--prompt cannot be combined with --dataset or --split. Remove one.");
+  if ((!options.prompts.empty() || !options.columns.empty()) && (options.names_dataset() || options.split)) {
+    throw ConfigError("{} cannot be combined with --dataset or --split. Remove one.",
+                      options.prompts.empty() ? "--column" : "--prompt");
+  }
+  if ((options.system_prompt || options.tools_file) && !options.columns.empty()) {
+    throw ConfigError(
+        "--system and --tools cannot be combined with --column. Give the columns `system` and `tools` too.");
   }
   if ((options.system_prompt || options.tools_file) && (options.names_dataset() || options.split)) {
     throw ConfigError("--system and --tools are not for a dataset. Give it the columns `system` and `tools`.");

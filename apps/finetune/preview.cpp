@@ -8,6 +8,7 @@
 #include "base/unicode.h"
 #include "commands.h"
 #include "data/dataset.h"
+#include "data/encode/classes.h"
 #include "data/encode/prompt_rows.h"
 #include "data/read/sources.h"
 #include "hub/hub.h"
@@ -81,6 +82,22 @@ void print_json(int64_t row, const OrderedJson& fields, const Example& example) 
              fmt::join(example.input_ids, ", "), fmt::join(example.labels, ", "));
 }
 
+// How a label is spelled depends on the other rows.
+NumberedExamples rows_to_show(const Config& config, const ModelText& model, std::optional<int64_t> limit) {
+  if (!config.classifies()) return load_rows(config, model, limit);
+  const auto [all, rows] = load_rows(config, model, {});
+  NumberedExamples shown;
+  RowList first;
+  std::map<int32_t, int64_t> counts;  // by dataset
+  for (int64_t index = 0; index < all.size(); ++index) {
+    if (++counts[all.tag(index).dataset] > limit.value_or(INT64_MAX)) continue;
+    first.push_back(index);
+    shown.rows.push_back(rows[index]);
+  }
+  shown.examples = respelled(all.select(first), classes_in(all, config), config);
+  return shown;
+}
+
 }  // namespace
 
 int run_preview(const Options& options) {
@@ -88,7 +105,7 @@ int run_preview(const Options& options) {
   require_data(config);
   const ModelText model = read_model_text(fetch_model(config.base_model, ModelFiles::Description).folder,
                                           config.model_parameters.new_tokens);
-  const auto [examples, rows] = load_rows(config, model, options.rows);
+  const auto [examples, rows] = rows_to_show(config, model, options.rows);
   const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();
   if (!options.json) {

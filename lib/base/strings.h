@@ -20,6 +20,9 @@ void replace_all(std::string& text, std::string_view from, std::string_view to);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ");
 
+// Quoted if need be, so that a shell reads the text as one word.
+std::string shell_word(std::string text);
+
 // The candidate that a mistyped word most likely meant, if any is close.
 std::optional<std::string> nearest(std::string_view word, const std::vector<std::string>& candidates);
 

@@ -22,6 +22,10 @@ Config Config::for_dataset(size_t index) const {
   result.datasets.clear();
   result.validation_set = result.test_set = {};
   (holds_out ? result.training_set : result.dataset) = own.path;
+  if (own.sample_size) {
+    result.preprocessing.sample_size = own.sample_size;
+    result.preprocessing.sample_ratio = 1;
+  }
   const bool own_features = own.input_feature || own.output_feature;
   if (own_features || !own.prompt.needs_features()) {
     result.input_feature = own.input_feature;

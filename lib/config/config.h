@@ -30,9 +30,12 @@ enum class Decay {
   Exponential,
   OneCycle,
   InverseSqrt,
+  InverseSqrtFromPeak,
   Polynomial,
   WarmupStableDecay
 };
+enum class WarmupRounding { Auto, Up, Down };
+enum class SimilarLabels { Refuse, Merge, Distinct };
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Auto, Random, Fixed, Stratify, Hash, Datetime };
 enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward, Grpo, Ppo };
@@ -53,6 +56,7 @@ struct ChatConfig {
   std::string column;
   std::optional<std::string> completion_column;
   std::optional<std::string> template_file;  // in place of the model's own
+  std::optional<std::string> template_text;  // likewise, if there is no file
   std::string template_kwargs;               // a JSON object, or empty
   bool keep_reasoning = true;
   // Templates over a row's columns, which make one exchange in place of `column`.
@@ -64,6 +68,7 @@ struct ChatConfig {
 struct PromptConfig {
   std::optional<std::string> text;  // prompt.template
   std::optional<std::string> task;
+  std::optional<std::string> no_input_template;  // for `text` or chat.user, where their other columns are empty
   std::optional<ChatConfig> chat;
   std::optional<std::string> document_column;  // prompt.text.column
 
@@ -76,6 +81,7 @@ struct DatasetConfig {
   Paths path;
   std::string name;
   double weight;
+  std::optional<int64_t> sample_size;
   std::optional<FeatureConfig> input_feature;
   std::optional<FeatureConfig> output_feature;
   PromptConfig prompt;
@@ -99,7 +105,9 @@ struct PreprocessingConfig {
   SplitConfig split;
   std::optional<std::string> encoding;  // of the data files, by iconv's name
   bool ignore_unread_columns;
-  bool allow_similar_labels;
+  SimilarLabels similar_labels;
+  bool allow_turns_as_text;
+  bool drop_long_rows;
 };
 
 // Regular expressions for the ends of module paths, with their values. The first that matches holds.
@@ -163,6 +171,9 @@ struct ClippingConfig {
 struct SchedulerConfig {
   double warmup_fraction;
   double warmup_evaluations;
+  int64_t warmup_updates;
+  std::optional<int64_t> max_warmup_updates;
+  WarmupRounding warmup_rounding;
   Decay decay;
   double decay_rate;
   int64_t decay_steps;
@@ -197,6 +208,10 @@ struct PreferenceConfig {
   double desirable_weight;
   double undesirable_weight;
   std::string label_column;
+  std::optional<std::string> margin_column;
+  double sft_weight;
+  bool sft_by_answer;      // the supervised term is a mean over answers, not over their tokens
+  bool base_is_reference;  // without any pretrained adapter
 };
 
 struct RewardConfig {

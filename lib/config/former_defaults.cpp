@@ -8,7 +8,9 @@ namespace finetune {
 Json former_defaults(const Json& settings) {
   Json values = {{"preprocessing.split.whole_documents", true},
                  {"preprocessing.ignore_unread_columns", true},
-                 {"preprocessing.allow_similar_labels", true}};
+                 {"preprocessing.similar_labels", "distinct"},
+                 {"preprocessing.allow_turns_as_text", true},
+                 {"trainer.margin_column", nullptr}};
   for (const auto& [key, value] : settings.items()) {
     if ((key == "preprocessing.split.type" && value == "random") ||
         (key.ends_with("input_features.0.preprocessing.missing_value_strategy") && value == "fill_with_const") ||

@@ -139,8 +139,13 @@ class KeyChecker {
     }
   }
 
-  // A near name in this section, else the same name in another.
+  // A longer or a near name in this section, else the same name in another.
   std::string suggestion(const std::string& name, const std::string& section) const {
+    std::vector<std::string> longer;  // loss_type for dpo_loss_type, num_generations for grpo_num_generations
+    for (const std::string& other : names_in(section)) {
+      if (other.ends_with("_" + name) && name.find('_') != std::string::npos) longer.push_back("`" + other + "`");
+    }
+    if (!longer.empty()) return fmt::format(" Did you mean {}?", join(longer, " or "));
     if (const auto near = nearest(name, names_in(section))) return fmt::format(" Did you mean `{}`?", *near);
     std::vector<std::string> elsewhere;
     for (const std::string& key : known_) {

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <set>
 
 #include "config/names.h"
@@ -73,6 +74,18 @@ class LayoutChecker {
       error("prompt.template", problem);
   }
 
+  void check_no_input_template() {
+    if (!prompt_.no_input_template) return;
+    constexpr const char* kKey = "prompt.no_input_template";
+    const std::optional<std::string>& full = prompt_.chat ? prompt_.chat->user : prompt_.text;
+    if (!full) return error(kKey, "stands in for prompt.template or prompt.chat.user. Add one, or remove this.");
+    const auto own = template_fields(*prompt_.no_input_template);
+    const auto all = template_fields(*full);
+    if (!own) return error(kKey, kUnmatchedBrace);
+    if (all && (own->empty() || own == all || !std::ranges::includes(*all, *own)))
+      error(kKey, "must name some of the full template's columns, and not all. Leave out those that may be empty.");
+  }
+
   void check_exchange() {
     if (!prompt_.chat) return;
     const ChatConfig& chat = *prompt_.chat;
@@ -134,6 +147,7 @@ void check_layout(const Config& config, const std::string& section, const Node& 
   LayoutChecker checker(config, section, root, findings);
   checker.check_features();
   checker.check_template();
+  checker.check_no_input_template();
   checker.check_exchange();
 }
 

@@ -161,7 +161,7 @@ class RuleChecker {
             "and wsd_warmup_fraction add up to more than 1. Lower one.");
     }
     const bool own_warmup = schedule.decay == Decay::OneCycle || schedule.decay == Decay::WarmupStableDecay;
-    if (own_warmup && schedule.warmup_fraction + schedule.warmup_evaluations > 0) {
+    if (own_warmup && (schedule.warmup_fraction + schedule.warmup_evaluations > 0 || schedule.warmup_updates > 0)) {
       note("trainer.learning_rate_scheduler.decay", "has a warm-up of its own, so the warmup keys have no effect.");
     }
   }

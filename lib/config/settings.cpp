@@ -181,6 +181,8 @@ void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& fo
       "The prompt, with `{column}` for a cell and `{{` and `}}` for braces. Without it, the input column is the "
       "prompt.");
   add("task", prompt.task, "null", optional(text()), "Fills `{__task__}`; alone, it selects Ludwig's task template.");
+  add("no_input_template", prompt.no_input_template, "null", optional(text()),
+      "Replaces `template` or `chat.user` in a row that has nothing in the columns which this one leaves out.");
   if (prompt.document_column) {
     add("text.column", *prompt.document_column, "text", name(),
         "Trains on the whole documents in this column. The feature lists may then be left out.");
@@ -197,6 +199,8 @@ void declare_prompt(const Section& add, PromptConfig& prompt, const fs::path& fo
   add("chat.system", prompt.chat->system, "null", optional(text()), "The system prompt before them, likewise.");
   add("chat.template_file", prompt.chat->template_file, "null", optional(file_path(folder)),
       "A Jinja chat template, in place of the model's own.", kFree);
+  add("chat.template_text", prompt.chat->template_text, "null", optional(text()),
+      "The same as text. `template_file` comes first.", kFree);
   add("chat.template_kwargs", prompt.chat->template_kwargs, "null", variables(),
       "Variables for the chat template. A row's `chat_template_kwargs` override them.");
   add("chat.keep_reasoning", prompt.chat->keep_reasoning, "true", boolean(),
@@ -230,6 +234,7 @@ void declare_dataset(const Section& add, DatasetConfig& dataset, const fs::path&
       "What its held-out loss is reported as; `null` means the file's name.", kFree);
   add("weight", dataset.weight, "1", number(from(0), up_to(1000)),
       "How often its training rows are seen in an epoch. A fraction is a seeded draw, new each epoch.");
+  add("sample_size", dataset.sample_size, "null", optional_count(), "This source's own `preprocessing.sample_size`.");
   declare_layout(add, dataset, folder);
 }
 
@@ -240,8 +245,13 @@ void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
       "The character set of data files that are not UTF-8 and have no byte-order mark.", kFree);
   add("ignore_unread_columns", data.ignore_unread_columns, "false", boolean(),
       "Goes on when nothing reads a column such as `system` or `history`.", kFree);
-  add("allow_similar_labels", data.allow_similar_labels, "false", boolean(),
-      "Takes labels such as `Yes` and `yes` as two classes.", kFree);
+  add("similar_labels", data.similar_labels, "refuse",
+      choice<SimilarLabels>(
+          {{"refuse", SimilarLabels::Refuse}, {"merge", SimilarLabels::Merge}, {"distinct", SimilarLabels::Distinct}}),
+      "Whether labels such as `Yes` and `yes` are one class or two. `distinct` also keeps `1` apart from `1.0`.");
+  add("allow_turns_as_text", data.allow_turns_as_text, "false", boolean(),
+      "Learns an answer that is a list of turns as its JSON text.");
+  add("drop_long_rows", data.drop_long_rows, "false", boolean(), "Drops the rows that would be truncated.");
   add("sample_ratio", data.sample_ratio, "1.0", number(above(0), up_to(1)),
       "Uses a random share of the rows, taken before splitting.");
   add("sample_size", data.sample_size, "null", optional_count(), "Uses this many random rows, taken before splitting.");
@@ -351,6 +361,17 @@ void declare_objective(const Section& add, TrainerConfig& trainer) {
   kto("desirable_weight", own.desirable_weight, "1.0", number(from(0)), "For `kto`: the weight of a good answer.");
   kto("undesirable_weight", own.undesirable_weight, "1.0", number(from(0)), "And of a bad one.");
   kto("label_column", own.label_column, "label", name(), "For `kto`: the column that says whether an answer is good.");
+  add.of(trainer, {Reward})(
+      "margin_column", own.margin_column, "margin", optional(name()),
+      "For `reward`: the column, if the data has it, of how far the chosen answer should score above the other.");
+  const Section paired = add.of(trainer, {Dpo, Simpo, Orpo});
+  paired("sft_weight", own.sft_weight, "0.0", number(from(0)),
+         "Adds the supervised loss on the chosen answers, times this. `orpo` has it once already.");
+  paired("sft_average", own.sft_by_answer, "token", choice<bool>({{"token", false}, {"answer", true}}),
+         "Whether every token or every answer counts equally in that loss.");
+  add.of(trainer, {Dpo, Kto})("reference", own.base_is_reference, "start",
+                              choice<bool>({{"start", false}, {"base", true}}),
+                              "The model as the run began, or the base without `pretrained_adapter_weights`.");
 }
 
 void declare_reward(const Section& add, RewardConfig& reward, const fs::path& folder) {
@@ -500,8 +521,15 @@ void declare_clipping(const Section& add, ClippingConfig& clipping) {
 void declare_schedule(const Section& add, SchedulerConfig& schedule) {
   add("warmup_fraction", schedule.warmup_fraction, "0.0", number(from(0), up_to(1)),
       "The share of the run over which the rate rises from 0.");
-  add("warmup_evaluations", schedule.warmup_evaluations, "0", number(from(0)),
-      "The same in evaluation intervals. The longer of the two holds.");
+  add("warmup_evaluations", schedule.warmup_evaluations, "0", number(from(0)), "The same in evaluation intervals.");
+  add("warmup_updates", schedule.warmup_updates, "0", integer(0),
+      "The same in updates: Hugging Face's `warmup_steps`. The longest of the three holds.");
+  add("max_warmup_updates", schedule.max_warmup_updates, "null", optional_count(), "A cap on the warm-up.");
+  add("warmup_rounding", schedule.warmup_rounding, "auto",
+      choice<WarmupRounding>(
+          {{"auto", WarmupRounding::Auto}, {"up", WarmupRounding::Up}, {"down", WarmupRounding::Down}}),
+      "Rounds the warm-up to whole updates: `up` as in Transformers, or `down` as in Axolotl, where 1 becomes 2. "
+      "`auto` rounds up for `cosine_once`, and else not at all, as in Ludwig.");
   add("decay", schedule.decay, "null",
       choice<Decay>({{"null", Decay::None},
                      {"false", Decay::None},
@@ -512,10 +540,12 @@ void declare_schedule(const Section& add, SchedulerConfig& schedule) {
                      {"true", Decay::Exponential},
                      {"one_cycle", Decay::OneCycle},
                      {"inverse_sqrt", Decay::InverseSqrt},
+                     {"inverse_sqrt_from_peak", Decay::InverseSqrtFromPeak},
                      {"polynomial", Decay::Polynomial},
                      {"wsd", Decay::WarmupStableDecay}}),
       "How the rate falls after the warm-up. `cosine` restarts every `t_0` batches; `cosine_once` is Hugging Face's "
-      "`cosine`, and falls over the whole run. `one_cycle` and `wsd` have a warm-up of their own.");
+      "`cosine`, and falls over the whole run. `inverse_sqrt_from_peak` is Hugging Face's `inverse_sqrt`. `one_cycle` "
+      "and `wsd` have a warm-up of their own.");
   add("decay_rate", schedule.decay_rate, "0.96", number(from(0), up_to(1)), "For `exponential`: the factor.");
   add("decay_steps", schedule.decay_steps, "10000", integer(1), "For `exponential`: batches for each factor.");
   add("staircase", schedule.staircase, "false", boolean(), "For `exponential`: falls in whole factors.");

@@ -43,18 +43,18 @@ class Key {
     add(name, column, max_length, lowercase, strategy, fill_value, category);
   }
   void add_one(const ChatConfig& chat) {
-    const auto& [column, completion_column, template_file, template_kwargs, keep_reasoning, system, user, assistant] =
-        chat;
-    add(column, completion_column, template_file, template_kwargs, keep_reasoning, system, user, assistant);
+    const auto& [column, completion_column, file, text, kwargs, keep_reasoning, system, user, assistant] = chat;
+    add(column, completion_column, file, text, kwargs, keep_reasoning, system, user, assistant);
   }
   void add_one(const PromptConfig& prompt) {
-    const auto& [text, task, chat, document_column] = prompt;
-    add(text, task, chat, document_column);
+    const auto& [text, task, no_input_template, chat, document_column] = prompt;
+    add(text, task, no_input_template, chat, document_column);
   }
   void add_one(const PreprocessingConfig& preprocessing) {
-    const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels] = preprocessing;
+    const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels, turns_as_text,
+                 drop_long] = preprocessing;
     const auto& [type, shares, column, seed, whole_documents] = split;  // the seed that applies is added apart
-    add(max_length, sample_ratio, sample_size, encoding, ignore_unread);
+    add(max_length, sample_ratio, sample_size, encoding, ignore_unread, turns_as_text, drop_long);
     add(type, shares[0], shares[1], shares[2], column, whole_documents);
   }
 
@@ -158,10 +158,12 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
           config.split_seed());
   const TrainerConfig& trainer = config.trainer;
-  key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column);
+  key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column,
+          trainer.preference.margin_column);
   if (trainer.samples_answers()) key.add(config.generation.max_new_tokens);  // which prompts leave room for
   for (const Source& source : sources)
-    key.add(source.name, source.given, source.named, source.document, content_hash(source.path));
+    key.add(source.name, source.given, source.named, source.document, source.slice.text, source.entry,
+            content_hash(source.path));
   return key.finish();
 }
 

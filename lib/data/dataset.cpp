@@ -19,12 +19,7 @@ using Sources = std::vector<Source>;
 
 Data read_columns(const std::vector<Table::Column>& columns, const Sources& sources, Notices& notices) {
   Data data{Table(columns), sources};
-  for (const Source& source : sources) {
-    const int64_t start = data.table.size();
-    read_source(source, data.table, notices);
-    if (data.table.size() == start && sources.size() > 1) notices.warn("{}: there are no rows in it.", source.name);
-    data.ends.push_back(data.table.size());
-  }
+  data.ends = read_sources(sources, data.table, notices);
   return data;
 }
 

@@ -24,7 +24,7 @@ enum class Role : int32_t { Answer, Chosen, Rejected, Desirable, Undesirable };
 struct Tag {
   Role role = Role::Answer;
   int32_t dataset = 0;    // its place in `datasets`, from 1
-  std::string_view text;  // its class; or, for rewards, its row as a PromptRow
+  std::string_view text;  // its class, a pair's margin, or for rewards its row as a PromptRow
   uint64_t row_hash = 0;  // of the cells that it was made from; 0 if it is known only by its tokens
 };
 

@@ -45,15 +45,15 @@ OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
 // Where the loss has a reference, that is the base: the same model, with the adapter as the run began.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases) {
-  const Examples& examples = rows.examples;
   const Classes classes = run.classes();
+  const Examples examples = respelled(rows.examples, classes, run.config());
   warn_of_unknown_labels(examples, "the rows", classes);
   int64_t labels = 0;
   for (int64_t index = 0; index < examples.size(); ++index) labels += count_labels(examples[index]);
   OrderedJson scores = {{"data", rows.name},
                         {"rows", examples.count_rows()},
                         {"rows_left_out", rows.left_out},
-                        {"data_hash", examples.fingerprint()},
+                        {"data_hash", rows.examples.fingerprint()},
                         {"labels", labels}};
 
   const Config& config = run.config();
@@ -79,6 +79,7 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
                         packer,
                         classes,
                         run.text(),
+                        run.taught_tokens(),
                         {model, loaded.plan(), place, config.trainer.deterministic}});
     if (has_reference) objective->reference().copy_(run.reference(loaded.adapter()));
     const OrderedJson own = score(*objective, packer, variant);

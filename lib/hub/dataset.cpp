@@ -150,7 +150,8 @@ std::vector<DataFile> matching(Names files, const Patterns& patterns, const Addr
   for (const std::string& file : files) {
     const auto pattern = std::ranges::find_if(patterns, [&](const auto& one) { return matches(one.glob, file); });
     if (pattern == patterns.end()) continue;
-    chosen.push_back(pattern->split.empty() ? with_named_part(file) : DataFile{file, part_in(pattern->split)});
+    chosen.push_back(pattern->split.empty() ? with_named_part(file)
+                                            : DataFile{file, part_in(pattern->split), pattern->split});
   }
   if (!chosen.empty()) return chosen;
   files.resize(std::min<size_t>(files.size(), 10));
@@ -158,7 +159,8 @@ std::vector<DataFile> matching(Names files, const Patterns& patterns, const Addr
 }
 
 // What a name in full or a glob asks for is taken as it is.
-std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted) {
+std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted,
+                                   const std::string& split) {
   const std::string& path = address.path;
   const DataFile alone = with_named_part(path);
   const bool is_glob = path.find_first_of("*?[") != std::string::npos;
@@ -168,19 +170,21 @@ std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, s
   if (std::ranges::find(names, path) != names.end()) return {alone};
   std::vector<DataFile> files = matching(
       names, path.empty() ? subset_patterns(snapshot, address, names) : Patterns{{path}, {path + "/**"}}, address);
+  if (!split.empty()) keep_split(files, split, address.text);
   if (!is_glob) leave_out_copies(files, address);
-  if (!is_glob && wanted) keep_part(files, *wanted, address.text);
+  if (!is_glob && wanted && split.empty()) keep_part(files, *wanted, address.text);
   return files;
 }
 
 }  // namespace
 
-std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted) {
+std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted, const std::string& split) {
   const Address parsed = parse_address(address);
   std::vector<DataFile> result;
   hub::with_snapshot(parsed.repo, [&](Snapshot& snapshot) {
-    std::vector<DataFile> chosen = choose_files(snapshot, parsed, wanted);
-    for (auto& [path, part] : chosen) {
+    std::vector<DataFile> chosen = choose_files(snapshot, parsed, wanted, split);
+    for (DataFile& file : chosen) {
+      fs::path& path = file.path;
       if (!snapshot.fetch(path))
         throw InputError("{}: {} is listed but missing. Try again later.", address, path.string());
       path = snapshot.folder() / path;

@@ -31,7 +31,9 @@ LocalModel fetch_adapter(const std::string& name);
 
 // The data files (JSON, JSON Lines, CSV, TSV, Parquet, Arrow; gzipped or not) that an address names, sorted by name:
 //   hf://[datasets/]org/name[@revision][/file, folder or glob]    or Ludwig's    hf://org/name--subset
-// With `wanted`, only those of that split, if it has several. Each path ends with the file's name in the repository.
-std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted = {});
+// With `wanted`, only those for that set, if it has several splits; with `split`, only that one. Each path ends with
+// the file's name in the repository.
+std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted = {},
+                                    const std::string& split = "");
 
 }  // namespace finetune

@@ -61,7 +61,8 @@ struct ObjectiveSetup {
   const Packer& training;  // need not have rows, if there are no updates
   Classes classes;
   ModelText text;
-  BorrowedModel borrowed;  // the runner's
+  std::set<int32_t> taught;  // the special tokens that belong to an answer's text
+  BorrowedModel borrowed;    // the runner's
 };
 
 std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup);

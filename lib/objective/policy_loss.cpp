@@ -5,7 +5,9 @@
 
 namespace finetune {
 
-Spread spread_of(std::span<const double> values) {
+Spread spread_of(std::span<const double> all) {
+  std::vector<double> values(all.begin(), all.end());
+  std::erase_if(values, [](double value) { return std::isnan(value); });
   const auto count = static_cast<double>(values.size());
   const double mean = std::accumulate(values.begin(), values.end(), 0.0) / count;
   double squares = 0;
@@ -17,21 +19,30 @@ int64_t set_group_advantages(std::span<Rollout> batch, int64_t group) {
   int64_t without_spread = 0;
   for (size_t first = 0; first < batch.size(); first += group) {
     std::vector<double> rewards;
-    for (const Rollout& rollout : batch.subspan(first, group)) rewards.push_back(rollout.reward);
-    const bool equal = std::ranges::min(rewards) == std::ranges::max(rewards);
+    for (const Rollout& rollout : batch.subspan(first, group)) {
+      if (!std::isnan(rollout.reward)) rewards.push_back(rollout.reward);
+    }
+    const bool equal = rewards.empty() || std::ranges::min(rewards) == std::ranges::max(rewards);
     const auto [mean, deviation] = spread_of(rewards);
     without_spread += equal ? 1 : 0;
     for (Rollout& rollout : batch.subspan(first, group)) {
-      rollout.advantages.assign(rollout.tokens.size(),
-                                equal ? 0 : static_cast<float>((rollout.reward - mean) / (deviation + 1e-4)));
+      const bool abstained = std::isnan(rollout.reward);
+      if (abstained) rollout.reward = 0;
+      rollout.advantages.assign(
+          rollout.tokens.size(),
+          equal || abstained ? 0 : static_cast<float>((rollout.reward - mean) / (deviation + 1e-4)));
     }
   }
   return without_spread;
 }
 
 void set_estimated_advantages(std::span<Rollout> batch, const ReinforcementConfig& settings) {
+  std::vector<double> rewards;
+  for (const Rollout& rollout : batch) rewards.push_back(rollout.reward);
+  const double usual = spread_of(rewards).mean;
   std::vector<double> all;
   for (Rollout& rollout : batch) {
+    if (std::isnan(rollout.reward)) rollout.reward = std::isnan(usual) ? 0 : usual;
     const size_t count = rollout.tokens.size();
     rollout.advantages.resize(count);
     rollout.returns.resize(count);

@@ -31,15 +31,12 @@ RowLoss simpo(const PreferenceConfig& settings, const ScoredAnswer& chosen, cons
 }
 
 // With p = exp(mean), the log-odds are mean - log(1 - p), and their derivative is 1 / (1 - p).
-RowLoss orpo(const PreferenceConfig& settings, const ScoredAnswer& chosen, const ScoredAnswer& rejected,
-             const PreferenceBatch& batch) {
+RowLoss orpo(const PreferenceConfig& settings, const ScoredAnswer& chosen, const ScoredAnswer& rejected) {
   const auto doubt = [](const ScoredAnswer& answer) { return std::max(-std::expm1(mean(answer)), 1e-7); };
   const double odds = mean(chosen) - mean(rejected) - std::log(doubt(chosen) / doubt(rejected));
   const double slope = -settings.orpo_beta * sigmoid(-odds);
-  const double label_weight = batch.rows / batch.chosen_labels;
-  return {(settings.orpo_beta * logistic_loss(odds)) - (label_weight * chosen.score),
-          (slope / (doubt(chosen) * chosen.labels)) - label_weight, -slope / (doubt(rejected) * rejected.labels),
-          settings.orpo_beta * (mean(chosen) - mean(rejected))};
+  return {settings.orpo_beta * logistic_loss(odds), slope / (doubt(chosen) * chosen.labels),
+          -slope / (doubt(rejected) * rejected.labels), settings.orpo_beta * (mean(chosen) - mean(rejected))};
 }
 
 RowLoss kto(const PreferenceConfig& settings, const ScoredRow& row, const PreferenceBatch& batch) {
@@ -58,9 +55,9 @@ RowLoss kto(const PreferenceConfig& settings, const ScoredRow& row, const Prefer
   return result;
 }
 
-RowLoss bradley_terry(const ScoredAnswer& chosen, const ScoredAnswer& rejected) {
+RowLoss bradley_terry(const ScoredAnswer& chosen, const ScoredAnswer& rejected, double wanted) {
   const double margin = chosen.score - rejected.score;
-  return {logistic_loss(margin), -sigmoid(-margin), sigmoid(-margin), margin};
+  return {logistic_loss(margin - wanted), -sigmoid(wanted - margin), sigmoid(wanted - margin), margin};
 }
 
 }  // namespace
@@ -70,9 +67,15 @@ RowLoss preference_loss(const TrainerConfig& trainer, const ScoredRow& row, cons
   if (trainer.type == TrainerType::Kto) return kto(settings, row, batch);
   const ScoredAnswer& chosen = row.chosen.value();
   const ScoredAnswer& rejected = row.rejected.value();
-  if (trainer.type == TrainerType::Dpo) return dpo(settings, chosen, rejected);
-  if (trainer.type == TrainerType::Simpo) return simpo(settings, chosen, rejected);
-  return trainer.type == TrainerType::Orpo ? orpo(settings, chosen, rejected, batch) : bradley_terry(chosen, rejected);
+  if (trainer.type == TrainerType::Reward) return bradley_terry(chosen, rejected, row.wanted_margin);
+  const auto compare = trainer.type == TrainerType::Dpo ? dpo : trainer.type == TrainerType::Simpo ? simpo : orpo;
+  RowLoss result = compare(settings, chosen, rejected);
+  // The supervised loss on the chosen answer: minus its score, over its own labels or the update's mean number.
+  const double weight = (settings.sft_weight + (trainer.type == TrainerType::Orpo ? 1 : 0)) *
+                        (settings.sft_by_answer ? 1 / chosen.labels : batch.rows / batch.chosen_labels);
+  result.loss -= weight * chosen.score;
+  result.d_chosen -= weight;
+  return result;
 }
 
 }  // namespace finetune

@@ -17,6 +17,7 @@ struct ScoredAnswer {
 struct ScoredRow {
   std::optional<ScoredAnswer> chosen;
   std::optional<ScoredAnswer> rejected;
+  double wanted_margin = 0;  // a reward model's, from the data
 };
 
 // What a row's loss takes from the rest of its update.

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/tensor.h>
 
+#include "data/encode/preferences.h"
 #include "data/split/order.h"
 #include "objective/evaluation.h"
 
@@ -18,6 +19,21 @@ void add_row(const RowLoss& row, double times, PreferenceSums& sums) {
 }
 
 bool is_disliked(Role role) { return role == Role::Rejected || role == Role::Undesirable; }
+
+// For each of the rows, the last other one before it; the first comes after the last. An update of one row takes the
+// row before it in the data. Empty if there is no other row at all.
+RowList rows_before(const RowList& rows, const Examples& examples) {
+  const auto other = std::find_if(rows.rbegin(), rows.rend(), [&](int64_t row) { return row != rows.front(); });
+  int64_t before = other != rows.rend() ? *other : (rows.front() + examples.size() - 1) % examples.size();
+  if (examples.tag(before).role == Role::Rejected) --before;
+  if (before == rows.front()) return {};
+  RowList partners;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i > 0 && rows[i] != rows[i - 1]) before = rows[i - 1];
+    partners.push_back(before);
+  }
+  return partners;
+}
 
 }  // namespace
 
@@ -42,18 +58,20 @@ std::optional<PreferenceBatch> PreferenceObjective::describe(const Split& split,
   return batch;
 }
 
-// The mean log-ratio to the reference, where each prompt gets the answers of the row before it.
+// The mean log-ratio to the reference, where each prompt gets the answers of another row.
 std::optional<double> PreferenceObjective::estimate_kl(const Split& split, PassMode mode) {
   const Examples& examples = split.packer.examples();
   const int64_t max_length = setup_.config.max_length(setup_.runner.model().setup().architecture.context);
-  int64_t before = split.rows.back();
+  const RowList partners = rows_before(split.rows, examples);
+  if (partners.empty()) return 0;
+  size_t next = 0;
   double total = 0;
   double answers = 0;
   const bool whole = for_blocks(split, [&](std::span<const int64_t> rows) {
     ExamplesBuilder builder;
     for (const int64_t row : rows) {
       const TokenIds prompt = question_of(examples[row]).prompt;
-      for (const int64_t answer : examples.members(std::array{std::exchange(before, row)})) {
+      for (const int64_t answer : examples.members(std::array{partners[next++]})) {
         add_answered(prompt, question_of(examples[answer]).answer, builder, max_length);
       }
     }
@@ -80,7 +98,7 @@ const std::vector<double>* PreferenceObjective::reference_sums(const Split& spli
 
 ScoredRow PreferenceObjective::scored(const Examples& examples, int64_t row, const ValuesByExample& values,
                                       const std::vector<double>& reference) const {
-  ScoredRow result;
+  ScoredRow result{.wanted_margin = margin_of(examples.tag(row))};
   for (const int64_t example : examples.members(std::array{row})) {
     const LabelValues& own = values.at(example);
     (is_disliked(examples.tag(example).role) ? result.rejected : result.chosen) = {

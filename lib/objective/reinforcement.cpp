@@ -40,7 +40,7 @@ ReinforcementObjective::ReinforcementObjective(ObjectiveSetup setup)
       longest_row_(std::max(
           setup_.borrowed.plan.cache.capacity,
           longest_example(setup_.config, setup_.runner.model().setup().architecture, setup_.training.examples(), {}))),
-      prompter_(setup_.config, setup_.text),
+      prompter_(setup_.config, setup_.text, Prompter(setup_.config, setup_.text, setup_.taught).answer_tokens()),
       stop_ids_(prompter_.stop_ids()),
       reference_(setup_.runner),
       rewards_(setup_.config, setup_.borrowed.place, longest_row_) {}
@@ -66,12 +66,14 @@ auto ReinforcementObjective::roll_out(const Examples& prompts, std::span<const i
 
   std::vector<Response> responses;
   double tokens = 0;
+  double cut = 0;
   for (TokenIds& answer : answers->tokens) {
     const int64_t row = rows[responses.size() / group];
     const std::span text = std::span(answer).first(answer.size() - std::ranges::count(stop_ids_, answer.back()));
     responses.push_back({PromptRow::of(prompts, row), prompter_.decode(prompt_of(prompts[row])), prompter_.decode(text),
                          std::ssize(text)});
     tokens += static_cast<double>(answer.size());
+    cut += text.size() == answer.size() ? 1 : 0;
     batch.rollouts.push_back({row, std::move(answer)});
   }
   const std::optional<std::vector<double>> rewards =
@@ -82,6 +84,7 @@ auto ReinforcementObjective::roll_out(const Examples& prompts, std::span<const i
   batch.metrics = {{"reward", mean},
                    {"reward_std", deviation},
                    {"response_tokens", tokens / static_cast<double>(responses.size())},
+                   {"truncated_share", cut / static_cast<double>(responses.size())},
                    {"sample",
                     {{"prompt", shown_end(responses[0].prompt)},
                      {"response", utf8_prefix(responses[0].text, kShownBytes)},
@@ -184,12 +187,18 @@ std::optional<Json> ReinforcementObjective::evaluate(const Split& split) {
     if (!batch) return false;
     if (batch->rollouts.empty()) mean.add(0, NAN, 1);
     for (const Rollout& rollout : batch->rollouts) {
+      if (std::isnan(rollout.reward)) continue;
       mean.add(prompts.tag(rollout.row).dataset, -rollout.reward, 1);
       tokens += static_cast<double>(rollout.tokens.size());
     }
     return true;
   });
   if (!whole) return std::nullopt;
+  if (mean.terms() == 0) {
+    throw ObjectiveError(ExitCode::BadInput, fmt::format("the reward command abstained on every answer to the {} rows, "
+                                                         "so they have no score. Give rows that it can score.",
+                                                         split.name));
+  }
   Json scores = mean.to_json(setup_.config);
   scores["reward"] = 0 - scores["loss"].get<double>();
   scores["response_tokens"] = tokens / mean.terms();

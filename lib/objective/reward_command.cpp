@@ -89,12 +89,14 @@ void RewardCommand::fail(const std::string& what, std::string_view given) {
 
 double RewardCommand::parse(std::string_view line, std::string_view given) {
   std::string_view text = trim(line);
+  if (text == "null") return NAN;
   if (text.starts_with('+')) text.remove_prefix(1);
   double reward = NAN;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), reward);
   if (error == std::errc() && end == text.end() && std::isfinite(reward)) return reward;
-  fail(fmt::format("wrote `{}`, which is not a finite number. Write anything else to standard error",
-                   printable(utf8_prefix(line, 200))),
+  fail(fmt::format(
+           "wrote `{}`, which is not a finite number. Write null to abstain, and anything else to standard error",
+           printable(utf8_prefix(line, 200))),
        given);
 }
 

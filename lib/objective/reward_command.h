@@ -19,7 +19,8 @@ class RewardCommand {
   RewardCommand& operator=(const RewardCommand&) = delete;
   ~RewardCommand();
 
-  // One that dies, hangs, or writes anything but finite numbers is an InputError. Nothing once `interrupted`.
+  // One that dies, hangs, or writes anything but finite numbers or null (which gives NaN) is an InputError. Nothing
+  // once `interrupted`.
   std::optional<std::vector<double>> score(std::span<const std::string> lines,
                                            const std::function<bool()>& interrupted);
 

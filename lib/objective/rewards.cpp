@@ -1,9 +1,10 @@
 #include "objective/rewards.h"
 
-#include <charconv>
+#include <cmath>
 
 #include "base/strings.h"
 #include "dist/launch/rank.h"
+#include "objective/numbers.h"
 
 namespace finetune {
 namespace {
@@ -16,35 +17,6 @@ std::vector<RewardConfig> rewards_of(const Config& config) {
 
 // A reward model may have another tokenizer, and a template of its own.
 int64_t longest_for_reward_model(int64_t longest_row) { return (2 * longest_row) + 256; }
-
-// As people write it: -1,234.5. A minus that follows a letter or a digit is a hyphen.
-std::optional<double> last_number(std::string_view text) {
-  const auto is_digit = [&](size_t at) { return at < text.size() && text[at] >= '0' && text[at] <= '9'; };
-  std::optional<double> last;
-  for (size_t at = 0; at < text.size();) {
-    if (!is_digit(at)) {
-      ++at;
-      continue;
-    }
-    const auto follows_word = [&](size_t sign) {
-      return sign > 0 && std::isalnum(static_cast<unsigned char>(text[sign - 1])) != 0;
-    };
-    bool point = at > 0 && text[at - 1] == '.' && !follows_word(at - 1) && (at < 2 || text[at - 2] != '.');
-    const size_t start = at - (point ? 1 : 0);
-    std::string digits = start > 0 && text[start - 1] == '-' && !follows_word(start - 1) ? "-" : "";
-    if (point) digits += "0.";
-    for (; at < text.size(); ++at) {
-      const bool groups =
-          !point && text[at] == ',' && is_digit(at + 1) && is_digit(at + 2) && is_digit(at + 3) && !is_digit(at + 4);
-      if (groups) continue;
-      if (!is_digit(at) && (point || text[at] != '.' || !is_digit(at + 1))) break;
-      point |= text[at] == '.';
-      digits += text[at];
-    }
-    std::from_chars(digits.data(), digits.data() + digits.size(), last.emplace(NAN));
-  }
-  return last;
-}
 
 bool is_json_with(const std::string& text, const std::vector<std::string>& keys) {
   const Json value = Json::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -81,11 +53,12 @@ void Rewards::check_rows(const Config& config, const Examples& examples) {
     const bool numeric = settings.type == RewardType::Number;
     for (int64_t row = 0; (numeric || settings.type == RewardType::ExactMatch) && row < examples.size(); ++row) {
       const auto [cells, target, turns] = PromptRow::of(examples, row);
-      if (target && (!numeric || last_number(*target))) continue;
+      if (target && (!numeric || std::isfinite(last_number(*target).value_or(NAN)))) continue;
       throw InputError(
           "the reward `{}` compares each answer with the output feature, and this row has no {} there: {}\n"
           "  Name its column in output_features, or give other trainer.rewards or a --reward_command.",
-          numeric ? "number" : "exact_match", numeric ? "number" : "text", utf8_prefix(dump_json(cells), 300));
+          numeric ? "number" : "exact_match", numeric ? "plain number or fraction" : "text",
+          utf8_prefix(dump_json(cells), 300));
     }
   }
 }
@@ -126,7 +99,10 @@ std::optional<std::vector<double>> Rewards::ask_command(std::span<const Response
   }
   outcome = OrderedJson::parse(place_.group->broadcast_text(dump_json(outcome)));
   if (outcome.is_string()) throw InputError("{}", outcome.get<std::string>());
-  return outcome.is_null() ? std::nullopt : std::optional(outcome.get<std::vector<double>>());
+  if (outcome.is_null()) return std::nullopt;
+  std::vector<double> rewards;
+  for (const OrderedJson& reward : outcome) rewards.push_back(reward.is_null() ? NAN : reward.get<double>());
+  return rewards;
 }
 
 std::optional<std::vector<double>> Rewards::score(std::span<const Response> responses,
@@ -148,7 +124,8 @@ std::optional<std::vector<double>> Rewards::score(std::span<const Response> resp
     for (size_t i = 0; i < own.size(); ++i) {
       if (!std::isfinite(own[i]))
         throw InputError("{}: the reward model's score is not finite.", part.settings.path.value());
-      (*totals)[i] += part.settings.weight * own[i];
+      double& total = (*totals)[i];
+      total = (std::isnan(total) ? 0 : total) + (part.settings.weight * own[i]);
     }
   }
   return totals;

@@ -25,6 +25,7 @@ class Rewards {
   // A row without the target that a reward compares with is an InputError.
   static void check_rows(const Config& config, const Examples& examples);
 
+  // NaN for an answer that has only the command's reward, if the command abstains.
   // A failure is an ObjectiveError. Nothing if rank 0 was interrupted.
   std::optional<std::vector<double>> score(std::span<const Response> responses,
                                            const std::function<bool()>& interrupted);

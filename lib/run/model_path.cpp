@@ -58,7 +58,7 @@ bool sets_any(const ConfigSource& source, std::initializer_list<std::string_view
 }
 
 // The rows' layout, as `init` would guess it.
-OrderedJson guess_keys(const Config& config, const ModelPath& model, bool chats, RowUse use) {
+OrderedJson guess_keys(const Config& config, const ModelPath& model, bool chats, RowUse use) try {
   Config named = config;
   if (named.dataset.empty() && named.training_set.empty())
     named.dataset = config.test_set.empty() ? config.validation_set : config.test_set;
@@ -71,6 +71,10 @@ OrderedJson guess_keys(const Config& config, const ModelPath& model, bool chats,
   log::note("{} has no config, so the rows' layout is guessed: {} --config FILE gives another.", model.name,
             join(layout.guesses, " "));
   return layout.keys;
+} catch (const UnclearColumns& doubt) {
+  throw ConfigError(
+      "{} has no config to name the data's columns, and {}. Pass --config FILE, which `finetune init` can write.",
+      model.name, doubt.what());
 }
 
 }  // namespace

@@ -113,7 +113,10 @@ Splits TrainedRun::splits() const {
 
   Config asked = config_;
   std::tie(asked.validation_set, asked.test_set) = std::tie(own.validation_set, own.test_set);
-  const auto template_of = [](const Config& config) { return config.prompt.chat.value_or(ChatConfig()).template_file; };
+  const auto template_of = [](const Config& config) {
+    const ChatConfig chat = config.prompt.chat.value_or(ChatConfig());
+    return std::pair(chat.template_file, chat.template_text);
+  };
   if (result_settings(asked) == result_settings(own) && template_of(asked) == template_of(own)) return splits;
   Splits reshaped = load_splits(asked, text());
   if (reshaped.provenance.split == splits.provenance.split) return reshaped;
@@ -167,5 +170,13 @@ TrainedRows TrainedRun::trained_rows(const Splits* splits) const {
 }
 
 TrainedRows inherited_rows(const Config& config) { return rows_inherited_by(config, std::nullopt); }
+
+std::set<int32_t> inherited_tokens(const Config& config) {
+  std::set<int32_t> tokens;
+  for (const std::string& start : {config.base_model, config.adapter.pretrained_adapter_weights.value_or("")}) {
+    if (const auto run = run_that_made(start)) tokens.merge(read_taught_tokens(*run));
+  }
+  return tokens;
+}
 
 }  // namespace finetune

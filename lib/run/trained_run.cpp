@@ -57,7 +57,8 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use) :
   if (!has_adapter() && config_.trainer.type == TrainerType::Reward)
     throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
   const auto names_template = [](const Override& change) {
-    return (change.key + change.value).find("template_file") != std::string::npos;
+    return (change.key + change.value).find("template_file") != std::string::npos ||
+           (change.key + change.value).find("template_text") != std::string::npos;
   };
   // The config that made an adapter fills in the user's turn, which the adapter's template must not do again.
   const fs::path shipped = path_.adapter.value_or("") / kChatTemplateFile;
@@ -135,11 +136,14 @@ ModelText TrainedRun::text() const {
   return {model.tokenizer.folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
 }
 
-std::set<int32_t> TrainedRun::taught_tokens() const {
-  if (!path_.run) return {};
-  const fs::path file = *path_.run / RunDirectory::kTaughtTokens;
+std::set<int32_t> read_taught_tokens(const fs::path& model) {
+  const fs::path file = model / RunDirectory::kTaughtTokens;
   if (!fs::exists(file)) return {};
   return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
+}
+
+std::set<int32_t> TrainedRun::taught_tokens() const {
+  return path_.run ? read_taught_tokens(*path_.run) : std::set<int32_t>();
 }
 
 bool TrainedRun::had_reward_command() const { return description_.value("reward_command", false); }

@@ -73,5 +73,9 @@ class TrainedRun {
 
 // The rows that were trained into what the config starts from: a run's adapter, or its merged model.
 TrainedRows inherited_rows(const Config& config);
+// And the special tokens that those were taught.
+std::set<int32_t> inherited_tokens(const Config& config);
+// From a run's `model` folder. Empty if it has no such file yet.
+std::set<int32_t> read_taught_tokens(const fs::path& model);
 
 }  // namespace finetune

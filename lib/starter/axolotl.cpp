@@ -1,102 +1,11 @@
-#include "base/regex.h"
 #include "base/strings.h"
-#include "hub/names.h"
-#include "starter/layout.h"
-#include "starter/translation.h"
+#include "hub/hub.h"
+#include "starter/axolotl_datasets.h"
+#include "starter/training_arguments.h"
+#include "text/tokenizers/settings.h"
 
 namespace finetune {
 namespace {
-
-OrderedJson chat_in(const std::string& column) { return {{"prompt", {{"chat", {{"column", column}}}}}}; }
-
-// `entry` is the dataset's key and a dot.
-std::string axolotl_path(Translation& theirs, const std::string& entry) {
-  const std::string path = theirs.take_text(entry + "path");
-  const std::string file = theirs.take_text(
-      entry + (theirs.peek(entry + "data_files").size() == 1 && theirs.peek(entry + "data_files").is_array()
-                   ? "data_files.0"
-                   : "data_files"));
-  if (theirs.peek(entry + "split") == "train") theirs.take(entry + "split");
-  // The datasets library takes a format's name in place of a path.
-  if (!file.empty() && (path == "json" || path == "csv" || path == "parquet"))
-    return theirs.find_local(file).value_or(absolute_data_path(file));
-  if (const auto local = theirs.find_local(path))
-    return fs::is_directory(*local) && !file.empty() ? *local + "/" + file : *local;
-  if (!hub::is_repo_id(path) || path.find('/') == std::string::npos ||
-      Regex::for_searching("\\.(?:jsonl?|csv|parquet|arrow|txt)$").is_found_in(path))
-    return path.empty() ? path : absolute_data_path(path);
-  const std::string subset = file.empty() ? theirs.take_text(entry + "name") : "";
-  const std::string revision = subset.empty() ? theirs.take_text(entry + "revision") : "";
-  return "hf://" + path + (subset.empty() ? "" : "--" + subset) + (revision.empty() ? "" : "@" + revision) +
-         (file.empty() ? "" : "/" + file);
-}
-
-// A type that is a map of fields and formats.
-OrderedJson own_format(Translation& theirs, const std::string& type) {
-  const std::string instruction = theirs.take_text(type + "field_instruction", "instruction");
-  std::string format = theirs.take_text(type + "format", "{instruction}\n");
-  replace_all(format, "{instruction}", template_field(instruction));
-  replace_all(format, "{input}", template_field(theirs.take_text(type + "field_input", "input")));
-  OrderedJson keys = exchange_keys("", instruction, theirs.take_text(type + "field_output", "output"), /*chats=*/false);
-  keys["prompt"]["template"] = format;
-  return keys;
-}
-
-// A type such as chatml.intel names a prompt format and then a public dataset's columns.
-OrderedJson axolotl_preferences(Translation& theirs, const std::string& entry, const std::string& type) {
-  const std::string fields = theirs.peek(entry + "type").is_object() ? entry + "type." : entry;
-  const bool argilla = type.ends_with(".argilla");
-  const bool unpaired = theirs.draft.keys["trainer"]["type"] == "kto";
-  const std::string chosen =
-      unpaired ? theirs.take_text(fields + "field_completion", "completion")
-               : theirs.take_text(fields + "field_chosen",
-                                  argilla && !type.starts_with("chat_template") ? "chosen_response" : "chosen");
-  OrderedJson keys;
-  if (type.starts_with("chat_template") || type.ends_with("argilla_chat")) {
-    keys = chat_in(theirs.take_text(entry + "field_messages", "messages"));
-    keys["output_features"] = OrderedJson::array({{{"name", chosen}}});
-  } else {
-    const std::string prompt = theirs.take_text(fields + "field_prompt", type.ends_with(".intel") ? "question"
-                                                                         : argilla                ? "instruction"
-                                                                         : type.ends_with(".icr") ? "input"
-                                                                                                  : "prompt");
-    keys = exchange_keys(template_field(prompt), prompt, chosen, /*chats=*/true);
-  }
-  if (!unpaired)
-    keys["trainer"]["rejected_column"] =
-        theirs.take_text(fields + "field_rejected", chosen == "chosen_response" ? "rejected_response" : "rejected");
-  return keys;
-}
-
-OrderedJson axolotl_layout(Translation& theirs, const std::string& entry) {
-  const std::string type = theirs.take_text(entry + "type");
-  if (theirs.draft.keys.contains("trainer")) return axolotl_preferences(theirs, entry, type);
-  if (theirs.peek(entry + "type").is_object()) return own_format(theirs, entry + "type.");
-  if (type == "chat_template" || type.starts_with("sharegpt")) {
-    if (theirs.peek(entry + "roles_to_train") == OrderedJson{"assistant"}) theirs.take(entry + "roles_to_train");
-    // OpenAI's and ShareGPT's names are read anyway.
-    for (const char* key : {"message_property_mappings.role", "message_property_mappings.content", "message_field_role",
-                            "message_field_content"}) {
-      const OrderedJson name = theirs.peek(entry + key);
-      if (name == "role" || name == "content" || name == "from" || name == "value") theirs.take(entry + key);
-    }
-    return chat_in(theirs.take_text(entry + "field_messages", type == "chat_template" ? "messages" : "conversations"));
-  }
-  if (type == "completion" || type == "pretrain")
-    return {
-        {"prompt",
-         {{"text", {{"column", theirs.take_text(entry + (type == "pretrain" ? "text_column" : "field"), "text")}}}}}};
-  if (type.empty() || type == "input_output")
-    return {{"prompt", {{"text", {{"column", type.empty() ? "input_ids" : "text"}}}}}};
-  if (type == "alpaca") {
-    theirs.remark("Alpaca's columns get a shorter prompt than Axolotl gives them: see `template`.");
-  } else {
-    theirs.drop(entry + "type",
-                "this layout is not known, so Alpaca's columns are assumed. `finetune init --dataset` can guess the "
-                "right ones.");
-  }
-  return exchange_keys("instruction: {instruction}\ninput: {input}", "instruction", "output", /*chats=*/false);
-}
 
 void axolotl_objective(Translation& theirs) {
   const std::string method = theirs.take_text("rl");
@@ -105,8 +14,7 @@ void axolotl_objective(Translation& theirs) {
   } else if (method == "dpo" || method == "orpo" || method == "simpo" || method == "kto") {
     theirs.draft.set("trainer.type", method);
   } else if (!method.empty()) {
-    theirs.drop("rl",
-                "its rewards are Python's, so this config is for supervised training. docs/objectives.md has ours.");
+    theirs.refuse("rl", "its rewards are Python's, which cannot be run. docs/objectives.md has the rewards here.");
   } else if (theirs.take_flag("reward_model")) {
     theirs.draft.set("trainer.type", "reward");
   }
@@ -121,55 +29,118 @@ void axolotl_adapter(Translation& theirs) {
   theirs.carry({{"lora_r", "adapter.r"},
                 {"lora_alpha", "adapter.alpha"},
                 {"lora_dropout", "adapter.dropout"},
-                {"lora_target_modules", "adapter.target_modules"},
                 {"lora_modules_to_save", "adapter.modules_to_save"},
                 {"peft_use_dora", "adapter.use_dora"},
                 {"peft_use_rslora", "adapter.use_rslora"},
                 {"tokens", "model_parameters.new_tokens"},
                 {"peft_trainable_token_indices", "adapter.trainable_token_indices"}});
-  if (theirs.take_flag("lora_target_linear")) theirs.draft.set("adapter.target_modules", "all-linear");
+  if (theirs.take_flag("lora_target_linear")) {  // which adds to the list, and all but the head is linear
+    const OrderedJson listed = theirs.take("lora_target_modules");
+    OrderedJson targets = {"all-linear"};
+    for (const OrderedJson& name : listed) {
+      if (name == "lm_head" || name == "embed_tokens") targets.push_back(name);
+    }
+    theirs.draft.set("adapter.target_modules", "all-linear");
+    theirs.carry("lora_target_modules", "adapter.target_modules", targets);
+  } else {
+    theirs.carry({{"lora_target_modules", "adapter.target_modules"}});
+  }
   if (const std::string start = theirs.take_text("lora_model_dir"); !start.empty())
     theirs.carry("lora_model_dir", "adapter.pretrained_adapter_weights", theirs.find_local(start).value_or(start));
 }
 
-}  // namespace
-
-void translate_axolotl(Translation& theirs, const ConfigSource& flags) {
-  axolotl_objective(theirs);
-  std::vector<Translation::Dataset> datasets;
-  for (const char* list : {"datasets", "pretraining_dataset"}) {
-    for (size_t i = 0; theirs.peek(fmt::format("{}.{}", list, i)).is_object(); ++i) {
-      const std::string entry = fmt::format("{}.{}.", list, i);
-      datasets.push_back({axolotl_path(theirs, entry), axolotl_layout(theirs, entry)});
-    }
-  }
-  if (theirs.peek("test_datasets.0.split").is_null() || theirs.find_local(theirs.take_text("test_datasets.0.path"))) {
-    if (const std::string path = axolotl_path(theirs, "test_datasets.0."); !path.empty())
-      theirs.draft.keys["validation_set"] = path;
-  }
-  theirs.set_model_and_data(theirs.take_text("base_model"), datasets, flags);
-  theirs.hold_out("val_set_size");
-  axolotl_adapter(theirs);
-  theirs.draft.set("trainer.epochs", 1);
-  theirs.carry({{"sequence_len", "preprocessing.global_max_sequence_length"},
-                {"num_epochs", "trainer.epochs"},
-                {"micro_batch_size", "trainer.batch_size"},
-                {"evals_per_epoch", "trainer.checkpoints_per_epoch"},
-                {"early_stopping_patience", "trainer.early_stop"},
-                {"rl_beta", "trainer.beta"},
+// TRL's trainers, with their defaults.
+void axolotl_loss(Translation& theirs) {
+  const std::string type = theirs.draft.keys["trainer"].value("type", "");
+  if (type == "simpo") theirs.draft.keys["trainer"].update({{"beta", 0.1}, {"sft_weight", 1.0}});
+  if (type == "orpo")
+    theirs.differ("ORPO's supervised term covers the chosen answer. Axolotl's covers its prompt too.");
+  theirs.carry({{"orpo_alpha", "trainer.beta"},
                 {"dpo_beta", "trainer.beta"},
-                {"orpo_alpha", "trainer.orpo_beta"},
+                {"rl_beta", "trainer.beta"},
+                {"trl.beta", "trainer.beta"},
+                {type == "simpo" ? "cpo_alpha" : "rpo_alpha", "trainer.sft_weight"},
                 {"simpo_gamma", "trainer.simpo_gamma"},
                 {"dpo_label_smoothing", "trainer.dpo_label_smoothing"},
                 {"kto_desirable_weight", "trainer.desirable_weight"},
                 {"kto_undesirable_weight", "trainer.undesirable_weight"}});
-  theirs.carry_optimizer("optimizer", "lr_scheduler", "cosine");
+  if (type == "reward") theirs.accept("num_labels", {1});
+}
+
+void axolotl_rows(Translation& theirs) {
+  theirs.draft.set("preprocessing.global_max_sequence_length", 512);
+  theirs.carry({{"sequence_len", "preprocessing.global_max_sequence_length"}});
+  if (theirs.take_text("excess_length_strategy") == "truncate") {
+    theirs.differ("A long row loses the middle of its longest text. In Axolotl it loses its end.");
+  } else {
+    theirs.draft.set("preprocessing.drop_long_rows", true);
+    if (theirs.peek("excess_length_strategy") == "raise")
+      theirs.drop("excess_length_strategy", "long rows are dropped, with a warning.");
+  }
+  if (theirs.take_flag("curriculum_sampling")) theirs.draft.set("trainer.should_shuffle", false);
+  if (theirs.take("shuffle_merged_datasets") == false && theirs.peek("curriculum_sampling") != true) {
+    theirs.drop("shuffle_merged_datasets",
+                "Axolotl's trainer still shuffles every epoch, and so does this one. For the files' order, set "
+                "trainer.should_shuffle to false.");
+  }
   if (theirs.take_flag("sample_packing"))
     theirs.drop("sample_packing",
                 "rows are always packed, but a batch counts rows, not packs. For as many tokens in an update, raise "
                 "trainer.batch_size.");
-  if (theirs.take_text("chat_template", "tokenizer_default") != "tokenizer_default")
-    theirs.drop("chat_template", "the model's own is used. For another, set prompt.chat.template_file.");
+  for (const char* key : {"chat_template", "chat_template_jinja", "chat_template_kwargs"})
+    theirs.take(key);  // if no rows are chats
+}
+
+// Most configs only repeat the tokenizer's own. And the token that ends a turn comes from the chat template here.
+void axolotl_special_tokens(Translation& theirs) {
+  for (const std::string name : {"bos_token", "eos_token"}) {
+    const OrderedJson token = theirs.peek("special_tokens." + name);
+    if (!token.is_string()) continue;
+    const Config config = theirs.draft.check().config;
+    const tokenizers::Settings own(fetch_model(config.base_model, ModelFiles::Description).folder);
+    const bool ends_turns =
+        name == "eos_token" && config.prompt.chat &&
+        config.prompt.chat->template_text.value_or("").find(token.get<std::string>()) != std::string::npos &&
+        std::ranges::count(own.added_tokens, token.get<std::string>(), &tokenizers::AddedToken::content) > 0;
+    if (ends_turns || (own.named_tokens.contains(name) && token == own.named_tokens.at(name)))
+      theirs.take("special_tokens." + name);
+  }
+}
+
+// Axolotl rounds the warm-up down, and has one of 3%, up to 100 steps, unless it is given.
+void axolotl_schedule(Translation& theirs) {
+  carry_schedule(theirs, "lr_scheduler", "cosine");
+  if (theirs.peek("lr_scheduler") == "constant") return;
+  OrderedJson& scheduler = theirs.draft.keys["trainer"]["learning_rate_scheduler"];
+  scheduler["warmup_rounding"] = "down";
+  if (theirs.peek("warmup_steps").is_null() && theirs.peek("warmup_ratio").is_null())
+    scheduler.update({{"warmup_fraction", 0.03}, {"max_warmup_updates", 100}});
+}
+
+}  // namespace
+
+void translate_axolotl(Translation& theirs) {
+  axolotl_objective(theirs);
+  std::vector<Translation::Dataset> datasets = axolotl_datasets(theirs, "datasets", "train");
+  std::ranges::move(axolotl_datasets(theirs, "pretraining_dataset", "train"), std::back_inserter(datasets));
+  std::string base = theirs.take_text("base_model");
+  if (const std::string revision = theirs.take_text("revision_of_model"); !revision.empty() && !theirs.find_local(base))
+    base += "@" + revision;
+  theirs.accept("tokenizer_config", {theirs.peek("base_model")});
+  theirs.set_model_and_data(base, datasets, axolotl_datasets(theirs, "test_datasets", "test"));
+  theirs.hold_out("val_set_size");
+  axolotl_adapter(theirs);
+  axolotl_rows(theirs);
+  axolotl_special_tokens(theirs);
+  axolotl_loss(theirs);
+  theirs.draft.keys["trainer"].update({{"epochs", 1}, {"learning_rate", 2e-4}});
+  if (theirs.peek("learning_rate").is_null()) theirs.differ("Axolotl requires a learning_rate. Here it is 0.0002.");
+  theirs.carry({{"micro_batch_size", "trainer.batch_size"},
+                {"batch_size", "trainer.effective_batch_size"},
+                {"evals_per_epoch", "trainer.checkpoints_per_epoch"},
+                {"early_stopping_patience", "trainer.early_stop"}});
+  carry_optimizer(theirs, "optimizer", "num_epochs");
+  axolotl_schedule(theirs);
 }
 
 }  // namespace finetune

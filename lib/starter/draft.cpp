@@ -2,7 +2,9 @@
 
 #include <utility>
 
+#include "base/regex.h"
 #include "base/strings.h"
+#include "config/dump.h"
 #include "config/kinds.h"
 #include "config/yaml.h"
 
@@ -48,14 +50,18 @@ void Draft::apply(const ConfigSource& flags) {
   const Node root = read_config_tree({.text = emit_yaml(keys), .overrides = flags.overrides}, findings);
   findings.throw_if_errors();
   keys = kinds::to_json(root);
-  for (const char* key : {"dataset", "training_set", "validation_set", "test_set"}) {
-    const Node* paths = root.find(key);
-    if (paths != nullptr && paths->is_scalar()) keys[key] = absolute_data_path(paths->text);
-    if (paths == nullptr || !paths->is_list()) continue;
-    for (size_t i = 0; i < paths->children.size(); ++i) keys[key][i] = absolute_data_path(paths->children[i].text);
+}
+
+// A checked config has its paths in full.
+void Draft::make_paths_absolute() {
+  static const Regex kPathKey(R"(/base_model|/dataset|/\w+_set|.*/(?:path|template_file|pretrained_adapter_weights))");
+  const OrderedJson resolved = config_to_json(check().config);
+  const OrderedJson leaves = keys.flatten();
+  for (const auto& [key, value] : leaves.items()) {
+    OrderedJson::json_pointer place(key);
+    if (place.back().find_first_not_of("0123456789") == std::string::npos) place.pop_back();  // one of a list
+    if (kPathKey.matches_whole(place.to_string()) && resolved.contains(place)) keys[place] = resolved[place];
   }
-  const Node* base = root.find("base_model");
-  if (base != nullptr && fs::is_directory(base->text)) keys["base_model"] = absolute_data_path(base->text);
 }
 
 CheckedConfig Draft::check() const { return check_config({.text = emit_yaml(keys), .name = "the new config"}); }
@@ -73,11 +79,6 @@ std::string Draft::to_yaml() const {
   if (!left.empty()) blocks.push_back(emit_yaml(left));
   std::erase(blocks, "");
   return join(blocks, "\n");
-}
-
-std::string absolute_data_path(const std::string& path) {
-  if (path == "-" || path.starts_with('~') || path.find("://") != std::string::npos) return path;
-  return fs::absolute(path).lexically_normal();
 }
 
 }  // namespace finetune

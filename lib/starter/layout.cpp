@@ -3,75 +3,84 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "base/regex.h"
 #include "base/strings.h"
-#include "data/read/table.h"
+#include "data/encode/classes.h"
+#include "data/encode/preferences.h"
 
 namespace finetune {
 namespace {
 
-using Surveyed = std::vector<const ColumnSurvey*>;
-
 constexpr size_t kMostListedLabels = 20;
 
-OrderedJson feature(const std::string& name) { return OrderedJson::array({{{"name", name}}}); }
+const std::vector<std::string> kCompletionNames = {"completion", "response", "output", "answer"};
+const std::vector<std::string> kConversationNames = {"messages", "conversations", "input.messages", "prompt"};
 
-std::string quoted_names(const Surveyed& columns) {
-  std::vector<std::string> names;
-  for (const ColumnSurvey* column : columns) names.push_back(excerpt(column->name));
-  return join(names);
-}
-
-std::string literal(std::string_view text) {
-  std::string doubled;
-  for (const char letter : text) doubled.append(letter == '{' || letter == '}' ? 2 : 1, letter);
-  return doubled;
-}
-
-// It describes a row, or the chat template reads it, so it is neither prompt nor answer.
-bool is_bookkeeping(const ColumnSurvey& column) {
-  static const Regex kNames = Regex::for_searching(
-      "^(?:(?:.*[_ ])?(?:id|idx|index|uuid|url|date|time|timestamp)|unnamed.*|__.*|split|source|dataset|license|meta|"
-      "metadata|created_at|input_ids|labels|attention_mask|.*_mask|.*_masks|.*_ids|system|history|tools)$");
-  return kNames.is_found_in(ascii_lower(trim(column.name)));
-}
-
-class LayoutGuesser {
+class LayoutReader {
  public:
-  LayoutGuesser(const DataSurvey& data, const LayoutOptions& options) : data_(data), options_(options) {}
+  LayoutReader(const DataSurvey& data, const LayoutOptions& options)
+      : data_(data), options_(options), type_(ascii_lower(trainer_key("type"))) {
+    if (options.choice.target) target_ = &named_column(data, *options.choice.target, "--target");
+    for (const std::string& name : options.choice.inputs) {
+      const ColumnSurvey* input = &named_column(data, name, "--input");
+      if (is_used(input))
+        throw ConfigError("--input: {} is named twice, as an input or as the target. Name it once.", excerpt(name));
+      inputs_.push_back(input);
+    }
+  }
 
-  RowLayout guess() && {
-    const ColumnSurvey* chosen = data_.find({"chosen", "chosen_response", "response_chosen"});
-    const ColumnSurvey* rejected = data_.find({"rejected", "rejected_response", "response_rejected"});
-    if (options_.target) target_ = &named_target(*options_.target);
-    if (target_ == nullptr && rejected != nullptr) target_ = chosen;
-    if (target_ != nullptr && target_ == chosen && rejected != nullptr) compare_with(*rejected);
-    if (target_ == nullptr) find_verdicts();
-
-    const Surveyed turns = unused([](const ColumnSurvey& column) { return column.turns; });
-    const Surveyed texts = unused([](const ColumnSurvey& column) { return !is_bookkeeping(column); });
+  RowLayout read() && {
+    if (!samples_answers()) find_pair();
+    if (!samples_answers() && rival_ == nullptr && type_ != "finetune") find_verdicts();
+    const bool unnamed = target_ == nullptr && inputs_.empty();
     if (data_.documents) {
       documents("text", "Each .txt or .md file is a document, which is learned whole.");
-    } else if (!turns.empty() || (target_ != nullptr && target_->turns && texts.empty())) {
-      conversations(turns);
-    } else if (data_.find({"segments"}) != nullptr) {
+    } else if (unnamed && data_.find({"segments"}) != nullptr) {
       documents("text", "The rows are labelled segments of text.");
-    } else if (texts.empty() && target_ == nullptr) {
+    } else if (unnamed && candidates().empty() && data_.find({"input_ids", "chosen_ids"}) != nullptr) {
       tokenised();
+    } else if (const ColumnSurvey* turns = find_conversations()) {
+      conversations(*turns);
     } else {
-      columns(texts);
+      columns();
     }
     return std::move(layout_);
   }
 
  private:
-  template <typename Predicate>
-  Surveyed unused(const Predicate& holds) const {
-    Surveyed found;
-    for (const ColumnSurvey& column : data_.columns) {
-      if (&column != target_ && &column != rival_ && holds(column)) found.push_back(&column);
-    }
+  std::string trainer_key(const char* name) const {
+    const OrderedJson value = options_.trainer.value(name, OrderedJson());
+    return value.is_string() ? value.get<std::string>() : "";
+  }
+
+  bool samples_answers() const { return type_ == "grpo" || type_ == "ppo"; }
+  bool needs_answers() const { return options_.needs_answers && !samples_answers(); }
+  bool compares() const { return rival_ != nullptr && type_ != "finetune"; }
+  bool classifies() const {
+    return needs_answers() && target_ != nullptr && rival_ == nullptr && !target_->turns && target_->holds_labels();
+  }
+  bool is_used(const ColumnSurvey* column) const {
+    return column == target_ || column == rival_ || std::ranges::count(inputs_, column) > 0;
+  }
+
+  Surveyed candidates() const {
+    Surveyed found = candidates_in(data_);
+    std::erase_if(found, [&](const ColumnSurvey* column) { return is_used(column); });
     return found;
+  }
+
+  // The column that the user has set under that key, or else one with a usual name.
+  const ColumnSurvey* find_setting(const char* key, const std::vector<std::string>& usual) const {
+    const std::string name = trainer_key(key);
+    const ColumnSurvey* found =
+        name.empty() ? data_.find(usual) : &named_column(data_, name, fmt::format("trainer.{}", key));
+    return is_used(found) ? nullptr : found;
+  }
+
+  // An answer that has no name of its own for being the better one: a completion, or a conversation's last turn.
+  const ColumnSurvey* plain_answer() const {
+    if (const ColumnSurvey* completion = data_.find(kCompletionNames)) return completion;
+    const ColumnSurvey* turns = data_.find(kConversationNames);
+    return turns != nullptr && turns->answers ? turns : nullptr;
   }
 
   template <typename... Args>
@@ -79,31 +88,33 @@ class LayoutGuesser {
     layout_.guesses.push_back(fmt::format(format, std::forward<Args>(args)...));
   }
 
-  std::string all_names() const {
-    Surveyed all;
-    for (const ColumnSurvey& column : data_.columns) all.push_back(&column);
-    return quoted_names(all);
+  void find_pair() {
+    const ColumnSurvey* rejected = find_setting("rejected_column", kRejectedNames);
+    const ColumnSurvey* chosen = data_.find(kChosenNames);
+    if (rejected == nullptr || (chosen == nullptr && rejected->holds_truths())) return;
+    if (chosen == nullptr) chosen = target_ != nullptr ? target_ : plain_answer();
+    if (chosen == nullptr)
+      throw UnclearColumns(fmt::format("no column is clearly the answer that beats {}", excerpt(rejected->name)));
+    if (target_ != nullptr && target_ != chosen) return;
+    target_ = chosen;
+    rival_ = rejected;
+    if (!compares()) return;
+    layout_.keys["trainer"] = {{"type", "dpo"}, {"rejected_column", rejected->name}};
+    say("The rows are preference pairs: {} is better than {}.", excerpt(target_->name), excerpt(rejected->name));
   }
 
-  const ColumnSurvey& named_target(const std::string& name) const {
-    const auto exact = std::ranges::find(data_.columns, name, &ColumnSurvey::name);
-    if (exact != data_.columns.end()) return *exact;
-    if (const ColumnSurvey* loose = data_.find({ascii_lower(trim(name))})) return *loose;
-    throw InputError("{}: no column {} with anything in it, which --target names. Choose from {}.", data_.name,
-                     excerpt(name), all_names());
-  }
-
-  void compare_with(const ColumnSurvey& rejected) {
-    rival_ = &rejected;
-    layout_.keys["trainer"] = {{"type", "dpo"}, {"rejected_column", rejected.name}};
-    say("The rows are preference pairs: {} is better than {}.", excerpt(target_->name), excerpt(rejected.name));
-  }
-
-  // TRL's unpaired preferences.
   void find_verdicts() {
-    const ColumnSurvey* answer = data_.find({"completion"});
-    const ColumnSurvey* verdict = data_.find({"label"});
-    if (answer == nullptr || verdict == nullptr || !verdict->holds_truths()) return;
+    const ColumnSurvey* verdict = find_setting("label_column", {"kto_tag", "label"});
+    const ColumnSurvey* answer = target_ != nullptr ? target_ : plain_answer();
+    if (verdict == nullptr || answer == nullptr || !verdict->holds_truths()) return;
+    const bool declared = type_ == "kto" || verdict == data_.find({"kto_tag"});
+    if (!declared && answer != plain_answer()) return;
+    const std::string spelling = ascii_lower(verdict->sample);
+    if (!declared && target_ == nullptr && !answer->turns && answer != data_.find({"completion"}) &&
+        spelling != "true" && spelling != "false") {
+      throw UnclearColumns(fmt::format("{} may be the class to learn, or may say whether {} is a good answer",
+                                       excerpt(verdict->name), excerpt(answer->name)));
+    }
     target_ = answer;
     rival_ = verdict;
     layout_.keys["trainer"] = {{"type", "kto"}, {"label_column", verdict->name}};
@@ -115,123 +126,141 @@ class LayoutGuesser {
     layout_.guesses.push_back(std::move(guess));
   }
 
+  // With no column `prompt`, a pair's prompt is what its answers start with, or its prompt_ids.
+  void pair_without_prompt(const std::string& chosen) {
+    layout_.keys.update({{"input_features", feature("prompt")}, {"output_features", feature(chosen)}});
+  }
+
   void tokenised() {
-    if (data_.find({"chosen_ids"}) != nullptr) {
-      layout_.keys = {{"input_features", feature("prompt")},
-                      {"output_features", feature("chosen")},
-                      {"trainer", {{"type", "dpo"}}}};
-      return say("The rows are preference pairs that are already tokenised.");
-    }
-    if (data_.find({"input_ids"}) != nullptr) return documents("input_ids", "The rows are already tokenised.");
-    throw InputError(
-        "{}: none of its columns, {}, looks like a prompt or an answer. Name the answer with --target COLUMN.",
-        data_.name, all_names());
+    if (data_.find({"chosen_ids"}) == nullptr) return documents("input_ids", "The rows are already tokenised.");
+    pair_without_prompt("chosen");
+    layout_.keys["trainer"]["type"] = "dpo";
+    say("The rows are preference pairs that are already tokenised.");
   }
 
-  void conversations(const Surveyed& turns) {
-    const ColumnSurvey* whole = data_.find({"messages", "conversations", "prompt"});
-    if (whole == nullptr || !whole->turns || whole == target_) whole = turns.empty() ? nullptr : turns.front();
-    if (target_ == nullptr && whole == data_.find({"prompt"}))
-      target_ = data_.find({"completion", "response", "output"});
-    // Without one, the prompt is implicit in a pair of whole conversations.
-    OrderedJson& chat = layout_.keys["prompt"]["chat"] = {{"column", whole != nullptr ? whole->name : "messages"}};
-    if (target_ == nullptr)
-      return say("{} holds conversations, of which the assistant's turns are learned.", quoted_names({whole}));
-    if (classifies()) {
-      layout_.keys["output_features"] = OrderedJson::array({{{"name", target_->name}, {"type", "category"}}});
-    } else if (rival_ != nullptr) {
+  // The column of the turns that come before the answer, which may be the answer's own. Null if the prompt is text.
+  const ColumnSurvey* find_conversations() const {
+    if (!inputs_.empty()) return inputs_.size() == 1 && inputs_[0]->turns ? inputs_[0] : nullptr;
+    if (target_ != nullptr && target_->asks) return target_;
+    Surveyed others = candidates();
+    for (const std::string& name : kConversationNames) {
+      const ColumnSurvey* known = data_.find({name});
+      if (known != nullptr && known->turns && !is_used(known)) return known;
+    }
+    const auto turns = std::ranges::find_if(others, &ColumnSurvey::asks);
+    if (turns == others.end()) return nullptr;
+    if (others.size() == 1 || (others.size() == 2 && !(*turns)->answers && target_ == nullptr)) return *turns;
+    throw UnclearColumns("there are conversations beside other columns");
+  }
+
+  // After turns that end with the user's.
+  const ColumnSurvey* find_completion() const {
+    const Surveyed others = candidates();
+    if (const ColumnSurvey* named = data_.find(kCompletionNames)) return named;
+    if (others.size() == 1) return others[0];
+    if (others.empty()) return nullptr;
+    throw UnclearColumns("the conversations end with no answer, and several columns could hold one");
+  }
+
+  void conversations(const ColumnSurvey& turns) {
+    if (!is_used(&turns)) inputs_ = {&turns};
+    if (target_ == nullptr && !turns.answers) target_ = find_completion();
+    layout_.keys.update(chat_keys(turns.name));
+    if (target_ == nullptr || target_ == &turns) {
+      say("{} holds conversations, of which the assistant's {} learned.", excerpt(turns.name),
+          compares() ? "last answer is" : "turns are");
+      return;
+    }
+    if (classifies() || compares() || samples_answers()) {
       layout_.keys["output_features"] = feature(target_->name);
-    } else if (whole != nullptr) {
-      chat["completion_column"] = target_->name;
     } else {
-      chat["column"] = target_->name;
+      layout_.keys["prompt"]["chat"]["completion_column"] = target_->name;
     }
-    say("The rows are conversations, and {} is learned.", excerpt(target_->name));
+    say("The prompt is the conversation in {}.", excerpt(turns.name));
+    describe_answer();
   }
 
-  bool classifies() const {
-    return options_.needs_answers && target_ != nullptr && rival_ == nullptr && !target_->turns &&
-           target_->holds_labels();
-  }
-
-  // By its name; or else a column of labels, or the last.
-  const ColumnSurvey* choose_target(const Surveyed& texts) const {
-    const ColumnSurvey* named =
-        data_.find({"output", "response", "completion", "answer", "target", "summary", "translation", "label_text",
-                    "label", "class", "category", "sentiment", "intent"});
-    if (texts.size() < 2) return nullptr;
-    if (named != nullptr || !options_.needs_answers) return named;
-    const auto labels = std::find_if(texts.rbegin(), texts.rend(), std::mem_fn(&ColumnSurvey::holds_labels));
-    return texts.size() == 2 && labels != texts.rend() ? *labels : texts.back();
-  }
-
-  // Columns that are named as prompts are, if there are any. Others may give the answer away.
-  Surveyed choose_inputs(Surveyed texts) const {
-    Surveyed inputs;
-    for (const char* name :
-         {"instruction", "title", "subject", "context", "passage", "prompt", "question", "query", "input"}) {
-      if (const ColumnSurvey* column = data_.find({name}); std::ranges::count(texts, column) > 0)
-        inputs.push_back(column);
-    }
-    // Alpaca's `text` is its other columns in one, answer and all.
-    const ColumnSurvey* text = data_.find({"text", "body", "content"});
-    if (data_.find({"instruction", "prompt"}) == nullptr && std::ranges::count(texts, text) > 0) inputs.push_back(text);
-    if (!inputs.empty() && std::ranges::max(inputs, {}, &ColumnSurvey::longest)->longest * 2 >= longest_of(texts, text))
-      return inputs;
-    if (data_.find({"instruction", "prompt", "question"}) != nullptr && !inputs.empty()) return inputs;
-    inputs = texts;
-    std::erase_if(inputs, [](const ColumnSurvey* column) { return column->numbers == column->filled; });
-    return inputs.empty() ? texts : inputs;
-  }
-
-  static size_t longest_of(const Surveyed& columns, const ColumnSurvey* but) {
-    size_t longest = 0;
-    for (const ColumnSurvey* column : columns) longest = std::max(longest, column == but ? 0 : column->longest);
-    return longest;
-  }
-
-  std::string write_prompt(const Surveyed& inputs) const {
-    const bool bare = options_.chats && (inputs.size() == 1 || inputs[0] == data_.find({"instruction"}));
+  std::string write_prompt(const Surveyed& inputs, bool chats) const {
+    const bool bare = chats && (inputs_.size() == 1 || inputs_[0] == data_.find({"instruction"}));
     std::vector<std::string> lines;
-    for (const ColumnSurvey* input : inputs)
-      lines.push_back((bare ? "" : literal(trim(input->name)) + ": ") + template_field(input->name));
+    for (const ColumnSurvey* input : inputs) {
+      lines.push_back((bare ? "" : literal(trim(input->name)) + ": ") +
+                      (input->nested ? "{" + input->name + "}" : template_field(input->name)));
+    }
     std::string prompt = join(lines, bare ? "\n\n" : "\n");
     if (!classifies() || target_->values.size() > kMostListedLabels) return prompt;
     // First, so that all rows share it and it is computed once.
+    const std::set<std::string> labels = choose_spellings(target_->values, options_.similar_labels, target_->name);
     return fmt::format("Answer with the {}, which is one of: {}.\n\n{}", literal(trim(target_->name)),
-                       literal(join({target_->values.begin(), target_->values.end()})), prompt);
+                       literal(join({labels.begin(), labels.end()})), prompt);
   }
 
-  void columns(Surveyed texts) {
-    if (target_ == nullptr) target_ = choose_target(texts);
-    std::erase(texts, target_);
-    if (texts.empty())
-      throw InputError("{}: it has no column for the prompt, beside {}. Add one.", data_.name, quoted_names({target_}));
-    if (target_ == nullptr && (options_.needs_answers || !options_.chats) && texts.size() == 1)
-      return documents(texts[0]->name,
-                       fmt::format("Each cell of {} is a document, which is learned whole.", quoted_names(texts)));
-
-    const Surveyed inputs = choose_inputs(texts);
-    const std::string answer = target_ != nullptr ? target_->name : "answer";
-    layout_.keys.update(exchange_keys(write_prompt(inputs), inputs[0]->name, answer, options_.chats));
-    if (classifies()) layout_.keys["output_features"][0]["type"] = "category";
-    say("The prompt is {}{}.", quoted_names(inputs), options_.chats ? ", in the model's chat template" : "");
-    if (classifies()) {
-      say("The answer is {}, which has {} labels.", excerpt(answer), target_->values.size());
-    } else if (target_ != nullptr && rival_ == nullptr) {
-      say("The answer is {}.", excerpt(answer));
+  void find_target() {
+    const Surveyed others = candidates();
+    if (inputs_.empty()) {
+      target_ = choose_target(data_, others);
+    } else if (others.size() == 1) {
+      target_ = others[0];
+    } else if (!others.empty() || needs_answers()) {
+      throw UnclearColumns("it is not clear which column is the answer");
     }
-    const Surveyed rest = unused([&](const ColumnSurvey& column) {
-      const bool in_chat = options_.chats && (&column == data_.find({"system"}) || &column == data_.find({"history"}) ||
-                                              &column == data_.find({"tools"}));
-      return std::ranges::count(inputs, &column) == 0 && !in_chat;
-    });
+  }
+
+  void columns() {
+    if (target_ == nullptr) find_target();
+    const Surveyed others = candidates();
+    if (inputs_.empty() && others.empty() && compares() && !rival_->holds_truths()) {
+      pair_without_prompt(target_->name);
+      return say("The prompt is what the two texts start with.");
+    }
+    const bool has_prompts = samples_answers() || (!needs_answers() && options_.chats);
+    if (inputs_.empty() && !has_prompts && (target_ == nullptr || (others.empty() && data_.columns.size() == 1))) {
+      const std::string& name = (target_ != nullptr ? target_ : others.at(0))->name;
+      return documents(name, fmt::format("Each cell of {} is a document, which is learned whole.", excerpt(name)));
+    }
+    if (inputs_.empty()) inputs_ = choose_inputs(others);
+    exchange();
+  }
+
+  void exchange() {
+    const bool chats = options_.chats || (target_ != nullptr && target_->turns);
+    const std::string answer = target_ != nullptr ? target_->name : "answer";
+    layout_.keys.update(exchange_keys(write_prompt(inputs_, chats), inputs_[0]->name, answer, chats));
+    Surveyed always = inputs_;
+    const int64_t most = std::ranges::max(inputs_, {}, &ColumnSurvey::filled)->filled;
+    std::erase_if(always, [&](const ColumnSurvey* input) { return input->filled < most; });
+    if (always.size() < inputs_.size()) {
+      const OrderedJson shorter = exchange_keys(write_prompt(always, chats), always[0]->name, answer, chats)["prompt"];
+      layout_.keys["prompt"]["no_input_template"] = chats ? shorter["chat"]["user"] : shorter["template"];
+    }
+    say("The prompt is {}{}.", quoted_names(inputs_), chats ? ", in the model's chat template" : "");
+    describe_answer();
+    Surveyed rest;
+    for (const ColumnSurvey& column : data_.columns) {
+      const bool in_chat = chats && (&column == data_.find({"system"}) || &column == data_.find({"history"}) ||
+                                     &column == data_.find({"tools"}));
+      if (!is_used(&column) && !in_chat) rest.push_back(&column);
+    }
     if (!rest.empty()) say("Not used: {}.", quoted_names(rest));
+  }
+
+  void describe_answer() {
+    if (classifies()) {
+      layout_.keys["output_features"][0]["type"] = "category";
+      say("The answer is {}, which holds labels.", excerpt(target_->name));
+    } else if (target_ != nullptr && !compares()) {
+      say("The answer is {}.", excerpt(target_->name));
+    }
+    if (!samples_answers() || target_ == nullptr || target_->numbers < target_->filled) return;
+    layout_.keys["trainer"]["rewards"] = OrderedJson::array({{{"type", "number"}}});
+    say("An answer is rewarded if its last number is that one.");
   }
 
   const DataSurvey& data_;
   const LayoutOptions& options_;
-  RowLayout layout_;
+  std::string type_;  // trainer.type, if the user has set it
+  RowLayout layout_{OrderedJson::object()};
+  Surveyed inputs_;
   const ColumnSurvey* target_ = nullptr;
   const ColumnSurvey* rival_ = nullptr;  // the rejected answer, or the verdict on the target
 };
@@ -239,7 +268,7 @@ class LayoutGuesser {
 }  // namespace
 
 RowLayout recognise_layout(const DataSurvey& data, const LayoutOptions& options) {
-  return LayoutGuesser(data, options).guess();
+  return LayoutReader(data, options).read();
 }
 
 OrderedJson exchange_keys(const std::string& prompt, const std::string& input, const std::string& target, bool chats) {
@@ -247,6 +276,16 @@ OrderedJson exchange_keys(const std::string& prompt, const std::string& input, c
   return {{"input_features", feature(input)},
           {"output_features", feature(target)},
           {"prompt", {{"template", fmt::format("{}\n{}:\n", prompt, literal(trim(target)))}}}};
+}
+
+OrderedJson chat_keys(const std::string& column) { return {{"prompt", {{"chat", {{"column", column}}}}}}; }
+
+OrderedJson feature(const std::string& name) { return OrderedJson::array({{{"name", name}}}); }
+
+std::string literal(std::string_view text) {
+  std::string doubled;
+  for (const char letter : text) doubled.append(letter == '{' || letter == '}' ? 2 : 1, letter);
+  return doubled;
 }
 
 // Names match with _ for punctuation, which would else be read as a field's format or a path into the cell.

@@ -1,8 +1,10 @@
+#include "base/regex.h"
 #include "base/strings.h"
 #include "config/config_file.h"
 #include "config/kinds.h"
+#include "starter/chat_formats.h"
 #include "starter/layout.h"
-#include "starter/translation.h"
+#include "starter/training_arguments.h"
 
 namespace finetune {
 namespace {
@@ -33,12 +35,14 @@ class DatasetIndex {
     std::vector<Translation::Dataset> datasets;
     for (const std::string& name : items_of(theirs_.take(key))) {
       const auto entry = std::ranges::find(entries_.children, name, &Node::name);
-      if (entry != entries_.children.end() && !path_of(*entry).empty()) {
-        datasets.push_back({path_of(*entry), layout_of(*entry, stage)});
-      } else {
-        theirs_.drop(fmt::format("{} ({})", key, name),
-                     "no dataset_info.json gives a file or a hub id for it. Run this in LLaMA-Factory's folder, or "
-                     "pass --dataset.");
+      if (entry != entries_.children.end() && (entry->has("hf_hub_url") || entry->has("file_name"))) {
+        const OrderedJson size = sample_size_of(*entry);
+        datasets.push_back({{path_of(*entry, /*sampled=*/!size.is_null())}, layout_of(*entry, stage), size});
+      } else if (!theirs_.is_given(key == "dataset" ? "dataset" : "validation_set")) {
+        theirs_.refuse(fmt::format("{} ({})", key, name),
+                       fmt::format("no dataset_info.json gives a file or a hub id for it. Run this in LLaMA-Factory's "
+                                   "folder, or pass --{}.",
+                                   key == "dataset" ? "dataset" : "validation_set"));
       }
     }
     return datasets;
@@ -53,24 +57,24 @@ class DatasetIndex {
     if (stage == "pt") return {{"prompt", {{"text", {{"column", prompt}}}}}};
     const bool ranked = stage == "dpo" || stage == "rm";
     const std::string answer = ranked ? column("chosen", "chosen") : column("response", "output");
-    OrderedJson keys;
-    if (text_at(entry, "formatting", "alpaca") == "alpaca") {
-      const bool queried = !entry.has("columns") || entry.has("columns.query");
-      keys = exchange_keys(template_field(prompt) + (queried ? "\n" + template_field(column("query", "input")) : ""),
-                           prompt, answer, /*chats=*/true);
-    } else {
-      keys["prompt"]["chat"]["column"] = column("messages", "conversations");
-      if (ranked) keys["output_features"] = OrderedJson::array({{{"name", answer}}});
+    const bool alpaca = text_at(entry, "formatting", "alpaca") == "alpaca";
+    OrderedJson keys = alpaca ? exchange_keys(template_field(prompt), prompt, answer, /*chats=*/true)
+                              : chat_keys(column("messages", "conversations"));
+    if (alpaca && (!entry.has("columns") || entry.has("columns.query"))) {
+      keys["prompt"]["no_input_template"] = template_field(prompt);
+      keys["prompt"]["chat"]["user"] = template_field(prompt) + "\n" + template_field(column("query", "input"));
     }
-    if (ranked) keys["trainer"]["rejected_column"] = column("rejected", "rejected");
+    if (ranked)
+      keys.update(
+          {{"output_features", feature(answer)}, {"trainer", {{"rejected_column", column("rejected", "rejected")}}}});
     if (stage == "kto") keys["trainer"]["label_column"] = column("kto_tag", "kto_tag");
-    for (const char* role : {"system", "history", "tools", "images", "videos", "audios"}) {
-      const bool read =
-          column(role, role) == role && !std::string_view(role).ends_with("os") && std::string_view(role) != "images";
-      if (entry.has(join_key("columns", role)) && !read)
-        theirs_.drop(fmt::format("{}.columns.{}", entry.name, role),
-                     "only text columns named system, history and tools are read.");
-    }
+    if (alpaca && column("system", "system") != "system")
+      keys["prompt"]["chat"]["system"] = template_field(column("system", "system"));
+    refuse_other_columns(entry, alpaca);
+    if (const OrderedJson thinks = theirs_.take("enable_thinking"); thinks.is_boolean())
+      keys["prompt"]["chat"]["template_kwargs"]["enable_thinking"] = thinks;
+    if (const std::string name = theirs_.take_text("template"); !name.empty())
+      use_chat_format(theirs_, "template", name, theirs_.take_text("model_name_or_path"), /*trims=*/false, keys);
     return keys;
   }
 
@@ -79,11 +83,53 @@ class DatasetIndex {
     return entry.has(key) ? entry.find(key)->text : usual;
   }
 
-  std::string path_of(const Node& entry) const {
-    if (entry.has("hf_hub_url"))
-      return "hf://" + text_at(entry, "hf_hub_url", "") +
-             (entry.has("subset") ? "--" + text_at(entry, "subset", "") : "");
-    return entry.has("file_name") ? (folder_ / text_at(entry, "file_name", "")).string() : "";
+  void refuse_other_columns(const Node& entry, bool alpaca) {
+    for (const std::string role : {"system", "history", "tools", "images", "videos", "audios"}) {
+      const bool is_text = role == "system" || role == "history" || role == "tools";
+      const bool read = (is_text && text_at(entry, "columns." + role, "") == role) || (alpaca && role == "system");
+      if (entry.has("columns." + role) && !read)
+        theirs_.refuse(fmt::format("{}.columns.{}", entry.name, role),
+                       "only text columns named system, history and tools are read.");
+    }
+    const Regex usual(
+        "role|from|content|value|user|human|assistant|gpt|system|tool|observation|function|function_call");
+    for (const Node& tag : entry.has("tags") ? entry.find("tags")->children : std::vector<Node>()) {
+      if (!usual.matches_whole(tag.text))
+        theirs_.refuse(fmt::format("{}.tags.{}", entry.name, tag.name),
+                       "only OpenAI's and ShareGPT's names are read. Rename it in the data.");
+    }
+  }
+
+  // num_samples draws rows at random, and max_samples then keeps the first of those.
+  OrderedJson sample_size_of(const Node& entry) {
+    if (!entry.has("num_samples")) return nullptr;
+    theirs_.differ(
+        "A dataset with fewer rows than its num_samples is used once. LLaMA-Factory repeats rows to make up the "
+        "number.");
+    const OrderedJson drawn = kinds::to_json(*entry.find("num_samples"));
+    const OrderedJson most = theirs_.take("max_samples");
+    return most.is_number() ? std::min(drawn, most) : drawn;
+  }
+
+  std::string path_of(const Node& entry, bool sampled) {
+    std::string path = (folder_ / text_at(entry, "file_name", "")).string();
+    std::string part = text_at(entry, "split", "train");
+    if (entry.has("hf_hub_url")) {
+      path = "hf://" + text_at(entry, "hf_hub_url", "");
+      if (entry.has("subset")) path += "--" + text_at(entry, "subset", "");
+      if (entry.has("folder")) path += "/" + text_at(entry, "folder", "");
+      if (entry.has("subset") && entry.has("folder"))
+        theirs_.refuse(entry.name + ".folder", "it cannot be combined with a subset. Keep one.");
+    } else {
+      part.erase(0, part.find('['));  // local files are one split
+    }
+    const std::string most = sampled ? "" : theirs_.take_text("max_samples");
+    if (!most.empty() && part.ends_with(']')) {
+      theirs_.refuse("max_samples", fmt::format("{} has a range of rows too. Keep one.", entry.name));
+    } else if (!most.empty()) {
+      part += "[:" + most + "]";
+    }
+    return part.empty() ? path : path + "#" + part;
   }
 
   Translation& theirs_;
@@ -98,14 +144,12 @@ std::string factory_objective(Translation& theirs) {
     const std::string loss = theirs.take_text("pref_loss", "sigmoid");
     theirs.draft.set("trainer.type", loss == "orpo" || loss == "simpo" ? loss : "dpo");
     if (loss == "ipo") theirs.draft.set("trainer.dpo_loss_type", loss);
-    if (loss == "hinge" || loss == "kto_pair")
-      theirs.drop("pref_loss", "it is not supported, so DPO's own loss is used.");
+    if (loss != "sigmoid" && loss != "ipo" && loss != "orpo" && loss != "simpo")
+      theirs.refuse("pref_loss", "it is not supported. Use sigmoid, ipo, orpo or simpo.");
   } else if (stage == "kto" || stage == "rm") {
     theirs.draft.set("trainer.type", stage == "rm" ? "reward" : stage);
   } else if (stage != "sft" && stage != "pt") {
-    theirs.drop(
-        "stage",
-        "its reward model cannot be read, so this config is for supervised training. docs/objectives.md has ours.");
+    theirs.refuse("stage", "its reward model cannot be read. docs/objectives.md has the rewards here.");
     return "sft";
   }
   return stage;
@@ -135,40 +179,74 @@ void factory_adapter(Translation& theirs) {
     if (const std::vector<std::string> items = items_of(theirs.take(key)); !items.empty())
       theirs.carry(key, ours, items);
   }
-  if (const std::string start = theirs.take_text("adapter_name_or_path"); !start.empty())
+  const std::vector<std::string> starts = items_of(theirs.take("adapter_name_or_path"));
+  if (starts.size() > 1)
+    theirs.refuse("adapter_name_or_path", "only one adapter can be trained further. Merge the others into the base.");
+  if (!starts.empty())
     theirs.carry("adapter_name_or_path", "adapter.pretrained_adapter_weights",
-                 theirs.find_local(start).value_or(start));
+                 theirs.find_local(starts.back()).value_or(starts.back()));
 }
 
-}  // namespace
-
-void translate_llama_factory(Translation& theirs, const ConfigSource& flags) {
-  const std::string stage = factory_objective(theirs);
-  DatasetIndex index(theirs);
-  std::vector<Translation::Dataset> datasets = index.find_all("dataset", stage);
-  if (datasets.empty()) datasets.push_back({"", index.layout_of({}, stage)});
-  for (const Translation::Dataset& held_out : index.find_all("eval_dataset", stage))
-    theirs.draft.keys["validation_set"].push_back(held_out.path);
-  theirs.set_model_and_data(theirs.take_text("model_name_or_path"), datasets, flags);
-  theirs.hold_out("val_size");
-  factory_adapter(theirs);
-  theirs.draft.keys["trainer"].update({{"epochs", 3}, {"batch_size", 8}, {"learning_rate", 5e-5}});
-  theirs.draft.set("preprocessing.global_max_sequence_length", 2048);
-  theirs.carry({{"cutoff_len", "preprocessing.global_max_sequence_length"},
-                {"num_train_epochs", "trainer.epochs"},
-                {"per_device_train_batch_size", "trainer.batch_size"},
-                {"pref_beta", "trainer.beta"},
+// Its supervised term is a mean over answers, and its reference is the model with the adapter turned off.
+void factory_loss(Translation& theirs) {
+  OrderedJson& trainer = theirs.draft.keys["trainer"];
+  const std::string type = trainer.value("type", "");
+  const bool paired = type == "dpo" || type == "simpo" || type == "orpo";
+  if (!paired && type != "kto") {
+    for (const char* key : {"pref_beta", "pref_ftx", "pref_loss"}) theirs.take(key);
+    return;
+  }
+  trainer["beta"] = 0.1;
+  if (paired) trainer["sft_average"] = "answer";
+  if ((type == "dpo" || type == "kto") && theirs.draft.keys["adapter"].contains("pretrained_adapter_weights"))
+    trainer["reference"] = "base";
+  theirs.accept("pref_ftx", {0});
+  if (paired) theirs.carry({{"pref_ftx", "trainer.sft_weight"}});
+  theirs.carry({{"pref_beta", "trainer.beta"},
                 {"simpo_gamma", "trainer.simpo_gamma"},
                 {"dpo_label_smoothing", "trainer.dpo_label_smoothing"},
                 {"kto_chosen_weight", "trainer.desirable_weight"},
                 {"kto_rejected_weight", "trainer.undesirable_weight"}});
-  theirs.carry_optimizer("optim", "lr_scheduler_type", "linear");
-  if (!theirs.take("max_samples").is_null())
-    theirs.drop("max_samples", "all rows are used. preprocessing.sample_size takes a random sample.");
+}
+
+void factory_rows(Translation& theirs, const std::string& stage) {
+  theirs.draft.set("preprocessing.global_max_sequence_length", 2048);
+  theirs.carry({{"cutoff_len", "preprocessing.global_max_sequence_length"}});
+  if (theirs.take_flag("disable_shuffling")) theirs.draft.set("trainer.should_shuffle", false);
+  theirs.accept("mix_strategy", {"concat"});
+  for (const char* key : {"template", "max_samples", "enable_thinking"})
+    theirs.take(key);  // if no dataset has use for it
   if (theirs.take_flag("packing"))
     theirs.drop("packing", "rows are always packed, but a batch counts rows, not packs.");
-  if (!theirs.take("template").is_null() && stage != "pt")
-    theirs.drop("template", "the model's own chat template is used. For another, set prompt.chat.template_file.");
+  if (stage != "pt")
+    return theirs.differ(
+        "A row over cutoff_len loses the middle of its longest text. In LLaMA-Factory its prompt and answer lose their "
+        "ends.");
+  if (theirs.peek("packing").is_null())
+    theirs.differ(
+        "Each document has rows of its own. LLaMA-Factory joins them into rows of cutoff_len, so its batches have more "
+        "tokens.");
+}
+
+}  // namespace
+
+void translate_llama_factory(Translation& theirs) {
+  const std::string stage = factory_objective(theirs);
+  DatasetIndex index(theirs);
+  std::vector<Translation::Dataset> datasets = index.find_all("dataset", stage);
+  if (datasets.empty()) datasets.push_back({{}, index.layout_of({}, stage)});
+  std::string base = theirs.take_text("model_name_or_path");
+  if (const std::string revision = theirs.take_text("model_revision"); !revision.empty() && !theirs.find_local(base))
+    base += "@" + revision;
+  theirs.set_model_and_data(base, datasets, index.find_all("eval_dataset", stage));
+  theirs.hold_out("val_size");
+  factory_adapter(theirs);
+  factory_rows(theirs, stage);
+  factory_loss(theirs);
+  theirs.draft.keys["trainer"].update({{"epochs", 3}, {"batch_size", 8}, {"learning_rate", 5e-5}});
+  theirs.carry({{"per_device_train_batch_size", "trainer.batch_size"}});
+  carry_optimizer(theirs, "optim", "num_train_epochs");
+  carry_schedule(theirs, "lr_scheduler_type", "linear");
 }
 
 }  // namespace finetune

@@ -4,7 +4,7 @@
 
 #include "arch/architecture.h"
 #include "base/error.h"
-#include "data/encode/encoder.h"
+#include "data/encode/classes.h"
 #include "data/read/sources.h"
 #include "hub/hub.h"
 #include "starter/layout.h"
@@ -14,6 +14,7 @@ namespace {
 
 constexpr int64_t kLargeModel = 1'000'000'000;  // parameters
 constexpr int64_t kDocumentRow = 2048;          // tokens
+constexpr int64_t kSampledAnswer = 512;         // tokens, which leave room to reason
 
 int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
@@ -30,6 +31,12 @@ void choose_lengths(Draft& draft, const Config& config, const Examples& examples
     lengths.push_back(std::ssize(examples[index].input_ids));
     answers.push_back(count_labels(examples[index]));
   }
+  if (config.trainer.samples_answers()) {
+    const int64_t answer = std::min(kSampledAnswer, context / 2);
+    draft.set("generation.max_new_tokens", answer);
+    draft.comments["generation"] = {"Training samples answers of up to this many tokens."};
+    for (int64_t& length : lengths) length += answer;
+  }
   const int64_t longest = std::ranges::max(lengths);
   const int64_t cap = std::min(round_up(covering_length(lengths), 64), context);
   const int64_t cut = std::ranges::count_if(lengths, [&](int64_t length) { return length > cap; });
@@ -41,7 +48,7 @@ void choose_lengths(Draft& draft, const Config& config, const Examples& examples
     comment = fmt::format("The longest row has {} tokens{}.", longest,
                           cut > 0 ? fmt::format(", and {} will be cut", cut) : "");
   }
-  if (config.classifies()) return;
+  if (config.classifies() || config.trainer.samples_answers()) return;
   const int64_t answer = config.prompt.document_column ? 256 : round_up(covering_length(answers) * 3 / 2, 32);
   draft.keys["generation"] = {{"max_new_tokens", std::min(answer, context / 2)}, {"do_sample", false}};
 }
@@ -83,9 +90,9 @@ void choose_adapter(Draft& draft, int64_t parameters, bool stored_quantised) {
 void choose_schedule(Draft& draft, const Config& config, int64_t rows, int64_t parameters) {
   const int64_t batch = rows < 200 ? 4 : rows < 2000 ? 8 : rows < 20'000 ? 16 : 32;
   const int64_t epochs = rows < 1000 ? 3 : rows < 10'000 ? 2 : 1;
-  // Preferences move the model far at rates that suit supervised training.
-  const double rate = config.trainer.compares_answers() ? (parameters < kLargeModel ? 1e-4 : 2e-5)
-                                                        : (parameters < kLargeModel ? 5e-4 : 2e-4);
+  // Preferences and rewards move the model far at rates that suit supervised training.
+  const double rate = config.trainer.type != TrainerType::Finetune ? (parameters < kLargeModel ? 1e-4 : 2e-5)
+                                                                   : (parameters < kLargeModel ? 5e-4 : 2e-4);
   draft.set("trainer.epochs", epochs);
   draft.set("trainer.effective_batch_size", batch);
   draft.set("trainer.learning_rate", rate);
@@ -98,9 +105,31 @@ void choose_schedule(Draft& draft, const Config& config, int64_t rows, int64_t p
                   epochs * round_up(rows, batch) / batch)};
 }
 
+bool has_key(const Draft& draft, const char* pointer) {
+  return draft.keys.contains(OrderedJson::json_pointer(pointer));
+}
+
+// Whether --set has said all that there is to say of the columns.
+bool has_layout(const Draft& draft) {
+  return has_key(draft, "/prompt/text") || has_key(draft, "/prompt/chat/column") ||
+         has_key(draft, "/prompt/chat/assistant") ||
+         (has_key(draft, "/output_features") &&
+          (has_key(draft, "/input_features") || has_key(draft, "/prompt/chat/user")));
+}
+
+RowLayout settle_layout(const DataSurvey& data, LayoutOptions options, const AskColumns& ask) {
+  while (true) {
+    try {
+      return recognise_layout(data, options);
+    } catch (const UnclearColumns& doubt) {
+      ask(data, doubt, options.choice);
+    }
+  }
+}
+
 }  // namespace
 
-Draft suggest_config(const ConfigSource& flags, const std::optional<std::string>& target) {
+Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskColumns& ask) {
   // What the flags come to, before the layout is known.
   Draft draft;
   draft.keys = {{"adapter", {{"type", "lora"}}}};
@@ -109,25 +138,31 @@ Draft suggest_config(const ConfigSource& flags, const std::optional<std::string>
   probe.keys["prompt"] = {{"text", {{"column", "text"}}}};
   for (const char* key : {"input_features", "output_features", "trainer"}) probe.keys.erase(key);
   const Config named = probe.check().config;
-  const DataSurvey data(named);
+  std::vector<std::string> columns = choice.inputs;
+  if (choice.target) columns.push_back(*choice.target);
+  if (has_layout(draft) && !columns.empty())
+    throw ConfigError("--input and --target cannot be combined with a --set that names the columns. Remove one.");
+  const DataSurvey data(named, columns);
   const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
   const Architecture model = read_architecture(folder, named.model_parameters);
   const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
 
-  const bool chats = has_chat_template(text) || draft.keys.contains("/prompt/chat/template_file"_json_pointer);
-  const RowLayout layout = recognise_layout(data, {.chats = chats, .target = target});
+  const LayoutOptions options{has_key(draft, "/prompt/chat") || has_chat_template(text), /*needs_answers=*/true,
+                              std::move(choice), draft.keys.value("trainer", OrderedJson::object()),
+                              named.preprocessing.similar_labels};
+  const RowLayout layout = has_layout(draft) ? RowLayout{OrderedJson::object()} : settle_layout(data, options, ask);
   draft.keys.update(layout.keys, /*merge_objects=*/true);
   draft.comments["prompt"] = layout.guesses;
-  if (draft.keys.contains("output_features"))
-    draft.comments["prompt"].emplace_back("To learn another column, run `init` with --target COLUMN.");
-  if (layout.keys.contains("/prompt/text"_json_pointer))
-    draft.set("preprocessing.global_max_sequence_length", kDocumentRow);
+  if (layout.keys.contains("output_features"))
+    draft.comments["prompt"].emplace_back("For other columns, run `init` with --input COLUMN and --target COLUMN.");
+  if (has_key(draft, "/prompt/text")) draft.set("preprocessing.global_max_sequence_length", kDocumentRow);
   draft.apply(flags);
 
   const Config config = draft.check().config;
   const Examples examples = load_rows(config, text, {}).examples;
   if (examples.size() == 0)
     throw InputError("{}: no row has anything to learn. Name the answer's column with --target.", data.name);
+  if (config.classifies()) find_classes(examples, config);  // which refuses what `train` would
   const int64_t parameters =
       (model.depth() * model.layer_parameters()) + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
   choose_lengths(draft, config, examples, config.max_length(model.context));

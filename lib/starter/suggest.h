@@ -1,10 +1,16 @@
 #pragma once
 
+#include <functional>
+
+#include "starter/columns.h"
 #include "starter/draft.h"
 
 namespace finetune {
 
-// A config for the data and the base model that the flags name. `target` is the column to learn, if the user has said.
-Draft suggest_config(const ConfigSource& flags, const std::optional<std::string>& target);
+// Adds to the choice, or throws.
+using AskColumns = std::function<void(const DataSurvey& data, const UnclearColumns& doubt, ColumnChoice& choice)>;
+
+// A config for the data and the base model that the flags name.
+Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskColumns& ask);
 
 }  // namespace finetune

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <initializer_list>
-#include <set>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -13,12 +12,17 @@ namespace finetune {
 struct ColumnSurvey {
   static constexpr size_t kMostValues = 50;
 
-  std::string name;  // as the file has it
+  std::string name;     // as the file has it
+  bool nested = false;  // a field inside another column
   int64_t filled = 0;
   int64_t numbers = 0;
-  size_t longest = 0;            // bytes
-  bool turns = false;            // it holds conversations
-  std::set<std::string> values;  // its distinct values, as far as one beyond kMostValues
+  int64_t dates = 0;                      // and times
+  size_t longest = 0;                     // bytes
+  std::string sample;                     // the start of its first cell
+  bool turns = false;                     // it holds lists of turns,
+  bool asks = false;                      // which start before an answer,
+  bool answers = false;                   // and end with one
+  std::map<std::string, int64_t> values;  // with their rows, as far as one beyond kMostValues
 
   bool holds_labels() const;
   bool holds_truths() const;
@@ -26,10 +30,11 @@ struct ColumnSurvey {
 
 // A first look at data whose layout is not known.
 struct DataSurvey {
-  explicit DataSurvey(Config config);
+  // `named` are columns to look for, which may be fields inside others.
+  explicit DataSurvey(Config config, const std::vector<std::string>& named = {});
 
   // The first of these that the data has, whatever its case. Else null.
-  const ColumnSurvey* find(std::initializer_list<std::string_view> names) const;
+  const ColumnSurvey* find(const std::vector<std::string>& names) const;
 
   std::string name;  // the first file's
   int64_t rows = 0;

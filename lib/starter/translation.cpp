@@ -8,6 +8,8 @@
 #include "config/config_file.h"
 #include "config/kinds.h"
 #include "config/other_tools.h"
+#include "data/read/selection.h"
+#include "starter/layout.h"
 
 namespace finetune {
 namespace {
@@ -20,7 +22,23 @@ constexpr const char* kNeedless =
     ".*num_workers|dataloader_.*|overwrite_.*|ddp_.*|local_rank|logging_steps|plot_loss|do_train|do_eval|debug|strict|"
     "trust_remote_code|(?:model|tokenizer)_type|is_.*_derived_model|base_model_config|save_.*|saves_per_epoch|"
     "eval_(?:strategy|table_size|max_new_tokens|batch_size)|evaluation_strategy|per_device_eval_batch_size|"
-    "special_tokens\\.pad_token|.*\\.ds_type)$";
+    "special_tokens\\.(?:pad|unk)_token|eot_tokens|.*\\.(?:ds_type|trust_remote_code)|remove_unused_columns|"
+    "precompute_ref_log_probs|sample_packing_.*|preprocessing_batch_size|resize_token_embeddings_to_32x|resize_vocab)$";
+
+// Keys that shape the rows or the loss. Neither tool's list is closed, so these go by the words in a name.
+constexpr const char* kShapesResult =
+    "^(?:test_datasets|datasets|pretraining_dataset|trl|special_tokens)\\b|^(?:rl|dpo|kto|orpo|cpo|rpo|simpo|pref|ld|"
+    "kd|ref|reward|moe)_|"
+    "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|interleave|mix_strategy|shards?$|"
+    "tokenizer|tokenized|tokens|_len$|length|rope|aux_|create_new_adapter|use_dft|process_reward|num_labels|overrides_"
+    "of_model_config|^model_config";
+// Of those, the ones that only watch or report.
+constexpr const char* kOnlyWatches =
+    "watchdog|^wandb_|^include_|tokenizer_use_fast|use_fast_tokenizer|^eval_|^do_sample$|max_new_tokens";
+// Those that are on unless they are set to false.
+constexpr const char* kOnByDefault = "^(?:ignore_pad_token_for_loss)$";
+
+bool is_among(const char* keys, const std::string& key) { return Regex::for_searching(keys).is_found_in(key); }
 
 struct Advice {
   const char* keys;  // a regular expression
@@ -37,11 +55,13 @@ constexpr std::array kAdvice = {
     Advice{"^(?:deepspeed|fsdp)", "every local GPU is used anyway. To shard the base, set backend.type to fsdp."},
     Advice{"^eval_steps$", "set trainer.steps_per_checkpoint, which counts batches."},
     Advice{"special_tokens", "the tokenizer's own are used. For more, set model_parameters.new_tokens."},
+    Advice{"train_on|mask_history",
+           "here each answer is learned, with the token that ends it, and nothing else. docs/conversations.md has the "
+           "marks that rows can carry."},
     Advice{"", "there is no such setting."}};
 
 bool says_nothing(const OrderedJson& value) {
-  if (value.is_string()) return value.get<std::string>().empty() || value == "none";
-  return value.empty() || value == false;  // null is empty too
+  return value.is_string() ? value.get<std::string>().empty() : value.empty();  // null is empty too
 }
 
 std::string text_of(const OrderedJson& value) {
@@ -71,8 +91,18 @@ std::string Translation::take_text(const std::string& key, const std::string& fa
   return text_of(take(key));
 }
 
+void Translation::accept(const std::string& key, const std::vector<OrderedJson>& values) {
+  if (std::ranges::count(values, peek(key)) > 0) take(key);
+}
+
+bool Translation::is_given(std::string_view ours) const {
+  return std::ranges::any_of(flags_.overrides,
+                             [&](const Override& change) { return change.key == ours && change.value != "null"; });
+}
+
 void Translation::carry(const std::string& theirs, const std::string& ours, OrderedJson value) {
   taken_.insert(theirs);
+  if (is_given(ours)) return;
   Draft trial = draft;
   trial.set(ours, std::move(value));
   try {
@@ -80,13 +110,13 @@ void Translation::carry(const std::string& theirs, const std::string& ours, Orde
     draft = trial;
   } catch (const ConfigError& error) {
     const std::string message = error.what();
-    drop(theirs, message.substr(message.find(ours) == std::string::npos ? 0 : message.find(ours)));
+    give_up(theirs, message.substr(message.find(ours) == std::string::npos ? 0 : message.find(ours)));
   }
 }
 
 void Translation::carry(std::initializer_list<Rename> renames) {
   for (const auto& [theirs, ours] : renames) {
-    if (const OrderedJson value = take(theirs); !says_nothing(value)) carry(theirs, ours, value);
+    if (const OrderedJson value = take(theirs); !says_nothing(value) && value != false) carry(theirs, ours, value);
   }
 }
 
@@ -95,38 +125,67 @@ void Translation::drop(const std::string& key, const std::string& reason) {
   draft.not_carried[key] = reason;
 }
 
+void Translation::refuse(const std::string& key, const std::string& reason) {
+  if (!draft.not_carried.contains(key)) refused_.push_back(key);
+  drop(key, reason);
+}
+
+void Translation::give_up(const std::string& key, const std::string& reason) {
+  is_among(kShapesResult, key) && !is_among(kOnlyWatches, key) ? refuse(key, reason) : drop(key, reason);
+}
+
+void Translation::differ(const std::string& sentence) {
+  if (std::ranges::count(draft.differences, sentence) == 0) draft.differences.push_back(sentence);
+}
+
 std::optional<std::string> Translation::find_local(const std::string& path) const {
   std::error_code unknown;
   for (const fs::path& candidate : {fs::path(path), file_.parent_path() / path}) {
-    if (!path.empty() && fs::exists(candidate, unknown)) return absolute_data_path(candidate);
+    if (!path.empty() && fs::exists(candidate, unknown)) return fs::absolute(candidate).lexically_normal();
   }
   return std::nullopt;
 }
 
-void Translation::set_model_and_data(const std::string& base, const std::vector<Dataset>& datasets,
-                                     const ConfigSource& flags) {
-  if (!base.empty()) draft.keys["base_model"] = find_local(base).value_or(base);
-  if (datasets.size() > 1) {
-    for (const auto& [path, layout] : datasets) {
-      OrderedJson entry = {
-          {"path", path},
-          {"name", fmt::format("{}_{}", fs::path(path).stem().string(), draft.keys["datasets"].size())}};
-      entry.update(layout);
-      entry.erase("trainer");
-      draft.keys["datasets"].push_back(entry);
-    }
-  } else if (!datasets.empty() && !datasets[0].path.empty()) {
-    draft.keys["dataset"] = datasets[0].path;
+// `datasets` also keeps a sample's size from applying to the held-out rows.
+void Translation::set_datasets(const std::vector<Dataset>& datasets) {
+  const Dataset& first = datasets.front();
+  if (datasets.size() == 1 && first.sample_size.is_null()) {
+    if (!first.paths.empty()) draft.keys["dataset"] = first.paths;
+    return draft.keys.update(first.layout, /*merge_objects=*/true);
   }
-  OrderedJson layout =
-      datasets.empty() ? OrderedJson{{"prompt", {{"chat", {{"column", "messages"}}}}}} : datasets[0].layout;
-  if (datasets.size() > 1) layout = {{"trainer", layout.value("trainer", OrderedJson::object())}};
-  draft.keys.update(layout, /*merge_objects=*/true);
+  const OrderedJson trainer = first.layout.value("trainer", OrderedJson::object());
+  draft.keys.update({{"trainer", trainer}}, /*merge_objects=*/true);
+  for (const auto& [paths, layout, sample_size] : datasets) {
+    if (layout.value("trainer", OrderedJson::object()) != trainer)
+      refuse("datasets", "they name different columns for the rejected answer or the label. Give those one name.");
+    const std::string stem = fs::path(parse_selection(paths.at(0)).path).stem();
+    OrderedJson entry = {{"path", paths}, {"name", fmt::format("{}_{}", stem, draft.keys["datasets"].size())}};
+    if (!sample_size.is_null()) entry["sample_size"] = sample_size;
+    entry.update(layout);
+    entry.erase("trainer");
+    draft.keys["datasets"].push_back(entry);
+  }
+}
+
+void Translation::set_model_and_data(const std::string& base, std::vector<Dataset> training,
+                                     const std::vector<Dataset>& held_out) {
+  if (!base.empty()) draft.keys["base_model"] = find_local(base).value_or(base);
+  if (training.empty()) training.push_back({{}, chat_keys("messages")});
+  if (is_given("dataset") || is_given("training_set")) training = {{{}, training[0].layout}};
+  set_datasets(training);
+  for (const Dataset& own : held_out) {
+    for (const std::string& path : own.paths) draft.keys["validation_set"].push_back(path);
+    if (own.layout != training[0].layout || !own.sample_size.is_null())
+      refuse("the evaluation datasets",
+             "they are read whole here, in the first training dataset's layout, and they ask for another. Pass "
+             "--validation_set with rows in that layout.");
+  }
+  if (is_given("validation_set")) std::erase(refused_, "the evaluation datasets");
   // Where their defaults and ours differ.
   draft.keys.update({{"adapter", {{"type", "lora"}, {"dropout", 0}}},
                      {"trainer", {{"early_stop", -1}, {"gradient_clipping", {{"clipglobalnorm", 1.0}}}}}},
                     /*merge_objects=*/true);
-  draft.apply(flags);
+  draft.apply(flags_);
   if (!draft.keys.contains("base_model"))
     throw ConfigError("{}: it names no model. Pass --base_model.", file_.string());
   draft.check();
@@ -134,55 +193,15 @@ void Translation::set_model_and_data(const std::string& base, const std::vector<
 
 void Translation::hold_out(const std::string& key) {
   const OrderedJson size = take(key);
-  double share = size.is_number() ? size.get<double>() : 0;
-  if (share >= 1 || (!size.is_number() && !size.is_null())) {
-    drop(key, "only a share of the rows can be held out, so 5% are.");
-    share = 0.05;
-  }
-  if (!draft.keys.contains("validation_set"))
-    carry(key, "preprocessing.split.probabilities", {std::round((1 - share) * 1e9) / 1e9, share, 0});
-}
-
-void Translation::carry_optimizer(const std::string& optimizer_key, const std::string& scheduler_key,
-                                  const std::string& usual_scheduler) {
-  carry({{"learning_rate", "trainer.learning_rate"},
-         {"gradient_accumulation_steps", "trainer.gradient_accumulation_steps"},
-         {"max_grad_norm", "trainer.gradient_clipping.clipglobalnorm"},
-         {"warmup_ratio", "trainer.learning_rate_scheduler.warmup_fraction"},
-         {"neftune_noise_alpha", "model_parameters.neftune_noise_alpha"},
-         {"loraplus_lr_ratio", "adapter.loraplus_lr_ratio"},
-         {"seed", "random_seed"}});
-  const OrderedJson updates = take("max_steps");
-  const bool counted = updates.is_number() && updates > 0;
-  if (counted) carry("max_steps", "trainer.max_updates", updates);
-  if (const OrderedJson warmup = take("warmup_steps"); warmup.is_number() && warmup > 0) {
-    carry("warmup_steps", "trainer.learning_rate_scheduler.warmup_fraction",
-          counted ? warmup.get<double>() / updates.get<double>() : 0.03);
-    if (!counted) drop("warmup_steps", "the warm-up is a share of the run here, so it is 3%.");
-  }
-
-  const std::string optimizer = take_text(optimizer_key, "adamw");
-  const std::array families = {"adamw", "adam", "sgd", "lion"};
-  const auto* family =
-      std::ranges::find_if(families, [&](const char* name) { return optimizer.find(name) != std::string::npos; });
-  const bool plain = family != families.end() &&
-                     !Regex::for_searching("galore|apollo|adopt|schedule_free|radam").is_found_in(optimizer);
-  draft.set("trainer.optimizer.type", plain ? *family : "adamw");
-  if (!plain) drop(optimizer_key, "it is not supported, so adamw is used.");
-  carry({{"weight_decay", "trainer.optimizer.weight_decay"}, {"adam_epsilon", "trainer.optimizer.eps"}});
-  const OrderedJson first = take("adam_beta1");
-  const OrderedJson second = take("adam_beta2");
-  if (!first.is_null() || !second.is_null())
-    carry("adam_beta1", "trainer.optimizer.betas",
-          {first.is_null() ? OrderedJson(0.9) : first, second.is_null() ? OrderedJson(0.999) : second});
-
-  const std::string scheduler = take_text(scheduler_key, usual_scheduler);
-  if (!scheduler.starts_with("constant")) {
-    const std::string decay = scheduler == "cosine"                ? "cosine_once"
-                              : scheduler == "warmup_stable_decay" ? "wsd"
-                                                                   : scheduler;
-    carry(scheduler_key, "trainer.learning_rate_scheduler.decay", decay);
-  }
+  const bool is_share = size.is_null() || (size.is_number() && size >= 0 && size < 1);
+  if (!is_share && !is_given("preprocessing.split.probabilities"))
+    refuse(key, "only a share of the rows can be held out. Give one, such as 0.05.");
+  const double share = !is_share ? 0.05 : size.is_null() ? 0 : size.get<double>();
+  if ((share > 0 || draft.keys.contains("validation_set")) && !take_flag("load_best_model_at_end"))
+    differ("The adapter with the best validation loss is kept, and not the last.");
+  if (draft.keys.contains("validation_set")) return;
+  draft.set("preprocessing.split.type", "random");
+  carry(key, "preprocessing.split.probabilities", {std::round((1 - share) * 1e9) / 1e9, share, 0});
 }
 
 // A section of which a part is dealt with gives its other parts; any other gives itself.
@@ -202,20 +221,33 @@ Draft Translation::finish(const char* tool) && {
   list_rest(theirs_, "", rest);
   std::vector<std::string> needless;
   for (const std::string& key : rest) {
-    if (Regex::for_searching(kNeedless).is_found_in(key)) {
+    const bool off =
+        (peek(key) == false && !is_among(kOnByDefault, key)) || (key == "report_to" && peek(key) == "none");
+    if (off || is_among(kNeedless, key)) {
       needless.push_back(key);
     } else {
-      drop(key, std::ranges::find_if(kAdvice, [&](const Advice& advice) {
-                  return Regex::for_searching(advice.keys).is_found_in(key);
-                })->text);
+      give_up(key,
+              std::ranges::find_if(kAdvice, [&](const Advice& advice) { return is_among(advice.keys, key); })->text);
     }
   }
+  if (!refused_.empty() && !flags_.allow_unknown_keys) {
+    std::string lines;
+    for (const std::string& key : refused_) lines += fmt::format("  {}: {}\n", key, text_of(draft.not_carried[key]));
+    throw ConfigError(
+        "{}: these cannot be carried over, and without them the data or the loss would differ:\n{}Change or remove "
+        "them. To go on without them, pass --allow_unknown_keys.",
+        file_.string(), printable(lines));
+  }
   std::vector<std::string>& header = draft.header;
-  header.insert(header.begin(), fmt::format("From {}, a config for {}.", file_.string(), tool));
+  header = {fmt::format("From {}, a config for {}.", file_.string(), tool)};
   if (!needless.empty())
-    remark(fmt::format("Not needed, since these are automatic or do not shape the result: {}.", join(needless)));
-  if (!draft.not_carried.empty()) remark("Not carried over:");
-  for (const auto& [key, reason] : draft.not_carried.items()) remark(fmt::format("- {}: {}", key, text_of(reason)));
+    header.push_back(
+        fmt::format("Not needed, since these are off, automatic or do not shape the result: {}.", join(needless)));
+  if (!draft.not_carried.empty()) header.emplace_back("Not carried over:");
+  for (const auto& [key, reason] : draft.not_carried.items())
+    header.push_back(fmt::format("- {}: {}", key, text_of(reason)));
+  if (!draft.differences.empty()) header.emplace_back("Other differences:");
+  for (const std::string& difference : draft.differences) header.push_back("- " + difference);
   return std::move(draft);
 }
 
@@ -227,8 +259,8 @@ Draft translate_config(const std::string& file, const ConfigSource& flags) {
   if (!tool)
     throw ConfigError(
         "{}: this is no config for Axolotl or LLaMA-Factory. One for Ludwig works as it is, with --config.", file);
-  Translation translation(kinds::to_json(root), file);
-  (*tool == OtherTool::Axolotl ? translate_axolotl : translate_llama_factory)(translation, flags);
+  Translation translation(kinds::to_json(root), file, flags);
+  (*tool == OtherTool::Axolotl ? translate_axolotl : translate_llama_factory)(translation);
   translation.draft.apply(flags);
   return std::move(translation).finish(name_of(*tool));
 }

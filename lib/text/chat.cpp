@@ -16,8 +16,8 @@ using chat::Format;
 using chat::to_dialogue;
 
 chat::Source main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
-  if (options.template_text) return {*options.template_text, "the exported chat template"};
-  if (const auto& file = options.template_file) return {read_file(*file), file->string()};
+  if (options.template_text) return {*options.template_text, "the chat template's text"};
+  if (const auto& file = options.template_file) return {read_file(*file, 1, "a chat template"), file->string()};
   if (auto source = chat::find_source(settings, "default")) return std::move(*source);
   throw InputError(
       "{}: the model has no chat template. Use its instruction-tuned variant, or set "

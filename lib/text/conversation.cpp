@@ -93,6 +93,16 @@ Conversation read_conversation(const ChatCells& cells) {
   return conversation;
 }
 
+OrderedJson turns_in(std::string_view text) {
+  text = trim(text);
+  const bool names_speaker =
+      text.find("\"role\"") != std::string_view::npos || text.find("\"from\"") != std::string_view::npos;
+  if (!(text.starts_with('[') || text.starts_with('{')) || !names_speaker) return nullptr;
+  OrderedJson list = jinja::parse_exactly(text);
+  if (list.is_object()) list = OrderedJson::array({list});
+  return list.is_array() && std::any_of(list.begin(), list.end(), chat::is_turn) ? list : OrderedJson();
+}
+
 bool holds_turns(std::string_view text) {
   if (!trim(text).starts_with('[')) return false;
   const OrderedJson list = jinja::parse_exactly(text);

@@ -51,4 +51,7 @@ Conversation read_conversation(const ChatCells& cells);
 // Whether the text is a JSON list of turns.
 bool holds_turns(std::string_view text);
 
+// The list of turns in a text that surely is one, or is a single turn. Else null: an answer may be any other JSON.
+OrderedJson turns_in(std::string_view text);
+
 }  // namespace finetune

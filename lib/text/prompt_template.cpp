@@ -57,7 +57,8 @@ double parse_number(std::string_view cell, const std::string& column) {
 }  // namespace
 
 PromptTemplate::PromptTemplate(const std::optional<std::string>& text, const std::optional<std::string>& task,
-                               const std::string& input_column) {
+                               const std::string& input_column, const std::optional<std::string>& no_input_text) {
+  if (no_input_text) no_input_ = std::make_shared<PromptTemplate>(no_input_text, task, input_column);
   if (text || task) {
     parse(text ? *text : kTaskTemplate, task, input_column);
   } else {
@@ -108,6 +109,17 @@ void PromptTemplate::add_field(const std::string& column, Style style, std::stri
 
 std::string PromptTemplate::render(std::span<const std::string_view> cells, std::vector<Span>* places) const {
   ensure(cells.size() == columns_.size(), "a template gets a cell for each column");
+  if (no_input_) {
+    const std::vector<std::string>& kept = needed_columns();
+    std::vector<std::string_view> fewer(kept.size());
+    bool has_input = false;
+    for (size_t i = 0; i < cells.size(); ++i) {
+      const size_t place = std::ranges::find(kept, columns_[i]) - kept.begin();
+      if (place < kept.size()) fewer[place] = cells[i];
+      has_input |= place == kept.size() && !cells[i].empty();
+    }
+    if (!has_input) return no_input_->render(fewer, places);
+  }
   std::string prompt;
   for (const Field& field : fields_) {
     const std::string_view cell = cells[field.column];

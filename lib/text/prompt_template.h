@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -14,11 +15,14 @@ namespace finetune {
 class PromptTemplate {
  public:
   // With neither a text nor a task, the prompt is the input column as it is. A malformed text is a ConfigError.
+  // `no_input_text` has some of the text's columns, and takes its place where all the others are empty.
   PromptTemplate(const std::optional<std::string>& text, const std::optional<std::string>& task,
-                 const std::string& input_column);
+                 const std::string& input_column, const std::optional<std::string>& no_input_text = {});
 
   // The columns that it reads, each once.
   const std::vector<std::string>& columns() const { return columns_; }
+  // Those that it has no form without.
+  const std::vector<std::string>& needed_columns() const { return no_input_ ? no_input_->columns_ : columns_; }
   // `cells` is in the order of columns(). Text where a number is formatted is an InputError.
   // `places` gets the bytes that each field fills.
   std::string render(std::span<const std::string_view> cells, std::vector<Span>* places = nullptr) const;
@@ -43,6 +47,7 @@ class PromptTemplate {
   std::vector<std::string> columns_;
   std::vector<Field> fields_;
   std::string text_after_;
+  std::shared_ptr<const PromptTemplate> no_input_;
 };
 
 // The inside of the string that Python's json.dumps writes: ASCII only.

@@ -60,6 +60,28 @@ void check_plateau_split(const SchedulerConfig& scheduler, const Splits& splits,
       name);
 }
 
+// KTO's authors advise that good answers weigh 1 to 4/3 times as much as bad ones, in total.
+void warn_of_imbalance(const PreferenceConfig& settings, const Examples& rows) {
+  double good = 0;
+  for (int64_t index = 0; index < rows.size(); ++index) {
+    const Role role = rows.tag(index).role;
+    good += role == Role::Chosen || role == Role::Desirable ? 1 : 0;
+  }
+  const double bad = static_cast<double>(rows.size()) - good;
+  if (good == 0 || bad == 0) {
+    return log::warning(
+        "all the training answers are {}, and KTO learns best from both kinds. Check trainer.label_column.",
+        good == 0 ? "bad" : "good");
+  }
+  const double ratio = good * settings.desirable_weight / (bad * settings.undesirable_weight);
+  if (good == bad || (ratio > 0.99 && ratio < 1.34)) return;
+  const double even = bad * settings.undesirable_weight / good;
+  log::warning(
+      "there are {} good and {} bad training answers. To balance them, set trainer.desirable_weight between {:.3g} and "
+      "{:.3g}.",
+      good, bad, even, even * 4 / 3);
+}
+
 // The costliest that rows of this length can be: they share nothing, and all of them is learned.
 Examples stand_in_rows(const Config& config, const ModelText& model, int64_t length) {
   if (length > config.stretched(model.context_length)) {
@@ -103,17 +125,25 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   if (setup.fp8 && adapter.layout.style().dora) {
     throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
   }
+  if (const AdapterStyle& style = adapter.layout.style();
+      drops_adapter_from_reference() && (style.dora || style.changes_embeddings())) {
+    throw ConfigError(
+        "trainer.reference: `base` needs a plain LoRA adapter, and this one has DoRA or trained embeddings. Use "
+        "`start`.");
+  }
   const Architecture& model = setup.architecture;
   text = {model.tokenizer.folder, model.vocabulary, model.context, date};
   splits = as_read = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
   trained.add(splits.training, rows_in_training(config, splits.training));
   for (Examples* rows : {&splits.validation, &splits.test}) *rows = trained.others_among(*rows);
+  if (config.classifies() && !row_length) classes = find_classes(splits.training, config);
+  for (Examples* rows : {&splits.training, &splits.validation, &splits.test}) *rows = respelled(*rows, classes, config);
   training = packer_for(splits.training, config, setup);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
   epochs = {config, training.prefixes()};
   if (row_length) return;
-  if (config.classifies()) classes = find_classes(splits.training, config);
+  if (config.trainer.type == TrainerType::Kto) warn_of_imbalance(config.trainer.preference, splits.training);
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);
   for (const Examples* rows : {&splits.training, &splits.validation, &splits.test}) {

@@ -34,6 +34,10 @@ struct Job {
   OrderedJson rows_left_out() const;
   // Whether the adapter fits only a base of the run's own making.
   bool changes_base() const;
+  // Whether the reference is the bare base, though the run starts from a trained adapter.
+  bool drops_adapter_from_reference() const {
+    return config.trainer.preference.base_is_reference && config.adapter.pretrained_adapter_weights;
+  }
   // The config, with the chat settings that the data implied.
   Config settled_config() const;
 
@@ -50,6 +54,7 @@ struct Job {
   Packer test;
   Epochs epochs;
   Classes classes;
+  std::set<int32_t> taught;  // special tokens that belong to answers; `train` fills them in
 };
 
 // The ranks that each take their own rows.

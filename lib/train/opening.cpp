@@ -4,8 +4,10 @@
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/former_defaults.h"
+#include "data/encode/prompt_rows.h"
 #include "dist/collective/checks.h"
 #include "run/trained_run.h"
+#include "text/tokenizer.h"
 
 namespace finetune {
 namespace {
@@ -75,6 +77,29 @@ TrainedRows earlier_rows(const OpenRun& run, Group& group) {
   std::string bytes;
   if (group.rank() == 0) bytes = fs::exists(stored) ? read_file(stored) : inherited_rows(run.config).serialize();
   return TrainedRows::parse(group.broadcast_text(bytes), stored.string());
+}
+
+std::set<int32_t> find_taught_tokens(const OpenRun& run, const Job& job, Group& group) {
+  const Config& config = job.config;
+  const Recipe recipe(config, job.text);
+  if (!recipe.has_tokenizer()) return {};
+  const Tokenizer& tokenizer = recipe.tokenizer();
+  std::set<int32_t> taught;
+  if (group.rank() == 0) taught = inherited_tokens(config);
+  if (run.checkpoint) taught.merge(read_taught_tokens(run.directory.value().path() / "model"));
+  taught = Json::parse(group.broadcast_text(Json(taught).dump())).get<std::set<int32_t>>();
+  taught.merge(special_labels(job.splits.training, tokenizer));
+  if (!config.trainer.samples_answers()) return taught;
+
+  // Prompts alone have no labels. What the answers should hold shows in the targets and in new_tokens.
+  std::vector<std::string> texts = config.model_parameters.new_tokens;
+  for (int64_t row = 0; row < job.splits.training.size(); ++row)
+    texts.push_back(PromptRow::of(job.splits.training, row).target.value_or(""));
+  for (const std::string& text : texts) {
+    std::ranges::copy_if(tokenizer.encode(text, Tokenizer::Specials::Omit), std::inserter(taught, taught.end()),
+                         [&](int32_t id) { return tokenizer.is_special(id); });
+  }
+  return taught;
 }
 
 // How quantised files are laid out shows only in their tensors.

@@ -24,6 +24,9 @@ OpenRun open_or_resume(const TrainRequest& request, const Placement& place);
 // The rows that the adapter has been trained on so far: in the run that is resumed, or in those that it continues.
 TrainedRows earlier_rows(const OpenRun& run, Group& group);
 
+// The special tokens that are part of an answer's text: those that this run teaches, and those that it was taught.
+std::set<int32_t> find_taught_tokens(const OpenRun& run, const Job& job, Group& group);
+
 // These three fill in the identity of a new run, and hold a resumed one to its own.
 
 // The folder with the model's description, and with its weights too if the plan depends on them.

@@ -16,8 +16,11 @@ constexpr double kSecondsBetweenGpuLines = 300;
 std::string headline(const Json& metrics) {
   std::vector<std::string> parts;
   for (const char* name : {"accuracy", "f1_macro", "preference_accuracy", "reward"}) {
-    if (metrics.contains(name)) parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
+    if (metrics.value(name, Json()).is_number())
+      parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
   }
+  if (const double cut = metrics.value("truncated_share", 0.0); cut > 0)
+    parts.push_back(fmt::format("{:.0f}% of answers cut at max_new_tokens", 100 * cut));
   if (const int64_t groups = metrics.value("groups_without_spread", 0); groups > 0)
     parts.push_back(fmt::format("{} groups without spread", groups));
   const Json datasets = metrics.value("datasets", Json::object());

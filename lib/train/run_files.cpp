@@ -98,7 +98,7 @@ std::function<void()> keep_tokenizer(const RunDirectory& directory, const Job& j
   const auto config = std::make_shared<const Config>(job.settled_config());
   const auto prompter = std::make_shared<Prompter>(*config, job.text);
   if (!prompter->recipe().has_tokenizer()) return nullptr;  // the rows came tokenised
-  const std::set<int32_t> taught = special_labels(job.splits.training, prompter->tokenizer());
+  const std::set<int32_t> taught = job.taught;
   prompter->show_too(taught);
   const auto source = config->prompt.chat ? prompter->recipe().chat_template().sole_source() : std::nullopt;
   // A model with a second template for tool use keeps its pair.

@@ -100,6 +100,10 @@ double Schedule::learning_rate(int64_t update) const {
     case Decay::InverseSqrt:
       return peak /
              std::sqrt(std::max(static_cast<int64_t>(since) * size_.batches, scheduler.inverse_sqrt_warmup_steps));
+    case Decay::InverseSqrtFromPeak: {
+      const double timescale = warmup > 0 ? warmup : 10'000;  // as in Transformers
+      return peak * std::sqrt(timescale / (step - warmup + timescale));
+    }
     case Decay::Polynomial:  // Ludwig takes the warm-up off twice, and so exceeds the peak
       return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(1 - decayed, scheduler.polynomial_power));
     default:
@@ -107,12 +111,17 @@ double Schedule::learning_rate(int64_t update) const {
   }
 }
 
-// Hugging Face rounds it up, and Ludwig does not.
 double Schedule::warmup_updates() const {
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  const double updates = std::max(scheduler.warmup_fraction * static_cast<double>(updates_),
-                                  scheduler.warmup_evaluations * static_cast<double>(interval_));
-  return scheduler.decay == Decay::CosineOnce ? std::ceil(updates) : updates;
+  double updates = std::max({scheduler.warmup_fraction * static_cast<double>(updates_),
+                             scheduler.warmup_evaluations * static_cast<double>(interval_),
+                             static_cast<double>(scheduler.warmup_updates)});
+  if (scheduler.warmup_rounding == WarmupRounding::Down) {
+    updates = std::floor(updates) == 1 ? 2 : std::floor(updates);
+  } else if (scheduler.warmup_rounding == WarmupRounding::Up || scheduler.decay == Decay::CosineOnce) {
+    updates = std::ceil(updates);
+  }
+  return std::min(updates, static_cast<double>(scheduler.max_warmup_updates.value_or(INT64_MAX)));
 }
 
 void Schedule::note_surprises() const {

@@ -160,6 +160,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   Job job(run.config, fetch_description(run.config, identity, *place.group), hardware, identity.date,
           earlier_rows(run, *place.group));
   check_data(job.as_read, identity, *place.group);
+  job.taught = find_taught_tokens(run, job, *place.group);
   job.report_rows_left_out(/*begun=*/!run.state.is_new());
   const auto [plan, files] = plan_and_fetch(job, run.state, request, place, bases);
 

@@ -30,6 +30,16 @@ std::vector<std::pair<std::string, Tensor>> stored_buffers(const Optimizer& opti
 constexpr const char* kBestPrefix = "best_adapter/";
 constexpr const char* kReferencePrefix = "reference_adapter/";
 
+// With every B at zero, the model is its base.
+Tensor reference_values(const Job& job, const Tensor& initial) {
+  if (!initial.defined() || !job.drops_adapter_from_reference()) return initial;
+  Tensor values = initial.clone();
+  for (const AdapterTensor& tensor : job.adapter.layout.tensors()) {
+    if (tensor.scale != 0) tensor.in(values).zero_();
+  }
+  return values;
+}
+
 }  // namespace
 
 Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState state,
@@ -47,6 +57,7 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, TrainingState s
                                  job.training,
                                  job.classes,
                                  job.text,
+                                 job.taught,
                                  {model, plan, env_.place, settings_.deterministic}})),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),
                  job.adapter.layout.first_boosted()),
@@ -74,7 +85,7 @@ void Trainer::restore(const std::optional<Checkpoint>& resumed, const InitialAda
     share(prefix, buffer.is_same(model_.parameters()) ? init.values : Tensor(), buffer);
   }
   optimizer_.buffers().previous.copy_(model_.parameters());
-  if (reference().defined()) share(kReferencePrefix, init.values, reference());
+  if (reference().defined()) share(kReferencePrefix, reference_values(job_, init.values), reference());
   objective_->restore(resumed && state_.scored_tokens == tokens_ ? &resumed->file : nullptr);
 }
 

@@ -37,12 +37,52 @@ QUESTION, GOOD, BAD = [turn("user", "q")], [turn("assistant", "yes")], [turn("as
             },
             CHAT | {"prompt": {"chat": {"column": "conversations"}}},
         ),
+        ({"messages": QUESTION + GOOD, "rejected_response": "no"}, CHAT),
+        ({"messages": QUESTION + GOOD, "rejected_messages": QUESTION + BAD}, CHAT),
+        ({"messages": QUESTION + GOOD, "chosen": "yes", "rejected": "no"}, CHAT),
+        ({"chosen_messages": QUESTION + GOOD, "rejected_messages": QUESTION + BAD}, CHAT),
+        ({"chosen": QUESTION + GOOD, "rejected": "no"}, CHAT),
+        ({"input": {"messages": QUESTION}, "preferred_output": GOOD, "non_preferred_output": BAD}, CHAT),
+        ({"q": "q", "chosen": QUESTION + GOOD, "rejected": QUESTION + BAD}, {"prompt": {"chat": {"user": "{q}"}}}),
+        ({"q": "q", "chosen": GOOD, "rejected": BAD[0]}, {"prompt": {"chat": {"user": "{q}"}}}),
     ],
 )
 def test_pairs_of_conversations(data, row, keys):
     loaded = data.rows([row], **DPO | keys)
     assert loaded.pairs() == [(ASKED, "yes</s>"), (ASKED, "no</s>")]
     assert "warning" not in loaded.log
+
+
+def test_answers_to_different_prompts_are_no_pair(data):
+    rows = [{"chosen": QUESTION + GOOD, "rejected": [turn("user", asked), *BAD]} for asked in ("other", "q")]
+    loaded = data.rows(rows, **DPO)
+    assert len(loaded.pairs()) == 2 and "follow different prompts" in loaded.log
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [{}, {"prompt": {"template": "Q: {q}"}}, DOCUMENTS | {"prompt": {"text": {"column": "a"}}}],
+)
+def test_turns_are_not_learned_as_json_text(data, keys):
+    assert "line 2: 'a' holds turns" in data.rows([{"q": "q", "a": "x"}, {"q": "q", "a": GOOD}], code=3, **keys).log
+    assert '"role"' in data.rows([{"q": "q", "a": GOOD}], preprocessing={"allow_turns_as_text": True}, **keys).pairs()[0][1]
+    staff = json.dumps([{"name": "x", "role": "engineer"}])
+    assert data.rows([{"q": "q", "a": staff}], **keys).pairs()[0][1] == staff + "</s>"
+
+
+@pytest.mark.parametrize(
+    ("row", "verdict", "keys"),
+    [
+        ({"messages": QUESTION + GOOD}, "label", CHAT),
+        ({"q": "q", "completion": "a"}, "label", {"output_features": [{"name": "completion"}]}),
+        ({"q": "q", "a": "a"}, "kto_tag", {}),
+    ],
+)
+def test_bad_answers_are_not_learned_as_supervised_rows(data, row, verdict, keys):
+    rows = [row | {verdict: good} for good in (True, 0)]
+    assert "1 of the answers as bad" in data.rows(rows, code=3, **keys).log
+    assert len(data.rows(rows, **keys | KTO).pairs()) == 2
+    assert len(data.rows([row | {verdict: "travel"}], **keys).pairs()) == 1
 
 
 def test_only_what_follows_the_common_turns_is_compared(data):

@@ -13,7 +13,8 @@ void run(const std::vector<std::string>& arguments) {
   const std::string& kind = arguments.at(0);
   const std::string& name = arguments.at(1);
   if (kind == "dataset") {
-    for (const DataFile& file : fetch_dataset(name, part_called(arguments.back())))
+    const std::string split = arguments.back().starts_with('#') ? arguments.back().substr(1) : "";
+    for (const DataFile& file : fetch_dataset(name, part_called(arguments.back()), split))
       fmt::print("{}\n", file.path.string());
     return;
   }

@@ -62,6 +62,13 @@ def test_addresses(hub, fetch, address, expected):
     assert not hub.requests
 
 
+def test_a_split_by_its_name(hub, fetch):
+    publish(hub, DATA, CARD.replace(b"split: train", b"split: train_prefs"))
+    assert names(fetch, "hf://org/set--plain", "#train_prefs") == DATA[1:3]
+    assert names(fetch, "hf://org/set/a", "#test") == DATA[:1]
+    assert "Choose from what it has: test, train_prefs." in fetch.error(3, "dataset", "hf://org/set--plain", "#train")
+
+
 def test_subsets_come_from_the_card(hub, fetch):
     publish(hub, DATA, CARD)
     assert names(fetch, "hf://org/set--plain") == DATA[:3]

@@ -182,5 +182,15 @@ def test_a_long_prompt_is_cut_as_in_training(finetune, predict, train, tmp_path,
 def test_what_is_empty_in_a_prompt_is_said(finetune, text_run):
     model = ["predict", "-m", text_run().directory]
     assert "no input in 1 row" in finetune(*model, "--dataset", "-", input="prompt,id\nthe,1\n,2\n").stderr
-    two = '--set=prompt.template="{prompt} and {context}:"'
-    assert "stay empty: context" in finetune(*model, two, "--prompt", "the").stderr
+
+
+def test_every_column_of_a_template_must_be_given(finetune, text_run):
+    model = ["predict", "-m", text_run().directory, "--json", '--set=prompt.template="{prompt} and {context}:"']
+    assert "--column prompt=TEXT --column context=TEXT" in finetune(*model, "--prompt", "the", code=2).stderr
+    assert "several columns" in finetune(*model, input="the\n", code=2).stderr
+    assert ": --column prompt=TEXT." in finetune(*model, "--column", "context=a", code=2).stderr
+    assert "no column 'other'" in finetune(*model, "--column", "other=a", code=2).stderr
+    expected = finetune(*model, "--dataset", "-", input="prompt,context\nthe,a=b\n").stdout
+    assert finetune(*model, "--column", "Context=a=b", "--column", "prompt=the").stdout == expected
+    assert finetune(*model, "--column", "context=a=b", "--prompt", "the").stdout == expected
+    assert finetune(*model, '--set=prompt.no_input_template="{prompt} and a=b:"', "--prompt", "the").stdout == expected

@@ -10,7 +10,7 @@ import tiny
 import torch
 from byte_model import EOS, answered, make_pairs
 from peft import PeftModel
-from stepping import assert_same, log_ratios, ten_updates
+from stepping import assert_same, log_ratios, sum_of, ten_updates
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 trl = pytest.importorskip("trl", reason="TRL needs Python 3.11")
@@ -56,11 +56,12 @@ def test_dpo(learn, start, trainer_for, ours, theirs):
     assert run.column("preference_accuracy")[1:] == logged["rewards/accuracies"][1:]
 
 
-def test_simpo(learn, start, trainer_for):
+@pytest.mark.parametrize("supervised", [0, 0.7])
+def test_simpo(learn, start, trainer_for, supervised):
     from trl.experimental.cpo import CPOConfig, CPOTrainer
 
-    run = learn(PAIRS, {"trainer.type": "simpo"} | reference.pretrained(start))
-    settings = {"loss_type": "simpo", "cpo_alpha": 0, "beta": 2, "simpo_gamma": 0.5}
+    run = learn(PAIRS, {"trainer.type": "simpo", "trainer.sft_weight": supervised} | reference.pretrained(start))
+    settings = {"loss_type": "simpo", "cpo_alpha": supervised, "beta": 2, "simpo_gamma": 0.5}
     assert_same(run, by_trainer(trainer_for(CPOTrainer, CPOConfig, **settings)))
 
 
@@ -109,6 +110,38 @@ def test_label_smoothing_with_a_trained_head(learn, byte_model, tmp_path):
     assert_same(run, ten_updates(model, loss_of))
 
 
+def test_dpo_as_llama_factory_has_it(learn, byte_model, start):
+    """The reference is the bare base, and every answer weighs the same in the supervised term."""
+    base = reference.load_base(byte_model)
+    model = PeftModel.from_pretrained(reference.load_base(byte_model), start, is_trainable=True)
+
+    def loss_of_pair(prompt, chosen, rejected):
+        good, bad = (sum_of(model, prompt, text) - sum_of(base, prompt, text).detach() for text in (chosen, rejected))
+        supervised = reference.loss_and_logits(model, [answered(prompt, chosen)])[0]
+        return 0.5 * supervised - torch.nn.functional.logsigmoid(0.1 * (good - bad))
+
+    changes = {"type": "dpo", "reference": "base", "sft_weight": 0.5, "sft_average": "answer"}
+    run = learn(PAIRS, {f"trainer.{key}": value for key, value in changes.items()} | reference.pretrained(start))
+    assert_same(run, ten_updates(model, lambda rows: sum(loss_of_pair(**PAIRS[row]) for row in rows) / len(rows)))
+
+
+def test_kto_never_compares_a_row_with_itself(learn, byte_model, start):
+    """An update of one row takes the answer of the row before it in the data."""
+    model, ratio = log_ratios(byte_model, start)
+    order = iter(range(10))
+
+    def loss_of(_):
+        row = next(order)
+        z = ratio(PAIRS[row]["prompt"], PAIRS[row - 1]["chosen"]).clamp(min=0).detach()
+        return (0.1 * (z - ratio(PAIRS[row]["prompt"], PAIRS[row]["chosen"]))).sigmoid()
+
+    rows = [{"prompt": pair["prompt"], "chosen": pair["chosen"], "label": i != 15} for i, pair in enumerate(PAIRS)]
+    changes = {"trainer.type": "kto", "trainer.effective_batch_size": 1, "trainer.max_updates": 10}
+    run = learn(rows, changes | reference.pretrained(start))
+    assert_same(run, ten_updates(model, loss_of))
+    tiny.assert_says(run.log, "19 good and 1 bad.*desirable_weight between 0.0526 and 0.0702")
+
+
 def test_kto_on_pairs(learn, byte_model, start):
     model, ratio = log_ratios(byte_model, start)
 
@@ -128,9 +161,10 @@ def classifier(folder):
 
 def test_reward_model(learn, byte_model, trainer_for, lines, finetune, rows_file, tmp_path):
     reference.with_random_adapter(classifier(byte_model), tmp_path / "start", task_type="SEQ_CLS")
-    run = learn(PAIRS, {"trainer.type": "reward"} | reference.pretrained(tmp_path / "start"))
+    margins = [pair | {"margin": index % 3 * 0.7} for index, pair in enumerate(PAIRS)]
+    run = learn(margins, {"trainer.type": "reward"} | reference.pretrained(tmp_path / "start"))
     model = PeftModel.from_pretrained(classifier(byte_model), tmp_path / "start", is_trainable=True)
-    assert_same(run, by_trainer(trainer_for(trl.RewardTrainer, trl.RewardConfig, model=model)))
+    assert_same(run, by_trainer(trainer_for(trl.RewardTrainer, trl.RewardConfig, margins, model=model)))
 
     run = learn(PAIRS, {"trainer.type": "reward"})
     assert run.column("loss")[0] == pytest.approx(np.log(2))

@@ -1,6 +1,7 @@
 """The built-in rewards, and --reward_command."""
 
 import json
+import math
 import shlex
 import signal
 import sys
@@ -60,6 +61,25 @@ def test_built_in_rewards(learn, scripted, rewards, targets, expected):
     assert run.column("reward") == pytest.approx(expected)
 
 
+def test_answers_that_hit_the_cap_are_counted(learn, scripted):
+    rows = [{"prompt": prompt, "chosen": "0"} for prompt in "bcde"]
+    run = learn(rows, GRPO | scripted | {"trainer.max_updates": 1, "generation": {"top_k": 1, "max_new_tokens": 4}})
+    assert run.column("truncated_share") == [0.5]
+
+
+def test_rewards_see_the_tokens_that_were_taught(learn, lines, rows_file):
+    rows = [{"prompt": "a", "chosen": "<sum>4</sum>"}, {"prompt": "b", "chosen": "<sum>7</sum>"}]
+    tokens = {"model_parameters.new_tokens": ["<sum>", "</sum>"], "validation_set": None}
+    first = learn(rows, tokens | {"trainer.epochs": 60, "trainer.learning_rate": 0.01})
+    changes = {"adapter": {"type": "lora", "pretrained_adapter_weights": first.summary["adapter"]}}
+    changes |= tokens | {"trainer.max_updates": 1, "trainer.learning_rate": 0, "generation": {"top_k": 1}}
+    rewarded = learn(rows, GRPO | changes)
+    assert rewarded.column("reward") == [1]
+    for run in (rewarded, learn([{"prompt": "c", "chosen": "no tags"}], changes)):
+        answers = lines("predict", "-m", run.directory, "--dataset", rows_file(rows))
+        assert [line["response"] for line in answers] == [row["chosen"] for row in rows]
+
+
 @pytest.fixture
 def command(tmp_path):
     """A reward command that keeps its lines and its process id, and runs `body` for line `count`."""
@@ -92,6 +112,21 @@ def test_a_command_gets_each_answer_with_its_row(learn, command, tmp_path, finet
     assert "Pass it again" in finetune("evaluate", "-m", run.directory, "--split", "training", code=2).stderr
     finetune("evaluate", "-m", run.directory, "--split", "training", *flags)
     assert "--reward_command: was true" in learn(ROWS, GRPO, "--resume", directory=run.directory, code=2).log
+
+
+@pytest.mark.parametrize("kind", ["grpo", "ppo"])
+def test_a_command_may_abstain(learn, command, kind):
+    flags = command("print(['null', 1, 3, 'null'][count % 4] if count < 16 else 'null')")
+    run = learn(ROWS, GRPO | {"trainer.type": kind, "trainer.max_updates": 1}, *flags)
+    assert run.column("reward") == [2] and math.isfinite(run.column("loss")[0])
+    stored = json.loads(tiny.load_file(run.checkpoints[-1])["sampled_batch"].tobytes())["rollouts"][:4]
+    if kind == "grpo":
+        step = 1 / (math.sqrt(2) + 1e-4)
+        assert [rollout["advantages"][0] for rollout in stored] == pytest.approx([0, -step, step, 0])
+        silent = learn(ROWS, GRPO | {"trainer.max_updates": 3}, *command("print('null')"), "--resume", directory=run.directory)
+        assert silent.column("reward") == [2, None, None]
+    else:
+        assert [rollout["reward"] for rollout in stored] == [2, 1, 3, 2]
 
 
 @pytest.mark.parametrize(

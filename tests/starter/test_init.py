@@ -1,7 +1,10 @@
 """A config from the data alone."""
 
 import csv
+import os
+import pty
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -82,7 +85,8 @@ SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
         ({"instruction": "Q", "context": "C", "response": "A", "category": "qa"}, "Q\n\nC", "finetune"),
         ({"id": 7, "Answer": "A", "Question": "Q"}, "Q", "finetune"),
         ({"question": "Q", "context": "C", "answer": "A"}, "context: C\nquestion: Q", "finetune"),
-        ({"en.text {1}": "Q", "fr: [x]": "A"}, "Q", "finetune"),
+        ({"en.text {1}": "Q", "[fr]: reply": "A"}, "Q", "finetune"),
+        ({"agentReply": "A", "message": "Q", "Created": "1/30/2024 17:19", "minutes": 4.5}, "Q", "finetune"),
         ({"conversations": SHAREGPT}, "Q", "finetune"),
         ({"dialogue": turns("Q", "A"), "id": 1}, "Q", "finetune"),
         ({"prompt": turns("Q"), "completion": turns("A", first=1)}, "Q", "finetune"),
@@ -96,6 +100,24 @@ SHAREGPT = [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "A"}]
         ),
         ({"prompt": turns("Q"), "chosen": turns("A", first=1), "rejected": turns("B", first=1)}, "Q", "dpo"),
         ({"prompt": "Q", "completion": "A", "label": True}, "Q", "kto"),
+        ({"prompt": "Q", "completion": "A", "label": 0}, "Q", "kto"),
+        ({"messages": turns("Q", "A"), "label": False}, "Q", "kto"),
+        ({"query": "Q", "response": "A", "label": False}, "Q", "kto"),
+        ({"instruction": "Q", "input": "", "output": "A", "kto_tag": False}, "Q", "kto"),
+        ({"prompt": "Q", "chosen": turns("Q", "A"), "rejected": turns("Q", "B"), "judge": "x"}, "Q", "dpo"),
+        ({"chosen_messages": turns("Q", "A"), "rejected_messages": turns("Q", "B")}, "Q", "dpo"),
+        ({"messages": turns("Q", "A"), "rejected_response": "B"}, "Q", "dpo"),
+        ({"query": "Q", "response": "A", "rejected_response": "B"}, "Q", "dpo"),
+        ({"conversations": SHAREGPT[:1], "chosen": SHAREGPT[1], "rejected": {"from": "gpt", "value": "B"}}, "Q", "dpo"),
+        (
+            {
+                "input": {"messages": turns("Q"), "tools": []},
+                "preferred_output": turns("A", first=1),
+                "non_preferred_output": turns("B", first=1),
+            },
+            "Q",
+            "dpo",
+        ),
     ],
 )
 def test_layouts(init, first_row, row, prompt, objective):
@@ -112,6 +134,98 @@ def test_other_rows(init, first_row, plain_model):
     assert first_row(init([{"id": 1, "story": "Once"}]))[0] == "<s>Once</s>"
     assert first_row(init([byte_model.answered("Q", "A")])) == ("<s>QA</s>", "A</s>")
     assert first_row(init([{"fr": "A", "en": "Q"}], "--target", "FR"))[1] == "A</s>"
+    assert first_row(init([{"meta": {"q": "Q"}, "a": "A"}], "--input", "meta.q"))[0] == f"{USER}Q{ANSWER}A</s>"
+    whole = init([{"chosen": "Human: Q\nAssistant: A", "rejected": "Human: Q\nAssistant: B"}])
+    assert first_row(whole)[1] == " A</s>" and yaml.safe_load(whole.read_text())["trainer"]["type"] == "dpo"
+    alpaca = [{"instruction": "Q", "input": given, "output": "A"} for given in ("", "I")]
+    assert first_row(init(alpaca))[0] == f"{USER}Q{ANSWER}A</s>"
+
+
+CELLS = {
+    "id": lambda i: f"T-{i}",
+    "Created": lambda i: f"1/{i % 28 + 1}/2024 17:{i % 60:02}",
+    "team": lambda i: ["billing", "tech"][i % 2],
+    "status": lambda i: ["Open", "Closed", "Pending"][i % 3],
+    "label": lambda i: i % 2,
+    "notes": lambda i: "" if i % 4 else "escalated",
+    "price": lambda i: i * 1.5,
+}
+
+
+def tickets(columns):
+    return [{name: CELLS[name](i) if name in CELLS else f"{name} no. {i}" for name in columns} for i in range(40)]
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        ["id", "Created", "customer_text", "team", "agent_reply", "notes"],
+        ["id", "ticket", "reply", "notes"],
+        ["customer_message", "agent_response", "status"],
+        ["id", "question", "details", "answer"],
+        ["ticket", "team", "status"],
+        ["ticket", "notes"],
+        ["reply", "team"],
+        ["text", "label", "status"],
+        ["prompt", "response", "label"],
+        ["prompt", "response_a", "response_b", "status"],
+        ["description", "price"],
+        ["en", "fr"],
+    ],
+)
+def test_columns_with_several_readings_are_not_guessed(finetune, chat_model, tmp_path, columns):
+    data = write_csv(tmp_path / "my tickets.csv", tickets(columns))
+    result = finetune("init", "--dataset", data, "--base_model", chat_model, code=2, stdin=subprocess.DEVNULL)
+    assert not result.stdout
+    for name, sample in tickets(columns)[0].items():
+        tiny.assert_says(result.stderr, f"'{name}' +'{sample}'")
+    command = shlex.split(result.stderr.splitlines()[-1])
+    assert command[1:] == [*map(str, result.args[1:]), "--input", "COLUMN", "--target", "COLUMN"]
+
+
+def test_the_reply_stays_out_of_a_classifiers_prompt(finetune, init, first_row, chat_model, tmp_path):
+    data = write_csv(tmp_path / "tickets.csv", tickets(["Created", "subject", "ticket", "team", "agent_reply"]))
+    command = ["init", "--dataset", data, "--base_model", chat_model]
+    refusal = finetune(*command, "--target", "team", code=2, stdin=subprocess.DEVNULL).stderr
+    assert refusal.endswith("--target team --input COLUMN\n")
+    config = init(data, "--input", "subject", "--input", "Ticket", "--target", "team")
+    text = first_row(config)[0]
+    assert text.endswith(f"subject: subject no. 0\nticket: ticket no. 0{ANSWER}billing</s>") and "reply" not in text
+
+    for typed, code in [(b"9\nteam\n2, 4\n2 ticket\n", 0), (b"4\n\x04", 2)]:
+        ours, theirs = pty.openpty()
+        os.write(ours, typed)
+        asked = subprocess.run(
+            finetune("--version").args[:1] + command, stdin=theirs, stderr=theirs, stdout=subprocess.PIPE, timeout=60
+        )
+        assert asked.returncode == code and b"'agent_reply no. 0'" in os.read(ours, 10_000)
+        assert asked.stdout.decode() == ("" if code else config.read_text())
+        os.close(ours), os.close(theirs)
+
+
+def test_labels_are_listed_as_they_are_trained(finetune, init, chat_model, tmp_path):
+    def rows(*labels):
+        return [{"text": f"row {i}", "label": labels[i % len(labels)]} for i in range(40)]
+
+    assert "one of: 0, 1." in init(rows(0, 1.0, 1, 0.0)).read_text()
+    assert "one of: no, yes." in init(rows("yes", "yes", "Yes", "no"), "--set=preprocessing.similar_labels=merge").read_text()
+    refusal = finetune("init", "--dataset", tmp_path / "rows.jsonl", "--base_model", chat_model, code=3)
+    assert "similar_labels" in refusal.stderr
+
+
+def test_rewards(finetune, init, tmp_path):
+    config = init([{"question": f"{i} + 1?", "answer": i + 1} for i in range(4)], "--set", "trainer.type=grpo")
+    keys = yaml.safe_load(config.read_text())
+    assert keys["generation"] == {"max_new_tokens": 256} and keys["trainer"]["rewards"] == [{"type": "number"}]
+    assert keys["preprocessing"]["global_max_sequence_length"] > 256
+    short = ["--set=trainer.max_updates=1", "--set=generation.max_new_tokens=2"]
+    finetune("--config", config, "--run_directory", tmp_path / "run", *short)
+
+
+def test_paths_hold_wherever_the_config_is_saved(init, first_row, tmp_path):
+    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}")
+    config = init([{"question": "Q", "answer": "A"}], "--set", "prompt.chat.template_file=own.jinja")
+    assert first_row(config)[0] == "user:Q</s>assistant:A</s>"
 
 
 def test_a_file_as_a_spreadsheet_saves_it(init, tmp_path):
@@ -131,7 +245,7 @@ def test_lengths_and_overrides(init):
 
 def test_a_columns_name_stays_text(init):
     name = "a\ntrainer: {epochs: 99}\x1b[2J\u2028b"
-    text = init([{"question": "Q", "answer": "A", name: "x"}]).read_text()
+    text = init([{"question": "Q", "answer": "A", name: "x"}], "--input=question", "--target=answer").read_text()
     assert "\x1b" not in text and yaml.safe_load(text)["trainer"]["epochs"] == 3
 
 

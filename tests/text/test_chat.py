@@ -33,6 +33,10 @@ PLAIN = loop("<turn>{{ m.role }}\n{{ m.content }}<end>\n")
 BOTH = ["café<end>", "42 🦙<end>"]
 TEMPLATES = {
     "plain": (PLAIN + PROMPT, BOTH),
+    "default system prompt in the loop": (
+        loop("{{ '<turn>system\nHelp.<end>\n' if loop.first }}<turn>{{ m.role }}\n{{ m.content }}<end>\n") + PROMPT,
+        BOTH,
+    ),
     "no generation prompt": (PLAIN, BOTH),
     "EOS after all turns": (PLAIN + PROMPT + "{{ eos_token if not add_generation_prompt }}", BOTH),
     "last turn differs": (

@@ -34,6 +34,7 @@ def conversations(data):
     yield from ((row["messages"], row["functions"]) for row in rows("messages_function_calls.jsonl")[::10])
     sharegpt = json.loads((data / "datasets/sharegpt_dummy_conversation.json").read_text())
     yield from ((row["conversations"], None) for row in sharegpt[::50])
+    yield [turn("assistant", "Hello."), turn("user", "Where?"), turn("assistant", "Here.")], None
     yield [turn("system", "Be brief. /no_think"), turn("user", " é\n"), turn("assistant", "Yes. ")], None
     yield [turn("user", "Why?"), turn("assistant", "<think>\nHm.\n</think>\n\nSo.")] * 2, None
     yield [turn("user", "Why?"), turn("assistant", "So.", reasoning_content="Hm."), turn("user", "And?")], None

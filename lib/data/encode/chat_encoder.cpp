@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "data/encode/chat_rows.h"
+#include "data/encode/preferences.h"
 #include "data/encode/truncation.h"
 #include "data/split/order.h"
 #include "text/chat.h"
@@ -51,7 +52,8 @@ void check_other_columns(const Recipe& recipe, const Table& table, const ChatRow
   // Templates name the columns that they want.
   if (chat.is_exchange() || recipe.config().preprocessing.ignore_unread_columns) return;
   for (const auto& [name, rows] : table.unread()) {
-    if (is_bookkeeping(ascii_lower(trim(name)))) continue;
+    const std::string word = ascii_lower(trim(name));
+    if (is_bookkeeping(word) || std::ranges::count(kRejectedNames, word) > 0) continue;  // a pair has its own note
     notices.warn("Nothing reads the column {}, in {}. {}", dump_json(utf8_prefix(name, 60)), table.describe(rows),
                  kAdvice);
   }
@@ -144,6 +146,12 @@ bool first_cell_holds_turns(const Table& table, const std::string& column) {
   return false;
 }
 
+void warn_of_json_text(const std::string& column, Notices& notices) {
+  notices.warn(R"(The column "{}" looks like a conversation, but is used as JSON text. For a chat template, set )"
+               "prompt.chat.column, and prompt.chat.completion_column if the answer is apart.",
+               column);
+}
+
 }  // namespace
 
 bool has_chat_template(const ModelText& model) try {
@@ -164,13 +172,10 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
   const size_t least = config.trainer.type == TrainerType::Finetune && !config.classifies() ? 2 : 1;
   if (columns.size() >= least && config.prompt.empty() && has_chat_template(recipe.model())) {
     notices.note("'{}' and '{}' hold messages, so they go through the chat template.", both[0], both[1]);
-    return ChatConfig{both[0], both[1]};
+    return ChatConfig{.column = both[0], .completion_column = both[1]};
   }
-  for (const std::string& column : columns) {
-    notices.warn(R"(The column "{}" looks like a conversation, but is used as JSON text. For a chat template, set )"
-                 "prompt.chat.column, and prompt.chat.completion_column if the answer is apart.",
-                 column);
-  }
+  std::erase(columns, both.back());  // the encoder refuses such answers
+  for (const std::string& column : columns) warn_of_json_text(column, notices);
   return std::nullopt;
 }
 
@@ -178,10 +183,16 @@ RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, No
   const ChatRows chat(recipe.config(), table, /*answered=*/true);
   chat.drop_incomplete(rows, notices);
   check_other_columns(recipe, table, chat, notices);
+  for (const std::string& column : chat.is_exchange() ? prompt_columns(recipe.config()) : std::vector<std::string>()) {
+    if (first_cell_holds_turns(table, column)) warn_of_json_text(column, notices);
+  }
   recipe.tokenizer();  // whose lack is no row's fault
   const size_t least_target = recipe.config().classifies() ? longest_label(recipe, table, chat, rows) : 0;
   return [&recipe, chat, least_target](int64_t row) {
-    Encoded result = encode_answered(recipe, chat.answered(row), least_target);
+    const std::vector<Conversation> conversations = chat.answered(row);
+    Encoded result = encode_answered(recipe, conversations, least_target);
+    if (conversations.size() > 1 && !share_prompt(conversations[0], conversations[1]))
+      result.dropped = "whose chosen and rejected answers follow different prompts";
     if (chat.lacks_input(row)) result.dropped = kNoInput;
     result.text = chat.label(row);
     return result;

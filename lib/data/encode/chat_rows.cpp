@@ -43,12 +43,50 @@ bool is_whole_conversation(const OrderedJson& answer) {
   return role == "system" || role == "user";
 }
 
+OrderedJson said(std::string_view text) { return {{"role", "assistant"}, {"content", text}}; }
+
+bool is_by(const OrderedJson& turn, const char* role) { return turn["role"] == role; }
+
+bool alike(const OrderedJson& one, const OrderedJson& other) {
+  return std::ranges::all_of(std::array{"role", "content", "tool_calls"}, [&](const char* key) {
+    return one.value(key, OrderedJson()) == other.value(key, OrderedJson());
+  });
+}
+
+// The first turn in which they differ, or the shorter one's last.
+size_t parting(const Conversation& one, const Conversation& other) {
+  size_t turn = 0;
+  while (turn + 1 < std::min(one.messages.size(), other.messages.size()) &&
+         alike(one.messages[turn], other.messages[turn]))
+    ++turn;
+  return turn;
+}
+
+// The turn after the user's last, or 0.
+size_t after_last_question(const OrderedJson& turns) {
+  size_t end = turns.size();
+  while (end > 0 && !is_by(turns[end - 1], "user")) --end;
+  return end;
+}
+
+OrderedJson first_turns(const OrderedJson& turns, size_t count) {
+  return OrderedJson(turns.begin(), turns.begin() + static_cast<ptrdiff_t>(count));
+}
+
 void learn_only_from(size_t turn, Conversation& conversation) {
   for (size_t earlier = 0; earlier < turn; ++earlier) conversation.messages[earlier]["weight"] = 0;
   std::erase_if(conversation.pieces, [&](const auto& entry) { return entry.first < turn; });
 }
 
 }  // namespace
+
+bool share_prompt(const Conversation& one, const Conversation& other) {
+  const size_t turn = parting(one, other);
+  const auto is_given = [&](const Conversation& own) {
+    return is_by(own.messages[turn], "user") || is_by(own.messages[turn], "system");
+  };
+  return !is_given(one) && !is_given(other);
+}
 
 std::vector<Table::Column> chat_columns(const Config& config) {
   const ChatConfig& chat = config.prompt.chat.value();
@@ -77,7 +115,7 @@ ChatRows::ChatRows(const Config& config, const Table& table, bool answered)
       table_(table),
       answer_(named_answer(config)),
       system_(turn_template(config.prompt.chat.value().system)),
-      user_(turn_template(config.prompt.chat.value().user)),
+      user_(config.prompt.chat.value().user ? std::optional(prompt_template(config)) : std::nullopt),
       assistant_(turn_template(config.prompt.chat.value().assistant)) {
   const ChatConfig& chat = config.prompt.chat.value();
   const auto require = [&](const std::optional<PromptTemplate>& turn, const char* key) {
@@ -129,7 +167,7 @@ void ChatRows::drop_incomplete(Rows& rows, Notices& notices) const {
   if (config_.classifies()) drop_blank(config_.output_feature.value().column, table_, rows, notices);
   if (assistant_ && assistant_->columns().size() == 1) drop_missing(assistant_->columns()[0], table_, rows, notices);
   for (const auto* turn : {&system_, &user_, &assistant_}) {
-    for (const std::string& column : *turn ? (*turn)->columns() : std::vector<std::string>()) {
+    for (const std::string& column : *turn ? (*turn)->needed_columns() : std::vector<std::string>()) {
       const Rows gaps = rows_without(table_, table_.index_of(column), rows);
       if (gaps.empty()) continue;
       notices.note("'{}' is missing in {}, so the template has nothing there.", column, table_.describe(gaps));
@@ -171,16 +209,27 @@ ChatCells ChatRows::prompt_cells(int64_t row) const {
   return cells;
 }
 
+// Beside a template's prompt, a cell is text unless it surely holds turns.
+OrderedJson ChatRows::answer_in(const Cell& own) const {
+  if (!user_ && own.kind == Cell::Kind::Json) return to_json(own);
+  OrderedJson turns = config_.preprocessing.allow_turns_as_text ? OrderedJson() : turns_in(own.text);
+  if (!turns.is_null()) return turns;
+  return user_ ? said(own.text) : to_json(own);
+}
+
 Conversation ChatRows::with_answer(int64_t row, const OrderedJson& answer) const {
   ChatCells cells = prompt_cells(row);
-  if (user_ || !config_.trainer.compares_answers() || (turns_ && !is_whole_conversation(answer))) {
+  const bool may_repeat_prompt = user_ || config_.trainer.compares_answers();
+  if (!may_repeat_prompt || answer.is_null() || ((turns_ || user_) && !is_whole_conversation(answer))) {
     cells.is_prompt = cells.is_prompt || !answer.is_null();
     cells.completion = answer;
     return read_conversation(cells);
   }
-  const OrderedJson prompt = std::exchange(cells.turns, answer);
+  const OrderedJson prompt = user_ ? cells.turns["content"] : cells.turns;
+  cells.turns = answer;
   cells.is_prompt = false;
   Conversation whole = read_conversation(cells);
+  if (user_) learn_only_from(after_last_question(whole.messages), whole);
   const auto repeats = [&](const OrderedJson& turn) { return turn["content"] == prompt; };
   if (prompt.is_string() && !holds_turns(prompt.get_ref<const std::string&>()) &&
       std::none_of(whole.messages.begin(), whole.messages.end(), repeats)) {
@@ -190,30 +239,47 @@ Conversation ChatRows::with_answer(int64_t row, const OrderedJson& answer) const
   return whole;
 }
 
+// One turn replaces the last, and several replace all that follow the user's last.
+Conversation ChatRows::in_place_of_answer(int64_t row, const Conversation& chosen, const OrderedJson& answer) const {
+  const OrderedJson& turns = chosen.messages;
+  const size_t kept = answer.is_array() && answer.size() > 1
+                          ? after_last_question(turns)
+                          : turns.size() - (is_by(turns.back(), "assistant") ? 1 : 0);
+  if (kept == 0) throw InputError("the conversation has no turn before its answer. Add the prompt.");
+  ChatCells cells = prompt_cells(row);
+  return read_conversation({.turns = first_turns(turns, kept),
+                            .tools = cells.tools,
+                            .variables = cells.variables,
+                            .is_prompt = true,
+                            .completion = answer});
+}
+
 std::vector<Conversation> ChatRows::answered(int64_t row) const {
-  const auto said = [](std::string_view text) { return OrderedJson{{"role", "assistant"}, {"content", text}}; };
-  const auto answer_in = [&](const Cell& own) { return user_ ? said(own.text) : to_json(own); };
   OrderedJson answer;
   if (assistant_) {
-    answer = said(render(*assistant_, row));
+    const std::string text = render(*assistant_, row);
+    answer = answer_in({Cell::Kind::Text, text});
   } else if (const Cell own = answer_ ? table_.at(row, table_.index_of(*answer_)) : Cell(); !own.missing()) {
     answer = config_.classifies() ? said(label(row)) : answer_in(own);
   }
   std::vector<Conversation> conversations = {with_answer(row, answer)};
   if (!config_.trainer.compares_answers() && !config_.classifies()) return conversations;
 
+  // The prompt's column may end with the chosen answer too, as UltraFeedback's `messages` does.
+  OrderedJson& turns = conversations[0].messages;
+  const bool repeated = !answer.is_null() && turns.size() > 2 && alike(turns.back(), turns[turns.size() - 2]);
+  if (repeated) turns.erase(turns.size() - 2);
+
   // Only the answer counts: the last turn, or all from where two conversations part.
-  size_t first = conversations[0].messages.size() - 1;
-  if (const Cell rejected = rejected_cell(config_.trainer, table_, row); !rejected.missing()) {
-    conversations.push_back(with_answer(row, answer_in(rejected)));
-    OrderedJson& one = conversations[0].messages;
-    OrderedJson& other = conversations[1].messages;
-    const auto alike = [&](size_t turn) {
-      return std::ranges::all_of(std::array{"role", "content", "tool_calls"}, [&](const char* key) {
-        return one[turn].value(key, OrderedJson()) == other[turn].value(key, OrderedJson());
-      });
-    };
-    for (first = 0; first + 1 < std::min(one.size(), other.size()) && alike(first);) ++first;
+  size_t first = turns.size() - 1;
+  if (const Cell cell = rejected_cell(config_.trainer, table_, row); !cell.missing()) {
+    const OrderedJson rejected = answer_in(cell);
+    // Where the chosen answer lies in a conversation, the prompt is that conversation's start.
+    const bool within = answer.is_null() || repeated || is_whole_conversation(answer);
+    conversations.push_back(within && !is_whole_conversation(rejected)
+                                ? in_place_of_answer(row, conversations[0], rejected)
+                                : with_answer(row, rejected));
+    first = parting(conversations[0], conversations[1]);
   }
   for (Conversation& conversation : conversations) learn_only_from(first, conversation);
   return conversations;

@@ -30,7 +30,9 @@ class ChatRows {
   OrderedJson cell(int64_t row, std::string_view column) const;
   std::string render(const PromptTemplate& turn, int64_t row) const;
   ChatCells prompt_cells(int64_t row) const;
+  OrderedJson answer_in(const Cell& own) const;
   Conversation with_answer(int64_t row, const OrderedJson& answer) const;
+  Conversation in_place_of_answer(int64_t row, const Conversation& chosen, const OrderedJson& answer) const;
 
   const Config& config_;
   const Table& table_;
@@ -40,5 +42,8 @@ class ChatRows {
   std::optional<PromptTemplate> user_;
   std::optional<PromptTemplate> assistant_;
 };
+
+// Whether the two have the same turns up to an answer.
+bool share_prompt(const Conversation& one, const Conversation& other);
 
 }  // namespace finetune

@@ -1,6 +1,7 @@
 #include "data/encode/classes.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -13,11 +14,28 @@ namespace {
 
 constexpr size_t kMostClasses = 1000;
 
-// The same for labels that differ only in case, in their Unicode form, by a final full stop, or as 1 does from 1.0.
+// The same for labels that are equal as numbers. Beyond 2^53 a double would take different numbers for one.
+std::string value_of(std::string_view label) {
+  const std::optional<double> number = read_number(label.substr(label.starts_with('+') ? 1 : 0));
+  return number && std::abs(*number) < 0x1p53 ? fmt::format("{}", *number + 0.0) : std::string(label);  // -0 is 0
+}
+
+// And for those that differ only in case, in spaces, in their Unicode form, or by a final full stop.
 std::string look_of(std::string_view label) {
-  if (const std::optional<double> number = read_number(label)) return fmt::format("{}", *number);
-  if (label.ends_with('.')) label.remove_suffix(1);
-  return lower_case(unicode::normalize(label, {.composed = true, .compatible = true}));
+  const std::string plain = lower_case(unicode::normalize(label, {.composed = true, .compatible = true}));
+  std::string look;
+  for (std::string_view rest = plain; !rest.empty(); rest.remove_prefix(unicode::first(rest).size)) {
+    const char32_t code = unicode::first(rest).code;
+    if (!unicode::is_white_space(code) && code != U'\u200B' && code != U'\uFEFF') unicode::append(look, code);
+  }
+  if (look.size() > 1 && look.ends_with('.')) look.pop_back();
+  return value_of(look);
+}
+
+// The same for the labels of one class.
+std::string class_key(std::string_view label, SimilarLabels similar) {
+  if (similar == SimilarLabels::Distinct) return std::string(label);
+  return similar == SimilarLabels::Merge ? look_of(label) : value_of(label);
 }
 
 }  // namespace
@@ -26,21 +44,74 @@ std::string label_in(const Cell& cell, const FeatureConfig& feature) {
   return feature.lowercase ? lower_case(trim(cell.text)) : std::string(trim(cell.text));
 }
 
+// A number gets its shortest spelling, since 1.0 is how pandas writes the 1 of a column with gaps. Any other label gets
+// its commonest.
+std::set<std::string> choose_spellings(const std::map<std::string, int64_t>& counts, SimilarLabels similar,
+                                       const std::string& column) {
+  std::map<std::string, std::string> best;  // by class
+  for (const auto& [label, rows] : counts) {
+    std::string& kept = best.try_emplace(class_key(label, similar), label).first->second;
+    if (value_of(label) == value_of(kept) ? label.size() < kept.size() : rows > counts.at(kept)) kept = label;
+  }
+  std::set<std::string> spellings;
+  std::map<std::string, std::string> by_look;
+  for (const auto& [key, label] : best) {
+    spellings.insert(label);
+    const auto [first, alone] = by_look.try_emplace(look_of(label), label);
+    if (alone || similar == SimilarLabels::Distinct) continue;
+    throw InputError(
+        "'{}' has the labels {} and {}, which differ only in case, spaces, a full stop or Unicode form. Set "
+        "preprocessing.similar_labels to `merge` if they are one class, or to `distinct` if they are two.",
+        column, excerpt(first->second), excerpt(label));
+  }
+  return spellings;
+}
+
+Classes classes_in(const Examples& examples, const Config& config) {
+  std::map<std::string, int64_t> counts;
+  Classes classes;
+  for (int64_t row = 0; row < examples.size(); ++row) {
+    const std::string label(examples.tag(row).text);
+    if (++counts[label] == 1) classes[label] = question_of(examples[row]).answer;
+  }
+  const std::set<std::string> kept =
+      choose_spellings(counts, config.preprocessing.similar_labels, config.output_feature.value().column);
+  std::erase_if(classes, [&](const auto& entry) { return !kept.contains(entry.first); });
+  return classes;
+}
+
+Examples respelled(const Examples& examples, const Classes& classes, const Config& config) {
+  const SimilarLabels similar = config.preprocessing.similar_labels;
+  std::map<std::string, Classes::const_iterator> by_key;
+  for (auto own = classes.begin(); own != classes.end(); ++own) by_key[class_key(own->first, similar)] = own;
+  const auto right_class = [&](int64_t row) {  // or the end, if the row needs no change
+    const std::string label(examples.tag(row).text);
+    const auto found = classes.contains(label) ? by_key.end() : by_key.find(class_key(label, similar));
+    return found == by_key.end() ? classes.end() : found->second;
+  };
+  const auto is_right = [&](int64_t row) { return right_class(row) == classes.end(); };
+  if (classes.empty() || std::ranges::all_of(examples.rows(), is_right)) return examples;
+
+  ExamplesBuilder all;
+  for (int64_t row = 0; row < examples.size(); ++row) {
+    Tag tag = examples.tag(row);
+    if (is_right(row)) {
+      all.add(examples[row], tag);
+      continue;
+    }
+    const auto& [label, answer] = *right_class(row);
+    TokenIds ids = question_of(examples[row]).prompt;
+    TokenIds labels(ids.size(), kNoLabel);
+    for (TokenIds* tokens : {&ids, &labels}) tokens->insert(tokens->end(), answer.begin(), answer.end());
+    tag.text = label;
+    all.add({ids, labels}, tag);
+  }
+  return std::move(all).finish();
+}
+
 Classes find_classes(const Examples& training, const Config& config) {
   const FeatureConfig& feature = config.output_feature.value();
-  Classes classes;
-  std::map<std::string, std::string> spellings;  // by their look
-  for (int64_t row = 0; row < training.size(); ++row) {
-    const auto [entry, is_new] = classes.try_emplace(std::string(training.tag(row).text));
-    if (!is_new) continue;
-    entry->second = question_of(training[row]).answer;
-    const auto [first, alone] = spellings.try_emplace(look_of(entry->first), entry->first);
-    if (alone || config.preprocessing.allow_similar_labels) continue;
-    throw InputError(
-        "'{}' has the labels {} and {}. If they are one class, spell them alike; the output's preprocessing.lowercase "
-        "does that for capitals. If they are two, set preprocessing.allow_similar_labels to true.",
-        feature.column, excerpt(first->second), excerpt(entry->first));
-  }
+  Classes classes = classes_in(training, config);
   if (classes.size() > kMostClasses) {
     throw InputError("'{}' has {} different labels, and a category may have {}. Use `type: text`.", feature.column,
                      classes.size(), kMostClasses);

@@ -28,8 +28,11 @@ RowEncoder document_starts(const Recipe& recipe, const Table& table) {
 // Each row starts with the last token of the one before, which it reads but does not learn.
 RowEncoder document_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {
   RowEncoder starts = document_starts(recipe, table);
-  drop_blank(recipe.config().prompt.document_column.value(), table, rows, notices);
-  return [starts = std::move(starts), eos = Markers(recipe).eos(), length = recipe.max_length()](int64_t row) {
+  const std::string& column = recipe.config().prompt.document_column.value();
+  drop_blank(column, table, rows, notices);
+  return [&recipe, &table, &column, starts = std::move(starts), eos = Markers(recipe).eos(),
+          length = recipe.max_length()](int64_t row) {
+    refuse_turns_as_text(recipe.config(), table.at(row, table.index_of(column)).text, column);
     std::vector<int32_t> ids = starts(row).input_ids;
     ids.push_back(eos);
     std::vector<Encoded> pieces;

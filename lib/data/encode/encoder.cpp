@@ -47,6 +47,7 @@ constexpr int64_t kRowsAtOnce = 16'384;  // bounds the memory of rows that are n
 constexpr size_t kMostRemarks = 50;      // data may have another key in every row
 constexpr std::string_view kNothingToLearn =
     "with nothing to learn: no assistant turn, or no label after the first token";
+constexpr std::string_view kTooLong = "for their length, as preprocessing.drop_long_rows asks";
 
 void check_ids(const Encoded& row, int64_t vocabulary) {
   const auto check = [&](int32_t id, const char* column) {
@@ -77,6 +78,7 @@ RowEncoder answer_encoder(const Recipe& recipe, Table& table, Rows& rows, Notice
   if (tokenised) return token_encoder(recipe, table, rows, notices);
   if (segmented) return segment_encoder(recipe, table, rows, notices);
   if (config.prompt.document_column) return document_encoder(recipe, table, rows, notices);
+  if (config.trainer.type == TrainerType::Finetune) check_for_preferences(recipe, table, notices);
   return config.prompt.chat ? chat_encoder(recipe, table, rows, notices) : text_encoder(recipe, table, rows, notices);
 }
 
@@ -103,8 +105,9 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
   if (const std::optional<ChatConfig>& chat = config.prompt.chat) {
     const OrderedJson variables =
         chat->template_kwargs.empty() ? OrderedJson() : OrderedJson::parse(chat->template_kwargs);
+    const auto text = chat->template_file ? std::nullopt : chat->template_text;
     chat_template_ = std::make_unique<ChatTemplate>(
-        model.folder, ChatOptions{chat->template_file, model.date, variables, chat->keep_reasoning});
+        model.folder, ChatOptions{chat->template_file, model.date, variables, chat->keep_reasoning, text});
   }
 }
 
@@ -135,11 +138,21 @@ void refuse_unread_columns(const Recipe& recipe, const Table& table,
   }
 }
 
+void refuse_turns_as_text(const Config& config, std::string_view text, const std::string& column) {
+  if (config.preprocessing.allow_turns_as_text || turns_in(text).is_null()) return;
+  throw InputError(
+      "'{}' holds turns of a conversation, which would be learned as their JSON text. Name the column in "
+      "prompt.chat.column, or in prompt.chat.completion_column if it has only the answer. If the JSON itself is the "
+      "answer, set preprocessing.allow_turns_as_text to true.",
+      column);
+}
+
 std::vector<Table::Column> encoder_columns(const Config& config) {
   std::vector<Table::Column> columns = configured_columns(config);
   for (const Table::Column& column : token_columns()) columns.push_back(column);
   columns.push_back({kSegments, true});
   for (const Table::Column& column : preference_columns(config.trainer)) columns.push_back(column);
+  if (config.trainer.compares_answers()) add_other_names(columns);
   return columns;
 }
 
@@ -227,6 +240,10 @@ bool Tokenising::count(int64_t row, const Encoded& encoded) {
   const bool cut_label = recipe_.config().classifies() && encoded.target_cut;
   std::string_view dropped = encoded.dropped;
   for (const Encoded& other : encoded.rest) dropped = dropped.empty() ? other.dropped : dropped;
+  if (recipe_.config().preprocessing.drop_long_rows && (any(&Encoded::prompt_cut) || any(&Encoded::target_cut))) {
+    dropped_[kTooLong].push_back(row);
+    return false;
+  }
   if (!learns(encoded) || !std::ranges::all_of(encoded.rest, learns) || cut_label) {
     (any(&Encoded::target_cut) ? cut_away_ : dropped_[kNothingToLearn]).push_back(row);
     return false;

@@ -15,6 +15,7 @@ namespace finetune {
 // of text, and ids as they are.
 
 class ChatTemplate;
+class PromptTemplate;
 class Tokenizer;
 
 // A row without a label after its first position is dropped by the caller.
@@ -67,6 +68,8 @@ class Recipe {
 // A `_prompt_encoder` gives only what comes before the last answer, which rows may lack, and drops no row. Where a
 // prompt has cells, it is cut to `longest` tokens.
 
+// prompt.template or the input column; in a chat, the user's turn. Only for a config that has one of those.
+PromptTemplate prompt_template(const Config& config);
 std::vector<std::string> prompt_columns(const Config& config);
 std::vector<Table::Column> text_columns(const Config& config);
 RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices);
@@ -100,6 +103,9 @@ void refuse_unread_column(const Recipe& recipe, const Table& table, const std::s
 // The same for each column that the table has not read, if `matters` holds for its name in lower case.
 void refuse_unread_columns(const Recipe& recipe, const Table& table,
                            const std::function<bool(const std::string&)>& matters, std::string_view advice);
+
+// An InputError if a text that is about to be learned is a list of turns, unless the config allows that.
+void refuse_turns_as_text(const Config& config, std::string_view text, const std::string& column);
 
 bool has_chat_template(const ModelText& model);
 

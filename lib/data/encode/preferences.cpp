@@ -5,24 +5,71 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "data/encode/missing.h"
+#include "data/split/keys.h"
 
 namespace finetune {
 namespace {
 
 Role role_of_label(std::string_view cell, const std::string& column) {
-  const std::string word = ascii_lower(trim(cell));
-  if (word == "true" || word == "1" || word == "1.0" || word == "yes") return Role::Desirable;
-  if (word == "false" || word == "0" || word == "0.0" || word == "no") return Role::Undesirable;
+  if (const std::optional<bool> good = read_truth(cell)) return *good ? Role::Desirable : Role::Undesirable;
   throw InputError("'{}' is {}. Write true for a good answer, and false for a bad one.", column, excerpt(cell));
 }
 
+std::string margin_text(const TrainerConfig& trainer, const Table& table, int64_t row) {
+  const std::optional<std::string>& column = trainer.preference.margin_column;
+  if (trainer.type != TrainerType::Reward || !column || !table.in_any_file(*column)) return {};
+  const std::string_view text = trim(table.at(row, table.index_of(*column)).text);
+  if (read_number(text)) return std::string(text);
+  throw InputError("'{}' is {}. Give every pair a number, or write `margin_column: null` under trainer.", *column,
+                   excerpt(text));
+}
+
 }  // namespace
+
+void add_other_names(std::vector<Table::Column>& columns) {
+  for (const std::vector<std::string>& names : {kChosenNames,
+                                                kRejectedNames,
+                                                kVerdictNames,
+                                                {"messages", "conversations", "input.messages"},
+                                                {"tools", "input.tools"}}) {
+    for (Table::Column& column : columns) {
+      if (column.name == names[0]) column.other_names.assign(names.begin() + 1, names.end());
+    }
+  }
+}
+
+void check_for_preferences(const Recipe& recipe, const Table& table, Notices& notices) {
+  const Config& config = recipe.config();
+  if (config.classifies() || config.prompt.document_column) return;
+  // Beside an answer of another name, such as a summary, `label` is likelier to describe the prompt.
+  const std::string answer = config.output_feature ? ascii_lower(config.output_feature->column) : "completion";
+  const bool may_be_judged = answer == "completion" || answer == "response" || answer == "output";
+  for (const auto& [name, rows] : table.unread()) {
+    const std::string word = ascii_lower(trim(name));
+    const bool judges =
+        (word == "kto_tag" || (word == "label" && may_be_judged)) && rows.truths + rows.falsehoods == rows.rows;
+    if (judges && rows.falsehoods > 0) {
+      refuse_unread_column(
+          recipe, table, name, rows,
+          fmt::format("It marks {} of the answers as bad, and those would be learned too. Set trainer.type to kto.",
+                      rows.falsehoods));
+    }
+    if (std::ranges::count(kRejectedNames, word) > 0)
+      notices.note(
+          "The rows are preference pairs, and {} is not used. To learn from both answers, set trainer.type to dpo.",
+          excerpt(name));
+  }
+}
+
+double margin_of(const Tag& chosen) { return read_number(chosen.text).value_or(0); }
 
 std::vector<Table::Column> preference_columns(const TrainerConfig& trainer) {
   if (!trainer.compares_answers()) return {};
   std::vector<Table::Column> columns = token_pair_columns();
   if (!trainer.preference.rejected_column.empty()) columns.push_back({trainer.preference.rejected_column});
   if (trainer.type == TrainerType::Kto) columns.push_back({trainer.preference.label_column});
+  if (trainer.type == TrainerType::Reward && trainer.preference.margin_column)
+    columns.push_back({*trainer.preference.margin_column});
   return columns;
 }
 
@@ -50,7 +97,7 @@ RowEncoder with_roles(RowEncoder answers, const TrainerConfig& trainer, const st
     drop_missing(rejected_column, table, rows, notices);
   }
 
-  return [answers = std::move(answers), &table, &label_column, kto](int64_t row) {
+  return [answers = std::move(answers), &table, &trainer, &label_column, kto](int64_t row) {
     Encoded result = answers(row);
     const Cell label = kto ? table.at(row, table.index_of(label_column)) : Cell();
     if (result.rest.empty() && label.missing()) {
@@ -61,6 +108,7 @@ RowEncoder with_roles(RowEncoder answers, const TrainerConfig& trainer, const st
       return result;
     }
     result.role = Role::Chosen;
+    result.text = margin_text(trainer, table, row);
     result.rest[0].role = Role::Rejected;
     if (!label.missing()) {
       result.remarks.push_back({fmt::format("The column \"{}\" is not used beside a rejected answer", label_column),

@@ -39,8 +39,7 @@ Question last_question(const Example& example, size_t end) {
 }
 
 // A template with that column filled, and the others empty.
-std::string filled(const std::string& text, const std::string& column, std::string_view value) {
-  const PromptTemplate turn(text, std::nullopt, "");
+std::string filled(const PromptTemplate& turn, const std::string& column, std::string_view value) {
   std::vector<std::string_view> cells;
   for (const std::string& name : turn.columns()) cells.push_back(name == column ? value : "");
   return turn.render(cells);
@@ -103,26 +102,22 @@ std::vector<TokenIds> Prompter::read_files() const {
   }
   Table table(encoder_columns(config));
   Notices notices;
-  for (const Source& source : find_sources(config)) read_source(source, table, notices);
+  read_sources(find_sources(config), table, notices);
   return encode(table);
 }
 
-std::string Prompter::text_column() const {
+std::vector<std::string> Prompter::needed_columns() const {
   const Config& config = recipe_.config();
-  if (!config.prompt.needs_features()) return encoder_columns(config).front().name;
-  const std::vector<std::string> names = prompt_columns(config);
-  const std::string& input = config.input_feature.value().column;
-  return std::ranges::count(names, input) > 0 ? input : names.front();
+  const bool templated = config.prompt.needs_features() || (config.prompt.chat && config.prompt.chat->user);
+  return templated ? prompt_template(config).needed_columns() : std::vector{encoder_columns(config).front().name};
 }
 
-std::vector<std::string> Prompter::other_columns() const {
+std::string Prompter::text_column() const {
+  const std::vector<std::string> names = needed_columns();
   const Config& config = recipe_.config();
-  std::vector<std::string> columns;
-  if (config.prompt.needs_features()) columns = prompt_columns(config);
-  if (config.prompt.chat && config.prompt.chat->user)
-    columns = PromptTemplate(config.prompt.chat->user, std::nullopt, "").columns();
-  std::erase(columns, text_column());
-  return columns;
+  const bool has_input =
+      config.prompt.needs_features() && std::ranges::count(names, config.input_feature.value().column) > 0;
+  return has_input ? config.input_feature.value().column : names.front();
 }
 
 TokenIds Prompter::from_text(std::string_view text) const {
@@ -152,7 +147,7 @@ TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name
 
 TokenIds Prompter::from_conversation(ChatCells cells) const {
   const std::optional<ChatConfig>& chat = recipe_.config().prompt.chat;
-  if (chat && chat->system && cells.system.is_null()) cells.system = filled(*chat->system, "", "");
+  if (chat && chat->system && cells.system.is_null()) cells.system = filled({chat->system, std::nullopt, ""}, "", "");
   Conversation conversation = read_conversation(cells);
   OrderedJson& messages = conversation.messages;
   if (!chat) {
@@ -164,7 +159,7 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
   }
   for (OrderedJson& turn : messages) {
     if (chat->user && turn["role"] == "user")
-      turn["content"] = filled(*chat->user, text_column(), turn["content"].get<std::string>());
+      turn["content"] = filled(prompt_template(recipe_.config()), text_column(), turn["content"].get<std::string>());
   }
   Encoded prompt = encode_chat_prompt(recipe_, conversation, longest_prompt_);
   if (prompt.input_ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");

@@ -54,8 +54,8 @@ class Prompter {
   TokenIds from_conversation(ChatCells cells) const;
   // The column that from_text fills.
   std::string text_column() const;
-  // The prompt's others, which it leaves empty.
-  std::vector<std::string> other_columns() const;
+  // Those that the prompt, or the user's turn, cannot be made without.
+  std::vector<std::string> needed_columns() const;
 
   // Every end-of-sequence token that the model's files name, and the one that training put after each answer.
   TokenIds stop_ids() const;

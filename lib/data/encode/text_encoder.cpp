@@ -24,10 +24,6 @@ const FeatureConfig& present(const std::optional<FeatureConfig>& feature) {
   return *feature;
 }
 
-PromptTemplate template_of(const Config& config) {
-  return {config.prompt.text, config.prompt.task, present(config.input_feature).column};
-}
-
 size_t cap_of(const FeatureConfig& feature) { return feature.max_sequence_length.value_or(INT64_MAX); }
 
 // Where two whole texts part: before the space that starts the first word in which they differ.
@@ -45,10 +41,10 @@ class TextEncoder {
       : table_(table),
         tokenizer_(recipe.tokenizer()),
         markers_(recipe),
-        trainer_(recipe.config().trainer),
+        config_(recipe.config()),
         input_(present(recipe.config().input_feature)),
         output_(present(recipe.config().output_feature)),
-        template_(template_of(recipe.config())),
+        template_(prompt_template(recipe.config())),
         max_length_(recipe.max_length()),
         target_column_(table.index_of(output_.column)),
         implicit_(implicit) {
@@ -95,7 +91,9 @@ class TextEncoder {
       result.text = label;
       return result;
     }
-    const Cell rejected = rejected_cell(trainer_, table_, row);
+    const Cell rejected = rejected_cell(config_.trainer, table_, row);
+    refuse_turns_as_text(config_, target.text, output_.column);
+    refuse_turns_as_text(config_, rejected.text, config_.trainer.preference.rejected_column);
     const size_t start = implicit_ ? common_start(target.text, rejected.text) : 0;
     std::vector<Encoded> answers = {target_of(target.text.substr(start))};
     if (!rejected.missing()) answers.push_back(target_of(rejected.text.substr(start)));
@@ -144,7 +142,7 @@ class TextEncoder {
   const Table& table_;
   const Tokenizer& tokenizer_;
   Markers markers_;
-  const TrainerConfig& trainer_;
+  const Config& config_;
   const FeatureConfig& input_;
   const FeatureConfig& output_;
   PromptTemplate template_;
@@ -158,7 +156,7 @@ class TextEncoder {
 void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input, const Table& table, const Rows& rows,
                        Notices& notices) {
   const bool has_strategy = input.missing_value_strategy != MissingValues::DropRow;
-  for (const std::string& column : prompt.columns()) {
+  for (const std::string& column : prompt.needed_columns()) {
     const Rows gaps = rows_without(table, table.index_of(column), rows);
     if (gaps.empty()) continue;
     notices.note("'{}' is missing in {}, so the template has nothing there.{}", column, table.describe(gaps),
@@ -171,7 +169,7 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
   const Config& config = recipe.config();
   const FeatureConfig& input = present(config.input_feature);
   const bool templated = config.prompt.text || config.prompt.task;
-  const PromptTemplate prompt = template_of(config);
+  const PromptTemplate prompt = prompt_template(config);
   const bool implicit = answered && config.trainer.compares_answers() && config.trainer.type != TrainerType::Kto &&
                         !templated && input.column == "prompt" && !table.in_any_file(input.column);
   for (const std::string& column : implicit ? std::vector<std::string>() : prompt.columns())
@@ -192,10 +190,16 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
 
 }  // namespace
 
-std::vector<std::string> prompt_columns(const Config& config) { return template_of(config).columns(); }
+PromptTemplate prompt_template(const Config& config) {
+  const PromptConfig& prompt = config.prompt;
+  if (prompt.chat) return {prompt.chat->user.value(), std::nullopt, "", prompt.no_input_template};
+  return {prompt.text, prompt.task, present(config.input_feature).column, prompt.no_input_template};
+}
+
+std::vector<std::string> prompt_columns(const Config& config) { return prompt_template(config).columns(); }
 
 std::vector<Table::Column> text_columns(const Config& config) {
-  const PromptTemplate prompt = template_of(config);
+  const PromptTemplate prompt = prompt_template(config);
   if (prompt.columns().empty()) {
     throw ConfigError("prompt.template uses no column, so every prompt would be the same. Add {{a_column}} to it.");
   }

@@ -26,6 +26,8 @@ struct Setting {
   std::string value;
   std::optional<Part> given;
   bool among_others;  // under its key
+  std::string split;
+  Slice slice;
 
   bool is_standard_input() const { return value == "-" || value == "/dev/stdin"; }
   std::string spool_variable() const { return "FINETUNE_SPOOLED_" + sha256(value); }
@@ -35,7 +37,10 @@ struct Setting {
 std::vector<Setting> settings_of(const Config& config) {
   std::vector<Setting> settings;
   const auto add = [&](const char* key, const Paths& paths, std::optional<Part> given) {
-    for (const std::string& path : paths) settings.push_back({key, path, given, paths.size() > 1});
+    for (const std::string& value : paths) {
+      const auto [path, split, slice] = parse_selection(value);
+      settings.push_back({key, path, given, paths.size() > 1, split, slice});
+    }
   };
   const bool holds_out = !config.validation_set.empty() || !config.test_set.empty();
   add("training_set", config.training_set, Part::Training);
@@ -144,15 +149,19 @@ std::vector<fs::path> files_matching(const std::string& pattern) {
 // A folder stands for a dataset, as an address on the hub does, so a set that is given takes its own split of it.
 std::vector<DataFile> files_of(const Setting& setting, bool documents = false) {
   const std::string& value = setting.value;
-  if (value.starts_with("hf://")) return fetch_dataset(value, setting.given);
+  if (value.starts_with("hf://")) return fetch_dataset(value, setting.given, setting.split);
   if (value.find("://") != std::string::npos) {
     throw ConfigError("Data at {}:// cannot be fetched. Download it and name the file, or use hf://org/name.",
                       value.substr(0, value.find("://")));
   }
   std::error_code error;
   const fs::file_status status = fs::status(value, error);
-  if (fs::is_regular_file(status) || status.type() == fs::file_type::none)
-    return {{value, documents && is_document(value) ? std::nullopt : part_in(fs::path(value).filename().string())}};
+  if (fs::is_regular_file(status) || status.type() == fs::file_type::none) {
+    std::vector<DataFile> alone = {
+        {value, documents && is_document(value) ? std::nullopt : part_in(fs::path(value).filename().string())}};
+    if (!setting.split.empty()) keep_split(alone, setting.split, value);
+    return alone;
+  }
   std::vector<fs::path> paths = fs::is_directory(status) ? files_in(value, documents) : files_matching(value);
   sort_by_name(paths);
   // A folder's name says nothing of files that all lie in it, unless the folder is given beside others.
@@ -163,8 +172,36 @@ std::vector<DataFile> files_of(const Setting& setting, bool documents = false) {
     if (documents && is_document(path)) return DataFile{path};
     return by_folder ? with_named_part(path) : DataFile{path, part_in(path.filename().string())};
   });
-  if (fs::is_directory(status) && setting.given) keep_part(files, *setting.given, value);
+  if (!setting.split.empty()) {
+    keep_split(files, setting.split, value);
+  } else if (fs::is_directory(status) && setting.given) {
+    keep_part(files, *setting.given, value);
+  }
   return files;
+}
+
+void read_source(const Source& source, Table& table, Notices& notices) {
+  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices, source.encoding);
+  const std::string text = decode_text(read_file(source.path), source.name, source.encoding);
+  table.begin_file(source.name, "line");
+  table.add_row(table.declare(std::vector<std::string>{"text"}, 1), std::array{Cell{Cell::Kind::Text, text}}, 1);
+}
+
+// A slice's ends may depend on the number of rows, which takes a first reading.
+std::pair<int64_t, int64_t> rows_to_keep(const std::vector<Source>& sources, const Source& first, const Table& table) {
+  if (first.slice.text.empty()) return {0, INT64_MAX};
+  int64_t rows = 0;
+  for (const Source& source : sources) {
+    if (source.entry != first.entry) continue;
+    Table own(table.columns());
+    Notices quiet(true);
+    read_source(source, own, quiet);
+    rows += own.size();
+  }
+  const auto range = first.slice.within(rows);
+  if (range.first >= range.second)
+    throw InputError("{}: {} leaves none of the {} rows. Widen the range.", first.name, first.slice.text, rows);
+  return range;
 }
 
 }  // namespace
@@ -175,11 +212,20 @@ bool have_named_splits(const std::vector<Source>& sources) {
   return held_out > 0 && held_out < std::ssize(sources);
 }
 
-void read_source(const Source& source, Table& table, Notices& notices) {
-  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices, source.encoding);
-  const std::string text = decode_text(read_file(source.path), source.name, source.encoding);
-  table.begin_file(source.name, "line");
-  table.add_row(table.declare(std::vector<std::string>{"text"}, 1), std::array{Cell{Cell::Kind::Text, text}}, 1);
+std::vector<int64_t> read_sources(const std::vector<Source>& sources, Table& table, Notices& notices) {
+  std::vector<int64_t> ends;
+  for (const Source& source : sources) {
+    if (ends.empty() || sources[ends.size() - 1].entry != source.entry) {
+      const auto [begin, end] = rows_to_keep(sources, source, table);
+      table.keep_only(begin, end);
+    }
+    const int64_t start = table.size();
+    read_source(source, table, notices);
+    if (table.size() == start && sources.size() > 1 && source.slice.text.empty())
+      notices.warn("{}: there are no rows in it.", source.name);
+    ends.push_back(table.size());
+  }
+  return ends;
 }
 
 void require_data(const Config& config) {
@@ -217,18 +263,20 @@ std::vector<Source> find_sources(const Config& config, std::optional<Part> only)
   std::vector<Source> sources;
   for (const Setting& setting : settings_of(config)) {
     if (only && setting.given != only) continue;
+    const size_t entry = sources.size();
     if (const auto copy = environment(setting.spool_variable().c_str())) {
       sources.push_back({*copy, setting.is_standard_input() ? "standard input" : setting.value, setting.given,
-                         std::nullopt, false, encoding});
+                         std::nullopt, false, encoding, entry, setting.slice});
       continue;
     }
     const bool documents = config.prompt.document_column.has_value();
     const std::vector<DataFile> files = files_of(setting, documents);
     const bool by_name =
-        files.size() > 1 || (setting.among_others && config.preprocessing.split.type == SplitType::Auto);
-    for (const auto& [path, part] : files) {
+        setting.split.empty() &&
+        (files.size() > 1 || (setting.among_others && config.preprocessing.split.type == SplitType::Auto));
+    for (const auto& [path, part, split] : files) {
       sources.push_back({path, path.string(), setting.given, by_name ? part : std::nullopt,
-                         documents && is_document(path), encoding});
+                         documents && is_document(path), encoding, entry, setting.slice});
     }
   }
   return sources;

@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "config/config.h"
 #include "data/notices.h"
+#include "data/read/selection.h"
 #include "data/read/table.h"
 #include "hub/splits.h"
 
@@ -19,12 +20,15 @@ struct Source {
   std::optional<Part> named;            // by the name of one file among others, as in test-00000.parquet
   bool document = false;                // the whole file is one row, in the column `text`
   std::optional<std::string> encoding;  // preprocessing.encoding
+  size_t entry = 0;                     // which of the config's paths it is from
+  Slice slice;                          // of the rows of all that path's files
 };
 
 // Whether some of the files are named to be held out, and others are not.
 bool have_named_splits(const std::vector<Source>& sources);
 
-void read_source(const Source& source, Table& table, Notices& notices);
+// Gives where each source's rows end in the table.
+std::vector<int64_t> read_sources(const std::vector<Source>& sources, Table& table, Notices& notices);
 
 // A ConfigError if the config names no data. Worth asking before a download.
 void require_data(const Config& config);

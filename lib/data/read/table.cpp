@@ -51,8 +51,8 @@ std::vector<size_t> positions_of(const std::string& name, std::span<const std::s
 }
 
 // A name that matches as a whole, dots and all, comes before a field inside another.
-std::vector<Table::Position> find_column(const std::string& column, std::span<const std::string> names,
-                                         std::span<const std::string> loose) {
+std::vector<Table::Position> find_name(const std::string& column, std::span<const std::string> names,
+                                       std::span<const std::string> loose) {
   for (std::vector<std::string> path : {std::vector{column}, field_path(column)}) {
     std::vector<size_t> indices = positions_of(path[0], names);
     if (indices.empty()) indices = positions_of(loose_name(path[0]), loose);
@@ -65,6 +65,14 @@ std::vector<Table::Position> find_column(const std::string& column, std::span<co
   return {};
 }
 
+std::vector<Table::Position> find_column(const Table::Column& column, std::span<const std::string> names,
+                                         std::span<const std::string> loose) {
+  std::vector<Table::Position> found = find_name(column.name, names, loose);
+  for (size_t i = 0; found.empty() && i < column.other_names.size(); ++i)
+    found = find_name(column.other_names[i], names, loose);
+  return found;
+}
+
 }  // namespace
 
 Table::Table(const std::vector<Column>& columns) {
@@ -74,7 +82,12 @@ Table::Table(const std::vector<Column>& columns) {
       columns_.push_back(column);
     } else {
       same->holds_lists |= column.holds_lists;
+      if (same->other_names.empty()) same->other_names = column.other_names;
     }
+  }
+  for (Column& column : columns_) {  // a name that was asked for itself stands for no other
+    std::erase_if(column.other_names,
+                  [&](const std::string& name) { return std::ranges::count(columns_, name, &Column::name) > 0; });
   }
 }
 
@@ -85,13 +98,13 @@ void Table::begin_file(std::string name, std::string_view unit) {
 size_t Table::count_known(std::span<const std::string> names) const {
   const std::vector<std::string> loose = loose_names(names);
   return std::ranges::count_if(columns_,
-                               [&](const Column& column) { return !find_column(column.name, names, loose).empty(); });
+                               [&](const Column& column) { return !find_column(column, names, loose).empty(); });
 }
 
 bool Table::reads_inside(std::span<const std::string> names) const {
   const std::vector<std::string> loose = loose_names(names);
   return std::ranges::any_of(columns_, [&](const Column& column) {
-    const std::vector<Position> found = find_column(column.name, names, loose);
+    const std::vector<Position> found = find_column(column, names, loose);
     return !found.empty() && !found[0].field.empty();
   });
 }
@@ -107,7 +120,7 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
   std::vector<bool> read(names.size());
   for (size_t column = 0; column < columns_.size(); ++column) {
     const std::string& name = columns_[column].name;
-    const std::vector<Position> found = find_column(name, names, loose);
+    const std::vector<Position> found = find_column(columns_[column], names, loose);
     if (found.size() > 1) {
       throw InputError("{}: both {} and {} could be the column '{}'. Rename one of them.", where_in_current_file(place),
                        excerpt(names[found[0].index]), excerpt(names[found[1].index]), name);
@@ -126,10 +139,16 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
 }
 
 void Table::add_row(const Positions& positions, std::span<const Cell> cells, int64_t place) {
+  const bool wanted = window_.first <= 0 && window_.second > 0;
+  window_ = {window_.first - 1, window_.second - 1};
+  if (!wanted) return;
   for (const auto& [index, name] : declared_unread_) {
     const bool empty = cells.size() == declared_ && (cells[index].text.empty() || cells[index].text == "[]");
     if (empty || (unread_.size() == kNamesShown && !unread_.contains(name))) continue;
-    ++unread_.try_emplace(name, Tally{0, size()}).first->second.rows;
+    Tally& tally = unread_.try_emplace(name, Tally{0, size()}).first->second;
+    ++tally.rows;
+    if (const auto truth = index < cells.size() ? read_truth(cells[index].text) : std::nullopt)
+      ++(*truth ? tally.truths : tally.falsehoods);
   }
   std::string field;
   for (size_t column = 0; column < positions.size(); ++column) {
@@ -214,6 +233,13 @@ Table::Stored Table::store(Cell cell) {
   const Stored stored{text_.size(), static_cast<uint32_t>(cell.text.size()), cell.kind};
   text_ += cell.text;
   return stored;
+}
+
+std::optional<bool> read_truth(std::string_view text) {
+  const std::string word = ascii_lower(trim(text).substr(0, 6));
+  if (word == "true" || word == "1" || word == "1.0" || word == "yes") return true;
+  if (word == "false" || word == "0" || word == "0.0" || word == "no") return false;
+  return std::nullopt;
 }
 
 std::string excerpt(std::string_view text) {

@@ -33,6 +33,7 @@ class Table {
   struct Column {
     std::string name;
     bool holds_lists = false;
+    std::vector<std::string> other_names;  // for files that lack the name itself
   };
   // Where a file has one of the table's columns: among its names, and perhaps inside the cell there.
   struct Position {
@@ -43,10 +44,14 @@ class Table {
   struct Tally {
     int64_t rows = 0;
     int64_t first_row = 0;
+    int64_t truths = 0;  // of an unread column: the rows that are true, and those that are false
+    int64_t falsehoods = 0;
   };
 
   explicit Table(const std::vector<Column>& columns);
 
+  // Of the rows that are added from now on, keeps only those from `begin` up to `end`.
+  void keep_only(int64_t begin, int64_t end) { window_ = {begin, end}; }
   // `unit` is what the file's places count: "line" or "row".
   void begin_file(std::string name, std::string_view unit);
   // How many columns these names would supply.
@@ -104,7 +109,11 @@ class Table {
   std::map<std::string, Tally> unread_;
   std::vector<std::pair<size_t, std::string>> declared_unread_;  // by the latest declare, with their positions
   size_t declared_ = 0;
+  std::pair<int64_t, int64_t> window_ = {0, INT64_MAX};  // counted from the next row
 };
+
+// true, yes or 1; false, no or 0.
+std::optional<bool> read_truth(std::string_view text);
 
 // The start of a value in quotes, on one line, for a message.
 std::string excerpt(std::string_view text);

@@ -201,6 +201,10 @@ Answers Format::answers(const Dialogue& dialogue, const Rendering& rendering,
     const auto turn = std::ranges::partition_point(found, [&](const Turn& one) { return one.bytes.end <= span.begin; });
     const bool known = turn != found.end() && turn->bytes.begin < span.end;
     if (known && !is_learned(dialogue.messages[turn->message])) continue;
+    // Templates write their default system prompt while at the first message, even if that is the assistant's.
+    const bool opens = !marked && known && turn->message == 0;
+    if (const size_t at = opens ? cut(rendering.text, span).find(sample_header_) : 0; at != std::string_view::npos)
+      span.begin += at;
     const std::string_view text = cut(rendering.text, span);
     span.begin += !header.empty() && text.starts_with(header) ? header.size() : shared_header(text, sample_header_);
     answers.learned.push_back(span);

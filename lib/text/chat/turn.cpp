@@ -170,6 +170,13 @@ std::vector<Piece> take_ranges(OrderedJson& message) {
   return pieces;
 }
 
+bool is_turn(const OrderedJson& value) {
+  const char* key = value.contains("role") ? "role" : "from";
+  return value.contains(key) && value[key].is_string() &&
+         kRoles.contains(ascii_lower(trim(value[key].get_ref<const std::string&>()))) &&
+         (value.contains("content") || value.contains("value") || value.contains("tool_calls"));
+}
+
 void add_turn(const OrderedJson& turn, Conversation& conversation) {
   if (!turn.is_object()) throw InputError("it is not an object. Write it as {{\"role\": ..., \"content\": ...}}.");
   OrderedJson message = without_nulls(turn);

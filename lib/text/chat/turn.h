@@ -18,6 +18,9 @@ std::vector<Piece> take_ranges(OrderedJson& message);
 // Where data keeps a turn's reasoning. The first is the one that most templates read.
 inline constexpr std::array kReasoningKeys = {"reasoning_content", "reasoning", "thinking"};
 
+// Whether this is a turn by a speaker that we know, and not some other object with a `role`.
+bool is_turn(const OrderedJson& value);
+
 // Appends the turn in OpenAI's form, from any layout that we know.
 void add_turn(const OrderedJson& turn, Conversation& conversation);
 

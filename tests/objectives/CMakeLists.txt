@@ -1,0 +1,1 @@
+finetune_test(objectives finetune_objective)
