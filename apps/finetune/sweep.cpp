@@ -154,6 +154,15 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
   return 0;
 }
 
+// No worker opens a trial again once it has ended, so what MLflow missed of those is sent from here.
+void track_ended_trials(const SweepDirectory& directory) {
+  for (const TrialFiles& trial : directory.trials()) {
+    if (!trial.settled() || !fs::exists(trial.run / "description.json")) continue;
+    const auto outcome = trial.summary() ? Tracker::Outcome::Finished : Tracker::Outcome::Failed;
+    if (stop_signal() != 0 || !Tracker::finish_trial(trial.run, outcome)) return;
+  }
+}
+
 }  // namespace
 
 int run_sweep(const Options& options) {
@@ -186,12 +195,14 @@ int run_sweep(const Options& options) {
   log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,
             (directory.path() / "trials").string());
   std::optional<Tracker> tracker;
-  if (options.mlflow) tracker.emplace(directory.path(), options.experiment_name.value_or("hyperopt"));
+  if (options.mlflow) tracker.emplace(directory.path(), options.experiment_name);
   run_workers(directory, slots, options.arguments, options.max_time ? options.max_time : space.time_budget,
               options.launch.stall_timeout,
               [&](size_t trial) { announce(options, SweepResults::line_of(space, directory, trial)); });
   const int code = conclude(options, space, directory);
-  if (tracker) tracker->outcome = code == 0 ? Tracker::Outcome::Finished : Tracker::Outcome::Interrupted;
+  if (!tracker) return code;
+  tracker->outcome = code == 0 ? Tracker::Outcome::Finished : Tracker::Outcome::Interrupted;
+  if (tracker->finish()) track_ended_trials(directory);
   return code;
 }
 
