@@ -44,10 +44,7 @@ TrainResult train_and_finish(TrainRequest request, const Options& options, const
   const at::AutoDispatchBelowADInplaceOrView no_autograd;
   warn_if_gpu_is_unused(request.machine);
   std::optional<Tracker> tracker;
-  if (options.mlflow)
-    request.started = [&](const fs::path& run) {
-      tracker.emplace(run, options.experiment_name.value_or("experiment"));
-    };
+  if (options.mlflow) request.started = [&](const fs::path& run) { tracker.emplace(run, options.experiment_name); };
   TrainResult result = train(request, world, bases);
   if (world.rank != 0) return result;
 
