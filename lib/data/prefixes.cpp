@@ -37,6 +37,66 @@ RowList shuffled_within(const Prefixes& prefixes, const RowList& group, int64_t 
   return rows;
 }
 
+// The trie of some sorted rows, given the tokens that each shares with the one before. No tokens are compared here: a
+// row lies below as many nodes as it has turns, and comparing it at each would take far more than linear time.
+class Trie {
+ public:
+  // A node, whose rows are those from `first` up to `last`.
+  struct Branch {
+    size_t first;
+    size_t last;
+    int64_t begin;
+    int64_t end;
+
+    int64_t tokens() const { return end - begin; }
+  };
+
+  void add_row(int64_t length, int64_t shared) {
+    lengths_.push_back(length);
+    shared_.push_back(shared);
+  }
+
+  // Longest first, which lets attention batch those of like lengths.
+  std::vector<Branch> children(const Branch& parent) const {
+    std::vector<Branch> nodes;
+    for (std::vector<Branch> pending = branches_of(parent); !pending.empty();) {
+      Branch node = pending.back();
+      pending.pop_back();
+      node.begin = parent.end;
+      const std::vector<Branch> branches = branches_of(node);
+      if (branches.size() > 1 && !pays(node, branches)) {
+        std::ranges::copy(branches, std::back_inserter(pending));
+      } else if (node.tokens() > 0) {  // else it is a row that ends with its parent
+        nodes.push_back(node);
+      }
+    }
+    std::ranges::stable_sort(nodes, std::greater<>(), &Branch::tokens);
+    return nodes;
+  }
+
+ private:
+  std::vector<Branch> branches_of(const Branch& node) const {
+    std::vector<Branch> branches;
+    for (size_t first = node.first, last = first; first < node.last; first = last) {
+      int64_t end = lengths_[first];
+      while (++last < node.last && shared_[last] > node.end) end = std::min(end, shared_[last]);
+      branches.push_back({first, last, node.end, end});
+    }
+    return branches;
+  }
+
+  static bool pays(const Branch& node, const std::vector<Branch>& branches) {
+    double cost = kCostPerKey * static_cast<double>(node.end);
+    for (const Branch& branch : branches) {
+      if (node.begin == 0) cost += kCostPerQuery * static_cast<double>(branch.tokens());
+    }
+    return static_cast<double>(node.tokens() * (std::ssize(branches) - 1)) > cost;
+  }
+
+  std::vector<int64_t> lengths_;
+  std::vector<int64_t> shared_;
+};
+
 }  // namespace
 
 Prefixes::Prefixes(Examples examples, const Limit& limit) : examples_(std::move(examples)), places_(examples_.size()) {
@@ -56,12 +116,12 @@ Prefixes::Prefixes(Examples examples, const Limit& limit) : examples_(std::move(
   }
 }
 
-int64_t Prefixes::in_common(int64_t a, int64_t b) const {
+int64_t Prefixes::in_common(int64_t a, int64_t b, int64_t limit) const {
   constexpr int64_t kStride = 64;  // memcmp is many times as fast as a loop
   const auto first = examples_[a].input_ids;
   const auto second = examples_[b].input_ids;
-  const int64_t most = std::min(std::ssize(first), std::ssize(second));
-  int64_t count = common_;
+  const int64_t most = std::min({std::ssize(first), std::ssize(second), limit});
+  int64_t count = std::min(common_, limit);
   while (count + kStride <= most && std::memcmp(&first[count], &second[count], kStride * sizeof(int32_t)) == 0) {
     count += kStride;
   }
@@ -75,45 +135,16 @@ RowList Prefixes::sorted(std::span<const int64_t> rows) const {
   return result;
 }
 
-// Longest first, which lets attention batch those of like lengths. `parent` is left unset.
-std::vector<PrefixNode> Prefixes::children(const PrefixNode& parent) const {
-  const auto branches_at = [&](const RowList& rows, int64_t position) {
-    return cut_into_runs(rows, [&](size_t i) { return shared(rows[i - 1], rows[i]) > position; });
-  };
-  const auto end_of = [&](const RowList& rows) {
-    int64_t end = length(rows[0]);
-    for (size_t i = 1; i < rows.size(); ++i) end = std::min(end, shared(rows[i - 1], rows[i]));
-    return end;
-  };
-  const auto pays = [&](const PrefixNode& node, const std::vector<RowList>& branches) {
-    double cost = kCostPerKey * static_cast<double>(node.end);
-    for (const RowList& branch : branches) {
-      if (node.begin == 0) cost += kCostPerQuery * static_cast<double>(end_of(branch) - node.end);
-    }
-    return static_cast<double>(node.tokens() * (std::ssize(branches) - 1)) > cost;
-  };
-
-  std::vector<PrefixNode> nodes;
-  for (std::vector<RowList> pending = branches_at(parent.rows, parent.end); !pending.empty();) {
-    PrefixNode node{-1, parent.end, end_of(pending.back()), std::move(pending.back())};
-    pending.pop_back();
-    std::vector<RowList> branches = branches_at(node.rows, node.end);
-    if (branches.size() > 1 && !pays(node, branches)) {
-      std::ranges::move(branches, std::back_inserter(pending));
-    } else if (node.tokens() > 0) {  // else it is a row that ends with its parent
-      nodes.push_back(std::move(node));
-    }
-  }
-  std::ranges::stable_sort(nodes, std::greater<>(), &PrefixNode::tokens);
-  return nodes;
-}
-
 std::vector<PrefixNode> Prefixes::tree(std::span<const int64_t> rows) const {
-  std::vector<PrefixNode> nodes = children({-1, 0, 0, sorted(rows)});
-  for (int64_t parent = 0; parent < std::ssize(nodes); ++parent) {
-    for (PrefixNode& child : children(nodes[parent])) {
-      child.parent = parent;
-      nodes.push_back(std::move(child));
+  const RowList order = sorted(rows);
+  Trie trie;
+  for (size_t i = 0; i < order.size(); ++i) trie.add_row(length(order[i]), i == 0 ? 0 : shared(order[i - 1], order[i]));
+  std::vector<PrefixNode> nodes;
+  std::vector<Trie::Branch> branches = {{0, order.size(), 0, 0}};  // of all rows, and then of each node
+  for (int64_t parent = -1; parent < std::ssize(nodes); ++parent) {
+    for (const Trie::Branch& child : trie.children(branches[parent + 1])) {
+      nodes.push_back({parent, child.begin, child.end, RowList(order.data() + child.first, order.data() + child.last)});
+      branches.push_back(child);
     }
   }
   return nodes;

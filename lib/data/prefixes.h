@@ -32,7 +32,7 @@ class Prefixes {
   const Examples& examples() const { return examples_; }
   RowList sorted(std::span<const int64_t> rows) const;
   // The tokens that two rows may share; and the most that any two may.
-  int64_t shared(int64_t a, int64_t b) const { return std::min({in_common(a, b), limits_[a], limits_[b]}); }
+  int64_t shared(int64_t a, int64_t b) const { return in_common(a, b, std::min(limits_[a], limits_[b])); }
   int64_t longest() const { return longest_; }
 
   // The trie of these rows, without the nodes that do not pay: their tokens go to each of their children. It is laid
@@ -47,8 +47,7 @@ class Prefixes {
 
  private:
   int64_t length(int64_t row) const { return std::ssize(examples_[row].input_ids); }
-  int64_t in_common(int64_t a, int64_t b) const;
-  std::vector<PrefixNode> children(const PrefixNode& parent) const;
+  int64_t in_common(int64_t a, int64_t b, int64_t limit = INT64_MAX) const;
 
   Examples examples_;
   int64_t common_ = 0;  // tokens that all rows start with, which comparisons skip

@@ -151,6 +151,23 @@ TEST_CASE("a prefix is not shared where that would save less than it costs") {
   CHECK(packer.pack(ascending(4)).parents.empty());
 }
 
+TEST_CASE("rows that each continue the last are one chain, which computes each token once") {
+  constexpr int64_t kRows = 90;  // further on, a node of 30 tokens would not pay
+  ExamplesBuilder builder;
+  for (int64_t row = 1; row <= kRows; ++row) {
+    const std::vector<int32_t> ids(row * 30, 5);
+    builder.add({ids, ids});
+  }
+  const Packer packer(std::move(builder).finish(), {}, {});
+  const std::vector<PrefixNode> nodes = packer.prefixes().tree(RandomState(1).permutation(kRows));
+  REQUIRE(std::ssize(nodes) == kRows);
+  for (int64_t depth = 0; depth < kRows; ++depth) {
+    const PrefixNode& node = nodes[depth];
+    CHECK(std::vector{node.parent, node.begin, node.end, node.rows.front(), std::ssize(node.rows)} ==
+          std::vector{depth - 1, depth * 30, (depth + 1) * 30, depth, kRows - depth});
+  }
+}
+
 TEST_CASE("rows that share stay together, as far as balance and the budget allow") {
   const Packer packer(documents(4, 8), {}, {.per_pass = 40});
   const RowList rows = RandomState(1).permutation(32);
