@@ -124,6 +124,8 @@ TEST_CASE("a fault is named by file and line") {
       {R"({"q": [1, 2], "a": [1]})", "f, line 1: the columns 'q' and 'a' do not have the same rows"},
       {"{\"q\": " + std::string(100'000, '['), "f, line 1: expected at most 128 levels"},
       {"q,a\n" + std::string(kMaxColumns, ','), "f, line 2: more than 100000 columns"},
+      {"q,a" + std::string(kMaxColumns, ',') + "\n1,2\n", "f, line 1: more than 100000 columns"},
+      {"x;y" + std::string(kMaxColumns, ';') + "q;a\n", "f, line 1: more than 100000 columns"},
       {"```csv\nq,a\n1,2\n```\n", "f, line 1: a Markdown fence"},
       {"{\"q\": 1}\n// exported\n{\"q\": 2}", "f, line 2: a comment"},
       {widened("q,a\n1,2\n", false), "f, line 1: a zero byte"},

@@ -60,7 +60,8 @@ Layout find_header(std::string_view text, const Table& table) {
   for (; !start.text.empty() && start.line <= kLastHeaderLine; start.text = after_line(start.text), ++start.line) {
     for (const char delimiter : delimiters) {
       RecordReader records(start.text.substr(0, kMaxHeaderBytes), {delimiter}, start.line);
-      if (!records.next()) continue;
+      // A header that is too wide is refused once chosen. Passed over, it would be read as one column.
+      if (!records.next() && records.fault() != Fault::TooManyCells) continue;
       const size_t known = table.count_known(records.cells());
       const std::pair score(known, std::min<size_t>(filled_width(records.cells()), 2));
       if (score > best_score && (known == 0 || known > best_score.first)) {
