@@ -130,6 +130,41 @@ def test_sruns_tasks_need_no_launcher_and_ignore_strangers(start):
     assert error.startswith("error: rank 0 was lost")
 
 
+# As srun starts a task: the leader of a session, with a terminal only under --pty.
+SRUNS_TASK = """
+import fcntl, os, subprocess, sys, termios
+terminal, how, *command = sys.argv[1:]
+os.environ["SLURM_TASK_PID"] = str(os.getpid())
+if terminal == "pty":
+    ends = os.openpty()
+    os.set_inheritable(ends[0], True)
+    fcntl.ioctl(ends[1], termios.TIOCSCTTY, 0)
+if how == "exec":
+    os.execv(command[0], command)
+sys.exit(subprocess.call(command, stdin=subprocess.DEVNULL, start_new_session=how == "setsid"))
+"""
+
+
+@pytest.mark.parametrize(
+    ("terminal", "how", "ranks"), [("pty", "nohup", 1), ("pty", "setsid", 1), ("pty", "exec", 2), ("none", "nohup", 2)]
+)
+def test_a_run_in_a_shell_from_srun_pty_is_alone_but_sruns_own_tasks_are_ranks(start, terminal, how, ranks):
+    shared = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_NTASKS": "2", "SLURM_PTY_PORT": "40000"}
+    prefixes = [[sys.executable, "-c", SRUNS_TASK, kind, how] for kind in (terminal, "none")]
+    port = free_port()
+    tasks = [
+        start(
+            "train",
+            prefix,
+            shared | dict.fromkeys(["SLURM_PROCID", "SLURM_LOCALID"], str(rank)),
+            master_port=port,
+            updates=1,
+        )
+        for rank, prefix in enumerate(prefixes[:ranks])
+    ]
+    assert [world["size"] for task in tasks for world in task.expect(0).events("world")] == [ranks] * ranks
+
+
 def test_real_torchrun_restarts_despite_stale_keys_and_takes_its_workers_along(start):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2", "--max-restarts=1"]
     job = start(

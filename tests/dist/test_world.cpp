@@ -1,4 +1,3 @@
-#include <fcntl.h>
 #include <unistd.h>
 
 #include <catch2/catch.hpp>
@@ -6,7 +5,6 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "dist/launch/launcher.h"
 #include "dist/launch/world.h"
 #include "dist/supervise/protocol.h"
@@ -118,18 +116,6 @@ TEST_CASE("a batch script, an interactive shell and a step of one task are not r
   CHECK(layout_in(srun({{"SLURM_STEP_ID", ""}, {"SLURM_STEP_NODELIST", ""}})).nnodes == 1);
   CHECK(layout_in(srun({{"SLURM_STEP_ID", "4294967290"}})).nnodes == 1);
   CHECK(layout_in(srun({{"SLURM_STEP_NUM_TASKS", "1"}})).nnodes == 1);
-}
-
-TEST_CASE("a shell from srun --pty is not a rank, but the tasks that it starts are") {
-  const auto is_rank_with_input = [](const char* path) {
-    const Descriptor before(dup(STDIN_FILENO));
-    REQUIRE(dup2(Descriptor(open(path, O_RDWR | O_NOCTTY)).get(), STDIN_FILENO) == STDIN_FILENO);
-    const bool is_rank = world_in(srun({{"SLURM_PTY_PORT", "40000"}})).has_value();
-    dup2(before.get(), STDIN_FILENO);
-    return is_rank;
-  };
-  CHECK(!is_rank_with_input("/dev/ptmx"));
-  CHECK(is_rank_with_input("/dev/null"));
 }
 
 TEST_CASE("a Kubeflow pod starts its own workers, whatever RANK says") {

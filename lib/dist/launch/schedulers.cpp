@@ -5,6 +5,8 @@
 #include <array>
 #include <cstdint>
 #include <cstdlib>
+#include <fstream>
+#include <sstream>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -52,14 +54,32 @@ std::optional<std::string> step_variable(const char* of_step, const char* of_job
   return environment(environment(of_step) ? of_step : of_job);
 }
 
+// A controlling terminal, which nohup and pipes leave in place.
+bool has_terminal(const std::string& process) {
+  std::string status;
+  std::getline(std::ifstream(fmt::format("/proc/{}/stat", process)), status);
+  std::istringstream fields(status.substr(status.rfind(')') + 1));  // after the name, which may hold anything
+  std::string skipped;
+  int64_t terminal = 0;
+  fields >> skipped >> skipped >> skipped >> skipped >> terminal;  // the state, parent, group and session come first
+  return terminal != 0;
+}
+
+// `srun --pty` gives its first task a terminal, and shells that are its other tasks end at once. The tasks of an srun
+// in that shell inherit SLURM_PTY_PORT, but no terminal. The task is asked too, for a process that has left the
+// terminal.
+bool in_pty_shell() {
+  if (!environment("SLURM_PTY_PORT")) return false;
+  const std::string task = std::to_string(id_variable("SLURM_TASK_PID"));
+  return task != std::to_string(getpid()) && (has_terminal("self") || has_terminal(task));
+}
+
 }  // namespace
 
 std::optional<SlurmStep> slurm_step() {
   const uint64_t step_id = id_variable("SLURM_STEP_ID");
   const bool in_step = environment("SLURM_STEP_ID") || environment("SLURM_STEP_NODELIST");
-  // Tasks inherit the variable from a shell that `srun --pty` made, but not its terminal.
-  const bool in_shell = environment("SLURM_PTY_PORT") && isatty(STDIN_FILENO) != 0;
-  if (!in_step || in_shell || step_id >= kFirstSpecialStep) return std::nullopt;
+  if (!in_step || in_pty_shell() || step_id >= kFirstSpecialStep) return std::nullopt;
 
   SlurmStep step;
   step.tasks = integer_variable("SLURM_STEP_NUM_TASKS").value_or(integer_variable("SLURM_NTASKS").value_or(1));
