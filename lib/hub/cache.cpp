@@ -30,7 +30,8 @@ void write_if_possible(const fs::path& path, std::string_view content) {
 // A list that is damaged, or of another version, counts as absent: the hub is asked again.
 std::optional<std::vector<std::string>> read_listing(const fs::path& path) {
   if (!is_file(path)) return std::nullopt;
-  Json stored = Json::parse(read_file(path), nullptr, /*allow_exceptions=*/false);
+  Json stored =
+      Json::parse(read_file(path, 256, "a list of a repository's files"), nullptr, /*allow_exceptions=*/false);
   if (!stored.is_object() || stored["format_version"] != kListingVersion || !stored["files"].is_object()) {
     return std::nullopt;
   }
@@ -56,7 +57,7 @@ std::optional<std::string> RepoCache::commit_of(const std::string& revision) con
   if (is_commit(revision)) return revision;
   const fs::path ref = below("refs", revision);
   if (!is_file(ref)) return std::nullopt;
-  std::string commit(trim(read_file(ref)));
+  std::string commit(trim(read_file(ref, 1, "a commit's hash")));
   return is_commit(commit) ? std::optional(commit) : std::nullopt;
 }
 

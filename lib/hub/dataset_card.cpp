@@ -33,7 +33,7 @@ Subset parse_subset(const YAML::Node& config) {
 }  // namespace
 
 std::vector<Subset> read_subsets(const fs::path& card) {
-  const std::string text = read_file(card);
+  const std::string text = read_file(card, 16, "a dataset's card");
   if (!text.starts_with("---")) return {};
   try {
     const YAML::Node header = YAML::Load(text.substr(0, text.find("\n---")));

@@ -103,6 +103,10 @@ Response Http::get(const std::string& path, int64_t first_byte, const Sink& sink
   return follow(path, first_byte, sink);
 }
 
+Response Http::post(const std::string& path, const std::string& form, const Sink& sink) {
+  return send(settings_.endpoint + path, 0, sink, form);
+}
+
 std::string Http::without_token(std::string text) const {
   constexpr std::string_view kMask = "***";
   if (!has_token()) return text;
@@ -152,7 +156,7 @@ void Http::set_connection_options(bool downloading) {
   }
 }
 
-Response Http::send(const std::string& url, int64_t first_byte, const Sink& sink) {
+Response Http::send(const std::string& url, int64_t first_byte, const Sink& sink, const std::string& form) {
   const auto target = parse_url(url);
   ensure(target.has_value(), "paths are encoded and redirects checked");
   Transfer transfer{sink};
@@ -161,7 +165,7 @@ Response Http::send(const std::string& url, int64_t first_byte, const Sink& sink
   const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
       curl_slist_append(nullptr, "Accept-Encoding: identity"), curl_slist_free_all);
   if (first_byte > 0) curl_slist_append(headers.get(), fmt::format("Range: bytes={}-", first_byte).c_str());
-  if (has_token() && transfer.response.from_hub) {
+  if (has_token() && transfer.response.from_hub && form.empty()) {
     curl_slist_append(headers.get(), ("Authorization: Bearer " + *settings_.token).c_str());
   }
 
@@ -169,6 +173,7 @@ Response Http::send(const std::string& url, int64_t first_byte, const Sink& sink
   CURL* curl = curl_.get();
   std::array<char, CURL_ERROR_SIZE> detail{};
   curl_easy_setopt(curl, CURLOPT_URL, target->text.c_str());
+  if (!form.empty()) curl_easy_setopt(curl, CURLOPT_POSTFIELDS, form.c_str());
   curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
   curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
   curl_easy_setopt(curl, CURLOPT_HEADERDATA, &transfer);

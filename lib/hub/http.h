@@ -43,15 +43,18 @@ class Http {
   Response head(const std::string& path);
   // The sink sees only the body of a successful response.
   Response get(const std::string& path, int64_t first_byte, const Sink& sink);
+  // Follows no redirect, so the form goes to the endpoint alone.
+  Response post(const std::string& path, const std::string& form, const Sink& sink);
 
   // The endpoint's host, which unlike its URL holds no password.
   const std::string& host() const { return host_; }
   bool has_token() const { return settings_.token.has_value(); }
+  bool token_expired() const { return settings_.token_expired; }
   std::string without_token(std::string text) const;
 
  private:
   Response follow(const std::string& path, int64_t first_byte, const Sink& sink);
-  Response send(const std::string& url, int64_t first_byte, const Sink& sink);
+  Response send(const std::string& url, int64_t first_byte, const Sink& sink, const std::string& form = "");
   void set_connection_options(bool downloading);
 
   Settings settings_;

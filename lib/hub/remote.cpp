@@ -242,6 +242,11 @@ void Remote::fail(const Response& response) const {
   if (!response.from_hub || status == 408 || status == 416 || status == 429 || status >= 500) {
     throw PassingFault(answer, requested_wait(response));
   }
+  if (status == 401 && http_.has_token() && (http_.token_expired() || message.find("expired") != std::string::npos)) {
+    throw InputError(
+        "{}: {} rejects the token, which has expired. Run `hf auth login --force`, or set HF_TOKEN to a new one.",
+        repo_.id, http_.host());
+  }
   if (code == "GatedRepo") {
     throw InputError("{} is a gated {}. Ask for access at https://huggingface.co/{}{}, and {}.", repo_.id, repo_.noun(),
                      repo_.kind == RepoKind::Dataset ? "datasets/" : "", repo_.id,

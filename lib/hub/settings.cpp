@@ -41,18 +41,20 @@ fs::path path_setting(std::initializer_list<const char*> names, const fs::path& 
   return value ? fs::path(expand_variables(expand_home(*value))) : otherwise;
 }
 
-std::optional<std::string> find_token(const fs::path& home) {
-  if (switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return std::nullopt;
-  std::string token(trim(first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}).value_or("")));
-  const fs::path file = path_setting({"HF_TOKEN_PATH"}, home / "token");
-  std::error_code ignored;
-  if (token.empty() && fs::is_regular_file(file, ignored)) token = trim(read_file(file));
+std::optional<std::string> checked_token(std::string_view text, const std::string& source) {
+  const std::string_view token = trim(text);
   if (token.empty()) return std::nullopt;
-  if (!std::ranges::all_of(token, [](char letter) { return letter > ' ' && letter <= '~'; })) {
-    throw ConfigError("The Hugging Face token, from HF_TOKEN or {}, has a space or an odd character. Copy it again.",
-                      file.string());
-  }
-  return token;
+  if (is_token(token)) return std::string(token);
+  throw ConfigError("The Hugging Face token, from {}, has a space or an odd character. Copy it again.", source);
+}
+
+void find_token(const fs::path& home, Settings& settings) {
+  if (switched_on("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return;
+  settings.token = checked_token(first_set({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"}).value_or(""), "HF_TOKEN");
+  if (settings.token) return;
+  const fs::path file = path_setting({"HF_TOKEN_PATH"}, home / "token");
+  settings.token = read_token(file);
+  if (settings.token) settings.token_file = file;
 }
 
 long seconds_setting(const char* name) {
@@ -66,6 +68,16 @@ long seconds_setting(const char* name) {
 
 }  // namespace
 
+bool is_token(std::string_view text) {
+  return !text.empty() && std::ranges::all_of(text, [](char letter) { return letter > ' ' && letter <= '~'; });
+}
+
+std::optional<std::string> read_token(const fs::path& file) {
+  std::error_code ignored;
+  if (!fs::is_regular_file(file, ignored)) return std::nullopt;
+  return checked_token(read_file(file, 1, "a token"), file.string());
+}
+
 fs::path expand_home(const std::string& path) {
   const auto home = environment("HOME");
   return home && (path == "~" || path.starts_with("~/")) ? *home + path.substr(1) : path;
@@ -73,12 +85,12 @@ fs::path expand_home(const std::string& path) {
 
 Settings Settings::from_environment() {
   Settings settings;
-  settings.endpoint = environment("HF_ENDPOINT").value_or("https://huggingface.co");
+  settings.endpoint = environment("HF_ENDPOINT").value_or(kPublicEndpoint);
   while (settings.endpoint.ends_with('/')) settings.endpoint.pop_back();
   const fs::path caches = path_setting({"XDG_CACHE_HOME"}, expand_home("~/.cache"));
   const fs::path home = path_setting({"HF_HOME"}, caches / "huggingface");
   settings.cache = fs::absolute(path_setting({"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}, home / "hub"));
-  settings.token = find_token(home);
+  find_token(home, settings);
   settings.certificates = first_set({"SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"});
   settings.certificate_folder = environment("SSL_CERT_DIR");
   for (const char* name : {"TRANSFORMERS_OFFLINE", "HF_HUB_OFFLINE"}) {

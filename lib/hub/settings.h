@@ -7,11 +7,15 @@
 
 namespace finetune::hub {
 
+constexpr const char* kPublicEndpoint = "https://huggingface.co";
+
 // What the environment asks for, read as the huggingface_hub library reads it.
 struct Settings {
   std::string endpoint;  // without a trailing slash
   fs::path cache;
   std::optional<std::string> token;
+  std::optional<fs::path> token_file;  // if the token is from there, and not from a variable
+  bool token_expired = false;          // by the record of its login
   std::optional<std::string> certificates;
   std::optional<std::string> certificate_folder;
   std::optional<std::string> offline;  // the variable that asked for it
@@ -20,6 +24,11 @@ struct Settings {
 
   static Settings from_environment();
 };
+
+// Nothing if the file is absent or empty.
+std::optional<std::string> read_token(const fs::path& file);
+// Whether it is one word of ASCII, and so safe in a header.
+bool is_token(std::string_view text);
 
 // Replaces a leading ~ with the home folder.
 fs::path expand_home(const std::string& path);

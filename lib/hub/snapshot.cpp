@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "hub/cache.h"
+#include "hub/login.h"
 #include "hub/remote.h"
 #include "hub/settings.h"
 
@@ -157,7 +158,7 @@ void with_snapshot(const Repo& repo, const std::function<void(Snapshot&)>& gathe
     return;
   }
 
-  Remote remote(settings, repo, cached.usable);
+  Remote remote(with_fresh_login(settings), repo, cached.usable);
   OnlineSnapshot snapshot(repo, cache, remote);
   try {
     gather(snapshot);

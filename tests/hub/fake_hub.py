@@ -26,7 +26,7 @@ class Request:
     method: str
     path: str
     headers: object
-    query: dict
+    query: dict  # or the form
 
 
 @dataclass
@@ -46,17 +46,19 @@ class Handler(BaseHTTPRequestHandler):
     def answer(self):
         url = urlsplit(self.path)
         request = Request(self.server.role, self.command, unquote(url.path), self.headers, parse_qs(url.query))
+        if self.command == "POST":
+            request.query = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
         reply = self.server.hub.answer(request, url.path)
         self.send_response(reply.status)
         for name, value in ({"Content-Length": len(reply.body)} | reply.headers).items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(reply.body[: reply.cut_at])
         if reply.hold:
             reply.hold.wait(30)
 
-    do_GET = do_HEAD = answer
+    do_GET = do_HEAD = do_POST = answer
 
     def log_message(self, *_):
         pass
@@ -67,6 +69,7 @@ class FakeHub:
         self.revisions = {}  # (repo, revision or commit) to commit
         self.commits = {}  # commit to {name: bytes}
         self.tokens = {}  # gated repo to its token
+        self.grants = {}  # refresh token, which works once, to its answer
         self.requests = []
         self.faults = []
         self.page_size = 1000  # of the tree, and the most siblings
@@ -119,6 +122,9 @@ class FakeHub:
         return self.content(request, self.commits[commit][name], {})
 
     def from_hub(self, request, raw_path):
+        if raw_path == "/oauth/token":
+            grant = self.grants.pop(request.query["refresh_token"][0], None)
+            return Reply(200 if grant else 400, body=json.dumps(grant or {"error": "invalid_grant"}).encode())
         parts = [unquote(part) for part in raw_path.removeprefix("/api").removeprefix("/models").split("/")[1:]]
         at = next(i for i, part in enumerate(parts) if part in ("resolve", "revision", "tree"))
         repo, action, revision, name = "/".join(parts[:at]), parts[at], parts[at + 1], "/".join(parts[at + 2 :])
