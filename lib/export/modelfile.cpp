@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/sha256.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 #include "text/chat.h"
 
 // Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks for the turns' contents, and the
@@ -13,9 +14,35 @@ namespace {
 constexpr std::string_view kSystemMark = "zqxsystemzqx";
 constexpr std::string_view kUserMark = "zqxuserzqx";
 constexpr std::string_view kAnswerMark = "zqxanswerzqx";
+constexpr size_t kMostModelfileMib = 16;
 
-// JSON's strings are Go's too.
-std::string go_text(std::string_view text) { return text.empty() ? "" : fmt::format("{{{{ {} }}}}", dump_json(text)); }
+// JSON's strings are Go's too. Ollama's parser deletes what is not printable, such as a no-break space, so that is
+// escaped.
+std::string go_string(std::string_view text) {
+  const std::string literal = dump_json(text);
+  std::string escaped;
+  for (std::string_view rest = literal; !rest.empty(); rest.remove_prefix(unicode::first(rest).size)) {
+    const char32_t code = unicode::first(rest).code;
+    if (unicode::is_printable(code)) {
+      unicode::append(escaped, code);
+    } else {
+      escaped += fmt::format("\\U{:08x}", static_cast<uint32_t>(code));
+    }
+  }
+  return escaped;
+}
+
+std::string go_text(std::string_view text) { return text.empty() ? "" : fmt::format("{{{{ {} }}}}", go_string(text)); }
+
+// A command's value. It has no escapes: Ollama only takes off its quotes. Nothing if Ollama would not read the text
+// back.
+std::optional<std::string> modelfile_value(std::string_view text) {
+  const auto is_kept = [](char32_t code) { return unicode::is_printable(code) || code == '\n' || code == '\t'; };
+  if (unicode::valid_bytes(text) < text.size() || !unicode::strip_left(text, is_kept).empty() ||
+      text.find(R"(""")") != std::string_view::npos)
+    return std::nullopt;
+  return fmt::format("{0}{1}{0}", text.find('"') == std::string_view::npos ? R"(")" : R"(""")", text);
+}
 
 std::string go_with(std::string_view text, std::string_view mark, std::string_view field) {
   const size_t at = text.find(mark);
@@ -90,8 +117,13 @@ std::string ollama_parameters(const Prompter& prompter) {
   std::string lines;
   const auto add = [&](const char* name, const auto& value) { lines += fmt::format("PARAMETER {} {}\n", name, value); };
   for (const int32_t id : prompter.stop_ids()) {
-    if (const std::string text = prompter.tokenizer().decode({&id, 1}, false); !trim(text).empty())
-      add("stop", dump_json(text));
+    const std::string text = prompter.tokenizer().decode({&id, 1}, false);
+    if (trim(text).empty()) continue;
+    if (const auto value = modelfile_value(text)) {
+      add("stop", *value);
+    } else {
+      log::warning("a Modelfile cannot hold the stop token {}. Name it in each request's `stop`.", dump_json(text));
+    }
   }
   add("temperature", generation.do_sample ? generation.temperature : 0);
   add("top_k", generation.top_k);
@@ -108,7 +140,8 @@ std::string signed_text(const std::string& body) {
 
 bool may_replace(const fs::path& path, const std::string& from_line) {
   if (!fs::exists(fs::symlink_status(path))) return true;
-  const std::string text = fs::is_regular_file(path) ? read_file(path) : "";
+  if (!fs::is_regular_file(path) || fs::file_size(path) > kMostModelfileMib * kMiB) return false;
+  const std::string text = read_file(path);
   const std::string body = text.substr(text.find('\n') + 1);
   return text == signed_text(body) && body.starts_with(from_line);
 }
@@ -116,7 +149,14 @@ bool may_replace(const fs::path& path, const std::string& from_line) {
 }  // namespace
 
 void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format) {
-  const std::string from_line = fmt::format("FROM \"./{}\"\n", gguf.filename().string());
+  const std::optional<std::string> name = modelfile_value("./" + gguf.filename().string());
+  if (!name) {
+    return log::warning(
+        "no Modelfile is written, since Ollama cannot read a character of the name {}. For Ollama, choose a plainer "
+        "--output.",
+        go_string(gguf.filename().string()));
+  }
+  const std::string from_line = fmt::format("FROM {}\n", *name);
   const std::string text = signed_text(fmt::format("{}TEMPLATE \"\"\"{}\"\"\"\n{}", from_line,
                                                    ollama_template(prompter, format), ollama_parameters(prompter)));
   for (const fs::path& path : {gguf.parent_path() / "Modelfile", fs::path(gguf.string() + ".Modelfile")}) {

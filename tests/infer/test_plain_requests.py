@@ -7,6 +7,7 @@ import subprocess
 import urllib.request
 
 import gguf
+import modelfile
 import pytest
 import reference
 import tiny
@@ -103,6 +104,22 @@ def test_the_modelfile(finetune, export, text_run, tmp_path):
     assert (tmp_path / "tuned.gguf.Modelfile").read_text() == written
 
 
+def test_ollama_reads_back_what_the_modelfile_says(finetune, text_run, text_model, tmp_path):
+    opening, stop = 'a\u3000b\xa0c\u200cd\x7f """é\\', '"end\\"'
+    base = shutil.copytree(text_model("qwen3"), tmp_path / "base")
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        (base / name).write_text((base / name).read_text().replace('"</s>"', json.dumps(stop)))
+    changes = {"base_model": str(base), "prompt.template": opening + "{prompt}", "trainer.epochs": 1}
+    arguments = ["export", "-m", text_run("qwen3", json.dumps(changes)).directory, "--format", "gguf", "--output"]
+
+    assert r'"a\U00003000b.gguf"' in finetune(*arguments, tmp_path / "a\u3000b.gguf").stderr
+    assert not (tmp_path / "Modelfile").exists()
+    finetune(*arguments, tmp_path / 'the "best" é.gguf')
+    commands = dict(modelfile.commands(tmp_path / "Modelfile"))
+    assert (commands["FROM"], commands["PARAMETER stop"]) == ('./the "best" é.gguf', stop)
+    assert opening in modelfile.texts(commands["TEMPLATE"])
+
+
 def test_a_template_of_several_columns_is_printed_and_requests_pass_as_they_are(finetune, text_run, tmp_path):
     template = '--set=prompt.template="{prompt} and {context}:"'
     result = finetune(
@@ -116,6 +133,11 @@ def test_a_template_of_several_columns_is_printed_and_requests_pass_as_they_are(
         "a and b:"
     )
     assert "chat_template" not in json.loads((tmp_path / "out/tokenizer_config.json").read_text())
+
+    # Ollama prefers the GGUF's template to the Modelfile's if it mentions tools, as a base's may.
+    finetune("export", "-m", text_run().directory, template, "--format", "gguf", "--output", tmp_path / "out.gguf")
+    stored = gguf.GGUFReader(tmp_path / "out.gguf").fields["tokenizer.chat_template"].contents()
+    assert tokenizer.apply_chat_template(request, chat_template=stored, tokenize=False) == "<s>a and b:"
 
 
 @pytest.mark.parametrize("family", ["llama3-tied", "qwen3"])
