@@ -13,11 +13,12 @@ Dialogue::Dialogue(const Options& options, const Prompter& prompter)
   }
   if (options.system_prompt) settings_.system = unicode::repaired(*options.system_prompt);
   if (!options.tools_file) return;
-  if (!read_json(*options.tools_file).is_array()) {
+  const std::string tools = read_file(*options.tools_file, 4, "a list of tools");
+  if (!parse_json(tools, *options.tools_file).is_array()) {
     throw InputError(R"({}: the tools are not a list. Write them as [{{"type": "function", ...}}].)",
                      *options.tools_file);
   }
-  settings_.tools = OrderedJson::parse(read_file(*options.tools_file));  // templates print keys in their order
+  settings_.tools = OrderedJson::parse(tools);  // templates print keys in their order
 }
 
 TokenIds Dialogue::encode(const OrderedJson& turns) const {

@@ -79,8 +79,8 @@ double config_scale(const OrderedJson& config) {
   return lora_scale(get("lora_alpha", 8), get("r", 8), get("use_rslora", false));
 }
 
-// vLLM reads neither pattern, and scales every module by lora_alpha and r. So the file gives each module the alpha that
-// makes this its scale in PEFT too.
+// Older vLLM reads neither pattern, and scales every module by lora_alpha and r. So the file gives each module the
+// alpha that makes this its scale in PEFT too.
 void save_with_one_scale(PeftAdapter& adapter, const AdapterConfig& settings) {
   adapter.common_scale = config_scale(adapter.config);
   ModulePatterns alphas = settings.rank_pattern;
@@ -212,6 +212,8 @@ void describe_as_reward_model(OrderedJson& config) {
           : "Check that the adapter was made for this base_model.");
 }
 
+std::string read_config_text(const fs::path& path) { return read_file(path, 16, "an adapter's config"); }
+
 }  // namespace
 
 void PeftAdapter::absorb(const Tensor& removed) {
@@ -321,15 +323,17 @@ bool has_own_scales(const PeftAdapter& adapter) {
 }
 
 void refuse_other_training(const fs::path& folder) {
-  refuse_unobeyed_keys({read_json(folder / kConfigFile), (folder / kConfigFile).string()});
+  const std::string path = folder / kConfigFile;
+  refuse_unobeyed_keys({parse_json(read_config_text(path), path), path});
 }
 
 PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, ScalarUse scalar) {
   const fs::path config_path = folder / kConfigFile;
-  const Fields fields(read_json(config_path), config_path.string());
+  const std::string text = read_config_text(config_path);
+  const Fields fields(parse_json(text, config_path.string()), config_path.string());
   refuse_other_features(fields);
   fields.count("r", 8);
-  const OrderedJson config = OrderedJson::parse(read_file(config_path));  // patterns apply in their order
+  const OrderedJson config = OrderedJson::parse(text);  // patterns apply in their order
   const SafetensorsFile file(folder / kWeightsFile);
   PeftAdapter adapter{read_layout(config, fields, file, model, scalar), config, file.path()};
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);

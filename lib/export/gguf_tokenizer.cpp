@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "text/tokenizer.h"
+#include "text/tokenizer_files.h"
 #include "text/vocabulary.h"
 
 namespace finetune {
@@ -86,7 +87,7 @@ void add_tokenizer(GgufFile& file, const Prompter& prompter, const PromptFormat&
   if (!stop_ids.empty()) set("eot_token_id", static_cast<uint32_t>(stop_ids.front()));
 
   const auto& chat = prompter.recipe().config().prompt.chat;
-  if (chat && chat->template_file) vocabulary.chat_template = read_file(*chat->template_file);
+  if (chat && chat->template_file) vocabulary.chat_template = read_chat_template(*chat->template_file);
   if (format.chat_template) vocabulary.chat_template = format.chat_template;
   if (vocabulary.chat_template) file.set("tokenizer.chat_template", *vocabulary.chat_template);
   add_sampling(file, prompter.recipe().config().generation);

@@ -63,7 +63,7 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use) :
   // The config that made an adapter fills in the user's turn, which the adapter's template must not do again.
   const fs::path shipped = path_.adapter.value_or("") / kChatTemplateFile;
   const bool twice = given && has_adapter() && config_.prompt.chat && config_.prompt.chat->user &&
-                     fs::exists(shipped) && writes_turns(read_file(shipped));
+                     fs::exists(shipped) && writes_turns(read_chat_template(shipped));
   if (!twice && std::ranges::none_of(changes.overrides, names_template)) use_kept_template(config_);
 }
 

@@ -26,7 +26,7 @@ std::map<std::string, int64_t> ids_by_token(const fs::path& folder) {
 void write_grown_files(const fs::path& model, const std::vector<std::string>& tokens, const fs::path& folder) {
   load_tokenizer(model);
   copy_tokenizer_files(model, folder, std::nullopt);
-  write_file(folder / "config.json", read_file(model / "config.json"));
+  write_file(folder / "config.json", read_tokenizer_file(model / "config.json"));
   Json file = read_json(model / "tokenizer.json");
   Json settings = tokenizers::Settings(model).config;
   std::map<std::string, int64_t> known = ids_by_token(model);
@@ -61,8 +61,9 @@ GrownTokenizer add_special_tokens(const fs::path& model, const std::vector<std::
                      model.string());
   }
   Sha256 hash;
-  hash.add("new tokens 1").add(dump_json(tokens)).add(read_file(model / "config.json"));
-  for (const char* file : kTokenizerFiles) hash.add(fs::exists(model / file) ? sha256(read_file(model / file)) : "-");
+  hash.add("new tokens 1").add(dump_json(tokens)).add(read_tokenizer_file(model / "config.json"));
+  for (const char* file : kTokenizerFiles)
+    hash.add(fs::exists(model / file) ? sha256(read_tokenizer_file(model / file)) : "-");
   const fs::path folder = cache_directory() / "tokenizers" / hash.finish().substr(0, 32);
   if (!fs::exists(folder / kIdsFile)) {  // which is written last
     make_directories(folder);

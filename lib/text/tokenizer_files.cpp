@@ -1,15 +1,22 @@
 #include "text/tokenizer_files.h"
 
 #include "base/json.h"
+#include "text/jinja/budget.h"
 
 namespace finetune {
+
+std::string read_tokenizer_file(const fs::path& path) { return read_file(path, 256, "a tokenizer's file"); }
+
+std::string read_chat_template(const fs::path& path) {
+  return read_file(path, jinja::kMaxSourceBytes / kMiB, "a chat template");
+}
 
 void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::optional<std::string>& chat_template) {
   for (const std::string_view file : kTokenizerFiles) {
     const bool is_template = file.find("chat_template") != std::string_view::npos;
     if (!fs::exists(from / file) || (is_template && chat_template)) continue;
     make_directories((to / file).parent_path());
-    write_file(to / file, read_file(from / file));
+    write_file(to / file, read_tokenizer_file(from / file));
   }
   if (!chat_template) return;
   write_file(to / kChatTemplateFile, *chat_template);

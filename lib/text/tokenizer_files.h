@@ -16,6 +16,10 @@ inline constexpr std::array kTokenizerFiles = {
     kChatTemplateFile,         "chat_template.json", kToolTemplateFile, "preprocessor_config.json",
     "processor_config.json"};
 
+// Both refuse a file that is too large to be one.
+std::string read_tokenizer_file(const fs::path& path);
+std::string read_chat_template(const fs::path& path);
+
 // `chat_template` takes the place of all the model's own.
 void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::optional<std::string>& chat_template);
 

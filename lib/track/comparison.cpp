@@ -116,7 +116,7 @@ void RunComparison::write_page(const fs::path& path) const {
 }
 
 bool RunComparison::is_page(const fs::path& path) {
-  return fs::is_regular_file(path) && read_file(path).find(kSubtitle) != std::string::npos;
+  return fs::is_regular_file(path) && MappedFile(path).bytes().find(kSubtitle) != std::string::npos;
 }
 
 }  // namespace finetune

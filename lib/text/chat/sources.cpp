@@ -1,5 +1,6 @@
 #include "text/chat/sources.h"
 
+#include "text/tokenizer_files.h"
 #include "text/tokenizers/steps.h"
 
 namespace finetune::chat {
@@ -27,7 +28,7 @@ std::optional<Source> find_source(const tokenizers::Settings& settings, const st
   const fs::path main_file = settings.folder / "chat_template.jinja";
   const fs::path file =
       name == "default" ? main_file : settings.folder / "additional_chat_templates" / (name + ".jinja");
-  if (fs::exists(file)) return Source{read_file(file), file.string()};
+  if (fs::exists(file)) return Source{read_chat_template(file), file.string()};
   if (fs::exists(main_file)) return std::nullopt;
   if (auto source = find_in_json(settings.config, settings.folder / "tokenizer_config.json", name)) return source;
   const fs::path older_file = settings.folder / "chat_template.json";
