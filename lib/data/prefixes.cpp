@@ -79,7 +79,7 @@ class Trie {
     std::vector<Branch> branches;
     for (size_t first = node.first, last = first; first < node.last; first = last) {
       int64_t end = lengths_[first];
-      while (++last < node.last && shared_[last] > node.end) end = std::min(end, shared_[last]);
+      for (last = first + 1; last < node.last && shared_[last] > node.end; ++last) end = std::min(end, shared_[last]);
       branches.push_back({first, last, node.end, end});
     }
     return branches;

@@ -17,7 +17,6 @@ import pytest
 import tiny
 from jobs import free_port, wait_until
 
-
 OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 BRIEF = {"trainer.epochs": 1}
 
