@@ -131,9 +131,7 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
                         const Config& config) {
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  const auto& chat = config.prompt.chat;
-  std::optional<std::string> chat_template = format.chat_template;
-  if (!chat_template && chat && chat->template_file) chat_template = read_chat_template(*chat->template_file);
+  const auto chat_template = format.chat_template ? format.chat_template : configured_chat_template(config.prompt);
   copy_tokenizer_files(weights.architecture().tokenizer.folder, folder, chat_template);
   write_tensors(folder, weights, format);
 }

@@ -86,8 +86,7 @@ void add_tokenizer(GgufFile& file, const Prompter& prompter, const PromptFormat&
   }
   if (!stop_ids.empty()) set("eot_token_id", static_cast<uint32_t>(stop_ids.front()));
 
-  const auto& chat = prompter.recipe().config().prompt.chat;
-  if (chat && chat->template_file) vocabulary.chat_template = read_chat_template(*chat->template_file);
+  if (const auto own = configured_chat_template(prompter.recipe().config().prompt)) vocabulary.chat_template = own;
   if (format.chat_template) vocabulary.chat_template = format.chat_template;
   if (vocabulary.chat_template) file.set("tokenizer.chat_template", *vocabulary.chat_template);
   add_sampling(file, prompter.recipe().config().generation);

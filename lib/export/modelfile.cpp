@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "text/chat.h"
+#include "text/tokenizer_files.h"
 
 // Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks for the turns' contents, and the
 // text between the marks is written down.
@@ -101,7 +102,7 @@ std::string ollama_template(const Prompter& prompter, const PromptFormat& format
   const bool chats = format.chat_template || chat;
   if (!chats) return "{{ .Prompt }}";
   ChatOptions options{.template_text = format.chat_template};
-  if (chat && chat->template_file) options.template_file = *chat->template_file;
+  if (!options.template_text) options.template_text = configured_chat_template(recipe.config().prompt);
   const std::string bos =
       prompter.tokenizer().decode(prompter.tokenizer().encode("", Tokenizer::Specials::AddBefore), false);
   const std::optional<std::string> written = go_template(ChatTemplate(recipe.model().folder, options), bos);

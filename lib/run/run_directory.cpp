@@ -24,7 +24,8 @@ bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(pat
 bool describes_a_run(const fs::path& file) {
   if (!is_present(file)) return false;
   try {
-    return Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false).contains("model_hash");
+    return Json::parse(read_file(file, 16, "a run's description"), nullptr, /*allow_exceptions=*/false)
+        .contains("model_hash");
   } catch (const InputError& error) {
     throw MachineError("{}", error.what());
   }

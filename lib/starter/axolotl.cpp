@@ -64,6 +64,7 @@ void axolotl_loss(Translation& theirs) {
                 {"dpo_label_smoothing", "trainer.dpo_label_smoothing"},
                 {"kto_desirable_weight", "trainer.desirable_weight"},
                 {"kto_undesirable_weight", "trainer.undesirable_weight"}});
+  theirs.accept("dpo_loss_type", {"sigmoid", OrderedJson::array({"sigmoid"})});
   if (type == "reward") theirs.accept("num_labels", {1});
 }
 

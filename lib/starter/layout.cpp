@@ -167,6 +167,10 @@ class LayoutReader {
     if (target_ == nullptr && !turns.answers) target_ = find_completion();
     layout_.keys.update(chat_keys(turns.name));
     if (target_ == nullptr || target_ == &turns) {
+      // Training then checks that the conversations do start with it.
+      const ColumnSurvey* prompt = data_.find({"prompt"});
+      if (compares() && prompt != nullptr && !is_used(prompt) && &turns == data_.find(kChosenNames))
+        layout_.keys.update({{"prompt", chat_keys(prompt->name)["prompt"]}, {"output_features", feature(turns.name)}});
       say("{} holds conversations, of which the assistant's {} learned.", excerpt(turns.name),
           compares() ? "last answer is" : "turns are");
       return;
@@ -241,6 +245,7 @@ class LayoutReader {
                                      &column == data_.find({"tools"}));
       if (!is_used(&column) && !in_chat) rest.push_back(&column);
     }
+    if (chats && data_.find({"system"}) != nullptr) say("The column `system` is the system prompt.");
     if (!rest.empty()) say("Not used: {}.", quoted_names(rest));
   }
 

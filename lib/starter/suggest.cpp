@@ -8,6 +8,7 @@
 #include "data/read/sources.h"
 #include "hub/hub.h"
 #include "starter/layout.h"
+#include "text/chat.h"
 
 namespace finetune {
 namespace {
@@ -147,9 +148,9 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   const Architecture model = read_architecture(folder, named.model_parameters);
   const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
 
-  const LayoutOptions options{has_key(draft, "/prompt/chat") || has_chat_template(text), /*needs_answers=*/true,
-                              std::move(choice), draft.keys.value("trainer", OrderedJson::object()),
-                              named.preprocessing.similar_labels};
+  const LayoutOptions options{has_key(draft, "/prompt/chat") || ChatTemplate::is_in(text.folder),
+                              /*needs_answers=*/true, std::move(choice),
+                              draft.keys.value("trainer", OrderedJson::object()), named.preprocessing.similar_labels};
   const RowLayout layout = has_layout(draft) ? RowLayout{OrderedJson::object()} : settle_layout(data, options, ask);
   draft.keys.update(layout.keys, /*merge_objects=*/true);
   draft.comments["prompt"] = layout.guesses;

@@ -29,7 +29,8 @@ constexpr const char* kNeedless =
 constexpr const char* kShapesResult =
     "^(?:test_datasets|datasets|pretraining_dataset|trl|special_tokens)\\b|^(?:rl|dpo|kto|orpo|cpo|rpo|simpo|pref|ld|"
     "kd|ref|reward|moe)_|"
-    "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|interleave|mix_strategy|shards?$|"
+    "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|dedup|interleave|mix_strategy|shards?$"
+    "|"
     "tokenizer|tokenized|tokens|_len$|length|rope|aux_|create_new_adapter|use_dft|process_reward|num_labels|overrides_"
     "of_model_config|^model_config";
 // Of those, the ones that only watch or report.

@@ -8,6 +8,7 @@
 #include "text/chat/fitting.h"
 #include "text/chat/sources.h"
 #include "text/jinja/builtins.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
@@ -17,7 +18,7 @@ using chat::to_dialogue;
 
 chat::Source main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
   if (options.template_text) return {*options.template_text, "the chat template's text"};
-  if (const auto& file = options.template_file) return {read_file(*file, 1, "a chat template"), file->string()};
+  if (const auto& file = options.template_file) return {read_chat_template(*file), file->string()};
   if (auto source = chat::find_source(settings, "default")) return std::move(*source);
   throw InputError(
       "{}: the model has no chat template. Use its instruction-tuned variant, or set "
@@ -91,6 +92,10 @@ ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& opti
   }
   state->fingerprint = hash.finish();
   state_ = std::move(state);
+}
+
+bool ChatTemplate::is_in(const fs::path& model_folder) {
+  return chat::find_source(tokenizers::Settings(model_folder), "default").has_value();
 }
 
 ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;

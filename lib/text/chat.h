@@ -39,6 +39,9 @@ class ChatTemplate {
   ChatTemplate(ChatTemplate&&) noexcept;
   ~ChatTemplate();
 
+  // Whether the model has one, usable or not.
+  static bool is_in(const fs::path& model_folder);
+
   // Both texts hold their special tokens already: encode them with Specials::Omit.
   std::string render(const Conversation& conversation) const;
   // Followed by the header of an assistant's turn, for the model to continue.

@@ -52,4 +52,9 @@ void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids) 
   }
 }
 
+std::optional<std::string> configured_chat_template(const PromptConfig& prompt) {
+  if (!prompt.chat) return std::nullopt;
+  return prompt.chat->template_file ? read_chat_template(*prompt.chat->template_file) : prompt.chat->template_text;
+}
+
 }  // namespace finetune

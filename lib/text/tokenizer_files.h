@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/files.h"
+#include "config/config.h"
 
 // The files beside a model's weights that say how text becomes tokens and where an answer ends.
 namespace finetune {
@@ -25,5 +26,8 @@ void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::o
 
 // Turns those special tokens into added ones, which have the same ids but which `skip_special_tokens` keeps.
 void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids);
+
+// The chat template that the config puts in place of the model's, if any.
+std::optional<std::string> configured_chat_template(const PromptConfig& prompt);
 
 }  // namespace finetune

@@ -45,7 +45,8 @@ PeftAdapter adapter_for(const Config& config, const fs::path& base, const Archit
   if (name.revision) adapter.config["revision"] = *name.revision;
   if (pretrained && has_own_scales(adapter)) {
     log::warning(
-        "the adapter's rank_pattern or alpha_pattern gives modules scales of their own, which vLLM does not read. To "
+        "the adapter's rank_pattern or alpha_pattern gives modules scales of their own, which older vLLM does not "
+        "read. To "
         "serve it there, export it with --format merged.");
   }
   return adapter;

@@ -107,6 +107,7 @@ void refuse_unread_columns(const Recipe& recipe, const Table& table,
 // An InputError if a text that is about to be learned is a list of turns, unless the config allows that.
 void refuse_turns_as_text(const Config& config, std::string_view text, const std::string& column);
 
+// One that can be used.
 bool has_chat_template(const ModelText& model);
 
 // TRL's layout: where the two features hold messages, the chat settings under which they are trained.

@@ -27,11 +27,8 @@ std::string margin_text(const TrainerConfig& trainer, const Table& table, int64_
 }  // namespace
 
 void add_other_names(std::vector<Table::Column>& columns) {
-  for (const std::vector<std::string>& names : {kChosenNames,
-                                                kRejectedNames,
-                                                kVerdictNames,
-                                                {"messages", "conversations", "input.messages"},
-                                                {"tools", "input.tools"}}) {
+  for (const std::vector<std::string>& names :
+       {kChosenNames, kRejectedNames, kVerdictNames, {"messages", "input.messages"}, {"tools", "input.tools"}}) {
     for (Table::Column& column : columns) {
       if (column.name == names[0]) column.other_names.assign(names.begin() + 1, names.end());
     }
