@@ -36,6 +36,22 @@ Options greedy_unless_asked(Options options) {
   return options;
 }
 
+// Programs may look up any pair of labels, so --json has the zeros that the stored scores leave out.
+OrderedJson with_whole_confusion(OrderedJson scores, const TrainedRun& run) {
+  if (!scores.contains("confusion")) return scores;
+  Json zeros;
+  for (const auto& [label, ids] : run.classes()) zeros[label] = 0;
+  for (OrderedJson& row : scores["confusion"]) {
+    Json whole = zeros;
+    whole.update(Json(row));
+    row = whole;
+  }
+  for (const char* variant : {"base", "adapter"}) {
+    if (scores.contains(variant)) scores[variant] = with_whole_confusion(std::move(scores[variant]), run);
+  }
+  return scores;
+}
+
 void evaluate(const Options& options, const TrainedRun& run, const Placement& place) {
   BaseCache bases;
   const ChosenRows rows = choose_rows(run, {split_for(options), options.rows});
@@ -60,7 +76,8 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
   scores.update(OrderedJson(scores[run.has_adapter() ? "adapter" : "base"]));
   for (size_t i = 0; i < std::min(samples.size(), kSamplesShown); ++i) log::info("{}", describe_sample(samples[i]));
   log::info("{}{} rows of {}", samples.empty() ? "" : "\n", rows.examples.count_rows(), rows.name);
-  fmt::print("{}", options.json ? dump_json(scores) + "\n" : format_table(score_table(scores)));
+  fmt::print("{}",
+             options.json ? dump_json(with_whole_confusion(scores, run)) + "\n" : format_table(score_table(scores)));
   if (!options.json && scores.contains("confusion")) fmt::print("\n{}", format_table(class_table(scores)));
   record_evaluation(run, scores, samples);
   if (options.output) write_answers(*options.output, samples);

@@ -1,5 +1,6 @@
 #include "objective/classifier.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -15,19 +16,16 @@ using Confusion = std::map<std::string, std::map<std::string, int64_t>>;
 
 // `first` is the example of the first class.
 Classification normalise(const ValuesByExample& values, int64_t first, const Classes& classes) {
-  Classification result;
-  double largest = -INFINITY;
-  for (const auto& [label, ids] : classes) {
-    const double score = result.probabilities[label] = total_of(values.at(first++).log_probabilities);
+  std::vector<double> scores(classes.size());
+  for (double& score : scores) {
+    score = total_of(values.at(first++).log_probabilities);
     if (!std::isfinite(score)) {
       throw DivergedError("the model's output is not finite. Try --set trainer.precision=bfloat16, or float32.");
     }
-    if (score > largest) result.label = label;
-    largest = std::max(largest, score);
   }
-  double total = 0;
-  for (auto& [label, score] : result.probabilities) total += score = std::exp(score - largest);
-  for (auto& [label, score] : result.probabilities) score /= total;
+  Classification result{std::next(classes.begin(), std::ranges::max_element(scores) - scores.begin())->first};
+  auto label = classes.begin();
+  for (const double probability : class_probabilities(scores)) result.probabilities[label++->first] = probability;
   return result;
 }
 
@@ -63,6 +61,14 @@ Json summarise(const Confusion& confusion) {
 
 }  // namespace
 
+std::vector<double> class_probabilities(std::vector<double> log_likelihoods) {
+  const double largest = std::ranges::max(log_likelihoods);
+  double total = 0;
+  for (double& score : log_likelihoods) total += score = std::exp(score - largest);
+  for (double& score : log_likelihoods) score /= total;
+  return log_likelihoods;
+}
+
 std::optional<std::vector<Classification>> classify(PassRunner& runner, const Packer& packer,
                                                     std::span<const TokenIds> prompts, const Classes& classes) {
   std::vector<Classification> results;
@@ -84,17 +90,15 @@ std::optional<std::vector<Classification>> classify(PassRunner& runner, const Pa
 
 std::optional<Json> evaluate_classifier(PassRunner& runner, const Split& split, const Classes& classes) {
   const Examples& examples = split.packer.examples();
-  std::map<std::string, int64_t> zeros;
-  for (const auto& [label, ids] : classes) zeros[label] = 0;
   Confusion confusion;
-  for (const auto& [label, ids] : classes) confusion[label] = zeros;
+  for (const auto& [label, ids] : classes) confusion.try_emplace(label);
 
   const bool whole = for_blocks(split, [&](std::span<const int64_t> rows) {
     std::vector<TokenIds> prompts;
     for (const int64_t row : rows) prompts.push_back(question_of(examples[row]).prompt);
     const auto results = classify(runner, split.packer, prompts, classes);
     for (size_t i = 0; results && i < rows.size(); ++i) {
-      ++confusion.try_emplace(std::string(examples.tag(rows[i]).text), zeros).first->second[(*results)[i].label];
+      ++confusion[std::string(examples.tag(rows[i]).text)][(*results)[i].label];
     }
     return results.has_value();
   });

@@ -184,12 +184,13 @@ void Page::table(const TextRows& rows, const std::vector<std::string>& links) {
 
 void Page::heat_map(const std::string& corner, const Json& counts) {
   html_ += R"(<div class="wide"><table style="width:auto"><tr>)" + element("th", corner);
-  for (const auto& [column, count] : counts.front().items()) html_ += element("th", column);
+  for (const auto& column : counts.items()) html_ += element("th", column.key());
   for (const auto& [row, cells] : counts.items()) {
     double total = 0;
     for (const double count : cells) total += count;
     html_ += "</tr>\n<tr>" + element("th", row);
-    for (const int64_t count : cells) {
+    for (const auto& column : counts.items()) {
+      const auto count = cells.value(column.key(), int64_t{0});
       html_ += fmt::format(R"html(<td style="text-align:right;background:rgb(59 130 196 / {:.0f}%)">{}</td>)html",
                            70 * static_cast<double>(count) / std::max(total, 1.0), count);
     }

@@ -67,10 +67,31 @@ void add_curves(Page& page, const std::vector<Json>& events, const Json& descrip
   page.charts(charts);
 }
 
+TextRows commonest_confusions(const Json& confusion) {
+  constexpr size_t kShown = 50;
+  std::vector<std::tuple<int64_t, std::string, std::string>> mistakes;
+  for (const auto& [truth, counts] : confusion.items()) {
+    for (const auto& [predicted, count] : counts.items()) {
+      if (predicted != truth && count > 0) mistakes.emplace_back(count, truth, predicted);
+    }
+  }
+  std::ranges::stable_sort(mistakes, std::greater(), [](const auto& mistake) { return std::get<0>(mistake); });
+  mistakes.resize(std::min(mistakes.size(), kShown));
+  TextRows rows = {{"true", "predicted", "rows"}};
+  for (const auto& [count, truth, predicted] : mistakes) rows.push_back({truth, predicted, std::to_string(count)});
+  return rows;
+}
+
 void add_classes(Page& page, const std::string& rows, const Json& scores) {
+  constexpr size_t kMostLabelsDrawn = 40;
   if (!scores.contains("confusion")) return;
-  page.heading("Confusion matrix on " + rows);
-  page.heat_map("true ↓, predicted →", scores["confusion"]);
+  if (scores["confusion"].size() <= kMostLabelsDrawn) {
+    page.heading("Confusion matrix on " + rows);
+    page.heat_map("true ↓, predicted →", scores["confusion"]);
+  } else {
+    page.heading("Commonest confusions on " + rows);
+    page.table(commonest_confusions(scores["confusion"]));
+  }
   page.table(class_table(scores));
 }
 

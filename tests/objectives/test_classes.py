@@ -2,6 +2,7 @@
 
 import csv
 import html
+import json
 
 import pytest
 import reference
@@ -75,6 +76,27 @@ def test_the_best_adapter_is_chosen_by_f1_and_the_report_draws_its_confusion(lea
     assert run.summary["validation_metrics"]["f1_macro"] == best["f1_macro"] > 0.8
     report = (run.directory / "report.html").read_text()
     assert "Confusion matrix" in report and "<b>" in html.unescape(report) and "<b>" not in report
+
+
+def test_many_labels_are_stored_without_zeros_and_their_confusions_listed(learn, lines):
+    labels = [f"c{index}" for index in range(60)]
+    run = learn([{"prompt": label, "kind": label} for label in labels], CATEGORY | {"trainer.max_updates": 1})
+    stored = run.summary["validation_metrics"]["confusion"]
+    assert set(stored) == set(labels) and [count for row in stored.values() for count in row.values()] == [1] * 5
+    report = (run.directory / "report.html").read_text()
+    listed = report.split("Commonest confusions")[1].split("table>")[1]
+    assert listed.count("<tr>") - 1 == sum(label not in row for label, row in stored.items() if row) > 0
+
+    (scores,) = lines("evaluate", "--model_path", run.directory, "--split", "validation")
+    whole = {true: {label: row.get(label, 0) for label in labels} for true, row in stored.items()}
+    assert scores["confusion"] == scores["adapter"]["confusion"] == whole
+    evaluation = run.directory / "evaluation.json"
+    assert json.loads(evaluation.read_text())["confusion"] == stored
+
+    # Earlier releases stored the zeros.
+    evaluation.write_text(json.dumps(json.loads(evaluation.read_text()) | {"confusion": whole}))
+    lines("evaluate", "--model_path", run.directory, "--split", "train", "--rows", 1)
+    assert listed in (run.directory / "report.html").read_text()
 
 
 def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):
