@@ -1,5 +1,8 @@
 #include "base/json.h"
 
+#include <unordered_map>
+#include <vector>
+
 #include "base/error.h"
 
 namespace finetune {
@@ -24,17 +27,94 @@ bool nests_too_deeply(std::string_view text) {
   return false;
 }
 
+void check_nesting(std::string_view text, std::string_view source) {
+  if (nests_too_deeply(text)) throw InputError("{}: JSON nested more than {} levels deep.", source, kMaxJsonDepth);
+}
+
+[[noreturn]] void refuse_json(const Json::exception& error, std::string_view source, std::string_view advice) {
+  std::string_view reason = error.what();
+  reason.remove_prefix(reason.find("] ") + 2);  // the library's error number
+  throw InputError("{}: not valid JSON ({}). {}", source, reason.substr(0, 200), advice);
+}
+
+// The library's ordered object searches all its keys for each new one, and copies all its values as it grows. So an
+// object's members are gathered apart, and moved in at its end.
+class OrderedBuilder final : public OrderedJson::json_sax_t {
+ public:
+  explicit OrderedBuilder(std::string_view source) : source_(source), levels_(1) {}
+
+  OrderedJson result() && { return std::move(levels_.front().values.front()); }
+
+  bool start_array(size_t /*size*/) override { return descend(); }
+  bool start_object(size_t /*size*/) override { return descend(); }
+  bool end_array() override { return keep(std::move(ascend().values)); }
+  bool end_object() override {
+    auto [keys, values] = ascend();
+    OrderedJson::object_t object;
+    object.reserve(keys.size());
+    std::unordered_map<std::string_view, OrderedJson*> places;  // a repeated key has its first place and its last value
+    for (size_t i = 0; i < keys.size(); ++i) {
+      OrderedJson*& place = places[keys[i]];
+      if (place == nullptr) place = &object.emplace_back(keys[i], nullptr).second;
+      *place = std::move(values[i]);
+    }
+    return keep(std::move(object));
+  }
+  bool key(std::string& name) override {
+    levels_.back().keys.push_back(std::move(name));
+    return true;
+  }
+  bool string(std::string& text) override { return keep(std::move(text)); }
+  bool number_float(double value, const std::string& /*spelling*/) override { return keep(value); }
+  bool number_unsigned(uint64_t value) override { return keep(value); }
+  bool number_integer(int64_t value) override { return keep(value); }
+  bool boolean(bool value) override { return keep(value); }
+  bool null() override { return keep(nullptr); }
+  bool binary(binary_t& bytes) override { return keep(std::move(bytes)); }
+  bool parse_error(size_t /*at*/, const std::string& /*token*/, const Json::exception& error) override {
+    refuse_json(error, source_, "Correct it.");
+  }
+
+ private:
+  struct Level {
+    std::vector<std::string> keys;
+    OrderedJson::array_t values;
+  };
+
+  bool descend() {
+    levels_.emplace_back();
+    return true;
+  }
+  Level ascend() {
+    Level level = std::move(levels_.back());
+    levels_.pop_back();
+    return level;
+  }
+  bool keep(OrderedJson value) {
+    levels_.back().values.push_back(std::move(value));
+    return true;
+  }
+
+  std::string_view source_;
+  std::vector<Level> levels_;  // the whole text, and then each array or object that is open
+};
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source) {
-  if (nests_too_deeply(text)) throw InputError("{}: JSON nested more than {} levels deep.", source, kMaxJsonDepth);
+  check_nesting(text, source);
   try {
     return Json::parse(text);
   } catch (const Json::exception& error) {
-    std::string_view reason = error.what();
-    reason.remove_prefix(reason.find("] ") + 2);  // the library's error number
-    throw InputError("{}: not valid JSON ({}). Repair the file or fetch it again.", source, reason.substr(0, 200));
+    refuse_json(error, source, "Repair the file or fetch it again.");
   }
+}
+
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
+  check_nesting(text, source);
+  OrderedBuilder builder(source);
+  OrderedJson::sax_parse(text, &builder);
+  return std::move(builder).result();
 }
 
 Json read_json(const fs::path& path) { return parse_json(read_file(path), path.string()); }

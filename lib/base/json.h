@@ -19,6 +19,8 @@ constexpr int kMaxJsonDepth = 256;
 
 // Broken or too deeply nested JSON is an InputError that names `source`.
 Json parse_json(std::string_view text, std::string_view source);
+// The same with the keys in their order, in linear time.
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source);
 Json read_json(const fs::path& path);
 
 // Broken UTF-8 becomes U+FFFD. A negative indent gives one line.

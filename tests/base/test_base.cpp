@@ -50,6 +50,14 @@ TEST_CASE("a lock excludes others until it is dropped") {
   CHECK(FileLock::try_acquire(scratch.path() / "lock"));
 }
 
+TEST_CASE("ordered JSON is parsed as the library parses it") {
+  for (const char* text :
+       {R"({"b": 0, "c": [1, -2, 0.5, {}, [[]]], "a": {"z": null, "y": true}, "b": "again", "": {}})", "7"})
+    CHECK(parse_ordered_json(text, "a").dump() == OrderedJson::parse(text).dump());
+  CHECK_THROWS_WITH(parse_ordered_json("{} x", "a"), Catch::StartsWith("a: not valid JSON"));
+  CHECK_THROWS_WITH(parse_ordered_json(std::string(100000, '['), "a"), Catch::Contains("nested"));
+}
+
 TEST_CASE("broken and deep JSON is refused by name") {
   CHECK_THROWS_WITH(parse_json("{", "a.json"), Catch::StartsWith("a.json: not valid JSON"));
   CHECK_THROWS_WITH(parse_json(std::string(100000, '['), "a.json"), Catch::Contains("nested"));

@@ -83,7 +83,18 @@ Decoder::Step read_step(const Json& step) {
 
 Decoder::Decoder(const Json& description) {
   if (description.is_null()) steps_.emplace_back([](Tokens& tokens) { tokens = {join(tokens, " ")}; });
-  for (const Json* step : list_steps(description, "decoders")) steps_.push_back(read_step(*step));
+  for (const Json* step : list_steps(description, "decoders")) {
+    steps_.push_back(read_step(*step));
+    byte_level_ |= step->at("type") == "ByteLevel";
+    byte_fallback_ |= step->at("type") == "ByteFallback";
+  }
+}
+
+TokenBytes Decoder::token_bytes(const std::string& token) const {
+  if (token.empty()) return {};
+  if (byte_level_) return {read_byte_level(token).value_or(token)};
+  if (const auto byte = read_fallback_token(token); byte && byte_fallback_) return {std::string(1, *byte), true};
+  return {(*this)({"a", token}).erase(0, (*this)({"a"}).size())};  // a text's first token may lose its space
 }
 
 std::string Decoder::operator()(Tokens tokens) const {

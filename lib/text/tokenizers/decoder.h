@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/json.h"
+#include "text/tokenizer.h"
 
 namespace finetune::tokenizers {
 
@@ -16,9 +17,12 @@ class Decoder {
 
   explicit Decoder(const Json& description);
   std::string operator()(Tokens tokens) const;
+  TokenBytes token_bytes(const std::string& token) const;
 
  private:
   std::vector<Step> steps_;
+  bool byte_level_ = false;
+  bool byte_fallback_ = false;
 };
 
 }  // namespace finetune::tokenizers

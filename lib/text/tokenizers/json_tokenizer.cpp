@@ -26,6 +26,8 @@ class JsonTokenizer final : public SegmentingTokenizer {
     read_post_processor(member(file, "post_processor"));
   }
 
+  TokenBytes token_bytes(int32_t id) const override { return decoder_.token_bytes(spelling(id)); }
+
  private:
   // The library numbers the file's added tokens itself, whatever ids they state. Transformers then adds those that only
   // the settings list.
@@ -92,12 +94,15 @@ class JsonTokenizer final : public SegmentingTokenizer {
     return token.normalized ? normalizer_(token.content) : token.content;
   }
 
+  std::string spelling(int32_t id) const {
+    const AddedToken* added = added_token(id);
+    return added != nullptr ? spelling(*added) : std::string(model_.token(id));
+  }
+
   std::string decode_all(std::span<const int32_t> ids) const override {
     Decoder::Tokens tokens;
     for (const int32_t id : ids) {
-      const AddedToken* added = added_token(id);
-      std::string token = added != nullptr ? spelling(*added) : std::string(model_.token(id));
-      if (!token.empty()) tokens.push_back(std::move(token));
+      if (std::string token = spelling(id); !token.empty()) tokens.push_back(std::move(token));
     }
     return decoder_(std::move(tokens));
   }

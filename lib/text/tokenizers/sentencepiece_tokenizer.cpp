@@ -3,6 +3,8 @@
 #include <sentencepiece_processor.h>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "text/tokenizers/byte_level.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
 #include "text/tokenizers/settings.h"
 
@@ -40,6 +42,16 @@ class SentencePieceTokenizer final : public SegmentingTokenizer {
     surround(marker(settings.flag("add_bos_token", true), "bos_token", as_written_.bos_id()),
              marker(settings.flag("add_eos_token", false), "eos_token", as_written_.eos_id()));
     identify(settings, content, as_written_.eos_id() < 0 ? std::nullopt : std::optional(as_written_.eos_id()));
+  }
+
+  TokenBytes token_bytes(int32_t id) const override {
+    if (const AddedToken* added = added_token(id)) return {added->content};
+    if (id < 0 || id >= as_written_.GetPieceSize()) return {};
+    std::string piece = as_written_.IdToPiece(id);
+    if (const auto byte = read_fallback_token(piece); byte && as_written_.IsByte(id))
+      return {std::string(1, *byte), true};
+    replace_all(piece, "▁", " ");
+    return {piece};
   }
 
  private:
