@@ -3,9 +3,11 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "generate/process_limits.h"
 #include "kernels/random.h"
 
 namespace finetune {
@@ -18,14 +20,21 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
   const ModelSetup& own = borrowed.model.setup();
   if (borrowed.plan.cache.slots > 0) return {own, borrowed.plan.cache, borrowed.model.cache_bytes()};
   size.places = size.slots * size.capacity;
+  // `ulimit` counts all of a cache in host memory, though most of its pages may never be touched.
+  int64_t allowed = borrowed.place.device.is_cpu() ? bytes_within_process_limits() : INT64_MAX;
+  if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.gather(allowed));
   for (const auto& [setup, budget, limit] : borrowed.plan.stages) {
-    const int64_t spare = ((limit - budget.peak()) / shares) - generator_bytes(setup, size);
+    const bool by_ulimit = allowed / 4 * 3 < limit - budget.peak();  // the rest is for threads and requests
+    const int64_t spare =
+        ((by_ulimit ? allowed / 4 * 3 : limit - budget.peak()) / shares) - generator_bytes(setup, size);
     size.places = std::min(size.places, spare / bytes_per_place(setup));
     if (size.places >= size.capacity) continue;
     throw MachineError(
         "the KV cache for one row of {} tokens takes {}, and {} is left beside the model. Lower "
-        "generation.max_new_tokens, raise trainer.memory_limit, or use more GPUs with --nproc.",
-        size.capacity, format_bytes(size.capacity * bytes_per_place(setup)), format_bytes(std::max<int64_t>(spare, 0)));
+        "generation.max_new_tokens or `serve`'s --max_length, {}.",
+        size.capacity, format_bytes(size.capacity * bytes_per_place(setup)), format_bytes(std::max<int64_t>(spare, 0)),
+        by_ulimit ? "or raise `ulimit -d` and `ulimit -v`"
+                  : "raise trainer.memory_limit, or use more GPUs with --nproc");
   }
   return {own, size,
           at::empty({size.places * bytes_per_place(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
@@ -69,49 +78,111 @@ Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_lengt
   return best.tokens >= kShortestSharedPrefix && cost < shared ? best : Donor();
 }
 
-// In order of arrival. A request whose donor is yet to be prefilled keeps a slot free, and takes it a step later.
-void Generator::admit() {
-  auto next = waiting_.begin();
-  for (int64_t slot = 0; slot < std::ssize(slots_) && next != waiting_.end(); ++slot) {
-    if (slots_[slot]) continue;
-    const int64_t max_length = std::min(std::ssize(next->prompt) + next->max_new_tokens, cache_.size().capacity);
-    const Donor donor = find_donor(next->prompt, max_length);
-    if (max_length - donor.tokens > cache_.unreserved()) return;
-    if (!donor.ready) {
-      ++next;
+void Generator::submit(Request request) {
+  // A new client goes before those of the last pass.
+  clients_.try_emplace(request.client, Client{passes_ - 1}).first->second.waiting.push_back(std::move(request));
+}
+
+int64_t Generator::waiting() const {
+  int64_t count = 0;
+  for (const auto& [id, client] : clients_) count += std::ssize(client.waiting);
+  return count;
+}
+
+// For the client with the fewest slots, in order of arrival. A request whose donor is yet to be prefilled keeps a slot
+// free, and takes it a step later.
+void Generator::admit(Eviction eviction) {
+  struct Queue {
+    Client* client;
+    std::list<Request>::iterator next;
+    int64_t kept_free = 0;
+
+    bool ended() const { return next == client->waiting.end(); }
+    int64_t slots() const { return client->running + kept_free; }
+  };
+  std::vector<Queue> queues;
+  for (auto& [id, client] : clients_) {
+    if (!client.waiting.empty()) queues.push_back({&client, client.waiting.begin()});
+  }
+  for (int64_t free = std::ssize(slots_) - running(); !queues.empty();
+       std::erase_if(queues, std::mem_fn(&Queue::ended))) {
+    Queue& queue = *std::ranges::min_element(queues, {}, [](const Queue& one) {
+      return std::pair{one.slots(), one.client->last_pass};
+    });
+    const TokenIds& prompt = queue.next->prompt;
+    const int64_t max_length = std::min(std::ssize(prompt) + queue.next->max_new_tokens, cache_.size().capacity);
+    const Donor donor = free > 0 ? find_donor(prompt, max_length) : Donor();
+    if (free == 0 || max_length - donor.tokens > cache_.unreserved()) {
+      // With a lead of only one, two clients would take the slot from each other for ever.
+      if (eviction == Eviction::Forbidden || !evict_from_client_with(queue.slots() + 2)) return;
+      ++free;
       continue;
     }
+    --free;
+    if (!donor.ready) {
+      ++queue.kept_free;
+      ++queue.next;
+      continue;
+    }
+    const int64_t slot = std::ranges::find_if(slots_, std::logical_not()) - slots_.begin();
     cache_.open(slot, max_length, donor.slot, donor.tokens);
-    slots_[slot] = {std::move(*next), max_length, donor.tokens};
-    next = waiting_.erase(next);
+    slots_[slot] = {std::move(*queue.next), max_length, donor.tokens};
+    queue.next = queue.client->waiting.erase(queue.next);
+    ++queue.client->running;
   }
 }
 
-// As many as fit a pass: of those with nothing cached, or else of the others, the most tokens first.
-std::vector<Stepper::Row> Generator::next_rows() const {
-  std::vector<Stepper::Row> rows;
+// Of the client with the most slots, the shortest sequence waits again. Its answer so far is prefilled with its prompt
+// when it returns, and its draws go by position, so it goes on as it would have.
+bool Generator::evict_from_client_with(int64_t least_running) {
+  const int64_t longest = std::min(longest_sharer_, borrowed_.plan.pass_tokens());
+  const auto claim = [&](const std::optional<Sequence>& slot) -> std::pair<int64_t, int64_t> {
+    if (!slot || std::ssize(slot->request.prompt) > longest) return {0, 0};
+    return {clients_.at(slot->request.client).running, -std::ssize(slot->request.prompt)};
+  };
+  const auto slot = std::ranges::max_element(slots_, {}, claim);
+  if (claim(*slot).first < least_running) return false;
+  Request request = slot->value().request;
+  request.max_new_tokens = slot->value().max_length - std::ssize(request.prompt);
+  clients_.at(request.client).waiting.push_front(request);
+  release(slot - slots_.begin());
+  return true;
+}
+
+// The client that has waited longest leads, with as many rows as fit a pass: of those with nothing cached, or else of
+// the others, the most tokens first. Another client joins if all its rows of that kind fit.
+std::vector<Stepper::Row> Generator::take_rows() {
+  std::map<std::pair<int64_t, int64_t>, std::vector<Stepper::Row>> turns;  // by the client's last pass, and its id
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!slots_[slot]) continue;
     const auto& [request, max_length, cached] = slots_[slot].value();
-    rows.push_back(
+    turns[{clients_.at(request.client).last_pass, request.client}].push_back(
         {slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size())});
   }
+  ensure(!turns.empty(), "a generator that is not idle has a request in a slot");
   const auto tokens = [](const Stepper::Row& row) { return std::ssize(row.ids) - row.cached; };
-  const bool prefills = std::ranges::count(rows, 0, &Stepper::Row::cached) > 0;
-  std::ranges::stable_sort(rows, std::greater(), tokens);
+  const bool prefills = std::ranges::count(turns.begin()->second, 0, &Stepper::Row::cached) > 0;
   std::vector<Stepper::Row> chosen;
   int64_t room = borrowed_.plan.pass_tokens();
-  for (const Stepper::Row& row : rows) {
-    if ((row.cached == 0) != prefills || tokens(row) > room) continue;
-    chosen.push_back(row);
-    room -= tokens(row);
+  ++passes_;
+  for (auto& [turn, rows] : turns) {
+    const bool leads = chosen.empty();
+    const size_t left_out = std::erase_if(rows, [&](const Stepper::Row& row) { return (row.cached == 0) != prefills; });
+    if (!leads && std::transform_reduce(rows.begin(), rows.end(), int64_t{0}, std::plus(), tokens) > room) continue;
+    std::ranges::stable_sort(rows, std::greater(), tokens);
+    for (const Stepper::Row& row : rows) {
+      if (tokens(row) > room) continue;
+      chosen.push_back(row);
+      room -= tokens(row);
+    }
+    if (leads || left_out == 0) clients_.at(turn.second).last_pass = passes_;
   }
   return chosen;
 }
 
 std::vector<Generator::Progress> Generator::step() {
-  admit();
-  const std::vector<Stepper::Row> rows = next_rows();
+  admit(Eviction::Allowed);
+  const std::vector<Stepper::Row> rows = take_rows();
   ensure(!rows.empty(), "a generator that is not idle has a request that fits a pass");
   std::vector<Choice> choices = stepper_.step(rows);
   std::vector<Progress> progress;
@@ -130,12 +201,14 @@ std::vector<Generator::Progress> Generator::step() {
     progress.push_back({request.id, std::move(choices[i]), status});
     if (status != Status::Running) ended.push_back(slot);
   }
-  if (!ended.empty()) admit();  // while those that wait can still take their prefixes
+  if (!ended.empty()) admit(Eviction::Forbidden);  // while those that wait can still take their prefixes
   for (const int64_t slot : ended) release(slot);
   return progress;
 }
 
 void Generator::release(int64_t slot) {
+  const auto client = clients_.find(slots_[slot].value().request.client);
+  if (--client->second.running == 0 && client->second.waiting.empty()) clients_.erase(client);
   cache_.close(slot);
   slots_[slot].reset();
 }
@@ -144,7 +217,16 @@ void Generator::cancel(int64_t id) {
   const auto running =
       std::ranges::find_if(slots_, [&](const std::optional<Sequence>& slot) { return slot && slot->request.id == id; });
   if (running != slots_.end()) return release(running - slots_.begin());
-  waiting_.remove_if([&](const Request& request) { return request.id == id; });
+  for (auto& [key, client] : clients_)
+    client.waiting.remove_if([&](const Request& request) { return request.id == id; });
+  std::erase_if(clients_, [](const auto& entry) { return entry.second.running == 0 && entry.second.waiting.empty(); });
+}
+
+void Generator::cancel_client(int64_t client) {
+  for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
+    if (slots_[slot] && slots_[slot].value().request.client == client) release(slot);
+  }
+  clients_.erase(client);
 }
 
 }  // namespace finetune
