@@ -17,9 +17,9 @@ dependencies:
   - libcusolver-dev
   - libcusparse-dev
   - cli11
-  - cpp-httplib
   - fmt
   - libcurl
+  - libmicrohttpd
   - libsentencepiece
   - libutf8proc
   - nlohmann_json

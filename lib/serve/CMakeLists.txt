@@ -1,1 +1,1 @@
-finetune_library(serve PUBLIC finetune_evaluate PRIVATE httplib)
+finetune_library(serve PUBLIC finetune_evaluate)

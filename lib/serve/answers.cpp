@@ -1,56 +1,81 @@
 #include "serve/answers.h"
 
-#include "base/unicode.h"
+#include "objective/classifier.h"
 
 namespace finetune {
 
 Answers::Answers(Service& service, const ServedModel& model, const Prompter& prompter,
-                 std::vector<Generator::Request> requests, std::vector<std::string> stop_strings)
-    : prompter_(prompter),
-      stop_strings_(std::move(stop_strings)),
+                 std::vector<Generator::Request> requests, TextRules rules)
+    : model_(model),
+      prompter_(prompter),
+      rules_(std::move(rules)),
       answers_(requests.size()),
+      detokenisers_(detokenisers_for(requests)),
       ticket_(service, model, std::move(requests)) {}
 
+bool Answers::shows(int32_t token) const {
+  return !prompter_.tokenizer().is_special(token) || prompter_.shows(token) || rules_.also_shown.contains(token);
+}
+
+std::vector<Detokeniser> Answers::detokenisers_for(const std::vector<Generator::Request>& requests) const {
+  std::vector<Detokeniser> detokenisers;
+  for (const Generator::Request& request : requests) {
+    TokenIds before;
+    if (rules_.continues_prompt)
+      std::ranges::copy_if(request.prompt, std::back_inserter(before), [&](int32_t token) { return shows(token); });
+    detokenisers.emplace_back(prompter_.tokenizer(), std::move(before));
+  }
+  return detokenisers;
+}
+
 void Answers::advance() {
-  for (const Service::Event& event : ticket_.take_events()) {
-    if (!answers_[event.index].ended()) add(event);
+  for (Service::Event& event : ticket_.take_events()) {
+    if (!answers_[event.id].ended()) add(std::move(event));
   }
 }
 
-void Answers::add(const Service::Event& event) {
+void Answers::add(Service::Event event) {
   using enum Generator::Status;
   if (event.status == NotFinite)
     throw Refusal(500, "the model's output is not finite. Serve it in bfloat16 or float32.");
-  Answer& answer = answers_[event.index];
+  Answer& answer = answers_[event.id];
   if (event.status != Running) answer.finish_reason = event.status == Stopped ? "stop" : "length";
-  if (!event.prediction.is_null()) {
-    answer.prediction = event.prediction;
-    answer.text = event.prediction.value("response", "");
+  answer.scores = std::move(event.scores);
+  if (model_.kind() == ServedModel::Kind::Classifier) {
+    answer.text =
+        std::next(model_.classes().begin(), std::ranges::max_element(answer.scores) - answer.scores.begin())->first;
     answer.settled = answer.text.size();
-    return;
+    answer.scores = class_probabilities(std::move(answer.scores));
   }
-  ++answer.generated;
-  if (event.status != Stopped) answer.tokens.push_back(event.choice);
-  TokenIds ids;
-  for (const Choice& choice : answer.tokens) ids.push_back(choice.chosen.token);
-  answer.text = prompter_.decode(ids);
+  if (model_.kind() != ServedModel::Kind::Generator) return;
 
-  // The last character may be only half there, and the end may be the start of a stop string.
-  const std::string_view whole =
-      unicode::strip_right(answer.text, [](char32_t code) { return code == unicode::kReplacement; });
+  ++answer.generated;
+  Detokeniser& detokeniser = detokenisers_[event.id];
+  if (event.status != Stopped) {
+    if (shows(event.choice.chosen.token)) detokeniser.add(event.choice.chosen.token);
+    answer.tokens.push_back(std::move(event.choice));
+  }
+  const auto may_end = [&](const std::string& stop) { return detokeniser.may_end_with(stop); };
+  if (answer.ended() || detokeniser.is_settled() || std::ranges::any_of(rules_.stop_strings, may_end))
+    add_text(answer, detokeniser.take());
+  if (answer.ended() && event.status == Running) ticket_.cancel(event.id);
+}
+
+// An end that may be the start of a stop string is not settled, so only what is not settled needs to be searched.
+void Answers::add_text(Answer& answer, std::string_view text) const {
+  answer.text += text;
+  const std::string_view open = std::string_view(answer.text).substr(answer.settled);
   size_t stop = std::string::npos;
   size_t held = 0;
-  for (const std::string& marker : stop_strings_) {
-    stop = std::min(stop, answer.text.find(marker, answer.settled));
-    held = std::max(held, overlap_with(whole, marker));
+  for (const std::string& marker : rules_.stop_strings) {
+    stop = std::min(stop, open.find(marker));
+    held = std::max(held, overlap_with(open, marker));
   }
-  answer.settled = std::max(answer.settled, whole.size() - held);
   if (stop != std::string::npos) {
-    answer.text.resize(stop);
+    answer.text.resize(answer.settled + stop);
     answer.finish_reason = "stop";
-    ticket_.cancel(event.index);
   }
-  if (answer.ended()) answer.settled = answer.text.size();
+  answer.settled = answer.text.size() - (answer.ended() ? 0 : held);
 }
 
 size_t overlap_with(std::string_view text, std::string_view marker) {
@@ -59,29 +84,10 @@ size_t overlap_with(std::string_view text, std::string_view marker) {
   return length;
 }
 
-Generator::Request make_request(const ServedModel& model, TokenIds prompt, std::optional<int64_t> max_tokens,
-                                const Sampling& sampling, uint64_t seed) {
-  const int64_t room = model.max_length() - std::ssize(prompt);
-  if (prompt.empty()) throw Refusal(400, "the prompt has no tokens. Give it some text.", "prompt");
-  if (room < max_tokens.value_or(1)) {
-    throw Refusal(
-        400,
-        fmt::format("the prompt has {} tokens{}, and the maximum context length is {} (--max_length). Shorten it.",
-                    prompt.size(), max_tokens ? fmt::format(" and the answer may have {}", *max_tokens) : "",
-                    model.max_length()),
-        {}, "context_length_exceeded");
-  }
-  return {0, std::move(prompt), max_tokens.value_or(model.config().generation.max_new_tokens.value_or(room)), sampling,
-          seed};
-}
-
-Reply reply_at_the_end(const std::shared_ptr<Answers>& answers, std::function<OrderedJson()> format) {
-  return {"application/json", [answers, format = std::move(format)](const Reply::Write& write) {
-            while (!answers->ended()) {
-              if (!write({})) return;
-              answers->advance();
-            }
-            write(dump_json(format()));
+HttpResponse respond_at_the_end(const std::shared_ptr<Answers>& answers, std::function<OrderedJson()> format) {
+  return {.content_type = "application/json", .stream = [answers, format = std::move(format)] {
+            answers->advance();
+            return answers->ended() ? BodyPiece{dump_json(format()), BodyPiece::Then::End} : BodyPiece();
           }};
 }
 

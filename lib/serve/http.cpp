@@ -1,214 +1,158 @@
 #include "serve/http.h"
 
-#include <httplib.h>
+#include <future>
 
-#include "base/sha256.h"
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "serve/openai_request.h"
 #include "serve/routes.h"
-#include "telemetry/listening.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kMostBodyBytes = 4 << 20;
-constexpr size_t kMostFields = 1000;
-constexpr size_t kSpareThreads = 32;  // which refuse requests, and answer /health, while the queue is full
+constexpr size_t kMostBytesOfLargeBodies = 64 * kMostBodyBytes;
+constexpr int64_t kSpareConnections = 512;  // which upload, are refused, or ask for /health, while the queue is full
+constexpr std::string_view kOneModel = "/v1/models/";
 
-bool is_openais(const httplib::Request& request) { return request.path.starts_with("/v1/"); }
+bool is_openais(const HttpRequest& request) { return request.path.starts_with("/v1/"); }
 
-OrderedJson error_body(const httplib::Request& request, const Refusal& refusal) {
-  return is_openais(request) ? describe_refusal(refusal) : OrderedJson{{"error", refusal.what()}};
+std::string_view method_of(std::string_view path) {
+  if (path == "/health" || path == "/metrics" || path == "/v1/models" || path.starts_with(kOneModel)) return "GET";
+  if (path == "/v1/chat/completions" || path == "/v1/completions" || path == "/predict" || path == "/batch_predict")
+    return "POST";
+  throw Refusal(404, "there is no such route.");
 }
 
-void refuse(const httplib::Request& request, httplib::Response& response, const Refusal& refusal) {
-  response.status = refusal.status;
-  response.set_content(dump_json(error_body(request, refusal)), "application/json");
-  if (refusal.status == 429) response.set_header("Retry-After", "1");
-  if (refusal.status == 401) response.set_header("WWW-Authenticate", "Bearer");
+Refusal refusal_for(const std::exception_ptr& failure) try {
+  std::rethrow_exception(failure);
+} catch (const Refusal& refusal) {
+  return refusal;
+} catch (const InputError& error) {
+  return {400, error.what()};
+} catch (const std::exception& error) {
+  log::warning("a request failed: {}", error.what());
+  return {500, error.what()};
 }
 
-// Hashes are compared, so that the time says nothing of the key.
-void authorise(const httplib::Request& request, const ServeSettings& settings) {
-  const std::string given = request.get_header_value("Authorization");
-  constexpr std::string_view kScheme = "bearer ";
-  if (!settings.api_key ||
-      (ascii_lower(given).starts_with(kScheme) && sha256(given.substr(kScheme.size())) == sha256(*settings.api_key)))
-    return;
-  throw Refusal(401, "the API key is missing or wrong. Send the server's FINETUNE_API_KEY as a bearer token.", {},
-                "invalid_api_key");
+std::string error_body(const HttpRequest& request, const Refusal& refusal) {
+  return dump_json(is_openais(request) ? describe_refusal(refusal) : OrderedJson{{"error", refusal.what()}});
 }
 
-// A JSON object, or a form's fields as one. What is beyond the limit is read and dropped, so that the client gets to
-// read the refusal.
-OrderedJson read_fields(const httplib::Request& request, const httplib::ContentReader& reader, bool keeps) {
-  std::vector<std::pair<std::string, std::string>> parts;
-  size_t size = 0;
-  const auto begin = [&](const httplib::MultipartFormData& part) {
-    parts.emplace_back(part.name, "");
-    return parts.size() <= kMostFields;
-  };
-  const auto add = [&](const char* data, size_t count) {
-    size += count;
-    if (size <= kMostBodyBytes && keeps) parts.back().second.append(data, count);
-    return size <= 16 * kMostBodyBytes;
-  };
-  const bool multipart = request.is_multipart_form_data();
-  if (!multipart) parts.emplace_back();
-  const bool whole = multipart ? reader(begin, add) : reader(add);
-  if (!keeps) return {};
-  if (size > kMostBodyBytes)
-    throw Refusal(413, fmt::format("the body may have {}. Send less.", format_bytes(kMostBodyBytes)));
-  if (!whole) throw Refusal(400, "the body could not be read.");
-
-  const bool is_form =
-      !is_openais(request) && request.get_header_value("Content-Type").starts_with("application/x-www-form-urlencoded");
-  if (!multipart && (!is_form || trim(parts[0].second).starts_with('{'))) {
-    if (!parse_json(parts[0].second, "the body").is_object()) throw Refusal(400, "the body must be a JSON object.");
-    return OrderedJson::parse(parts[0].second);
+// A JSON object, or a form's fields as one. `curl -d` calls JSON a form too.
+OrderedJson read_fields(const HttpRequest& request) {
+  const bool url_encoded = !is_openais(request) && request.has_type("application/x-www-form-urlencoded") &&
+                           !trim(request.body).starts_with('{');
+  if (url_encoded || request.has_type("multipart/form-data")) {
+    Json fields = Json::object();
+    for (const auto& [name, value] : request.form(kMostColumns))
+      fields[unicode::repaired(name)] = unicode::repaired(value);
+    return fields;
   }
-  httplib::Params form(parts.begin() + (multipart ? 0 : 1), parts.end());
-  if (!multipart) httplib::detail::parse_query_text(parts[0].second, form);
-  if (form.size() > kMostFields) throw Refusal(413, fmt::format("a form may have {} fields. Send fewer.", kMostFields));
-  OrderedJson fields = OrderedJson::object();
-  for (const auto& [name, value] : form) fields[unicode::repaired(name)] = unicode::repaired(value);
+  OrderedJson fields = parse_ordered_json(request.body, "the body");
+  if (!fields.is_object()) throw Refusal(400, "the body must be a JSON object.");
   return fields;
 }
 
-// Only while a body is being sent can the library tell that its client has gone. So the status comes first, and a later
-// failure is told in the body, which then ends without its last chunk.
-void send_reply(const httplib::Request& request, httplib::Response& response, const Reply& reply) {
-  const auto provide = [reply, openai = is_openais(request)](size_t /*offset*/, httplib::DataSink& sink) {
-    try {
-      reply.send([&](std::string_view text) {
-        return text.empty() ? sink.is_writable() : sink.write(text.data(), text.size());
-      });
-      sink.done();
-      return true;
-    } catch (const std::exception& error) {
-      const std::string body =
-          dump_json(openai ? describe_refusal({500, error.what()}) : OrderedJson{{"error", error.what()}});
-      const std::string text = reply.content_type == "text/event-stream" ? fmt::format("data: {}\n\n", body) : body;
-      sink.write(text.data(), text.size());
-      log::warning("a request failed: {}", error.what());
-      return false;
-    }
-  };
-  response.set_header("Cache-Control", "no-store");
-  response.set_chunked_content_provider(reply.content_type, provide);
+// On one of the threads that parse and tokenise, for which the request may have waited.
+HttpResponse submit_request(Service& service, const HttpRequest& request) {
+  service.refuse_if_stopping();
+  if (request.client_has_left()) throw Refusal(400, "the client has closed its side of the connection. Keep it open.");
+  const OrderedJson fields = read_fields(request);
+  if (is_openais(request)) return complete(service, fields, /*chat=*/request.path == "/v1/chat/completions");
+  const std::optional<std::string> name = request.parameter("model");
+  const ServedModel& model = name ? find_model(service, *name) : *service.models().front();
+  return request.path == "/predict" ? predict_row(service, model, fields) : predict_table(service, model, fields);
 }
 
 }  // namespace
 
-void check_access(const ServeSettings& settings) {
-  in_addr address{};
-  const bool in_127 = inet_pton(AF_INET, settings.host.c_str(), &address) == 1 && ntohl(address.s_addr) >> 24U == 127;
-  if (in_127 || settings.host == "localhost" || settings.host == "::1" || settings.api_key || settings.no_auth) return;
-  throw ConfigError(
-      "--host: {} can be reached from other machines. Set FINETUNE_API_KEY, or pass --no_auth to let anyone in.",
-      settings.host);
-}
-
-HttpServer::HttpServer(ServeSettings settings)
-    : settings_(std::move(settings)),
-      server_(std::make_unique<httplib::Server>()),
-      port_(bind_server(server_->set_tcp_nodelay(true), settings_.host, settings_.port, "--port")) {}
-
-HttpServer::~HttpServer() { server_->stop(); }
-
-std::string HttpServer::url() const {
-  const bool bracketed = settings_.host.find(':') != std::string::npos;
-  return fmt::format("http://{}:{}", bracketed ? "[" + settings_.host + "]" : settings_.host, port_);
-}
+HttpServer::HttpServer(const ServeSettings& settings, Access access)
+    : access_(std::move(access)),
+      listener_(settings.host, settings.port, "--port",
+                {settings.max_requests + kSpareConnections, kMostBodyBytes, kMostBytesOfLargeBodies}),
+      url_(fmt::format("http://{}:{}",
+                       settings.host.find(':') == std::string::npos ? settings.host : "[" + settings.host + "]",
+                       listener_.port())) {}
 
 void HttpServer::start(Service& service) {
-  using httplib::Request;
-  using httplib::Response;
-  httplib::Server& server = *server_;
-  server.new_task_queue = [this] { return new httplib::ThreadPool(settings_.max_requests + kSpareThreads); };
-  server.set_keep_alive_max_count(1);  // an idle connection would hold a thread
-  server.set_logger([this](const Request&, const Response& response) {
-    const std::lock_guard lock(mutex_);
-    ++responses_[response.status];
-  });
-  server.set_exception_handler([](const Request& request, Response& response, const std::exception_ptr& failure) {
-    try {
-      std::rethrow_exception(failure);
-    } catch (const Refusal& refusal) {
-      refuse(request, response, refusal);
-    } catch (const InputError& error) {
-      refuse(request, response, {400, error.what()});
-    } catch (const std::exception& error) {
-      log::warning("a request failed: {}", error.what());
-      refuse(request, response, {500, error.what()});
-    }
-  });
-  server.set_error_handler([](const Request& request, Response& response) {
-    if (response.body.empty())
-      refuse(request, response,
-             {response.status, response.status == 404 ? "there is no such route." : "the request could not be read."});
-  });
-
-  const auto get = [&](const char* route, const std::function<void(const Request&, Response&)>& answer) {
-    server.Get(route, [this, answer](const Request& request, Response& response) {
-      authorise(request, settings_);
-      answer(request, response);
-    });
-  };
-  const auto post = [&](const char* route, const std::function<Reply(const Request&, const OrderedJson&)>& answer) {
-    server.Post(route,
-                [this, answer](const Request& request, Response& response, const httplib::ContentReader& reader) {
-                  try {
-                    authorise(request, settings_);
-                  } catch (const Refusal&) {
-                    read_fields(request, reader, /*keeps=*/false);
-                    throw;
-                  }
-                  send_reply(request, response, answer(request, read_fields(request, reader, /*keeps=*/true)));
-                });
-  };
-  const auto model_for = [&service](const Request& request) -> const ServedModel& {
-    return request.has_param("model") ? find_model(service, request.get_param_value("model"))
-                                      : *service.models().front();
-  };
-  server.Get("/health", [&service](const Request&, Response& response) {
-    if (service.is_stopping()) throw Refusal(503, "the server is stopping.");
-    response.set_content(R"({"status":"ok"})", "application/json");
-  });
-  get("/metrics", [this, &service](const Request&, Response& response) {
-    response.set_content(render_metrics(service), "text/plain; version=0.0.4; charset=utf-8");
-  });
-  get("/v1/models", [&service](const Request&, Response& response) {
-    OrderedJson list = {{"object", "list"}};
-    for (const auto& model : service.models()) list["data"].push_back(describe_model(*model));
-    response.set_content(dump_json(list), "application/json");
-  });
-  get("/v1/models/([^/]{1,255})", [&service](const Request& request, Response& response) {
-    response.set_content(dump_json(describe_model(find_model(service, request.matches[1]))), "application/json");
-  });
-  post("/v1/chat/completions",
-       [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/true); });
-  post("/v1/completions",
-       [&service](const Request&, const OrderedJson& body) { return complete(service, body, /*chat=*/false); });
-  post("/predict", [&service, model_for](const Request& request, const OrderedJson& fields) {
-    return predict_row(service, model_for(request), fields);
-  });
-  post("/batch_predict", [&service, model_for](const Request& request, const OrderedJson& fields) {
-    return predict_table(service, model_for(request), fields);
-  });
-  post("/[^?]{0,255}",
-       [](const Request&, const OrderedJson&) -> Reply { throw Refusal(404, "there is no such route."); });
-
-  thread_ = std::jthread([this] { server_->listen_after_bind(); });
-  while (!server.is_running()) std::this_thread::yield();  // until then, stop() would do nothing
+  service_ = &service;
+  listener_.start(*this);
   std::vector<std::string> names;
   for (const auto& model : service.models()) names.push_back(model->name());
-  log::info("serving {} at {}", join(names), url());
+  log::info("serving {} at {}", join(names), url_);
 }
 
-std::string HttpServer::render_metrics(Service& service) {
-  const Service::Counts counts = service.counts();
+void HttpServer::screen(const HttpRequest& request) {
+  access_.check_sender(request);
+  if (request.method == "OPTIONS") return;  // a browser's preflight, which never has the key
+  if (request.path != "/health") access_.check_key(request);
+  const std::string_view method = method_of(request.path);
+  if ((request.method == "HEAD" ? "GET" : request.method) != method)
+    throw Refusal(405, fmt::format("this route does not take that method. Use {}.", method));
+  if (method == "POST") service_->refuse_if_stopping();
+}
+
+HttpResponse HttpServer::answer(const HttpRequest& request) {
+  if (request.method == "OPTIONS") return finished(request, {204});
+  return finished(request, request.method == "POST" ? answer_post(request) : answer_get(request));
+}
+
+HttpResponse HttpServer::refuse(const HttpRequest& request, const std::exception_ptr& failure) {
+  const Refusal refusal = refusal_for(failure);
+  HttpResponse response{refusal.status, "application/json", error_body(request, refusal)};
+  if (refusal.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");
+  if (refusal.status == 405) response.headers.emplace_back("Allow", method_of(request.path));
+  if (refusal.status == 429) response.headers.emplace_back("Retry-After", "1");
+  return finished(request, std::move(response));
+}
+
+HttpResponse HttpServer::finished(const HttpRequest& request, HttpResponse response) {
+  access_.add_cors_headers(request, response);
+  response.headers.emplace_back("Cache-Control", "no-store");
+  const std::lock_guard lock(mutex_);
+  ++responses_[response.status];
+  return response;
+}
+
+HttpResponse HttpServer::answer_get(const HttpRequest& request) {
+  if (request.path == "/metrics") return {200, "text/plain; version=0.0.4; charset=utf-8", render_metrics()};
+  OrderedJson body;
+  if (request.path == "/health") {
+    service_->refuse_if_stopping();
+    body["status"] = "ok";
+  } else if (request.path.starts_with(kOneModel)) {
+    body = describe_model(find_model(*service_, request.path.substr(kOneModel.size())));
+  } else {
+    body["object"] = "list";
+    for (const auto& model : service_->models()) body["data"].push_back(describe_model(*model));
+  }
+  return {200, "application/json", dump_json(body)};
+}
+
+// The status is sent once the request has its place. A later failure is told in the body, which then lacks its last
+// chunk.
+HttpResponse HttpServer::answer_post(const HttpRequest& request) {
+  const auto task =
+      std::make_shared<std::packaged_task<HttpResponse()>>([&] { return submit_request(*service_, request); });
+  std::future<HttpResponse> submitted = task->get_future();
+  const bool large = request.body.size() > HttpListener::kSmallBodyBytes || request.path == "/batch_predict";
+  (large ? large_requests_ : small_requests_).run([task] { (*task)(); });
+  HttpResponse response = submitted.get();
+  response.stream = [&request, next = std::move(response.stream), events = response.content_type == kEventStream] {
+    try {
+      return next();
+    } catch (const std::exception& error) {
+      log::warning("a request failed: {}", error.what());
+      const std::string body = error_body(request, {500, error.what()});
+      return BodyPiece{events ? server_sent_event(body) : body, BodyPiece::Then::Abort};
+    }
+  };
+  return response;
+}
+
+std::string HttpServer::render_metrics() {
+  const Service::Counts counts = service_->counts();
   std::string text;
   const auto add = [&](std::string_view name, const char* help, std::optional<int64_t> value) {
     text += fmt::format("# HELP finetune_{0} {1}\n# TYPE finetune_{0} {2}\n", name, help,
@@ -217,10 +161,10 @@ std::string HttpServer::render_metrics(Service& service) {
   };
   add("requests", "Requests that are being answered or wait.", counts.requests);
   add("answers_running", "Answers that have a place in a KV cache.", counts.running);
-  add("answers_waiting", "Answers that wait for one.", counts.waiting);
+  add("answers_waiting", "Answers that wait for one, and rows that wait to be scored.", counts.waiting);
   add("prompt_tokens_total", "Tokens of all the answers' prompts.", counts.prompt_tokens);
   add("generated_tokens_total", "Tokens generated.", counts.generated_tokens);
-  add("computed_tokens_total", "Tokens that went through a model to generate those. A shared prefix counts once.",
+  add("computed_tokens_total", "Tokens that went through a model to generate or to score. A shared prefix counts once.",
       counts.computed_tokens);
   add("responses_total", "Responses, by HTTP status.", std::nullopt);
   const std::lock_guard lock(mutex_);

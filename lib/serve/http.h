@@ -1,39 +1,42 @@
 #pragma once
 
-#include <thread>
+#include <c10/core/thread_pool.h>
 
+#include "serve/access.h"
 #include "serve/service.h"
-
-namespace httplib {
-class Server;
-}
+#include "telemetry/http_listener.h"
 
 namespace finetune {
 
-// Listening beyond loopback needs a key, or --no_auth: else this is a ConfigError.
-void check_access(const ServeSettings& settings);
-
-class HttpServer {
+class HttpServer final : private HttpHandler {
  public:
   // Takes the port.
-  explicit HttpServer(ServeSettings settings);
-  HttpServer(const HttpServer&) = delete;
-  HttpServer& operator=(const HttpServer&) = delete;
-  ~HttpServer();
+  HttpServer(const ServeSettings& settings, Access access);
 
-  std::string url() const;
+  const std::string& url() const { return url_; }
   // Answers from threads of its own. The service outlives it.
   void start(Service& service);
 
  private:
-  std::string render_metrics(Service& service);
+  void screen(const HttpRequest& request) override;
+  HttpResponse answer(const HttpRequest& request) override;
+  HttpResponse refuse(const HttpRequest& request, const std::exception_ptr& failure) override;
 
-  ServeSettings settings_;
-  std::unique_ptr<httplib::Server> server_;
-  int port_;
+  HttpResponse answer_get(const HttpRequest& request);
+  HttpResponse answer_post(const HttpRequest& request);
+  HttpResponse finished(const HttpRequest& request, HttpResponse response);
+  std::string render_metrics();
+
+  Access access_;
+  Service* service_ = nullptr;
   std::mutex mutex_;
   std::map<int, int64_t> responses_;  // by status
-  std::jthread thread_;
+  // Parsing and tokenising take many times a body's size, so each of these does one request at a time. Small requests
+  // have their own, and so never wait for large ones.
+  c10::ThreadPool small_requests_{1};
+  c10::ThreadPool large_requests_{1};
+  HttpListener listener_;  // after all that its threads use
+  std::string url_;
 };
 
 }  // namespace finetune

@@ -1,50 +1,48 @@
 #include "kernels/random.h"
+#include "serve/prompt_limits.h"
 #include "serve/routes.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kMostTableRows = 4096;
+constexpr size_t kLongestColumnName = 256;  // each row is given a copy
 
-// As `finetune predict` answers them, and with the same draws.
-std::shared_ptr<Answers> answer_cells(Service& service, const ServedModel& model,
-                                      const std::vector<OrderedJson>& rows) {
+// As `finetune predict` answers the row, and with the same draws.
+Generator::Request request_for_row(const ServedModel& model, const OrderedJson& cells, size_t row) {
   const Config& config = model.config();
   const Prompter& prompter = model.prompter();
-  std::vector<Generator::Request> requests;
-  for (const OrderedJson& cells : rows) {
-    const std::string name = fmt::format("row {} of the request", requests.size());
-    try {
-      TokenIds prompt = model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name)
-                                                                  : prompter.from_cells(cells, name);
-      requests.push_back(make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation),
-                                      kernels::hash_combine(config.random_seed, requests.size())));
-    } catch (const InputError& error) {
-      throw Refusal(400, error.what());
-    }
+  const std::string name = fmt::format("row {} of the request", row);
+  for (const Table::Column& column : encoder_columns(config)) {
+    if (cells.contains(column.name))
+      check_before_tokenising(model, cells[column.name], name, cuts_text(model, prompter));
   }
-  return std::make_shared<Answers>(service, model, prompter, std::move(requests));
+  TokenIds prompt =
+      model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name) : prompter.from_cells(cells, name);
+  return make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation),
+                      kernels::hash_combine(config.random_seed, row));
+}
+
+void check_columns(size_t count) {
+  if (count > kMostColumns) throw Refusal(413, fmt::format("a row may have {} columns. Send fewer.", kMostColumns));
 }
 
 // Ludwig names each field for the output feature.
 OrderedJson prediction_of(const ServedModel& model, const Answer& answer) {
   const std::optional<FeatureConfig>& output = model.config().output_feature;
   const std::string name = output ? output->name : "output";
-  if (model.kind() == ServedModel::Kind::Reward) return {{name + "_score", answer.prediction["score"]}};
+  if (model.kind() == ServedModel::Kind::Reward) return {{name + "_score", answer.scores.front()}};
   OrderedJson fields = {{name + "_predictions", answer.text}, {name + "_response", answer.text}};
   if (model.kind() == ServedModel::Kind::Generator) return fields;
-  fields[name + "_probability"] = answer.prediction["probabilities"][answer.text];
-  for (const auto& [label, probability] : answer.prediction["probabilities"].items())
-    fields[fmt::format("{}_probabilities_{}", name, label)] = probability;
+  fields[name + "_probability"] = std::ranges::max(answer.scores);
+  auto& members = fields.get_ref<OrderedJson::object_t&>();  // whose emplace_back searches no keys
+  auto probability = answer.scores.begin();
+  for (const auto& [label, ids] : model.classes())
+    members.emplace_back(fmt::format("{}_probabilities_{}", name, label), *probability++);
   return fields;
 }
 
-OrderedJson read_table(const OrderedJson& fields) {
-  OrderedJson table = fields.value("dataset", fields);
-  if (table.is_string()) {
-    parse_json(table.get<std::string>(), "dataset");  // for its errors
-    table = OrderedJson::parse(table.get<std::string>());
-  }
+void check_table(const OrderedJson& table) {
   const auto is_list = [&](const char* key) { return table.contains(key) && table[key].is_array(); };
   const auto is_row = [&](const OrderedJson& row) { return row.is_array() && row.size() == table["columns"].size(); };
   if (!is_list("columns") || !is_list("data") || table["data"].empty() ||
@@ -55,29 +53,42 @@ OrderedJson read_table(const OrderedJson& fields) {
   }
   if (table["data"].size() > kMostTableRows)
     throw Refusal(413, fmt::format("a table may have {} rows. Send it in parts.", kMostTableRows));
-  return table;
+  check_columns(table["columns"].size());
+  for (const OrderedJson& column : table["columns"]) {
+    if (column.get_ref<const std::string&>().size() > kLongestColumnName)
+      throw Refusal(400, fmt::format("a column's name may have {} bytes. Shorten it.", kLongestColumnName));
+  }
 }
 
 }  // namespace
 
-Reply predict_row(Service& service, const ServedModel& model, const OrderedJson& fields) {
-  const std::shared_ptr<Answers> answers = answer_cells(service, model, std::vector(1, fields));
-  return reply_at_the_end(answers, [&model, answers] { return prediction_of(model, answers->all().front()); });
+HttpResponse predict_row(Service& service, const ServedModel& model, const OrderedJson& fields) {
+  check_columns(fields.size());
+  const auto answers =
+      std::make_shared<Answers>(service, model, model.prompter(), std::vector{request_for_row(model, fields, 0)});
+  return respond_at_the_end(answers, [&model, answers] { return prediction_of(model, answers->all().front()); });
 }
 
-Reply predict_table(Service& service, const ServedModel& model, const OrderedJson& fields) {
-  const OrderedJson table = read_table(fields);
-  std::vector<OrderedJson> rows;
+HttpResponse predict_table(Service& service, const ServedModel& model, const OrderedJson& fields) {
+  const OrderedJson& given = fields.contains("dataset") ? fields["dataset"] : fields;
+  const OrderedJson parsed =
+      given.is_string() ? parse_ordered_json(given.get_ref<const std::string&>(), "dataset") : OrderedJson();
+  const OrderedJson& table = given.is_string() ? parsed : given;
+  check_table(table);
+  const OrderedJson& names = table["columns"];
+  std::vector<Generator::Request> requests;
   OrderedJson index = OrderedJson::array();
   for (const OrderedJson& cells : table["data"]) {
-    index.push_back(rows.size());
-    OrderedJson& row = rows.emplace_back(OrderedJson::object());
+    OrderedJson::object_t row;
+    row.reserve(cells.size());
     for (size_t column = 0; column < cells.size(); ++column)
-      row[table["columns"][column].get<std::string>()] = cells[column];
+      row.emplace_back(names[column].get<std::string>(), cells[column]);
+    index.push_back(requests.size());
+    requests.push_back(request_for_row(model, std::move(row), requests.size()));
   }
-  if (table.contains("index") && table["index"].size() == rows.size()) index = table["index"];
-  const std::shared_ptr<Answers> answers = answer_cells(service, model, rows);
-  return reply_at_the_end(answers, [&model, answers, index] {
+  if (table.contains("index") && table["index"].size() == requests.size()) index = table["index"];
+  const auto answers = std::make_shared<Answers>(service, model, model.prompter(), std::move(requests));
+  return respond_at_the_end(answers, [&model, answers, index] {
     OrderedJson result = {{"index", index}};
     for (const Answer& answer : answers->all()) {
       const OrderedJson prediction = prediction_of(model, answer);
@@ -87,8 +98,8 @@ Reply predict_table(Service& service, const ServedModel& model, const OrderedJso
         columns.push_back(name);
         cells.push_back(value);
       }
-      result["columns"] = columns;
-      result["data"].push_back(cells);
+      result["columns"] = std::move(columns);
+      result["data"].push_back(std::move(cells));
     }
     return result;
   });

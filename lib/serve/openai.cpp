@@ -20,9 +20,8 @@ class Completion {
   Completion(Service& service, OpenAiRequest request)
       : request_(std::move(request)),
         answers_(std::make_shared<Answers>(service, *request_.model, request_.prompter(), std::move(request_.requests),
-                                           request_.stop_strings)),
-        sent_(answers_->all().size()),
-        anchor_(request_.prompter().tokenizer().encode("a", Tokenizer::Specials::Omit)) {}
+                                           request_.text_rules)),
+        sent_(answers_->all().size(), Sent{ContentWatch(request_.starts_in_reasoning)}) {}
 
   const std::shared_ptr<Answers>& answers() const { return answers_; }
 
@@ -34,32 +33,48 @@ class Completion {
     return response;
   }
 
-  void stream(const Reply::Write& write) {
-    const auto send = [&](const OrderedJson& chunk) { return write(fmt::format("data: {}\n\n", dump_json(chunk))); };
-    while (!answers_->ended()) {
-      if (!write({})) return;
-      answers_->advance();
-      for (size_t index = 0; index < sent_.size(); ++index) {
-        const OrderedJson choice = news_of(index);
-        if (!choice.is_null() && !send(envelope(OrderedJson::array({choice})))) return;
-      }
+  BodyPiece next_chunks() {
+    if (!std::exchange(opened_, true)) return {opening_chunks()};
+    answers_->advance();
+    std::string chunks;
+    for (size_t index = 0; index < sent_.size(); ++index) {
+      if (const OrderedJson choice = news_of(index); !choice.is_null()) chunks += chunk_of(choice);
     }
+    if (!answers_->ended()) return {chunks};
     if (request_.streams_usage) {
       OrderedJson last = envelope(OrderedJson::array());
       last["usage"] = usage();
-      send(last);
+      chunks += server_sent_event(dump_json(last));
     }
-    write("data: [DONE]\n\n");
+    return {chunks + server_sent_event("[DONE]"), BodyPiece::Then::End};
   }
 
  private:
   struct Sent {
-    bool role = false;
+    ContentWatch content;
     size_t bytes = 0;
     size_t tokens = 0;
     size_t characters = 0;  // of those tokens
     bool end = false;
   };
+
+  std::string chunk_of(const OrderedJson& choice) const {
+    return server_sent_event(dump_json(envelope(OrderedJson::array({choice}))));
+  }
+
+  // Clients add a choice to their list when they first meet it, so all are opened in order. A lone text needs no
+  // opening.
+  std::string opening_chunks() {
+    std::string chunks;
+    for (size_t index = 0; index < sent_.size() && (request_.chat || sent_.size() > 1); ++index) {
+      OrderedJson choice = choice_of(index, "", {});
+      // An answer that is only calls has no content, not even an empty one.
+      if (request_.chat)
+        choice["delta"] = {{"role", "assistant"}, {"content", request_.has_tools ? OrderedJson() : ""}};
+      chunks += chunk_of(choice);
+    }
+    return chunks;
+  }
 
   OrderedJson envelope(const OrderedJson& choices) const {
     const char* of_chat = request_.streams ? "chat.completion.chunk" : "chat.completion";
@@ -82,29 +97,38 @@ class Completion {
   OrderedJson news_of(size_t index) {
     const Answer& answer = answers_->all()[index];
     Sent& sent = sent_[index];
-    ParsedAnswer parsed{answer.text.substr(0, answer.settled)};
-    if (request_.has_tools && answer.ended()) parsed = parse_tool_calls(answer.text);
-    if (request_.has_tools && !answer.ended()) parsed.content.resize(before_tool_calls(parsed.content));
-    if (sent.end || (!answer.ended() && parsed.content.size() <= sent.bytes)) return nullptr;
-    const std::string text = parsed.content.substr(std::min(sent.bytes, parsed.content.size()));
-    sent.bytes = parsed.content.size();
+    if (sent.end) return nullptr;
     sent.end = answer.ended();
+    std::string_view content = std::string_view(answer.text).substr(0, answer.settled);
+    ParsedAnswer parsed;
+    if (request_.has_tools && answer.ended()) {
+      parsed = parse_tool_calls(content, request_.starts_in_reasoning);
+      content = parsed.content;
+    } else if (request_.has_tools) {
+      content = content.substr(0, sent.content.sure_bytes(content));
+    }
+    const std::string_view text = content.substr(std::min(sent.bytes, content.size()));
+    sent.bytes += text.size();
+    return text.empty() && !answer.ended() ? OrderedJson() : choice_of(index, text, parsed.calls);
+  }
 
+  OrderedJson choice_of(size_t index, std::string_view text, const std::vector<ToolCall>& calls) {
+    const Answer& answer = answers_->all()[index];
     OrderedJson choice = {{"index", index}};
     if (request_.chat) {
-      choice[request_.streams ? "delta" : "message"] = message_of(text, parsed.calls, sent);
+      choice[request_.streams ? "delta" : "message"] = message_of(text, calls);
     } else {
       choice["text"] = text;
     }
-    choice["logprobs"] = request_.alternatives ? log_probabilities(answer, sent) : OrderedJson();
+    choice["logprobs"] = request_.alternatives ? log_probabilities(answer, sent_[index]) : OrderedJson();
     choice["finish_reason"] = nullptr;
-    if (answer.ended()) choice["finish_reason"] = parsed.calls.empty() ? answer.finish_reason : "tool_calls";
+    if (answer.ended()) choice["finish_reason"] = calls.empty() ? answer.finish_reason : "tool_calls";
     return choice;
   }
 
-  OrderedJson message_of(const std::string& text, const std::vector<ToolCall>& calls, Sent& sent) const {
+  OrderedJson message_of(std::string_view text, const std::vector<ToolCall>& calls) const {
     OrderedJson message;
-    if (!std::exchange(sent.role, true)) message["role"] = "assistant";
+    if (!request_.streams) message["role"] = "assistant";
     message["content"] = text.empty() && !calls.empty() ? OrderedJson() : OrderedJson(text);
     for (size_t i = 0; i < calls.size() && (i == 0 || !request_.one_call_only); ++i) {
       OrderedJson call = {{"id", random_id("call_")},
@@ -116,17 +140,11 @@ class Completion {
     return message;
   }
 
-  // Decoding may drop the space that starts a text, so a token's text is what it adds to another's.
-  std::string text_of(int32_t token) const {
-    const Tokenizer& tokenizer = request_.prompter().tokenizer();
-    TokenIds ids = anchor_;
-    ids.push_back(token);
-    return tokenizer.decode(ids, false).substr(tokenizer.decode(anchor_, false).size());
-  }
+  std::string token_text(int32_t token) const { return request_.prompter().tokenizer().token_bytes(token).bytes; }
 
   OrderedJson log_probabilities(const Answer& answer, Sent& sent) const {
     const auto entry_of = [&](const TokenChance& chance) {
-      const std::string text = text_of(chance.token);
+      const std::string text = token_text(chance.token);
       return OrderedJson{{"token", unicode::repaired(text)},
                          {"logprob", std::max(chance.log_probability, -9999.0F)},
                          {"bytes", std::vector<uint8_t>(text.begin(), text.end())}};
@@ -156,7 +174,7 @@ class Completion {
       all["token_logprobs"].push_back(entry["logprob"]);
       all["top_logprobs"].push_back(others);
       all["text_offset"].push_back(sent.characters);
-      sent.characters += unicode::length(entry["token"].get<std::string>());
+      sent.characters += std::ranges::count_if(token_text(choice.chosen.token), starts_character);
     }
     return all;
   }
@@ -164,19 +182,21 @@ class Completion {
   OpenAiRequest request_;
   std::shared_ptr<Answers> answers_;
   std::vector<Sent> sent_;
-  TokenIds anchor_;
+  bool opened_ = false;
   std::string id_ = random_id(request_.chat ? "chatcmpl-" : "cmpl-");
   std::time_t created_ = std::time(nullptr);
 };
 
 }  // namespace
 
-Reply complete(Service& service, const OrderedJson& body, bool chat) {
+std::string server_sent_event(std::string_view data) { return fmt::format("data: {}\n\n", data); }
+
+HttpResponse complete(Service& service, const OrderedJson& body, bool chat) {
   OpenAiRequest request(service, body, chat);
   const bool streams = request.streams;
   const auto completion = std::make_shared<Completion>(service, std::move(request));
-  if (!streams) return reply_at_the_end(completion->answers(), [completion] { return completion->whole(); });
-  return {"text/event-stream", [completion](const Reply::Write& write) { completion->stream(write); }};
+  if (!streams) return respond_at_the_end(completion->answers(), [completion] { return completion->whole(); });
+  return {.content_type = kEventStream, .stream = [completion] { return completion->next_chunks(); }};
 }
 
 OrderedJson describe_model(const ServedModel& model) {

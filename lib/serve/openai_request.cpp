@@ -5,6 +5,9 @@
 #include "base/strings.h"
 #include "data/encode/markers.h"
 #include "kernels/random.h"
+#include "serve/prompt_limits.h"
+#include "serve/tool_calls.h"
+#include "text/chat.h"
 #include "text/tokenizer.h"
 
 namespace finetune {
@@ -14,25 +17,25 @@ constexpr int64_t kMostChoices = 128;
 constexpr size_t kMostStopStrings = 16;
 constexpr size_t kLongestStopString = 1024;
 
-// Takes each parameter out of the body as it is read, so that what is left is what nothing honours.
+// Notes each parameter as it is read, so that the rest is what nothing honours.
 class Parameters {
  public:
-  explicit Parameters(OrderedJson body) : rest_(std::move(body)) {
-    if (!rest_.is_object()) throw Refusal(400, "the body must be a JSON object.");
-  }
+  explicit Parameters(const OrderedJson& object) : object_(object) {}
 
   [[noreturn]] static void refuse(const std::string& name, const std::string& problem) {
     throw Refusal(400, fmt::format("`{}` {}.", name, problem), name);
   }
 
-  OrderedJson take(const std::string& name) {
-    OrderedJson value = std::move(rest_[name]);
-    rest_.erase(name);
-    return value;
+  // Null if it is absent.
+  const OrderedJson& take(const std::string& name) {
+    static const OrderedJson absent;
+    taken_.insert(name);
+    const auto found = object_.find(name);
+    return found == object_.end() ? absent : *found;
   }
 
   std::optional<double> number(const std::string& name, double lowest, double highest) {
-    const OrderedJson value = take(name);
+    const OrderedJson& value = take(name);
     if (value.is_null()) return std::nullopt;
     if (!value.is_number() || value < lowest || value > highest)
       refuse(name, fmt::format("must be a number from {} to {}", lowest, highest));
@@ -40,7 +43,7 @@ class Parameters {
   }
 
   std::optional<int64_t> integer(const std::string& name, int64_t lowest, int64_t highest) {
-    const OrderedJson value = take(name);
+    const OrderedJson& value = take(name);
     if (value.is_null()) return std::nullopt;
     if (!value.is_number_integer() || value.get<int64_t>() < lowest || value.get<int64_t>() > highest) {
       refuse(name, fmt::format("must be a whole number from {} to {}", lowest, highest));
@@ -49,7 +52,7 @@ class Parameters {
   }
 
   bool flag(const std::string& name, bool otherwise = false) {
-    const OrderedJson value = take(name);
+    const OrderedJson& value = take(name);
     if (!value.is_null() && !value.is_boolean()) refuse(name, "must be true or false");
     return value.is_null() ? otherwise : value.get<bool>();
   }
@@ -60,8 +63,8 @@ class Parameters {
         Json::parse(R"({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": false,
         "best_of": 1, "suffix": "", "store": false, "response_format": {"type": "text"}, "modalities": ["text"]})");
     constexpr std::array kLabels = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"};
-    for (const auto& [name, value] : rest_.items()) {
-      if (value.is_null() || std::ranges::count(kLabels, name) > 0 ||
+    for (const auto& [name, value] : object_.items()) {
+      if (value.is_null() || taken_.contains(name) || std::ranges::count(kLabels, name) > 0 ||
           (idle.contains(name) && idle[name] == Json(value)))
         continue;
       throw Refusal(400,
@@ -72,7 +75,8 @@ class Parameters {
   }
 
  private:
-  OrderedJson rest_;
+  const OrderedJson& object_;
+  std::set<std::string> taken_;
 };
 
 // The run's own settings, unless the client gives a temperature or a top_p: then only what it gives.
@@ -101,44 +105,108 @@ std::vector<std::string> read_stop_strings(const OrderedJson& given) {
   return all;
 }
 
-TokenIds read_chat_prompt(Parameters& parameters, OpenAiRequest& request) {
-  ChatCells cells{parameters.take("messages"), parameters.take("tools"), {}, parameters.take("chat_template_kwargs")};
+std::optional<int64_t> read_alternatives(Parameters& parameters, bool chat) {
+  if (!chat) return parameters.integer("logprobs", 0, kMostAlternatives);
+  const std::optional<int64_t> count = parameters.integer("top_logprobs", 0, kMostAlternatives);
+  if (parameters.flag("logprobs")) return count.value_or(0);
+  if (count) Parameters::refuse("top_logprobs", "needs `logprobs` to be true. Set that, or leave this out");
+  return std::nullopt;
+}
+
+ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
+  const auto take = [&](const char* name) -> const OrderedJson& {
+    const OrderedJson& value = parameters.take(name);
+    check_before_tokenising(*request.model, value, fmt::format("`{}`", name),
+                            cuts_text(*request.model, request.prompter()));
+    return value;
+  };
+  ChatCells cells{take("messages"), take("tools"), {}, take("chat_template_kwargs")};
   if (!cells.turns.is_array() || cells.turns.empty()) Parameters::refuse("messages", "must be a list of messages");
-  const OrderedJson choice = parameters.take("tool_choice");
+  const OrderedJson& choice = parameters.take("tool_choice");
   if (!choice.is_null() && choice != "auto" && choice != "none") {
     Parameters::refuse("tool_choice", "must be `auto` or `none`: an answer cannot be forced to be a call");
   }
   if (choice == "none") cells.tools = nullptr;
   request.has_tools = !cells.tools.empty();
   request.one_call_only = !parameters.flag("parallel_tool_calls", true);
-  try {
-    return request.prompter().from_conversation(cells);
-  } catch (const InputError& error) {
-    throw Refusal(400, error.what(), "messages");
+  return cells;
+}
+
+// Most templates print any role as it is, so a mistyped one would make a turn that the model has never seen.
+void check_roles(const OrderedJson& turns, const Recipe& recipe) {
+  const std::string source = recipe.config().prompt.chat ? recipe.chat_template().sole_source().value_or("") : "";
+  const auto quotes = [&](const std::string& role, char quote) {
+    return source.find(quote + role + quote) != std::string::npos;
+  };
+  std::set<std::string> known = {"system", "user", "assistant", "tool"};
+  const Conversation conversation = read_conversation({turns});
+  for (size_t turn = 0; turn < conversation.messages.size(); ++turn) {
+    const std::string role = conversation.messages[turn]["role"];
+    if (!known.insert(role).second || (!role.empty() && (quotes(role, '"') || quotes(role, '\'')))) continue;
+    throw InputError("turn {}: the role `{}` is unknown. Use system, developer, user, assistant or tool.", turn + 1,
+                     utf8_prefix(role, 60));
   }
 }
 
+// The parameter at fault is the one without which the prompt can be made.
+TokenIds encode_chat(ChatCells cells, const Prompter& prompter) {
+  const auto failure_of = [](const auto& work) -> std::optional<std::string> {
+    try {
+      work();
+      return std::nullopt;
+    } catch (const InputError& error) {
+      return error.what();
+    }
+  };
+  TokenIds prompt;
+  const auto encode = [&] { prompt = prompter.from_conversation(cells); };
+  if (const auto failure = failure_of([&] { check_roles(cells.turns, prompter.recipe()); }))
+    throw Refusal(400, *failure, "messages");
+  std::optional<std::string> failure = failure_of(encode);
+  if (!failure) return prompt;
+  for (const auto& [name, value] : {std::pair{"chat_template_kwargs", &cells.variables}, {"tools", &cells.tools}}) {
+    if (std::exchange(*value, nullptr).is_null()) continue;
+    const std::optional<std::string> without = failure_of(encode);
+    if (!without) throw Refusal(400, fmt::format("`{}`: {}", name, *failure), name);
+    failure = without;
+  }
+  throw Refusal(400, *failure, "messages");
+}
+
 // A text, token ids, or a list of either.
-std::vector<TokenIds> read_text_prompts(OrderedJson given, const ServedModel& model) {
-  if (!given.is_array() || given.empty() || given[0].is_number()) given = OrderedJson::array({given});
-  const Markers markers(model.prompter().recipe());
+std::vector<const OrderedJson*> list_prompts(const OrderedJson& given) {
+  if (!given.is_array() || given.empty() || given[0].is_number()) return {&given};
+  std::vector<const OrderedJson*> prompts;
+  for (const OrderedJson& one : given) prompts.push_back(&one);
+  return prompts;
+}
+
+TokenIds encode_text(const OrderedJson& given, const ServedModel& model) {
   const auto is_id = [&](const OrderedJson& id) {
     return id.is_number_integer() && id >= 0 && id < model.vocabulary();
   };
-  std::vector<TokenIds> prompts;
-  for (const OrderedJson& one : given) {
-    if (one.is_string()) {
-      prompts.push_back(
-          markers.opened(model.prompter().tokenizer().encode(one.get<std::string>(), Tokenizer::Specials::Omit))
-              .input_ids);
-    } else if (one.is_array() && std::all_of(one.begin(), one.end(), is_id)) {
-      prompts.push_back(one);
-    } else {
-      Parameters::refuse("prompt",
-                         fmt::format("must be a text, token ids below {}, or a list of either", model.vocabulary()));
-    }
+  if (given.is_array() && std::all_of(given.begin(), given.end(), is_id)) return given;
+  if (!given.is_string()) {
+    Parameters::refuse("prompt",
+                       fmt::format("must be a text, token ids below {}, or a list of either", model.vocabulary()));
   }
-  return prompts;
+  check_before_tokenising(model, given, "`prompt`");
+  const Prompter& prompter = model.prompter();
+  return Markers(prompter.recipe())
+      .opened(prompter.tokenizer().encode(given.get_ref<const std::string&>(), Tokenizer::Specials::Omit))
+      .input_ids;
+}
+
+// Calls can be told from reasoning only where its tags are in the text, or end the prompt.
+void watch_reasoning(std::span<const int32_t> prompt, OpenAiRequest& request) {
+  constexpr size_t kLastTokens = 16;
+  const Tokenizer& tokenizer = request.prompter().tokenizer();
+  for (const std::string_view tag : {kReasoningOpen, kReasoningClose}) {
+    for (const int32_t id : tokenizer.encode(tag, Tokenizer::Specials::Omit)) request.text_rules.also_shown.insert(id);
+  }
+  std::string end;
+  for (const int32_t id : prompt.last(std::min(prompt.size(), kLastTokens))) end += tokenizer.token_bytes(id).bytes;
+  request.starts_in_reasoning = trim(end).ends_with(kReasoningOpen);
 }
 
 }  // namespace
@@ -155,39 +223,45 @@ const ServedModel& find_model(const Service& service, const std::string& name) {
 
 OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bool chat) : chat(chat) {
   Parameters parameters(body);
-  const OrderedJson name = parameters.take("model");
+  const OrderedJson& name = parameters.take("model");
   if (!name.is_string()) Parameters::refuse("model", "is required. /v1/models lists them");
   model = &find_model(service, name);
   if (model->kind() == ServedModel::Kind::Reward)
     Parameters::refuse("model", "is a reward model, which scores answers at /predict");
 
   Sampling sampling = read_sampling(parameters, model->config().generation);
-  if (!chat) alternatives = parameters.integer("logprobs", 0, kMostAlternatives);
-  if (chat && parameters.flag("logprobs"))
-    alternatives = parameters.integer("top_logprobs", 0, kMostAlternatives).value_or(0);
+  alternatives = read_alternatives(parameters, chat);
   sampling.log_probabilities = alternatives.has_value();
   if (alternatives && model->kind() == ServedModel::Kind::Classifier) {
     Parameters::refuse("logprobs", "is not for a classifier, whose probabilities are at /predict");
   }
-  stop_strings = read_stop_strings(parameters.take("stop"));
+  text_rules = {read_stop_strings(parameters.take("stop")), /*continues_prompt=*/!chat};
   streams = parameters.flag("stream");
-  if (const OrderedJson options = parameters.take("stream_options"); !options.is_null())
-    streams_usage = Parameters(options).flag("include_usage");
+  const OrderedJson& options = parameters.take("stream_options");
+  if (!options.is_null() && !options.is_object()) Parameters::refuse("stream_options", "must be an object");
+  streams_usage = Parameters(options).flag("include_usage");
   std::optional<int64_t> max_tokens = parameters.integer("max_tokens", 1, INT32_MAX);
   if (const auto newer = parameters.integer("max_completion_tokens", 1, INT32_MAX)) max_tokens = newer;
   const int64_t count = parameters.integer("n", 1, kMostChoices).value_or(1);
   const uint64_t seed = parameters.integer("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
 
-  const std::vector<TokenIds> prompts =
-      chat ? std::vector(1, read_chat_prompt(parameters, *this)) : read_text_prompts(parameters.take("prompt"), *model);
-  parameters.refuse_the_rest();
-  if (std::ssize(prompts) * count > kMostChoices)
-    Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));
-  for (const TokenIds& prompt : prompts) {
+  const auto add = [&](const TokenIds& prompt) {
     prompt_tokens += std::ssize(prompt);
     for (int64_t i = 0; i < count; ++i)
       requests.push_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)));
+  };
+  if (chat) {
+    ChatCells cells = read_chat(parameters, *this);
+    parameters.refuse_the_rest();
+    add(encode_chat(std::move(cells), prompter()));
+    if (has_tools) watch_reasoning(requests.front().prompt, *this);
+    return;
   }
+  const std::vector<const OrderedJson*> prompts = list_prompts(parameters.take("prompt"));
+  parameters.refuse_the_rest();
+  if (std::ssize(prompts) * count > kMostChoices)
+    Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));
+  for (const OrderedJson* prompt : prompts) add(encode_text(*prompt, *model));
 }
 
 }  // namespace finetune

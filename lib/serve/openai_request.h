@@ -13,12 +13,13 @@ struct OpenAiRequest {
   const ServedModel* model = nullptr;
   std::vector<Generator::Request> requests;  // `n` for each prompt
   int64_t prompt_tokens = 0;
-  std::vector<std::string> stop_strings;
+  TextRules text_rules;
   bool streams = false;
   bool streams_usage = false;
   std::optional<int64_t> alternatives;  // for each token, if log-probabilities are asked for
   bool has_tools = false;
   bool one_call_only = false;
+  bool starts_in_reasoning = false;  // the template has opened it
 
   const Prompter& prompter() const { return chat ? model->chat_prompter() : model->prompter(); }
 };

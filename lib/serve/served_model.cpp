@@ -35,12 +35,11 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
     const TokenIds ids = chat_prompter_.tokenizer().encode(marker, Tokenizer::Specials::Omit);
     chat_prompter_.show_too({ids.begin(), ids.end()});
   }
-  if (config_.classifies()) {
-    kind_ = Kind::Classifier;
-    classifier_.emplace(run, variant, place, max_length_, bases);
-  } else if (config_.trainer.type == TrainerType::Reward) {
-    kind_ = Kind::Reward;
-    reward_.emplace(run, place, max_length_, bases);
+  for (int32_t id = 0; id < vocabulary(); ++id)
+    longest_token_ = std::max(longest_token_, prompter_.tokenizer().token_bytes(id).bytes.size());
+  if (config_.classifies() || config_.trainer.type == TrainerType::Reward) {
+    kind_ = config_.classifies() ? Kind::Classifier : Kind::Reward;
+    scorer_.emplace(run, place, max_length_, bases);
   } else {
     loaded_.emplace(run, variant, place, max_length_, bases);
   }
@@ -54,16 +53,34 @@ void ServedModel::take_cache(const ServeSettings& settings, int64_t shares) {
                      stop_ids, CacheSize{settings.batch_size, max_length_}, shares);
 }
 
-std::vector<Json> ServedModel::predict(std::span<const TokenIds> prompts) {
-  std::vector<Json> predictions;
-  if (reward_) {
-    for (const double score : reward_->score(prompts)) predictions.push_back({{"score", score}});
-    return predictions;
+void ServedModel::submit(Generator::Request request) {
+  scorer_ ? scorer_->submit(std::move(request)) : generator_.value().submit(std::move(request));
+}
+
+std::vector<ServedModel::Progress> ServedModel::step() {
+  std::vector<Progress> progress;
+  if (generator_) {
+    for (Generator::Progress& token : generator_->step()) progress.push_back({std::move(token)});
+    return progress;
   }
-  for (const auto& [label, probabilities] : classifier_.value()(prompts)) {
-    predictions.push_back({{"response", label}, {"probabilities", probabilities}});
+  for (auto& [id, scores] : scorer_.value().step()) {
+    const bool finite = std::ranges::all_of(scores, [](double score) { return std::isfinite(score); });
+    progress.push_back(
+        {{id, {}, finite ? Generator::Status::Stopped : Generator::Status::NotFinite}, std::move(scores)});
   }
-  return predictions;
+  return progress;
+}
+
+void ServedModel::cancel(int64_t id) { generator_.value().cancel(id); }
+
+void ServedModel::cancel_client(int64_t client) {
+  scorer_ ? scorer_->cancel_client(client) : generator_.value().cancel_client(client);
+}
+
+ServedModel::Load ServedModel::load() const {
+  if (scorer_) return {0, scorer_->waiting(), scorer_->computed_tokens()};
+  const Generator& generator = generator_.value();
+  return {generator.running(), generator.waiting(), generator.computed_tokens()};
 }
 
 }  // namespace finetune

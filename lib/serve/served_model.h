@@ -1,16 +1,23 @@
 #pragma once
 
-#include "evaluate/scoring.h"
-#include "generate/generator.h"
-#include "objective/reward_model.h"
+#include "serve/scorer.h"
 #include "serve/settings.h"
 
 namespace finetune {
 
-// One run's model, or the base, under its name. What is const may be used from any thread.
+// One run's model, or the base, under its name. What describes it may be read from any thread.
 class ServedModel {
  public:
   enum class Kind { Generator, Classifier, Reward };
+  // A request's next token; or, from a model that does not generate, its scores.
+  struct Progress : Generator::Progress {
+    std::vector<double> scores;
+  };
+  struct Load {
+    int64_t running = 0;
+    int64_t waiting = 0;
+    int64_t computed_tokens = 0;
+  };
 
   // All ranks make it together. Several share the base in `bases`.
   ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
@@ -26,11 +33,18 @@ class ServedModel {
   const Prompter& chat_prompter() const { return chat_prompter_; }
   int64_t max_length() const { return max_length_; }
   int64_t vocabulary() const { return text_.vocabulary_size; }
+  // No token has more bytes.
+  size_t longest_token() const { return longest_token_; }
+  // A classifier's, in the order of its scores.
+  const Classes& classes() const { return scorer_.value().classes(); }
 
-  // Null unless it generates.
-  Generator* generator() { return generator_ ? &*generator_ : nullptr; }
-  // For the other kinds, each prompt's {"response", "probabilities"} or {"score"}.
-  std::vector<Json> predict(std::span<const TokenIds> prompts);
+  // As Generator's, for every kind.
+  void submit(Generator::Request request);
+  std::vector<Progress> step();
+  void cancel(int64_t id);
+  void cancel_client(int64_t client);
+  bool idle() const { return scorer_ ? scorer_->idle() : generator_.value().idle(); }
+  Load load() const;
 
  private:
   std::string name_;
@@ -41,10 +55,10 @@ class ServedModel {
   Prompter prompter_;
   Prompter chat_prompter_;
   int64_t max_length_;
+  size_t longest_token_ = 0;
   std::optional<LoadedModel> loaded_;
   std::optional<Generator> generator_;
-  std::optional<Classifier> classifier_;
-  std::optional<RewardModel> reward_;
+  std::optional<Scorer> scorer_;
 };
 
 }  // namespace finetune

@@ -3,23 +3,27 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "base/stopwatch.h"
 
 namespace finetune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sampling, temperature, top_k, top_p, repetition_penalty, log_probabilities)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Generator::Request, id, prompt, max_new_tokens, sampling, seed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Generator::Request, id, prompt, max_new_tokens, sampling, seed, client)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Service::Order, model, client, requests, cancelled)
 
 namespace {
 
-constexpr std::chrono::milliseconds kLongestWait(
-    50);  // after which a thread looks for a signal, or a client that has gone
+// After this, a thread looks for a signal, or for a client that has gone.
+constexpr std::chrono::milliseconds kLongestWait(50);
 
 }  // namespace
 
 Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests)
-    : service_(service), count_(std::ssize(requests)) {
+    : service_(service),
+      model_(std::ranges::find(service.models_, &model, &std::unique_ptr<ServedModel>::get) - service.models_.begin()),
+      count_(std::ssize(requests)) {
   const std::lock_guard lock(service.mutex_);
-  if (service.stopping_) throw Refusal(503, "the server is stopping.");
+  service.refuse_if_stopping();
   if (std::ssize(service.tickets_) >= service.max_requests_) {
     throw Refusal(
         429,
@@ -29,23 +33,24 @@ Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<
   first_id_ = service.next_id_;
   for (Generator::Request& request : requests) {
     request.id = service.next_id_++;
+    request.client = first_id_;
     service.counts_.prompt_tokens += std::ssize(request.prompt);
   }
   service.tickets_[first_id_] = this;
-  service.orders_.push_back({{"model", model.name()}, {"requests", requests}});
+  service.orders_.push_back({model_, first_id_, std::move(requests)});
   service.ordered_.notify_one();
 }
 
 Service::Ticket::~Ticket() {
   const std::lock_guard lock(service_.mutex_);
   service_.tickets_.erase(first_id_);
-  service_.orders_.push_back({{"cancel", first_id_}, {"count", count_}});
+  service_.orders_.push_back({model_, first_id_});
   service_.ordered_.notify_one();
 }
 
-void Service::Ticket::cancel(size_t index) {
+void Service::Ticket::cancel(int64_t index) {
   const std::lock_guard lock(service_.mutex_);
-  service_.orders_.push_back({{"cancel", first_id_ + index}, {"count", 1}});
+  service_.orders_.push_back({model_, first_id_, {}, first_id_ + index});
 }
 
 std::vector<Service::Event> Service::Ticket::take_events() {
@@ -56,7 +61,7 @@ std::vector<Service::Event> Service::Ticket::take_events() {
 }
 
 Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, const ServeSettings& settings)
-    : place_(place), max_requests_(settings.max_requests), models_(runs.size() + 1) {
+    : place_(place), max_requests_(settings.max_requests), models_(runs.size() + 1), seconds_(models_.size()) {
   std::set<std::string> names = {"base"};
   for (const TrainedRun& run : runs) {
     if (names.insert(run.name()).second) continue;
@@ -81,84 +86,93 @@ Service::Counts Service::counts() {
   return counts_;
 }
 
-bool Service::is_stopping() {
-  const std::lock_guard lock(mutex_);
-  return stopping_;
+void Service::refuse_if_stopping() const {
+  if (stopping_) throw Refusal(503, "the server is stopping.");
 }
 
-// Null when it is time to end.
-Json Service::take_orders(bool stops) {
+// Nothing when it is time to end.
+std::optional<std::vector<Service::Order>> Service::take_orders(bool stops) {
+  const bool idle = std::ranges::all_of(models_, &ServedModel::idle);
   std::unique_lock lock(mutex_);
-  if (stops && !std::exchange(stopping_, true)) log::info("stopping, once {} requests are answered", tickets_.size());
-  if (stopping_ && tickets_.empty()) return nullptr;
-  if (counts_.running + counts_.waiting == 0) ordered_.wait_for(lock, kLongestWait, [&] { return !orders_.empty(); });
-  return std::exchange(orders_, Json::array());
+  if (stops && !stopping_.exchange(true)) log::info("stopping, once {} requests are answered", tickets_.size());
+  if (stopping_ && idle && orders_.empty()) return std::nullopt;
+  if (idle) ordered_.wait_for(lock, kLongestWait, [&] { return !orders_.empty(); });
+  return std::exchange(orders_, {});
 }
 
-void Service::deliver(int64_t id, Event event) {
-  const auto after = tickets_.upper_bound(id);
+void Service::obey(std::vector<Order> orders) {
+  for (Order& order : orders) {
+    ServedModel& model = *models_[order.model];
+    for (Generator::Request& request : order.requests) model.submit(std::move(request));
+    if (!order.requests.empty()) continue;
+    order.cancelled == Order::kAll ? model.cancel_client(order.client) : model.cancel(order.cancelled);
+  }
+}
+
+// Of the models with work, the one that has had the least time: a long pass of one is followed by many short ones of
+// another. If none has work, one of the others.
+size_t Service::choose_model() {
+  const auto claim = [&](size_t model) { return std::pair{models_[model]->idle(), seconds_[model]}; };
+  size_t chosen = 0;
+  for (size_t model = 1; model < models_.size(); ++model) chosen = claim(model) < claim(chosen) ? model : chosen;
+  // Time is not saved up while idle, nor owed once all are.
+  for (double& seconds : seconds_) seconds = models_[chosen]->idle() ? 0 : std::max(seconds, seconds_[chosen]);
+  return chosen;
+}
+
+void Service::deliver(Event event) {
+  const auto after = tickets_.upper_bound(event.id);
   if (after == tickets_.begin()) return;
   Ticket& ticket = *std::prev(after)->second;
-  if (id >= ticket.first_id_ + ticket.count_) return;
-  event.index = id - ticket.first_id_;
+  event.id -= ticket.first_id_;
+  if (event.id >= ticket.count_) return;
   ticket.events_.push_back(std::move(event));
   ticket.changed_.notify_one();
 }
 
-void Service::obey(const Json& orders) {
-  for (const Json& order : orders) {
-    for (const auto& model : models_) {
-      Generator* generator = model->generator();
-      for (int64_t i = 0; generator != nullptr && i < order.value("count", 0); ++i)
-        generator->cancel(order["cancel"].get<int64_t>() + i);
-      if (order.value("model", "") != model->name()) continue;
-      std::vector<Generator::Request> requests = order["requests"];
-      std::vector<TokenIds> prompts;
-      for (Generator::Request& request : requests) {
-        generator != nullptr ? generator->submit(std::move(request)) : prompts.push_back(std::move(request.prompt));
-      }
-      if (generator != nullptr) continue;
-      std::vector<Json> predictions = model->predict(prompts);
-      const std::lock_guard lock(mutex_);
-      for (size_t i = 0; i < predictions.size(); ++i) {
-        deliver(order["requests"][i]["id"],
-                {.status = Generator::Status::Stopped, .prediction = std::move(predictions[i])});
-      }
-    }
-  }
-}
+// One pass, if the model has work.
+void Service::step(size_t model) {
+  const Stopwatch pass;
+  std::vector<Event> events = models_[model]->idle() ? std::vector<Event>() : models_[model]->step();
+  seconds_[model] += pass.seconds();
 
-// One pass of each model that has work.
-void Service::step() {
-  std::vector<Generator::Progress> progress;
   Counts now;
-  for (const auto& model : models_) {
-    Generator* generator = model->generator();
-    if (generator == nullptr) continue;
-    if (!generator->idle()) std::ranges::move(generator->step(), std::back_inserter(progress));
-    now.running += generator->running();
-    now.waiting += generator->waiting();
-    now.computed_tokens += generator->computed_tokens();
+  for (const auto& each : models_) {
+    const auto [running, waiting, computed_tokens] = each->load();
+    now.running += running;
+    now.waiting += waiting;
+    now.computed_tokens += computed_tokens;
   }
+  const bool generates = models_[model]->kind() == ServedModel::Kind::Generator;
   const std::lock_guard lock(mutex_);
   now.prompt_tokens = counts_.prompt_tokens;
-  now.generated_tokens = counts_.generated_tokens + std::ssize(progress);
+  now.generated_tokens = counts_.generated_tokens + (generates ? std::ssize(events) : 0);
   counts_ = now;
-  for (auto& [id, choice, status] : progress) deliver(id, {.choice = std::move(choice), .status = status});
+  for (Event& event : events) deliver(std::move(event));
 }
 
+// The ranks' clocks differ, so rank 0 chooses the model for all.
 void Service::run(const std::function<bool()>& stops) try {
   Group& group = *place_.group;
-  while (true) {
-    Json orders = group.rank() == 0 ? take_orders(stops()) : Json();
-    if (group.size() > 1) orders = Json::parse(group.broadcast_text(orders.dump()));
-    if (orders.is_null()) return;
-    obey(orders);
-    step();
+  while (group.rank() == 0) {
+    std::optional<std::vector<Order>> orders = take_orders(stops());
+    if (!orders) break;
+    const Json told = group.size() > 1 ? Json(*orders) : Json();
+    obey(std::move(*orders));
+    const size_t model = choose_model();
+    if (group.size() > 1) group.broadcast_text(Json{{"orders", told}, {"model", model}}.dump());
+    step(model);
+  }
+  // The other ranks follow, until rank 0 comes here and tells them null.
+  while (group.size() > 1) {
+    const Json turn = Json::parse(group.broadcast_text("null"));
+    if (turn.is_null()) return;
+    obey(turn["orders"]);
+    step(turn["model"]);
   }
 } catch (const std::exception&) {
   const std::lock_guard lock(mutex_);
-  failed_ = stopping_ = true;
+  stopping_ = failed_ = true;
   throw;
 }
 

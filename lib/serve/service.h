@@ -1,32 +1,19 @@
 #pragma once
 
+#include <atomic>
 #include <condition_variable>
 #include <mutex>
 
 #include "serve/served_model.h"
+#include "telemetry/http_message.h"
 
 namespace finetune {
-
-// A request that is not answered, with its HTTP status.
-struct Refusal : std::runtime_error {
-  Refusal(int status, const std::string& message, std::string parameter = {}, std::string code = {})
-      : std::runtime_error(message), status(status), parameter(std::move(parameter)), code(std::move(code)) {}
-
-  int status;
-  std::string parameter;
-  std::string code;
-};
 
 // Runs the models on one thread of every rank, for the threads that serve clients on rank 0.
 class Service {
  public:
-  // The next token of one of a ticket's requests; or, from a model that does not generate, its whole prediction.
-  struct Event {
-    size_t index;
-    Choice choice;
-    Generator::Status status;
-    Json prediction;
-  };
+  // Its id is the request's index in its ticket.
+  using Event = ServedModel::Progress;
 
   // One client's place. When it goes, whatever is left of its requests is cancelled.
   class Ticket {
@@ -39,13 +26,15 @@ class Service {
 
     // Those since the last call. It waits a moment for one. If the models have failed, that is a Refusal.
     std::vector<Event> take_events();
-    void cancel(size_t index);
+    // One answer that is being generated.
+    void cancel(int64_t index);
 
    private:
     friend class Service;
 
     Service& service_;
-    int64_t first_id_;
+    size_t model_;
+    int64_t first_id_;  // which also names the client
     int64_t count_;
     std::vector<Event> events_;
     std::condition_variable changed_;
@@ -60,33 +49,45 @@ class Service {
     int64_t generated_tokens = 0;
   };
 
+  // What rank 0 tells the others: to take on a client's requests, or else to cancel one of them, or all.
+  struct Order {
+    static constexpr int64_t kAll = -1;
+
+    size_t model;
+    int64_t client;
+    std::vector<Generator::Request> requests;
+    int64_t cancelled = kAll;
+  };
+
   // All ranks make it together. The models are the runs', and then the first one's base.
   Service(const std::vector<TrainedRun>& runs, const Placement& place, const ServeSettings& settings);
 
   const std::vector<std::unique_ptr<ServedModel>>& models() const { return models_; }
   Counts counts();
-  bool is_stopping();
+  void refuse_if_stopping() const;
 
-  // Until `stops` says so on rank 0, and then until no ticket is left.
+  // Until `stops` says so on rank 0, and then until no work is left.
   void run(const std::function<bool()>& stops);
 
  private:
-  Json take_orders(bool stops);
-  void obey(const Json& orders);
-  void step();
-  void deliver(int64_t id, Event event);
+  std::optional<std::vector<Order>> take_orders(bool stops);
+  void obey(std::vector<Order> orders);
+  size_t choose_model();
+  void step(size_t model);
+  void deliver(Event event);
 
   const Placement& place_;
   int64_t max_requests_;
   std::vector<std::unique_ptr<ServedModel>> models_;
+  std::vector<double> seconds_;  // by model: what its passes have taken
+  std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;  // guards all below, and the tickets' events
   std::condition_variable ordered_;
-  Json orders_ = Json::array();         // for every rank: requests, and the ids of those that are cancelled
+  std::vector<Order> orders_;
   std::map<int64_t, Ticket*> tickets_;  // by their first ids
   int64_t next_id_ = 0;
   Counts counts_;
-  bool stopping_ = false;
   bool failed_ = false;
 };
 

@@ -1,7 +1,8 @@
 #include "serve/tool_calls.h"
 
+#include <algorithm>
+
 #include "base/strings.h"
-#include "serve/answers.h"
 
 namespace finetune {
 namespace {
@@ -9,14 +10,26 @@ namespace {
 constexpr std::string_view kCallOpen = "<tool_call>";
 constexpr std::string_view kCallClose = "</tool_call>";
 constexpr std::string_view kPythonTag = "<|python_tag|>";
+constexpr std::string_view kSpaces = " \t\r\n";
+
+// Where JSON at the text's start has surely ended: at the first `end` that is outside its strings. A backslash there is
+// no JSON either, and stopping at one keeps a text of many broken calls from being read again for each.
+size_t json_end(std::string_view text, char end) {
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (!in_string && (text[i] == end || text[i] == '\\')) return i;
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\') ++i;
+  }
+  return text.size();
+}
 
 std::optional<ToolCall> read_tool_call(std::string_view text) {
   try {
-    const Json call = parse_json(text, "a call");
+    const OrderedJson call = parse_ordered_json(text, "a call");
     const char* key = call.contains("arguments") ? "arguments" : "parameters";
     if (!call.contains("name") || !call["name"].is_string() || !call.contains(key)) return std::nullopt;
-    const OrderedJson arguments = OrderedJson::parse(text)[key];
-    return ToolCall{call["name"], arguments.is_string() ? arguments.get<std::string>() : dump_json(arguments)};
+    return ToolCall{call["name"], call[key].is_string() ? call[key].get<std::string>() : dump_json(call[key])};
   } catch (const InputError&) {
     return std::nullopt;
   }
@@ -27,41 +40,77 @@ std::vector<ToolCall> read_bare_calls(std::string_view text) {
   text = trim(text);
   if (text.starts_with(kPythonTag)) text = trim(text.substr(kPythonTag.size()));
   std::vector<ToolCall> calls;
-  for (size_t end = 0; text.starts_with('{') && end != std::string_view::npos;) {
-    end = text.find(';', end + 1);
+  while (!text.empty()) {
+    const size_t end = json_end(text, ';');
     const std::optional<ToolCall> call = read_tool_call(text.substr(0, end));
-    if (!call) continue;  // the semicolon may be within a string
+    if (!call) return {};
     calls.push_back(*call);
-    text = end == std::string_view::npos ? "" : trim(text.substr(end + 1));
-    end = 0;
+    text.remove_prefix(end);
+    if (text.starts_with(';')) text = trim(text.substr(1));
   }
-  return text.empty() ? calls : std::vector<ToolCall>();
+  return calls;
+}
+
+struct TaggedCall {
+  ToolCall call;
+  size_t begin;
+  size_t end;
+};
+
+// The call whose opening tag is at `begin`. The answer's end may stand for its closing tag.
+std::optional<TaggedCall> read_tagged_call(std::string_view text, size_t begin) {
+  const std::string_view rest = text.substr(begin + kCallOpen.size());
+  const size_t size = json_end(rest, '<');
+  if (size < rest.size() && !rest.substr(size).starts_with(kCallClose)) return std::nullopt;
+  const std::optional<ToolCall> call = read_tool_call(rest.substr(0, size));
+  if (!call) return std::nullopt;
+  return TaggedCall{*call, begin, std::min(begin + kCallOpen.size() + size + kCallClose.size(), text.size())};
+}
+
+std::vector<TaggedCall> find_tagged_calls(std::string_view text, bool reasoning) {
+  std::vector<TaggedCall> calls;
+  for (size_t at = 0; (at = text.find('<', at)) != std::string_view::npos;) {
+    const std::string_view rest = text.substr(at);
+    if (rest.starts_with(kReasoningOpen)) reasoning = true;
+    // A closing tag with no opening one shows that the answer began with reasoning.
+    if (rest.starts_with(kReasoningClose) && !std::exchange(reasoning, false)) calls.clear();
+    const auto call = !reasoning && rest.starts_with(kCallOpen) ? read_tagged_call(text, at) : std::nullopt;
+    if (call) calls.push_back(*call);
+    at = call ? call->end : at + 1;
+  }
+  return calls;
 }
 
 }  // namespace
 
-ParsedAnswer parse_tool_calls(std::string_view text) {
-  ParsedAnswer parsed{.calls = read_bare_calls(text)};
+ParsedAnswer parse_tool_calls(std::string_view text, bool starts_in_reasoning) {
+  ParsedAnswer parsed;
+  if (!starts_in_reasoning) parsed.calls = read_bare_calls(text);
   if (!parsed.calls.empty()) return parsed;
-  for (size_t open = 0; (open = text.find(kCallOpen)) != std::string_view::npos;) {
-    const size_t close = std::min(text.find(kCallClose, open), text.size());
-    const size_t end = std::min(close + kCallClose.size(), text.size());
-    const std::optional<ToolCall> call =
-        read_tool_call(text.substr(open + kCallOpen.size(), close - open - kCallOpen.size()));
-    parsed.content += text.substr(0, call ? open : end);
-    if (call) parsed.calls.push_back(*call);
-    text.remove_prefix(end);
+  size_t copied = 0;
+  for (const auto& [call, begin, end] : find_tagged_calls(text, starts_in_reasoning)) {
+    parsed.content += text.substr(copied, begin - copied);
+    parsed.calls.push_back(call);
+    copied = end;
   }
-  parsed.content += text;
-  if (!parsed.calls.empty()) parsed.content.erase(parsed.content.find_last_not_of(" \t\r\n") + 1);
+  parsed.content += text.substr(copied);
+  if (!parsed.calls.empty()) parsed.content.erase(parsed.content.find_last_not_of(kSpaces) + 1);
   return parsed;
 }
 
-size_t before_tool_calls(std::string_view text) {
-  const std::string_view start = trim(text);
-  if (start.starts_with('{') || start.starts_with(kPythonTag) || kPythonTag.starts_with(start)) return 0;
-  const size_t end = std::min(text.find(kCallOpen), text.size() - overlap_with(text, kCallOpen));
-  return text.substr(0, end).find_last_not_of(" \t\r\n") + 1;
+size_t ContentWatch::sure_bytes(std::string_view text) {
+  for (; read_ < text.size(); ++read_) {
+    const std::string_view rest = text.substr(read_);
+    const auto may_open = [&](std::string_view tag) { return rest.starts_with(tag) || tag.starts_with(rest); };
+    const bool may_be_bare_call = sure_ == 0 && (rest.starts_with('{') || may_open(kPythonTag));
+    if (!reasoning_ && (may_be_bare_call || may_open(kCallOpen))) break;
+    if (const std::string_view tag = reasoning_ ? kReasoningClose : kReasoningOpen; may_open(tag)) {
+      if (rest.size() < tag.size()) break;
+      reasoning_ = !reasoning_;
+    }
+    if (kSpaces.find(rest.front()) == std::string_view::npos) sure_ = read_ + 1;
+  }
+  return sure_;
 }
 
 }  // namespace finetune

@@ -5,6 +5,9 @@
 // The calls in an answer's text, in Qwen's format or in Llama 3's.
 namespace finetune {
 
+constexpr std::string_view kReasoningOpen = "<think>";
+constexpr std::string_view kReasoningClose = "</think>";
+
 struct ToolCall {
   std::string name;
   std::string arguments;  // JSON
@@ -15,10 +18,21 @@ struct ParsedAnswer {
   std::vector<ToolCall> calls;
 };
 
-// Text that is no well-formed call stays in the content.
-ParsedAnswer parse_tool_calls(std::string_view text);
+// Reasoning stays in the content with any calls that it considers, as does text that is no well-formed call.
+ParsedAnswer parse_tool_calls(std::string_view text, bool starts_in_reasoning);
 
-// How much of an unfinished answer is surely content.
-size_t before_tool_calls(std::string_view text);
+// Follows an unfinished answer, and reads each byte once.
+class ContentWatch {
+ public:
+  explicit ContentWatch(bool starts_in_reasoning) : reasoning_(starts_in_reasoning) {}
+
+  // How much of the text is surely content. Each call's text continues that of the last.
+  size_t sure_bytes(std::string_view text);
+
+ private:
+  bool reasoning_;
+  size_t read_ = 0;
+  size_t sure_ = 0;  // without white space at the end, which a call may follow
+};
 
 }  // namespace finetune

@@ -1,2 +1,2 @@
-finetune_library(telemetry PUBLIC finetune_base PRIVATE httplib ${CMAKE_DL_LIBS})
+finetune_library(telemetry PUBLIC finetune_base PRIVATE PkgConfig::microhttpd ${CMAKE_DL_LIBS})
 finetune_backend_sources(finetune_telemetry)

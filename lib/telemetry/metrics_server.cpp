@@ -1,24 +1,18 @@
 #include "telemetry/metrics_server.h"
 
-#include <httplib.h>
-
 #include <charconv>
 #include <cmath>
 #include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "telemetry/listening.h"
 
 namespace finetune {
 namespace {
 
-// A client that sends nothing holds a thread until the timeout, so there are enough for many such.
-constexpr size_t kThreads = 64;
-constexpr time_t kClientTimeoutSeconds = 1;
+constexpr int64_t kMostScrapers = 256;
 
-// Gives the port.
-int bind_to(httplib::Server& server, const std::string& endpoint) {
+HttpListener listener_for(const std::string& endpoint) {
   const size_t colon = endpoint.rfind(':');
   std::string address = colon == std::string::npos ? "" : endpoint.substr(0, colon);
   if (address.starts_with('[') && address.ends_with(']')) address = address.substr(1, address.size() - 2);
@@ -29,7 +23,7 @@ int bind_to(httplib::Server& server, const std::string& endpoint) {
       error != std::errc() || end != digits.end()) {
     throw ConfigError("--metrics_port is `{}`. Give a port from 0 to 65535, or ADDRESS:PORT.", endpoint);
   }
-  return bind_server(server, address, port, "--metrics_port");
+  return {address, port, "--metrics_port", {.connections = kMostScrapers}};
 }
 
 std::string escape(std::string_view text, bool quoted) {
@@ -56,20 +50,9 @@ std::string format_value(double value) {
 
 }  // namespace
 
-MetricsServer::MetricsServer(const std::string& endpoint)
-    : server_(std::make_unique<httplib::Server>()), port_(bind_to(*server_, endpoint)) {
-  server_->new_task_queue = [] { return new httplib::ThreadPool(kThreads); };
-  server_->set_keep_alive_max_count(1)
-      .set_keep_alive_timeout(kClientTimeoutSeconds)
-      .set_read_timeout(kClientTimeoutSeconds);
-  server_->Get("/(metrics)?", [this](const httplib::Request&, httplib::Response& response) {
-    response.set_content(render(), "text/plain; version=0.0.4; charset=utf-8");
-  });
-  thread_ = std::jthread([this] { server_->listen_after_bind(); });
-  while (!server_->is_running()) std::this_thread::yield();  // until then, stop() would do nothing
+MetricsServer::MetricsServer(const std::string& endpoint) : listener_(listener_for(endpoint)) {
+  listener_.start(*this);
 }
-
-MetricsServer::~MetricsServer() { server_->stop(); }
 
 void MetricsServer::set(const std::string& name, const std::string& help, double value, const Labels& labels) {
   const std::lock_guard lock(mutex_);
@@ -78,7 +61,18 @@ void MetricsServer::set(const std::string& name, const std::string& help, double
   gauge.values[labels] = value;
 }
 
-std::string MetricsServer::render() {
+void MetricsServer::screen(const HttpRequest& request) {
+  if ((request.method != "GET" && request.method != "HEAD") || (request.path != "/" && request.path != "/metrics"))
+    throw Refusal(404, "there is no such route. Use GET /metrics.");
+}
+
+HttpResponse MetricsServer::refuse(const HttpRequest& /*request*/, const std::exception_ptr& failure) try {
+  std::rethrow_exception(failure);
+} catch (const Refusal& refusal) {
+  return {refusal.status, "text/plain", refusal.what()};
+}
+
+HttpResponse MetricsServer::answer(const HttpRequest& /*request*/) {
   const std::lock_guard lock(mutex_);
   std::string text;
   for (const auto& [name, gauge] : gauges_) {
@@ -87,7 +81,7 @@ std::string MetricsServer::render() {
       text += fmt::format("{}{} {}\n", name, format_labels(labels), format_value(value));
     }
   }
-  return text;
+  return {200, "text/plain; version=0.0.4; charset=utf-8", text};
 }
 
 }  // namespace finetune

@@ -3,7 +3,7 @@
 
 # These are named like their commands, and any copy on PATH will do.
 RUN_COMMANDS=(g++ cmake ninja ccache pkg-config)
-RUN_PACKAGES=(ca-certificates libcli11-dev libcpp-httplib-dev libfmt-dev libpcre2-dev libsentencepiece-dev libssl-dev
+RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libmicrohttpd-dev libpcre2-dev libsentencepiece-dev libssl-dev
   libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
 TEST_COMMANDS=(shellcheck openssl)
 TEST_PACKAGES=(iproute2 "libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")

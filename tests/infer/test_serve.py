@@ -1,11 +1,9 @@
 """`finetune serve`, through the official client."""
 
-import contextlib
 import json
 import os
 import pty
 import signal
-import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,10 +12,10 @@ import reference
 import requests
 import tiny
 import torch
-from byte_model import BOS, write_byte_model
-from jobs import Job, wait_until
-
-openai = pytest.importorskip("openai", reason="its pinned version needs Python 3.11")
+from byte_model import BOS, EOS, write_byte_model
+from jobs import wait_until
+from safetensors.numpy import load_file, save_file
+from servers import ENDLESS, openai, starter, user
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 ANSWERS = {
@@ -25,11 +23,6 @@ ANSWERS = {
     "qwen": 'So\n<tool_call>{"name":"f","arguments":{"x":1}}</tool_call>',
     "llama": '{"name":"f","parameters":{"x":";"}}',
 }
-ENDLESS = {"model": "base", "prompt": "go on", "max_tokens": 4000, "temperature": 0}
-
-
-def user(text):
-    return [{"role": "user", "content": text}]
 
 
 @pytest.fixture(scope="module")
@@ -66,32 +59,13 @@ def runs(train, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def serve(programs, environment, runs, tmp_path_factory):
-    @contextlib.contextmanager
-    def start(*args, env=None):
-        models = [word for run in runs for word in ("--model_path", run.directory)]
-        command = list(map(str, [programs / "finetune", "serve", *models, "--port", 0, *args]))
-        job = Job(command, tmp_path_factory.mktemp("server"), environment | (env or {}))
-        try:
-            wait_until(lambda: "serving" in job.log or job.process.poll() is not None)
-            assert "serving" in job.log, job.log
-            job.url = job.log.split(" at ")[-1].strip()
-            job.client = openai.OpenAI(base_url=f"{job.url}/v1", api_key="secret", max_retries=0)
-            yield job
-        finally:
-            job.close()
-
-    return start
+    return starter(programs, environment, tmp_path_factory, *(run.directory for run in runs))
 
 
 @pytest.fixture(scope="module")
 def server(serve):
     with serve() as job:
         yield job
-
-
-def gauge(server, name):
-    text = requests.get(f"{server.url}/metrics").text
-    return int(next(line for line in text.splitlines() if line.startswith(f"finetune_{name} ")).split()[1])
 
 
 def test_models_share_one_base(server):
@@ -154,6 +128,7 @@ def test_log_probabilities_are_transformers(server, runs):
 
     chat = server.client.chat.completions.create(model="chat", messages=user("hi"), logprobs=True, top_logprobs=2)
     entries = chat.choices[0].logprobs.content
+    assert b"".join(bytes(entry.bytes) for entry in entries) == ANSWERS["hi"].encode()
     assert "".join(entry.token for entry in entries[3:]) == ANSWERS["hi"][2:]
     assert all(entry.top_logprobs[0].logprob == entry.logprob > entry.top_logprobs[1].logprob for entry in entries)
 
@@ -185,10 +160,10 @@ def test_concurrent_answers_are_those_given_alone_and_share_their_prefix(server)
         assert list(pool.map(ask, all_requests)) == alone
     assert len(set(alone[5])) == 3
 
-    before = gauge(server, "computed_tokens_total")
+    before = server.gauge("computed_tokens_total")
     ask({"model": "base", "prompt": "x" * 99, "n": 8, "max_tokens": 1, "temperature": 1})
     ask({"model": "base", "prompt": "x" * 99, "n": 8, "max_tokens": 3, "temperature": 1})
-    assert gauge(server, "computed_tokens_total") - before <= 2 * (100 + 8 * 3)
+    assert server.gauge("computed_tokens_total") - before <= 2 * (100 + 8 * 3)
 
 
 @pytest.mark.parametrize(
@@ -200,6 +175,10 @@ def test_concurrent_answers_are_those_given_alone_and_share_their_prefix(server)
         ({"temperature": "hot"}, 400, "temperature"),
         ({"messages": [{"content": "who?"}]}, 400, "messages"),
         ({"model": "labels", "messages": user("a") * 2}, 400, "messages"),
+        ({"model": "labels", "tools": TOOLS}, 400, "tools"),
+        ({"tools": {"name": "f"}}, 400, "tools"),
+        ({"extra_body": {"chat_template_kwargs": [1]}}, 400, "chat_template_kwargs"),
+        ({"stream_options": 1}, 400, "stream_options"),
         ({"max_tokens": 4096}, 400, None),
         ({"messages": user("x" * 5000)}, 400, None),
         ({"messages": user("x" * 5_000_000)}, 413, None),
@@ -216,6 +195,26 @@ def test_refusals_are_in_openais_form(server, change, status, parameter):
         parameter,
         "invalid_request_error",
     )
+
+
+def test_refusals_name_their_cause(server):
+    with pytest.raises(openai.BadRequestError, match="turn 2: the role `usr` is unknown"):
+        server.client.chat.completions.create(model="chat", messages=[*user("a"), {"role": "usr", "content": "b"}])
+    with pytest.raises(openai.BadRequestError, match="`top_logprobs` needs `logprobs` to be true"):
+        server.client.chat.completions.create(model="chat", messages=user("hi"), top_logprobs=2)
+
+
+def test_forms_are_read_as_json_is(server):
+    address = f"{server.url}/predict?model=labels"
+    for text in ("a=b+c & é%\r\n--" * 100, ""):
+        fields = {"other": "x" * 20000, "prompt": text}
+        expected = requests.post(address, json=fields).json()
+        assert "answer_predictions" in expected
+        assert requests.post(address, data=fields).json() == expected
+        assert requests.post(address, files={name: (None, text) for name, text in fields.items()}).json() == expected
+    as_typed = requests.post(address, "prompt=1=1", headers={"Content-Type": "application/x-www-form-urlencoded"})
+    assert as_typed.json() == requests.post(address, json={"prompt": "1=1"}).json()
+    assert requests.post(address, "x", headers={"Content-Type": "multipart/form-data; boundary=b"}).status_code == 400
 
 
 def test_ludwigs_routes(server, runs, finetune):
@@ -240,30 +239,82 @@ def test_ludwigs_routes(server, runs, finetune):
     assert good > bad
 
 
-def hold(server, body):
-    """A request whose answer is not read."""
-    connection = socket.create_connection(server.url.removeprefix("http://").split(":"))
-    text = json.dumps(body)
-    connection.sendall(
-        f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(text)}\r\n\r\n{text}".encode()
-    )
-    return connection
-
-
 def test_a_full_queue_and_clients_that_leave(serve):
     with serve("--max_requests", 2, "--batch_size", 1) as server:
-        held = [hold(server, ENDLESS | {"n": 100, "stream": stream}) for stream in (False, True)]
-        wait_until(lambda: gauge(server, "requests") == 2)
+        held = [server.hold(ENDLESS | {"n": 100, "stream": stream}) for stream in (False, True)]
+        wait_until(lambda: server.gauge("requests") == 2)
         with pytest.raises(openai.RateLimitError):
             server.client.completions.create(**ENDLESS)
         for connection in held:
             connection.close()
-        wait_until(
-            lambda: (
-                gauge(server, "requests") == gauge(server, "answers_waiting") == gauge(server, "answers_running") == 0
-            ),
-            5,
-        )
+        server.wait_until_idle()
+        assert server.gauge("generated_tokens_total") < 100 * ENDLESS["max_tokens"]
+
+
+@pytest.mark.parametrize("model", ["labels", "scorer"])
+def test_a_table_is_scored_between_other_requests_and_only_while_its_client_stays(server, model):
+    rows = [[f"{row} " + "word " * 100, "no"] for row in range(4096)]
+    before = server.gauge("computed_tokens_total")
+    with server.hold({"columns": ["prompt", "answer"], "data": rows}, f"/batch_predict?model={model}"):
+        wait_until(lambda: server.gauge("computed_tokens_total") > before)
+        assert server.client.completions.create(**ENDLESS | {"max_tokens": 20}).usage.completion_tokens == 20
+        assert requests.post(f"{server.url}/predict?model={model}", json={"prompt": "x", "answer": "no"}).ok
+        assert server.gauge("answers_waiting") > len(rows) / 2
+    server.wait_until_idle()
+    assert server.gauge("computed_tokens_total") - before < len(rows) * 500 / 2
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_a_row_whose_labels_take_several_passes(serve, server, nproc):
+    table = {"columns": ["prompt"], "data": [["x" * length] for length in (1, 29, 2, 28, 3)]}
+    alone = [requests.post(f"{server.url}/predict?model=labels", json={"prompt": row[0]}) for row in table["data"]]
+    with serve("--max_length", 32, "--set", "trainer.pass_tokens=32", "--nproc", nproc) as narrow:
+        answered = requests.post(f"{narrow.url}/batch_predict?model=labels", json=table).json()
+    for row, expected in zip(answered["data"], alone, strict=True):
+        values = list(expected.json().values())
+        assert row[:2] == values[:2] and row[2:] == pytest.approx(values[2:], rel=1e-4)
+
+
+def with_end_logit(folder, weight):
+    """A byte model whose head has that weight throughout EOS's row."""
+    weights = load_file(write_byte_model(folder) / "model.safetensors")
+    weights["lm_head.weight"][EOS] = weight
+    save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
+    return folder
+
+
+def test_a_failure_after_the_status_is_told_in_the_stream(programs, environment, tmp_path_factory, tmp_path):
+    with starter(programs, environment, tmp_path_factory, with_end_logit(tmp_path / "nan", float("nan")))() as server:
+        with pytest.raises(openai.APIError, match="not finite"):
+            list(server.client.completions.create(**ENDLESS, stream=True))
+        server.wait_until_idle()
+
+
+def test_a_request_with_all_the_slots_gives_some_up_and_its_answers_stay_the_same(
+    programs, environment, tmp_path_factory, tmp_path
+):
+    serve = starter(programs, environment, tmp_path_factory, with_end_logit(tmp_path / "endless", 0))
+    many = ENDLESS | {"n": 4, "max_tokens": 1000, "temperature": 1, "seed": 1, "extra_body": {"top_k": 2}}
+    with serve("--batch_size", 4, "--device", "cpu") as server, ThreadPoolExecutor(1) as pool:
+        alone = server.client.completions.create(**many).choices
+        assert len({choice.text for choice in alone}) == 4
+        before = server.gauge("computed_tokens_total")
+        interrupted = pool.submit(server.client.completions.create, **many)
+        wait_until(lambda: server.gauge("answers_running") == 4)
+        server.client.completions.create(**ENDLESS | {"n": 2, "max_tokens": 3})
+        assert not interrupted.done()
+        assert interrupted.result().choices == alone
+        assert server.gauge("computed_tokens_total") - 2 * before > 2 * (6 + 2)  # some were prefilled again
+
+
+def test_long_prompts_are_prefilled_between_the_tokens_of_others(server):
+    prompts = [f"{row} " + "x" * 2100 for row in range(128)]
+    before = server.gauge("computed_tokens_total")
+    with server.hold(ENDLESS | {"prompt": prompts, "max_tokens": 1000}):
+        wait_until(lambda: server.gauge("computed_tokens_total") > before)
+        server.client.completions.create(**ENDLESS | {"max_tokens": 3})
+        assert server.gauge("computed_tokens_total") - before < len(prompts) * 2100 / 2
+    server.wait_until_idle()
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
