@@ -41,7 +41,8 @@ void check_nesting(std::string_view text, std::string_view source) {
 // object's members are gathered apart, and moved in at its end.
 class OrderedBuilder final : public OrderedJson::json_sax_t {
  public:
-  explicit OrderedBuilder(std::string_view source) : source_(source), levels_(1) {}
+  OrderedBuilder(std::string_view source, bool long_integers)
+      : source_(source), long_integers_(long_integers), levels_(1) {}
 
   OrderedJson result() && { return std::move(levels_.front().values.front()); }
 
@@ -65,7 +66,10 @@ class OrderedBuilder final : public OrderedJson::json_sax_t {
     return true;
   }
   bool string(std::string& text) override { return keep(std::move(text)); }
-  bool number_float(double value, const std::string& /*spelling*/) override { return keep(value); }
+  bool number_float(double value, const std::string& spelling) override {
+    if (!long_integers_ || spelling.find_first_of(".eE") != std::string::npos) return keep(value);
+    return keep(OrderedJson::binary({spelling.begin(), spelling.end()}));
+  }
   bool number_unsigned(uint64_t value) override { return keep(value); }
   bool number_integer(int64_t value) override { return keep(value); }
   bool boolean(bool value) override { return keep(value); }
@@ -96,6 +100,7 @@ class OrderedBuilder final : public OrderedJson::json_sax_t {
   }
 
   std::string_view source_;
+  bool long_integers_;
   std::vector<Level> levels_;  // the whole text, and then each array or object that is open
 };
 
@@ -110,14 +115,16 @@ Json parse_json(std::string_view text, std::string_view source) {
   }
 }
 
-OrderedJson parse_ordered_json(std::string_view text, std::string_view source) {
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source, bool long_integers) {
   check_nesting(text, source);
-  OrderedBuilder builder(source);
+  OrderedBuilder builder(source, long_integers);
   OrderedJson::sax_parse(text, &builder);
   return std::move(builder).result();
 }
 
-Json read_json(const fs::path& path) { return parse_json(read_file(path), path.string()); }
+Json read_json(const fs::path& path) {
+  return parse_json(read_file(path, 256, "a JSON file of settings"), path.string());
+}
 
 std::string dump_json(const OrderedJson& value, int indent) {
   return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);

@@ -20,7 +20,8 @@ constexpr int kMaxJsonDepth = 256;
 // Broken or too deeply nested JSON is an InputError that names `source`.
 Json parse_json(std::string_view text, std::string_view source);
 // The same with the keys in their order, in linear time.
-OrderedJson parse_ordered_json(std::string_view text, std::string_view source);
+// With `long_integers`, one that exceeds 64 bits keeps its digits, as a binary value, which JSON has no other use for.
+OrderedJson parse_ordered_json(std::string_view text, std::string_view source, bool long_integers = false);
 Json read_json(const fs::path& path);
 
 // Broken UTF-8 becomes U+FFFD. A negative indent gives one line.

@@ -65,7 +65,10 @@ def test_answers_to_different_prompts_are_no_pair(data):
 )
 def test_turns_are_not_learned_as_json_text(data, keys):
     assert "line 2: 'a' holds turns" in data.rows([{"q": "q", "a": "x"}, {"q": "q", "a": GOOD}], code=3, **keys).log
-    assert '"role"' in data.rows([{"q": "q", "a": GOOD}], preprocessing={"allow_turns_as_text": True}, **keys).pairs()[0][1]
+    assert (
+        '"role"'
+        in data.rows([{"q": "q", "a": GOOD}], preprocessing={"allow_turns_as_text": True}, **keys).pairs()[0][1]
+    )
     staff = json.dumps([{"name": "x", "role": "engineer"}])
     assert data.rows([{"q": "q", "a": staff}], **keys).pairs()[0][1] == staff + "</s>"
 

@@ -30,7 +30,8 @@ def test_labels_that_are_equal_as_numbers_are_one_class(learn, lines, rows_file)
 
 
 @pytest.mark.parametrize(
-    "pair", [("no", "NO"), ("no", "no."), ("no", "\uff4e\uff4f"), ("caf\u00e9", "cafe\u0301"), ("a b", "a  b"), ("a b", "ab")]
+    "pair",
+    [("no", "NO"), ("no", "no."), ("no", "\uff4e\uff4f"), ("caf\u00e9", "cafe\u0301"), ("a b", "a  b"), ("a b", "ab")],
 )
 def test_labels_that_look_alike_stop_the_run(learn, pair):
     log = learn(rows_of(*pair), CATEGORY, code=3).log

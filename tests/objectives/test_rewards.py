@@ -123,7 +123,9 @@ def test_a_command_may_abstain(learn, command, kind):
     if kind == "grpo":
         step = 1 / (math.sqrt(2) + 1e-4)
         assert [rollout["advantages"][0] for rollout in stored] == pytest.approx([0, -step, step, 0])
-        silent = learn(ROWS, GRPO | {"trainer.max_updates": 3}, *command("print('null')"), "--resume", directory=run.directory)
+        silent = learn(
+            ROWS, GRPO | {"trainer.max_updates": 3}, *command("print('null')"), "--resume", directory=run.directory
+        )
         assert silent.column("reward") == [2, None, None]
     else:
         assert [rollout["reward"] for rollout in stored] == [2, 1, 3, 2]

@@ -208,7 +208,10 @@ def test_labels_are_listed_as_they_are_trained(finetune, init, chat_model, tmp_p
         return [{"text": f"row {i}", "label": labels[i % len(labels)]} for i in range(40)]
 
     assert "one of: 0, 1." in init(rows(0, 1.0, 1, 0.0)).read_text()
-    assert "one of: no, yes." in init(rows("yes", "yes", "Yes", "no"), "--set=preprocessing.similar_labels=merge").read_text()
+    assert (
+        "one of: no, yes."
+        in init(rows("yes", "yes", "Yes", "no"), "--set=preprocessing.similar_labels=merge").read_text()
+    )
     refusal = finetune("init", "--dataset", tmp_path / "rows.jsonl", "--base_model", chat_model, code=3)
     assert "similar_labels" in refusal.stderr
 
@@ -223,7 +226,9 @@ def test_rewards(finetune, init, tmp_path):
 
 
 def test_paths_hold_wherever_the_config_is_saved(init, first_row, tmp_path):
-    (tmp_path / "own.jinja").write_text("{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}")
+    (tmp_path / "own.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
+    )
     config = init([{"question": "Q", "answer": "A"}], "--set", "prompt.chat.template_file=own.jinja")
     assert first_row(config)[0] == "user:Q</s>assistant:A</s>"
 

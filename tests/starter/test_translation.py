@@ -201,7 +201,9 @@ def test_the_rate_at_each_step_is_transformers(finetune, translate, tmp_path, th
 
 
 def test_absent_keys_have_their_tools_defaults(translate, shown, tmp_path):
-    tiny.write_rows(tmp_path / "alpaca.jsonl", [ALPACA[0] | {"input": ""}, ALPACA[1] | {"output": "A" * 512}, ALPACA[2]])
+    tiny.write_rows(
+        tmp_path / "alpaca.jsonl", [ALPACA[0] | {"input": ""}, ALPACA[1] | {"output": "A" * 512}, ALPACA[2]]
+    )
     config, _ = translate(BARE_AXOLOTL | {"lora_target_linear": True, "lora_target_modules": ["q_proj", "lm_head"]})
     assert config["adapter"]["target_modules"] == ["all-linear", "lm_head"]
     warmup = {"warmup_fraction": 0.03, "max_warmup_updates": 100, "warmup_rounding": "down"}

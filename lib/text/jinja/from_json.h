@@ -5,8 +5,8 @@
 
 namespace finetune::jinja {
 
-// Parses valid JSON as Python does: keys keep their order, and integers every digit. One that exceeds 64 bits is held
-// as a binary value, which JSON has no other use for. Invalid JSON gives a discarded value.
+// Parses valid JSON as Python does: keys keep their order, and integers every digit.
+// Invalid JSON gives a discarded value.
 OrderedJson parse_exactly(std::string_view text);
 
 Value from_json(const OrderedJson& json);
