@@ -14,9 +14,8 @@ bool supplies(const std::string& name, const std::string& column) {
 
 // Those of the templates for the prompt and the system prompt, or else the one column that holds the prompt.
 std::vector<std::string> all_prompt_columns(const Prompter& prompter) {
-  const PromptConfig& prompt = prompter.recipe().config().prompt;
-  const bool templated = prompt.needs_features() || (prompt.chat && prompt.chat->user);
-  return templated ? prompt_columns(prompter.recipe().config()) : prompter.needed_columns();
+  const Config& config = prompter.recipe().config();
+  return config.prompt.is_templated() ? prompt_columns(config) : prompter.needed_columns();
 }
 
 std::vector<std::string> system_columns(const Config& config) {

@@ -145,6 +145,12 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
   printer.finish();
 }
 
+// Nothing where a dataset's rows fill the prompt.
+std::optional<GivenColumns> given_columns(const Options& options, const Prompter& prompter) {
+  if (options.names_dataset() || options.split) return std::nullopt;
+  return GivenColumns(options, prompter);
+}
+
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
   if (run.config().trainer.type == TrainerType::Reward) return predict_rewards(options, run, place);
   const ModelText text = run.text();
@@ -153,8 +159,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   Group& group = *place.group;
   Printer printer(options, &prompter);
   Dialogue dialogue(options, prompter);
-  std::optional<GivenColumns> columns;
-  if (!options.names_dataset() && !options.split) columns.emplace(options, prompter);
+  const std::optional<GivenColumns> columns = given_columns(options, prompter);
   const bool reads_input = columns && options.prompts.empty() && options.columns.empty();
   const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line

@@ -73,6 +73,8 @@ struct PromptConfig {
   std::optional<std::string> document_column;  // prompt.text.column
 
   bool needs_features() const { return !chat && !document_column; }
+  // Whether a template, be it the input column alone, makes the prompt or the user's turn.
+  bool is_templated() const { return needs_features() || (chat && chat->user); }
   bool empty() const { return !text && !task && needs_features(); }
 };
 

@@ -4,20 +4,11 @@
 #include "objective/evaluation.h"
 
 namespace finetune {
-namespace {
-
-int64_t longest_label(const Classes& classes) {
-  int64_t longest = 0;
-  for (const auto& [label, ids] : classes) longest = std::max(longest, std::ssize(ids));
-  return longest;
-}
-
-}  // namespace
 
 Classifier::Classifier(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_prompt,
                        BaseCache& bases)
     : classes_(run.classes()),
-      loaded_(run, variant, place, longest_prompt + longest_label(classes_), bases),
+      loaded_(run, variant, place, longest_prompt + longest_class(classes_), bases),
       runner_(loaded_.model(), *place.group, loaded_.plan(), [] { return false; }) {}
 
 std::vector<Classification> Classifier::operator()(std::span<const TokenIds> prompts) {

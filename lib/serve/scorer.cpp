@@ -10,12 +10,6 @@ namespace {
 // The plan's pass is sized for the longest prompt. Filling that with short rows would only keep others waiting longer.
 constexpr int64_t kUsualPassTokens = 2048;
 
-int64_t longest_class(const Classes& classes) {
-  int64_t longest = 0;
-  for (const auto& [label, ids] : classes) longest = std::max(longest, std::ssize(ids));
-  return longest;
-}
-
 }  // namespace
 
 Scorer::Scorer(const TrainedRun& run, const Placement& place, int64_t longest_prompt, BaseCache& bases)

@@ -38,6 +38,7 @@ TEST_CASE("each rule names its cause") {
       {{"output_features.0.type=number"}, "`number` is not supported"},
       {{"trainer=5"}, "must be a section"},
       {{"epochs=1"}, "Did you mean `trainer.epochs`"},
+      {{"trainer.loss_type=ipo"}, "Did you mean `dpo_loss_type`"},
       {{"adapter.lora_alpha=1"}, "Did you mean `alpha`"},
       {{"adapter.target_modules='.*proj'"}, "a list of module names"},
       {{"adapter.target_modules=[all-linear, q_proj]"}, "Give it alone"},

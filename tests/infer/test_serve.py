@@ -16,6 +16,7 @@ from byte_model import BOS, EOS, write_byte_model
 from jobs import wait_until
 from safetensors.numpy import load_file, save_file
 from servers import ENDLESS, openai, starter, user
+from text_runs import config_of
 
 TOOLS = [{"type": "function", "function": {"name": "f"}}]
 ANSWERS = {
@@ -202,6 +203,30 @@ def test_refusals_name_their_cause(server):
         server.client.chat.completions.create(model="chat", messages=[*user("a"), {"role": "usr", "content": "b"}])
     with pytest.raises(openai.BadRequestError, match="`top_logprobs` needs `logprobs` to be true"):
         server.client.chat.completions.create(model="chat", messages=user("hi"), top_logprobs=2)
+
+
+@pytest.mark.parametrize("key", ["prompt.template", "prompt.chat.user"])
+def test_a_chat_gives_every_column_of_a_template(train, runs, programs, environment, tmp_path_factory, tmp_path, key):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x", "context": "y", "answer": "z"}])
+    changes = {"base_model": config_of(runs[0])["base_model"], "training_set": rows, "validation_set": None}
+    if key == "prompt.chat.user":
+        changes |= {"prompt.chat.assistant": "{answer}", "input_features": None, "output_features": None}
+    changes |= {key: "{prompt} in {context}:", "generation.do_sample": False, "generation.max_new_tokens": 8}
+    run = train(changes, directory=tmp_path / "two")
+    with starter(programs, environment, tmp_path_factory, run.directory)() as server:
+
+        def ask(**others):
+            return server.client.chat.completions.create(
+                model="two", messages=user("what"), extra_body={"chat_template_kwargs": others}
+            )
+
+        with pytest.raises(openai.BadRequestError, match=r"fills only .*prompt.*context.*TEXT"):
+            ask()
+        assert ask(context="the shop").usage.prompt_tokens - ask(context="").usage.prompt_tokens == len("the shop")
+        whole = requests.post(f"{server.url}/predict", json={"prompt": "what", "context": "the shop"}).json()
+        assert [ask(context="the shop").choices[0].message.content] == [
+            text for name, text in whole.items() if name.endswith("_response")
+        ]
 
 
 def test_forms_are_read_as_json_is(server):

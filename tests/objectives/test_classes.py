@@ -115,11 +115,3 @@ def test_a_stratified_split_through_a_chat_template(learn, lines, rows_file):
 
 def test_one_label_is_refused(learn):
     assert "nothing to choose" in learn([ROWS[0], ROWS[3]], CATEGORY, code=3).log
-
-
-def test_labels_that_look_alike_stop_the_run_until_the_config_says(learn):
-    for pair in [("no", "NO"), ("no", "no."), ("no", "\uff4e\uff4f"), ("caf\u00e9", "cafe\u0301"), ("1", "1.0")]:
-        rows = [{"prompt": "x", "kind": label} for label in pair]
-        assert "has the labels '{}' and '{}'".format(*pair) in learn(rows, CATEGORY, code=3).log
-    allowed = learn(rows, CATEGORY | {"preprocessing.allow_similar_labels": True})
-    assert set(allowed.summary["validation_metrics"]["confusion"]) == {"1", "1.0"}

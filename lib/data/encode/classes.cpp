@@ -67,6 +67,12 @@ std::set<std::string> choose_spellings(const std::map<std::string, int64_t>& cou
   return spellings;
 }
 
+int64_t longest_class(const Classes& classes) {
+  int64_t longest = 0;
+  for (const auto& [label, ids] : classes) longest = std::max(longest, std::ssize(ids));
+  return longest;
+}
+
 Classes classes_in(const Examples& examples, const Config& config) {
   std::map<std::string, int64_t> counts;
   Classes classes;

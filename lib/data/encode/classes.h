@@ -16,6 +16,9 @@ std::set<std::string> choose_spellings(const std::map<std::string, int64_t>& cou
 // Each class's label, with the answer that it is trained as.
 using Classes = std::map<std::string, TokenIds>;
 
+// In tokens.
+int64_t longest_class(const Classes& classes);
+
 Classes classes_in(const Examples& examples, const Config& config);
 // The same for the training rows, where too few or too many are an InputError.
 Classes find_classes(const Examples& training, const Config& config);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/parallel.h"
+#include "base/strings.h"
 #include "base/unicode.h"
 #include "data/encode/truncation.h"
 #include "data/read/sources.h"
@@ -38,11 +39,15 @@ Question last_question(const Example& example, size_t end) {
   return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
 }
 
-// A template with that column filled, and the others empty.
-std::string filled(const PromptTemplate& turn, const std::string& column, std::string_view value) {
-  std::vector<std::string_view> cells;
-  for (const std::string& name : turn.columns()) cells.push_back(name == column ? value : "");
-  return turn.render(cells);
+std::string text_of(const OrderedJson& cell) {
+  return cell.is_string() ? unicode::repaired(cell.get_ref<const std::string&>()) : dump_json(cell);
+}
+
+// A column that has no cell is empty.
+std::string filled(const PromptTemplate& turn, const OrderedJson& cells) {
+  std::vector<std::string> texts;
+  for (const std::string& name : turn.columns()) texts.push_back(cells.contains(name) ? text_of(cells[name]) : "");
+  return turn.render(std::vector<std::string_view>(texts.begin(), texts.end()));
 }
 
 Table table_of(const OrderedJson& cells, const std::string& name, const Config& config) {
@@ -50,7 +55,7 @@ Table table_of(const OrderedJson& cells, const std::string& name, const Config& 
   std::vector<std::string> texts;
   for (const auto& [column, value] : cells.items()) {
     names.push_back(column);
-    texts.push_back(value.is_string() ? unicode::repaired(value.get_ref<const std::string&>()) : dump_json(value));
+    texts.push_back(text_of(value));
   }
   std::vector<Cell> row;
   for (const OrderedJson& value : cells) {
@@ -108,8 +113,8 @@ std::vector<TokenIds> Prompter::read_files() const {
 
 std::vector<std::string> Prompter::needed_columns() const {
   const Config& config = recipe_.config();
-  const bool templated = config.prompt.needs_features() || (config.prompt.chat && config.prompt.chat->user);
-  return templated ? prompt_template(config).needed_columns() : std::vector{encoder_columns(config).front().name};
+  return config.prompt.is_templated() ? prompt_template(config).needed_columns()
+                                      : std::vector{encoder_columns(config).front().name};
 }
 
 std::string Prompter::text_column() const {
@@ -120,15 +125,27 @@ std::string Prompter::text_column() const {
   return has_input ? config.input_feature.value().column : names.front();
 }
 
-TokenIds Prompter::from_text(std::string_view text) const {
+OrderedJson Prompter::cells_with(std::string_view text, const OrderedJson& variables) const {
+  const std::string own = text_column();
+  OrderedJson cells = {{own, text}};
   const Config& config = recipe_.config();
-  const std::string content = unicode::repaired(text);
-  if (config.prompt.chat) return from_conversation({OrderedJson::array({{{"role", "user"}, {"content", content}}})});
-  OrderedJson cells;
-  for (const std::string& name : config.prompt.needs_features() ? prompt_columns(config) : std::vector<std::string>())
-    cells[name] = "";
-  cells[text_column()] = content;
-  return from_cells(cells, "the prompt");
+  if (!config.prompt.is_templated()) return cells;
+  const std::vector<std::string> needed = needed_columns();
+  OrderedJson missing;
+  for (const std::string& name : prompt_columns(config)) {
+    if (name == own) continue;
+    if (!variables.contains(name) && std::ranges::count(needed, name) > 0) missing[name] = "TEXT";
+    cells[name] = variables.contains(name) ? variables[name] : OrderedJson("");
+  }
+  if (missing.empty()) return cells;
+  throw InputError(
+      "this model's prompt is made of several columns, and the user's turn fills only {}. Give the others, which may "
+      "be empty, as `chat_template_kwargs`: {}. Or use /predict.",
+      excerpt(own), dump_json(missing));
+}
+
+TokenIds Prompter::from_text(std::string_view text, const OrderedJson& variables) const {
+  return from_cells(cells_with(text, variables), "the prompt");
 }
 
 TokenIds Prompter::from_cells(const OrderedJson& cells, const std::string& name) const {
@@ -147,19 +164,21 @@ TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name
 
 TokenIds Prompter::from_conversation(ChatCells cells) const {
   const std::optional<ChatConfig>& chat = recipe_.config().prompt.chat;
-  if (chat && chat->system && cells.system.is_null()) cells.system = filled({chat->system, std::nullopt, ""}, "", "");
+  if (chat && chat->system && cells.system.is_null())
+    cells.system = filled({chat->system, std::nullopt, ""}, cells.variables);
   Conversation conversation = read_conversation(cells);
   OrderedJson& messages = conversation.messages;
   if (!chat) {
     if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null()) {
-      return from_text(messages[0]["content"].get<std::string>());
+      return from_text(messages[0]["content"].get<std::string>(), conversation.variables);
     }
     throw InputError(
         "this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
   }
   for (OrderedJson& turn : messages) {
-    if (chat->user && turn["role"] == "user")
-      turn["content"] = filled(prompt_template(recipe_.config()), text_column(), turn["content"].get<std::string>());
+    if (!chat->user || turn["role"] != "user") continue;
+    const OrderedJson row = cells_with(turn["content"].get<std::string>(), conversation.variables);
+    turn["content"] = filled(prompt_template(recipe_.config()), row);
   }
   Encoded prompt = encode_chat_prompt(recipe_, conversation, longest_prompt_);
   if (prompt.input_ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");

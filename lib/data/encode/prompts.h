@@ -42,8 +42,8 @@ class Prompter {
 
   // One for every row of the config's data, in file order. The rows need no answers.
   std::vector<TokenIds> read_files() const;
-  // The text is the user's turn, or else the input column; a template's other columns are empty.
-  TokenIds from_text(std::string_view text) const;
+  // Without prompt.chat. The text fills one column of the template, and `variables` must have the others that it needs.
+  TokenIds from_text(std::string_view text, const OrderedJson& variables = {}) const;
 
   // The same for a row's cells, which are text or else JSON. `name` is for messages.
   TokenIds from_cells(const OrderedJson& cells, const std::string& name) const;
@@ -52,7 +52,7 @@ class Prompter {
   // Through the chat template, after the config's templates for the system prompt and the user's turns. Without
   // prompt.chat there may be only one turn, the user's, which is as for from_text.
   TokenIds from_conversation(ChatCells cells) const;
-  // The column that from_text fills.
+  // The column that a user's turn fills.
   std::string text_column() const;
   // Those that the prompt, or the user's turn, cannot be made without.
   std::vector<std::string> needed_columns() const;
@@ -66,6 +66,7 @@ class Prompter {
   std::string decode(std::span<const int32_t> ids) const;
 
  private:
+  OrderedJson cells_with(std::string_view text, const OrderedJson& variables) const;
   std::vector<TokenIds> encode(Table& table) const;
 
   Recipe recipe_;

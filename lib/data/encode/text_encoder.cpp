@@ -192,7 +192,7 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
 
 PromptTemplate prompt_template(const Config& config) {
   const PromptConfig& prompt = config.prompt;
-  if (prompt.chat) return {prompt.chat->user.value(), std::nullopt, "", prompt.no_input_template};
+  if (prompt.chat) return {prompt.chat->user, std::nullopt, "", prompt.no_input_template};
   return {prompt.text, prompt.task, present(config.input_feature).column, prompt.no_input_template};
 }
 
