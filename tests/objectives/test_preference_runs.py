@@ -91,6 +91,23 @@ def test_a_preference_run_answers_reports_and_exports(plain, lines, finetune, tm
     assert (tmp_path / "merged" / "model.safetensors").exists()
 
 
+def test_a_reward_run_from_before_margins_is_scored_without_them(learn, lines):
+    run = learn([pair | {"margin": 2} for pair in PAIRS], {"trainer.type": "reward"})
+
+    def loss():
+        return lines("evaluate", "--model_path", run.directory)[0]["loss"]
+
+    with_margins = loss()
+    file = run.directory / "model" / "model_hyperparameters.json"
+    settings = json.loads(file.read_text())
+    settings["trainer"]["margin_column"] = None
+    file.write_text(json.dumps(settings))
+    without = loss()
+    del settings["trainer"]["margin_column"]
+    file.write_text(json.dumps(settings))
+    assert loss() == without < with_margins
+
+
 def test_dropout_is_off_and_a_changed_loss_does_not_resume(learn, plain):
     changes = FOUR_BIT | {"trainer.type": "dpo"}
     run = learn(PAIRS, changes | {"adapter.dropout": 0.5})
