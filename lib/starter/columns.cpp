@@ -64,7 +64,7 @@ bool is_measurement(const ColumnSurvey& column) {
 bool is_bookkeeping(const ColumnSurvey& column, const DataSurvey& data) {
   if (is_called(column, "^source$")) return data.find({"target"}) == nullptr;
   if (is_called(column, "^labels$")) return data.find({"input_ids"}) != nullptr;
-  return (mostly(column.dates, column.filled) && !sounds_like_answer(&column)) ||
+  return (column.dates > 0 && mostly(column.dates, column.filled) && !sounds_like_answer(&column)) ||
          is_called(column, R"((?:^| )(?:id|ids|idx|index|uuid|url|date|time|timestamp|masks?|#)$|^(?:unnamed|  ))"
                            R"(|^(?:split|dataset|license|meta|metadata|created at|system|history|tools)$)");
 }
@@ -138,6 +138,17 @@ const ColumnSurvey* choose_target(const DataSurvey& data, const Surveyed& candid
   });
   if (candidates.size() == 1 && !has_numbers) return nullptr;
   throw UnclearColumns("the columns can be read in more than one way");
+}
+
+void check_documents(const DataSurvey& data, const ColumnSurvey& column) {
+  const auto lost = std::ranges::find_if_not(data.empty_columns,
+                                             [&](const ColumnSurvey& empty) { return is_bookkeeping(empty, data); });
+  if (lost == data.empty_columns.end() && is_free_text(&column)) return;
+  const std::string cause = lost == data.empty_columns.end()
+                                ? fmt::format("{} holds labels, and no column has their texts", excerpt(column.name))
+                                : fmt::format("{} is empty in every row", excerpt(lost->name));
+  throw InputError("{}: {}. Give each row a prompt and an answer; or to learn {} as documents, pass --set {}.",
+                   data.name, cause, excerpt(column.name), printable(shell_word("prompt.text.column=" + column.name)));
 }
 
 Surveyed choose_inputs(const Surveyed& candidates) {

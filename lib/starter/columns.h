@@ -31,6 +31,8 @@ Surveyed candidates_in(const DataSurvey& data);
 
 // Of those candidates. Null if there is only one, which is then a document or a prompt alone.
 const ColumnSurvey* choose_target(const DataSurvey& data, const Surveyed& candidates);
+// An InputError where the only candidate looks like what is left of prompts and answers.
+void check_documents(const DataSurvey& data, const ColumnSurvey& column);
 // Of the candidates that the answers leave.
 Surveyed choose_inputs(const Surveyed& candidates);
 

@@ -220,6 +220,7 @@ class LayoutReader {
     const bool has_prompts = samples_answers() || (!needs_answers() && options_.chats);
     if (inputs_.empty() && !has_prompts && (target_ == nullptr || (others.empty() && data_.columns.size() == 1))) {
       const std::string& name = (target_ != nullptr ? target_ : others.at(0))->name;
+      if (target_ == nullptr && needs_answers()) check_documents(data_, *others.at(0));
       return documents(name, fmt::format("Each cell of {} is a document, which is learned whole.", excerpt(name)));
     }
     if (inputs_.empty()) inputs_ = choose_inputs(others);

@@ -107,6 +107,7 @@ DataSurvey::DataSurvey(Config config, const std::vector<std::string>& named) {
     for (size_t index = 0; index < table.columns().size(); ++index) {
       ColumnSurvey& column = columns.emplace_back(survey_column(table, index));
       column.nested = Table({{column.name}}).reads_inside(names);
+      if (column.filled == 0 && index < names.size() && !trim(column.name).empty()) empty_columns.push_back(column);
     }
   }
   std::erase_if(columns, [](const ColumnSurvey& column) { return column.filled == 0; });

@@ -41,6 +41,7 @@ struct DataSurvey {
   bool documents = false;             // each file is one
   bool named_splits = false;          // some of the files are named to be held out
   std::vector<ColumnSurvey> columns;  // in the files' order, but for those that are empty
+  std::vector<ColumnSurvey> empty_columns;
 };
 
 }  // namespace finetune

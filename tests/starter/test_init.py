@@ -285,3 +285,21 @@ def test_the_tutorial(programs, environment, chat_model, tmp_path):
     assert result.returncode == 0, result.stderr
     for made in ("answers.csv", "comparison.html", "tickets-model/model.safetensors", "tickets.gguf", "Modelfile"):
         assert (tmp_path / made).exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "cause", "left"),
+    [({"team": ""}, "'team' is empty in every row", "ticket"), ({"ticket": None}, "'team' holds labels", "team")],
+)
+def test_half_of_a_table_is_not_taken_for_documents(finetune, init, chat_model, tmp_path, change, cause, left):
+    rows = [{name: cell for name, cell in (row | change).items() if cell is not None} for row in TICKETS]
+    data = write_csv(tmp_path / "tickets.csv", rows)
+    message = finetune("init", "--dataset", data, "--base_model", chat_model, code=3).stderr
+    assert cause in message and f"--set prompt.text.column={left}" in message
+    config = yaml.safe_load(init(data, "--set", f"prompt.text.column={left}").read_text())
+    assert config["prompt"] == {"text": {"column": left}}
+
+
+def test_documents_may_have_empty_bookkeeping(init, tmp_path):
+    data = write_csv(tmp_path / "pages.csv", [{"page": row["ticket"], "url": "", "": ""} for row in TICKETS])
+    assert yaml.safe_load(init(data).read_text())["prompt"] == {"text": {"column": "page"}}
