@@ -122,6 +122,11 @@ ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
   };
   ChatCells cells{take("messages"), take("tools"), {}, take("chat_template_kwargs")};
   if (!cells.turns.is_array() || cells.turns.empty()) Parameters::refuse("messages", "must be a list of messages");
+  const std::optional<ChatConfig>& chat = request.prompter().recipe().config().prompt.chat;
+  if (chat && chat->user) {  // whose other columns the variables fill
+    check_before_tokenising(*request.model, cells.variables, "`chat_template_kwargs`, in every turn,",
+                            /*text_is_cut=*/false, cells.turns.size());
+  }
   const OrderedJson& choice = parameters.take("tool_choice");
   if (!choice.is_null() && choice != "auto" && choice != "none") {
     Parameters::refuse("tool_choice", "must be `auto` or `none`: an answer cannot be forced to be a call");

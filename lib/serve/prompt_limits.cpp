@@ -27,9 +27,9 @@ bool cuts_text(const ServedModel& model, const Prompter& prompter) {
 }
 
 void check_before_tokenising(const ServedModel& model, const OrderedJson& given, const std::string& name,
-                             bool text_is_cut) {
+                             bool text_is_cut, size_t copies) {
   const size_t most = model.max_length() * std::max(model.longest_token(), kLeastBytesPerToken);
-  if (weigh_json(given, !text_is_cut) <= most) return;
+  if (copies * weigh_json(given, !text_is_cut) <= most) return;
   throw Refusal(
       400,
       fmt::format("{} is too long for the maximum context length, which is {} tokens (--max_length). Shorten it.", name,

@@ -215,14 +215,20 @@ def test_a_chat_gives_every_column_of_a_template(train, runs, programs, environm
     run = train(changes, directory=tmp_path / "two")
     with starter(programs, environment, tmp_path_factory, run.directory)() as server:
 
-        def ask(**others):
+        def ask(turns=None, **others):
             return server.client.chat.completions.create(
-                model="two", messages=user("what"), extra_body={"chat_template_kwargs": others}
+                model="two", messages=turns or user("what"), extra_body={"chat_template_kwargs": others}
             )
 
         with pytest.raises(openai.BadRequestError, match=r"fills only .*prompt.*context.*TEXT"):
             ask()
         assert ask(context="the shop").usage.prompt_tokens - ask(context="").usage.prompt_tokens == len("the shop")
+        if key == "prompt.chat.user":  # which copies the column into each turn
+            before = server.status("VmHWM")
+            turns = [*user("a"), {"role": "assistant", "content": "b"}] * 500 + user("a")
+            with pytest.raises(openai.BadRequestError, match="`chat_template_kwargs`, in every turn, is too long"):
+                ask(turns, context="x" * 100_000)
+            assert server.status("VmHWM") - before < 20 * 1024
         whole = requests.post(f"{server.url}/predict", json={"prompt": "what", "context": "the shop"}).json()
         assert [ask(context="the shop").choices[0].message.content] == [
             text for name, text in whole.items() if name.endswith("_response")
