@@ -175,10 +175,15 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
     throw InputError(
         "this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
   }
-  for (OrderedJson& turn : messages) {
-    if (!chat->user || turn["role"] != "user") continue;
-    const OrderedJson row = cells_with(turn["content"].get<std::string>(), conversation.variables);
-    turn["content"] = filled(prompt_template(recipe_.config()), row);
+  if (chat->user) {
+    const PromptTemplate user = prompt_template(recipe_.config());
+    const std::string own = text_column();
+    OrderedJson row = cells_with("", conversation.variables);
+    for (OrderedJson& turn : messages) {
+      if (turn["role"] != "user") continue;
+      row[own] = turn["content"];
+      turn["content"] = filled(user, row);
+    }
   }
   Encoded prompt = encode_chat_prompt(recipe_, conversation, longest_prompt_);
   if (prompt.input_ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
