@@ -55,7 +55,7 @@ OrderedJson with_whole_confusion(OrderedJson scores, const TrainedRun& run) {
 void evaluate(const Options& options, const TrainedRun& run, const Placement& place) {
   BaseCache bases;
   const ChosenRows rows = choose_rows(run, {split_for(options), options.rows});
-  const bool is_reward = run.config().trainer.type == TrainerType::Reward;  // whose base has no score head
+  const bool is_reward = run.config().trainer.objective().reward_model();  // whose base has no score head
   if (is_reward && options.generate)
     throw ConfigError("--generate: a reward model does not answer. Leave the flag out.");
   Variants variants = {Variant::Base, Variant::Tuned};

@@ -152,7 +152,7 @@ std::optional<GivenColumns> given_columns(const Options& options, const Prompter
 }
 
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
-  if (run.config().trainer.type == TrainerType::Reward) return predict_rewards(options, run, place);
+  if (run.config().trainer.objective().reward_model()) return predict_rewards(options, run, place);
   const ModelText text = run.text();
   Prompter prompter(run.config(), text, run.taught_tokens());
   const Variant variant = options.no_adapter ? Variant::Base : Variant::Tuned;

@@ -31,7 +31,7 @@ void show_answers(const TrainedRun& run, const Machine& machine, const World& wo
 void finish_run(const TrainRequest& request, const fs::path& directory, const World& world, BaseCache& bases) {
   const Config& config = request.config;
   if (config.adapter.merge_into_base) merge_in_place({directory, {}});
-  if (config.trainer.sample_answers > 0 && config.trainer.type != TrainerType::Reward && stop_signal() == 0) {
+  if (config.trainer.sample_answers > 0 && !config.trainer.objective().reward_model() && stop_signal() == 0) {
     disarm_stop();
     show_answers({directory, {}}, request.machine, world, bases);
     log::info("\nTry it with: finetune predict --model_path {}", directory.string());

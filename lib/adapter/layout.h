@@ -18,9 +18,6 @@ struct LoraShape {
   double scale;
 };
 
-// A head that gives one number. A reward replaces the logits; a value stands beside them, for training alone.
-enum class ScalarUse { None, Reward, Value };
-
 struct AdapterStyle {
   double dropout = 0;
   bool dora = false;

@@ -8,6 +8,8 @@
 #include <utility>
 #include <vector>
 
+#include "config/traits.h"
+
 // A checked config, as plain values. settings.cpp gives each field its key, default, range and help.
 namespace finetune {
 
@@ -18,7 +20,6 @@ using Paths = std::vector<std::string>;
 
 enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
 enum class Recompute { Auto, None, Partial, Full, Offload };
-enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 enum class QuantType { Nf4, Fp4 };
 enum class LoraInit { Default, Gaussian, Pissa, LoftQ };
 enum class OptimizerType { Adam, AdamW, Sgd, Lion };
@@ -38,7 +39,6 @@ enum class WarmupRounding { Auto, Up, Down };
 enum class SimilarLabels { Refuse, Merge, Distinct };
 enum class RateScaling { Constant, Sqrt, Linear };
 enum class SplitType { Auto, Random, Fixed, Stratify, Hash, Datetime };
-enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward, Grpo, Ppo };
 enum class RewardType { ExactMatch, Number, Regex, Json, Length, Model };
 enum class MissingValues { FillWithConst, FillWithMode, BackFill, ForwardFill, DropRow };
 
@@ -152,6 +152,10 @@ struct BackendConfig {
   BackendType type;
   std::vector<std::array<int64_t, 2>> device_map;  // first and last layer of each stage; empty: balanced
   std::vector<std::optional<int64_t>> max_memory;  // bytes, by device; may be shorter than the number of devices
+
+  Mesh mesh(int ranks) const { return mesh_of(type, ranks); }
+  // Whether a second rank would hold a part of the base, and not a copy.
+  bool divides_model() const { return mesh(2).replicas == 1; }
 };
 
 struct OptimizerConfig {
@@ -287,14 +291,15 @@ struct TrainerConfig {
   ClippingConfig gradient_clipping;
   SchedulerConfig learning_rate_scheduler;
 
-  bool samples_answers() const { return type == TrainerType::Grpo || type == TrainerType::Ppo; }
-  bool compares_answers() const { return type != TrainerType::Finetune && !samples_answers(); }
+  const ObjectiveTraits& objective() const { return traits_of(type); }
+  bool samples_answers() const { return objective().samples(); }
+  bool compares_answers() const { return objective().pairs() || objective().verdicts(); }
   const PolicyConfig& policy() const { return type == TrainerType::Ppo ? reinforcement.ppo : reinforcement.grpo; }
   int64_t answers_per_prompt() const { return type == TrainerType::Grpo ? reinforcement.generations : 1; }
   // The updates that one batch of rows serves.
   int64_t iterations() const { return samples_answers() ? policy().iterations : 1; }
   // Whether the loss refers to the model as the run began.
-  bool has_reference() const { return type == TrainerType::Dpo || type == TrainerType::Kto || samples_answers(); }
+  bool has_reference() const { return objective().reference; }
 };
 
 struct GenerationConfig {

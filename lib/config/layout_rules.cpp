@@ -50,7 +50,7 @@ class LayoutChecker {
                         "itself, set prompt.text.column in place of the features.");
     }
     const TrainerConfig& trainer = config_.trainer;
-    if (trainer.type == TrainerType::Finetune) return;
+    if (trainer.objective().supervised()) return;
     const std::string message =
         fmt::format("cannot be combined with `trainer.type: {}`. Use `finetune`.", name_of(trainer.type));
     if (config_.classifies()) error("output_features.0.type", message);

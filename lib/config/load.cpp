@@ -113,7 +113,7 @@ void settle(Config& config) {
     config.output_feature = first.output_feature;
     config.prompt = first.prompt;
   }
-  if (config.trainer.type == TrainerType::Finetune) return;
+  if (config.trainer.objective().supervised()) return;
   config.adapter.dropout = 0;
   config.model_parameters.neftune_noise_alpha = 0;
 }

@@ -64,7 +64,7 @@ class RuleChecker {
     if (metric == "reward" && !trainer_.samples_answers()) {
       error("trainer.validation_metric", "needs `trainer.type: grpo` or `ppo`. Use `loss`.");
     }
-    if (trainer_.type == TrainerType::Finetune) return;
+    if (trainer_.objective().supervised()) return;
     for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
       if (root_.has(key) && kinds::number(kinds::above(0)).read(*root_.find(key))) {
         note(key, fmt::format("no effect: `{}` trains without it, as in TRL.", name_of(trainer_.type)));
@@ -73,7 +73,7 @@ class RuleChecker {
     if (trainer_.preference.ipo && trainer_.preference.dpo_label_smoothing > 0) {
       note("trainer.dpo_label_smoothing", "no effect, since the loss is IPO's.");
     }
-    if (trainer_.type != TrainerType::Reward) return;
+    if (!trainer_.objective().reward_model()) return;
     if (trainer_.sample_answers > 0) note("trainer.sample_answers", "no effect, since a reward model does not answer.");
     for (const auto& [key, names] : {std::pair{"adapter.modules_to_save", &config_.adapter.modules_to_save},
                                      {"adapter.target_modules", &config_.adapter.target_modules}}) {
@@ -91,7 +91,7 @@ class RuleChecker {
     if (!adapter.trainable_token_indices.empty() && !adapter.modules_to_save.empty()) {
       error("adapter.trainable_token_indices", "cannot be combined with modules_to_save. Keep only one.");
     }
-    if (adds_tokens && saves("embed_tokens") != saves("lm_head") && trainer_.type != TrainerType::Reward) {
+    if (adds_tokens && saves("embed_tokens") != saves("lm_head") && !trainer_.objective().reward_model()) {
       error("adapter.modules_to_save", "must name both embed_tokens and lm_head, or neither, beside new_tokens.");
     }
     if (std::ranges::count(adapter.target_modules, "lm_head") == 0) return;

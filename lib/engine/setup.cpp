@@ -82,8 +82,8 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 }  // namespace
 
 ScalarUse scalar_use(const TrainerConfig& trainer) {
-  if (trainer.type == TrainerType::Ppo) return ScalarUse::Value;
-  return trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
+  if (trainer.objective().value_head()) return ScalarUse::Value;
+  return trainer.objective().reward_model() ? ScalarUse::Reward : ScalarUse::None;
 }
 
 // Where a row's length changes its noise or its rotation, equal tokens give unequal results.

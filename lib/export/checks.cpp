@@ -23,7 +23,7 @@ void check_request(const TrainedRun& run, const ExportRequest& request) {
   if (request.format == ExportFormat::GgufAdapter && !run.has_adapter()) {
     throw ConfigError("--format: {} is a base model, with no adapter. Pass --format gguf.", run.name());
   }
-  if (request.is_gguf() && request.variant == Variant::Tuned && run.config().trainer.type == TrainerType::Reward) {
+  if (request.is_gguf() && request.variant == Variant::Tuned && run.config().trainer.objective().reward_model()) {
     throw ConfigError("--format: llama.cpp has no place for a reward model's `score` head. Choose merged or nf4.");
   }
   if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {

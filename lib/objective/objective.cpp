@@ -19,7 +19,7 @@ int64_t longest_example(const Config& config, const Architecture& model, const E
     return std::min(longest_row(examples) - 1 + config.generation.max_new_tokens.value(),
                     config.max_length(model.context));
   }
-  const bool kto = config.trainer.type == TrainerType::Kto;
+  const bool kto = config.trainer.objective().verdicts();
   if (!kto && classes.empty()) return longest_row(examples);
   size_t prompt = 0;
   size_t answer = 0;

@@ -67,7 +67,7 @@ void set_estimated_advantages(std::span<Rollout> batch, const ReinforcementConfi
 // Where a clipped term is the one that counts, it has no gradient.
 PolicyLoss policy_loss(const TrainerConfig& trainer, const Rollout& rollout, const LabelValues& now, double scale) {
   const auto [beta, epsilon, iterations] = trainer.policy();
-  const bool ppo = trainer.type == TrainerType::Ppo;
+  const bool ppo = trainer.objective().value_head();
   PolicyLoss result;
   for (size_t t = 0; t < rollout.tokens.size(); ++t) {
     const double log_probability = now.log_probabilities[t];

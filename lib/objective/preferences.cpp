@@ -48,7 +48,7 @@ void PreferenceObjective::restore(const SafetensorsFile* file) {
 
 std::optional<PreferenceBatch> PreferenceObjective::describe(const Split& split, PassMode mode) {
   const Examples& examples = split.packer.examples();
-  const std::optional<double> kl = trainer_.type == TrainerType::Kto ? estimate_kl(split, mode) : 0;
+  const std::optional<double> kl = trainer_.objective().verdicts() ? estimate_kl(split, mode) : 0;
   if (!kl) return std::nullopt;
   PreferenceBatch batch{.rows = static_cast<double>(split.rows.size()), .kl = *kl};
   for (const int64_t row : split.rows) {
@@ -102,7 +102,7 @@ ScoredRow PreferenceObjective::scored(const Examples& examples, int64_t row, con
   for (const int64_t example : examples.members(std::array{row})) {
     const LabelValues& own = values.at(example);
     (is_disliked(examples.tag(example).role) ? result.rejected : result.chosen) = {
-        total_of(trainer_.type == TrainerType::Reward ? own.scalars : own.log_probabilities),
+        total_of(trainer_.objective().reward_model() ? own.scalars : own.log_probabilities),
         reference.empty() ? 0 : reference[example], static_cast<double>(own.scalars.size())};
   }
   return result;
@@ -187,7 +187,7 @@ std::optional<Json> PreferenceObjective::evaluate(const Split& split) {
   Json scores = mean.to_json(setup_.config);
   for (double& sum : sums) sum /= batch.value().rows;
   scores.update(metrics(sums));
-  if (pairs > 0 && trainer_.type != TrainerType::Reward) scores["likelihood_accuracy"] = likelier / pairs;
+  if (pairs > 0 && !trainer_.objective().reward_model()) scores["likelihood_accuracy"] = likelier / pairs;
   return scores;
 }
 

@@ -105,7 +105,7 @@ bool ReinforcementObjective::set_advantages(Batch& batch) {
   const Packer packer = pack(batch);
   const RowList all = ascending(packer.examples().size());
   const double temperature = setup_.config.generation.temperature;
-  const bool ppo = trainer_.type == TrainerType::Ppo;
+  const bool ppo = trainer_.objective().value_head();
   const RowList none;
   auto then = reference_.score(packer, trainer_.policy().beta > 0 ? all : none, PassMode::like_training(), temperature);
   auto now = setup_.runner.score(packer, ppo || trainer_.iterations() > 1 ? all : none, PassMode::like_training(),

@@ -26,7 +26,7 @@ Config with_conversation_columns(Config config) {
 
 TrainedRun RewardModel::open(const std::string& path) {
   TrainedRun run(path, {});
-  if (run.config().trainer.type == TrainerType::Reward) return run;
+  if (run.config().trainer.objective().reward_model()) return run;
   throw ConfigError("trainer.rewards: {} is not a reward model. Train one with `trainer.type: reward`.", path);
 }
 

@@ -57,7 +57,7 @@ void choose_pad_token(const fs::path& folder, const Prompter& prompter) {
 void fit_text_files(const fs::path& folder, const Prompter& prompter) {
   write_generation_config(folder, prompter);
   if (!prompter.recipe().has_tokenizer()) return;
-  if (prompter.recipe().config().trainer.type == TrainerType::Reward) return choose_pad_token(folder, prompter);
+  if (prompter.recipe().config().trainer.objective().reward_model()) return choose_pad_token(folder, prompter);
   make_tokens_ordinary(folder, prompter.answer_tokens());
 }
 

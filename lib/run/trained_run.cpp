@@ -54,7 +54,7 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use) :
   for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
   note_idle_overrides(changes, config_, path_.run.has_value());
   if (path_.run) keep_split_of_training(changes);
-  if (!has_adapter() && config_.trainer.type == TrainerType::Reward)
+  if (!has_adapter() && config_.trainer.objective().reward_model())
     throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
   const auto names_template = [](const Override& change) {
     return (change.key + change.value).find("template_file") != std::string::npos ||
@@ -166,7 +166,7 @@ Tensor TrainedRun::reference(const AdapterLayout& layout) const {
 }
 
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
-  const ScalarUse scalar = config_.trainer.type == TrainerType::Reward ? ScalarUse::Reward : ScalarUse::None;
+  const ScalarUse scalar = config_.trainer.objective().reward_model() ? ScalarUse::Reward : ScalarUse::None;
   if (variant == Variant::Base || !path_.adapter) return no_adapter(model);
   if (path_.checkpoint && !checkpoint_adapter_) {
     static int count = 0;

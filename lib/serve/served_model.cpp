@@ -37,7 +37,7 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
   }
   for (int32_t id = 0; id < vocabulary(); ++id)
     longest_token_ = std::max(longest_token_, prompter_.tokenizer().token_bytes(id).bytes.size());
-  if (config_.classifies() || config_.trainer.type == TrainerType::Reward) {
+  if (config_.classifies() || config_.trainer.objective().reward_model()) {
     kind_ = config_.classifies() ? Kind::Classifier : Kind::Reward;
     scorer_.emplace(run, place, max_length_, bases);
   } else {

@@ -92,8 +92,8 @@ void choose_schedule(Draft& draft, const Config& config, int64_t rows, int64_t p
   const int64_t batch = rows < 200 ? 4 : rows < 2000 ? 8 : rows < 20'000 ? 16 : 32;
   const int64_t epochs = rows < 1000 ? 3 : rows < 10'000 ? 2 : 1;
   // Preferences and rewards move the model far at rates that suit supervised training.
-  const double rate = config.trainer.type != TrainerType::Finetune ? (parameters < kLargeModel ? 1e-4 : 2e-5)
-                                                                   : (parameters < kLargeModel ? 5e-4 : 2e-4);
+  const double rate = !config.trainer.objective().supervised() ? (parameters < kLargeModel ? 1e-4 : 2e-5)
+                                                               : (parameters < kLargeModel ? 5e-4 : 2e-4);
   draft.set("trainer.epochs", epochs);
   draft.set("trainer.effective_batch_size", batch);
   draft.set("trainer.learning_rate", rate);

@@ -33,7 +33,7 @@ PeftAdapter adapter_for(const Config& config, const fs::path& base, const Archit
   const ScalarUse scalar = scalar_use(config.trainer);
   PeftAdapter adapter =
       pretrained ? read_pretrained(*pretrained, base, model, scalar) : new_adapter(config.adapter, model, scalar);
-  if (config.trainer.type != TrainerType::Finetune && adapter.layout.style().dropout > 0) {
+  if (!config.trainer.objective().supervised() && adapter.layout.style().dropout > 0) {
     log::note("the adapter's lora_dropout has no effect: `{}` trains without it, as in TRL.",
               name_of(config.trainer.type));
     adapter.layout.turn_off_dropout();
@@ -144,7 +144,7 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   test = packer_for(splits.test, config, setup);
   epochs = {config, training.prefixes()};
   if (row_length) return;
-  if (config.trainer.type == TrainerType::Kto) warn_of_imbalance(config.trainer.preference, splits.training);
+  if (config.trainer.objective().verdicts()) warn_of_imbalance(config.trainer.preference, splits.training);
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);
   for (const Examples* rows : {&splits.training, &splits.validation, &splits.test}) {
@@ -208,7 +208,7 @@ Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64
     workload.longest_prefix = std::max(workload.longest_prefix, split->prefixes().longest());
   }
   // These make examples of their own, which share their prompts.
-  if (!classes.empty() || config.trainer.type == TrainerType::Kto) workload.longest_prefix = workload.longest_row;
+  if (!classes.empty() || config.trainer.objective().verdicts()) workload.longest_prefix = workload.longest_row;
   if (config.trainer.samples_answers()) add_sampling(workload, config, hardware);
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);

@@ -30,8 +30,7 @@ bool may_be_trl(const ChatConfig& chat) { return chat.column == "messages" || ch
 // The column that the config names for the answer, if any.
 std::optional<std::string> named_answer(const Config& config) {
   const ChatConfig& chat = config.prompt.chat.value();
-  const bool by_feature =
-      chat.user ? !chat.assistant : config.classifies() || config.trainer.type != TrainerType::Finetune;
+  const bool by_feature = chat.user ? !chat.assistant : config.classifies() || !config.trainer.objective().supervised();
   if (chat.completion_column || !by_feature || !config.output_feature) return chat.completion_column;
   return config.output_feature->column;
 }

@@ -78,7 +78,7 @@ RowEncoder answer_encoder(const Recipe& recipe, Table& table, Rows& rows, Notice
   if (tokenised) return token_encoder(recipe, table, rows, notices);
   if (segmented) return segment_encoder(recipe, table, rows, notices);
   if (config.prompt.document_column) return document_encoder(recipe, table, rows, notices);
-  if (config.trainer.type == TrainerType::Finetune) check_for_preferences(recipe, table, notices);
+  if (config.trainer.objective().supervised()) check_for_preferences(recipe, table, notices);
   return config.prompt.chat ? chat_encoder(recipe, table, rows, notices) : text_encoder(recipe, table, rows, notices);
 }
 

@@ -17,7 +17,7 @@ Role role_of_label(std::string_view cell, const std::string& column) {
 
 std::string margin_text(const TrainerConfig& trainer, const Table& table, int64_t row) {
   const std::optional<std::string>& column = trainer.preference.margin_column;
-  if (trainer.type != TrainerType::Reward || !column || !table.in_any_file(*column)) return {};
+  if (!trainer.objective().reward_model() || !column || !table.in_any_file(*column)) return {};
   const std::string_view text = trim(table.at(row, table.index_of(*column)).text);
   if (read_number(text)) return std::string(text);
   throw InputError("'{}' is {}. Give every pair a number, or write `margin_column: null` under trainer.", *column,
@@ -64,8 +64,8 @@ std::vector<Table::Column> preference_columns(const TrainerConfig& trainer) {
   if (!trainer.compares_answers()) return {};
   std::vector<Table::Column> columns = token_pair_columns();
   if (!trainer.preference.rejected_column.empty()) columns.push_back({trainer.preference.rejected_column});
-  if (trainer.type == TrainerType::Kto) columns.push_back({trainer.preference.label_column});
-  if (trainer.type == TrainerType::Reward && trainer.preference.margin_column)
+  if (trainer.objective().verdicts()) columns.push_back({trainer.preference.label_column});
+  if (trainer.objective().reward_model() && trainer.preference.margin_column)
     columns.push_back({*trainer.preference.margin_column});
   return columns;
 }
@@ -78,7 +78,7 @@ Cell rejected_cell(const TrainerConfig& trainer, const Table& table, int64_t row
 RowEncoder with_roles(RowEncoder answers, const TrainerConfig& trainer, const std::string& rejected_column,
                       const Table& table, Rows& rows, Notices& notices) {
   const std::string& label_column = trainer.preference.label_column;
-  const bool kto = trainer.type == TrainerType::Kto;
+  const bool kto = trainer.objective().verdicts();
   if (kto && !table.in_any_file(rejected_column)) {
     table.require(label_column, "trainer.label_column");
     drop_missing(label_column, table, rows, notices);

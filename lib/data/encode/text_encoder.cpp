@@ -170,7 +170,7 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
   const FeatureConfig& input = present(config.input_feature);
   const bool templated = config.prompt.text || config.prompt.task;
   const PromptTemplate prompt = prompt_template(config);
-  const bool implicit = answered && config.trainer.compares_answers() && config.trainer.type != TrainerType::Kto &&
+  const bool implicit = answered && config.trainer.compares_answers() && !config.trainer.objective().verdicts() &&
                         !templated && input.column == "prompt" && !table.in_any_file(input.column);
   for (const std::string& column : implicit ? std::vector<std::string>() : prompt.columns())
     table.require(column, templated ? "the prompt" : "the input feature");

@@ -2,12 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <algorithm>
 #include <functional>
 #include <memory>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "base/json.h"
 #include "dist/launch/world.h"
 
 namespace finetune {
@@ -36,9 +38,26 @@ class Group {
   // there must be one order of all the run's transfers, in which every rank starts its own.
   virtual Wait send(const at::Tensor& tensor, int to) = 0;
   virtual Wait receive(const at::Tensor& tensor, int from) = 0;
-  // Every rank's message, in rank order, through the host.
+  // Every rank's bytes, in rank order, through the host. Callers use the typed forms below.
   virtual std::vector<std::string> all_gather_text(const std::string& message) = 0;
   std::string broadcast_text(const std::string& of_rank_0) { return all_gather_text(of_rank_0).front(); }
+
+  // Every rank's value, in rank order. A message is any value that converts to Json, and travels as CBOR, which keeps
+  // every double, NaN included, and any bytes in a string.
+  template <typename T>
+  std::vector<T> gather(const T& own) {
+    std::string bytes;
+    Json::to_cbor(Json(own), bytes);
+    std::vector<T> all;
+    for (const std::string& message : all_gather_text(bytes)) all.push_back(Json::from_cbor(message).get<T>());
+    return all;
+  }
+  // Rank 0's value.
+  template <typename T>
+  T broadcast(const T& own) {
+    return gather(rank() == 0 ? own : T()).front();
+  }
+  bool any(bool own) { return std::ranges::count(gather(own), true) > 0; }
   // Through the host too, so NCCL's own timeout does not apply.
   void barrier() { all_gather_text(""); }
 };
