@@ -23,11 +23,11 @@ dependencies:
   - libsentencepiece
   - libutf8proc
   - nlohmann_json
+  - oniguruma
   - openssl
-  - pcre2
   - yaml-cpp
   - zlib
   - python=3.12
   - pip
-  # These deliver LibTorch for CUDA 12.8, and Arrow. The program runs no Python.
+  # These wheels deliver LibTorch for CUDA 12.8, and Arrow. The program runs no Python.
   - pip: [torch==2.10.0, pyarrow==25.0.1]

@@ -5,7 +5,7 @@
 namespace finetune::kernels {
 namespace {
 
-constexpr int kScoreWarps = 4;  // each has one row of scores, whose columns are a multiple of a pack
+constexpr int kScoreWarps = 4;  // one warp per row of scores; a row is a whole number of packs
 
 // One row of scores, as its warp sees it.
 struct ScoreRow {
@@ -23,7 +23,7 @@ struct ScoreRow {
   __device__ bool sees(int column) const { return column >= first && column < end; }
   __device__ bool sees_part_of_pack(int column) const { return column + kPack > first && column < end; }
 
-  // Scaled and capped.
+  // The scores after scaling and the soft cap.
   __device__ Floats<kPack> pack(int column) const {
     Floats<kPack> scores = load<kPack>(values + column);
     for (int i = 0; i < kPack; ++i) scores[i] = cap > 0 ? cap * tanhf(scores[i] * (scale / cap)) : scores[i] * scale;
@@ -104,7 +104,7 @@ __global__ void attention_weights_backward_kernel(Matrix scores, ScoreMask mask,
   });
 }
 
-// One block a token. Each attention counts by its share of the sum of exponentials.
+// One block per token. Each attention is weighted by its share of the sum of exponentials.
 template <typename T, int N>
 __global__ void merge_attention_kernel(Matrix other, Matrix other_log_sum, Matrix out, Matrix log_sum) {
   const int size = static_cast<int>(out.columns / log_sum.columns);

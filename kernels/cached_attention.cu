@@ -4,22 +4,22 @@
 
 // A block has one token, one key head with the query heads that share it, and one split of the token's keys.
 //
-// A *team* is the threads that hold one key between them, a pack each: 16 for a head of 128. The block's teams take the
-// keys by turns, each with a running softmax for every query head, and are merged at the end. A second kernel merges
-// the splits. Their number is fixed at the launch, as a graph needs, and a short row leaves the later ones empty.
+// A *team* is the threads that together hold one key, a pack each: 16 threads for a head of 128. The block's teams take
+// the keys in turn, each with an online softmax for every query head, and are merged at the end. A second kernel merges
+// the splits. CUDA graphs need a fixed number of splits, so a short sequence leaves the later splits empty.
 namespace finetune::kernels {
 namespace {
 
 constexpr int kCacheThreads = 128;
-constexpr int kKeysInFlight = 4;    // that a team reads, with their values, before it uses the first
+constexpr int kKeysInFlight = 4;    // a team loads this many keys and values before using any
 constexpr int kCacheBlocks = 1024;  // enough to fill the largest GPU
 constexpr int kMostSplits = 32;
 constexpr int kLeastSplitKeys = 64;
 
 struct CacheWork {
-  int group;  // query heads to a key head
-  int heads;  // of those, that a block takes
-  int team;   // threads
+  int group;  // query heads per key head
+  int heads;  // query heads per block
+  int team;   // threads per team
   int splits;
   float* partials;  // [tokens, query heads, splits]: a head's weighted sum, then its largest score and sum of weights
 
@@ -36,7 +36,7 @@ CacheWork divide_work(const Matrix& q, const CachedAttention& attention) {
   return work;
 }
 
-// How many keys a token sees, and how many of those a split takes.
+// How many keys a token attends to, and how many of those keys each split takes.
 struct KeyCount {
   __device__ KeyCount(const CachedAttention& attention, int64_t token, int splits) {
     const int64_t seen = attention.positions[token] + 1;
@@ -48,7 +48,7 @@ struct KeyCount {
   int in_split;
 };
 
-// The pack of a head from that channel on, with zeros after its end.
+// The pack of a head that starts at `channel`, with zeros after the head's end.
 template <typename T, bool Packed>
 __device__ PackBits<T> read_channels(const T* head, int channel, int size) {
   if constexpr (Packed) {
@@ -65,7 +65,7 @@ __device__ PackBits<T> read_channels(const T* head, int channel, int size) {
   }
 }
 
-// Of each query with each key. A thread has a pack of both, and its whole team gets the sums.
+// The dot product of each query with each key. A thread has one pack of each, and the whole team gets the sums.
 template <typename T, int Heads>
 __device__ void add_dot_products(const Floats<kPack> (&queries)[Heads], const PackBits<T> (&keys)[kKeysInFlight],
                                  int team, float (&scores)[Heads][kKeysInFlight]) {
@@ -107,7 +107,7 @@ struct RunningSoftmax {
   }
 };
 
-// Merges the teams, and writes one head's result: to `out` if there is one split, and else to `partial`.
+// Merges the teams, and writes one head's result: to `out` if there is one split, and otherwise to `partial`.
 template <typename T>
 __device__ void merge_teams(const RunningSoftmax& own, int team, int size, float* partial, T* out) {
   __shared__ Floats<kPack> of_thread[kCacheThreads];
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kCacheThreads)
   const auto size = static_cast<int>(attention.head_size);
   const auto kv_head = static_cast<int>(blockIdx.y / work.blocks_to_a_group());
   const int first_head = (kv_head * work.group) + (static_cast<int>(blockIdx.y % work.blocks_to_a_group()) * Heads);
-  const int end_head = (kv_head + 1) * work.group;  // heads beyond repeat the last, and are not stored
+  const int end_head = (kv_head + 1) * work.group;  // later heads repeat the last, and are not stored
   const int channel = static_cast<int>(threadIdx.x % work.team) * kPack;
   const int own_key = static_cast<int>(threadIdx.x / work.team);
   const int teams = kCacheThreads / work.team;
@@ -155,7 +155,7 @@ __global__ void __launch_bounds__(kCacheThreads)
     queries[head] = read_channels<T, Packed>(row_of<T>(q, token) + column, channel, size).floats();
   }
 
-  // The places are looked up a round ahead of the keys. Keys past the end repeat the last.
+  // Cache rows are looked up one iteration ahead of their keys. Keys past the end repeat the last key.
   const int64_t* own_entry = attention.table + attention.entries[token];
   int places[kKeysInFlight];
   const auto look_up = [&](int back) {

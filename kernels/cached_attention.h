@@ -6,7 +6,7 @@ namespace finetune::kernels {
 
 constexpr int kLargestCachedHead = 256;
 
-// A token's keys are the cache's rows table[entry - position] to table[entry]. So rows can share keys.
+// A token's keys are the cache's rows table[entry - position] to table[entry], so sequences can share keys.
 struct CachedAttention {
   Matrix cache;  // a row is [k, v], head after head
   const int64_t* table;
@@ -18,8 +18,8 @@ struct CachedAttention {
   float soft_cap;  // 0 for none
 };
 
-// `q` and `out` are [tokens, heads * head_size]. With few tokens, each one's keys are split over blocks, whose results
-// pass through `partials`.
+// `q` and `out` are [tokens, heads * head_size]. With few tokens, each token's keys are split over several blocks,
+// which write their results to `partials`.
 void attend_to_cache(const Matrix& q, const CachedAttention& attention, float* partials, const Matrix& out,
                      Stream stream);
 int64_t count_cached_attention_partials(const Matrix& q, const CachedAttention& attention);

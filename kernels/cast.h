@@ -4,7 +4,7 @@
 
 namespace finetune::kernels {
 
-// For a matmul's input that none of our kernels produces.
+// Casts a matmul's input to FP8, for inputs that no other kernel of ours writes.
 void cast_to_fp8(const Matrix& x, const Fp8Rows& fp8, Stream stream);
 
 }  // namespace finetune::kernels

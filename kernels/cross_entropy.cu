@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kLossThreads) cross_entropy_kernel(Matrix logi
     for (int i = 0; i < N; ++i) values[i] = capped(values[i]);
     return values;
   };
-  const float label_logit = capped(static_cast<float>(row[label]));  // read before any thread overwrites it
+  const float label_logit = capped(static_cast<float>(row[label]));  // read before the gradient replaces it
 
   // One read finds the largest logit and the sum of exponentials, which is rescaled whenever the largest grows.
   float largest = Max::kIdentity;

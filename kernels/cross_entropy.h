@@ -6,7 +6,7 @@ namespace finetune::kernels {
 
 struct CrossEntropy {
   const int64_t* labels;  // [rows]
-  int64_t vocabulary;     // columns beyond it are padding
+  int64_t vocabulary;     // later columns are padding
   float soft_cap;         // logits become cap * tanh(logit / cap); 0 for none
   float gradient_scale;   // 0 leaves the logits as they are
 };

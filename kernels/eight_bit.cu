@@ -21,7 +21,7 @@ __global__ void quantize_eight_bit_kernel(Matrix weight, int8_t* codes, float* s
 }
 
 template <typename T, int N>
-__global__ void expand_eight_bit_kernel(const int8_t* codes, const float* scales, Matrix out) {
+__global__ void dequantise_eight_bit_kernel(const int8_t* codes, const float* scales, Matrix out) {
   const float scale = scales[blockIdx.x] / kLargestInt8;
   for_packs<N>(out.columns, [&](int column) {
     Floats<N> values = load<N>(codes + (blockIdx.x * out.columns) + column);
@@ -38,9 +38,9 @@ void quantize_eight_bit(const Matrix& weight, int8_t* codes, float* scales, Stre
   });
 }
 
-void expand_eight_bit(const int8_t* codes, const float* scales, const Matrix& out, Stream stream) {
+void dequantise_eight_bit(const int8_t* codes, const float* scales, const Matrix& out, Stream stream) {
   dispatch(out.dtype, packable({out}), [&]<typename T, int N>() {
-    launch<expand_eight_bit_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, codes, scales, out);
+    launch<dequantise_eight_bit_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, codes, scales, out);
   });
 }
 

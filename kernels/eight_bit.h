@@ -7,9 +7,9 @@ namespace finetune::kernels {
 
 constexpr float kLargestInt8 = 127;
 
-// The weight is first rounded to float16, as there.
+// As in bitsandbytes, the weight is first rounded to float16.
 void quantize_eight_bit(const Matrix& weight, int8_t* codes, float* scales, Stream stream);
 
-void expand_eight_bit(const int8_t* codes, const float* scales, const Matrix& out, Stream stream);
+void dequantise_eight_bit(const int8_t* codes, const float* scales, const Matrix& out, Stream stream);
 
 }  // namespace finetune::kernels

@@ -4,7 +4,7 @@
 
 namespace finetune::kernels {
 
-// CUDA refused a launch. The cause may be an earlier fault, after which the context is dead.
+// CUDA refused a launch. The cause may be an earlier fault, which leaves the context unusable.
 struct Failure : std::runtime_error {
   using std::runtime_error::runtime_error;
 };

@@ -9,9 +9,9 @@ constexpr int kBlockSize = 64;     // weights that share a scale
 constexpr int kScaleGroup = 256;   // scales that share a second scale, under double quantisation
 constexpr int kScaleLevels = 256;  // the values that a quantised scale can take
 
-constexpr int kFusedTokens = 8;          // for which four_bit_matmul reads the codes once
-constexpr int kProjectionTokens = 64;    // beyond which four_bit_projection is no longer bound by memory
-constexpr int kProjectionMultiple = 32;  // of its `in`: the weights in 16 bytes of codes
+constexpr int kFusedTokens = 8;          // four_bit_matmul reads the codes once for this many tokens
+constexpr int kProjectionTokens = 64;    // with more, four_bit_projection is no longer memory-bound
+constexpr int kProjectionMultiple = 32;  // divides the input width: the weights in 16 bytes of codes
 
 struct Codebook {
   float values[16];      // by code
@@ -47,13 +47,13 @@ void quantize_four_bit(const Matrix& weight, const Codebook& codebook, uint8_t* 
 void quantize_scales(const float* absmax, int64_t count, const float* offset, const float* levels, uint8_t* quantised,
                      float* group_absmax, Stream stream);
 
-// out = weight * factor, in any type.
-void expand_four_bit(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
+// Dequantises: out = weight * factor, in any type.
+void dequantise_four_bit(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
-// out = the transpose of weight * factor, in FP8, whose matmuls need it. Both sizes are multiples of 16.
-void expand_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
+// As above, into a transposed FP8 matrix, as FP8 matmuls need. Both sizes are multiples of 16.
+void dequantise_four_bit_transposed(const FourBitWeight& weight, float factor, const Matrix& out, Stream stream);
 
-// y = x weight', straight from the codes.
+// y = x weight', without dequantising the weight into memory.
 void four_bit_matmul(const Matrix& x, const FourBitWeight& weight, const Matrix& y, Stream stream);
 
 // The modules of one projection, whose results lie side by side.
@@ -69,8 +69,8 @@ struct FourBitProjection {
   Codebook codebook;
 };
 
-// y = x weight' + u (scale B)' + residual, straight from the codes and the float32 B, on the tensor cores.
-// The type has 16 bits, and x's rows are aligned. `u` is needed only with an adapter, and `residual` is optional.
+// y = x weight' + u (scale B)' + residual, on the tensor cores, directly from the codes and the float32 B. x has a
+// 16-bit type and aligned rows. `u` is needed only with an adapter, and `residual` is optional.
 void four_bit_projection(const Matrix& x, const FourBitProjection& projection, const Matrix& u, const Matrix& residual,
                          const Matrix& y, Stream stream);
 

@@ -3,13 +3,13 @@
 #include "kernels/common/reduce.cuh"
 
 // For float32 and odd shapes, which four_bit_projection does not take.
-// A warp walks along a few rows of the weight, and keeps a sum for each of them and each token in registers.
+// A warp reads along a few rows of the weight, and keeps a sum in registers for each row and token.
 // Rows and tokens past the end repeat the last, and are not stored.
 namespace finetune::kernels {
 namespace {
 
 constexpr int kMatmulWarps = 4;
-constexpr int kRowsPerWarp = 4;  // each pack of x is read once for this many
+constexpr int kRowsPerWarp = 4;  // these rows share each read of x
 
 template <typename T, int N, int Tokens>
 __global__ void four_bit_matmul_kernel(Matrix x, FourBitWeight weight, Matrix y) {

@@ -1,16 +1,16 @@
 #include "kernels/common/codes.cuh"
 #include "kernels/common/ptx.cuh"
 
-// Decoding's matmul, which is bound by reading the codes.
+// Decoding's matmul, whose speed is limited by reading the codes.
 //
-// The weight is the tensor cores' left operand, in tiles of 16 rows, and the tokens are the right one, in tiles of 8.
-// A block has a few tiles of each. Its warps take the columns by turns, 128 at a step, and their sums are added at the
-// end. At a step a thread reads 16 bytes of each of its rows: 32 weights, which share a scale. The order of a sum's
-// terms is free, so the weights go to the tensor cores as they were read, and the thread reads the same 32 columns of
-// x.
+// The weight is the tensor cores' left operand, in tiles of 16 rows, and the tokens are the right operand, in tiles of
+// 8. A block has a few tiles of each. Its warps take the columns in turn, 128 per iteration, and their sums are added
+// at the end. In each iteration a thread reads 16 bytes of each of its rows: 32 weights, which share a scale. A sum's
+// terms may be in any order, so the weights go to the tensor cores as loaded, and the thread reads the same 32 columns
+// of x.
 //
-// A byte of codes becomes a pair by one look-up, and is scaled in 16 bits. A weight is thus rounded three times, where
-// an expanded one is rounded once: its error is 1.7 times as large.
+// One look-up turns a byte of codes into a pair, which is then scaled in 16 bits. Each weight is thus rounded three
+// times, and has 1.7 times the error of a weight from dequantise_four_bit, which rounds once.
 namespace finetune::kernels {
 namespace {
 
@@ -28,15 +28,15 @@ union ProjectionMemory {
   float sums[kProjectionWarps][8][Rows + 4];  // of one tile of tokens, padded to spread a warp over the banks
 };
 
-// What a thread reads of one row at a step. The scale's parts are joined only on use, so that no load waits for
+// What a thread reads of one row per iteration. The scale's parts are combined only on use, so that no load waits for
 // another.
 struct CodeRun {
   Words<4> codes;
-  float absmax;  // the block's, or its group's
+  float absmax;  // the block's scale, or under double quantisation its group's
   uint32_t level;
 };
 
-// `run` counts runs of 32 weights in the flattened matrix, which 32 bits can hold.
+// `run` counts runs of 32 weights in the flattened matrix, and so fits in 32 bits.
 __device__ CodeRun read_codes(const FourBitProjection::Module& module, uint32_t run) {
   const BlockScales& scales = module.scales;
   const uint32_t block = run / (kBlockSize / kProjectionMultiple);
@@ -46,14 +46,14 @@ __device__ CodeRun read_codes(const FourBitProjection::Module& module, uint32_t 
           twice ? scales.quantised[block] : 0U};
 }
 
-// The module that this block has some rows of.
+// The module that this block's rows belong to.
 struct OwnRows {
   FourBitProjection::Module module;
   int first_row;  // within the module
-  int first_out;  // the module's, in y
+  int first_out;  // the module's first column in y
 };
 
-// Indexed by constants, as any other index would copy the kernel's arguments to local memory.
+// The indices are constants, since a variable index would copy the kernel's arguments to local memory.
 __device__ OwnRows find_rows(const FourBitProjection& projection, int rows) {
   OwnRows own{projection.modules[0], static_cast<int>(blockIdx.x) * rows, 0};
 #pragma unroll
@@ -77,7 +77,7 @@ class ProjectionBlock {
   __device__ ProjectionBlock(const Matrix& x, const FourBitProjection& projection, ProjectionMemory<kRows>& memory)
       : x_(x), own_(find_rows(projection, kRows)), memory_(memory) {}
 
-  // Columns past the end repeat the last run, and meet zeros of x.
+  // Columns past the end repeat the last run, and are multiplied by zeros of x.
   __device__ Step read(int first_column) const {
     const auto runs = static_cast<uint32_t>(columns() / kProjectionMultiple);
     const auto run = at_most<uint32_t>((first_column / kProjectionMultiple) + place_in_quad(), runs - 1);
@@ -131,7 +131,7 @@ class ProjectionBlock {
     }
   }
 
-  // The adapter rides along as more terms of the same sums, 16 ranks at a time, and is rounded as in training.
+  // The adapter adds more terms to the same sums, 16 ranks at a time, and is rounded as in training.
   __device__ void add_adapter(const Matrix& u) {
     const LoraModule& lora = own_.module.lora;
     const auto ranks = static_cast<int>(lora.lora_rank);
@@ -156,7 +156,7 @@ class ProjectionBlock {
     }
   }
 
-  // Adds up the warps' sums, in their order. They take the tables' place.
+  // Adds up the warps' sums, in a fixed order. The sums reuse the tables' shared memory.
   __device__ void write(const Matrix& residual, const Matrix& y) const {
 #pragma unroll
     for (int tile = 0; tile < TokenTiles; ++tile) {
@@ -181,7 +181,7 @@ class ProjectionBlock {
 
  private:
   __device__ int columns() const { return static_cast<int>(x_.columns); }
-  // The quad's, in the block's nth 8 rows. Rows past the end repeat the last, and are not stored.
+  // The quad's row among the block's nth 8 rows. Rows past the end repeat the last, and are not stored.
   __device__ int row(int nth) const { return at_most(own_.first_row + (nth * 8) + quad(), own_.module.outs - 1); }
   __device__ static int64_t first_token(int tile) { return ((int64_t{blockIdx.y} * TokenTiles) + tile) * 8; }
   __device__ static int64_t token(int tile) { return first_token(tile) + quad(); }
@@ -239,7 +239,7 @@ __global__ void __launch_bounds__(kProjectionThreads, RowTiles == 2 ? 2 : 1)
 
 }  // namespace
 
-// More rows to a block share each read of x, and fewer fill the card: 4,096 rows make 128 blocks or more.
+// A block with more rows shares each read of x, but fewer blocks fill less of the GPU. 4,096 rows make at least 128.
 void four_bit_projection(const Matrix& x, const FourBitProjection& projection, const Matrix& u, const Matrix& residual,
                          const Matrix& y, Stream stream) {
   const auto run = [&]<typename T, int RowTiles, int TokenTiles>() {

@@ -1,8 +1,8 @@
 #include "kernels/common/activation.cuh"
 #include "kernels/common/strip_lora.cuh"
 
-// A block has a strip, and a multiprocessor has one block. So the strips at work are few enough that a second sweep
-// finds its rows in the L2 cache. norm.cu, glu.cu and rope.cu have the same mathematics without LoRA.
+// Each block has a strip, and each multiprocessor runs one block. So few enough strips are active that a second sweep
+// finds its rows in the L2 cache. norm.cu, glu.cu and rope.cu compute the same functions without LoRA.
 namespace finetune::kernels {
 namespace {
 
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kStripThreads, 1)
                        strip.read_last(gate_up, inner + tile.column)};
   };
   strip.template sweep<Reading::InTurn>(inner, read, [&](const StripTile& tile, const Reads<T, 3>& bits) {
-    // Each result takes the registers of an input.
+    // Each result reuses the registers of an input.
     TileValues d_up = finish_tile<T, Factor::A>(strip, dy, tile, bits[0]);
     TileValues d_gate = strip.floats(bits[1]);
     TileValues result = strip.floats(bits[2]);
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kStripThreads, 1)
   writer.finish();
 }
 
-// Sweeps the first halves of all the heads, v's too, and takes each tile together with the one that it turns with.
+// Sweeps the first half of every head, including v's, and takes each tile together with the tile it is rotated with.
 // read(column) gives a tile's bits, and value(tile, bits) its values.
 template <typename T, Factor Kind, typename Read, typename Value>
 __device__ void turn_heads(const Strip<T>& strip, const Rotation& rotation, const FusedResult& out, Read read,

@@ -5,23 +5,23 @@
 #include "kernels/random.h"
 #include "kernels/rope.h"
 
-// The kernels between a layer's matmuls, fused with LoRA's work on either side. Each finishes the result of the matmul
-// before it as it reads, and multiplies its own result by the next adapter as it writes.
+// The kernels between a layer's matmuls, fused with LoRA's work on either side. Each kernel adds LoRA's term to the
+// previous matmul's result while reading, and multiplies its output by the next adapter while writing.
 //
-// The type has 16 bits. Rows are aligned and their lengths multiples of 8; ranks come in multiples of 4; and a factor
-// spans fewer than 2^32 elements.
+// Matrices have a 16-bit type, and aligned rows whose lengths are multiples of 8. LoRA ranks are multiples of 4, and a
+// LoRA factor spans fewer than 2^32 elements.
 namespace finetune::kernels {
 
 constexpr int kGroupRanks = 16;
 
-// One of LoRA's two factors, as it was placed: a is [ranks, columns], and b [columns, ranks].
+// One of LoRA's two factors, as place_lora lays it out: a is [ranks, columns], and b is [columns, ranks].
 struct LoraFactor {
   // Some ranks of one module.
   struct Group {
     int first_lora_rank;
     int lora_ranks;
     DropoutMask mask;  // a only: over its columns
-    int first_column;  // b only: the module's block, outside which it is zero
+    int first_column;  // b only: the module's diagonal block; b is zero elsewhere
     int end_column;
   };
   static constexpr int kMostGroups = 4;
@@ -31,7 +31,8 @@ struct LoraFactor {
   int count;
 };
 
-// The value is values * row_scales + left right: with b' in a forward kernel, and with a, masked, in a backward one.
+// A matmul's result that stands for values * row_scales + left right. `right` is b' in a forward kernel, and a, with
+// the dropout mask, in a backward kernel.
 struct Unfinished {
   Matrix values;
   const float* row_scales;  // optional
@@ -40,15 +41,16 @@ struct Unfinished {
   Matrix finished;          // optional: `values` again, for the kernels that write the value back
 };
 
-// A kernel's result, with product = values right: with a', masked, in a forward kernel, and with b in a backward one.
+// A kernel's output, and product = values right. `right` is a', with the dropout mask, in a forward kernel, and b in a
+// backward kernel.
 struct FusedResult {
   Matrix values;
   Fp8Rows fp8;
   LoraFactor right;  // may have no groups
-  Matrix product;    // [tokens, ranks]. Ranks that no group has become zero
+  Matrix product;    // [tokens, ranks]. Ranks outside every group become zero
 };
 
-// These are otherwise as in norm.h, glu.h and rope.h. A norm has a single group, and every pair of a head turns.
+// These kernels otherwise match norm.h, glu.h and rope.h. A norm has a single group, and RoPE rotates whole heads.
 namespace fused {
 
 void add_rms_norm(const Matrix& x, const Unfinished& branch, const Norm& norm, const Matrix& sum,
@@ -63,7 +65,7 @@ void glu_backward(Activation activation, const Unfinished& dy, const Matrix& gat
 
 // `out` may be `qkv`.
 void rope(const Unfinished& qkv, const Rotation& rotation, const Matrix& out, Stream stream);
-// Joins the three gradients as it turns them back. They may be the parts of d_qkv.
+// Concatenates the three gradients while applying the inverse rotation. The gradients may be views of d_qkv.
 void rope_backward(const Matrix& dq, const Matrix& dk, const Matrix& dv, const Rotation& rotation,
                    const FusedResult& d_qkv, Stream stream);
 

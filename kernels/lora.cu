@@ -7,10 +7,10 @@ namespace finetune::kernels {
 namespace {
 
 constexpr int kLoraThreads = 128;
-constexpr int kDownThreads = 1024;  // so that all of a row is asked for in one or two rounds of loads
+constexpr int kDownThreads = 1024;  // enough to load a whole row in one or two rounds
 constexpr int kDownTokens = 4;
 
-// One thread an element: of `a` where blockIdx.y is 0, and of `b` where it is 1.
+// One thread per element: of `a` where blockIdx.y is 0, and of `b` where blockIdx.y is 1.
 template <typename T>
 __global__ void place_lora_kernel(LoraModules lora, Matrix a, Matrix b) {
   const bool in_a = blockIdx.y == 0;

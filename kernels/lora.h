@@ -23,10 +23,10 @@ struct LoraModules {
 };
 
 // Writes the modules' A, stacked, into a: [ranks, in], and scale * B, block-diagonal, into b: [outs, ranks].
-// All else becomes zero.
+// All other elements become zero.
 void place_lora(const LoraModules& lora, const Matrix& a, const Matrix& b, Stream stream);
 
-// u = x a', for a few tokens and a float32 `a` that need not be placed.
+// u = x a', for a few tokens. `a` is the adapter's own float32 A, so decoding needs no place_lora.
 void lora_down(const Matrix& x, const Matrix& a, const Matrix& u, Stream stream);
 
 // out = x * mask

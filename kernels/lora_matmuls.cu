@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kSliceTiles = 4;  // a block sums up to this many tiles of one module's ranks: a slice
 
-constexpr int kLeastBlocks = 3;  // of four warps, on a multiprocessor: with a fourth, their registers would spill
+constexpr int kLeastBlocks = 3;  // blocks of four warps per multiprocessor; a fourth block would spill registers
 
 constexpr int kDownWarps = 4;
 constexpr int kGradientWarps = 8;
@@ -15,9 +15,9 @@ constexpr int kGradientBlocks = 1024;  // enough to fill the largest GPU
 constexpr int kMostTokenSplits = 32;
 constexpr int kSumWarps = 4;
 constexpr int kSumSide = kSumWarps * kTile;  // a block has this many tokens and this many columns
-constexpr int kSumRanks = 32;                // that it stages at once
+constexpr int kSumRanks = 32;                // the ranks that a block stages at once
 
-// How far along its sum a block stages at once: one cache line.
+// How many terms of its sum a block stages at once: one cache line.
 template <typename T>
 constexpr int kDepth = 128 / sizeof(T);
 
@@ -25,7 +25,7 @@ struct Slice {
   DropoutMask mask;
   int first_lora_rank;
   int lora_ranks;
-  int first_tile;  // among those of all slices
+  int first_tile;  // counted over all slices
 };
 
 constexpr int tiles_of(int lora_ranks) { return (lora_ranks + kTile - 1) / kTile; }
@@ -37,7 +37,7 @@ int total(const MaskedModules& lora, int (*of)(int)) {
   return sum;
 }
 
-// These two index by constants. Any other index would copy the kernel's arguments to local memory.
+// These two functions index by constants. A variable index would copy the kernel's arguments to local memory.
 __device__ MaskedModules::Module module_at(const MaskedModules& lora, int index) {
   static_assert(LoraModules::kMost == 3);
   MaskedModules::Module module = lora.modules[0];
@@ -62,7 +62,7 @@ __device__ Slice slice_at(const MaskedModules& lora, int index) {
   return found;
 }
 
-// The matrix without what lies after that row or column, so that staging reads zeros there.
+// The matrix cut off at the given row or column, so that staging reads zeros beyond the cut.
 __device__ Matrix rows_before(Matrix matrix, int64_t end) {
   matrix.rows = end;
   return matrix;
@@ -72,7 +72,7 @@ __device__ Matrix columns_before(Matrix matrix, int64_t end) {
   return matrix;
 }
 
-// Zeroes the dropped channels. The others are scaled once, in the float32 sums.
+// Zeroes the dropped channels. The kept channels are scaled once, in the float32 sums.
 template <typename T>
 struct Drop {
   DropoutMask mask;
@@ -82,7 +82,7 @@ struct Drop {
   }
 };
 
-// A block has 16 tokens and one slice. Its warps take the channels by turns, and their sums are added at the end.
+// A block has 16 tokens and one slice. Its warps take the channels in turn, and their sums are added at the end.
 // The slices of the same tokens are neighbouring blocks, so all but the first find x in the L2 cache.
 template <typename T>
 __global__ void __launch_bounds__(kDownWarps* kWarp, kLeastBlocks)
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(kGradientWarps* kWarp, 2)
   }
 }
 
-// A thread an element. blockIdx.y counts the ranks of every slice.
+// One thread per element. blockIdx.y counts the ranks of every slice.
 __global__ void add_partials_kernel(MaskedModules lora, Partials partials, Matrix da) {
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.y / (kSliceTiles * kTile)));
   const int lora_rank = static_cast<int>(blockIdx.y % (kSliceTiles * kTile));
@@ -213,7 +213,7 @@ __device__ void multiply_ranks(const Matrix& left, const Matrix& right, int firs
 
   Tile<T> sums[kSumWarps];
   for (int lora_rank = first_lora_rank; lora_rank < end_rank; lora_rank += kSumRanks) {
-    __syncthreads();  // the parts, and the matmul, may still be being read
+    __syncthreads();  // other threads may still be reading the parts or the product
     left_part.template fill<kThreads>(columns_before(left, end_rank), blockIdx.y * kSumSide, lora_rank);
     if constexpr (TransposeRight) {
       right_part.template fill<kThreads>(columns_before(right, end_rank), first_column, lora_rank);
@@ -236,7 +236,7 @@ __device__ void multiply_ranks(const Matrix& left, const Matrix& right, int firs
   __syncthreads();
 }
 
-// `base` and `y` are the same matrix, which is read once and written once. A thread keeps four packs of it in float32.
+// `base` and `y` are the same matrix, which is read once and written once. A thread keeps four packs in float32.
 template <typename T, bool TransposeRight>
 __global__ void __launch_bounds__(kSumWarps* kWarp, kLeastBlocks)
     add_lora_kernel(Matrix base, const float* row_scales, Matrix left, Matrix right, MaskedModules lora,
@@ -273,7 +273,7 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, kLeastBlocks)
   for (int pack = 0; pack < kPacks; ++pack) {
     const float scale = row_scales != nullptr && token_of(pack) < y.rows ? row_scales[token_of(pack)] : 1;
     const Floats<kPack> values = bases[pack].floats();
-    const Floats<kPack> added = read_pack<T>(residual, token_of(pack), column).floats();  // zeros if it is absent
+    const Floats<kPack> added = read_pack<T>(residual, token_of(pack), column).floats();  // zeros if absent
     for (int i = 0; i < kPack; ++i) sums[pack][i] += (values[i] * scale) + added[i];
     write_pack<T>(y, token_of(pack), column, sums[pack]);
   }

@@ -12,7 +12,7 @@ struct Noise {
   uint64_t seed;
   float alpha;
 
-  // From -1 to 1.
+  // A uniform draw from -1 to 1.
   constexpr float draw(int64_t token, uint32_t channel) const {
     return signed_uniform(hash_combine(hash_combine(seed, token_keys[token]), channel));
   }

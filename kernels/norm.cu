@@ -1,7 +1,7 @@
 #include "kernels/common/fp8.cuh"
 #include "kernels/norm.h"
 
-// One block a group. The second read of a row is served by the cache.
+// One block per group. The second read of a row comes from the cache.
 namespace finetune::kernels {
 namespace {
 
@@ -15,7 +15,7 @@ __global__ void add_rms_norm_kernel(Matrix x, Matrix branch, Norm norm, Matrix s
     Floats<N> values = load<N>(group(x) + column);
     if (branch.data != nullptr) {
       const Floats<N> added = load<N>(group(branch) + column);
-      // Rounded as it is stored, so that normalising `sum` again gives the same result.
+      // The sum is rounded to its stored type, so that normalising `sum` again gives the same result.
       for (int i = 0; i < N; ++i) values[i] = static_cast<float>(static_cast<T>(values[i] + added[i]));
     }
     if (sum.data != nullptr) store(group(sum) + column, values);

@@ -4,14 +4,14 @@
 
 namespace finetune::kernels {
 
-// A row is normalised in groups of `width` columns: one group, or one a head. FP8 output needs a single group.
+// A row is normalised in groups of `width` columns: the whole row, or each head. FP8 output needs a single group.
 struct Norm {
   const float* weight;  // [columns]
   int64_t width;
   float eps;
 };
 
-// sum = x + branch; out = rms_norm(sum). `branch` is optional, and so is `sum` without it. `out` may be `x`.
+// sum = x + branch; out = rms_norm(sum). `branch` may be absent, and then `sum` too. `out` may be `x`.
 void add_rms_norm(const Matrix& x, const Matrix& branch, const Norm& norm, const Matrix& sum, const Matrix& out,
                   const Fp8Rows& fp8, Stream stream);
 

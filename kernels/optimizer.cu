@@ -25,7 +25,7 @@ __global__ void sum_squares_kernel(OptimizerBuffers buffers, float unscale, floa
   if (threadIdx.x == 0) partials[blockIdx.x] = squares;
 }
 
-// Updates the element's moments, and gives the direction in which the loss rises.
+// Updates the element's moments, and returns the step's direction, to be subtracted from the parameter.
 __device__ float advance(const OptimizerBuffers& buffers, const OptimizerStep& step, int64_t index, float gradient) {
   const float before = buffers.first_moments[index];
   const float first = buffers.first_moments[index] = (step.keep * before) + (step.admit * gradient);

@@ -6,7 +6,7 @@ namespace {
 
 constexpr int kQuantizeThreads = 256;
 
-// One warp a block of weights, and one thread a byte.
+// One warp per block of weights, and one thread per byte of codes.
 template <typename T>
 __global__ void quantize_four_bit_kernel(const T* weight, int64_t count, Codebook codebook, uint8_t* codes,
                                          float* absmax) {

@@ -3,10 +3,10 @@
 #include <cstdint>
 
 // Counter-based random numbers: pure functions of their keys, the same on the host and on the device.
-// They are constexpr so that both may call them.
+// The functions are constexpr so that both host and device code can call them.
 namespace finetune::kernels {
 
-// The finaliser of SplitMix64, as a way to mix a number into a key.
+// Mixes a number into a key with SplitMix64's finaliser.
 constexpr uint64_t hash_combine(uint64_t key, uint64_t number) {
   uint64_t bits = key + ((number + 1) * 0x9E3779B97F4A7C15ULL);
   bits = (bits ^ (bits >> 30U)) * 0xBF58476D1CE4E5B9ULL;
@@ -14,13 +14,13 @@ constexpr uint64_t hash_combine(uint64_t key, uint64_t number) {
   return bits ^ (bits >> 31U);
 }
 
-// From -1 up to 1.
+// Uniform in [-1, 1).
 constexpr float signed_uniform(uint64_t bits) { return static_cast<float>(static_cast<int32_t>(bits)) * 0x1p-31F; }
 
-// Above 0 and below 1.
+// Uniform in (0, 1).
 constexpr double unit_uniform(uint64_t bits) { return (static_cast<double>(bits >> 12U) + 0.5) * 0x1p-52; }
 
-// Dropout for one module in one update. Each token has a key, so a mask does not depend on where the token sits.
+// Dropout for one module in one step. Each token has a key, so its mask does not depend on how rows are packed.
 struct DropoutMask {
   const int64_t* token_keys = nullptr;
   uint64_t seed = 0;
@@ -28,9 +28,9 @@ struct DropoutMask {
 
   constexpr uint64_t row_key(int64_t token) const { return hash_combine(seed, token_keys[token]); }
 
-  // One 64-bit draw serves four channels. A channel is dropped if its 16 bits are below this.
+  // One 64-bit draw serves four channels. A channel is dropped if its 16 bits are below this threshold.
   constexpr uint32_t threshold() const { return static_cast<uint32_t>(probability * 65536); }
-  // Of the channels that are kept.
+  // The factor for the channels that are kept.
   constexpr float scale() const { return 1 / (1 - probability); }
 
   constexpr float factor(uint64_t row, uint32_t channel) const {

@@ -27,7 +27,7 @@ struct Matrix {
 
 constexpr float kLargestFp8 = 448;  // E4M3
 
-// Where a kernel also writes its result as FP8, for the matmul that follows: row = data[row] * scales[row].
+// An FP8 copy that a kernel writes beside its result, for the next matmul: row = data[row] * scales[row].
 struct Fp8Rows {
   void* data = nullptr;  // contiguous
   float* scales = nullptr;

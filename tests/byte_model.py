@@ -38,7 +38,7 @@ def write_byte_model(folder):
 
 
 def answered(prompt, answer):
-    """As a row of input_ids and labels."""
+    """Encodes the text as a row of input_ids and labels."""
     start, end = [BOS, *prompt.encode()], [*answer.encode(), EOS]
     return {"input_ids": start + end, "labels": [-100] * len(start) + end}
 

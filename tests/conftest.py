@@ -30,7 +30,7 @@ def shared():
 
 @pytest.fixture(scope="session")
 def environment(tmp_path_factory):
-    """A cache of its own. Tiny models gain nothing from threads, which spin while other tests need the cores."""
+    """The tests' own cache, and one thread: tiny models gain nothing from more, and idle threads spin."""
     variables = {"FINETUNE_CACHE": str(tmp_path_factory.mktemp("cache")), "OMP_NUM_THREADS": "1"}
     if card := os.environ.get("FINETUNE_TESTS_ON"):  # a simulated card, for the tests that use a GPU if there is one
         variables |= Simulator(PROGRAMS / "finetune", tmp_path_factory.mktemp("card"), card).variables()
@@ -53,7 +53,7 @@ def finetune(environment):
 
 @pytest.fixture(scope="session")
 def tiny_config(tmp_path_factory):
-    """A small Llama, and 20 rows in updates of 6, so that each epoch's last update has only 2."""
+    """A small Llama, and 20 rows in steps of 6, so that each epoch's last step has only 2."""
     folder = tmp_path_factory.mktemp("tiny")
     config = tiny.base_config(
         tiny.write_llama(folder / "model"), tiny.write_rows(folder / "training.jsonl", tiny.make_rows(20))

@@ -107,7 +107,7 @@ def with_saved_adapter(base, folder):
 
 
 def trained(model):
-    """By their keys in an adapter's file."""
+    """The adapter's tensors, by their keys in an adapter's file."""
 
     def key(name):
         return re.sub(r"\.modules_to_save|\.default|(?<=vector\.default)\.weight", "", name)
@@ -169,7 +169,7 @@ def set_row(row):
 
 
 def keys_by_row(length, prefix):
-    """[length, 1], for the current row: NEFTune's."""
+    """[length, 1]: NEFTune's keys for the current row."""
     position = np.arange(length, dtype=np.uint64)[:, None]
     return position + (position >= prefix) * np.uint64((CURRENT["row"] + 1) << 32)
 
@@ -198,7 +198,7 @@ class CounterDropout(torch.nn.Module):
 
 
 def use_our_dropout(model, seed, probability, rows=ROWS):
-    """For the first update. Gives what to call before each row."""
+    """Uses the first step's masks. Returns a function to call before each row."""
     for index, layer in enumerate(model.get_base_model().model.layers):
         modules = {name.split(".")[-1]: module for name, module in layer.named_modules()}
         for product, names in enumerate(PRODUCTS):

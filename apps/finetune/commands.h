@@ -1,11 +1,9 @@
 #pragma once
 
 #include "base/error.h"
-#include "config/config.h"
 #include "options.h"
 
-// Each command returns its exit code, or throws an Error that carries one. load_config(options.config) gives the
-// config.
+// Each command returns its exit code, or throws an Error that carries one.
 namespace finetune {
 
 int run_train(const Options& options);
@@ -20,8 +18,5 @@ int run_sweep(const Options& options);
 int run_compare(const Options& options);
 int run_download(const Options& options);
 int run_doctor(const Options& options);
-
-// `validate --plan`, once the config is checked. All that goes to standard output is this function's.
-int run_plan(const Options& options, const Config& config);
 
 }  // namespace finetune

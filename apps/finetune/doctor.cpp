@@ -7,12 +7,11 @@
 #include "base/resources.h"
 #include "base/strings.h"
 #include "commands.h"
-#include "dist/collective/checks.h"
-#include "dist/collective/group.h"
-#include "dist/launch/launcher.h"
-#include "dist/launch/rank.h"
+#include "dist/group.h"
+#include "dist/launcher.h"
+#include "dist/rank.h"
 #include "engine/placement.h"
-#include "ops/kernel_checks.h"
+#include "ops/checks.h"
 #include "telemetry/nvml.h"
 
 namespace finetune {
@@ -34,17 +33,17 @@ bool check_gpu(const Options& options, const ops::Gpu& gpu, at::Device device) {
     for (const ops::CheckResult& result : check(device, gpu.capability)) {
       ++checks;
       passed += result.passed() ? 1 : 0;
-      if (!result.passed())
-        print(options, result.name, false, fmt::format("on GPU {} it {}", gpu.index, result.verdict()));
+      for (const std::string& failure : ops::describe_failures({result}))
+        print(options, result.name, false, fmt::format("on GPU {}, {}", gpu.index, failure));
     }
   }
   print(options, fmt::format("GPU {}", gpu.index), passed == checks,
-        fmt::format("{}, sm_{}, {}; {} of {} kernel checks agree with their twins", gpu.name, gpu.capability,
-                    format_bytes(gpu.memory), passed, checks));
+        fmt::format("{}, sm_{}, {}; {} of {} kernel checks agree with their reference implementations", gpu.name,
+                    gpu.capability, format_bytes(gpu.memory), passed, checks));
   return passed == checks;
 }
 
-// Every kind of transfer that a backend uses. One that gives wrong values throws.
+// Tests every kind of transfer that a backend uses. A transfer that gives wrong values throws.
 void check_links(const Options& options, Group& group, at::Device device) {
   const auto report = [&](const std::string& check, const std::string& detail) {
     if (group.size() > 1 && group.rank() == 0) print(options, check, true, detail);
@@ -60,16 +59,17 @@ void check_links(const Options& options, Group& group, at::Device device) {
   report(links + " for pipeline", fmt::format("neighbours sent {} each way", size));
 }
 
-// On this rank's GPU, and then between the ranks.
+// Checks this rank's GPU, and then the links between the ranks.
 int check_rank(const Options& options, const Machine& machine, const World& world) {
   const at::Device device = machine.device(world);
   const bool all_passed = !device.is_cuda() || check_gpu(options, machine.gpu(world), device);
   const std::unique_ptr<Group> group = join_group(world, device);
   check_links(options, *group, device);
-  if (std::ranges::count(group->all_gather_text(all_passed ? "" : "failed"), "failed") == 0) return 0;
+  if (!group->any(!all_passed)) return 0;
   throw MachineError(
-      "some kernels disagree with their twins. A run's self-check avoids those that it has a choice of, and refuses "
-      "the others. Try another driver, or set trainer.kernels: plain, which is slow.");
+      "some kernels disagree with their reference implementations. A run's self-check avoids a faulty kernel that has "
+      "an alternative, and otherwise refuses to train. Try another driver, or set trainer.kernels: plain, which is "
+      "slow.");
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "commands.h"
 #include "ranks.h"
-#include "report/run_report.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
@@ -20,23 +20,7 @@ void write_answers(const fs::path& path, const std::vector<Sample>& samples) {
   write_records(path, records);
 }
 
-// By a flag, alone or within the whole section.
-bool sets_generation(const Options& options, std::string_view key) {
-  return std::ranges::any_of(options.config.overrides, [&](const Override& change) {
-    return change.key.starts_with("generation") && (change.key + change.value).find(key) != std::string::npos;
-  });
-}
-
-// A stored config has Ludwig's default, which samples, and so would give a score that is partly chance.
-Options greedy_unless_asked(Options options) {
-  constexpr std::array kSampling = {"do_sample", "temperature", "top_k", "top_p"};
-  if (std::ranges::none_of(kSampling, [&](const char* key) { return sets_generation(options, key); })) {
-    options.config.overrides.push_back({"generation.do_sample", "false", "evaluate"});
-  }
-  return options;
-}
-
-// Programs may look up any pair of labels, so --json has the zeros that the stored scores leave out.
+// Programs may look up any pair of labels, so --json includes the zeros that the stored scores leave out.
 OrderedJson with_whole_confusion(OrderedJson scores, const TrainedRun& run) {
   if (!scores.contains("confusion")) return scores;
   Json zeros;
@@ -54,8 +38,8 @@ OrderedJson with_whole_confusion(OrderedJson scores, const TrainedRun& run) {
 
 void evaluate(const Options& options, const TrainedRun& run, const Placement& place) {
   BaseCache bases;
-  const ChosenRows rows = choose_rows(run, {split_for(options), options.rows});
-  const bool is_reward = run.config().trainer.objective().reward_model();  // whose base has no score head
+  const ChosenRows rows = run.choose_rows({split_for(options), options.rows});
+  const bool is_reward = run.config().trainer.objective().reward_model();  // a reward model's base has no score head
   if (is_reward && options.generate)
     throw ConfigError("--generate: a reward model does not answer. Leave the flag out.");
   Variants variants = {Variant::Base, Variant::Tuned};
@@ -64,7 +48,7 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
   OrderedJson scores = score_rows(run, rows, variants, place, bases);
   std::vector<Sample> samples;
   if (options.generate) {
-    const bool bounded = !sets_generation(options, "max_new_tokens") && !run.config().trainer.samples_answers();
+    const bool bounded = !run.overrides("generation.max_new_tokens") && !run.config().trainer.samples_answers();
     samples =
         answer_rows(run, rows.examples, {options.batch_size, variants, /*every_turn=*/true, bounded}, place, bases);
     scores["answers"] = samples.size();
@@ -88,7 +72,7 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
 int run_evaluate(const Options& options) {
   if (options.output && !options.generate) throw ConfigError("--output is for generated answers. Add --generate.");
   check_answers_file(options);
-  return run_on_model_ranks(greedy_unless_asked(options),
+  return run_on_model_ranks(options,
                             [&](const TrainedRun& run, const Placement& place) { evaluate(options, run, place); });
 }
 

@@ -4,9 +4,7 @@
 
 #include "base/strings.h"
 #include "commands.h"
-#include "dist/launch/rank.h"
-#include "dist/launch/signals.h"
-#include "export/checks.h"
+#include "dist/rank.h"
 #include "ranks.h"
 
 namespace finetune {
@@ -26,7 +24,7 @@ int run_export(const Options& options) {
   return run_rank(World{}, [&](const World& /*world*/) {
     const at::AutoDispatchBelowADInplaceOrView no_autograd;
     run.base(Variant::Tuned);
-    arm_stop();  // so that what is half written is removed
+    arm_stop();  // so that a signal removes the half-written output
     const ExportResult result = export_run(run, request);
     const std::string output = fs::absolute(request.output);
     log::info("The model is in {}", output);

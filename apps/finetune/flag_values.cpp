@@ -11,18 +11,15 @@ namespace finetune {
 namespace {
 
 template <typename T>
-std::optional<T> try_read(const Kind<T>& kind, const std::string& text) {
-  return kind.read({.type = Node::Type::Scalar, .text = text});
-}
-
-template <typename T>
 T read(const Kind<T>& kind, const std::string& text) {
-  const std::optional<T> value = try_read(kind, text);
+  const std::optional<T> value = kind.read(Node::scalar(text));
   if (!value) throw ConfigError("must be {}, not `{}`.", kind.description, text);
   return *value;
 }
 
-std::optional<double> read_amount(const std::string& text) { return try_read(kinds::number(kinds::from(0)), text); }
+std::optional<double> read_amount(const std::string& text) {
+  return kinds::number(kinds::from(0)).read(Node::scalar(text));
+}
 
 std::optional<double> read_clock(const std::vector<std::string>& parts) {
   double seconds = 0;
@@ -36,11 +33,11 @@ std::optional<double> read_clock(const std::vector<std::string>& parts) {
 
 }  // namespace
 
-int parse_integer(const std::string& text, int lowest, int highest) {
+int parse_count(const std::string& text, int lowest, int highest) {
   return static_cast<int>(read(kinds::integer(lowest, highest), text));
 }
 
-std::optional<int> parse_count_or(const std::string& word, const std::string& text, int highest) {
+std::optional<int> parse_count_or(const std::string& text, const std::string& word, int highest) {
   return read(kinds::optional(kinds::integer(1, highest), word), text);
 }
 
@@ -56,8 +53,7 @@ double parse_duration(const std::string& text) {
 }
 
 DeviceChoice parse_device(const std::string& text) {
-  using enum DeviceChoice;
-  return read(kinds::choice<DeviceChoice>({{"auto", Auto}, {"cuda", Cuda}, {"gpu", Cuda}, {"cpu", Cpu}}), text);
+  return read(kinds::enumeration<DeviceChoice>({"auto", "cuda|gpu", "cpu"}), text);
 }
 
 log::Level parse_log_level(const std::string& text) {
@@ -79,27 +75,11 @@ RowChoice::Kind parse_split(const std::string& text) {
 }
 
 ExportFormat parse_format(const std::string& text) {
-  using enum ExportFormat;
-  return read(kinds::choice<ExportFormat>({{"merged", Merged},
-                                           {"nf4", Nf4},
-                                           {"gguf", Gguf},
-                                           {"gguf-adapter", GgufAdapter},
-                                           {"gguf_adapter", GgufAdapter}}),
-              text);
+  return read(kinds::enumeration<ExportFormat>({"merged", "nf4", "gguf", "gguf-adapter|gguf_adapter"}), text);
 }
 
 StoredType parse_stored_type(const std::string& text) {
-  using enum StoredType;
-  return read(kinds::choice<StoredType>({{"float32", Float32},
-                                         {"f32", Float32},
-                                         {"fp32", Float32},
-                                         {"float16", Float16},
-                                         {"f16", Float16},
-                                         {"fp16", Float16},
-                                         {"bfloat16", BFloat16},
-                                         {"bf16", BFloat16},
-                                         {"q8_0", Q8}}),
-              text);
+  return read(kinds::enumeration<StoredType>({"float32|f32|fp32", "float16|f16|fp16", "bfloat16|bf16", "q8_0"}), text);
 }
 
 std::optional<std::string> parse_llama_type(const std::string& text) {
@@ -111,7 +91,7 @@ std::optional<std::string> parse_llama_type(const std::string& text) {
 }
 
 bool parse_is_original(const std::string& text) {
-  return read(kinds::choice<bool>({{"trained", false}, {"original", true}}), text);
+  return read(kinds::enumeration<bool>({"trained", "original"}), text);
 }
 
 Override parse_memory_limit(const std::string& text) {
@@ -119,7 +99,7 @@ Override parse_memory_limit(const std::string& text) {
   const char* key = bare && *bare <= 1 ? "trainer.memory_fraction" : "trainer.memory_limit";
   constexpr double kMostMiB = 1 << 20;  // a larger number is bytes, as in the config
   const bool in_mib = bare && *bare > 1 && *bare < kMostMiB;
-  return {key, in_mib ? text + "MiB" : text, "--gpu_memory_limit", true};
+  return {key, Node::scalar(in_mib ? text + "MiB" : text), "--gpu_memory_limit"};
 }
 
 }  // namespace finetune

@@ -4,7 +4,6 @@
 #include <csignal>
 
 #include "base/error.h"
-#include "base/failure.h"
 #include "commands.h"
 
 namespace finetune {
@@ -53,7 +52,7 @@ int run_and_report(const std::vector<std::string>& arguments) {
   }
 }
 
-// A closed one would be given to the next file that is opened, and the log would then be written into that.
+// A closed standard descriptor would be reused for the next file that is opened, which would then receive the log.
 void open_standard_descriptors() {
   for (int file = STDIN_FILENO; file <= STDERR_FILENO; ++file) {
     if (fcntl(file, F_GETFD) < 0) open("/dev/null", O_RDWR);

@@ -3,40 +3,15 @@
 #include <CLI/App.hpp>
 #include <CLI/Config.hpp>
 #include <CLI/Formatter.hpp>
-#include <algorithm>
-#include <array>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/strings.h"
 #include "flags.h"
-#include "track/mlflow_client.h"
+#include "track/tracker.h"
 
 namespace finetune {
 namespace {
-
-struct CommandName {
-  Command command;
-  const char* name;
-  const char* summary;
-};
-
-constexpr std::array kCommands = {
-    CommandName{Command::Train, "train", "Train an adapter. This is the default command"},
-    CommandName{Command::Init, "init", "Print a config for your data, or translate Axolotl's or LLaMA-Factory's"},
-    CommandName{Command::Validate, "validate", "Check the config and print it resolved"},
-    CommandName{Command::Preview, "preview", "Show rows as the model sees them, with the learned tokens marked"},
-    CommandName{Command::Evaluate, "evaluate", "Score a run's adapter beside its base"},
-    CommandName{Command::Predict, "predict", "Answer prompts with a run's model"},
-    CommandName{Command::Serve, "serve", "Answer requests with one or more runs, as OpenAI's API and Ludwig's do"},
-    CommandName{Command::Export, "export", "Write a run's model for Transformers, bitsandbytes or llama.cpp"},
-    CommandName{Command::Sweep, "sweep", "Train with many values of some keys, and rank the trials"},
-    CommandName{Command::Compare, "compare", "Show how some runs differ, in their settings and their scores"},
-    CommandName{Command::Download, "download", "Fetch the model and the data now, to train offline later"},
-    CommandName{Command::Doctor, "doctor", "Check the driver, the GPUs, NCCL and every kernel"},
-};
-
-bool serves(const FlagGroup& group, Command command) { return std::ranges::count(group.commands, command) > 0; }
 
 std::string did_you_mean(const std::string& word, const std::vector<std::string>& candidates) {
   const auto near = nearest(word, candidates);
@@ -57,8 +32,8 @@ std::optional<CommandName> take_command(std::vector<std::string>& words) {
                     did_you_mean(words[0], names), join(names));
 }
 
-// Every spelling of a flag becomes its first name: --max-time for --max_time, and Ludwig's -gml, which CLI11 would read
-// as three flags.
+// Rewrites any spelling of a flag to the flag's first name: --max-time to --max_time, and Ludwig's -gml, which CLI11
+// would read as three flags, to --gpu_memory_limit.
 void respell(std::string& word, const std::vector<FlagGroup>& groups) {
   std::string name = word.substr(0, word.find('='));
   if (name.starts_with("--")) std::replace(name.begin() + 2, name.end(), '-', '_');
@@ -74,7 +49,7 @@ void respell(std::string& word, const std::vector<FlagGroup>& groups) {
 void declare(CLI::App& app, const Flag& flag, const std::string& shown_under) {
   CLI::Option* option = app.add_option(flag.names[0], CLI::callback_t(), flag.help);
   option->type_name(flag.value_name)->expected(flag.value_name.empty() ? 0 : 1);
-  option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(flag.help.empty() ? "" : shown_under);
+  option->multi_option_policy(CLI::MultiOptionPolicy::TakeAll)->group(shown_under);
   option->allow_extra_args(flag.names[0] == "--gpus");  // Ludwig writes --gpus 0 1
 }
 
@@ -89,26 +64,27 @@ void refuse_leftovers(const CLI::App& app, const std::vector<std::string>& lefto
   std::vector<std::string> names;
   for (const CLI::Option* option : app.get_options()) names.push_back(option->get_name());
   const std::string word = leftovers[0].substr(0, leftovers[0].find('='));
-  throw ConfigError("`{}` is not a flag.{} `finetune {} --help` lists them.", word, did_you_mean(word, names), command);
+  throw ConfigError("`{}` is not a flag.{} `finetune {} --help` lists the flags.", word, did_you_mean(word, names),
+                    command);
 }
 
 const std::vector<std::string>& values_of(const CLI::App& app, const Flag& flag) {
   return app.get_option(flag.names[0])->results();
 }
 
-void apply_flag(const CLI::App& app, const Flag& flag, Options& options) {
+void apply_flag(const CLI::App& app, const Flag& flag) {
   try {
-    for (const std::string& value : values_of(app, flag)) flag.apply(options, value);
+    for (const std::string& value : values_of(app, flag)) flag.apply(value);
   } catch (const ConfigError& error) {
     throw ConfigError("{}: {}", flag.names[0], error.what());
   }
 }
 
 void note_idle_flags(const CLI::App& app, const FlagGroup& group, const CommandName& command) {
-  if (serves(group, command.command)) return;
+  if (group.serves(command.command)) return;
   for (const Flag& flag : group.flags) {
     if (values_of(app, flag).empty()) continue;
-    // Whoever gives another command's flag does not want a run to start.
+    // `train` is the default command, so another command's flag means that the user forgot that command's name.
     if (command.command == Command::Train) {
       throw ConfigError("{0} is not a flag of train. Put the command first: `finetune {1} {0}`.{2}", flag.names[0],
                         std::ranges::find(kCommands, group.commands.front(), &CommandName::command)->name,
@@ -145,7 +121,7 @@ void check_together(const Options& options) {
     throw ConfigError("--resume needs --run_directory, the run to continue.");
   }
   if (options.device == DeviceChoice::Cpu && !options.gpus.empty()) {
-    throw ConfigError("--gpus cannot be combined with --device cpu. Remove one.");
+    throw ConfigError("--gpus cannot be combined with --device cpu. Remove one of the two.");
   }
 }
 
@@ -157,7 +133,7 @@ void check_answers_file(const Options& options) {
     throw ConfigError("--output: {} exists. Choose another path, or for a file pass --overwrite.", *options.output);
   }
   make_directories(fs::absolute(*options.output).parent_path());
-  // Answers take long, so a folder that cannot be written must show now.
+  // Generating takes long, so find out now whether the folder can be written.
   const Staged trial(*options.output);
   write_file(trial.path(), "");
 }
@@ -166,16 +142,17 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   std::vector<std::string> words(arguments.begin() + (arguments.empty() ? 0 : 1), arguments.end());
   const std::optional<CommandName> named = take_command(words);
   const CommandName command = named.value_or(kCommands[0]);
-  const std::vector<FlagGroup> groups = flag_groups();
+  Options options{.command = command.command, .arguments = arguments};
+  const std::vector<FlagGroup> groups = flag_groups(options);
 
   CLI::App app(named ? command.summary : "Fine-tune a language model with LoRA or QLoRA from a Ludwig-style config",
-               named ? fmt::format("finetune {}{}", command.name, command.command == Command::Compare ? " RUN..." : "")
-                     : "finetune [COMMAND]");
+               named ? fmt::format("finetune {}{}", command.name, command.operands) : "finetune [COMMAND]");
   app.set_version_flag("--version", "finetune " FINETUNE_VERSION);
   app.allow_extras()->get_formatter()->column_width(34);
   if (!named) app.footer(command_list());
   for (const FlagGroup& group : groups) {
-    for (const Flag& flag : group.flags) declare(app, flag, serves(group, command.command) ? group.title : "");
+    const bool shown = group.serves(command.command) && !group.hidden;
+    for (const Flag& flag : group.flags) declare(app, flag, shown ? group.title : "");
   }
   for (std::string& word : words) respell(word, groups);
   try {
@@ -186,7 +163,6 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   } catch (const CLI::ParseError& error) {
     throw ConfigError("{}. `finetune {} --help` lists the flags.", error.what(), command.name);
   }
-  Options options{.command = command.command, .arguments = arguments};
   std::vector<std::string> leftovers;
   for (const std::string& word : app.remaining()) {
     const bool is_run = command.command == Command::Compare && !word.starts_with('-');
@@ -195,7 +171,7 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   refuse_leftovers(app, leftovers, command.name);
   if (command.command == Command::Preview) options.rows = 3;
   for (const FlagGroup& group : groups) {
-    for (const Flag& flag : group.flags) apply_flag(app, flag, options);
+    for (const Flag& flag : group.flags) apply_flag(app, flag);
   }
   log::set_level(options.log_level);
   check_together(options);

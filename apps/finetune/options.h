@@ -7,10 +7,9 @@
 #include <vector>
 
 #include "base/log.h"
-#include "config/cards.h"
 #include "config/compatibility.h"
 #include "config/load.h"
-#include "dist/launch/world.h"
+#include "dist/world.h"
 #include "run/choices.h"
 #include "serve/settings.h"
 
@@ -36,11 +35,11 @@ struct Options {
   Command command = Command::Train;
   std::vector<std::string> arguments;  // as typed, the program's name first
   ConfigSource config;
-  std::map<std::string, Paths> named_data;  // by --dataset and its kin, under their keys
+  std::map<std::string, Paths> named_data;  // the paths of --dataset, --training_set and so on, by config key
   bool json = false;
   log::Level log_level = log::Level::Info;
 
-  DeviceChoice device = DeviceChoice::Auto;  // when it is given, trainer.use_gpu is unset
+  DeviceChoice device = DeviceChoice::Auto;  // --device removes trainer.use_gpu
   std::vector<int> gpus;                     // empty: all that are visible
   LaunchOptions launch;
 
@@ -92,15 +91,16 @@ inline DeviceChoice choose_device(const Options& options, const Config& config) 
   return config.trainer.use_gpu == false ? DeviceChoice::Cpu : options.device;
 }
 
-// As in Ludwig, a dataset that is named is used whole.
+// As in Ludwig, a dataset that --dataset names is used whole.
 inline RowChoice::Kind split_for(const Options& options) {
   return options.split.value_or(options.names_dataset() ? RowChoice::Kind::Full : RowChoice::Kind::HeldOut);
 }
 
-// Refuses an --output that exists, unless it may be overwritten.
+// Refuses an --output that cannot be written, or that exists without --overwrite.
 void check_answers_file(const Options& options);
 
-// Also sets the log level. No value after --help or --version, which it has answered. Bad flags are a ConfigError.
+// Also sets the log level. Prints the answer to --help or --version, and then has no value. A bad flag is a
+// ConfigError.
 std::optional<Options> parse_options(const std::vector<std::string>& arguments);
 
 }  // namespace finetune

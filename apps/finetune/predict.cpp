@@ -6,22 +6,20 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "commands.h"
-#include "data/split/order.h"
-#include "dialogue.h"
-#include "dist/launch/signals.h"
-#include "evaluate/scoring.h"
+#include "data/order.h"
+#include "dist/rank.h"
+#include "evaluate/evaluate.h"
 #include "generate/answerer.h"
-#include "given_columns.h"
+#include "prompt_input.h"
 #include "ranks.h"
-#include "report/table.h"
-#include "run/chosen_rows.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
 
 constexpr int64_t kLongestTypedPrompt = 8192;  // tokens; a terminal's line holds 4,096 bytes
 
-// Prints answers in the order of their rows. A terminal gets the first unfinished one as it grows.
+// Prints answers in the order of their rows. On a terminal, the first unfinished answer streams as it grows.
 class Printer {
  public:
   Printer(const Options& options, const Prompter* prompter)
@@ -30,7 +28,7 @@ class Printer {
   void add(int64_t row, std::span<const int32_t> answer, bool done) {
     if (done) finished_[row] = prompter_->decode(answer);
     if (!done && row == next_ && streams_) {
-      const std::string text = prompter_->decode(answer);  // whose last character may be only half there
+      const std::string text = prompter_->decode(answer);  // its last character may be incomplete
       show(unicode::strip_right(text, [](char32_t code) { return code == unicode::kReplacement; }));
     }
     for (; finished_.contains(next_); ++next_) {
@@ -39,7 +37,7 @@ class Printer {
     }
   }
 
-  // A whole prediction, with `text` for people.
+  // Prints a finished prediction: `text`, or with --json the whole record.
   void add(const OrderedJson& prediction, const std::string& text) {
     if (options_.output) records_.push_back(prediction);
     show((options_.json ? dump_json(prediction) : text) + "\n");
@@ -72,14 +70,13 @@ class Printer {
   std::vector<OrderedJson> records_;
 };
 
-// Rank 0 reads it, and every rank gets it. Nothing at the end of the input.
+// Rank 0 reads the line, and every rank gets it. Nothing at the end of the input.
 std::optional<std::string> read_line(Group& group, bool typed) {
   std::string line;
   if (typed && group.rank() == 0) std::cerr << "> " << std::flush;
   const bool read = group.rank() == 0 && std::getline(std::cin, line);
   if (line.ends_with('\r')) line.pop_back();
-  line = group.broadcast_text(read ? ">" + line : "");
-  return line.empty() ? std::nullopt : std::optional(line.substr(1));
+  return group.broadcast(read) ? std::optional(group.broadcast(line)) : std::nullopt;
 }
 
 using Respond = std::function<void(std::span<const TokenIds> prompts, int64_t first_row)>;
@@ -108,7 +105,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
     prompter.cut_long_prompts();
     prompts = prompter.read_files();
   } else if (options.split) {
-    const Examples rows = choose_rows(run, {*options.split, options.rows}).examples;
+    const Examples rows = run.choose_rows({*options.split, options.rows}).examples;
     for (const int64_t row : rows.rows()) prompts.push_back(question_of(rows[row]).prompt);
   } else {
     while (const auto line = read_line(group, /*typed=*/false)) prompts.push_back(dialogue.alone(*line));
@@ -130,7 +127,7 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
     config.trainer.preference.rejected_column.clear();
     rows = load_rows(config, run.text(), options.rows);
   } else {
-    const Examples pairs = choose_rows(run, {split_for(options), options.rows}).examples;
+    const Examples pairs = run.choose_rows({split_for(options), options.rows}).examples;
     ExamplesBuilder chosen;
     for (const int64_t row : pairs.rows()) chosen.add(pairs[row]);
     rows = {std::move(chosen).finish(), ascending(pairs.count_rows())};
@@ -145,7 +142,7 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
   printer.finish();
 }
 
-// Nothing where a dataset's rows fill the prompt.
+// Nothing if a dataset's rows fill the prompt.
 std::optional<GivenColumns> given_columns(const Options& options, const Prompter& prompter) {
   if (options.names_dataset() || options.split) return std::nullopt;
   return GivenColumns(options, prompter);
@@ -161,7 +158,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   Dialogue dialogue(options, prompter);
   const std::optional<GivenColumns> columns = given_columns(options, prompter);
   const bool reads_input = columns && options.prompts.empty() && options.columns.empty();
-  const bool typed = reads_input && place.gather(isatty(STDIN_FILENO)).front() != 0;
+  const bool typed = reads_input && group.broadcast(isatty(STDIN_FILENO) != 0);
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
   std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, columns, group);
   leave_room_to_answer(given, prompter.context());

@@ -3,13 +3,14 @@
 
 #include <algorithm>
 
+#include "arch/architecture.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "commands.h"
 #include "data/dataset.h"
 #include "data/encode/classes.h"
-#include "data/encode/prompt_rows.h"
+#include "data/encode/feedback.h"
 #include "data/read/sources.h"
 #include "hub/hub.h"
 #include "text/tokenizer.h"
@@ -103,8 +104,9 @@ NumberedExamples rows_to_show(const Config& config, const ModelText& model, std:
 int run_preview(const Options& options) {
   const Config config = load_config(options.config);
   require_data(config);
-  const ModelText model = read_model_text(fetch_model(config.base_model, ModelFiles::Description).folder,
-                                          config.model_parameters.new_tokens);
+  const fs::path folder = fetch_model(config.base_model, ModelFiles::Description).folder;
+  const Architecture architecture = read_architecture(folder, config.model_parameters);
+  const ModelText model{architecture.tokenizer.folder, architecture.vocabulary, architecture.context};
   const auto [examples, rows] = rows_to_show(config, model, options.rows);
   const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();

@@ -3,14 +3,20 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 
 #include "data/read/sources.h"
-#include "dist/launch/launcher.h"
-#include "dist/launch/rank.h"
+#include "dist/launcher.h"
+#include "dist/rank.h"
 
 namespace finetune {
 
 TrainedRun open_run(const Options& options) {
-  return {options.model_paths.back(), options.config,
-          options.command == Command::Predict ? RowUse::Prompting : RowUse::Scoring};
+  TrainedRun run(options.model_paths.back(), options.config,
+                 options.command == Command::Predict ? RowUse::Prompting : RowUse::Scoring);
+  // A stored config has Ludwig's default, which samples, and would leave `evaluate`'s scores partly to chance.
+  constexpr std::array kSampling = {"generation.do_sample", "generation.temperature", "generation.top_k",
+                                    "generation.top_p"};
+  const bool asked = std::ranges::any_of(kSampling, [&](const char* key) { return run.overrides(key); });
+  if (options.command == Command::Evaluate && !asked) run.decode_greedily();
+  return run;
 }
 
 void warn_if_gpu_is_unused(const Machine& machine) {
@@ -26,7 +32,7 @@ int run_on_model_ranks(const Options& options, const std::function<void(const Tr
   const auto rank = [&](const World& world) {
     return with_device_errors([&] {
       const at::AutoDispatchBelowADInplaceOrView no_autograd;
-      const StallTimeoutPause pause(world);  // loading, and a user who types, take their own time
+      const StallTimeoutPause pause(world);  // loading and typing may take any time
       warn_if_gpu_is_unused(machine);
       body(run, Placement(machine, world, run.config().trainer));
       return 0;
@@ -34,8 +40,7 @@ int run_on_model_ranks(const Options& options, const std::function<void(const Tr
   };
   if (given) return run_rank(*given, rank);
 
-  const bool divided = run.config().backend.type != BackendType::Local;
-  const Layout layout = plan_layout(options.launch, divided ? std::max(static_cast<int>(machine.gpus.size()), 1) : 1);
+  const Layout layout = plan_layout(options.launch, run.config().backend.divides_model() ? count_devices(machine) : 1);
   machine.require_room_for(layout.nproc);
   if (options.names_dataset()) spool_pipes(run.config());
   return layout.needs_launcher() ? launch(layout, options.arguments, {}) : run_rank(World{}, rank);

@@ -1,7 +1,7 @@
-#include "base/failure.h"
+#include "base/error.h"
 #include "base/strings.h"
 #include "commands.h"
-#include "dist/launch/signals.h"
+#include "dist/rank.h"
 #include "ranks.h"
 #include "serve/http.h"
 

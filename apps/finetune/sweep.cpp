@@ -1,45 +1,45 @@
+#include "sweep/sweep.h"
+
 #include <algorithm>
 #include <set>
 
 #include "base/strings.h"
 #include "commands.h"
+#include "config/kinds.h"
 #include "data/read/sources.h"
-#include "dist/launch/launcher.h"
-#include "dist/launch/rank.h"
-#include "dist/launch/signals.h"
+#include "dist/launcher.h"
+#include "dist/rank.h"
+#include "ranks.h"
 #include "run/run_directory.h"
-#include "run/trained_run.h"
-#include "sweep/results.h"
-#include "sweep/workers.h"
 #include "track/tracker.h"
-#include "training.h"
+#include "train.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kMostProblemsShown = 5;
 
-int count_devices(const Options& options, const Machine& machine) {
-  return options.launch.nproc.value_or(std::max(static_cast<int>(machine.gpus.size()), 1));
+int count_processes(const Options& options, const Machine& machine) {
+  return options.launch.nproc.value_or(count_devices(machine));
 }
 
-bool takes_all_devices(const Config& config) { return config.backend.type != BackendType::Local; }
+bool takes_all_devices(const Config& config) { return config.backend.divides_model(); }
 
-// A ConfigError names each trial that is wrong. What the others have to say is logged once.
+// A ConfigError names each invalid trial. The trials' warnings and notes are logged once each.
 std::vector<Config> check_trials(const Options& options, const SearchSpace& space) {
   std::vector<Config> configs;
   std::vector<std::string> problems;
   std::set<std::string> said;
   for (size_t index = 0; index < space.trials.size(); ++index) {
     ConfigSource source = options.config;
-    source.overrides.push_back({"hyperopt", "null", "the sweep"});
+    source.sweeps = true;
     for (const auto& [key, value] : space.trials[index].items())
-      source.overrides.push_back({key, dump_json(value), "the sweep"});
+      source.overrides.push_back({key, kinds::to_node(value), "the sweep"});
     try {
-      const auto [config, warnings, notes] = check_config(source);
+      const auto [config, warnings, notes, overridden] = check_config(source);
       require_data(config);
       const Machine machine = Machine::survey(choose_device(options, config), options.gpus);
-      check_hardware(config, machine.hardware(takes_all_devices(config) ? count_devices(options, machine) : 1));
+      check_hardware(config, machine.hardware(takes_all_devices(config) ? count_processes(options, machine) : 1));
       configs.push_back(config);
       for (const auto& [level, messages] : {std::pair{log::Level::Warning, warnings}, {log::Level::Note, notes}}) {
         for (const std::string& message : messages) {
@@ -57,16 +57,15 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
                     join(problems, "\n"));
 }
 
-// Finished trials are ranked with the new ones, so their model and data must still be what they were.
+// Finished trials are ranked with the new trials, so the model and the data must be unchanged.
 void require_unchanged_inputs(const SweepDirectory& directory, const std::optional<std::string>& encoding) {
-  ConfigSource changes;
-  if (encoding) changes.overrides.push_back({"preprocessing.encoding", *encoding, "the sweep", /*literal=*/true});
   std::set<std::string> checked;
   for (const TrialFiles& trial : directory.trials()) {
     if (!trial.summary()) continue;
     const Json description = read_json(trial.run / "description.json");
     if (!checked.insert(description.value("model_hash", "") + description.value("data_hash", "")).second) continue;
-    const TrainedRun run(trial.run, changes);
+    TrainedRun run(trial.run, {});
+    run.use_encoding(encoding);
     if (const auto change = run.change_in(load_splits(run.config(), run.text())))
       throw InputError("cannot resume: {} since {} finished. Restore it, or start a new sweep.", *change, trial.name);
   }
@@ -91,7 +90,7 @@ Config config_of(const Options& options, const TrialFiles& trial) {
   return check_config({.file = trial.config, .reward_command = options.config.reward_command}).config;
 }
 
-// A launcher must hold no GPU, and a process cannot let go of one.
+// A launcher must hold no GPU context, and a process cannot release its context.
 bool can_run(const Options& options, const TrialFiles& trial) {
   return !ops::holds_gpu() || (ops::fatal_gpu_error().empty() && !takes_all_devices(config_of(options, trial)));
 }
@@ -100,12 +99,12 @@ std::optional<std::string> run_trial(const Options& options, const TrialFiles& t
                                      BaseCache& bases) {
   TrainRequest request{.config = config_of(options, trial),
                        .command = options.arguments,
-                       .choose_directory = [&] { return trial.run; },
+                       .directory = trial.run,
                        .resume = fs::exists(trial.run)};
   request.machine = Machine::survey(choose_device(options, request.config), options.gpus);
   if (takes_all_devices(request.config)) {
     bases = {};
-    return launch_trial(options, trial, count_devices(options, request.machine));
+    return launch_trial(options, trial, count_processes(options, request.machine));
   }
   std::optional<std::string> failure;
   run_rank({.local_rank = place.slot, .local_size = place.slots}, [&](const World& world) {
@@ -154,7 +153,7 @@ int conclude(const Options& options, const SearchSpace& space, const SweepDirect
   return 0;
 }
 
-// No worker opens a trial again once it has ended, so what MLflow missed of those is sent from here.
+// No worker opens a trial again once it has ended, so the sweep itself sends what MLflow missed of such trials.
 void track_ended_trials(const SweepDirectory& directory) {
   for (const TrialFiles& trial : directory.trials()) {
     if (!trial.settled() || !fs::exists(trial.run / "description.json")) continue;
@@ -179,17 +178,16 @@ int run_sweep(const Options& options) {
   const SearchSpace space = read_space(options.config, options.grid);
   const std::vector<Config> configs = check_trials(options, space);
   const Machine machine = Machine::survey(choose_device(options, configs.front()), options.gpus);
-  const int devices = count_devices(options, machine);
+  const int devices = count_processes(options, machine);
   const auto most = std::min<int64_t>({devices, std::ssize(configs), space.most_at_once.value_or(devices)});
   const bool divided = std::ranges::any_of(configs, takes_all_devices);
   const int slots = divided ? 1 : static_cast<int>(most);
   machine.require_room_for(divided ? devices : slots);
   spool_pipes(configs.front());
+  const auto usual_directory = fs::path(options.output_directory) / options.experiment_name.value_or("hyperopt");
   const SweepDirectory directory(
-      options.run_directory
-          ? fs::path(*options.run_directory)
-          : RunDirectory::make_new(options.output_directory, options.experiment_name.value_or("hyperopt")),
-      configs, space.seed, options.resume);
+      options.run_directory ? fs::path(*options.run_directory) : RunDirectory::make_new(usual_directory), configs,
+      space.seed, options.resume);
   require_unchanged_inputs(directory, configs.front().preprocessing.encoding);
 
   log::info("{} trials, {} at a time. Their logs are in {}", configs.size(), slots,

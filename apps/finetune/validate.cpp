@@ -1,12 +1,12 @@
 #include "base/resources.h"
 #include "commands.h"
 #include "config/dump.h"
-#include "config/names.h"
 #include "hub/hub.h"
-#include "run/trained_run.h"
-#include "train/sharing.h"
+#include "ranks.h"
+#include "train/job.h"
 
 namespace finetune {
+namespace {
 
 int run_plan(const Options& options, const Config& config) {
   const TrainerConfig& trainer = config.trainer;
@@ -14,11 +14,11 @@ int run_plan(const Options& options, const Config& config) {
   const bool cpu = !card && choose_device(options, config) == DeviceChoice::Cpu;
   if (card && options.device == DeviceChoice::Cpu)
     throw ConfigError("--gpu cannot be combined with --device cpu. Remove one.");
-  if (!options.max_length && config.dataset.empty() && config.training_set.empty() && config.datasets.empty()) {
+  if (!options.max_length && config.data_paths().empty()) {
     throw ConfigError("There is no data to plan for. Pass --dataset FILE, or --max_length N for rows of that length.");
   }
   const Machine machine = Machine::survey(cpu || card ? DeviceChoice::Cpu : DeviceChoice::Auto, options.gpus);
-  const Layout layout = plan_layout(options.launch, std::max(static_cast<int>(machine.gpus.size()), 1));
+  const Layout layout = plan_layout(options.launch, count_devices(machine));
   machine.require_room_for(layout.nproc);
   const World world{.size = layout.size(), .local_size = layout.nproc};
 
@@ -40,12 +40,12 @@ int run_plan(const Options& options, const Config& config) {
                                     : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
 
   const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
-                inherited_rows(config), options.max_length);
+                read_history(config).rows, options.max_length);
   job.report_rows_left_out(/*begun=*/false);
-  const UpdateSize size = resolve_update_size(trainer, count_replicas(config.backend, world.size));
+  const GlobalBatch size = resolve_global_batch(config, world.size);
   const Plan plan =
       job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
-  log::info("planned for {} x {} in {}, with {} rows per update over all ranks", world.size,
+  log::info("planned for {} x {} in {}, with {} rows per step over all ranks", world.size,
             card           ? card->name
             : hardware.gpu ? "GPU"
                            : "CPU",
@@ -53,19 +53,21 @@ int run_plan(const Options& options, const Config& config) {
   if (!options.max_length) job.schedule(size).note_surprises();
   OrderedJson json = plan_to_json(plan);
   json["balance"] = job.balance(size);
-  const SharingForecast sharing = forecast_sharing(job, size, plan);
-  json["sharing"] = sharing.to_json();
+  const SharingForecast sharing = job.forecast_sharing(size, plan);
+  json["sharing"] = sharing.json;
   fmt::print("{}\n", options.json ? dump_json(json)
-                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.describe()));
+                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.description));
   if (size.replicas > 1 && !options.max_length)
     log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
               100 * json["balance"].get<double>());
   return 0;
 }
 
+}  // namespace
+
 int run_validate(const Options& options) {
   Config config = load_config(options.config);
-  if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to the rows that stand in
+  if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to synthetic rows
   if (options.plan) return run_plan(options, config);
   fmt::print("{}", options.json ? dump_json(config_to_json(config)) + "\n" : config_to_yaml(config));
   log::info("The config is valid.");

@@ -11,7 +11,7 @@ struct Activated {
   float slope;
 };
 
-// Both are x * sigmoid(z): z = x for SiLU, and z = 2 sqrt(2 / pi) (x + 0.044715 x^3) for the tanh form of GELU.
+// Both activations are x * sigmoid(z): z = x for SiLU, and z = 2 sqrt(2 / pi) (x + 0.044715 x^3) for tanh GELU.
 __device__ inline Activated activate(Activation activation, float x) {
   const bool silu = activation == Activation::Silu;
   const float linear = silu ? 1 : 1.5957691216F;

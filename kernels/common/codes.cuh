@@ -6,7 +6,7 @@
 // Reading 4-bit weights. An index counts weights from the start of the flattened matrix.
 namespace finetune::kernels {
 
-// Rounded after each step, as bitsandbytes does.
+// The scale is rounded after each operation, as in bitsandbytes.
 __device__ inline float scale_of(const BlockScales& scales, uint64_t index) {
   const uint64_t block = index / kBlockSize;
   if (scales.quantised == nullptr) return scales.absmax[block];
@@ -26,7 +26,7 @@ __device__ uint32_t load_codes(const uint8_t* codes, uint64_t index) {
 
 __device__ inline uint32_t code_at(uint32_t codes, unsigned i) { return (codes >> (4 * (i ^ 1U))) & 15U; }
 
-// In shared memory each of the 16 values has its own bank, so a warp looks them up in one step.
+// In shared memory each of the 16 values has its own bank, so a warp's look-ups never conflict.
 __device__ inline const float* share_values(const Codebook& codebook) {
   __shared__ float values[16];
   if (threadIdx.x == 0) {

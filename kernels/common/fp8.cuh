@@ -9,7 +9,7 @@ namespace finetune::kernels {
 
 using Fp8 = __nv_fp8_e4m3;
 
-// Ends a kernel that gives each block a row: casts the row just written, while it is still in the cache.
+// For the end of a kernel with one block per row: casts the row just written to FP8, while the row is still cached.
 template <typename T, int N>
 __device__ void cast_own_row(const Matrix& matrix, const Fp8Rows& fp8) {
   if (fp8.data == nullptr) return;

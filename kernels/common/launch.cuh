@@ -19,13 +19,13 @@ constexpr int kPack = 8;  // elements that a thread moves at once: 16 bytes of a
 
 constexpr int64_t ceil_div(int64_t count, int64_t size) { return (count + size - 1) / size; }
 
-// std::min takes references, which device code cannot have to a constant.
+// std::min takes references, and device code cannot take a reference to a constant.
 template <typename Number>
 constexpr Number at_most(Number number, Number most) {
   return number < most ? number : most;
 }
 
-// Whole warps for `items` pieces of work, up to `most` threads.
+// The thread count for `items` pieces of work, in whole warps and at most `most`.
 constexpr int threads_for(int64_t items, int most = 256) {
   return static_cast<int>(std::min<int64_t>(ceil_div(items, kWarp) * kWarp, most));
 }
@@ -69,7 +69,7 @@ void dispatch(DType dtype, Body body) {
   }
 }
 
-// The same for a kernel on the tensor cores.
+// As above, for the 16-bit types that the tensor cores take.
 template <typename Body>
 void dispatch_16_bit(DType dtype, Body body) {
   if (dtype == DType::Float16) return body.template operator()<__half>();

@@ -38,7 +38,7 @@ __device__ T* row_of(const Matrix& matrix, int64_t row) {
   return static_cast<T*>(matrix.data) + (row * matrix.stride);
 }
 
-// Deals the packs of `columns` elements to the block's threads, and calls body(first column) for this thread's.
+// Distributes the packs of `columns` elements over the block, and calls body(first column) for this thread's packs.
 template <int N, typename Body>
 __device__ void for_packs(int64_t columns, Body body) {
   const int end = static_cast<int>(columns);

@@ -7,7 +7,8 @@
 
 namespace finetune::kernels {
 
-// A pack as whole registers. As elements, a 16-bit pack would be taken apart as soon as it is read, and so waited for.
+// A pack as whole registers. The compiler would split a pack of 16-bit elements straight after loading it, and so stall
+// until the load arrives.
 template <typename T>
 struct alignas(sizeof(T) * kPack) PackBits {
   uint32_t words[sizeof(T) * kPack / 4];

@@ -6,7 +6,7 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/common/pack.cuh"
 
-// The instructions that CUDA's language has no portable name for. kernels/host/ptx.h stands in for them.
+// PTX instructions that have no portable CUDA intrinsic. kernels/host/ptx.h emulates them on the host.
 //
 // A *pair* is two 16-bit numbers in a register, the first in the low half. The tensor cores spread an 8 x 8 matrix over
 // a warp as one pair a thread: the four threads of a *quad* hold a row, and each has two neighbouring columns.
@@ -45,7 +45,7 @@ __device__ uint32_t round_to_pair(float first, float second) {
   }
 }
 
-// bfloat16 has no arithmetic before sm_80, where no run uses that type.
+// bfloat16 has no arithmetic before sm_80, but runs on such GPUs never use bfloat16.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 #define FINETUNE_TURING 1
 #else
@@ -91,14 +91,14 @@ __device__ void add_mma(float (&sums)[4], const Words<4>& a, uint32_t b_upper, u
 #undef FINETUNE_SUMS
 }
 
-// Of an 8 x 8 matrix, by a whole warp.
+// Transposes an 8 x 8 matrix that is spread over a warp.
 __device__ inline uint32_t transposed(uint32_t pair) {
   uint32_t result = 0;
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
   return result;
 }
 
-// table[Stride * that byte of the word], in shared memory. Left to the compiler, the address takes four instructions.
+// table[Stride * one byte of the word], in shared memory. The compiler would take four instructions for the address.
 template <int Stride>
 __device__ uint32_t look_up_byte(const uint32_t* table, uint32_t word, int byte) {
   uint32_t address = 0;
@@ -109,7 +109,7 @@ __device__ uint32_t look_up_byte(const uint32_t* table, uint32_t word, int byte)
   return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
 }
 
-// 16 bytes that will not be read again, and so are the first to leave the caches.
+// Loads 16 bytes that will not be read again, and marks them to be evicted first.
 template <typename Bits>
 __device__ Bits read_once(const void* address) {
   return same_bits<Bits>(__ldcs(static_cast<const uint4*>(address)));

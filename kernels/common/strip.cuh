@@ -4,12 +4,12 @@
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/reduce.cuh"
 
-// A *strip* is 16 whole rows of a matrix, which one block works along. Its warps take *tiles* of four packs by turns.
+// A *strip* is the 16 whole rows of a matrix that one block processes. Its warps take *tiles* of four packs in turn.
 //
-// A thread holds one pack of two rows: its quad's, and the one 8 below. It moves each in one 16-byte access, and the
-// tensor cores take those very registers, with no trip through shared memory: a pack's four pairs count as the thread's
-// share of four 8 x 8 matrices. That shuffles the columns, which a matmul does not mind if its other factor is shuffled
-// alike.
+// A thread holds one pack from each of two rows: its quad's row, and the row 8 below. Each pack moves in one 16-byte
+// access, and the tensor cores read the same registers, bypassing shared memory: a pack's four pairs count as the
+// thread's share of four 8 x 8 matrices. This layout permutes the columns, which leaves a matmul unchanged if the other
+// factor is permuted in the same way.
 namespace finetune::kernels {
 
 constexpr int kStripRows = 16;
@@ -18,21 +18,21 @@ constexpr int kStripThreads = kStripWarps * kWarp;
 
 struct StripTile {
   int column;   // where this thread's pack starts
-  int partner;  // and the pack of the threads at place quad() / 2: see LoraFragments
+  int partner;  // where the pack of the threads at place quad() / 2 starts: see LoraFragments
   int first;    // all four packs lie from here to `end`
   int end;
-  bool exists;  // a pack past the row's end repeats the last, and counts for nothing
+  bool exists;  // a pack past the row's end repeats the last pack, and is ignored
 
   __device__ StripTile shifted(int by) const { return {column + by, partner + by, first + by, end + by, exists}; }
 };
 
-// With an offset in 32 bits, which halves the instructions and the registers that an address takes.
+// The offset has 32 bits, which halves the instructions and the registers that an address takes.
 template <typename T>
 __device__ T* element_at(T* first_row, int64_t stride, int row, int column) {
   return first_row + ((static_cast<uint32_t>(stride) * row) + column);
 }
 
-// A thread's two rows of anything.
+// One value for each of a thread's two rows.
 template <typename Value>
 struct TwoRows {
   Value rows[2];
@@ -45,7 +45,7 @@ using TileValues = TwoRows<Floats<kPack>>;
 template <typename T>
 using TileBits = TwoRows<PackBits<T>>;
 
-// A tile is read a turn ahead, to hide the latency, unless that takes more registers than a thread has.
+// A tile is read one iteration ahead to hide latency, unless the extra tile would not fit in a thread's registers.
 enum class Reading { Ahead, InTurn };
 
 template <typename T>
@@ -94,7 +94,7 @@ class Strip {
     return {PackBits<T>::at(at(matrix, 0, column)), PackBits<T>::at(at(matrix, 1, column))};
   }
 
-  // For the last time, which leaves the L2 cache to what a later sweep reads again.
+  // The last read of these values, which frees the L2 cache for data that a later sweep reads again.
   __device__ Bits read_last(const Matrix& matrix, int column) const {
     return {read_once<PackBits<T>>(at(matrix, 0, column)), read_once<PackBits<T>>(at(matrix, 1, column))};
   }
@@ -122,7 +122,7 @@ class Strip {
 
   __device__ static TileValues floats(const Bits& bits) { return {bits[0].floats(), bits[1].floats()}; }
 
-  // Along each row, over the whole block and in a fixed order. Gives all 16 results, in shared memory.
+  // Reduces each row over the whole block, in a fixed order. Returns all 16 results, in shared memory.
   template <typename Op>
   __device__ static const float* reduce_rows(TwoRows<float> own) {
     __shared__ float of_warp[kStripWarps][kStripRows];
@@ -144,7 +144,7 @@ class Strip {
     return of_row;
   }
 
-  // The same, for this thread's rows.
+  // As above, but returns the results for this thread's two rows.
   __device__ static TwoRows<float> sum_rows(const TwoRows<float>& own) {
     const float* sums = reduce_rows<Sum>(own);
     return {sums[quad()], sums[quad() + 8]};

@@ -4,14 +4,14 @@
 #include "kernels/common/strip.cuh"
 #include "kernels/fused.h"
 
-// LoRA's thin matmuls on a strip's tiles. The factors are small, and come from the L2 cache straight to the registers.
+// LoRA's low-rank matmuls on a strip's tiles. The factors are small, and are read from L2 directly into registers.
 namespace finetune::kernels {
 
 enum class Factor { A, B };
 
 // A factor's part for one tile and one group of ranks, as 2 x 4 matrices of 8 x 8. Matrix [h][j] has pair j of each of
-// the tile's four packs, by pair h of each run of four ranks. Either its rows are the ranks, which is how a lies in
-// memory; or they are the columns, which is how b does.
+// the tile's four packs, by pair h of each run of four ranks. A matrix's rows are the ranks for a, and the columns for
+// b, as each factor lies in memory.
 struct LoraFragments {
   uint32_t pairs[2][4];
 
@@ -39,7 +39,7 @@ struct LoraFragments {
     return read;
   }
 
-  // Where a matrix's columns are ranks, a thread has a run of four of them: zeros, if the group has none left.
+  // Where a matrix's columns are ranks, a thread has a run of four ranks, or zeros past the end of the group.
   __device__ static int first_rank(const LoraFactor::Group& group) {
     return group.first_lora_rank + (place_in_quad() * 4);
   }
@@ -53,8 +53,8 @@ struct LoraFragments {
   }
 };
 
-// Calls body(index, group) for the groups that are not all zero on the tile. The whole warp agrees on which.
-// The index is a constant once unrolled, as any other would copy the kernel's arguments to local memory.
+// Calls body(index, group) for the groups that are not all zero on the tile, which are the same for the whole warp.
+// Unrolling makes the index a constant: a variable index would copy the kernel's arguments to local memory.
 template <Factor Kind, typename Body>
 __device__ void for_groups(const LoraFactor& factor, const StripTile& tile, Body body) {
 #pragma unroll
@@ -65,12 +65,12 @@ __device__ void for_groups(const LoraFactor& factor, const StripTile& tile, Body
   }
 }
 
-// Bit i says whether dropout keeps element i of that token's pack.
+// Bit i says whether dropout keeps element i of the token's pack.
 __device__ inline uint32_t kept_in_pack(const DropoutMask& mask, int64_t token, const StripTile& tile) {
   return mask.kept_of_eight(mask.row_key(token), tile.column);
 }
 
-// A tile of a matmul's result, from the bits that were read of it: with its scales and LoRA's term, in float32.
+// Converts the loaded bits of a matmul's tile to float32, and applies the row scales and LoRA's term.
 template <typename T, Factor Kind>
 __device__ TileValues finish_tile(const Strip<T>& strip, const Unfinished& result, const StripTile& tile,
                                   const TileBits<T>& bits) {
@@ -103,7 +103,7 @@ __device__ TileValues finish_tile(const Strip<T>& strip, const Unfinished& resul
   return values;
 }
 
-// The same, rounded and written back.
+// As above, and also rounds the tile and writes it back.
 template <typename T, Factor Kind>
 __device__ TileBits<T> finish_in_place(const Strip<T>& strip, const Unfinished& result, const StripTile& tile,
                                        const TileBits<T>& bits) {
@@ -113,8 +113,8 @@ __device__ TileBits<T> finish_in_place(const Strip<T>& strip, const Unfinished& 
   return finished;
 }
 
-// Writes a strip's result tile by tile, and at the end its product with the factor and its FP8 copy.
-// Both are of the values as they are stored, so they are what separate kernels would give.
+// Writes a strip's result tile by tile, and finally the result's product with the factor and its FP8 copy. Both are
+// computed from the rounded values, and so equal what separate kernels would give.
 template <typename T, Factor Kind>
 class StripWriter {
  public:
@@ -130,7 +130,7 @@ class StripWriter {
       LoraFragments right = LoraFragments::read<T, Kind>(result_.right.values, group, tile);
       if constexpr (Kind == Factor::B) right.transpose();
       auto left = bits;
-      if (Kind == Factor::A && group.mask.probability > 0) {  // what is kept is scaled once, in the sums
+      if (Kind == Factor::A && group.mask.probability > 0) {  // kept values are scaled once, in the sums
         left[0].keep(kept_in_pack(group.mask, strip_.token(0), tile));
         left[1].keep(kept_in_pack(group.mask, strip_.token(1), tile));
       }
@@ -144,7 +144,7 @@ class StripWriter {
     });
   }
 
-  // By all the block's threads.
+  // All the block's threads must call this function.
   __device__ void finish() const {
     if (result_.right.count > 0) write_product();
     if (result_.fp8.data != nullptr) write_fp8();
@@ -154,7 +154,7 @@ class StripWriter {
   static_assert(kStripWarps == kStripRows, "these two give each warp a row");
   __device__ static int64_t row_of_warp() { return Strip<T>::first_token() + (threadIdx.x / kWarp); }
 
-  // Adds up the warps' sums, in their order.
+  // Adds up the warps' sums, in a fixed order.
   __device__ void write_product() const {
     __shared__ Floats<4> of_warp[kStripWarps][kStripRows][kGroupRanks / 4];
     const auto lane = static_cast<int>(threadIdx.x % kWarp);
@@ -179,7 +179,7 @@ class StripWriter {
     }
   }
 
-  // From the row's end, which was written last and so is likeliest to be in the cache.
+  // Starts at the row's end, which was written last and so is most likely to be cached.
   __device__ void write_fp8() const {
     constexpr int kInFlight = 4;
     constexpr int kStride = kWarp * kPack;

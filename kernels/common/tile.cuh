@@ -17,7 +17,7 @@ __device__ bool is_whole_pack(const T* address, int64_t count) {
   return count >= kPack && reinterpret_cast<uintptr_t>(address) % sizeof(PackBits<T>) == 0;
 }
 
-// These two are for edges and odd shapes. Inlined, they would double the registers that the usual path takes.
+// These two functions handle edges and odd shapes. Inlining them would double the usual path's registers.
 template <typename T>
 __device__ __attribute__((noinline)) PackBits<T> read_elements(const T* address, int64_t count) {
   Pack<T, kPack> pack = {};
@@ -36,7 +36,7 @@ __device__ __attribute__((noinline)) void write_elements(T* address, int64_t cou
   }
 }
 
-// The pack that starts at (row, column), with zeros beyond the matrix's edges. It need not be aligned.
+// The pack that starts at (row, column), with zeros beyond the matrix's edges. The address need not be aligned.
 template <typename T>
 __device__ PackBits<T> read_pack(const Matrix& matrix, int64_t row, int64_t column) {
   if (row >= matrix.rows || column >= matrix.columns) return {};
@@ -91,7 +91,7 @@ struct alignas(32) Staged {
   }
 };
 
-// Tensor cores take float16 from sm_70 on and bfloat16 from sm_80. They would round float32 to 10 bits.
+// Tensor cores take float16 from sm_70 on and bfloat16 from sm_80. They are not used for float32, which they round.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 template <typename T>
 constexpr bool kOnTensorCores = std::is_same_v<T, __half>;
@@ -129,7 +129,7 @@ class Tile {
   nvcuda::wmma::fragment<nvcuda::wmma::accumulator, kTile, kTile, kTile, float> sums_;
 };
 
-// The same without tensor cores. A thread has half a row.
+// The same tile without tensor cores. Each thread has half a row.
 template <typename T>
 class Tile<T, false> {
  public:

@@ -7,7 +7,7 @@
 #include <functional>
 
 // The part of CUDA that the kernels use, for the host: blocks run in turn, and each thread is a fiber.
-// The same sources can then be checked against their twins, under the sanitizers, with no GPU.
+// The kernels can then be checked against their reference implementations, under the sanitizers, with no GPU.
 // NOLINTBEGIN(bugprone-reserved-identifier)
 
 #define __global__
@@ -30,7 +30,7 @@ void __syncthreads();
 void __syncwarp();
 float __shfl_xor_sync(unsigned mask, float value, int distance);
 
-// What warp-wide instructions are built on: all of a warp's threads call it, and each sees the offers of all, by lane.
+// The basis of warp-wide instructions: every thread of a warp offers a value, and gets all the offers, by lane.
 using Offer = std::array<float, 12>;
 const Offer* exchange_in_warp(const Offer& own);
 

@@ -13,7 +13,7 @@ constexpr unsigned kLanes = 32;
 constexpr unsigned kMostThreads = 1024;
 constexpr size_t kStackBytes = 64 << 10;
 
-// Where a fiber goes on. swapcontext would make a system call at every switch, and the compiler's own jumps make none.
+// Where a fiber resumes. swapcontext makes a system call at every switch, whereas the compiler's own jumps do not.
 using Place = std::array<void*, 5>;
 
 __attribute__((noinline, no_sanitize("address"))) void jump_to(Place& place) { __builtin_longjmp(place.data(), 1); }
@@ -32,7 +32,7 @@ struct Fiber {
   std::vector<char> stack = std::vector<char>(kStackBytes);
   Place place{};
   bool finished = false;
-  const Barrier* barrier = nullptr;  // the one that it last waited at, and in which generation
+  const Barrier* barrier = nullptr;  // the latest barrier waited at, and its generation
   unsigned generation = 0;
   unsigned exchanges = 0;
 };
@@ -41,7 +41,7 @@ std::vector<Fiber> fibers;
 Place scheduler;
 Barrier block_barrier;
 std::array<Barrier, kMostThreads / kLanes> warp_barriers;
-std::array<std::array<Offer, kMostThreads>, 2> offers;  // by turns, so that one barrier an exchange is enough
+std::array<std::array<Offer, kMostThreads>, 2> offers;  // double-buffered, so an exchange needs one barrier
 const std::function<void()>* thread_body = nullptr;
 
 void wait_at(Barrier& barrier, unsigned threads) {
@@ -68,7 +68,7 @@ __attribute__((noinline, no_sanitize("address"))) void add_fiber() {
   if (__builtin_setjmp(scheduler.data()) == 0) setcontext(&start);
 }
 
-// Odd blocks run their threads backwards, so that a missing barrier shows.
+// Odd blocks run their threads in reverse order, which exposes a missing barrier.
 void run_block() {
   for (unsigned thread = 0; thread < blockDim.x; ++thread) {
     fibers[thread].finished = false;

@@ -7,7 +7,7 @@
 #include <type_traits>
 
 // CUDA's warp matrix functions, with the alignment that its programming guide demands.
-// How a fragment is spread over a warp is unspecified. Here the warp's first thread holds all of it.
+// CUDA does not specify how a fragment is spread over a warp. Here the warp's first thread holds the whole fragment.
 namespace nvcuda::wmma {
 
 struct matrix_a;

@@ -6,7 +6,7 @@
 #include <bit>
 
 // The instructions of kernels/common/ptx.cuh, with the layouts that the PTX manual gives for their registers.
-// It calls a lane's quad its groupID, and the place within that its threadID_in_group.
+// The manual calls a lane's quad its groupID, and the lane's place in the quad its threadID_in_group.
 namespace finetune::kernels {
 
 template <typename T>

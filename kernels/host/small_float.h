@@ -7,7 +7,7 @@
 
 namespace finetune::kernels::host {
 
-// A binary floating-point format, rounded to nearest even. A saturating one has no infinities, and one NaN.
+// A binary floating-point format, rounded to nearest even. A saturating format has no infinities, and one NaN.
 template <typename Bits, int Mantissa, bool Saturates>
 class SmallFloat {
  public:

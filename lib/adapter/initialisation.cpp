@@ -7,8 +7,7 @@
 #include <cmath>
 #include <numbers>
 
-#include "base/error.h"
-#include "base/progress.h"
+#include "base/log.h"
 #include "kernels/random.h"
 
 namespace finetune {
@@ -31,8 +30,8 @@ void draw_a(const Tensor& a, LoraInit init, uint64_t seed, const std::string& pa
   }
 }
 
-// Makes scale * B A the nearest matrix of its rank to `target`, with the singular values shared evenly.
-// They come from the Gram matrix of the shorter side, which is many times quicker than a whole SVD.
+// Makes scale * B A the nearest matrix of its rank to `target`, with the singular values split between A and B.
+// The singular vectors come from the Gram matrix of the shorter side, which is many times quicker than a whole SVD.
 void fit(const ops::LoraModule& module, const Tensor& target) {
   if (module.lora_rank() > std::min(target.size(0), target.size(1))) {
     throw ConfigError(
@@ -42,7 +41,7 @@ void fit(const ops::LoraModule& module, const Tensor& target) {
   const bool wide = target.size(0) < target.size(1);
   const Tensor tall = wide ? target.t() : target;
   const Tensor right = std::get<1>(at::linalg_eigh(tall.t().mm(tall))).slice(1, -module.lora_rank()).flip(1);
-  const Tensor left = tall.mm(right);  // with the singular values
+  const Tensor left = tall.mm(right);  // the left singular vectors, times the singular values
   const Tensor root = left.norm(2, 0).clamp_min(1e-30).sqrt();
   (wide ? module.a.t() : module.b).copy_(left / root / std::sqrt(module.scale));
   (wide ? module.b : module.a.t()).copy_(right * root / std::sqrt(module.scale));
@@ -64,18 +63,13 @@ void start_embedding(WeightReader& reader, const std::string& module, const Tens
   for (int64_t row = 0; row < std::ssize(ids); ++row) rows[row].copy_(matrix[ids[row]]);
 }
 
-// The file may lack a scalar head, and the rows of the last tokens, which then stay as they start.
+// The file may lack a scalar head, and the rows of the last tokens. Those keep their initial values.
 void copy_stored(const SafetensorsFile& file, const AdapterValues& values) {
   for (const AdapterTensor& tensor : values.layout->tensors()) {
     const auto stored = file.tensors().find(tensor.key);
     if (stored != file.tensors().end())
       tensor.in(values.flat).narrow(0, 0, stored->second.size(0)).copy_(stored->second);
   }
-}
-
-void copy_factors(const ops::LoraModule& from, const ops::LoraModule& to) {
-  to.a.copy_(from.a);
-  to.b.copy_(from.b);
 }
 
 }  // namespace
@@ -102,22 +96,26 @@ InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles&
   const bool fitted = adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ;
   std::optional<ProgressBar> progress;
   if (fitted || layout.style().dora) progress.emplace("starting the adapter", model.depth());
-  for (const ModulePlace& place : model.places({0, model.depth()})) {
+  for (const ModulePlace& place : model.places()) {
     const std::optional<ops::LoraModule> module = values.module(place);
     if (!module) continue;
-    const auto remove = [&] { copy_factors(*module, removed.module(place).value()); };
+    const auto remove = [&] {
+      const ops::LoraModule part = removed.module(place).value();
+      part.a.copy_(module->a);
+      part.b.copy_(module->b);
+    };
     if (!fitted) draw_a(module->a, adapter.init, seed, model.module_path(place));
     if (adapter.init == LoraInit::Pissa) {
       fit(*module, reader.original(place));
       remove();
     }
-    // Each round quantises what the adapter leaves, and fits the adapter to what that misses.
+    // Each round quantises the weight minus the adapter, and fits the adapter to the weight minus the quantised part.
     for (int64_t round = 0; adapter.init == LoraInit::LoftQ && round < adapter.loftq_rounds; ++round) {
       if (round > 0) remove();
-      fit(*module, reader.original(place).sub_(reader.held(place).expanded()));
+      fit(*module, reader.original(place).sub_(reader.held(place)->dequantised()));
     }
     if (layout.style().dora) {
-      const Tensor weight = reader.held(place).expanded();
+      const Tensor weight = reader.held(place)->dequantised();
       add_low_rank(*module, 1, weight);
       module->magnitudes.copy_(weight.norm(2, 1));
     }

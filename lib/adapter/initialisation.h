@@ -8,10 +8,10 @@ namespace finetune {
 // Flat CPU buffers in the adapter's layout.
 struct InitialAdapter {
   Tensor values;
-  Tensor removed;  // what is taken out of the base, if the adapter's initialisation does that
+  Tensor removed;  // what is taken out of the base, under PiSSA and LoftQ
 };
 
-// Those initialisations that depend on the base read it one weight at a time, and compute on `device`.
+// PiSSA, LoftQ and DoRA read the base one weight at a time, and compute on `device`.
 InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles& files, const ModelSetup& setup,
                                   at::Device device, uint64_t seed);
 

@@ -21,17 +21,18 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
     place(scalar_ = {peft_key(style.scalar == ScalarUse::Reward ? "score" : "v_head", "weight"), {1, model.hidden}});
   }
 
-  for (const ModulePlace& module : model.places({0, model.depth()})) {
+  for (int64_t layer = 0; layer < model.depth(); ++layer) layers_[layer].resize(model.layer(layer).projections.size());
+  for (const ModulePlace& module : model.places()) {
     const std::string path = model.module_path(module);
     const std::optional<LoraShape> lora = choose(path);
     if (!lora) continue;
-    std::vector<Adapted>& group = layers_[module.layer][module.projection];
+    std::vector<Adapted>& group = layers_[module.layer][module.site];
     group.push_back(adapt(path, *lora, module.in, module));
     place(group.back().a, /*aligned=*/group.size() == 1);  // with no gap, the group's A is one matrix
     max_lora_rank_ = std::max(max_lora_rank_, (size_ - group.front().a.offset) / module.in);
   }
   if (const std::optional<LoraShape> lora = choose("lm_head")) {
-    place(head_lora_.emplace(adapt("lm_head", *lora, model.hidden, {"lm_head", model.vocabulary, 0})).a);
+    place(head_lora_.emplace(adapt("lm_head", *lora, model.hidden, {.out = model.vocabulary})).a);
   }
 
   first_boosted_ = size_;
@@ -47,7 +48,7 @@ AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, co
 }
 
 void AdapterLayout::place_embeddings(const Architecture& model) {
-  const std::string embedding = model.module_prefix() + "embed_tokens";
+  const std::string embedding = model.naming.module_prefix + "embed_tokens";
   const std::vector<int64_t> matrix = {model.vocabulary, model.hidden};
   for (const bool frozen : {true, false}) {
     if (style_.embedding && style_.frozen_embedding == frozen)
@@ -81,8 +82,8 @@ void AdapterLayout::place(AdapterTensor& tensor, bool aligned) {
   tensors_.push_back(tensor);
 }
 
-LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tensor& flat) const {
-  const std::vector<Adapted>& adapted = layers_[layer][projection];
+LoraGroup AdapterLayout::group(int64_t layer, size_t site, const Tensor& flat) const {
+  const std::vector<Adapted>& adapted = layers_[layer][site];
   LoraGroup group;
   if (adapted.empty()) return group;
   AdapterTensor stacked = adapted.front().a;
@@ -93,6 +94,12 @@ LoraGroup AdapterLayout::group(int64_t layer, Projection projection, const Tenso
   }
   group.a = stacked.in(flat);
   return group;
+}
+
+LayerLora AdapterLayout::layer(int64_t layer, const Tensor& flat) const {
+  LayerLora groups;
+  for (size_t site = 0; site < layers_[layer].size(); ++site) groups.push_back(group(layer, site, flat));
+  return groups;
 }
 
 NamedTensors AdapterLayout::named(const Tensor& flat, const std::string& prefix) const {
@@ -112,7 +119,7 @@ Tensor AdapterLayout::read(const SafetensorsFile& file, const std::string& prefi
 
 std::optional<ops::LoraModule> AdapterValues::module(const ModulePlace& place) const {
   if (!flat.defined()) return std::nullopt;
-  for (const ops::LoraModule& module : layout->group(place.layer, place.projection, flat).modules) {
+  for (const ops::LoraModule& module : layout->group(place.layer, place.site, flat).modules) {
     if (module.first_out == place.first_out) return module;
   }
   return std::nullopt;

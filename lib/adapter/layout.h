@@ -3,9 +3,6 @@
 #include <c10/util/accumulate.h>
 
 #include <functional>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "arch/architecture.h"
 #include "ops/lora.h"
@@ -21,14 +18,14 @@ struct LoraShape {
 struct AdapterStyle {
   double dropout = 0;
   bool dora = false;
-  bool embedding = false;  // the adapter holds the embedding and the head whole
+  bool embedding = false;  // the adapter holds the whole embedding, or the whole head
   bool head = false;
-  bool frozen_embedding = false;  // and does not train them
+  bool frozen_embedding = false;  // the adapter holds that matrix, but does not train it
   bool frozen_head = false;
   ScalarUse scalar = ScalarUse::None;
-  std::string embedding_tensor = "weight";  // PEFT's names for those two, which depend on what wraps them
+  std::string embedding_tensor = "weight";  // PEFT's names for the two matrices depend on their wrappers
   std::string head_tensor = "weight";
-  // The tokens whose rows it trains. If they are `shared_rows`, one tensor serves a tied embedding and head.
+  // The tokens whose rows the adapter trains. With `shared_rows`, one tensor serves a tied embedding and head.
   std::vector<int64_t> embedding_ids;
   std::vector<int64_t> head_ids;
   bool shared_rows = false;
@@ -43,7 +40,7 @@ struct AdapterTensor {
   std::string key;  // in PEFT's file
   std::vector<int64_t> shape;
   int64_t offset = 0;
-  double scale = 0;  // of the module, for a B
+  double scale = 0;  // for a LoRA B, its module's scale; otherwise 0
 
   int64_t size() const { return c10::multiply_integers(shape); }
   // Undefined if the adapter has no such tensor, or there is no buffer.
@@ -55,17 +52,19 @@ struct AdapterTensor {
 // One matmul's adapters, as views of a flat buffer.
 struct LoraGroup {
   std::vector<ops::LoraModule> modules;
-  Tensor a;  // all of theirs, stacked: [ranks, in]
+  Tensor a;  // every module's A, stacked: [ranks, in]
 
   int64_t lora_ranks() const { return modules.empty() ? 0 : a.size(0); }
 };
 
-// Which modules are adapted, and where their tensors lie in a flat float32 buffer:
-// the embedding and the head, frozen ones first, tokens' rows, any scalar head, and every A, then every B and DoRA's
-// magnitudes, which LoRA+ trains faster.
+using LayerLora = std::vector<LoraGroup>;  // by site
+
+// Which modules are adapted, and where their tensors lie in a flat float32 buffer. The order is: any frozen embedding
+// and head; from first_trained(), the trained embedding and head, tokens' rows, any scalar head and every A; and from
+// first_boosted(), every B and DoRA's magnitudes, to which LoRA+ gives a higher learning rate.
 class AdapterLayout {
  public:
-  // By a module's path; nothing leaves it frozen.
+  // Gives the LoRA shape for a module's path, or nothing for a module that stays frozen.
   using Choice = std::function<std::optional<LoraShape>(const std::string&)>;
 
   AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style);
@@ -73,7 +72,7 @@ class AdapterLayout {
   int64_t size() const { return size_; }
   int64_t first_trained() const { return first_trained_; }
   int64_t first_boosted() const { return first_boosted_; }
-  int64_t max_lora_rank() const { return max_lora_rank_; }  // in one matmul
+  int64_t max_lora_rank() const { return max_lora_rank_; }  // summed over one matmul's modules
   const AdapterStyle& style() const { return style_; }
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
@@ -83,11 +82,12 @@ class AdapterLayout {
   const AdapterTensor& scalar() const { return scalar_; }
   void turn_off_dropout() { style_.dropout = 0; }
 
-  LoraGroup group(int64_t layer, Projection projection, const Tensor& flat) const;
+  LoraGroup group(int64_t layer, size_t site, const Tensor& flat) const;
+  LayerLora layer(int64_t layer, const Tensor& flat) const;
   bool has_head_lora() const { return head_lora_.has_value(); }
   std::optional<ops::LoraModule> head_lora(const Tensor& flat) const;
   NamedTensors named(const Tensor& flat, const std::string& prefix = "") const;
-  // A flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
+  // Returns a flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
   Tensor read(const SafetensorsFile& file, const std::string& prefix = "") const;
 
  private:
@@ -104,7 +104,7 @@ class AdapterLayout {
   void place_embeddings(const Architecture& model);
 
   AdapterStyle style_;
-  std::vector<ByProjection<std::vector<Adapted>>> layers_;
+  std::vector<std::vector<std::vector<Adapted>>> layers_;  // by layer and site
   AdapterTensor embedding_;
   AdapterTensor head_;
   AdapterTensor embedding_rows_;
@@ -130,7 +130,7 @@ struct AdapterValues {
   Tensor scalar() const { return flat.defined() ? layout->scalar().in(flat) : Tensor(); }
 };
 
-constexpr const char* kTokenRows = "token_adapter.trainable_tokens_delta";  // which holds the rows, not their change
+constexpr const char* kTokenRows = "token_adapter.trainable_tokens_delta";  // holds the rows, not their change
 
 // "base_model.model.<path>.<tensor>"
 std::string peft_key(const std::string& module_path, std::string_view tensor);

@@ -1,63 +1,100 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
-#include <limits>
 #include <optional>
 #include <string>
+#include <variant>
 #include <vector>
 
-#include "base/json.h"
-#include "config/config.h"
+#include "arch/rope.h"
 #include "kernels/glu.h"
-#include "text/new_tokens.h"
+#include "text/tokenizer_files.h"
 
+// A model's description: its layers, their blocks, and the blocks' weights. A family (arch/family.h) fills this in from
+// config.json. Loading, adapters, the planner and the exports read only the description, never the family's name.
 namespace finetune {
 
-class Fields;
-
-// How fast each pair of a head turns with position.
-struct Rope {
-  struct Speeds {
-    std::vector<float> frequencies;  // [pairs]
-    float amplitude = 1;             // of cos and sin
-  };
-
-  // Rows up to this long all turn at `usual` speeds.
-  int64_t usual_length = std::numeric_limits<int64_t>::max();
-  Speeds usual;
-  Speeds beyond;              // longrope's, for longer rows
-  double dynamic_factor = 0;  // dynamic scaling's, likewise
-  double theta = 0;
-  double yarn_factor = 0;  // if it is YaRN with the usual ramp, which formats can name by this and the next
-  int64_t yarn_length = 0;
-
-  int64_t pairs() const { return std::ssize(usual.frequencies); }
-  Speeds speeds(int64_t row_length) const;
-};
-
-// `parameters` is config.json's rope_scaling or rope_parameters, and `theta` applies unless it has its own.
-Rope read_rope(const Fields& config, const Fields& parameters, double theta, int64_t head_size, int64_t context);
-
-// A layer's four matmuls.
-enum Projection : size_t { kQkv, kOutput, kGateUp, kDown };
-constexpr std::array kProjections = {kQkv, kOutput, kGateUp, kDown};
-
-template <typename T>
-using ByProjection = std::array<T, kProjections.size()>;
-
-// A linear module as the model's files name it. One matmul joins the rows of up to three.
+// A linear layer or a norm, as the model's files and PEFT name it.
 struct Module {
-  std::string name;  // within the layer, such as "self_attn.q_proj"
-  int64_t out;
-  int64_t first_out;
+  std::string name;       // within the layer, such as "self_attn.q_proj"
+  std::string gguf_name;  // such as "attn_q"
+  int64_t out = 0;        // output features
+  bool rotated = false;   // RoPE is applied to the output
+  int64_t first_out = 0;  // among the outputs of the modules that run with this one
+
+  bool operator==(const Module&) const = default;
 };
 
-struct ProjectionShape {
+// One matmul, which joins up to three modules that share an input: q, k and v, for example.
+struct Projection {
   int64_t in = 0;
   int64_t out = 0;
   bool bias = false;
   std::vector<Module> modules;
+  bool before_mixing = false;  // runs on the whole micro-batch, before tokens mix; otherwise on chunks of tokens
+  size_t site = 0;             // the index among the layer's projections. Dropout's seeds hash it
+
+  bool operator==(const Projection&) const = default;
+};
+
+// An RMS norm over each group of `width` channels. A module stores `width` values, which repeat over its outputs.
+struct NormSpec {
+  int64_t width = 0;
+  std::vector<Module> modules;  // none: the block has no such norm
+
+  int64_t channels() const { return modules.empty() ? 0 : modules.back().first_out + modules.back().out; }
+  bool operator==(const NormSpec&) const = default;
+};
+
+// What code outside a block must know about its kind.
+struct BlockTraits {
+  bool mixes_tokens;  // a token's output depends on earlier tokens. Only a layer's first block does
+  bool recurrent;     // decoding advances a state, so no token may be decoded twice
+};
+
+// q and k are normalised head by head, or each as a whole.
+enum class QkNorms { None, ByHead, Whole };
+
+struct AttentionSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = true, .recurrent = false};
+
+  int64_t window = 0;              // of sliding attention; 0 for none
+  std::optional<size_t> rope = 0;  // an index into Architecture::ropes
+  QkNorms qk_norms = QkNorms::None;
+  double scale = 0;  // of the scores. attention_block() replaces 0 by 1 / sqrt(head_size)
+  double cap = 0;    // the scores' soft cap; 0 for none
+
+  bool operator==(const AttentionSpec&) const = default;
+};
+
+struct MlpSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = false, .recurrent = false};
+
+  kernels::Activation activation = kernels::Activation::Silu;
+
+  bool operator==(const MlpSpec&) const = default;
+};
+
+// Indices into BlockSpec::norms. A block's inner norms, such as those of q and k, come last.
+enum BlockNorm : size_t { kInputNorm, kOutputNorm, kInnerNorms };
+
+// One residual branch: x + output_scale * output_norm(f(input_norm(x))).
+struct BlockSpec {
+  std::variant<AttentionSpec, MlpSpec> kind;
+  std::vector<Projection> projections;  // in the order that they run; the last gives the branch
+  std::vector<NormSpec> norms;
+  double output_scale = 1;
+
+  BlockTraits traits() const {
+    return std::visit([](const auto& spec) { return std::decay_t<decltype(spec)>::kTraits; }, kind);
+  }
+  bool operator==(const BlockSpec&) const = default;
+};
+
+struct LayerSpec {
+  std::vector<BlockSpec> blocks;
+  std::vector<Projection> projections;  // of all the blocks, by site
+
+  bool operator==(const LayerSpec&) const = default;
 };
 
 struct LayerRange {
@@ -65,77 +102,111 @@ struct LayerRange {
   int64_t end = 0;
 
   int64_t size() const { return end - first; }
+  bool contains(int64_t layer) const { return layer >= first && layer < end; }
 };
 
-// A module in one layer.
+// A linear module of one layer.
 struct ModulePlace : Module {
   int64_t in;
   int64_t layer;
-  Projection projection;
-  size_t index;  // among the projection's
+  size_t site;   // of the module's projection
+  size_t index;  // among that projection's modules
 };
 
-// q and k are normalised head by head, or each as a whole.
-enum class QkNorms { None, ByHead, Whole };
-
-struct LayerStyle {
-  int64_t window = 0;              // 0 for none
-  std::optional<size_t> rope = 0;  // which of the architecture's
+// How Transformers names the parts of the checkpoint.
+struct Naming {
+  std::string weight_prefix = "model.";  // of the decoder's tensors in the files
+  std::string module_prefix = "model.";  // of the decoder's modules, as PEFT sees them
+  std::string head = "lm_head";
+  std::string classifier = "ForSequenceClassification";  // ends the class name of a model with a `score` head
+  std::vector<std::string> towers;                       // modules beside the decoder, such as a vision tower
 };
 
-// What one decoder layer needs to know to be any of the supported families.
-struct Architecture {
-  std::string family;  // config.json's model_type
+// How llama.cpp runs the family. The GGUF export refuses a model that llama.cpp would compute differently.
+struct GgufSpec {
+  enum class Head { Either, Tied, Separate };
+  enum class Scaling { Linear, Yarn, Divisors, LongRope };  // read besides linear scaling. LongRope includes Yarn
+
+  std::string name;
+  bool interleaved_rope = false;  // RoPE pairs neighbouring channels, where Transformers pairs a head's halves
+  bool biases = false;
+  int64_t window_period = 0;  // all layers slide but the last of every so many. 0: no layer can slide
+  kernels::Activation activation = kernels::Activation::Silu;
+  Scaling scaling = Scaling::Yarn;
+  Head head = Head::Either;
+  std::vector<std::pair<std::string, double>> numbers;  // keys that only this family has
+  std::string unsupported;                              // a feature of this model that llama.cpp cannot follow
+  // general.name, by the tokenizer's pieces, for a family where llama.cpp acts on the name.
+  std::string (*model_name)(const std::vector<std::string>& pieces) = nullptr;
+};
+
+class Architecture {
+ public:
+  std::string family;  // the decoder's model_type, for messages
   int64_t vocabulary = 0;
-  int64_t stored_vocabulary = 0;  // rows of the files' embedding. Those of new tokens may lie beyond
+  int64_t stored_vocabulary = 0;  // rows of the files' embedding. The rows of new tokens may lie beyond
   GrownTokenizer tokenizer;
   int64_t context = 0;
   int64_t hidden = 0;
-  int64_t heads = 0;
+  int64_t intermediate = 0;
+  int64_t heads = 0;  // every attention block has these heads
   int64_t kv_heads = 0;
   int64_t head_size = 0;
-  ByProjection<ProjectionShape> projections;
-  std::vector<LayerStyle> layers;
   std::vector<Rope> ropes;
 
-  kernels::Activation activation = kernels::Activation::Silu;
   double norm_eps = 0;
-  double norm_offset = 0;     // added to every norm's weight
-  bool input_norms = true;    // attention's and the MLP's inputs are normalised
-  bool branch_norms = false;  // and their results, before they join the residual
-  QkNorms qk_norms = QkNorms::None;
-  double branch_scale = 1;  // of those results
-  double attention_scale = 1;
-  // q is multiplied by 1 + query_gain * log(1 + floor(position / query_period)).
-  double query_gain = 0;
+  double norm_offset = 0;  // added to every norm's weight
+  double query_gain = 0;   // q is multiplied by 1 + query_gain * log(1 + floor(position / query_period))
   int64_t query_period = 0;
-  double attention_cap = 0;  // 0 for none
-  double logit_cap = 0;
+  double logit_cap = 0;    // 0 for none
   double logit_scale = 1;  // never beside a cap
   double embedding_scale = 1;
   bool tied_head = false;
-  bool beside_vision = false;                             // the decoder is one part of a larger checkpoint
+  bool overflows_float16 = false;                         // the residual stream grows beyond float16's range
   std::optional<QuantizationConfig> stored_quantization;  // if bitsandbytes has quantised the files
 
-  int64_t depth() const { return std::ssize(layers); }
-  int64_t layer_parameters() const;
-  std::vector<ModulePlace> places(LayerRange range) const;
+  std::vector<std::string> default_targets = {"q_proj", "v_proj"};  // PEFT's target_modules for the family
+  Naming naming;
+  GgufSpec gguf;
 
-  // Where the decoder lies among the files' tensors, and among the modules that PEFT sees.
-  std::string weight_prefix() const { return beside_vision ? "language_model.model." : "model."; }
-  std::string module_prefix() const { return beside_vision ? "model.language_model." : "model."; }
+  void add_layer(std::vector<BlockSpec> blocks);
+  int64_t depth() const { return std::ssize(kind_of_layer_); }
+  const LayerSpec& layer(int64_t index) const { return kinds_[kind_of(index)]; }
+  // Layers of one kind have equal blocks. What is measured or checked on one layer holds for its kind alone.
+  size_t kind_of(int64_t layer) const { return kind_of_layer_[layer]; }
+  const std::vector<LayerSpec>& kinds() const { return kinds_; }
+
+  // The blocks of type Spec, over all kinds of layer.
+  template <typename Spec>
+  std::vector<Spec> blocks_of() const {
+    std::vector<Spec> found;
+    for (const LayerSpec& kind : kinds_) {
+      for (const BlockSpec& block : kind.blocks) {
+        if (const auto* spec = std::get_if<Spec>(&block.kind)) found.push_back(*spec);
+      }
+    }
+    return found;
+  }
+  const AttentionSpec& attention(int64_t index) const { return std::get<AttentionSpec>(layer(index).blocks[0].kind); }
+  bool is_recurrent() const;
+  std::vector<Projection> projections() const;  // over all kinds of layer
+  int64_t parameters_in_layers() const;
+  std::vector<ModulePlace> places(LayerRange range) const;
+  std::vector<ModulePlace> places() const { return places({0, depth()}); }
+
+  // Paths among the files' tensors, without ".weight"; but module_path is among the modules that PEFT sees.
   std::string weight_path(int64_t layer, const std::string& name) const;
   std::string weight_path(const ModulePlace& place) const { return weight_path(place.layer, place.name); }
   std::string module_path(const ModulePlace& place) const;
-  std::string embedding_path() const { return weight_prefix() + "embed_tokens"; }
-  std::string own_head_path() const { return beside_vision ? "language_model.lm_head" : "lm_head"; }
-  std::string head_path() const { return tied_head ? embedding_path() : own_head_path(); }
+  std::string embedding_path() const { return naming.weight_prefix + "embed_tokens"; }
+  std::string head_path() const { return tied_head ? embedding_path() : naming.head; }
+
+ private:
+  std::vector<LayerSpec> kinds_;
+  std::vector<size_t> kind_of_layer_;
 };
 
-// From the folder's config.json. What cannot be trained is refused by name.
+// From the folder's config.json. A model that cannot be trained is an InputError that names the reason.
 Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters);
-
-// Puts the config's RoPE scaling, if it has one, into the decoder's part of a config.json.
-void override_rope_scaling(const ModelParameters& parameters, Json& config);
 
 }  // namespace finetune

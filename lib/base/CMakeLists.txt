@@ -1,2 +1,2 @@
 finetune_library(base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads
-                 PRIVATE OpenSSL::Crypto PkgConfig::pcre2 PkgConfig::utf8proc)
+                 PRIVATE OpenSSL::Crypto PkgConfig::onig PkgConfig::utf8proc)

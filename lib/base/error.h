@@ -38,4 +38,16 @@ inline void ensure(bool holds, const char* invariant) {
   if (!holds) throw std::logic_error(std::string("broken invariant: ") + invariant);
 }
 
+// How a command ends after an exception.
+struct Failure {
+  int exit_code;
+  std::string message;  // empty for a silent exit, as after a broken pipe
+};
+
+// Call inside a catch block. Every exit code that an exception causes is decided here.
+Failure current_failure();
+
+// Throws if anything that was written to standard output is lost.
+void flush_output();
+
 }  // namespace finetune

@@ -9,7 +9,6 @@
 #include <array>
 #include <cerrno>
 #include <system_error>
-#include <utility>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -44,11 +43,8 @@ Descriptor open_to_write(const fs::path& path, int flags) {
 void write_all(const Descriptor& file, std::string_view content, const fs::path& path) {
   while (!content.empty()) {
     const ssize_t written = write(file.get(), content.data(), content.size());
-    if (written >= 0) {
-      content.remove_prefix(written);
-    } else if (errno != EINTR) {
-      fail_to_write(path);
-    }
+    if (written < 0 && errno != EINTR) fail_to_write(path);
+    if (written > 0) content.remove_prefix(written);
   }
 }
 
@@ -59,8 +55,6 @@ void advise(std::string_view part, int advice) {
 
 }  // namespace
 
-Descriptor::Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
-
 Descriptor& Descriptor::operator=(Descriptor&& other) noexcept {
   std::swap(number_, other.number_);
   return *this;
@@ -70,18 +64,13 @@ Descriptor::~Descriptor() {
   if (number_ >= 0) close(number_);
 }
 
-std::string read_file(const fs::path& path) { return read_file(path, SIZE_MAX / kMiB, "a file"); }
-
 std::string read_file(const fs::path& path, size_t most_mib, std::string_view kind) {
   const Descriptor file = open_to_read(path);
   std::string content;
   std::array<char, 1 << 16> block{};
   for (ssize_t size = 0; (size = read(file.get(), block.data(), block.size())) != 0;) {
-    if (size > 0) {
-      content.append(block.data(), size);
-    } else if (errno != EINTR) {
-      fail_to_read(path);
-    }
+    if (size < 0 && errno != EINTR) fail_to_read(path);
+    if (size > 0) content.append(block.data(), size);
     if (content.size() > most_mib * kMiB)  // counted as it is read, since a pipe has no size
       throw InputError("{}: larger than {} MiB, the most for {}. Check that this is the right file.", path.string(),
                        most_mib, kind);
@@ -104,7 +93,6 @@ MappedFile::~MappedFile() {
 }
 
 void MappedFile::prefetch(std::string_view part) { advise(part, MADV_WILLNEED); }
-
 void MappedFile::release(std::string_view part) { advise(part, MADV_DONTNEED); }
 
 void make_directories(const fs::path& path) {
@@ -118,8 +106,6 @@ void make_private_directory(const fs::path& path) {
   make_directories(path);
   if (chmod(path.c_str(), S_IRWXU) != 0) fail_to_write(path);
 }
-
-void write_file(const fs::path& path, std::string_view content) { write_file_parts(path, {content}); }
 
 void write_file_parts(const fs::path& path, const std::vector<std::string_view>& parts) {
   const fs::path aside = fmt::format("{}.{}.partial", path.string(), gettid());
@@ -166,7 +152,7 @@ std::optional<FileLock> FileLock::try_acquire(const fs::path& path) {
 fs::path cache_directory() {
   const fs::path parent = environment("XDG_CACHE_HOME").value_or(environment("HOME").value_or(".") + "/.cache");
   fs::path folder = environment("FINETUNE_CACHE").value_or(parent / "finetune");
-  std::error_code unwritable;  // whoever writes there says so
+  std::error_code unwritable;  // reported later, by the first write
   if (fs::create_directories(folder, unwritable)) fs::permissions(folder, fs::perms::owner_all, unwritable);
   return folder;
 }
@@ -183,11 +169,10 @@ Staged::~Staged() {
   fs::remove_all(aside_, ignored);
 }
 
-// Afterwards the old content, if any, is what lies aside.
+// rename() cannot replace a folder, so an old folder is moved to `aside_`, which the destructor removes.
 void Staged::commit() {
-  if (!fs::exists(fs::symlink_status(target_)) || !(fs::is_directory(target_) || fs::is_directory(aside_))) {
+  if (!fs::exists(fs::symlink_status(target_)) || !(fs::is_directory(target_) || fs::is_directory(aside_)))
     return rename_durably(aside_, target_);
-  }
   const fs::path old = fs::path(aside_).replace_extension(".old");
   rename_durably(target_, old);
   rename_durably(aside_, target_);
@@ -197,7 +182,7 @@ void Staged::commit() {
 void overwrite_start(const fs::path& path, std::string_view bytes) {
   const Descriptor file(open(path.c_str(), O_WRONLY | O_CLOEXEC));
   if (file && pwrite(file.get(), bytes.data(), bytes.size(), 0) == std::ssize(bytes) && fsync(file.get()) == 0) return;
-  throw MachineError("{}: cannot write: {}. Check the disk.", path.string(), std::generic_category().message(errno));
+  throw MachineError("{}: cannot write: {}. Check the disk.", path.string(), last_system_error());
 }
 
 }  // namespace finetune

@@ -1,14 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace finetune {
 
-// A file that cannot be read is an InputError; one that cannot be written is a MachineError.
+// A file that cannot be read is an InputError; a file that cannot be written is a MachineError.
 
 namespace fs = std::filesystem;
 
@@ -16,7 +18,7 @@ namespace fs = std::filesystem;
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(Descriptor&& other) noexcept;
+  Descriptor(Descriptor&& other) noexcept : number_(std::exchange(other.number_, -1)) {}
   Descriptor& operator=(Descriptor&& other) noexcept;
   ~Descriptor();
 
@@ -29,9 +31,8 @@ class Descriptor {
 
 constexpr size_t kMiB = size_t{1} << 20;
 
-std::string read_file(const fs::path& path);
 // Refuses a file of more than `most_mib`, without reading the rest. `kind` says what was expected: "a chat template".
-std::string read_file(const fs::path& path, size_t most_mib, std::string_view kind);
+std::string read_file(const fs::path& path, size_t most_mib = SIZE_MAX / kMiB, std::string_view kind = "a file");
 
 // A whole file, mapped read-only.
 class MappedFile {
@@ -42,7 +43,7 @@ class MappedFile {
   ~MappedFile();
 
   std::string_view bytes() const { return bytes_; }
-  // Hints on a part of bytes(): read it ahead; drop it from this process's resident memory.
+  // Hints to the kernel, to read a part of bytes() ahead or to drop the part from this process's resident memory.
   static void prefetch(std::string_view part);
   static void release(std::string_view part);
 
@@ -51,17 +52,17 @@ class MappedFile {
 };
 
 void make_directories(const fs::path& path);
-// One that only its user can open, whatever its mode was. Another user's is a MachineError.
+// Also sets the mode to 0700. A directory that another user owns is a MachineError.
 void make_private_directory(const fs::path& path);
 
-// Writes aside, syncs and renames: the path holds the old content or all of the new, whatever happens.
-void write_file(const fs::path& path, std::string_view content);
+// Atomic: writes a temporary file, syncs and renames, so the path holds either the old content or all of the new.
 void write_file_parts(const fs::path& path, const std::vector<std::string_view>& parts);
+inline void write_file(const fs::path& path, std::string_view content) { write_file_parts(path, {content}); }
 
 // Renames and makes the new name durable.
 void rename_durably(const fs::path& from, const fs::path& to);
 
-// A file that grows by whole writes, each handed to the kernel at once.
+// An append-only file, without buffering.
 class AppendedFile {
  public:
   explicit AppendedFile(fs::path path);
@@ -73,7 +74,7 @@ class AppendedFile {
   Descriptor file_;
 };
 
-// An exclusive flock, which the kernel gives back however the process ends.
+// An exclusive flock, which the kernel releases however the process ends.
 class FileLock {
  public:
   static FileLock acquire(const fs::path& path);
@@ -85,10 +86,10 @@ class FileLock {
 };
 
 // Where downloads and derived data are kept: $FINETUNE_CACHE, else finetune under the XDG cache.
-// If the folder is new, it is private.
+// A missing folder is created with mode 0700.
 fs::path cache_directory();
 
-// A file or folder that is written aside, and appears at its path whole or not at all.
+// A file or folder that is written under a temporary name, and appears at `target` whole or not at all.
 class Staged {
  public:
   explicit Staged(const fs::path& target);
@@ -96,7 +97,7 @@ class Staged {
   Staged& operator=(const Staged&) = delete;
   ~Staged();
 
-  // Where to write. Nothing is there yet.
+  // Where to write. The path does not exist yet.
   const fs::path& path() const { return aside_; }
   // Replaces whatever is at the target.
   void commit();

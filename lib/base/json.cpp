@@ -1,15 +1,12 @@
 #include "base/json.h"
 
 #include <unordered_map>
-#include <vector>
-
-#include "base/error.h"
 
 namespace finetune {
 namespace {
 
 // Copying and printing a value recurse, so depth is bounded before parsing.
-bool nests_too_deeply(std::string_view text) {
+void check_nesting(std::string_view text, std::string_view source) {
   int depth = 0;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
@@ -19,26 +16,21 @@ bool nests_too_deeply(std::string_view text) {
     } else if (in_string) {
       i += letter == '\\' ? 1 : 0;
     } else if (letter == '[' || letter == '{') {
-      if (++depth > kMaxJsonDepth) return true;
+      if (++depth > kMaxJsonDepth) throw InputError("{}: JSON nested more than {} levels deep.", source, kMaxJsonDepth);
     } else if (letter == ']' || letter == '}') {
       --depth;
     }
   }
-  return false;
-}
-
-void check_nesting(std::string_view text, std::string_view source) {
-  if (nests_too_deeply(text)) throw InputError("{}: JSON nested more than {} levels deep.", source, kMaxJsonDepth);
 }
 
 [[noreturn]] void refuse_json(const Json::exception& error, std::string_view source, std::string_view advice) {
   std::string_view reason = error.what();
-  reason.remove_prefix(reason.find("] ") + 2);  // the library's error number
+  reason.remove_prefix(reason.find("] ") + 2);  // nlohmann's error number
   throw InputError("{}: not valid JSON ({}). {}", source, reason.substr(0, 200), advice);
 }
 
-// The library's ordered object searches all its keys for each new one, and copies all its values as it grows. So an
-// object's members are gathered apart, and moved in at its end.
+// nlohmann's ordered object searches all its keys at each insertion and copies all its values as it grows, which is
+// quadratic. This builder collects an object's members in vectors, and moves them in when the object closes.
 class OrderedBuilder final : public OrderedJson::json_sax_t {
  public:
   OrderedBuilder(std::string_view source, bool long_integers)
@@ -53,7 +45,7 @@ class OrderedBuilder final : public OrderedJson::json_sax_t {
     auto [keys, values] = ascend();
     OrderedJson::object_t object;
     object.reserve(keys.size());
-    std::unordered_map<std::string_view, OrderedJson*> places;  // a repeated key has its first place and its last value
+    std::unordered_map<std::string_view, OrderedJson*> places;  // a repeated key: first position, last value
     for (size_t i = 0; i < keys.size(); ++i) {
       OrderedJson*& place = places[keys[i]];
       if (place == nullptr) place = &object.emplace_back(keys[i], nullptr).second;
@@ -106,13 +98,11 @@ class OrderedBuilder final : public OrderedJson::json_sax_t {
 
 }  // namespace
 
-Json parse_json(std::string_view text, std::string_view source) {
+Json parse_json(std::string_view text, std::string_view source) try {
   check_nesting(text, source);
-  try {
-    return Json::parse(text);
-  } catch (const Json::exception& error) {
-    refuse_json(error, source, "Repair the file or fetch it again.");
-  }
+  return Json::parse(text);
+} catch (const Json::exception& error) {
+  refuse_json(error, source, "Repair the file or fetch it again.");
 }
 
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source, bool long_integers) {
@@ -128,6 +118,10 @@ Json read_json(const fs::path& path) {
 
 std::string dump_json(const OrderedJson& value, int indent) {
   return value.dump(indent, ' ', false, OrderedJson::error_handler_t::replace);
+}
+
+std::string json_as_text(const OrderedJson& value) {
+  return value.is_string() ? value.get<std::string>() : dump_json(value);
 }
 
 void edit_json(const fs::path& path, const std::function<void(Json&)>& change) {

@@ -2,10 +2,6 @@
 
 #include <functional>
 #include <nlohmann/json.hpp>
-#include <optional>
-#include <string>
-#include <string_view>
-#include <utility>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -19,16 +15,18 @@ constexpr int kMaxJsonDepth = 256;
 
 // Broken or too deeply nested JSON is an InputError that names `source`.
 Json parse_json(std::string_view text, std::string_view source);
-// The same with the keys in their order, in linear time.
-// With `long_integers`, one that exceeds 64 bits keeps its digits, as a binary value, which JSON has no other use for.
+// As parse_json, but keeps the order of keys, in linear time.
+// With `long_integers`, an integer beyond 64 bits keeps its digits, in a binary value (which JSON text never gives).
 OrderedJson parse_ordered_json(std::string_view text, std::string_view source, bool long_integers = false);
 Json read_json(const fs::path& path);
 
 // Broken UTF-8 becomes U+FFFD. A negative indent gives one line.
 std::string dump_json(const OrderedJson& value, int indent = -1);
+// A string without its quotes; any other value as one line of JSON.
+std::string json_as_text(const OrderedJson& value);
 void write_json(const fs::path& path, const OrderedJson& value);
 
-// Rewrites the file, if it is there.
+// Does nothing if the file does not exist.
 void edit_json(const fs::path& path, const std::function<void(Json&)>& change);
 
 // The keys of an object in a model's JSON file. Null counts as absent; a wrong value is an InputError.
@@ -52,9 +50,8 @@ class Fields {
 
   int64_t count(const std::string& key, std::optional<int64_t> fallback = std::nullopt, int64_t most = 1 << 24) const {
     const auto value = get<double>(key, fallback);
-    if (value < 1 || value > static_cast<double>(most) || value != static_cast<double>(static_cast<int64_t>(value))) {
+    if (value < 1 || value > static_cast<double>(most) || value != static_cast<double>(static_cast<int64_t>(value)))
       fail(key, fmt::format("must be a whole number from 1 to {}", most));
-    }
     return static_cast<int64_t>(value);
   }
 

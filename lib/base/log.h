@@ -2,11 +2,16 @@
 
 #include <fmt/format.h>
 
+#include <cstdint>
+#include <string>
 #include <string_view>
 #include <utility>
 
-// Messages go to standard error, with control characters made visible. All of it is thread-safe.
+#include "base/stopwatch.h"
+
 namespace finetune::log {
+
+// Messages go to standard error, with control characters made visible. Every function is thread-safe.
 
 enum class Level { Info, Note, Warning, Error };
 
@@ -36,3 +41,26 @@ void warning(fmt::format_string<Args...> format, Args&&... args) {
 }
 
 }  // namespace finetune::log
+
+namespace finetune {
+
+// A bar with the time left on a terminal; elsewhere a plain line every few seconds and at the end.
+class ProgressBar {
+ public:
+  // `done` is work finished earlier, which does not count towards the estimated time left.
+  ProgressBar(std::string label, int64_t total, int64_t done = 0);
+  ProgressBar(const ProgressBar&) = delete;
+  ProgressBar& operator=(const ProgressBar&) = delete;
+  ~ProgressBar();
+
+  void update(int64_t done, std::string_view detail = {});
+
+ private:
+  std::string label_;
+  int64_t total_;
+  int64_t done_at_start_;
+  Stopwatch since_start_;
+  Stopwatch since_shown_;
+};
+
+}  // namespace finetune

@@ -68,9 +68,8 @@ std::string ascii_lower(std::string_view text) {
 
 std::vector<std::string> split(std::string_view text, char separator) {
   std::vector<std::string> parts;
-  for (size_t end = 0; (end = text.find(separator)) != std::string_view::npos; text.remove_prefix(end + 1)) {
+  for (size_t end = 0; (end = text.find(separator)) != std::string_view::npos; text.remove_prefix(end + 1))
     parts.emplace_back(text.substr(0, end));
-  }
   parts.emplace_back(text);
   return parts;
 }
@@ -78,9 +77,8 @@ std::vector<std::string> split(std::string_view text, char separator) {
 void replace_all(std::string& text, std::string_view from, std::string_view to) {
   std::string result;
   size_t done = 0;
-  for (size_t at = 0; (at = text.find(from, done)) != std::string::npos; done = at + from.size()) {
+  for (size_t at = 0; (at = text.find(from, done)) != std::string::npos; done = at + from.size())
     result.append(text, done, at - done).append(to);
-  }
   if (done > 0) text = std::move(result.append(text, done));
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -8,10 +9,18 @@
 
 namespace finetune {
 
-// The text with control characters, but for newline and tab, written as \xNN, so that it cannot drive a terminal.
+// A range of bytes or of tokens. `end` is excluded.
+struct Span {
+  size_t begin = 0;
+  size_t end = 0;
+
+  std::string_view of(std::string_view text) const { return text.substr(begin, end - begin); }
+};
+
+// Writes control characters other than newline and tab as \xNN, so that the text cannot drive a terminal.
 std::string printable(std::string_view text);
 
-// The longest start of the text, within `bytes`, that does not split a character.
+// The longest prefix of at most `bytes` that does not split a character.
 std::string_view utf8_prefix(std::string_view text, size_t bytes);
 
 std::string_view trim(std::string_view text);
@@ -19,6 +28,14 @@ std::string ascii_lower(std::string_view text);
 void replace_all(std::string& text, std::string_view from, std::string_view to);
 std::vector<std::string> split(std::string_view text, char separator);
 std::string join(const std::vector<std::string>& parts, std::string_view separator = ", ");
+
+// The number that the whole text spells, if any. An integer may be given a base.
+template <typename Number, typename... Base>
+std::optional<Number> spelled_number(std::string_view text, Base... base) {
+  Number number = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number, base...);
+  return error == std::errc() && end == text.end() ? std::optional(number) : std::nullopt;
+}
 
 // Quoted if need be, so that a shell reads the text as one word.
 std::string shell_word(std::string text);

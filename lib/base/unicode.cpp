@@ -1,9 +1,13 @@
 #include "base/unicode.h"
 
+#include <fmt/format.h>
+#include <iconv.h>
 #include <utf8proc.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
+#include <memory>
 #include <vector>
 
 #include "base/error.h"
@@ -17,18 +21,16 @@ bool within(char32_t code, char32_t low, char32_t high) { return low <= code && 
 utf8proc_category_t category(char32_t code) { return utf8proc_category(static_cast<int32_t>(code)); }
 int combining_class(int32_t code) { return utf8proc_get_property(code)->combining_class; }
 
-// utf8proc's own ordering of marks takes quadratic time on a long run of them.
+// utf8proc's own ordering of marks takes quadratic time on a long run of marks.
 std::vector<int32_t> decompose(std::string_view text, utf8proc_option_t options) {
   std::vector<int32_t> codes;
   codes.reserve(text.size());
-  while (!text.empty()) {
-    const Character next = first(text);
+  for (const char32_t code : codes_of(text)) {
     std::array<int32_t, 32> parts{};  // the longest decomposition has 18
     const auto count =
-        utf8proc_decompose_char(static_cast<int32_t>(next.code), parts.data(), parts.size(), options, nullptr);
+        utf8proc_decompose_char(static_cast<int32_t>(code), parts.data(), parts.size(), options, nullptr);
     ensure(count >= 0 && count <= std::ssize(parts), "a character decomposes");
     codes.insert(codes.end(), parts.begin(), parts.begin() + count);
-    text.remove_prefix(next.size);
   }
   for (auto run = codes.begin(); run != codes.end();) {
     run = std::find_if(run, codes.end(), combining_class);
@@ -72,6 +74,12 @@ void append(std::string& text, char32_t code) {
 
 size_t length(std::string_view text) { return text.size() - std::ranges::count_if(text, is_continuation); }
 
+std::u32string codes_of(std::string_view text) {
+  std::u32string codes;
+  for (; !text.empty(); text.remove_prefix(first(text).size)) codes += first(text).code;
+  return codes;
+}
+
 size_t valid_bytes(std::string_view text) {
   size_t at = 0;
   while (at < text.size()) {
@@ -100,6 +108,11 @@ bool is_word(char32_t code) {
          enclosed_letter || joiner;
 }
 
+bool is_python_word(char32_t code) {
+  return code == '_' || within(category(code), UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_LO) ||
+         within(category(code), UTF8PROC_CATEGORY_ND, UTF8PROC_CATEGORY_NO);
+}
+
 bool is_printable(char32_t code) {
   return code == ' ' || within(category(code), UTF8PROC_CATEGORY_LU, UTF8PROC_CATEGORY_SO);
 }
@@ -121,3 +134,73 @@ std::string normalize(std::string_view text, NormalForm form) {
 }
 
 }  // namespace finetune::unicode
+
+namespace finetune {
+namespace {
+
+using namespace std::string_view_literals;
+using Converter = std::unique_ptr<void, int (*)(iconv_t)>;
+
+constexpr std::string_view kByteOrderMark = "\uFEFF";
+
+// Null if iconv does not know the name.
+Converter converter_from(const std::string& encoding) {
+  iconv_t opened = iconv_open("UTF-8", encoding.c_str());
+  return {reinterpret_cast<intptr_t>(opened) == -1 ? nullptr : opened, iconv_close};
+}
+
+Decoded refusal(std::string_view text_before, std::string cause) {
+  return {.problem = std::move(cause), .line = 1 + std::ranges::count(text_before, '\n')};
+}
+
+Decoded convert(std::string& bytes, const std::string& encoding) {
+  const Converter converter = converter_from(encoding);
+  if (!converter) return refusal("", "this system cannot convert " + encoding);
+  std::string text;
+  std::array<char, 1 << 16> block{};
+  char* input = bytes.data();
+  size_t left = bytes.size();
+  // A last round with no input flushes the letter that some converters hold back for an accent.
+  for (bool last = false; !last;) {
+    last = left == 0;
+    char* output = block.data();
+    size_t free_bytes = block.size();
+    const size_t result = iconv(converter.get(), last ? nullptr : &input, &left, &output, &free_bytes);
+    const bool failed = result == SIZE_MAX && errno != E2BIG;
+    text.append(block.data(), output);
+    if (failed) return refusal(text, "the text is not valid " + encoding);
+  }
+  return {std::move(text)};
+}
+
+Decoded to_utf8(std::string& bytes, const std::optional<std::string>& encoding) {
+  if (bytes.starts_with("\xFF\xFE\0\0"sv) || bytes.starts_with("\0\0\xFE\xFF"sv)) return convert(bytes, "UTF-32");
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return convert(bytes, "UTF-16");
+  const size_t valid = unicode::valid_bytes(bytes);
+  // One `encoding` applies to all of a run's files, and later to `evaluate`'s, so UTF-8 files must pass unchanged.
+  // Only multi-byte characters prove UTF-8: text in UTF-16 or ISO-2022 may have no byte above 0x7F.
+  const auto shows_utf8 = [&] {
+    return bytes.starts_with(kByteOrderMark) || (valid == bytes.size() && unicode::length(bytes) < valid);
+  };
+  if (encoding && !shows_utf8()) return convert(bytes, *encoding);
+  if (valid == bytes.size()) return {std::move(bytes)};
+  return refusal({bytes.data(), valid}, fmt::format("byte 0x{:02X} is not UTF-8", static_cast<uint8_t>(bytes[valid])));
+}
+
+}  // namespace
+
+// After a slash, a name may tell iconv to drop or replace what it cannot convert.
+bool is_charset(const std::string& name) { return name.find('/') == std::string::npos && converter_from(name); }
+
+Decoded decode_charset(std::string bytes, const std::optional<std::string>& encoding) {
+  Decoded decoded = to_utf8(bytes, encoding);
+  std::string& text = decoded.text;
+  size_t start = 0;
+  while (std::string_view(text).substr(start).starts_with(kByteOrderMark)) start += kByteOrderMark.size();
+  text.erase(0, start);
+  const size_t zero = text.find('\0');
+  if (zero == std::string::npos) return decoded;
+  return refusal({text.data(), zero}, "a zero byte, so the file is damaged, or is UTF-16 with no byte-order mark");
+}
+
+}  // namespace finetune

@@ -1,112 +1,94 @@
 #include "config/compatibility.h"
 
-#include <algorithm>
-#include <array>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "config/names.h"
 
 namespace finetune {
 namespace {
 
-// What the rules ask about. Every question on hardware is answered no while that is unknown.
-struct Setup {
-  const Config& config;
-  const std::optional<Hardware>& hardware;
+// The name, the compute capability and the memory in MiB.
+constexpr auto kKnownCards = std::to_array<std::tuple<const char*, int, int64_t>>({
+    {"T4", 75, 15360},        {"L4", 89, 23034},       {"A10", 86, 23028},       {"A10G", 86, 23028},
+    {"A40", 86, 46068},       {"L40", 89, 46068},      {"L40S", 89, 46068},      {"A100-40GB", 80, 40960},
+    {"A100-80GB", 80, 81920}, {"H100", 90, 81559},     {"H200", 90, 143771},     {"B200", 100, 183359},
+    {"RTX-A6000", 86, 49140}, {"RTX-3060", 86, 12288}, {"RTX-3090", 86, 24576},  {"RTX-4070", 89, 12282},
+    {"RTX-4080", 89, 16376},  {"RTX-4090", 89, 24564}, {"RTX-5080", 120, 16303}, {"RTX-5090", 120, 32607},
+});
 
-  bool uses(BackendType type) const { return config.backend.type == type; }
-  bool quantized() const { return config.quantization.has_value(); }
-  int64_t bits() const { return quantized() ? config.quantization->bits : 0; }
-  bool foreign_backend() const {
-    return uses(BackendType::Ray) || uses(BackendType::DeepSpeed) || uses(BackendType::Horovod);
-  }
-  bool on_cpu() const { return hardware && !hardware->gpu; }
-  bool gpu_below(int capability) const {
-    return hardware && hardware->gpu && hardware->compute_capability < capability;
-  }
-  bool asks_for(Precision precision) const { return config.trainer.precision == precision; }
-  bool stages_differ_from_ranks() const {
-    const auto stages = std::ssize(config.backend.device_map);
-    return hardware && stages > 0 && stages != hardware->ranks;
-  }
-};
-
-struct Rule {
-  const char* key;
-  bool (*broken)(const Setup&);
-  const char* message;  // may name {backend}, {capability} and {ranks}
-};
-
-// What no rule forbids works: local, fsdp and pipeline each take a 4-bit, an 8-bit or an unquantised base,
-// and a CPU emulates every precision.
-constexpr std::array kRules = {
-    Rule{"backend.type", [](const Setup& s) { return s.foreign_backend() && s.quantized(); },
-         "`{backend}` is not supported, and cannot be combined with `quantization`. The `local` backend already uses "
-         "every GPU, with quantization too: set backend.type to local, or pass --backend local."},
-    Rule{"backend.type", [](const Setup& s) { return s.foreign_backend() && !s.quantized(); },
-         "`{backend}` is not supported. The `local` backend already uses every GPU: pass --backend local. To shard the "
-         "model over the GPUs, as ZeRO stage 3 does, pass --backend fsdp."},
-    Rule{"adapter.loftq_config.loftq_bits",
-         [](const Setup& s) {
-           const AdapterConfig& adapter = s.config.adapter;
-           return adapter.init == LoraInit::LoftQ && s.quantized() && s.bits() != adapter.loftq_bits;
-         },
-         "must equal quantization.bits, as LoftQ makes up for that quantisation. Change one."},
-    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.config.adapter.use_dora; },
-         "fp8 cannot be combined with adapter.use_dora, which measures the weights in 16 bits. Use bfloat16."},
-    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.bits() != 4; },
-         "fp8 is expanded from 4-bit weights. Add `quantization: {{bits: 4}}`, or use bfloat16."},
-    Rule{"backend.device_map",
-         [](const Setup& s) { return s.uses(BackendType::Pipeline) && s.stages_differ_from_ranks(); },
-         "needs one range of layers for each rank, and this run has {ranks}. Change the map or --nproc, or use "
-         "`balanced`."},
-    Rule{"trainer.use_gpu", [](const Setup& s) { return s.on_cpu() && s.config.trainer.use_gpu.value_or(false); },
-         "is true, but no GPU can be used here (`finetune doctor` says why). To train on the CPU, pass --device cpu."},
-    Rule{"trainer.use_gpu", [](const Setup& s) { return s.gpu_below(75); },
-         "the kernels need a GPU of sm_75 (a T4) or later, and this one is sm_{capability}. Choose another with "
-         "--gpus, or pass --device cpu."},
-    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::Fp8) && s.gpu_below(89); },
-         "fp8 needs a GPU of sm_89 (an L4 or RTX 4090) or later, and this one is sm_{capability}. Use `auto`."},
-    Rule{"trainer.precision", [](const Setup& s) { return s.asks_for(Precision::BFloat16) && s.gpu_below(80); },
-         "bfloat16 needs a GPU of sm_80 (an A100) or later, and this one is sm_{capability}. Use float16."},
-    Rule{"quantization.bnb_4bit_compute_dtype",
-         [](const Setup& s) {
-           return s.asks_for(Precision::Auto) && s.quantized() &&
-                  s.config.quantization->compute_dtype == Precision::BFloat16 && s.gpu_below(80);
-         },
-         "bfloat16 needs a GPU of sm_80 (an A100) or later, and this one is sm_{capability}. Use float16, or remove "
-         "the key."},
-};
+// A card's name without the vendor's words and the separators, which people may add or leave out.
+std::string card_key(const std::string& name) {
+  std::string key = ascii_lower(name);
+  std::erase_if(key, [](char letter) { return letter == ' ' || letter == '-' || letter == '_'; });
+  for (const std::string_view word : {"nvidia", "geforce", "tesla", "rtx"})
+    if (key.starts_with(word)) key.erase(0, word.size());
+  return key;
+}
 
 }  // namespace
 
-std::vector<Conflict> find_conflicts(const Config& config, const std::optional<Hardware>& hardware) {
-  const Hardware known = hardware.value_or(Hardware{});
-  std::vector<Conflict> conflicts;
-  for (const Rule& rule : kRules) {
-    if (!rule.broken({config, hardware})) continue;
-    conflicts.push_back(
-        {rule.key, fmt::format(fmt::runtime(rule.message), fmt::arg("backend", name_of(config.backend.type)),
-                               fmt::arg("capability", known.compute_capability), fmt::arg("ranks", known.ranks))});
-  }
+// Whatever no rule forbids works: every backend takes a 4-bit, an 8-bit or an unquantised base, and a CPU emulates
+// every precision.
+Conflicts find_conflicts(const Config& config, const std::optional<Hardware>& hardware) {
+  Conflicts conflicts;
+  const auto refuse = [&](bool broken, const char* key, const std::string& message) {
+    if (broken) conflicts.emplace_back(key, message);
+  };
+  const BackendTraits& backend = traits_of(config.backend.type);
+  const std::optional<QuantizationConfig>& quantization = config.quantization;
+  const int64_t bits = quantization ? quantization->bits : 0;
+  const Precision precision = config.trainer.precision;
+  refuse(!backend.supported && quantization, "backend.type",
+         fmt::format("`{}` is not supported, and cannot be combined with `quantization`. The `local` backend already "
+                     "uses every GPU, with quantization too: set backend.type to local, or pass --backend local.",
+                     backend.name));
+  refuse(!backend.supported && !quantization, "backend.type",
+         fmt::format("`{}` is not supported. The `local` backend already uses every GPU: pass --backend local. To "
+                     "shard the model over the GPUs, as ZeRO stage 3 does, pass --backend fsdp.",
+                     backend.name));
+  refuse(config.adapter.init == LoraInit::LoftQ && quantization && bits != config.adapter.loftq_bits,
+         "adapter.loftq_config.loftq_bits",
+         "must equal quantization.bits, as LoftQ compensates for that quantisation. Make the two equal.");
+  refuse(precision == Precision::Fp8 && config.adapter.use_dora, "trainer.precision",
+         "fp8 cannot be combined with adapter.use_dora, which takes the weights' norms in 16 bits. Use bfloat16.");
+  refuse(precision == Precision::Fp8 && bits != 4, "trainer.precision",
+         "fp8 is dequantised from 4-bit weights. Add `quantization: {bits: 4}`, or use bfloat16.");
+  if (!hardware) return conflicts;
+
+  const auto stages = std::ssize(config.backend.device_map);
+  refuse(config.backend.pipelined() && stages > 0 && stages != hardware->ranks, "backend.device_map",
+         fmt::format("needs one range of layers for each rank, and this run has {}. Change the map or --nproc, or use "
+                     "`balanced`.",
+                     hardware->ranks));
+  refuse(!hardware->gpu && config.trainer.use_gpu.value_or(false), "trainer.use_gpu",
+         "is true, but no GPU can be used here (`finetune doctor` says why). To train on the CPU, pass --device cpu.");
+  const auto need_gpu = [&](bool applies, int capability, const char* key, const char* need, const char* fix) {
+    refuse(applies && hardware->gpu && hardware->compute_capability < capability, key,
+           fmt::format("{} or later, and this GPU is sm_{}. {}.", need, hardware->compute_capability, fix));
+  };
+  constexpr const char* kBFloat16 = "bfloat16 needs a GPU of sm_80 (an A100)";
+  need_gpu(true, 75, "trainer.use_gpu", "the kernels need a GPU of sm_75 (a T4)",
+           "Choose another GPU with --gpus, or pass --device cpu");
+  need_gpu(precision == Precision::Fp8, 89, "trainer.precision", "fp8 needs a GPU of sm_89 (an L4 or RTX 4090)",
+           "Use `auto`");
+  need_gpu(precision == Precision::BFloat16, 80, "trainer.precision", kBFloat16, "Use float16");
+  need_gpu(precision == Precision::Auto && quantization && quantization->compute_dtype == Precision::BFloat16, 80,
+           "quantization.bnb_4bit_compute_dtype", kBFloat16, "Use float16, or remove the key");
   return conflicts;
 }
 
 void check_hardware(const Config& config, const Hardware& hardware) {
-  std::vector<std::string> lines;
-  for (const auto& [key, message] : find_conflicts(config, hardware)) {
-    lines.push_back(fmt::format("{}: {}", key, message));
-  }
-  if (!lines.empty()) throw ConfigError("the config does not suit this machine:\n  {}", join(lines, "\n  "));
+  std::string lines;
+  for (const auto& [key, message] : find_conflicts(config, hardware)) lines += fmt::format("\n  {}: {}", key, message);
+  if (!lines.empty()) throw ConfigError("the config does not suit this machine:{}", lines);
 }
 
 Precision resolve_precision(const Config& config, const Hardware& hardware) {
   if (config.trainer.precision != Precision::Auto) return config.trainer.precision;
   if (!hardware.gpu) return Precision::Float32;
-  if (config.quantization && config.quantization->compute_dtype != Precision::Auto) {
+  if (config.quantization && config.quantization->compute_dtype != Precision::Auto)
     return config.quantization->compute_dtype;
-  }
   return hardware.compute_capability >= 80 ? Precision::BFloat16 : Precision::Float16;
 }
 
@@ -114,6 +96,17 @@ std::optional<int64_t> resolve_memory_limit(const TrainerConfig& trainer, int64_
   if (!trainer.memory_fraction) return trainer.memory_limit;
   const auto share = static_cast<int64_t>(*trainer.memory_fraction * static_cast<double>(device_bytes));
   return std::min(share, trainer.memory_limit.value_or(share));
+}
+
+Card find_card(const std::string& name) {
+  std::vector<std::string> names;
+  for (const auto& [known, capability, mebibytes] : kKnownCards) {
+    if (card_key(known) == card_key(name)) return {known, capability, mebibytes << 20};
+    names.emplace_back(known);
+  }
+  throw ConfigError(
+      "`{}` is not a known card. Choose from {}; for another size, name a larger card and add --gpu_memory_limit.",
+      name, join(names));
 }
 
 }  // namespace finetune

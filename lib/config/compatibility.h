@@ -1,10 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <optional>
-#include <string>
-#include <vector>
-
 #include "config/config.h"
 
 namespace finetune {
@@ -17,15 +12,10 @@ struct Hardware {
   int ranks = 1;
 };
 
-struct Conflict {
-  std::string key;
-  std::string message;
-};
-
-// The broken rules over backend, quantization, adapter, precision and, when it is known, hardware.
-std::vector<Conflict> find_conflicts(const Config& config, const std::optional<Hardware>& hardware = {});
-
-// Throws a ConfigError that lists them, if there are any.
+// The broken rules over backend, quantization, adapter, precision and any known hardware, each as a key and a message.
+using Conflicts = std::vector<std::pair<std::string, std::string>>;
+Conflicts find_conflicts(const Config& config, const std::optional<Hardware>& hardware = {});
+// Throws a ConfigError that lists the conflicts, if there are any.
 void check_hardware(const Config& config, const Hardware& hardware);
 
 // Never Precision::Auto.
@@ -33,5 +23,15 @@ Precision resolve_precision(const Config& config, const Hardware& hardware);
 
 // The bytes that a run may reserve on a device of that size: the lower of trainer.memory_limit and memory_fraction.
 std::optional<int64_t> resolve_memory_limit(const TrainerConfig& trainer, int64_t device_bytes);
+
+// A model of GPU, for planning on a machine that lacks it.
+struct Card {
+  std::string name;
+  int compute_capability;  // as in Hardware
+  int64_t memory;          // bytes, as nvidia-smi gives them
+};
+
+// Takes a name such as h100, "RTX 4090" or A100-40GB. An unknown name is a ConfigError that lists the known cards.
+Card find_card(const std::string& name);
 
 }  // namespace finetune

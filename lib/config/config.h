@@ -1,23 +1,23 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "config/traits.h"
 
-// A checked config, as plain values. settings.cpp gives each field its key, default, range and help.
+// A checked config, as plain values. settings.cpp and trainer_settings.cpp give each field its key, default, range and
+// help.
 namespace finetune {
 
-// A count that the config may leave to us: no value means `auto`.
+// No value stands for `auto`.
 using AutoCount = std::optional<int64_t>;
-// Files, folders, globs or hf:// addresses, whose rows follow one another.
+// Files, folders, globs or hf:// addresses, whose rows are concatenated.
 using Paths = std::vector<std::string>;
 
+// The declaration of a setting lists its enum's names in the order of the values here.
 enum class Precision { Auto, Float32, Float16, BFloat16, Fp8 };
 enum class Recompute { Auto, None, Partial, Full, Offload };
 enum class QuantType { Nf4, Fp4 };
@@ -55,11 +55,11 @@ struct FeatureConfig {
 struct ChatConfig {
   std::string column;
   std::optional<std::string> completion_column;
-  std::optional<std::string> template_file;  // in place of the model's own
-  std::optional<std::string> template_text;  // likewise, if there is no file
+  std::optional<std::string> template_file;  // replaces the model's own chat template
+  std::optional<std::string> template_text;  // used if there is no template_file
   std::string template_kwargs;               // a JSON object, or empty
   bool keep_reasoning = true;
-  // Templates over a row's columns, which make one exchange in place of `column`.
+  // Templates over a row's columns, which build one exchange in place of `column`.
   std::optional<std::string> system;
   std::optional<std::string> user;
   std::optional<std::string> assistant;
@@ -68,12 +68,12 @@ struct ChatConfig {
 struct PromptConfig {
   std::optional<std::string> text;  // prompt.template
   std::optional<std::string> task;
-  std::optional<std::string> no_input_template;  // for `text` or chat.user, where their other columns are empty
+  std::optional<std::string> no_input_template;  // replaces `text` or chat.user in rows with empty columns
   std::optional<ChatConfig> chat;
   std::optional<std::string> document_column;  // prompt.text.column
 
   bool needs_features() const { return !chat && !document_column; }
-  // Whether a template, be it the input column alone, makes the prompt or the user's turn.
+  // Whether a prompt template builds the prompt or the user's turn. The input column alone counts as a template.
   bool is_templated() const { return needs_features() || (chat && chat->user); }
   bool empty() const { return !text && !task && needs_features(); }
 };
@@ -96,7 +96,7 @@ struct SplitConfig {
   std::optional<int64_t> seed;  // in place of random_seed
   bool whole_documents;
 
-  // Whether the type leaves rows to chance alone, where the data has no splits that it keeps.
+  // Whether the split is purely random, unless the dataset brings its own splits.
   bool may_be_random() const { return type == SplitType::Auto || type == SplitType::Random; }
 };
 
@@ -112,7 +112,7 @@ struct PreprocessingConfig {
   bool drop_long_rows;
 };
 
-// Regular expressions for the ends of module paths, with their values. The first that matches holds.
+// Regular expressions for the ends of module paths, with their values. The first match wins.
 using ModulePatterns = std::vector<std::pair<std::string, double>>;
 
 struct AdapterConfig {
@@ -156,6 +156,7 @@ struct BackendConfig {
   Mesh mesh(int ranks) const { return mesh_of(type, ranks); }
   // Whether a second rank would hold a part of the base, and not a copy.
   bool divides_model() const { return mesh(2).replicas == 1; }
+  bool pipelined() const { return mesh(2).stages > 1; }
 };
 
 struct OptimizerConfig {
@@ -217,7 +218,7 @@ struct PreferenceConfig {
   std::optional<std::string> margin_column;
   double sft_weight;
   bool sft_by_answer;      // the supervised term is a mean over answers, not over their tokens
-  bool base_is_reference;  // without any pretrained adapter
+  bool base_is_reference;  // the reference model leaves out any pretrained adapter
 };
 
 struct RewardConfig {
@@ -235,7 +236,7 @@ struct PolicyConfig {
   int64_t iterations;
 };
 
-// These come from flags, and are no settings, so that no config or run directory can start a program.
+// Set by flags and never by a setting, so that no config or run directory can start a program.
 struct RewardCommandConfig {
   std::optional<std::string> command;
   double timeout = 300;  // seconds
@@ -281,11 +282,11 @@ struct TrainerConfig {
   Recompute recompute;
   bool deterministic;
   std::optional<int64_t> memory_limit;    // bytes
-  std::optional<double> memory_fraction;  // of the device; resolve_memory_limit joins the two
-  AutoCount pass_tokens;                  // the token budget of one pass
+  std::optional<double> memory_fraction;  // of the device; resolve_memory_limit applies both
+  AutoCount pass_tokens;                  // the most tokens in a micro-batch
   bool share_prefix;
-  bool portable_attention;  // the route that a T4 takes, on any GPU
-  bool plain_kernels;       // a GPU runs the twins
+  bool portable_attention;  // a T4's attention method, on any GPU
+  bool plain_kernels;       // a GPU runs the reference implementations
   double initial_loss_scale;
   OptimizerConfig optimizer;
   ClippingConfig gradient_clipping;
@@ -294,11 +295,10 @@ struct TrainerConfig {
   const ObjectiveTraits& objective() const { return traits_of(type); }
   bool samples_answers() const { return objective().samples(); }
   bool compares_answers() const { return objective().pairs() || objective().verdicts(); }
-  const PolicyConfig& policy() const { return type == TrainerType::Ppo ? reinforcement.ppo : reinforcement.grpo; }
-  int64_t answers_per_prompt() const { return type == TrainerType::Grpo ? reinforcement.generations : 1; }
-  // The updates that one batch of rows serves.
+  const PolicyConfig& policy() const { return objective().value_head() ? reinforcement.ppo : reinforcement.grpo; }
+  int64_t answers_per_prompt() const { return objective().samples_groups() ? reinforcement.generations : 1; }
+  // Optimizer steps on each sampled batch.
   int64_t iterations() const { return samples_answers() ? policy().iterations : 1; }
-  // Whether the loss refers to the model as the run began.
   bool has_reference() const { return objective().reference; }
 };
 
@@ -332,14 +332,13 @@ struct Config {
 
   bool classifies() const { return output_feature && output_feature->category; }
   int64_t split_seed() const { return preprocessing.split.seed.value_or(random_seed); }
-  // Of `dataset`, `training_set` or `datasets`.
+  // The paths in `dataset`, `training_set` or `datasets`.
   Paths data_paths() const;
-  // With those as its only data.
   Config without_held_out_sets() const;
-  // With only one of `datasets` as its data, in that one's layout.
+  // A copy whose only data is one entry of `datasets`, with that entry's prompt and features.
   Config for_dataset(size_t index) const;
 
-  // The model's context, as far as RoPE scaling stretches it.
+  // The model's context, as extended by RoPE scaling.
   int64_t stretched(int64_t context) const {
     return static_cast<int64_t>(static_cast<double>(context) * model_parameters.rope_factor);
   }
@@ -348,5 +347,14 @@ struct Config {
     return std::min(stretched(context), preprocessing.global_max_sequence_length.value_or(INT64_MAX));
   }
 };
+
+// How a config spells these values.
+inline std::string name_of(TrainerType type) { return std::string(traits_of(type).name); }
+inline std::string name_of(BackendType type) { return std::string(traits_of(type).name); }
+std::string name_of(Precision precision);
+std::string name_of(Recompute recompute);
+std::string name_of(QuantType type);
+// "nf4", "fp4", "int8" or "not quantised".
+std::string describe_quantization(const std::optional<QuantizationConfig>& quantization);
 
 }  // namespace finetune

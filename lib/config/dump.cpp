@@ -1,9 +1,5 @@
 #include "config/dump.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
-
 #include "config/settings.h"
 #include "config/yaml.h"
 
@@ -26,33 +22,29 @@ std::string config_to_yaml(const Config& config) { return emit_yaml(config_to_js
 OrderedJson result_settings(const Config& config) {
   Config bound = config;
   OrderedJson flat = OrderedJson::object();
-  for (const Setting& setting : settings_of(bound)) {
+  for (const Setting& setting : settings_of(bound))
     if (setting.affects_result && setting.applies()) flat[setting.key] = setting.write();
-  }
   if (config.trainer.samples_answers())
     flat["--reward_command"] = config.trainer.reinforcement.command.command.has_value();
   return flat;
 }
 
-// A setting that `before` lacks was added later, with a default that does what was done until then.
+// A setting that `before` lacks is newer than that run, and its default keeps the earlier behaviour.
 std::vector<std::string> changed_settings(const Json& before, const Config& config) {
   const Json now = result_settings(config);
-  const auto in_before = [&](const std::string& section) {
-    for (const auto& entry : before.items()) {
-      if (entry.key().starts_with(section + ".")) return true;
-    }
-    return false;
-  };
   Config defaults{};
-  add_sections(defaults, in_before);
+  add_sections(defaults, [&](const std::string& section) {
+    for (const auto& entry : before.items())
+      if (entry.key().starts_with(section + ".")) return true;
+    return false;
+  });
   Findings ignored("the defaults");
   Json then = Json::object();
   for (const Setting& setting : settings_of(defaults)) {
     if (!setting.default_value.empty()) setting.read(parse_yaml(setting.default_value, {}, ignored));
     if (setting.affects_result) then[setting.key] = before.value(setting.key, Json(setting.write()));
   }
-
-  for (const auto& entry : now.items()) {  // what shapes only this type of trainer's result
+  for (const auto& entry : now.items()) {  // the settings that are fixed only under this objective
     if (before.contains(entry.key())) then[entry.key()] = before[entry.key()];
   }
 
@@ -66,6 +58,32 @@ std::vector<std::string> changed_settings(const Json& before, const Config& conf
     changes.push_back(fmt::format("{}: was {}, is now {}", entry.key(), dump_json(old_value), dump_json(new_value)));
   }
   return changes;
+}
+
+Json former_defaults(const Json& settings) {
+  Json values = {{"preprocessing.split.whole_documents", true},
+                 {"preprocessing.ignore_unread_columns", true},
+                 {"preprocessing.similar_labels", "distinct"},
+                 {"preprocessing.allow_turns_as_text", true},
+                 {"trainer.margin_column", nullptr}};
+  for (const auto& [key, value] : settings.items()) {
+    if ((key == "preprocessing.split.type" && value == "random") ||
+        (key.ends_with("input_features.0.preprocessing.missing_value_strategy") && value == "fill_with_const") ||
+        (key.ends_with("chat.keep_reasoning") && value == false)) {
+      values[key] = value;
+    }
+  }
+  return values;
+}
+
+void replace_defaults(Config& config, const Json& values) {
+  Findings ignored("the former defaults");
+  for (const Setting& setting : settings_of(config)) {
+    if (!values.contains(setting.key)) continue;
+    const OrderedJson now = setting.write();
+    if ((now.is_string() ? now.get<std::string>() : now.dump()) != setting.default_value) continue;
+    setting.read(parse_yaml(values[setting.key].dump(), {}, ignored));
+  }
 }
 
 }  // namespace finetune

@@ -1,30 +1,125 @@
-#include "config/keys.h"
-
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <map>
-#include <set>
 
-#include "base/strings.h"
-#include "config/kinds.h"
+#include "config/rules.h"
 #include "config/settings.h"
-#include "config/unsupported.h"
 #include "config/yaml.h"
 
 namespace finetune {
 namespace {
 
-constexpr std::string_view kDataset = "datasets.0.";  // which stands for any of them
+constexpr const char* kAny = "*";
+constexpr const char* kOnlyNull = "";
 
-const UnsupportedKey* find_unsupported(std::string key) {
-  if (key.starts_with(kDataset)) key.erase(0, kDataset.size());
-  for (const UnsupportedKey& row : unsupported_keys()) {
-    const bool open_ended = row.key.ends_with('*') && parent_key(row.key) == parent_key(key);
-    if (open_ended ? key.starts_with(row.key.substr(0, row.key.size() - 1)) : key == row.key) return &row;
-  }
-  return nullptr;
-}
+// Keys of one section that share their harmless values and their reason. To implement a key, declare it as a setting
+// and remove it here. The first match wins, so a key comes before any wildcard that covers it.
+struct KeyGroup {
+  const char* section;  // "FEATURE" stands for the input feature and the output feature
+  const char* names;    // separated by spaces
+  const char* harmless;
+  const char* reason = "";
+};
+
+constexpr const char* kPlainSampling =
+    "answers are greedy, or sampled by temperature, top_k, top_p and repetition_penalty";
+
+constexpr auto kKeyGroups = std::to_array<KeyGroup>({
+    {"", "ludwig_version", kAny},
+    {"", "hyperopt", kAny, "only `finetune sweep` reads it"},
+    {"defaults", "*", kAny, "there is no such feature"},
+    {"", "trust_remote_code", kAny, "no code from a model's folder is ever run"},
+    {"", "is_multimodal", "false", "only text models are supported"},
+    {"", "adapters", kOnlyNull, "one adapter is trained, which `adapter` describes"},
+    {"", "preset", kOnlyNull, "presets for whole configs are not supported"},
+
+    {"input_features.0", "tied", kOnlyNull, "there is no other input to tie to"},
+    {"input_features.0.encoder", "type", "passthrough", "the base model reads the text itself"},
+    {"input_features.0.encoder", "*", kAny},
+    {"output_features.0.decoder", "type", "text_extractor|category_extractor|classifier",
+     "the answer is generated text, or the likeliest label"},
+    {"output_features.0.loss", "type", "next_token_softmax_cross_entropy|softmax_cross_entropy",
+     "the loss is next-token cross-entropy"},
+    {"output_features.0.loss", "weight", "1", "the loss cannot be scaled"},
+    {"output_features.0.loss", "class_weights", kOnlyNull, "tokens cannot be weighted"},
+    {"output_features.0.loss", "robust_lambda confidence_penalty class_similarities*", "0",
+     "the loss is plain cross-entropy"},
+    {"output_features.0.preprocessing", "vocab fallback_label", kAny, "the labels are taken from the training rows"},
+    {"output_features.0", "calibration", "false", "probabilities are not calibrated"},
+    {"output_features.0",
+     "decoder.* loss.unique top_k class_similarities default_validation_metric dependencies "
+     "input_size num_classes reduce_*",
+     kAny},
+    {"FEATURE", "active", "true", "the one input and the one output are always used"},
+    {"FEATURE", "proc_column", kAny},
+    {"FEATURE.preprocessing",
+     "tokenizer pretrained_model_name_or_path padding padding_symbol unknown_symbol vocab_file "
+     "most_common ngram_size",
+     kAny, "the base model's own tokenizer is used, without padding"},
+    {"FEATURE.preprocessing", "computed_fill_value cache_encoder_embeddings compute_idf prompt.retrieval", kAny},
+    {"FEATURE.preprocessing", "prompt.template", kOnlyNull, "the template belongs in the top-level prompt.template"},
+    {"FEATURE.preprocessing", "prompt.task", kOnlyNull, "the task belongs in the top-level prompt.task"},
+
+    {"prompt.retrieval", "type model_name", kOnlyNull, "few-shot retrieval is not supported"},
+    {"prompt.retrieval", "k", "0", "few-shot retrieval is not supported"},
+    {"prompt.retrieval", "index_name", kAny},
+    {"preprocessing", "oversample_minority undersample_majority", kOnlyNull, "classes are not balanced"},
+
+    {"adapter", "bias_type", "none", "biases stay frozen"},
+    {"adapter", "layer_replication", kOnlyNull, "layers cannot be repeated"},
+    {"adapter", "eva_config postprocessor.progressbar", kAny},
+
+    {"quantization", "llm_int8_threshold", kAny, "activations are never quantised to 8 bits"},
+    {"quantization", "llm_int8_has_fp16_weight", kAny},
+    {"quantization", "backend", "bitsandbytes", "only bitsandbytes' formats are supported"},
+    {"quantization", "mode", kOnlyNull, "torchao's formats are not supported"},
+    {"quantization", "qat", "false", "quantisation-aware training is not supported"},
+
+    {"backend", "trainer processor loader preprocessor_kwargs", kAny,
+     "ranks come from --nproc and --nnodes, or from torchrun or Slurm"},
+    {"backend", "credentials", kAny, "data is read from local files and the hub"},
+    {"backend", "cache_*", kAny, "FINETUNE_CACHE names the cache's folder"},
+    {"backend", "zero_optimization", kAny, "backend.type: fsdp shards the model"},
+    {"", "backend.fp16 backend.bf16 trainer.use_mixed_precision", kAny, "trainer.precision sets the precision"},
+    {"backend", "compression_training", kOnlyNull, "DeepSpeed's compression is not supported"},
+
+    {"trainer", "max_batch_size", kAny, "memory is planned in tokens, not in batches"},
+    {"trainer", "regularization_lambda", "0", "the only penalty on weights is trainer.optimizer.weight_decay"},
+    {"trainer", "compile", kAny, "the kernels are already compiled"},
+    {"trainer", "enable_profiling profiler", kAny, "there is no built-in profiler"},
+    {"trainer", "increase_batch_size_on_plateau", "0", "the number of rows in a step never changes"},
+    {"trainer", "layers_to_freeze_regex", kOnlyNull, "the base is frozen, and adapter.target_modules says what trains"},
+    {"trainer", "bucketing_field", kOnlyNull, "rows are not padded, so they are not grouped by length"},
+    {"trainer", "packing*", kAny, "rows are always packed"},
+    {"trainer", "modality_dropout", "0", "there is one input, which is never dropped"},
+    {"trainer", "contrastive_pretrain_epochs", "0", "contrastive pretraining is not supported"},
+    {"trainer", "model_soup", "false", "checkpoints are not averaged"},
+    {"trainer", "beta", kAny, "this trainer.type has no beta"},
+    {"trainer",
+     "validation_field regularization_type increase_batch_size_* base_learning_rate loss_balancing* "
+     "contrastive_pretrain_* model_soup_*",
+     kAny},
+    {"trainer.optimizer", "amsgrad", "false", "AMSGrad is not supported"},
+    {"trainer.optimizer", "block_wise", kAny, "the optimizer's moments are plain float32"},
+    {"trainer.optimizer", "percentile_clipping", "100", "only trainer.gradient_clipping clips"},
+    {"trainer.learning_rate_scheduler", "reduce_eval_metric", "loss|perplexity", "a plateau is judged by the loss"},
+    {"trainer.learning_rate_scheduler", "wsd_decay_fraction", kAny, "the decay takes the rest of the run"},
+
+    {"generation", "num_beams num_beam_groups typical_p encoder_repetition_penalty guidance_scale", "1",
+     kPlainSampling},
+    {"generation", "min_length min_new_tokens epsilon_cutoff eta_cutoff no_repeat_ngram_size penalty_alpha", "0",
+     kPlainSampling},
+    {"generation",
+     "max_time bad_words_ids force_words_ids forced_bos_token_id forced_eos_token_id forced_decoder_ids "
+     "exponential_decay_length_penalty suppress_tokens begin_suppress_tokens sequence_bias",
+     kOnlyNull, kPlainSampling},
+    {"generation", "eos_token_id", kOnlyNull, "answers end at the model's own end tokens"},
+    {"generation", "max_length", "32", "generation.max_new_tokens sets the length"},
+    {"generation",
+     "length_penalty diversity_penalty early_stopping renormalize_logits remove_invalid_values use_cache "
+     "prompt_lookup_num_tokens pad_token_id bos_token_id",
+     kAny},
+});
+
+constexpr std::string_view kDataset = "datasets.0.";  // stands for any entry of `datasets`
 
 bool is_harmless(const Node& node, const UnsupportedKey& row) {
   if (row.harmless == "*" || kinds::is_word(node, "null")) return true;
@@ -32,7 +127,7 @@ bool is_harmless(const Node& node, const UnsupportedKey& row) {
   const auto number = kinds::number(kinds::from(0)).read;
   const auto boolean = kinds::boolean().read;
   return std::ranges::any_of(split(row.harmless, '|'), [&](const std::string& word) {
-    const Node other{.type = Node::Type::Scalar, .text = word};
+    const Node other = Node::scalar(word);
     return kinds::is_word(node, word) || (number(node) && number(node) == number(other)) ||
            (boolean(node) && boolean(node) == boolean(other));
   });
@@ -46,7 +141,7 @@ class KeyChecker {
       settings_.insert(setting.key);
       learn(setting.key);
     }
-    for (const UnsupportedKey& row : unsupported_keys()) learn(row.key);
+    for (const UnsupportedKey& row : unsupported_) learn(row.key);
     sections_.insert("defaults.text");
   }
 
@@ -83,19 +178,16 @@ class KeyChecker {
 
   std::vector<std::string> names_in(const std::string& section) const {
     std::vector<std::string> names;
-    for (const std::string& key : known_) {
-      if (parent_key(key) == section) names.push_back(key.substr(key.rfind('.') + 1));
-    }
+    for (const std::string& key : known_)
+      if (parent_key(key) == section) names.emplace_back(last_name(key));
     if (section == "defaults") names.emplace_back("text");
     if (section == "defaults.text") names = {"preprocessing", "encoder", "decoder", "loss"};
     return names;
   }
 
   void check_features(const Node& list, const std::string& key) {
-    if (!list.is_list()) {
-      findings_.error(list.origin, "must be a list of one feature. Start its first line with `- `.");
-      return;
-    }
+    if (!list.is_list())
+      return findings_.error(list.origin, "must be a list of one feature. Start its first line with `- `.");
     if (list.children.size() > 1) {
       findings_.error(list.origin, fmt::format("has {} features, but a language model takes one input and one output. "
                                                "Keep one; prompt.template can join several columns.",
@@ -118,7 +210,7 @@ class KeyChecker {
     if (node.name.empty() || node.name.find('.') != std::string::npos) {
       report_unknown(node, " In a file, write each part of a dotted key as a section of its own.");
     } else if (node.name.find(kNoBreakSpace) != std::string::npos) {
-      findings_.error(node.origin, "holds a no-break space (U+00A0). Replace those with plain spaces.");
+      findings_.error(node.origin, "holds a no-break space (U+00A0). Replace it with a plain space.");
     } else if (sections_.contains(key)) {
       check_section(node, key);
     } else if (!settings_.contains(key)) {
@@ -127,8 +219,13 @@ class KeyChecker {
   }
 
   void check_other(const Node& node, const std::string& section) {
-    const UnsupportedKey* row = find_unsupported(join_key(section, node.name));
-    if (row == nullptr) {
+    std::string key = join_key(section, node.name);
+    if (key.starts_with(kDataset)) key.erase(0, kDataset.size());
+    const auto row = std::ranges::find_if(unsupported_, [&](const UnsupportedKey& other) {
+      const bool wildcard = other.key.ends_with('*') && parent_key(other.key) == parent_key(key);
+      return wildcard ? key.starts_with(other.key.substr(0, other.key.size() - 1)) : key == other.key;
+    });
+    if (row == unsupported_.end()) {
       report_unknown(node, suggestion(node.name, section));
     } else if (is_harmless(node, *row)) {
       unused_[row->harmless == "*" ? row->reason : ""].push_back(node.origin);
@@ -139,36 +236,33 @@ class KeyChecker {
     }
   }
 
-  // A longer or a near name in this section, else the same name in another.
+  // Suggests a longer or a similar name in this section, or else the same name in another section.
   std::string suggestion(const std::string& name, const std::string& section) const {
-    std::vector<std::string> longer;  // loss_type for dpo_loss_type, num_generations for grpo_num_generations
-    for (const std::string& other : names_in(section)) {
-      if (other.ends_with("_" + name) && name.find('_') != std::string::npos) longer.push_back("`" + other + "`");
+    const std::vector<std::string> siblings = names_in(section);
+    std::vector<std::string> meant;
+    std::ranges::copy_if(siblings, std::back_inserter(meant), [&](const std::string& other) {
+      return other.ends_with("_" + name) && name.find('_') != std::string::npos;  // dpo_loss_type for loss_type
+    });
+    if (const auto near = nearest(name, siblings); near && meant.empty()) meant = {*near};
+    if (meant.empty()) {
+      std::ranges::copy_if(known_, std::back_inserter(meant), [&](const std::string& key) {
+        return key == name || (key.ends_with("." + name) && !key.starts_with(kDataset));
+      });
     }
-    if (!longer.empty()) return fmt::format(" Did you mean {}?", join(longer, " or "));
-    if (const auto near = nearest(name, names_in(section))) return fmt::format(" Did you mean `{}`?", *near);
-    std::vector<std::string> elsewhere;
-    for (const std::string& key : known_) {
-      if (key == name || (key.ends_with("." + name) && !key.starts_with(kDataset)))
-        elsewhere.push_back("`" + key + "`");
+    for (const std::string& other : siblings) {
+      if (meant.empty() && name.ends_with("_" + other)) meant = {other};  // alpha for lora_alpha
     }
-    if (!elsewhere.empty()) return fmt::format(" Did you mean {}?", join(elsewhere, " or "));
-    for (const std::string& other : names_in(section)) {  // lora_alpha, num_epochs
-      if (name.ends_with("_" + other)) return fmt::format(" Did you mean `{}`?", other);
-    }
-    return " docs/configuration.md lists the keys.";
+    return meant.empty() ? " docs/configuration.md lists the keys." : " Did you mean `" + join(meant, "` or `") + "`?";
   }
 
   void report_unknown(const Node& node, const std::string& hint) {
-    if (allow_unknown_) {
-      findings_.warning(node.origin, "unknown key, ignored." + hint);
-    } else {
-      findings_.error(node.origin, "unknown key." + hint + " To go on without it, pass --allow_unknown_keys.");
-    }
+    if (allow_unknown_) return findings_.warning(node.origin, "unknown key, ignored." + hint);
+    findings_.error(node.origin, "unknown key." + hint + " To ignore the key, pass --allow_unknown_keys.");
   }
 
   bool allow_unknown_;
   Findings& findings_;
+  std::vector<UnsupportedKey> unsupported_ = unsupported_keys();
   std::set<std::string> settings_;
   std::set<std::string> sections_;
   std::vector<std::string> known_;  // settings and their sections first
@@ -176,6 +270,20 @@ class KeyChecker {
 };
 
 }  // namespace
+
+std::vector<UnsupportedKey> unsupported_keys() {
+  std::vector<UnsupportedKey> keys;
+  for (const KeyGroup& group : kKeyGroups) {
+    for (const char* feature : {"input_features.0", "output_features.0"}) {
+      std::string section = group.section;
+      replace_all(section, "FEATURE", feature);
+      for (const std::string& name : split(group.names, ' '))
+        keys.push_back({join_key(section, name), group.harmless, group.reason});
+      if (section == group.section) break;
+    }
+  }
+  return keys;
+}
 
 void check_keys(const Node& root, bool allow_unknown, Findings& findings) {
   KeyChecker checker(allow_unknown, findings);

@@ -1,45 +1,31 @@
 #include "config/legacy.h"
 
-#include <fmt/format.h>
-
-#include <array>
-
-#include "base/strings.h"
-#include "config/kinds.h"
+#include "config/settings.h"
 
 namespace finetune {
 namespace {
 
-struct Rename {
-  const char* from;
-  const char* to;
+// From a legacy key of Ludwig's to the current key.
+const Names<std::string> kRenames = {
+    {"training", "trainer"},
+    {"preprocessing.text", "defaults.text.preprocessing"},
+    {"trainer.optimizer.params", "trainer.optimizer"},
+    {"trainer.optimizer.lr", "trainer.learning_rate"},
+    {"trainer.decay", "trainer.learning_rate_scheduler.decay"},
+    {"trainer.decay_steps", "trainer.learning_rate_scheduler.decay_steps"},
+    {"trainer.decay_rate", "trainer.learning_rate_scheduler.decay_rate"},
+    {"trainer.staircase", "trainer.learning_rate_scheduler.staircase"},
+    {"trainer.learning_rate_warmup_epochs", "trainer.learning_rate_scheduler.warmup_evaluations"},
+    {"trainer.reduce_learning_rate_on_plateau", "trainer.learning_rate_scheduler.reduce_on_plateau"},
+    {"trainer.reduce_learning_rate_on_plateau_patience", "trainer.learning_rate_scheduler.reduce_on_plateau_patience"},
+    {"trainer.reduce_learning_rate_on_plateau_rate", "trainer.learning_rate_scheduler.reduce_on_plateau_rate"},
+    {"trainer.reduce_learning_rate_eval_metric", "trainer.learning_rate_scheduler.reduce_eval_metric"},
+    {"trainer.reduce_learning_rate_eval_split", "trainer.learning_rate_scheduler.reduce_eval_split"},
+    {"model_parameters.rope_scaling.type", "model_parameters.rope_scaling.rope_type"},
+    {"trainer.increase_batch_size_on_plateau_max", "trainer.max_batch_size"},
 };
 
-constexpr std::array kRenames = {
-    Rename{"training", "trainer"},
-    Rename{"preprocessing.text", "defaults.text.preprocessing"},
-    Rename{"trainer.optimizer.params", "trainer.optimizer"},
-    Rename{"trainer.optimizer.lr", "trainer.learning_rate"},
-    Rename{"trainer.decay", "trainer.learning_rate_scheduler.decay"},
-    Rename{"trainer.decay_steps", "trainer.learning_rate_scheduler.decay_steps"},
-    Rename{"trainer.decay_rate", "trainer.learning_rate_scheduler.decay_rate"},
-    Rename{"trainer.staircase", "trainer.learning_rate_scheduler.staircase"},
-    Rename{"trainer.learning_rate_warmup_epochs", "trainer.learning_rate_scheduler.warmup_evaluations"},
-    Rename{"trainer.reduce_learning_rate_on_plateau", "trainer.learning_rate_scheduler.reduce_on_plateau"},
-    Rename{"trainer.reduce_learning_rate_on_plateau_patience",
-           "trainer.learning_rate_scheduler.reduce_on_plateau_patience"},
-    Rename{"trainer.reduce_learning_rate_on_plateau_rate", "trainer.learning_rate_scheduler.reduce_on_plateau_rate"},
-    Rename{"trainer.reduce_learning_rate_eval_metric", "trainer.learning_rate_scheduler.reduce_eval_metric"},
-    Rename{"trainer.reduce_learning_rate_eval_split", "trainer.learning_rate_scheduler.reduce_eval_split"},
-    Rename{"model_parameters.rope_scaling.type", "model_parameters.rope_scaling.rope_type"},
-    Rename{"trainer.increase_batch_size_on_plateau_max", "trainer.max_batch_size"},
-};
-
-Node scalar(std::string text, Origin origin) {
-  return {.type = Node::Type::Scalar, .text = std::move(text), .origin = std::move(origin)};
-}
-
-// Removes the key, and gives its value unless that is null.
+// Removes the key, and returns its value unless the value is null.
 std::optional<Node> take(Node& root, std::string_view key) {
   std::optional<Node> value;
   if (root.has(key)) value = *root.find(key);
@@ -47,13 +33,13 @@ std::optional<Node> take(Node& root, std::string_view key) {
   return value;
 }
 
-// Sections are joined key by key. A flag beats the file, but the file may not say two things.
+// Merges sections key by key. A flag overrides the file, but the file may not give one setting two values.
 void merge(Node& root, const std::string& key, const Node& value, Findings& findings) {
   const Node* there = root.find(key);
   if (there != nullptr && there->is_map() && value.is_map()) {
     for (const Node& child : value.children) merge(root, join_key(key, child.name), child, findings);
   } else if (!root.has(key) || value.from_flag()) {
-    root.put(key, value);  // fails only where a section is not a map, which is reported in its turn
+    root.put(key, value);  // fails only where a section is not a map, which check_keys reports
   } else if (!there->is_scalar() || there->text != value.text) {
     findings.error(value.origin,
                    fmt::format("means the same as {}, which is also given. Keep only one.", there->origin.key));
@@ -61,7 +47,7 @@ void merge(Node& root, const std::string& key, const Node& value, Findings& find
 }
 
 // `backend: local` for `backend: {type: local}`.
-void expand_type_names(Node& root) {
+void spell_out_types(Node& root) {
   for (const std::string key : {"backend", "adapter", "trainer.optimizer"}) {
     Node* section = root.find(key);
     if (section == nullptr || !section->is_scalar()) continue;
@@ -82,18 +68,17 @@ void upgrade_split(Node& root, Findings& findings) {
     findings.note(old_key->origin, "replaces preprocessing.split, as in Ludwig.");
     root.remove("preprocessing.split");
   }
-  if (!root.has("preprocessing.split")) {
+  if (!root.has("preprocessing.split"))
     root.put("preprocessing.split", {.type = Node::Type::Map, .origin = old_key->origin});
-  }
   if (probabilities) root.put("preprocessing.split.probabilities", *probabilities);
   if (force_split && kinds::boolean().read(*force_split) == true)
-    root.put("preprocessing.split.type", scalar("random", force_split->origin));
+    root.put("preprocessing.split.type", Node::scalar("random", force_split->origin));
   if (!stratify) return;
-  root.put("preprocessing.split.type", scalar("stratify", stratify->origin));
+  root.put("preprocessing.split.type", Node::scalar("stratify", stratify->origin));
   root.put("preprocessing.split.column", *stratify);
 }
 
-// Paging and 8-bit moments save memory, of which an adapter's moments take little.
+// Paged and 8-bit optimizers save memory, but an adapter's optimizer state is small anyway.
 void use_plain_optimizer(Node& root, Findings& findings) {
   constexpr std::string_view kPaged = "paged_";
   Node* type = root.find("trainer.optimizer.type");
@@ -118,6 +103,7 @@ void upgrade_values(Node& root) {
   if (eval_batch_size != nullptr && eval_batch_size->text == "0") eval_batch_size->text = "auto";
 }
 
+// Adds the keys of `value` that are absent under `key`.
 void fill_in(Node& root, const std::string& key, const Node& value) {
   const Node* there = root.find(key);
   if (there == nullptr || (there->is_null() && value.is_map())) {
@@ -130,40 +116,46 @@ void fill_in(Node& root, const std::string& key, const Node& value) {
 }  // namespace
 
 void upgrade_forms(Node& root, Findings& findings) {
-  for (const auto& [from, to] : kRenames) {
+  for (const auto& [from, to] : kRenames)
     if (const auto value = take(root, from)) merge(root, to, *value, findings);
-  }
-  expand_type_names(root);
+  spell_out_types(root);
   upgrade_split(root, findings);
   use_plain_optimizer(root, findings);
   upgrade_values(root);
 }
 
 void name_beta(Node& root, Findings& findings) {
-  const Node* type = root.find("trainer.type");
-  for (const std::string name : {"dpo", "simpo", "orpo", "kto", "grpo", "ppo"}) {
-    if (type == nullptr || !kinds::is_word(*type, name)) continue;
-    if (const auto beta = take(root, "trainer.beta")) merge(root, "trainer." + name + "_beta", *beta, findings);
-    return;
-  }
+  if (!root.has("trainer.type")) return;
+  const std::string key = fmt::format("trainer.{}_beta", ascii_lower(trim(root.find("trainer.type")->text)));
+  Config config{};
+  if (std::ranges::count(settings_of(config), key, &Setting::key) == 0) return;
+  if (const auto beta = take(root, "trainer.beta")) merge(root, key, *beta, findings);
 }
 
 void apply_feature_defaults(Node& root, Findings& findings) {
-  const std::array kParts = {Rename{"preprocessing", "input_features.0"}, Rename{"encoder", "input_features.0"},
-                             Rename{"decoder", "output_features.0"}, Rename{"loss", "output_features.0"}};
-  for (const auto& [part, feature] : kParts) {
+  for (const std::string part : {"preprocessing", "encoder", "decoder", "loss"}) {
+    const char* feature = part == "decoder" || part == "loss" ? "output_features.0" : "input_features.0";
     const auto value = take(root, join_key("defaults.text", part));
-    if (value && root.has(feature)) {
-      fill_in(root, join_key(feature, part), *value);
-    } else if (value) {
-      findings.note(value->origin, "no effect, since there is no such feature.");
-    }
+    if (value && root.has(feature)) fill_in(root, join_key(feature, part), *value);
+    if (value && !root.has(feature)) findings.note(value->origin, "no effect, since there is no such feature.");
   }
   // Nothing is padded, so a fixed length is only a cap.
   for (const std::string feature : {"input_features.0", "output_features.0"}) {
     const auto length = take(root, feature + ".preprocessing.sequence_length");
     if (length) root.put(feature + ".preprocessing.max_sequence_length", *length);
   }
+}
+
+std::optional<OtherTool> recognise_tool(const Node& root) {
+  const auto has_any = [&](std::initializer_list<const char*> keys) {
+    return std::ranges::any_of(keys, [&](const char* key) { return root.has(key); });
+  };
+  if (has_any({"input_features", "output_features", "prompt", "datasets.0.prompt", "datasets.0.input_features"}))
+    return std::nullopt;
+  if (has_any({"model_name_or_path", "finetuning_type", "cutoff_len", "lora_rank"})) return OtherTool::LlamaFactory;
+  if (has_any({"sequence_len", "lora_r", "micro_batch_size", "datasets.0.type", "val_set_size"}))
+    return OtherTool::Axolotl;
+  return std::nullopt;
 }
 
 }  // namespace finetune

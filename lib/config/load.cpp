@@ -1,15 +1,7 @@
 #include "config/load.h"
 
-#include <algorithm>
-
-#include "base/error.h"
 #include "base/log.h"
-#include "base/strings.h"
-#include "config/config_file.h"
-#include "config/keys.h"
-#include "config/kinds.h"
 #include "config/legacy.h"
-#include "config/other_tools.h"
 #include "config/rules.h"
 #include "config/settings.h"
 #include "config/yaml.h"
@@ -24,6 +16,11 @@ std::string dotted(std::string key) {
   return key;
 }
 
+void set_origin(Node& node, const Origin& origin) {
+  node.origin = origin;
+  for (Node& child : node.children) set_origin(child, {0, origin.flag, join_key(origin.key, child.name)});
+}
+
 std::vector<Node> parse_overrides(const std::vector<Override>& overrides, Findings& findings) {
   std::vector<Node> values;
   for (const Override& change : overrides) {
@@ -31,13 +28,12 @@ std::vector<Node> parse_overrides(const std::vector<Override>& overrides, Findin
     const std::vector<std::string> names = split(origin.key, '.');
     if (names.size() > kMaxYamlDepth || std::ranges::count(names, "") > 0) {
       findings.error(origin, "is not a key. Write it like trainer.epochs.");
-    } else if (!change.literal && trim(change.value).starts_with('#')) {
+    } else if (const Node* ready = std::get_if<Node>(&change.value)) {
+      set_origin(values.emplace_back(*ready), origin);
+    } else if (const auto& yaml = std::get<std::string>(change.value); trim(yaml).starts_with('#')) {
       findings.error(origin, "starts with #, so YAML reads it as a comment. Put it in double quotes.");
-    } else if (change.literal) {
-      values.push_back({.type = Node::Type::Scalar, .text = change.value, .origin = origin});
     } else {
-      values.push_back(parse_yaml(change.value, origin, findings));
-      values.back().origin = origin;
+      values.emplace_back(parse_yaml(yaml, origin, findings)).origin = origin;
     }
   }
   return values;
@@ -58,13 +54,15 @@ void apply_override(Node& root, const Node& value, Findings& findings) {
 }
 
 // A flag may name a key in its old or its new form, whichever the file uses.
-void apply_overrides(Node& root, const std::vector<Override>& overrides, Findings& findings) {
-  const std::vector<Node> values = parse_overrides(overrides, findings);
+void apply_overrides(Node& root, const ConfigSource& source, Findings& findings) {
+  const std::vector<Node> values = parse_overrides(source.overrides, findings);
   for (const Node& value : values) {
     const Node* section = root.find(parent_key(value.origin.key));
     if (value.is_null() && section != nullptr && section->is_map()) root.remove(value.origin.key);
   }
   upgrade_forms(root, findings);
+  if (!source.base_model.empty())
+    root.put("base_model", Node::scalar(source.base_model, {0, "--model_path", "base_model"}));
   for (const Node& value : values) {
     apply_override(root, value, findings);
     upgrade_forms(root, findings);
@@ -73,15 +71,12 @@ void apply_overrides(Node& root, const std::vector<Override>& overrides, Finding
 
 void read_setting(const Setting& setting, const Node& root, Findings& findings) {
   // The default is read first, so that the rules see a sane value even after an error.
-  if (!setting.default_value.empty()) {
+  if (!setting.default_value.empty())
     ensure(setting.read(parse_yaml(setting.default_value, {}, findings)), "a default is a valid value");
-  }
   const Node* node = root.find(setting.key);
-  if (node == nullptr) {
-    if (!setting.default_value.empty()) return;
+  if (node == nullptr && setting.default_value.empty())
     findings.error(origin_of(root, setting.key), fmt::format("is required. Give {}.", setting.values));
-    return;
-  }
+  if (node == nullptr) return;
   if (!setting.applies()) return findings.note(node->origin, "no effect under this trainer.type.");
   try {
     if (!setting.read(*node))
@@ -91,10 +86,13 @@ void read_setting(const Setting& setting, const Node& root, Findings& findings) 
   }
 }
 
-// Training on rewards samples from the policy as it is, and its rows may have no answers.
+// GRPO and PPO sample from the unmodified policy, and their rows need no answers.
 void add_sampling_defaults(Node& root, Findings& findings) {
   const Node* type = root.find("trainer.type");
-  if (type == nullptr || (!kinds::is_word(*type, "grpo") && !kinds::is_word(*type, "ppo"))) return;
+  const auto samples = [&](const ObjectiveTraits& traits) {
+    return traits.samples() && kinds::is_word(*type, traits.name);
+  };
+  if (type == nullptr || std::ranges::none_of(kObjectives, samples)) return;
   const auto add = [&](const char* key, const char* value) {
     if (!root.has(key)) root.put(key, parse_yaml(value, {.key = key}, findings));
   };
@@ -104,9 +102,9 @@ void add_sampling_defaults(Node& root, Findings& findings) {
   if (root.has("input_features")) add("output_features", "[{name: answer}]");
 }
 
-// What follows from other settings.
+// Fills in the settings that follow from other settings.
 void settle(Config& config) {
-  // `predict` and given held-out sets use the layout at the top.
+  // `predict`, validation_set and test_set use the top-level layout, which defaults to the first dataset's.
   if (!config.datasets.empty() && !config.input_feature && config.prompt.needs_features()) {
     const Config first = config.for_dataset(0);
     config.input_feature = first.input_feature;
@@ -120,10 +118,19 @@ void settle(Config& config) {
 
 }  // namespace
 
+bool ConfigSource::sets(std::initializer_list<std::string_view> keys) const {
+  for (const Override& change : overrides) {
+    const std::string key = dotted(change.key);
+    for (std::string_view section = key; !change.removes() && !section.empty(); section = parent_key(section))
+      if (std::ranges::count(keys, section) > 0) return true;
+  }
+  return false;
+}
+
 Node read_config_tree(const ConfigSource& source, Findings& findings) {
   Node root = parse_config_text(source.text ? *source.text : read_config_file(source.file), findings);
   const std::optional<OtherTool> tool = recognise_tool(root);
-  apply_overrides(root, source.overrides, findings);
+  apply_overrides(root, source, findings);
   if (tool && recognise_tool(root)) {
     const std::string file = source.text ? "FILE" : source.file;
     throw ConfigError(
@@ -137,6 +144,9 @@ CheckedConfig check_config(const ConfigSource& source) {
   Findings findings(source.text ? source.name : source.file);
   for (const std::string& note : source.notes) findings.note(note);
   Node root = read_config_tree(source, findings);
+  if (source.sweeps) root.remove("hyperopt");
+  // After training, --dataset names rows to use in place of the run's mixture.
+  if (source.trained && source.sets({"dataset", "training_set"})) root.remove("datasets");
   apply_feature_defaults(root, findings);
   name_beta(root, findings);
   add_sampling_defaults(root, findings);
@@ -145,13 +155,17 @@ CheckedConfig check_config(const ConfigSource& source) {
   Config config{};
   add_sections(config, [&](const std::string& key) { return root.has(key); });
   const fs::path folder = source.text ? fs::path() : config_folder(source.file);
-  for (const Setting& setting : settings_of(config, folder)) read_setting(setting, root, findings);
+  std::set<std::string> overridden;
+  for (const Override& change : source.overrides) overridden.insert(dotted(change.key));
+  for (const Setting& setting : settings_of(config, folder)) {
+    read_setting(setting, root, findings);
+    if (const Node* node = root.find(setting.key); node != nullptr && node->from_flag()) overridden.insert(setting.key);
+  }
   config.trainer.reinforcement.command = source.reward_command;
   settle(config);
-  check_rules(config, root, findings);
-  check_reinforcement(config, root, source.trained, findings);
+  check_rules(config, root, source.trained, findings);
   findings.throw_if_errors();
-  return {config, findings.warnings(), findings.notes()};
+  return {config, findings.warnings(), findings.notes(), overridden};
 }
 
 Config load_config(const ConfigSource& source) {

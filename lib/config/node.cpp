@@ -1,34 +1,22 @@
 #include "config/node.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <utility>
 
 #include "base/error.h"
 #include "base/strings.h"
 
 namespace finetune {
-namespace {
 
-template <typename AnyNode>
-AnyNode* descend(AnyNode* node, std::string_view key) {
+const Node* Node::find(std::string_view key) const {
+  const Node* node = this;
   if (key.empty()) return node;
-  for (const std::string& name : split(key, '.')) {
-    const auto child = std::ranges::find(node->children, name, &Node::name);
+  for (const std::string& part : split(key, '.')) {
+    const auto child = std::ranges::find(node->children, part, &Node::name);
     if (child == node->children.end()) return nullptr;
     node = &*child;
   }
   return node;
 }
-
-std::string_view last_name(std::string_view key) { return key.substr(key.rfind('.') + 1); }
-
-}  // namespace
-
-const Node* Node::find(std::string_view key) const { return descend(this, key); }
-
-Node* Node::find(std::string_view key) { return descend(this, key); }
 
 bool Node::has(std::string_view key) const {
   const Node* node = find(key);
@@ -65,10 +53,8 @@ std::string Node::brief() const {
   constexpr size_t kShownBytes = 60;
   if (is_null()) return "nothing";
   std::vector<std::string> parts;
-  parts.reserve(children.size());
-  for (const Node& child : children) {
+  for (const Node& child : children)
     parts.push_back(is_map() ? child.name + ": ..." : child.is_scalar() ? child.text : "...");
-  }
   const std::string whole = is_list() ? "[" + join(parts) + "]" : is_map() ? "{" + join(parts) + "}" : text;
   const std::string_view shown = utf8_prefix(whole, std::min(kShownBytes, whole.find('\n')));
   return fmt::format("`{}{}`", shown, shown.size() < whole.size() ? "..." : "");
@@ -90,7 +76,11 @@ std::string Findings::locate(const Origin& origin, std::string_view message) con
 }
 
 void Findings::error(const Origin& origin, std::string_view message) {
-  if (faulty_places_.insert(locate(origin, "")).second) errors_.emplace_back(origin.line, locate(origin, message));
+  if (faulty_keys_.insert(locate(origin, "")).second) errors_.emplace_back(origin.line, locate(origin, message));
+}
+
+void Findings::fail(const Origin& origin, std::string_view message) const {
+  throw ConfigError("{}", locate(origin, message));
 }
 
 void Findings::throw_if_errors() {

@@ -1,260 +1,344 @@
 #include "config/rules.h"
 
-#include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "base/error.h"
+#include "base/regex.h"
 #include "config/compatibility.h"
 #include "config/kinds.h"
-#include "config/layout_rules.h"
-#include "config/names.h"
 
 namespace finetune {
 namespace {
 
-class RuleChecker {
- public:
-  RuleChecker(const Config& config, const Node& root, Findings& findings)
-      : config_(config), trainer_(config.trainer), root_(root), findings_(findings) {}
+// Reports on the keys under `section`, each at the place where the user wrote it. A message continues its key.
+struct Rules {
+  const Node& root;
+  Findings& findings;
+  std::string section;
 
-  void check_sections() {
-    if (!root_.has("adapter")) {
-      error("adapter", fmt::format("is required, since {}. Add `adapter: {{type: lora}}`.",
-                                   config_.quantization ? "a base with `quantization` cannot itself be trained"
-                                                        : "full fine-tuning is not supported"));
-    }
-    if (!config_.dataset.empty() && !config_.training_set.empty())
-      error("training_set", "takes the place of `dataset`. Give only one.");
-    for (const auto& [key, message] : find_conflicts(config_)) error(key, message);
+  Origin origin(std::string_view key) const { return origin_of(root, join_key(section, key)); }
+  void refuse(bool broken, std::string_view key, std::string_view message) const {
+    if (broken) findings.error(origin(key), message);
   }
-
-  void check_datasets() {
-    if (config_.datasets.empty()) return;
-    if (!config_.dataset.empty() || !config_.training_set.empty()) {
-      error(config_.dataset.empty() ? "training_set" : "dataset",
-            "cannot be combined with `datasets`. Add it to those.");
-    }
-    std::set<std::string> names;
-    for (size_t index = 0; index < config_.datasets.size(); ++index) {
-      const DatasetConfig& dataset = config_.datasets[index];
-      const std::string key = fmt::format("datasets.{}", index);
-      const Config own = config_.for_dataset(index);
-      if (dataset.path.empty()) error(key + ".path", "is required. Name the file.");
-      if (!names.insert(dataset.name).second) error(key + ".name", "is that of an earlier one. Give each its own.");
-      if (own.classifies() != config_.classifies()) {
-        error(key + ".output_features", "must be of `type: category` in all of `datasets`, or in none.");
-      }
-      if (dataset.input_feature || dataset.output_feature || !dataset.prompt.empty())
-        check_layout(own, key, root_, findings_);
-    }
-    if (std::ranges::max(config_.datasets, {}, &DatasetConfig::weight).weight == 0) {
-      error("datasets", "all have a weight of 0, which leaves nothing to train on. Raise one.");
-    }
+  void note(bool applies, std::string_view key, std::string_view message) const {
+    if (applies) findings.note(origin(key), message);
   }
-
-  void check_objective() {
-    const std::string& metric = trainer_.validation_metric;
-    if ((metric == "accuracy" || metric == "f1_macro") && !config_.classifies()) {
-      error("trainer.validation_metric", "needs an output feature of `type: category`. Use `loss`.");
-    }
-    if (metric == "preference_accuracy" && !trainer_.compares_answers()) {
-      error("trainer.validation_metric", "needs a trainer.type for preferences. Use `loss`.");
-    }
-    if (metric == "reward" && !trainer_.samples_answers()) {
-      error("trainer.validation_metric", "needs `trainer.type: grpo` or `ppo`. Use `loss`.");
-    }
-    if (trainer_.objective().supervised()) return;
-    for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
-      if (root_.has(key) && kinds::number(kinds::above(0)).read(*root_.find(key))) {
-        note(key, fmt::format("no effect: `{}` trains without it, as in TRL.", name_of(trainer_.type)));
-      }
-    }
-    if (trainer_.preference.ipo && trainer_.preference.dpo_label_smoothing > 0) {
-      note("trainer.dpo_label_smoothing", "no effect, since the loss is IPO's.");
-    }
-    if (!trainer_.objective().reward_model()) return;
-    if (trainer_.sample_answers > 0) note("trainer.sample_answers", "no effect, since a reward model does not answer.");
-    for (const auto& [key, names] : {std::pair{"adapter.modules_to_save", &config_.adapter.modules_to_save},
-                                     {"adapter.target_modules", &config_.adapter.target_modules}}) {
-      if (std::ranges::count(*names, "lm_head") > 0)
-        error(key, "names lm_head, which a reward model does not use. Remove it.");
-    }
+  // Nothing if the key is absent or is not a number from `lowest`.
+  std::optional<double> written_number(std::string_view key, kinds::Bound lowest) const {
+    return root.has(key) ? kinds::number(lowest).read(*root.find(key)) : std::nullopt;
   }
-
-  // PEFT wraps each of the two matrices in one way only.
-  void check_embeddings() {
-    const AdapterConfig& adapter = config_.adapter;
-    if (adapter.pretrained_adapter_weights) return;
-    const auto saves = [&](const char* matrix) { return std::ranges::count(adapter.modules_to_save, matrix) > 0; };
-    const bool adds_tokens = !config_.model_parameters.new_tokens.empty();
-    if (!adapter.trainable_token_indices.empty() && !adapter.modules_to_save.empty()) {
-      error("adapter.trainable_token_indices", "cannot be combined with modules_to_save. Keep only one.");
-    }
-    if (adds_tokens && saves("embed_tokens") != saves("lm_head") && !trainer_.objective().reward_model()) {
-      error("adapter.modules_to_save", "must name both embed_tokens and lm_head, or neither, beside new_tokens.");
-    }
-    if (std::ranges::count(adapter.target_modules, "lm_head") == 0) return;
-    for (const auto& [conflicts, other] :
-         {std::pair{saves("lm_head"), "modules_to_save: [lm_head]"},
-          {adds_tokens || !adapter.trainable_token_indices.empty(), "new_tokens or trainable_token_indices"},
-          {adapter.use_dora, "use_dora"},
-          {adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ, "this init_lora_weights"}}) {
-      if (conflicts)
-        error("adapter.target_modules", fmt::format("LoRA on lm_head cannot be combined with {}. Remove one.", other));
-    }
-  }
-
-  void check_preprocessing() {
-    const PreprocessingConfig& data = config_.preprocessing;
-    if (data.sample_size && data.sample_ratio < 1) {
-      error("preprocessing.sample_size", "cannot be combined with sample_ratio. Keep only one.");
-    }
-    const auto [training, validation, test] = data.split.probabilities;
-    if (const double sum = training + validation + test; std::abs(sum - 1) > 1e-6) {
-      error("preprocessing.split.probabilities", fmt::format("add up to {:.7g}. Make them add up to 1.", sum));
-    } else if (training == 0) {
-      error("preprocessing.split.probabilities", "leave no rows to train on. Make the first above 0.");
-    }
-    if (data.split.may_be_random() || data.split.type == SplitType::Fixed) return;
-    if (!root_.has("preprocessing.split.column")) {
-      error("preprocessing.split.column", "is required for this type of split. Name the column to split by.");
-    } else if (data.split.type != SplitType::Hash && is_feature_column(data.split.column)) {
-      error("preprocessing.split.column", "is one of the text features. Name a column of categories or dates.");
-    }
-  }
-
-  void check_trainer() {
-    if (trainer_.steps_per_checkpoint > 0 && trainer_.checkpoints_per_epoch > 0) {
-      error("trainer.checkpoints_per_epoch", "cannot be combined with steps_per_checkpoint. Keep only one.");
-    }
-    check_update_size("batch_size", trainer_.batch_size);
-    check_update_size("gradient_accumulation_steps", trainer_.gradient_accumulation_steps);
-    if (const Node* most = root_.find("trainer.max_batch_size"); most != nullptr && trainer_.effective_batch_size) {
-      const auto limit = kinds::number(kinds::from(1)).read(*most);
-      if (limit && *limit < static_cast<double>(*trainer_.effective_batch_size)) {
-        error("trainer.max_batch_size", "is below effective_batch_size. Raise it or remove it.");
-      }
-    }
-    if (root_.has("trainer.validation_field") && config_.output_feature) {
-      const std::string& field = root_.find("trainer.validation_field")->text;
-      if (field != "combined" && field != config_.output_feature->name) {
-        error("trainer.validation_field", fmt::format("must be `{}` or `combined`.", config_.output_feature->name));
-      }
-    }
-  }
-
-  void check_optimizer() {
-    const OptimizerConfig& optimizer = trainer_.optimizer;
-    if (optimizer.type != OptimizerType::Sgd && optimizer.momentum > 0) {
-      error("trainer.optimizer.momentum", "belongs to `sgd`. Set trainer.optimizer.betas in its place.");
-    }
-    if (optimizer.nesterov && (optimizer.momentum == 0 || optimizer.dampening > 0)) {
-      error("trainer.optimizer.nesterov", "needs `sgd` with a momentum and no dampening. Change those, or remove it.");
-    }
-    if (optimizer.momentum == 0 && optimizer.dampening > 0) {
-      note("trainer.optimizer.dampening", "no effect without a momentum.");
-    }
-    const SchedulerConfig& schedule = trainer_.learning_rate_scheduler;
-    if (schedule.wsd_warmup_fraction + schedule.wsd_stable_fraction > 1 + 1e-9) {
-      error("trainer.learning_rate_scheduler.wsd_stable_fraction",
-            "and wsd_warmup_fraction add up to more than 1. Lower one.");
-    }
-    const bool own_warmup = schedule.decay == Decay::OneCycle || schedule.decay == Decay::WarmupStableDecay;
-    if (own_warmup && (schedule.warmup_fraction + schedule.warmup_evaluations > 0 || schedule.warmup_updates > 0)) {
-      note("trainer.learning_rate_scheduler.decay", "has a warm-up of its own, so the warmup keys have no effect.");
-    }
-  }
-
-  void check_rope_scaling() {
-    const ModelParameters& model = config_.model_parameters;
-    if (model.rope_type.empty() == (model.rope_factor == 1)) return;
-    error("model_parameters.rope_scaling",
-          "needs both a type and a factor above 1, such as `{rope_type: linear, factor: 2}`.");
-  }
-
-  void note_risky_defaults() {
-    if (!root_.has("trainer"))
-      findings_.note("there is no trainer section: Ludwig would not train, but finetune does.");
-    if (!root_.has("trainer.learning_rate")) {
-      findings_.note("trainer.learning_rate is Ludwig's default of 0.001, which is high for LoRA; 0.0002 is usual.");
-    }
-    if (!root_.has("trainer.epochs") && !trainer_.train_steps && !trainer_.max_updates) {
-      findings_.note("trainer.epochs is Ludwig's default of 100; 1 to 3 is usual.");
-    }
-    if (!root_.has("preprocessing.split.probabilities") && config_.preprocessing.split.type != SplitType::Fixed &&
-        !sets_are_given()) {
-      findings_.note(
-          "preprocessing.split.probabilities is Ludwig's default of [0.7, 0.1, 0.2], which holds out 30% of "
-          "the rows.");
-    }
-  }
-
-  void note_idle_settings() {
-    const BackendConfig& backend = config_.backend;
-    if (backend.type != BackendType::Pipeline) {
-      const std::string message =
-          fmt::format("no effect, since the backend is {}, not pipeline.", name_of(backend.type));
-      if (!backend.device_map.empty()) note("backend.device_map", message);
-      if (!backend.max_memory.empty()) note("backend.max_memory", message);
-    }
-    if (trainer_.train_steps && trainer_.max_updates) {
-      note("trainer.train_steps", "no effect, since trainer.max_updates is set.");
-    }
-    if (trainer_.enable_gradient_checkpointing && trainer_.recompute == Recompute::None) {
-      note("trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
-    }
-    const SplitConfig& split = config_.preprocessing.split;
-    if (split.may_be_random() && sets_are_given() && split.probabilities != std::array{0.7, 0.1, 0.2}) {
-      note("preprocessing.split.probabilities", "no effect, since the sets are given.");
-    }
-    if (split.type == SplitType::Random && split.column != "split") {
-      note("preprocessing.split.column", "no effect, since preprocessing.split.type is random.");
-    }
-  }
-
- private:
-  void error(std::string_view key, std::string_view message) { findings_.error(origin_of(root_, key), message); }
-  void note(std::string_view key, std::string_view message) { findings_.note(origin_of(root_, key), message); }
-
-  bool sets_are_given() const {
-    return !config_.training_set.empty() || !config_.validation_set.empty() || !config_.test_set.empty();
-  }
-
-  bool is_feature_column(const std::string& column) const {
-    return (config_.input_feature && config_.input_feature->column == column) ||
-           (config_.output_feature && config_.output_feature->column == column && !config_.classifies());
-  }
-
-  void check_update_size(std::string_view key, AutoCount factor) {
-    const AutoCount rows = trainer_.effective_batch_size;
-    if (!rows || !factor || *rows % *factor == 0) return;
-    error("trainer.effective_batch_size",
-          fmt::format("{} is not a multiple of {}, which is {}. Change one, or make it `auto`.", *rows, key, *factor));
-  }
-
-  const Config& config_;
-  const TrainerConfig& trainer_;
-  const Node& root_;
-  Findings& findings_;
 };
+
+// The names in a template's {fields}. An unmatched brace is reported, and gives no value.
+std::optional<std::set<std::string>> template_fields(const Rules& rules, std::string_view key, std::string_view text) {
+  std::set<std::string> fields;
+  for (size_t at = 0; (at = text.find_first_of("{}", at)) != std::string_view::npos;) {
+    if (at + 1 < text.size() && text[at + 1] == text[at]) {
+      at += 2;
+      continue;
+    }
+    const size_t end = text.find_first_of("{}", at + 1);
+    const bool unmatched = text[at] == '}' || end == std::string_view::npos || text[end] == '{';
+    rules.refuse(unmatched, key, "has an unmatched brace. Write {column} for a cell, and {{ or }} for a brace itself.");
+    if (unmatched) return std::nullopt;
+    const std::string_view field = text.substr(at + 1, end - at - 1);
+    fields.emplace(field.substr(0, field.find_first_of(":!")));
+    at = end + 1;
+  }
+  return fields;
+}
+
+void check_features(const Config& config, const Rules& rules) {
+  const auto& input = config.input_feature;
+  const auto& output = config.output_feature;
+  for (const auto& [list, feature] : {std::pair{"input_features", &input}, {"output_features", &output}}) {
+    rules.refuse(
+        !*feature && config.prompt.needs_features(), list,
+        fmt::format("is required. Add `{}: [{{name: COLUMN, type: text}}]`, or set prompt.chat.column.", list));
+  }
+  if (input && output && input->column == output->column && config.prompt.empty()) {
+    rules.findings.warning(rules.origin("output_features"),
+                           "is the input's column, which teaches the model to copy its prompt. To train on the text "
+                           "itself, set prompt.text.column in place of the features.");
+  }
+  const TrainerConfig& trainer = config.trainer;
+  if (trainer.objective().supervised()) return;
+  const std::string message = "cannot be combined with `trainer.type: " + name_of(trainer.type) + "`. Use `finetune`.";
+  rules.refuse(config.classifies(), "output_features.0.type", message);
+  rules.refuse(config.prompt.document_column.has_value(), "prompt.text", message);
+  rules.refuse(trainer.compares_answers() && output && output->column == trainer.preference.rejected_column,
+               "output_features", "is trainer.rejected_column too. Name the column of the chosen answer.");
+}
+
+void check_template(const Config& config, const Rules& rules) {
+  const PromptConfig& prompt = config.prompt;
+  constexpr const char* kKey = "prompt.template";
+  rules.refuse(prompt.chat && (prompt.text || prompt.task), prompt.text ? kKey : "prompt.task",
+               "cannot be combined with prompt.chat, where the chat template makes the prompt. Remove one of the two, "
+               "or move the text to prompt.chat.user.");
+  rules.refuse(prompt.document_column && (prompt.text || prompt.task || prompt.chat || config.classifies()),
+               "prompt.text",
+               "trains on whole documents, which have no prompt and no class. Remove prompt.text, or the prompt and "
+               "`type: category`.");
+  const auto fields = prompt.text ? template_fields(rules, kKey, *prompt.text) : std::nullopt;
+  if (!fields) return;
+  const bool uses_task = fields->contains("__task__");
+  rules.refuse(prompt.task && !uses_task, kKey, "does not use prompt.task. Add {__task__} to the template.");
+  rules.refuse(!prompt.task && uses_task, kKey, "uses {__task__}. Set prompt.task too.");
+  rules.refuse(fields->contains("__context__"), kKey, "uses {__context__}, but retrieval is not supported. Remove it.");
+  rules.refuse(fields->size() == fields->count("__task__"), kKey,
+               "names no column, so every row would get the same prompt. Add {COLUMN} or {__sample__}.");
+  if (!config.output_feature) return;
+  const std::string& answer = config.output_feature->column;
+  rules.refuse(fields->contains(answer), kKey,
+               "names the output column, so the prompt would hold the answer. Remove {" + answer +
+                   "}: the answer is appended to the prompt.");
+}
+
+void check_no_input_template(const PromptConfig& prompt, const Rules& rules) {
+  if (!prompt.no_input_template) return;
+  constexpr const char* kKey = "prompt.no_input_template";
+  const std::optional<std::string>& full = prompt.chat ? prompt.chat->user : prompt.text;
+  rules.refuse(!full, kKey, "stands in for prompt.template or prompt.chat.user. Add one of those, or remove this key.");
+  if (!full) return;
+  const auto own = template_fields(rules, kKey, *prompt.no_input_template);
+  const auto all = template_fields(rules, prompt.chat ? "prompt.chat.user" : "prompt.template", *full);
+  rules.refuse(own && all && (own->empty() || own == all || !std::ranges::includes(*all, *own)), kKey,
+               "must name some of the full template's columns, and not all. Leave out the columns that may be empty.");
+}
+
+void check_chat(const ChatConfig& chat, const Config& config, const Rules& rules) {
+  for (const auto& [role, text] :
+       {std::pair{"system", &chat.system}, {"user", &chat.user}, {"assistant", &chat.assistant}}) {
+    const std::string key = join_key("prompt.chat", role);
+    const auto fields = *text ? template_fields(rules, key, **text) : std::nullopt;
+    rules.refuse(fields && fields->empty() && text != &chat.system, key,
+                 R"(names no column. Write it like "{COLUMN}", with the quotes.)");
+  }
+  rules.refuse(!chat.user && (chat.system || chat.assistant), "prompt.chat.user",
+               R"(is required beside `system` and `assistant`. Write it like "{question}".)");
+  rules.refuse(chat.user && (chat.column != "messages" || chat.completion_column), "prompt.chat.user",
+               "takes the place of `column` and `completion_column`. Remove `user`, or those two keys.");
+  rules.refuse(chat.user && !chat.assistant && !config.output_feature && !config.trainer.samples_answers(),
+               "prompt.chat.assistant", R"(is required beside `user`. Write it like "{answer}".)");
+}
+
+// The features and the prompt, at the top level or in an entry of `datasets`.
+void check_layout(const Config& config, const Rules& rules) {
+  check_features(config, rules);
+  check_template(config, rules);
+  check_no_input_template(config.prompt, rules);
+  if (config.prompt.chat) check_chat(*config.prompt.chat, config, rules);
+}
+
+void check_datasets(const Config& config, const Rules& rules) {
+  if (config.datasets.empty()) return;
+  rules.refuse(!config.dataset.empty() || !config.training_set.empty(),
+               config.dataset.empty() ? "training_set" : "dataset",
+               "cannot be combined with `datasets`. Make it an entry of `datasets`.");
+  std::set<std::string> names;
+  for (size_t index = 0; index < config.datasets.size(); ++index) {
+    const DatasetConfig& dataset = config.datasets[index];
+    const Rules entry{rules.root, rules.findings, fmt::format("datasets.{}", index)};
+    const Config own = config.for_dataset(index);
+    entry.refuse(dataset.path.empty(), "path", "is required. Name the file.");
+    entry.refuse(!names.insert(dataset.name).second, "name", "repeats an earlier dataset's name. Choose another name.");
+    entry.refuse(own.classifies() != config.classifies(), "output_features",
+                 "must be of `type: category` in all of `datasets`, or in none.");
+    if (dataset.input_feature || dataset.output_feature || !dataset.prompt.empty()) check_layout(own, entry);
+  }
+  rules.refuse(std::ranges::max(config.datasets, {}, &DatasetConfig::weight).weight == 0, "datasets",
+               "all have a weight of 0, which leaves nothing to train on. Raise a weight.");
+}
+
+void check_objective(const Config& config, const Rules& rules) {
+  const TrainerConfig& trainer = config.trainer;
+  const std::string& metric = trainer.validation_metric;
+  constexpr const char* kMetric = "trainer.validation_metric";
+  rules.refuse((metric == "accuracy" || metric == "f1_macro") && !config.classifies(), kMetric,
+               "needs an output feature of `type: category`. Use `loss`.");
+  rules.refuse(metric == "preference_accuracy" && !trainer.compares_answers(), kMetric,
+               "needs a trainer.type for preferences. Use `loss`.");
+  rules.refuse(metric == "reward" && !trainer.samples_answers(), kMetric,
+               "needs `trainer.type: grpo` or `ppo`. Use `loss`.");
+  if (trainer.objective().supervised()) return;
+  for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
+    rules.note(rules.written_number(key, kinds::above(0)).has_value(), key,
+               fmt::format("no effect: `{}` trains without it, as in TRL.", name_of(trainer.type)));
+  }
+  rules.note(trainer.preference.ipo && trainer.preference.dpo_label_smoothing > 0, "trainer.dpo_label_smoothing",
+             "no effect, since the loss is IPO's.");
+  if (!trainer.objective().reward_model()) return;
+  rules.note(trainer.sample_answers > 0, "trainer.sample_answers", "no effect, since a reward model does not answer.");
+  constexpr const char* kNoHead = "names lm_head, which a reward model does not use. Remove lm_head.";
+  rules.refuse(std::ranges::count(config.adapter.modules_to_save, "lm_head") > 0, "adapter.modules_to_save", kNoHead);
+  rules.refuse(std::ranges::count(config.adapter.target_modules, "lm_head") > 0, "adapter.target_modules", kNoHead);
+}
+
+// PEFT can wrap the embedding, and the head, in only one way each.
+void check_embeddings(const Config& config, const Rules& rules) {
+  const AdapterConfig& adapter = config.adapter;
+  if (adapter.pretrained_adapter_weights) return;
+  const auto saves = [&](const char* matrix) { return std::ranges::count(adapter.modules_to_save, matrix) > 0; };
+  const bool adds_tokens = !config.model_parameters.new_tokens.empty();
+  rules.refuse(!adapter.trainable_token_indices.empty() && !adapter.modules_to_save.empty(),
+               "adapter.trainable_token_indices", "cannot be combined with modules_to_save. Keep only one.");
+  rules.refuse(adds_tokens && saves("embed_tokens") != saves("lm_head") && !config.trainer.objective().reward_model(),
+               "adapter.modules_to_save", "must name both embed_tokens and lm_head, or neither, beside new_tokens.");
+  const auto refuse_with_head = [&](bool given, const char* other) {
+    rules.refuse(given && std::ranges::count(adapter.target_modules, "lm_head") > 0, "adapter.target_modules",
+                 fmt::format("LoRA on lm_head cannot be combined with {}. Remove one of the two.", other));
+  };
+  refuse_with_head(saves("lm_head"), "modules_to_save: [lm_head]");
+  refuse_with_head(adds_tokens || !adapter.trainable_token_indices.empty(), "new_tokens or trainable_token_indices");
+  refuse_with_head(adapter.use_dora, "use_dora");
+  refuse_with_head(adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ, "this init_lora_weights");
+}
+
+void check_preprocessing(const Config& config, const Rules& rules) {
+  const PreprocessingConfig& data = config.preprocessing;
+  rules.refuse(data.sample_size && data.sample_ratio < 1, "preprocessing.sample_size",
+               "cannot be combined with sample_ratio. Keep only one.");
+  const auto [training, validation, test] = data.split.probabilities;
+  const double sum = training + validation + test;
+  constexpr const char* kShares = "preprocessing.split.probabilities";
+  rules.refuse(std::abs(sum - 1) > 1e-6, kShares, fmt::format("add up to {:.7g}. Make them add up to 1.", sum));
+  rules.refuse(training == 0, kShares, "leave no rows to train on. Make the first probability above 0.");
+  if (data.split.may_be_random() || data.split.type == SplitType::Fixed) return;
+  constexpr const char* kColumn = "preprocessing.split.column";
+  const auto is_split_by = [&](const auto& feature) { return feature && feature->column == data.split.column; };
+  const bool is_text =
+      is_split_by(config.input_feature) || (is_split_by(config.output_feature) && !config.classifies());
+  rules.refuse(!rules.root.has(kColumn), kColumn, "is required for this type of split. Name the column to split by.");
+  rules.refuse(data.split.type != SplitType::Hash && is_text, kColumn,
+               "is one of the text features. Name a column of categories or dates.");
+}
+
+void check_loop(const Config& config, const Rules& rules) {
+  const TrainerConfig& trainer = config.trainer;
+  rules.refuse(trainer.steps_per_checkpoint > 0 && trainer.checkpoints_per_epoch > 0, "trainer.checkpoints_per_epoch",
+               "cannot be combined with steps_per_checkpoint. Keep only one.");
+  if (const AutoCount rows = trainer.effective_batch_size) {
+    for (const auto& [key, factor] :
+         {std::pair{"batch_size", trainer.batch_size.value_or(1)},
+          {"gradient_accumulation_steps", trainer.gradient_accumulation_steps.value_or(1)}}) {
+      rules.refuse(*rows % factor != 0, "trainer.effective_batch_size",
+                   fmt::format("{} is not a multiple of {}, which is {}. Change either key, or set it to `auto`.",
+                               *rows, key, factor));
+    }
+    const std::optional<double> most = rules.written_number("trainer.max_batch_size", kinds::from(1));
+    rules.refuse(most && *most < static_cast<double>(*rows), "trainer.max_batch_size",
+                 "is below effective_batch_size. Raise it or remove it.");
+  }
+  if (!rules.root.has("trainer.validation_field") || !config.output_feature) return;
+  const std::string& field = rules.root.find("trainer.validation_field")->text;
+  rules.refuse(field != "combined" && field != config.output_feature->name, "trainer.validation_field",
+               fmt::format("must be `{}` or `combined`.", config.output_feature->name));
+}
+
+void check_optimizer(const TrainerConfig& trainer, const Rules& rules) {
+  const OptimizerConfig& optimizer = trainer.optimizer;
+  rules.refuse(optimizer.type != OptimizerType::Sgd && optimizer.momentum > 0, "trainer.optimizer.momentum",
+               "belongs to `sgd`. Set trainer.optimizer.betas in its place.");
+  rules.refuse(optimizer.nesterov && (optimizer.momentum == 0 || optimizer.dampening > 0), "trainer.optimizer.nesterov",
+               "needs `sgd` with a momentum and no dampening. Change those keys, or remove `nesterov`.");
+  rules.note(optimizer.momentum == 0 && optimizer.dampening > 0, "trainer.optimizer.dampening",
+             "no effect without a momentum.");
+  const SchedulerConfig& schedule = trainer.learning_rate_scheduler;
+  rules.refuse(schedule.wsd_warmup_fraction + schedule.wsd_stable_fraction > 1 + 1e-9,
+               "trainer.learning_rate_scheduler.wsd_stable_fraction",
+               "and wsd_warmup_fraction add up to more than 1. Lower either fraction.");
+  const bool own_warmup = schedule.decay == Decay::OneCycle || schedule.decay == Decay::WarmupStableDecay;
+  rules.note(own_warmup && (schedule.warmup_fraction + schedule.warmup_evaluations > 0 || schedule.warmup_updates > 0),
+             "trainer.learning_rate_scheduler.decay", "has a warm-up of its own, so the warmup keys have no effect.");
+}
+
+// Notes Ludwig's defaults that suit LoRA badly, and settings that other settings make idle.
+void note_surprises(const Config& config, const Rules& rules) {
+  const TrainerConfig& trainer = config.trainer;
+  const SplitConfig& split = config.preprocessing.split;
+  const bool sets_given = !config.training_set.empty() || !config.validation_set.empty() || !config.test_set.empty();
+  const auto note_default = [&](bool applies, const char* key, const char* message) {
+    if (applies && !rules.root.has(key))
+      rules.findings.note(fmt::format("{} is Ludwig's default of {}.", key, message));
+  };
+  if (!rules.root.has("trainer"))
+    rules.findings.note("there is no trainer section: Ludwig would not train, but finetune does.");
+  note_default(true, "trainer.learning_rate", "0.001, which is high for LoRA; 0.0002 is usual");
+  note_default(!trainer.train_steps && !trainer.max_updates, "trainer.epochs", "100; 1 to 3 is usual");
+  note_default(split.type != SplitType::Fixed && !sets_given, "preprocessing.split.probabilities",
+               "[0.7, 0.1, 0.2], which holds out 30% of the rows");
+
+  const BackendConfig& backend = config.backend;
+  const std::string not_pipeline = "no effect, since the backend is " + name_of(backend.type) + ", not pipeline.";
+  rules.note(!backend.pipelined() && !backend.device_map.empty(), "backend.device_map", not_pipeline);
+  rules.note(!backend.pipelined() && !backend.max_memory.empty(), "backend.max_memory", not_pipeline);
+  rules.note(trainer.train_steps && trainer.max_updates, "trainer.train_steps",
+             "no effect, since trainer.max_updates is set.");
+  rules.note(trainer.enable_gradient_checkpointing && trainer.recompute == Recompute::None,
+             "trainer.enable_gradient_checkpointing", "no effect, since trainer.recompute is none.");
+  rules.note(split.may_be_random() && sets_given && split.probabilities != std::array{0.7, 0.1, 0.2},
+             "preprocessing.split.probabilities", "no effect, since the sets are given.");
+  rules.note(split.type == SplitType::Random && split.column != "split", "preprocessing.split.column",
+             "no effect, since preprocessing.split.type is random.");
+}
+
+void check_reward(const RewardConfig& reward, const Rules& rules) {
+  const auto check_key = [&](const char* key, bool given, RewardType type, const std::string& name) {
+    rules.refuse(given && reward.type != type, key,
+                 "belongs to `type: " + name + "`. Set that type, or remove the key.");
+    rules.refuse(!given && reward.type == type && type != RewardType::Json, key,
+                 "is required for `type: " + name + "`. Add the key.");
+  };
+  check_key("pattern", reward.pattern.has_value(), RewardType::Regex, "regex");
+  check_key("keys", !reward.keys.empty(), RewardType::Json, "json");
+  check_key("target", reward.target.has_value(), RewardType::Length, "length");
+  check_key("path", reward.path.has_value(), RewardType::Model, "model");
+  try {
+    if (reward.pattern) Regex::for_searching(*reward.pattern);
+  } catch (const ConfigError& error) {
+    rules.findings.error(rules.origin("pattern"), error.what());
+  }
+}
+
+void check_reinforcement(const Config& config, bool trained, const Rules& rules) {
+  const ReinforcementConfig& settings = config.trainer.reinforcement;
+  if (!config.trainer.samples_answers()) {
+    if (!settings.command.command) return;
+    return rules.findings.error({.flag = "--reward_command", .key = "trainer.type"},
+                                "must be `grpo` or `ppo` for a reward command. Set the key, or leave the flag out.");
+  }
+  for (size_t index = 0; index < settings.rewards.size(); ++index)
+    check_reward(settings.rewards[index], {rules.root, rules.findings, fmt::format("trainer.rewards.{}", index)});
+  const GenerationConfig& generation = config.generation;
+  rules.refuse(!trained && (!generation.do_sample || generation.temperature == 0),
+               generation.do_sample ? "generation.temperature" : "generation.do_sample",
+               "makes decoding greedy, but learning from rewards needs samples. Remove the key.");
+}
 
 }  // namespace
 
-void check_rules(const Config& config, const Node& root, Findings& findings) {
-  RuleChecker checker(config, root, findings);
-  checker.check_sections();
-  checker.check_datasets();
+void check_rules(const Config& config, const Node& root, bool trained, Findings& findings) {
+  const Rules rules{root, findings};
+  const char* reason =
+      config.quantization ? "a base with `quantization` cannot itself be trained" : "full fine-tuning is not supported";
+  rules.refuse(!root.has("adapter"), "adapter",
+               fmt::format("is required, since {}. Add `adapter: {{type: lora}}`.", reason));
+  rules.refuse(!config.dataset.empty() && !config.training_set.empty(), "training_set",
+               "takes the place of `dataset`. Give only one.");
+  for (const auto& [key, message] : find_conflicts(config)) findings.error(rules.origin(key), message);
+  check_datasets(config, rules);
   if (config.datasets.empty() || root.has("prompt") || root.has("input_features") || !config.input_feature)
-    check_layout(config, "", root, findings);
-  checker.check_objective();
-  checker.check_embeddings();
-  checker.check_preprocessing();
-  checker.check_trainer();
-  checker.check_optimizer();
-  checker.check_rope_scaling();
-  checker.note_risky_defaults();
-  checker.note_idle_settings();
+    check_layout(config, rules);
+  check_objective(config, rules);
+  check_embeddings(config, rules);
+  check_preprocessing(config, rules);
+  check_loop(config, rules);
+  check_optimizer(config.trainer, rules);
+  const ModelParameters& model = config.model_parameters;
+  rules.refuse(model.rope_type.empty() != (model.rope_factor == 1), "model_parameters.rope_scaling",
+               "needs both a type and a factor above 1, such as `{rope_type: linear, factor: 2}`.");
+  note_surprises(config, rules);
+  check_reinforcement(config, trained, rules);
 }
 
 }  // namespace finetune

@@ -7,7 +7,8 @@
 // What each objective and each backend needs. Code asks these tables, and does not test trainer.type or backend.type.
 namespace finetune {
 
-enum class TrainerType { Finetune, Dpo, Simpo, Orpo, Kto, Reward, Grpo, Ppo };
+// An index into kObjectives. Only the default has a name, so that no code can test for another objective.
+enum class TrainerType { Finetune };
 
 // What an objective learns from.
 enum class Feedback {
@@ -17,7 +18,7 @@ enum class Feedback {
   Rewards,   // the scores of answers that the model samples
 };
 
-// A head that gives one number. A reward replaces the logits; a value stands beside them, for training alone.
+// A head with one output. A reward head replaces the LM head; a value head stands beside it, during training only.
 enum class ScalarUse { None, Reward, Value };
 
 struct ObjectiveTraits {
@@ -30,12 +31,14 @@ struct ObjectiveTraits {
   constexpr bool pairs() const { return feedback == Feedback::Pairs; }
   constexpr bool verdicts() const { return feedback == Feedback::Verdicts; }
   constexpr bool samples() const { return feedback == Feedback::Rewards; }
-  constexpr bool reward_model() const { return scalar == ScalarUse::Reward; }  // scores answers, and writes none
+  constexpr bool reward_model() const { return scalar == ScalarUse::Reward; }  // scores answers, and generates none
   constexpr bool value_head() const { return scalar == ScalarUse::Value; }
+  // Without a value head, an answer's baseline is the mean reward of a group of answers to the same prompt.
+  constexpr bool samples_groups() const { return samples() && !value_head(); }
 };
 
-// In the order of TrainerType.
-constexpr std::array<ObjectiveTraits, 8> kObjectives = {{
+// To add an objective, add a line here and a line to kFactories in lib/objective/objective.cpp.
+constexpr auto kObjectives = std::to_array<ObjectiveTraits>({
     {"finetune", Feedback::Answers},
     {"dpo", Feedback::Pairs, true},
     {"simpo", Feedback::Pairs},
@@ -44,7 +47,7 @@ constexpr std::array<ObjectiveTraits, 8> kObjectives = {{
     {"reward", Feedback::Pairs, false, ScalarUse::Reward},
     {"grpo", Feedback::Rewards, true},
     {"ppo", Feedback::Rewards, true, ScalarUse::Value},
-}};
+});
 
 constexpr const ObjectiveTraits& traits_of(TrainerType type) { return kObjectives[static_cast<size_t>(type)]; }
 
@@ -52,18 +55,37 @@ enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 
 // How a run's ranks divide the work. Each backend lays all its ranks along one axis.
 struct Mesh {
-  int replicas = 1;  // whole copies of the base, each with rows of its own
+  int replicas = 1;  // whole copies of the base, each with its own rows
   int stages = 1;    // ranges of layers, through which the same rows flow
-  int shards = 1;    // slices of every frozen layer, each with rows of its own
+  int shards = 1;    // slices of every frozen layer, each with its own rows
 
-  // The ranks among which a step's rows are dealt.
+  // The data-parallel ranks, which divide a step's rows among them.
   constexpr int data_ranks() const { return replicas * shards; }
   constexpr int ranks() const { return replicas * stages * shards; }
 };
 
+struct BackendTraits {
+  std::string_view name;  // the value of backend.type
+  int Mesh::*axis = &Mesh::replicas;
+  bool supported = false;  // Ludwig's backends are read only so that the error can name a replacement
+};
+
+// In the order of BackendType.
+constexpr auto kBackends = std::to_array<BackendTraits>({
+    {"local", &Mesh::replicas, true},
+    {"fsdp", &Mesh::shards, true},
+    {"pipeline", &Mesh::stages, true},
+    {"ray"},
+    {"deepspeed"},
+    {"horovod"},
+});
+
+constexpr const BackendTraits& traits_of(BackendType type) { return kBackends[static_cast<size_t>(type)]; }
+
 constexpr Mesh mesh_of(BackendType type, int ranks) {
-  if (type == BackendType::Pipeline) return {.stages = ranks};
-  return type == BackendType::Fsdp ? Mesh{.shards = ranks} : Mesh{.replicas = ranks};
+  Mesh mesh;
+  mesh.*traits_of(type).axis = ranks;
+  return mesh;
 }
 
 }  // namespace finetune

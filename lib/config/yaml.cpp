@@ -8,17 +8,23 @@
 #include <yaml-cpp/parser.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
+#include <cerrno>
+#include <fstream>
 #include <map>
-#include <optional>
 #include <sstream>
-#include <utility>
+#include <system_error>
 
-#include "base/error.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 
 namespace finetune {
 namespace {
+
+constexpr size_t kMaxFileBytes = 64 << 20;  // a config that Ludwig saved holds a whole vocabulary
+constexpr size_t kMaxYamlBytes = 1 << 20;   // without the vocabulary, and again once aliases are expanded
+constexpr size_t kMaxYamlValues = 20'000;
 
 // For the escapes \N and \_, which PyYAML writes, the parser gives only the second of the character's two bytes.
 std::string complete_characters(const std::string& text) {
@@ -33,8 +39,7 @@ std::string complete_characters(const std::string& text) {
   return whole;
 }
 
-// The quoted scalar that `rest` starts with, behind any anchor or tag, without its closing quote. Empty if there is
-// none.
+// The quoted scalar that starts `rest`, after any anchor or tag, without its closing quote. Empty if there is none.
 std::string_view open_quotation(std::string_view rest) {
   while (rest.starts_with('&') || rest.starts_with('!')) {
     rest = trim(rest.substr(std::min(rest.find_first_of(" \t\n"), rest.size())));
@@ -48,7 +53,7 @@ std::string_view open_quotation(std::string_view rest) {
   return {};
 }
 
-// The parser drops the blank lines that end a quoted scalar, so it gets the scalar again with a letter after them.
+// The parser drops the blank lines that end a quoted scalar, so parse the scalar again with a letter appended.
 std::string with_final_lines(std::string_view quotation) {
   std::string text = YAML::Load(fmt::format("{}x{}", quotation, quotation[0])).Scalar();
   text.pop_back();
@@ -64,7 +69,7 @@ class TreeBuilder : public YAML::EventHandler {
 
   Node take_root() { return std::move(root_); }
   [[noreturn]] void fail(const YAML::Mark& mark, std::string_view message) const {
-    throw ConfigError("{}", findings_.locate({mark.line + 1, start_.flag, start_.key}, message));
+    findings_.fail({mark.line + 1, start_.flag, start_.key}, message);
   }
 
   void OnDocumentStart(const YAML::Mark& mark) override {
@@ -137,9 +142,8 @@ class TreeBuilder : public YAML::EventHandler {
     if (!std::ranges::all_of(sources, &Node::is_map)) return;
     map.remove("<<");
     for (const Node& source : sources) {
-      for (const Node& child : source.children) {
+      for (const Node& child : source.children)
         if (map.find(child.name) == nullptr) map.children.push_back(child);
-      }
     }
   }
 
@@ -155,9 +159,8 @@ class TreeBuilder : public YAML::EventHandler {
     }
     Open& parent = open_.back();
     if (parent.node.is_map() && !parent.key) {
-      if (!node.is_scalar() || node.text.size() > kLongestKey) {
+      if (!node.is_scalar() || node.text.size() > kLongestKey)
         fail(mark_, "a key must be a name. If this is text, put it in quotes.");
-      }
       parent.key = std::move(node);
       return;
     }
@@ -200,9 +203,8 @@ std::string with_closing_comment(const std::string& text) {
 // Text copied from a web page brings faults that are hard to see.
 std::string syntax_advice(std::string_view text) {
   if (trim(text).starts_with("```")) return "Remove the ``` lines around it.";
-  if (ascii_lower(text).find("\\ud8") != std::string::npos) {
+  if (ascii_lower(text).find("\\ud8") != std::string::npos)
     return R"(YAML has no surrogate pairs, such as \ud83d\ude00. Write the character itself (ensure_ascii=False).)";
-  }
   if (const size_t at = text.find(kNoBreakSpace); at != std::string_view::npos) {
     return fmt::format("Line {} holds a no-break space (U+00A0): replace those with plain spaces.",
                        std::ranges::count(text.substr(0, at), '\n') + 1);
@@ -222,12 +224,11 @@ std::string number_text(const OrderedJson& number) {
   return text;
 }
 
+// Whether every YAML reader takes the text for a string without quotes.
 bool is_plain_word(const std::string& text) {
-  static const std::vector<std::string> kReserved = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"};
-  const auto is_letter = [](char letter) { return letter >= 'a' && letter <= 'z'; };
-  const auto is_part = [&](char part) { return is_letter(part) || part == '_' || (part >= '0' && part <= '9'); };
-  return !text.empty() && is_letter(text[0]) && std::ranges::all_of(text, is_part) &&
-         std::ranges::find(kReserved, text) == kReserved.end();
+  static const std::set<std::string> kReserved = {"y", "n", "yes", "no", "on", "off", "true", "false", "null"};
+  return text.find_first_not_of("abcdefghijklmnopqrstuvwxyz_0123456789") == std::string::npos && !text.empty() &&
+         text[0] >= 'a' && !kReserved.contains(text);
 }
 
 void emit(YAML::Emitter& out, const OrderedJson& value) {
@@ -247,6 +248,40 @@ void emit(YAML::Emitter& out, const OrderedJson& value) {
   } else {
     out << (value.is_number() ? number_text(value) : value.dump());
   }
+}
+
+std::string decode(const std::string& bytes, const Findings& findings) {
+  const Decoded decoded = decode_charset(bytes);
+  if (decoded.problem.empty()) return decoded.text;
+  findings.fail({.line = static_cast<int>(decoded.line)}, decoded.problem + ". Save the config as text in UTF-8.");
+}
+
+// Matches `key: >+`, and longer forms such as `key: &anchor >2+  # comment`.
+bool opens_folded_keep(std::string_view line) {
+  line = trim(line.substr(0, line.find(" #")));
+  const size_t mark = line.rfind(" >");
+  if (mark == std::string_view::npos || line.starts_with('#')) return false;
+  const std::string_view style = line.substr(mark + 2);
+  return trim(line.substr(0, std::min(mark, line.find(" &")))).ends_with(':') &&
+         style.find('+') != std::string_view::npos && style.find_first_not_of("+123456789") == std::string_view::npos;
+}
+
+// The YAML parser loses the trailing blank lines that the style `>+` is meant to keep.
+void refuse_folded_keep(const std::vector<std::string>& lines, Findings& findings) {
+  for (int i = 0; i < std::ssize(lines); ++i) {
+    if (!opens_folded_keep(lines[i])) continue;
+    findings.error({.line = i + 1}, "text in the style `>+` cannot be read. Use `|+`, `>` or double quotes.");
+  }
+}
+
+// Ludwig's model_hyperparameters.json holds the tokenizer's whole vocabulary, of which nothing is used.
+std::string without_vocabulary(const std::string& text) {
+  if (text.find("\"vocab\"") == std::string::npos || !Json::accept(text)) return text;
+  const auto keeps = [](int depth, OrderedJson::parse_event_t event, const OrderedJson& key) {
+    if (depth > kMaxJsonDepth) return false;  // parse_yaml then refuses the rest as too deep
+    return event != OrderedJson::parse_event_t::key || depth < 3 || (key != "vocab" && key != "str2freq");
+  };
+  return dump_json(OrderedJson::parse(text, keeps), 4);
 }
 
 }  // namespace
@@ -270,12 +305,47 @@ std::string emit_yaml(const OrderedJson& value) {
   YAML::Emitter out;
   emit(out, value);
   ensure(out.good(), "the YAML emitter accepts every config");
-  // The emitter leaves these raw: a control, and two that YAML 1.1 readers take for line breaks.
+  // The emitter leaves three characters unescaped: DEL, and two that YAML 1.1 readers take for line breaks.
   std::string text(out.c_str(), out.size());
   replace_all(text, "\x7f", "\\x7f");
   replace_all(text, "\u2028", "\\u2028");
   replace_all(text, "\u2029", "\\u2029");
   return text + "\n";
+}
+
+std::string read_config_file(const std::string& file) {
+  std::ifstream stream(file, std::ios::binary);
+  std::string bytes;
+  for (std::array<char, 1 << 16> block{}; stream && bytes.size() <= kMaxFileBytes;)
+    bytes.append(block.data(), stream.read(block.data(), block.size()).gcount());
+  if (!stream.is_open() || stream.bad()) {
+    throw ConfigError("{}: cannot read the config: {}. Check the path given to --config.", file,
+                      std::generic_category().message(errno));
+  }
+  return bytes;
+}
+
+fs::path config_folder(const std::string& file) {
+  const bool is_stream = file.starts_with("/dev/fd/") || file == "/dev/stdin" || !fs::is_regular_file(file);
+  return is_stream ? fs::path() : fs::path(file).parent_path();
+}
+
+Node parse_config_text(const std::string& bytes, Findings& findings) {
+  std::string text = bytes.size() > kMaxFileBytes ? bytes : without_vocabulary(decode(bytes, findings));
+  if (text.size() > kMaxYamlBytes) {
+    const std::string limit = format_bytes(kMaxYamlBytes);
+    findings.fail({}, fmt::format("is larger than {}, the limit for a config. Data goes in --dataset.", limit));
+  }
+  replace_all(text, "\r\n", "\n");
+  replace_all(text, "\r", "\n");
+  refuse_folded_keep(split(text, '\n'), findings);
+  Node root = parse_yaml(text, {}, findings);
+  if (!root.is_map()) {
+    const std::string held = root.brief();
+    findings.fail({}, "must hold keys such as base_model, but holds " + held + ". configs/qlora.yaml is an example.");
+  }
+  root.origin.line = 0;  // a missing top-level key belongs to no line
+  return root;
 }
 
 }  // namespace finetune

@@ -1,13 +1,9 @@
 #include "data/cache.h"
 
-#include <fmt/format.h>
 #include <zlib.h>
 
-#include <algorithm>
-#include <array>
 #include <cstring>
 
-#include "base/error.h"
 #include "base/sha256.h"
 #include "base/strings.h"
 
@@ -53,7 +49,7 @@ class Key {
   void add_one(const PreprocessingConfig& preprocessing) {
     const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels, turns_as_text,
                  drop_long] = preprocessing;
-    const auto& [type, shares, column, seed, whole_documents] = split;  // the seed that applies is added apart
+    const auto& [type, shares, column, seed, whole_documents] = split;  // cache_key adds the effective seed
     add(max_length, sample_ratio, sample_size, encoding, ignore_unread, turns_as_text, drop_long);
     add(type, shares[0], shares[1], shares[2], column, whole_documents);
   }
@@ -104,23 +100,15 @@ std::span<const T> take(std::string_view& bytes, size_t count) {
   return values;
 }
 
-std::string_view checked_content(std::string_view bytes) {
+// The splits, and the stored notices.
+std::pair<Splits, std::string_view> map_entry(const fs::path& path) {
+  const auto file = std::make_shared<const MappedFile>(path);
+  std::string_view bytes = file->bytes();
   uint32_t sum = 0;
   if (bytes.size() < sizeof(sum)) throw InputError("it ends early");
   bytes.remove_suffix(sizeof(sum));
   std::memcpy(&sum, bytes.data() + bytes.size(), sizeof(sum));
   if (sum != checksum({bytes})) throw InputError("its checksum is wrong");
-  return bytes;
-}
-
-struct Content {
-  Splits splits;
-  std::string_view notices;
-};
-
-Content map_entry(const fs::path& path) {
-  const auto file = std::make_shared<const MappedFile>(path);
-  std::string_view bytes = checked_content(file->bytes());
   const Header header = take<Header>(bytes, 1)[0];
   if (header.version != Header::kVersion) throw InputError("another version wrote it");
   Splits splits;
@@ -150,7 +138,7 @@ void report_unwritable(const Error& error) {
 
 std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) {
   Key key;
-  // Another build may read or tokenise differently, and nobody has to remember to say so.
+  // Another build may read or tokenise differently, so each build has its own entries.
   const fs::path program = "/proc/self/exe";
   std::error_code ignored;
   key.add(fs::file_size(program, ignored), fs::last_write_time(program, ignored).time_since_epoch().count());
@@ -160,7 +148,7 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   const TrainerConfig& trainer = config.trainer;
   key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column,
           trainer.preference.margin_column);
-  if (trainer.samples_answers()) key.add(config.generation.max_new_tokens);  // which prompts leave room for
+  if (trainer.samples_answers()) key.add(config.generation.max_new_tokens);  // it limits the prompts' length
   for (const Source& source : sources)
     key.add(source.name, source.given, source.named, source.document, source.slice.text, source.entry,
             content_hash(source.path));
@@ -170,7 +158,7 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
 CacheEntry::CacheEntry(const fs::path& folder, const std::string& key, int64_t limit)
     : path_(folder / (key + ".tokens")), limit_(limit) {
   try {
-    make_private_directory(folder);  // tokens are the rows, to anyone with the tokenizer
+    make_private_directory(folder);  // anyone with the tokenizer could read the rows
     make_directories(folder / "locks");
     // A lock file can never be removed safely, so keys share a fixed number of them.
     const fs::path lock = folder / "locks" / key.substr(0, 2);
@@ -187,12 +175,12 @@ std::optional<Splits> CacheEntry::load(Notices& notices) const {
   std::error_code ignored;
   if (!fs::exists(path_, ignored)) return std::nullopt;
   try {
-    const Content content = map_entry(path_);
+    const auto [splits, stored_notices] = map_entry(path_);
     fs::last_write_time(path_, fs::file_time_type::clock::now(), ignored);
-    for (const std::string& notice : split(content.notices, '\0')) {
+    for (const std::string& notice : split(stored_notices, '\0')) {
       if (!notice.empty()) notices.add(static_cast<log::Level>(notice[0] - '0'), notice.substr(1));
     }
-    return content.splits;
+    return splits;
   } catch (const InputError& error) {
     log::note("Tokenising again, since the cached {} is damaged: {}.", path_.string(), error.what());
     return std::nullopt;
@@ -215,9 +203,8 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   for (const auto part : kParts) parts.push_back(bytes_of((splits.*part).arrays().texts));
   const auto& [rows, recipe, split, drawn] = splits.provenance;
   std::string text = dump_json(OrderedJson::array({rows, recipe, split, drawn})) + '\0';
-  for (const auto& [level, message] : notices.entries()) {
+  for (const auto& [level, message] : notices.entries())
     text += fmt::format("{}{}{}", static_cast<int>(level), printable(message), '\0');
-  }
   parts.emplace_back(text);
   const uint32_t sum = checksum(parts);
   parts.push_back(bytes_of<uint32_t>({&sum, 1}));
@@ -225,17 +212,18 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   int64_t bytes = 0;
   for (const std::string_view part : parts) bytes += std::ssize(part);
   try {
-    make_room(bytes);
+    evict_for(bytes);
     write_file_parts(path_, parts);
-    return map_entry(path_).splits;
+    return map_entry(path_).first;
   } catch (const Error& error) {
     report_unwritable(error);
     return splits;
   }
 }
 
-// A run that has mapped an entry keeps it, even once it is removed. What a killed writer left goes as entries do.
-void CacheEntry::make_room(int64_t bytes) const {
+// Removes old entries, and files left by killed writers, until `bytes` more fit. A run that has mapped an entry can
+// still read it afterwards.
+void CacheEntry::evict_for(int64_t bytes) const {
   std::vector<std::pair<fs::file_time_type, fs::path>> entries;
   std::error_code error;
   for (fs::directory_iterator entry(path_.parent_path(), error), end; !error && entry != end; entry.increment(error)) {

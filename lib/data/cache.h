@@ -1,36 +1,29 @@
 #pragma once
 
-#include <optional>
-#include <string>
-#include <vector>
-
-#include "base/files.h"
-#include "data/dataset.h"
 #include "data/encode/encoder.h"
-#include "data/notices.h"
 #include "data/read/sources.h"
 
 namespace finetune {
 
-// A hash of all that shapes the splits and the notices about them: files, settings, tokenizer and this program.
+// A hash of everything that affects the splits and their notices: files, settings, tokenizer and this program.
 std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources);
 
-// One dataset's place in the cache of tokenised data. It is locked while this lives, so of the ranks that start
-// together one tokenises and the others wait and map the result. A cache that cannot be written costs only time.
+// One dataset's entry in the cache of tokenised data. The object holds a lock, so among ranks that start together one
+// tokenises, and the others wait and map the result. A cache that cannot be written is not an error.
 class CacheEntry {
  public:
   static constexpr int64_t kDefaultLimit = int64_t{20} << 30;
 
-  // `key` is a hash of all that shapes the data. The least recently used entries go when all pass `limit` bytes.
+  // `key` comes from cache_key. The least recently used entries are removed when the cache exceeds `limit` bytes.
   CacheEntry(const fs::path& folder, const std::string& key, int64_t limit = kDefaultLimit);
 
   // Maps the entry and repeats its notices. No value if it is absent or damaged.
   std::optional<Splits> load(Notices& notices) const;
-  // Returns the same data, mapped if it could be stored.
+  // Returns the same data, memory-mapped if it could be stored.
   Splits store(const Splits& splits, const Notices& notices) const;
 
  private:
-  void make_room(int64_t bytes) const;
+  void evict_for(int64_t bytes) const;
 
   fs::path path_;
   int64_t limit_;

@@ -1,46 +1,35 @@
 #include "data/dataset.h"
 
-#include <algorithm>
-
-#include "base/error.h"
-#include "base/json.h"
 #include "base/sha256.h"
-#include "base/strings.h"
 #include "data/cache.h"
 #include "data/encode/encoder.h"
-#include "data/split/choice.h"
-#include "data/split/order.h"
-#include "text/new_tokens.h"
+#include "data/order.h"
+#include "data/split.h"
 
 namespace finetune {
 namespace {
 
 using Sources = std::vector<Source>;
 
-Data read_columns(const std::vector<Table::Column>& columns, const Sources& sources, Notices& notices) {
-  Data data{Table(columns), sources};
-  data.ends = read_sources(sources, data.table, notices);
-  return data;
-}
-
-// A reward command gets all of a row's columns, whose names show in a first reading.
-Data read_data(const Config& config, const Sources& sources, Notices& notices) {
+// A reward command gets all of a row's columns. Their names are known only after a first reading.
+SourceRows read_data(const Config& config, const Sources& sources, Notices& notices) {
   std::vector<Table::Column> columns = encoder_columns(config);
   const SplitConfig& split = config.preprocessing.split;
   if (split.type != SplitType::Random) columns.push_back({split.column});
-  Data data = read_columns(columns, sources, notices);
+  SourceRows data = read_sources(sources, columns, notices);
   if (!config.trainer.samples_answers() || data.table.unread().empty()) return data;
   for (const auto& [name, tally] : data.table.unread()) columns.push_back({name});
-  return read_columns(columns, sources, notices);
+  return read_sources(sources, columns, notices);
 }
 
-// After the encoder has checked the columns, whose absence explains more.
-void require_rows(const Data& data) {
-  if (data.table.size() == 0) throw InputError("{}: there are no rows in it. Check the file.", data.sources[0].name);
+// Call this after choosing the encoder, since its error for a missing column is more helpful.
+void require_rows(const SourceRows& data) {
+  if (data.table.size() == 0)
+    throw InputError("{}: there are no rows in the file. Check its content.", data.sources[0].name);
 }
 
-// With the set that each row's file is for.
-std::string hash_rows(const Data& data) {
+// Includes the split that each file is given or named for.
+std::string hash_rows(const SourceRows& data) {
   Sha256 hash;
   hash.add(data.table.fingerprint());
   for (size_t i = 0; i < data.sources.size(); ++i) {
@@ -57,14 +46,14 @@ std::string hash_split(const SplitRows& parts) {
   return hash.finish();
 }
 
-Splits prepare_splits(const Recipe& recipe, Data data, Notices& notices) {
+Splits prepare_splits(const Recipe& recipe, SourceRows data, Notices& notices) {
   const Config& config = recipe.config();
   const SplitConfig& split = config.preprocessing.split;
   const std::string rows_hash = hash_rows(data);
   const int64_t total = data.table.size();
   Rows rows = total == 0 ? Rows() : sample_rows(total, config.preprocessing, config.split_seed());
   if (std::ssize(rows) < total) notices.note("Using a random sample of {} of the {} rows.", rows.size(), total);
-  Tokenising tokenising(recipe, data.table, choose_encoder(recipe, data.table, rows, notices));
+  Tokenising tokenising(recipe, data.table, rows, notices);
   require_rows(data);
 
   const auto hash_of = [&](int64_t row) { return tokenising.hash_of(row); };
@@ -80,10 +69,8 @@ Splits prepare_splits(const Recipe& recipe, Data data, Notices& notices) {
         "Add rows, or set preprocessing.split to {{type: random, probabilities: [1, 0, 0]}}.",
         data.sources[0].name, total, validation.examples.count_rows() + test.examples.count_rows());
   }
-  return {training.examples,
-          validation.examples,
-          test.examples,
-          {rows_hash, sha256(recipe.fingerprint()), hash_split(parts), drawn}};
+  const Provenance provenance{rows_hash, sha256(recipe.fingerprint()), hash_split(parts), drawn};
+  return {training.examples, validation.examples, test.examples, provenance};
 }
 
 Config with_chat(Config config, const ChatConfig& chat) {
@@ -91,13 +78,13 @@ Config with_chat(Config config, const ChatConfig& chat) {
   return config;
 }
 
-// Nothing but `implied_chat` if there is one: those tokens are cached under the config that names it.
+// If the rows imply a chat, returns only `implied_chat`: their tokens are cached under the config that has that chat.
 Splits find_splits(const Config& config, const ModelText& model, const Sources& sources, Notices& notices) {
   const Recipe recipe(config, model);
   const std::string key = cache_key(recipe, sources);
   const CacheEntry entry(cache_directory() / "data", key);
   if (std::optional<Splits> cached = entry.load(notices)) return *cached;
-  Data data = read_data(config, sources, notices);
+  SourceRows data = read_data(config, sources, notices);
   if (const auto chat = implied_chat(recipe, data.table, notices)) return {.implied_chat = chat};
   const Splits splits = prepare_splits(recipe, std::move(data), notices);
   const bool changed_meanwhile = cache_key(recipe, sources) != key;
@@ -107,12 +94,11 @@ Splits find_splits(const Config& config, const ModelText& model, const Sources& 
 NumberedExamples tokenise_in_order(const Config& config, const ModelText& model, const Sources& sources,
                                    std::optional<int64_t> limit, Notices& notices) {
   const Recipe recipe(config, model);
-  Data data = read_data(config, sources, notices);
-  if (const auto chat = implied_chat(recipe, data.table, notices)) {
+  SourceRows data = read_data(config, sources, notices);
+  if (const auto chat = implied_chat(recipe, data.table, notices))
     return tokenise_in_order(with_chat(config, *chat), model, sources, limit, notices);
-  }
   Rows rows = ascending(data.table.size());
-  Tokenising tokenising(recipe, data.table, choose_encoder(recipe, data.table, rows, notices));
+  Tokenising tokenising(recipe, data.table, rows, notices);
   require_rows(data);
   rows.resize(std::min(std::ssize(rows), limit.value_or(INT64_MAX)));
   NumberedExamples result = tokenising.run(rows);
@@ -148,9 +134,8 @@ Splits load_mixture(const Config& config, const ModelText& model) {
   splits.test = std::move(parts[2]).finish();
   if (!config.validation_set.empty()) splits.validation = load_rows(config, model, {}, Part::Validation).examples;
   if (!config.test_set.empty()) splits.test = load_rows(config, model, {}, Part::Test).examples;
-  if (!config.validation_set.empty() || !config.test_set.empty()) {
+  if (!config.validation_set.empty() || !config.test_set.empty())
     provenance.rows = sha256(provenance.rows + splits.validation.fingerprint() + splits.test.fingerprint());
-  }
   return splits;
 }
 
@@ -179,41 +164,16 @@ NumberedExamples load_rows(const Config& config, const ModelText& model, std::op
   for (size_t index = 0; index < config.datasets.size(); ++index) {
     const NumberedExamples own = load_rows(config.for_dataset(index), model, limit);
     append(own.examples, index, all);
-    rows.insert(rows.end(), own.rows.begin(), own.rows.end());
+    extend(rows, own.rows);
   }
   return {std::move(all).finish(), rows};
 }
 
-ModelText read_model_text(const fs::path& folder, const std::vector<std::string>& new_tokens) {
-  const fs::path path = folder / "config.json";
-  const Json whole = read_json(path);
-  const Json& config = whole.contains("text_config") && whole["text_config"].is_object() ? whole["text_config"] : whole;
-  const auto count = [&](const char* key) -> std::optional<int64_t> {
-    if (!config.contains(key) || config[key].is_null()) return std::nullopt;
-    if (config[key].is_number_integer() && config[key] > 0 && config[key] <= INT32_MAX) return config[key];
-    throw InputError("{}: {} must be a positive whole number. Repair the file or fetch it again.", path.string(), key);
-  };
-
-  std::optional<int64_t> vocabulary = count("vocab_size");
-  std::optional<int64_t> context = count("max_sequence_length");
-  if (!context) context = count("max_position_embeddings");
-  if (!context) context = count("n_positions");
-  if (config.contains("model_type") && config["model_type"] == "gemma3_text") {  // whose files leave out its defaults
-    vocabulary = vocabulary.value_or(262'208);
-    context = context.value_or(131'072);
-  }
-  if (!vocabulary) throw InputError("{}: vocab_size is missing. Repair the file or fetch it again.", path.string());
-  const GrownTokenizer tokenizer = add_special_tokens(folder, new_tokens);
-  return {tokenizer.folder, tokenizer.vocabulary(*vocabulary), context.value_or(2048)};
-}
-
 RowList rows_in_training(const Config& config, const Examples& training) {
-  RowList rows = training.rows();
-  std::erase_if(rows, [&](int64_t row) {
+  return filtered(training.rows(), [&](int64_t row) {
     const int32_t dataset = training.tag(row).dataset;
-    return dataset > 0 && config.datasets.at(dataset - 1).weight == 0;
+    return dataset == 0 || config.datasets.at(dataset - 1).weight != 0;
   });
-  return rows;
 }
 
 }  // namespace finetune

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/sha256.h"
+#include "data/lists.h"
 
 namespace finetune {
 
@@ -56,8 +57,8 @@ std::string Examples::fingerprint() const {
 
 void ExamplesBuilder::add(const Example& example, const Tag& tag) {
   ensure(example.input_ids.size() == example.labels.size(), "each token has a label");
-  input_ids_.insert(input_ids_.end(), example.input_ids.begin(), example.input_ids.end());
-  labels_.insert(labels_.end(), example.labels.begin(), example.labels.end());
+  extend(input_ids_, example.input_ids);
+  extend(labels_, example.labels);
   ends_.push_back(std::ssize(input_ids_));
   row_hashes_.push_back(tag.row_hash);
   if (tags_.empty() && tag.role == Role::Answer && tag.dataset == 0 && tag.text.empty()) return;
@@ -93,9 +94,7 @@ int64_t count_labels(const Example& example) {
 
 int64_t longest_row(const Examples& examples) {
   int64_t longest = 0;
-  for (int64_t index = 0; index < examples.size(); ++index) {
-    longest = std::max<int64_t>(longest, std::ssize(examples[index].input_ids));
-  }
+  for (int64_t i = 0; i < examples.size(); ++i) longest = std::max(longest, std::ssize(examples[i].input_ids));
   return longest;
 }
 

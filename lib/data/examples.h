@@ -17,18 +17,18 @@ struct Example {
   std::span<const int32_t> labels;
 };
 
-// A pair is one row of two examples: the chosen answer, then the rejected. Any other example is a row of its own.
+// A preference pair is one row of two examples: the chosen answer, then the rejected. Any other example is a row.
 enum class Role : int32_t { Answer, Chosen, Rejected, Desirable, Undesirable };
 
 // What is known of an example besides its tokens.
 struct Tag {
   Role role = Role::Answer;
-  int32_t dataset = 0;    // its place in `datasets`, from 1
-  std::string_view text;  // its class, a pair's margin, or for rewards its row as a PromptRow
-  uint64_t row_hash = 0;  // of the cells that it was made from; 0 if it is known only by its tokens
+  int32_t dataset = 0;    // its place in the config's `datasets`, from 1; 0 without a mixture
+  std::string_view text;  // a class label, a pair's margin, or for rewards a serialised PromptRow
+  uint64_t row_hash = 0;  // of the row's cells; 0 if only its tokens identify the row
 };
 
-using RowList = std::vector<int64_t>;  // indices of examples. A row is known by its first
+using RowList = std::vector<int64_t>;  // indices of examples; a pair is listed by its first example
 
 // Tokenised rows, in order. Cheap to copy.
 class Examples {
@@ -43,7 +43,7 @@ class Examples {
     std::span<const uint64_t> row_hashes;  // [examples]
     std::span<const int32_t> input_ids;
     std::span<const int32_t> labels;
-    std::span<const StoredTag> tags;  // empty if all are the default, but for their hashes
+    std::span<const StoredTag> tags;  // empty if every tag is the default, apart from its hash
     std::span<const char> texts;
   };
 
@@ -58,7 +58,7 @@ class Examples {
   bool is_pair(int64_t row) const { return tag(row).role == Role::Chosen; }
   RowList rows() const;
   int64_t count_rows() const { return std::ssize(rows()); }
-  // Those rows' examples.
+  // The examples of those rows: two for each pair.
   RowList members(std::span<const int64_t> rows) const;
   Examples select(std::span<const int64_t> rows) const;
   Examples first_rows(std::optional<int64_t> limit) const;

@@ -8,7 +8,7 @@
 
 namespace finetune {
 
-// Logs what the user should know about the data, and keeps it, so that a run that finds the data cached says the same.
+// Logs notes and warnings about the data. They are cached with the tokens, so that a later run repeats them.
 class Notices {
  public:
   struct Entry {

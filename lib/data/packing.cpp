@@ -1,12 +1,12 @@
 #include "data/packing.h"
 
-#include <algorithm>
 #include <cmath>
 #include <queue>
 #include <unordered_map>
 #include <unordered_set>
 
 #include "base/error.h"
+#include "data/lists.h"
 
 namespace finetune {
 namespace {
@@ -18,7 +18,7 @@ struct WeighedRows {
   auto operator<=>(const WeighedRows&) const = default;
 };
 
-// The heaviest first, each to the lightest bin.
+// Adds each unit to the lightest bin, heaviest unit first.
 std::vector<RowList> balance(std::vector<WeighedRows> units, int64_t bins) {
   std::ranges::sort(units, std::greater<>());
   using Load = std::pair<double, int64_t>;  // and the bin
@@ -28,14 +28,13 @@ std::vector<RowList> balance(std::vector<WeighedRows> units, int64_t bins) {
   for (const auto& [weight, rows] : units) {
     const auto [load, bin] = lightest.top();
     lightest.pop();
-    result[bin].insert(result[bin].end(), rows.begin(), rows.end());
+    extend(result[bin], rows);
     lightest.emplace(load + weight, bin);
   }
   return result;
 }
 
-// Cuts the rows in order, so that the heaviest bin is lightest. A bin's first row weighs `whole`, and each other
-// `added`.
+// Cuts the rows in order, minimising the heaviest bin. A bin's first row weighs `whole`, and each later row `added`.
 std::vector<RowList> slice(const RowList& rows, const std::vector<double>& whole, const std::vector<double>& added,
                            int64_t bins) {
   const auto within = [&](double limit) {
@@ -51,8 +50,7 @@ std::vector<RowList> slice(const RowList& rows, const std::vector<double>& whole
     }
     return result;
   };
-  double high = 1;
-  for (const double weight : whole) high += weight;
+  double high = std::accumulate(whole.begin(), whole.end(), 1.0);
   for (double low = 0; high - low > 1e-3 * high;) {
     const double middle = (low + high) / 2;
     (middle >= std::ranges::max(whole) && std::ssize(within(middle)) <= bins ? high : low) = middle;
@@ -99,8 +97,8 @@ double Packer::cost(std::span<const int64_t> rows) const {
   return total;
 }
 
-// Three ways to fill the bins, for the caller to judge. Single rows balance best. Whole groups repeat no long prefix.
-// Slices of the sorted rows cut one group at most for each bin, which suits groups that are few and large.
+// Three ways to fill the bins, for the caller to choose from. Single rows balance best. Whole groups repeat no long
+// prefix. Slices of the sorted rows cut at most one group for each bin, which suits groups that are few and large.
 std::vector<std::vector<RowList>> Packer::partitions(std::span<const int64_t> rows, int64_t bins,
                                                      const Weigh& weigh) const {
   const RowList sorted = prefixes_.sorted(rows);
@@ -135,19 +133,17 @@ std::vector<RowList> Packer::deal(std::span<const int64_t> rows, int ranks) cons
     return weigh_one(row, begin) + (examples().is_pair(row) ? weigh_one(row + 1, prefixes_.shared(row, row + 1)) : 0);
   };
   const auto slowest = [&](const std::vector<RowList>& shares) {
-    double most = 0;
-    for (const RowList& share : shares) most = std::max(most, cost(share));
-    return most;
+    return std::ranges::max(transformed(shares, [&](const RowList& share) { return cost(share); }));
   };
   return std::ranges::min(partitions(rows, ranks, weigh), {}, slowest);
 }
 
-// In tokens. Infinite if a pass is empty, or does not fit.
-double Packer::cost_of(const std::vector<RowList>& passes, int64_t budget) const {
+// In tokens. Infinite if a micro-batch is empty, or does not fit.
+double Packer::cost_of(const std::vector<RowList>& batches, int64_t budget) const {
   double total = 0;
-  for (const RowList& pass : passes) {
-    const int64_t size = tokens(pass);
-    total += size == 0 || size > budget ? INFINITY : static_cast<double>(size) + cost_.per_pass;
+  for (const RowList& batch : batches) {
+    const int64_t size = tokens(batch);
+    total += size == 0 || size > budget ? INFINITY : static_cast<double>(size) + cost_.per_micro_batch;
   }
   return total;
 }
@@ -170,30 +166,30 @@ std::vector<RowList> Packer::cut(std::span<const int64_t> rows, int64_t budget, 
   const auto weigh = [&](int64_t unit, int64_t begin) {
     return beyond(unit, begin) + (pairs.contains(unit) ? beyond(unit + 1, prefixes_.shared(unit, unit + 1)) : 0);
   };
-  const auto add_rejected = [&](RowList& pass) {
-    for (size_t i = 0, count = pass.size(); i < count; ++i) {
-      if (pairs.contains(pass[i])) pass.push_back(pass[i] + 1);
-    }
+  const auto add_rejected = [&](RowList& batch) {
+    for (const int64_t chosen : filtered(batch, [&](int64_t unit) { return pairs.contains(unit); }))
+      batch.push_back(chosen + 1);
   };
 
   const int64_t distinct = tokens(examples().members(rows));
   std::vector<RowList> best;
   double best_cost = INFINITY;
   int64_t most = std::ssize(units);
-  for (int64_t passes = std::max((distinct + budget - 1) / budget, least);; passes += 1 + (passes / 16)) {
-    std::vector<std::vector<RowList>> candidates = partitions(units, std::min(passes, most), weigh);
+  for (int64_t batches = std::max((distinct + budget - 1) / budget, least);; batches += 1 + (batches / 16)) {
+    std::vector<std::vector<RowList>> candidates = partitions(units, std::min(batches, most), weigh);
     for (std::vector<RowList>& cuts : candidates) {
       std::ranges::for_each(cuts, add_rejected);
       const double total = cost_of(cuts, budget);
       if (total >= best_cost) continue;
-      if (best.empty()) most = std::min(most, 2 * passes);  // more than enough to keep groups whole
+      if (best.empty()) most = std::min(most, 2 * batches);  // more than enough to keep groups whole
       best = std::move(cuts);
       best_cost = total;
     }
-    const double hope = static_cast<double>(distinct) + (cost_.per_pass * static_cast<double>(passes + 1));
-    if (passes >= most || (!best.empty() && (candidates.size() == 1 || hope >= best_cost))) break;
+    const double lower_bound =
+        static_cast<double>(distinct) + (cost_.per_micro_batch * static_cast<double>(batches + 1));
+    if (batches >= most || (!best.empty() && (candidates.size() == 1 || lower_bound >= best_cost))) break;
   }
-  ensure(!best.empty(), "the longest row fits a pass");
+  ensure(!best.empty(), "the longest row fits a micro-batch");
   return best;
 }
 
@@ -204,19 +200,19 @@ int64_t Packer::dropout_key(int64_t row, int64_t position, int64_t previous) con
   return static_cast<int64_t>((sum ^ (sum >> 29U)) * 0xD1342543DE82EF95ULL);
 }
 
-Pass Packer::pack(std::span<const int64_t> members) const {
-  Pass pass;
+MicroBatch Packer::pack(std::span<const int64_t> members) const {
+  MicroBatch micro_batch;
   std::unordered_map<int64_t, std::vector<int64_t>> labels_of;
-  // Adds one label, for those of the node's examples that have it.
+  // Adds one label for all of the node's examples that have it.
   const auto add_label = [&](const PrefixNode& node, int64_t token, int64_t position, const auto& has_it) {
-    const int64_t count = std::ranges::count_if(node.rows, has_it);
-    if (count == 0) return;
+    const auto first = std::ranges::find_if(node.rows, has_it);
+    if (first == node.rows.end()) return;
     for (const int64_t example : node.rows) {
-      if (has_it(example)) labels_of[example].push_back(std::ssize(pass.labels));
+      if (has_it(example)) labels_of[example].push_back(std::ssize(micro_batch.labels));
     }
-    pass.label_tokens.push_back(token);
-    pass.labels.push_back(examples()[*std::ranges::find_if(node.rows, has_it)].labels[position]);
-    pass.label_counts.push_back(count);
+    micro_batch.label_tokens.push_back(token);
+    micro_batch.labels.push_back(examples()[*first].labels[position]);
+    micro_batch.label_counts.push_back(std::ranges::count_if(node.rows, has_it));
   };
   std::vector<int64_t> last_tokens;  // by node
   for (const PrefixNode& node : prefixes_.tree(members)) {
@@ -227,24 +223,25 @@ Pass Packer::pack(std::span<const int64_t> members) const {
         add_label(node, previous, position,
                   [&](int64_t each) { return examples()[each].labels[position] != kNoLabel; });
       }
-      pass.dropout_keys.push_back(dropout_key(row, position, previous < 0 ? 0 : pass.dropout_keys[previous]));
-      previous = pass.tokens();
-      pass.input_ids.push_back(examples()[row].input_ids[position]);
-      pass.positions.push_back(position);
+      micro_batch.dropout_keys.push_back(
+          dropout_key(row, position, previous < 0 ? 0 : micro_batch.dropout_keys[previous]));
+      previous = micro_batch.tokens();
+      micro_batch.input_ids.push_back(examples()[row].input_ids[position]);
+      micro_batch.positions.push_back(position);
     }
     if (readout_ == Readout::LastToken) {
       add_label(node, previous, node.end - 1,
                 [&](int64_t each) { return std::ssize(examples()[each].input_ids) == node.end; });
     }
-    pass.lengths.push_back(node.tokens());
-    pass.parents.push_back(node.parent);
+    micro_batch.lengths.push_back(node.tokens());
+    micro_batch.parents.push_back(node.parent);
     last_tokens.push_back(previous);
   }
-  pass.examples.assign(members.begin(), members.end());
-  for (const int64_t example : members) pass.labels_of.push_back(std::move(labels_of[example]));
-  if (pass.parents.back() < 0) pass.parents.clear();
-  if (std::ranges::max(pass.label_counts) == 1) pass.label_counts.clear();
-  return pass;
+  micro_batch.examples.assign(members.begin(), members.end());
+  for (const int64_t example : members) micro_batch.labels_of.push_back(std::move(labels_of[example]));
+  if (micro_batch.parents.back() < 0) micro_batch.parents.clear();
+  if (std::ranges::max(micro_batch.label_counts) == 1) micro_batch.label_counts.clear();
+  return micro_batch;
 }
 
 }  // namespace finetune

@@ -1,17 +1,14 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <span>
-#include <vector>
 
 #include "data/prefixes.h"
 
-// From one update's rows to the passes of each rank. None of these choices changes a result beyond rounding.
+// From one step's rows to each rank's micro-batches. None of these choices changes a result beyond rounding.
 namespace finetune {
 
-// The nodes of a prefix tree, laid end to end with no padding. A row that shares nothing is one node.
-struct Pass {
+// A micro-batch: the nodes of a prefix tree, laid end to end with no padding. A row that shares nothing is one node.
+struct MicroBatch {
   // By node.
   std::vector<int64_t> lengths;
   std::vector<int64_t> parents;  // as in PrefixNode; empty if no node has one
@@ -19,32 +16,32 @@ struct Pass {
   std::vector<int64_t> input_ids;
   std::vector<int64_t> positions;
   std::vector<int64_t> dropout_keys;
-  // By label. Each belongs to a token of its own, so there are fewer labels than tokens.
-  std::vector<int64_t> label_tokens;  // that predicts it: a node's last token predicts each child's first
+  // By label. Each label is a different token, so there are fewer labels than tokens.
+  std::vector<int64_t> label_tokens;  // the token that predicts it; a node's last predicts each child's first
   std::vector<int64_t> labels;
-  std::vector<int64_t> label_counts;  // the rows that learn it; empty if that is always one
-  // By example. Only a pass in which none is repeated can be scored by these.
+  std::vector<int64_t> label_counts;  // how many examples have the label; empty if always one
+  // By example. Scoring by example needs a micro-batch in which no example is repeated.
   RowList examples;
-  std::vector<std::vector<int64_t>> labels_of;  // its labels in order, as indices of the pass's
+  std::vector<std::vector<int64_t>> labels_of;  // the example's labels in order, as indices into `labels`
 
   int64_t tokens() const { return std::ssize(input_ids); }
 };
 
-// Work, relative to one token's way through the layers.
+// Costs, in units of one token's work in the layers.
 struct RowCost {
   double per_label = 0;
-  double per_key = 0;   // for each token and each key that it attends to
-  double per_pass = 1;  // whatever its size
+  double per_key = 0;          // for each token and each key that it attends to
+  double per_micro_batch = 1;  // for each micro-batch, whatever its size
 };
 
 struct Sharing {
-  int64_t longest_row = INT64_MAX;  // that may share a prefix
-  // A token's dropout key is usually a hash of its row so far, which is the same whether or not it is shared. With
-  // this, it is its row's index and its position, and only the prefix common to all rows can be shared.
+  int64_t longest_row = INT64_MAX;  // longer rows share no prefix
+  // A token's dropout key is usually a hash of its row so far, which is the same whether or not the token is shared.
+  // With this flag, the key is the row's index and the position, and only the prefix common to all rows can be shared.
   bool keys_by_row = false;
 };
 
-// What a pass gives for an example: a value for each of its labels, or one for its last token, as a reward model does.
+// What the model gives for an example: a value for each label, or one for the last token, as a reward model does.
 enum class Readout { Labels, LastToken };
 
 class Packer {
@@ -59,27 +56,28 @@ class Packer {
   int64_t count_values(int64_t example) const {
     return readout_ == Readout::Labels ? count_labels(examples()[example]) : 1;
   }
-  // Of these in one pass.
+  // The size of a micro-batch of these examples.
   int64_t tokens(std::span<const int64_t> examples) const;
   double cost(std::span<const int64_t> rows) const;
-  // Whether the row is a pair that a pass of that size cannot hold.
+  // Whether the row is a pair that does not fit a micro-batch of `budget` tokens.
   bool splits(int64_t row, int64_t budget) const {
     return examples().is_pair(row) && tokens(std::array{row, row + 1}) > budget;
   }
 
-  // Makes the slowest rank's cost as low as it can. A rank may get nothing.
+  // Assigns rows to ranks so that the slowest rank's cost is as low as possible. A rank may get no rows.
   std::vector<RowList> deal(std::span<const int64_t> rows, int ranks) const;
-  // Cuts into even passes within the budget: `least` if there are that many rows, and more as needed to fit them, or to
-  // keep together those that share. Each is a list of examples, and a pair stays in one unless it `splits`.
+  // Cuts the rows into micro-batches of similar size, each a list of examples within `budget` tokens. There are at
+  // least `least`, given that many rows, and more if the rows need them to fit or to keep shared prefixes together. A
+  // pair stays in one micro-batch unless it `splits`.
   std::vector<RowList> cut(std::span<const int64_t> rows, int64_t budget, int64_t least = 1) const;
-  Pass pack(std::span<const int64_t> members) const;
+  MicroBatch pack(std::span<const int64_t> members) const;
 
  private:
-  using Weigh = std::function<double(int64_t row, int64_t begin)>;  // the row's tokens from that position on
+  using Weigh = std::function<double(int64_t row, int64_t begin)>;  // the cost of the row's tokens from `begin` on
 
   double cost_of_tokens(int64_t begin, int64_t end) const;
   std::vector<std::vector<RowList>> partitions(std::span<const int64_t> rows, int64_t bins, const Weigh& weigh) const;
-  double cost_of(const std::vector<RowList>& passes, int64_t budget) const;
+  double cost_of(const std::vector<RowList>& batches, int64_t budget) const;
   int64_t dropout_key(int64_t row, int64_t position, int64_t previous) const;
 
   Sharing sharing_;

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "data/split/order.h"
+#include "data/order.h"
 
 namespace finetune {
 namespace {
@@ -11,7 +11,7 @@ namespace {
 constexpr double kCostPerKey = 0.01;    // its children get a copy of its keys and its ancestors'
 constexpr double kCostPerQuery = 0.04;  // a root's children attend in two calls, where they would have needed one
 
-// A long prefix is at least that many tokens, and that share of the shorter row.
+// A long prefix has at least this many tokens, and this share of the shorter row.
 constexpr int64_t kLongPrefixTokens = 8;
 constexpr double kLongPrefixShare = 0.25;
 
@@ -26,21 +26,19 @@ std::vector<RowList> cut_into_runs(std::span<const int64_t> rows, Joins joins) {
   return runs;
 }
 
-// A group that is larger than an update has its own groups shuffled within it.
-RowList shuffled_within(const Prefixes& prefixes, const RowList& group, int64_t update_rows, RandomState& random) {
-  if (std::ssize(group) <= update_rows) return group;
+// Shuffles the subgroups of a group that is larger than a step.
+RowList shuffled_within(const Prefixes& prefixes, const RowList& group, int64_t step_rows, RandomState& random) {
+  if (std::ssize(group) <= step_rows) return group;
   const std::vector<RowList> inner = prefixes.groups(group);
   RowList rows;
-  for (const int64_t index : random.permutation(std::ssize(inner))) {
-    std::ranges::copy(shuffled_within(prefixes, inner[index], update_rows, random), std::back_inserter(rows));
-  }
+  for (const int64_t index : random.permutation(std::ssize(inner)))
+    extend(rows, shuffled_within(prefixes, inner[index], step_rows, random));
   return rows;
 }
 
-// The trie of some sorted rows, given the tokens that each shares with the one before. No tokens are compared here: a
-// row lies below as many nodes as it has turns, and comparing it at each would take far more than linear time.
-class Trie {
- public:
+// The trie of sorted rows, built from how many tokens each row shares with the row before. It compares no tokens: a
+// conversation lies below one node for each turn, and comparing it at every node would take far more than linear time.
+struct Trie {
   // A node, whose rows are those from `first` up to `last`.
   struct Branch {
     size_t first;
@@ -51,12 +49,10 @@ class Trie {
     int64_t tokens() const { return end - begin; }
   };
 
-  void add_row(int64_t length, int64_t shared) {
-    lengths_.push_back(length);
-    shared_.push_back(shared);
-  }
+  std::vector<int64_t> lengths;  // by row
+  std::vector<int64_t> shared;   // by row: the tokens in common with the row before
 
-  // Longest first, which lets attention batch those of like lengths.
+  // Longest first, so that attention can batch nodes of similar lengths.
   std::vector<Branch> children(const Branch& parent) const {
     std::vector<Branch> nodes;
     for (std::vector<Branch> pending = branches_of(parent); !pending.empty();) {
@@ -64,8 +60,8 @@ class Trie {
       pending.pop_back();
       node.begin = parent.end;
       const std::vector<Branch> branches = branches_of(node);
-      if (branches.size() > 1 && !pays(node, branches)) {
-        std::ranges::copy(branches, std::back_inserter(pending));
+      if (branches.size() > 1 && !is_worth_sharing(node, branches)) {
+        extend(pending, branches);
       } else if (node.tokens() > 0) {  // else it is a row that ends with its parent
         nodes.push_back(node);
       }
@@ -74,27 +70,23 @@ class Trie {
     return nodes;
   }
 
- private:
   std::vector<Branch> branches_of(const Branch& node) const {
     std::vector<Branch> branches;
     for (size_t first = node.first, last = first; first < node.last; first = last) {
-      int64_t end = lengths_[first];
-      for (last = first + 1; last < node.last && shared_[last] > node.end; ++last) end = std::min(end, shared_[last]);
+      int64_t end = lengths[first];
+      for (last = first + 1; last < node.last && shared[last] > node.end; ++last) end = std::min(end, shared[last]);
       branches.push_back({first, last, node.end, end});
     }
     return branches;
   }
 
-  static bool pays(const Branch& node, const std::vector<Branch>& branches) {
+  static bool is_worth_sharing(const Branch& node, const std::vector<Branch>& branches) {
     double cost = kCostPerKey * static_cast<double>(node.end);
     for (const Branch& branch : branches) {
       if (node.begin == 0) cost += kCostPerQuery * static_cast<double>(branch.tokens());
     }
     return static_cast<double>(node.tokens() * (std::ssize(branches) - 1)) > cost;
   }
-
-  std::vector<int64_t> lengths_;
-  std::vector<int64_t> shared_;
 };
 
 }  // namespace
@@ -122,9 +114,8 @@ int64_t Prefixes::in_common(int64_t a, int64_t b, int64_t limit) const {
   const auto second = examples_[b].input_ids;
   const int64_t most = std::min({std::ssize(first), std::ssize(second), limit});
   int64_t count = std::min(common_, limit);
-  while (count + kStride <= most && std::memcmp(&first[count], &second[count], kStride * sizeof(int32_t)) == 0) {
+  while (count + kStride <= most && std::memcmp(&first[count], &second[count], kStride * sizeof(int32_t)) == 0)
     count += kStride;
-  }
   while (count < most && first[count] == second[count]) ++count;
   return count;
 }
@@ -137,8 +128,8 @@ RowList Prefixes::sorted(std::span<const int64_t> rows) const {
 
 std::vector<PrefixNode> Prefixes::tree(std::span<const int64_t> rows) const {
   const RowList order = sorted(rows);
-  Trie trie;
-  for (size_t i = 0; i < order.size(); ++i) trie.add_row(length(order[i]), i == 0 ? 0 : shared(order[i - 1], order[i]));
+  Trie trie{transformed(order, [&](int64_t row) { return length(row); }), {0}};
+  for (size_t i = 1; i < order.size(); ++i) trie.shared.push_back(shared(order[i - 1], order[i]));
   std::vector<PrefixNode> nodes;
   std::vector<Trie::Branch> branches = {{0, order.size(), 0, 0}};  // of all rows, and then of each node
   for (int64_t parent = -1; parent < std::ssize(nodes); ++parent) {
@@ -160,19 +151,18 @@ std::vector<RowList> Prefixes::groups(std::span<const int64_t> rows) const {
   });
 }
 
-// Were a large group kept whole, all the rows of one system prompt would be learned before any of the next.
-RowList Prefixes::grouped_order(std::span<const int64_t> all, int64_t update_rows, std::optional<int64_t> seed) const {
+// Large groups are cut into steps. Else all the rows of one system prompt would be learned before any of the next.
+RowList Prefixes::grouped_order(std::span<const int64_t> all, int64_t step_rows, std::optional<int64_t> seed) const {
   RandomState random(seed.value_or(0));
   std::vector<RowList> pieces;
   for (const RowList& group : groups(sorted(all))) {
-    const RowList rows = seed ? shuffled_within(*this, group, update_rows, random) : group;
-    std::ranges::move(cut_into_runs(rows, [&](size_t i) { return i % update_rows != 0; }), std::back_inserter(pieces));
+    const RowList rows = seed ? shuffled_within(*this, group, step_rows, random) : group;
+    extend(pieces, cut_into_runs(rows, [&](size_t i) { return i % step_rows != 0; }));
   }
   std::ranges::sort(pieces, {}, [](const RowList& piece) { return std::ranges::min(piece); });
+  const RowList places = ascending(std::ssize(pieces));
   RowList order;
-  for (const int64_t index : seed ? random.permutation(std::ssize(pieces)) : ascending(std::ssize(pieces))) {
-    std::ranges::copy(pieces[index], std::back_inserter(order));
-  }
+  for (const int64_t index : seed ? random.shuffled(places) : places) extend(order, pieces[index]);
   return order;
 }
 

@@ -2,9 +2,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
-#include <span>
-#include <vector>
 
 #include "data/examples.h"
 
@@ -20,8 +17,8 @@ struct PrefixNode {
   int64_t tokens() const { return end - begin; }
 };
 
-// What the rows of a dataset start with in common. In sorted order, rows with a common prefix are adjacent, so the
-// lengths that neighbours share describe the whole trie.
+// The prefixes that a dataset's rows share. In sorted order, rows with a common prefix are adjacent, so the lengths
+// that neighbours share describe the whole trie.
 class Prefixes {
  public:
   using Limit = std::function<int64_t(const Example&)>;  // how many of a row's first tokens may be shared
@@ -31,19 +28,18 @@ class Prefixes {
 
   const Examples& examples() const { return examples_; }
   RowList sorted(std::span<const int64_t> rows) const;
-  // The tokens that two rows may share; and the most that any two may.
+  // How many tokens two rows may share; and the most that any two rows may.
   int64_t shared(int64_t a, int64_t b) const { return in_common(a, b, std::min(limits_[a], limits_[b])); }
   int64_t longest() const { return longest_; }
 
-  // The trie of these rows, without the nodes that do not pay: their tokens go to each of their children. It is laid
-  // out breadth first, so a node's children are adjacent.
+  // The trie of these rows, breadth first, so that a node's children are adjacent. A node that would cost more to share
+  // than it saves is left out, and its tokens go to each of its children.
   std::vector<PrefixNode> tree(std::span<const int64_t> rows) const;
 
-  // Cuts sorted rows into runs that have a long prefix in common, beyond what all of them have. Limits play no part.
+  // Cuts sorted rows into runs that have a long prefix in common, beyond the prefix of all the rows. Ignores `Limit`.
   std::vector<RowList> groups(std::span<const int64_t> rows) const;
-  // An epoch's order under trainer.group_by_prefix. A group's rows are adjacent, but no more of them than fill an
-  // update.
-  RowList grouped_order(std::span<const int64_t> all, int64_t update_rows, std::optional<int64_t> seed) const;
+  // An epoch's order under trainer.group_by_prefix: a group's rows are adjacent, up to one step's worth at a time.
+  RowList grouped_order(std::span<const int64_t> all, int64_t step_rows, std::optional<int64_t> seed) const;
 
  private:
   int64_t length(int64_t row) const { return std::ssize(examples_[row].input_ids); }

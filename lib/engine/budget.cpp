@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "ops/attention_checks.h"
+#include "ops/checks.h"
 #include "ops/dispatch.h"
 #include "ops/matmul.h"
 #include "weights/base_weights.h"
@@ -10,53 +10,59 @@
 namespace finetune {
 namespace {
 
-// What the largest twin or matmul holds for a moment.
+// The most that a reference implementation or a matmul holds for a moment.
 int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
   const int64_t spare = adapter.max_lora_rank() + setup.lora_rank_multiple();
   const bool dora = adapter.style().dora;
   const Architecture& model = setup.architecture;
   const bool converts = setup.dtype != at::kFloat && (setup.plain_kernels || setup.fp8 || dora);  // to float32
   const auto product = [&](int64_t tokens, int64_t in, int64_t out) {
-    const int64_t scales = in * out / 4;  // while a 4-bit weight expands
+    const int64_t scales = in * out / 4;  // while a 4-bit weight is dequantised
     return std::max(
         {scales,
          converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
-         ops::twin_workspace_bytes(at::kCPU, tokens, std::max(in, out))});
+         ops::reference_workspace_bytes(at::kCPU, tokens, std::max(in, out))});
   };
   int64_t most =
       std::max(converts ? product(VocabularyHead::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
-               ops::twin_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
-  for (const Projection projection : kProjections) {
-    const ProjectionShape& shape = model.projections[projection];
-    most = std::max(most, product(projection == kQkv ? setup.pass_tokens : setup.chunk_tokens, shape.in, shape.out));
+               ops::reference_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
+  for (const Projection& projection : model.projections()) {
+    const int64_t tokens = projection.before_mixing ? setup.micro_batch_tokens : setup.chunk_tokens;
+    most = std::max(most, product(tokens, projection.in, projection.out));
   }
   return most;
 }
 
 }  // namespace
 
-// Such a layer takes the same scratch space, so only what it keeps need be counted.
-bool DryRun::repeats_the_last(int64_t layer) const {
+// Layers of one kind, with the same checkpointing and adapters, take the same scratch space. So the dry run computes
+// only one of them, and for the others counts just what they keep. A rank's first and last layers run other ops.
+bool DryRun::repeats_an_earlier_layer(int64_t layer) const {
   const ModelSetup& setup = model_.setup_;
-  const int64_t local = layer - setup.layers.first;
-  if (local < 2 || layer + 1 == setup.layers.end || setup.recompute[layer] != setup.recompute[layer - 1]) return false;
+  if (layer + 1 == setup.layers.end) return false;
   const auto shape = [](const ops::LoraModule& module) { return std::pair{module.first_out, module.lora_rank()}; };
-  return std::ranges::all_of(kProjections, [&](Projection projection) {
-    return std::ranges::equal(model_.lora_[local][projection].modules, model_.lora_[local - 1][projection].modules, {},
-                              shape, shape);
-  });
+  const auto alike = [&](const LoraGroup& one, const LoraGroup& other) {
+    return std::ranges::equal(one.modules, other.modules, {}, shape, shape);
+  };
+  for (int64_t earlier = layer - 1; earlier > setup.layers.first; --earlier) {
+    if (setup.architecture.kind_of(earlier) == setup.architecture.kind_of(layer) &&
+        setup.recompute[earlier] == setup.recompute[layer] &&
+        std::ranges::equal(model_.lora_of(earlier), model_.lora_of(layer), alike))
+      return true;
+  }
+  return false;
 }
 
 Footprint DryRun::measure(const ModelSetup& setup, bool training) {
   model_.setup_ = setup;
   model_.scratch_ = {};
   model_.slots_.assign(1, {});
-  model_.skips_layer_ = [this](int64_t layer) { return repeats_the_last(layer); };
+  model_.skips_layer_ = [this](int64_t layer) { return repeats_an_earlier_layer(layer); };
 
-  // Arenas are stacks, so a pass with fewer tokens or labels, or no backward pass, needs no more than this one.
-  const std::vector<int64_t> zeros(setup.pass_tokens);
-  const Pass largest{{setup.pass_tokens}, {}, zeros, zeros, zeros, zeros, zeros, zeros};
-  ActivePass active = model_.begin(largest, 0, {.training = training, .fp8 = setup.trains});
+  // Arenas are stacks, so a micro-batch with fewer tokens or labels, or no backward pass, needs no more than this one.
+  const std::vector<int64_t> zeros(setup.micro_batch_tokens);
+  const MicroBatch largest{{setup.micro_batch_tokens}, {}, zeros, zeros, zeros, zeros, zeros, zeros};
+  ActiveMicroBatch active = model_.begin(largest, 0, {.training = training, .fp8 = setup.trains});
   model_.forward(active);
   if (setup.has_head()) model_.score(active, largest, HostLoss({}));  // which takes more than NextTokenLoss
   if (training) model_.backward(active);
@@ -69,13 +75,13 @@ int64_t bytes_per_place(const ModelSetup& setup) {
   return setup.layers.size() * 2 * setup.attention.kv_width() * setup.attention.element_size;
 }
 
-// Each slot has its places and its tokens as int64, and a row of random numbers. Sampling's temporaries are bounded by
-// a sort's; on a GPU, the graphs have a set of their own.
+// Each sequence has its cache indices and its tokens as int64, and a row of random numbers. A sort's temporaries bound
+// those of sampling; on a GPU, the graphs have a second set.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache) {
   constexpr int64_t kBytesPerLogit = 48;
   const int64_t logits =
       setup.has_head() ? std::min(cache.slots, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
-  return (cache.slots * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.pass_tokens) +
+  return (cache.slots * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.micro_batch_tokens) +
          (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
 }
 
@@ -87,7 +93,7 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   Budget budget{.model = dry_run.measure(setup, setup.trains),
                 .slots = slots,
                 .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
-                .loading = std::max(BaseLoader::workspace_bytes(setup), gpu ? 0 : adapter_bytes)};
+                .loading = std::max(BaseWeights::loading_bytes(setup), gpu ? 0 : adapter_bytes)};
   if (workload.has_reference) budget.optimizer += adapter_bytes;
   if (workload.cache.slots > 0) {
     const Footprint generating = dry_run.measure(setup, /*training=*/false);
@@ -100,18 +106,19 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   budget.activations = budget.model.scratch + budget.model.activations(slots) + (gpu ? 0 : slots * budget.model.parked);
   budget.pinned = gpu ? slots * budget.model.parked : 0;
 
-  const bool windowed = std::ranges::any_of(
-      model.layers, [&](const LayerStyle& layer) { return layer.window > 0 && layer.window < workload.longest_row; });
+  const bool windowed = std::ranges::any_of(model.blocks_of<AttentionSpec>(), [&](const AttentionSpec& spec) {
+    return spec.window > 0 && spec.window < workload.longest_row;
+  });
   const int64_t attention = ops::Attention::workspace_bytes(
-      setup.attention, {setup.pass_tokens, workload.longest_row, workload.longest_prefix, windowed});
-  // On a GPU, twins run in the self-check. They work in blocks of a fixed size.
-  budget.library =
-      std::max(attention, gpu ? ops::twin_workspace_bytes(at::kCUDA, INT32_MAX, 1) : cpu_workspace(setup, adapter));
+      setup.attention, {setup.micro_batch_tokens, workload.longest_row, workload.longest_prefix, windowed});
+  // On a GPU, reference implementations run in the self-check, in blocks of a fixed size.
+  budget.library = std::max(
+      attention, gpu ? ops::reference_workspace_bytes(at::kCUDA, INT32_MAX, 1) : cpu_workspace(setup, adapter));
   budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
   budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
-  // Each pass also has attention's indices. Those of ancestors' keys are usually far fewer than is allowed for here.
+  // Each micro-batch also has attention's indices. Shared prefixes usually need far fewer than this allows.
   const int64_t index_bytes = workload.longest_prefix > 0 ? 256 : 32;
-  budget.slack = (index_bytes * slots * setup.pass_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
+  budget.slack = (index_bytes * slots * setup.micro_batch_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
   return budget;
 }
 

@@ -4,18 +4,18 @@
 
 namespace finetune {
 
-// Runs the largest pass on the meta device. This is the code that will run, so the sizes are exact.
+// Runs the largest micro-batch on the meta device. The real run uses the same code, so the sizes are exact.
 class DryRun {
  public:
   DryRun(const ModelSetup& setup, const AdapterLayout& adapter) : model_(setup, adapter, at::kMeta, {}, nullptr) {}
 
   const AdapterLayout& adapter() const { return model_.adapter_; }
-  // `setup` may differ from the first in how it cuts and recomputes passes.
+  // `setup` may differ from the constructor's in its sizes of micro-batch and chunk, and in gradient checkpointing.
   Footprint measure(const ModelSetup& setup, bool training);
-  int64_t bytes_to_keep_a_layer() const { return model_.expander_.bytes_to_keep_a_layer(); }
+  int64_t bytes_to_keep_a_layer() const { return model_.dequantiser_.bytes_to_keep_a_layer(); }
 
  private:
-  bool repeats_the_last(int64_t layer) const;
+  bool repeats_an_earlier_layer(int64_t layer) const;
 
   Model model_;
 };
@@ -34,25 +34,25 @@ int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache);
 // The rows that a plan must serve.
 struct Workload {
   int64_t longest_row = 0;     // in any split
-  int64_t rows = 0;            // in one update, for one data-parallel rank; a pair counts as two
-  double mean_row = 0;         // the tokens that a training row adds to a pass, beyond what it shares
+  int64_t rows = 0;            // in one step, for one data-parallel rank; a pair counts as two
+  double mean_row = 0;         // the tokens that a training row adds to a micro-batch, beyond its prefix
   int64_t shared_prefix = 0;   // of all the training rows
   int64_t longest_prefix = 0;  // that any two rows of a split share
-  // The shared tokens that a rank computes in an update, beyond its rows' means, in passes of that size. May be empty.
+  // By a micro-batch's size: the shared tokens that a rank computes in a step, beyond its rows' means. May be empty.
   std::function<double(int64_t)> repeated_tokens;
   bool removes = false;        // the adapter's initialisation takes a part out of the base, which the host keeps
   bool has_reference = false;  // the adapter as the run began stays on the device
-  CacheSize cache;  // all that generation could use, if training generates. It needs no more than one sequence's
-  int64_t other_models = 0;  // bytes
+  CacheSize cache;             // the most that generation could use, if training generates; one sequence's is enough
+  int64_t other_models = 0;    // bytes
 };
 
 // All that one rank takes of its device, in bytes.
 struct Budget {
   Footprint model;
-  int slots = 1;          // passes in flight
-  int64_t optimizer = 0;  // its moments and the last good adapter; on a CPU also the best one
+  int slots = 1;          // micro-batches in flight
+  int64_t optimizer = 0;  // Adam's moments and the last good adapter; on a CPU also the best adapter
   int64_t workspace = 0;  // that cuBLAS keeps
-  int64_t library = 0;    // a bound on what attention and twins allocate for themselves
+  int64_t library = 0;    // a bound on what attention and the reference implementations allocate for themselves
   int64_t loading = 0;    // given back before activations are taken
   int64_t checking = 0;   // by the self-check of attention, before anything else is taken
   int64_t slack = 0;      // the allocator's rounding

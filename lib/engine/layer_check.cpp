@@ -1,34 +1,212 @@
 #include "engine/layer_check.h"
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 
 #include <bit>
 #include <cmath>
+#include <map>
 
-#include "engine/layer_trial.h"
+#include "engine/budget.h"
 #include "kernels/cached_attention.h"
+#include "kernels/random.h"
+#include "model/model.h"
+#include "ops/device.h"
 #include "ops/fused.h"
-#include "ops/graph.h"
-#include "ops/matmul_tuner.h"
-#include "ops/optimizer.h"
-#include "ops/timing.h"
+#include "ops/matmul.h"
+#include "ops/rowwise.h"
+#include "ops/streams.h"
+#include "ops/tensors.h"
 
 namespace finetune {
+
+// Runs one layer of each kind in a prepared model, and the head if this rank has it, on made-up tokens. The code and
+// the memory are those of a real micro-batch. Under fsdp all ranks make the same calls.
+class LayerTrial {
+ public:
+  // Gives those layers random adapters, since a new adapter's B is zero and would hide faults.
+  explicit LayerTrial(Model& model);
+
+  // The forward pass, and with `trains` the backward pass.
+  void run(int64_t tokens, bool trains);
+  // Puts the adapter back, and clears its gradient.
+  void finish();
+
+  // One decoding step for that many rows, over a made-up KV cache. The object holds the micro-batch's memory.
+  class DecodingStep {
+   public:
+    DecodingStep(LayerTrial& trial, int64_t rows);
+
+    void draw_input() const { input_.normal_(); }
+    // The layers, without the head. The host does not wait, so a graph can record the work.
+    void run();
+    void run_head() const;
+    Tensor output() const { return active_.hidden.to(at::kFloat, /*non_blocking=*/false, /*copy=*/true); }
+
+   private:
+    Model& model_;
+    std::vector<int64_t> layers_;
+    ActiveMicroBatch active_;
+    Tensor input_;
+  };
+
+ private:
+  void run(int64_t index, int64_t tokens, bool trains);
+
+  Model& model_;
+  std::vector<int64_t> by_kind_;                  // from the last layer to the first
+  std::vector<int64_t> trained_;                  // the same, and perhaps one more
+  std::vector<std::pair<Tensor, Tensor>> saved_;  // a tensor of the adapter, and its copy on the host
+};
+
+namespace {
+
+constexpr int64_t kRowTokens = 127;     // too few for cuDNN, whose plans take long to build
+constexpr int64_t kCachedTokens = 150;  // enough for attention to split a row
+
+// Only one chunk of tokens has labels, which bounds the head's work.
+MicroBatch made_up_micro_batch(const ModelSetup& setup, int64_t tokens) {
+  MicroBatch micro_batch;
+  ops::for_chunks(tokens, kRowTokens, [&](ops::RowRange row) { micro_batch.lengths.push_back(row.count); });
+  for (int64_t token = 0; token < tokens; ++token) {
+    micro_batch.input_ids.push_back(
+        static_cast<int64_t>(kernels::hash_combine(0, token) % setup.architecture.vocabulary));
+    micro_batch.positions.push_back(token % kRowTokens);
+    micro_batch.dropout_keys.push_back(token);
+    if (token >= setup.chunk_tokens) continue;
+    micro_batch.label_tokens.push_back(token);
+    micro_batch.labels.push_back(micro_batch.input_ids.back());
+  }
+  return micro_batch;
+}
+
+// Each row is at another position.
+MicroBatch made_up_decoding(int64_t rows) {
+  const std::vector<int64_t> zeros(rows);
+  MicroBatch micro_batch{std::vector<int64_t>(rows, 1), {}, zeros, {}, zeros, {}, zeros};
+  for (int64_t row = 0; row < rows; ++row) {
+    micro_batch.positions.push_back(kCachedTokens - (row * 37 % kCachedTokens));
+    micro_batch.label_tokens.push_back(row);
+  }
+  return micro_batch;
+}
+
+}  // namespace
+
+// Of each kind, the last of the layers with the most LoRA ranks: the first layer would skip its input's gradient. The
+// model's last layer runs other kernels, on its labels alone, so another layer of its kind is tried too.
+LayerTrial::LayerTrial(Model& model) : model_(model) {
+  const LayerRange layers = model.setup_.layers;
+  const Architecture& architecture = model.setup_.architecture;
+  const auto ranks = [&](int64_t layer) {
+    int64_t total = 0;
+    for (const LoraGroup& group : model.lora_of(layer)) total += group.lora_ranks();
+    return total;
+  };
+  std::map<size_t, int64_t> widest;  // by kind
+  for (int64_t layer = layers.first; layer < layers.end; ++layer) {
+    int64_t& chosen = widest.try_emplace(architecture.kind_of(layer), layer).first->second;
+    if (ranks(layer) >= ranks(chosen)) chosen = layer;
+  }
+  for (const auto& [kind, layer] : widest) by_kind_.push_back(layer);
+  std::ranges::sort(by_kind_, std::greater());
+  trained_ = by_kind_;
+  for (int64_t layer = by_kind_[0] - 1; by_kind_[0] + 1 == architecture.depth() && layer >= layers.first; --layer) {
+    if (architecture.kind_of(layer) != architecture.kind_of(by_kind_[0])) continue;
+    trained_.push_back(layer);
+    break;
+  }
+  for (const int64_t layer : trained_) {
+    for (const LoraGroup& group : model.lora_of(layer)) {
+      for (const ops::LoraModule& module : group.modules) {
+        saved_.insert(saved_.end(), {{module.a, module.a.cpu()}, {module.b, module.b.cpu()}});
+        module.a.normal_(0, 1 / std::sqrt(module.a.size(1)));
+        module.b.normal_(0, 0.25 / std::sqrt(module.lora_rank()) / std::max(module.scale, 1.0));
+      }
+    }
+  }
+}
+
+void LayerTrial::run(int64_t tokens, bool trains) {
+  model_.dequantiser_.forget_kept_layers();  // so that dequantising them is tried too
+  for (const int64_t layer : trained_) {
+    run(layer, tokens, trains);
+    model_.dequantiser_.stop();
+  }
+}
+
+void LayerTrial::run(int64_t index, int64_t tokens, bool trains) {
+  const ModelSetup& setup = model_.setup_;
+  ActiveMicroBatch active = model_.begin(made_up_micro_batch(setup, tokens), 0, {.training = trains});
+  active.hidden.normal_();
+  ops::clear(model_.gradients_);  // a faulty kernel may have left NaN, which would look like the model's own
+  model_.dequantiser_.set_form(model_.form_for(active));
+  ops::Arena arena = trains && setup.offloads(index) ? active.offload->open(index) : active.kept;
+  const Layer layer = model_.layer(index, active, arena);
+  layer.forward(active.hidden);
+  if (index == trained_[0] && setup.has_head() && model_.adapter_.style().scalar != ScalarUse::Reward) {
+    const Tensor& labels = active.input.labels;
+    model_.refresh_embeddings();
+    const Tensor loss = at::zeros({1}, active.hidden.options().dtype(at::kDouble));
+    model_.head().loss(active.hidden.narrow(0, 0, labels.size(0)), {labels}, trains ? 1 : 0, {loss});
+  }
+  if (!trains) return;
+  const ops::Arena::Scope scope(model_.scratch_);
+  const ops::Operand gradient = model_.context_.with_fp8(active.hidden);
+  ops::cast_to_fp8(gradient);
+  layer.backward(gradient);
+}
+
+void LayerTrial::finish() {
+  for (const auto& [tensor, copy] : saved_) tensor.copy_(copy);
+  ops::clear(model_.gradients_);
+}
+
+// The rows share their cached keys: a row attends to the made-up cache, and to the new keys up to its own.
+LayerTrial::DecodingStep::DecodingStep(LayerTrial& trial, int64_t rows)
+    : model_(trial.model_),
+      layers_(trial.by_kind_),
+      active_(model_.begin(made_up_decoding(rows), 0, ForwardMode::evaluation())),
+      input_(at::empty(active_.hidden.sizes(), active_.hidden.options()).normal_()) {
+  const ModelSetup& setup = model_.setup_;
+  const Tensor table = at::arange(kCachedTokens + rows, active_.input.positions.options());
+  const Tensor own = table.narrow(0, kCachedTokens, rows);
+  const Tensor cache = at::empty({1, table.size(0), 2 * setup.attention.kv_width()}, input_.options()).normal_();
+  active_.input.cache = {cache.expand({setup.layers.size(), -1, -1}), own, table, own, /*decoding=*/true};
+}
+
+void LayerTrial::DecodingStep::run() {
+  ops::copy(input_, active_.hidden);
+  model_.dequantiser_.set_form(model_.form_for(active_));
+  for (const int64_t layer : layers_) {
+    const ops::Arena::Scope scope(active_.kept);
+    model_.layer(layer, active_, active_.kept).forward(active_.hidden);
+    model_.dequantiser_.stop();
+  }
+}
+
+void LayerTrial::DecodingStep::run_head() const {
+  const ModelSetup& setup = model_.setup_;
+  if (!setup.has_head()) return;
+  const ops::Arena::Scope scope(model_.scratch_);
+  model_.head().logits(active_.hidden.slice(0, 0, std::min(kRowsSampledAtOnce, setup.chunk_tokens)));
+}
+
 namespace {
 
 using Fusing = ops::fused::Policy;
 
 constexpr double kSecondsOfTimingMatmuls = 4;
 constexpr double kSecondsOfTimingDecoding = 1;
-constexpr int64_t kComparedTokens = 77;  // few enough for the twins, and no multiple of anything
+constexpr int64_t kComparedTokens = 77;  // few enough for the reference implementations; fills no tile
 constexpr int64_t kLeastTunedTokens = 16;
 constexpr std::array<int64_t, 5> kDecodedRows = {1, 8, 16, 32, 64};  // at which the decoding kernels change their tiles
 
 // A run's first kernels are those that quantise its weights, and its last is the optimizer's.
 void exercise_other_kernels(const ModelSetup& setup, at::Device device) {
   const auto random = [&](at::IntArrayRef shape) { return at::empty(shape, device).normal_(); };
-  if (setup.quantization)
-    FrozenMatrix::alone(device, setup.quantization, setup.dtype, 320, 256).assign(random({320, 256}));
+  if (setup.quantization) new_matrix(device, {setup.quantization, setup.dtype, 320, 256})->quantise(random({320, 256}));
   if (!setup.trains) return;
   constexpr int64_t kCount = 70001;
   ops::OptimizerStep step{
@@ -49,10 +227,10 @@ class LayerChecker {
     drop(tuner.failures());
   }
 
-  // The separate ops come first, as they are what a faulty fused one falls back on.
-  void compare_with_twins() {
-    ops::TwinComparison comparison(setup_.dtype);
-    const int64_t tokens = std::min(kComparedTokens, setup_.pass_tokens);
+  // The separate ops come first, as they stand in for a faulty fused op.
+  void compare_with_references() {
+    ops::ReferenceComparison comparison(setup_.dtype);
+    const int64_t tokens = std::min(kComparedTokens, setup_.micro_batch_tokens);
     exercise_other_kernels(setup_, device_);
     run(tokens, Fusing::Never);
     condemn(comparison.take_failures());
@@ -71,7 +249,7 @@ class LayerChecker {
     if (times_) run_every_size(Fusing::Measure);
   }
 
-  // A 4-bit weight is either read as codes or expanded first. The first way is the candidate.
+  // Decoding can multiply by the 4-bit codes directly. If those kernels are faulty, weights are dequantised first.
   void check_decoding() {
     if (setup_.architecture.head_size > kernels::kLargestCachedHead) return;  // which generation refuses
     const int64_t usual = model_.decoding().most_rows_from_codes;
@@ -80,7 +258,7 @@ class LayerChecker {
       decode_every_size(/*most_rows_from_codes=*/0);
       drop(tuner.failures());
     }
-    const bool sound = decodes_as_twins_do(usual);
+    const bool sound = decodes_like_references(usual);
     model_.decoding().most_rows_from_codes = sound ? usual : 0;
     if (!times_ || setup_.shards > 1 || !verdict_.conclusive) return;  // such runs record no graph
     check_graph();
@@ -99,9 +277,9 @@ class LayerChecker {
     if (setup_.trains && setup_.fp8) trial_.run(tokens, /*trains=*/false);  // evaluation is in 16 bits
   }
 
-  // Every power of two of tokens that a pass can have, since the fastest way differs between them.
+  // Every power of two of tokens that a micro-batch can have, since the fastest kernel depends on the size.
   void run_every_size(Fusing policy) {
-    for (auto tokens = static_cast<uint64_t>(setup_.pass_tokens); tokens >= kLeastTunedTokens;
+    for (auto tokens = static_cast<uint64_t>(setup_.micro_batch_tokens); tokens >= kLeastTunedTokens;
          tokens = std::bit_floor(tokens - 1)) {
       run(static_cast<int64_t>(tokens), policy);
     }
@@ -110,16 +288,16 @@ class LayerChecker {
   void decode_every_size(int64_t most_rows_from_codes) {
     model_.decoding().most_rows_from_codes = most_rows_from_codes;
     for (const int64_t rows : kDecodedRows) {
-      if (rows > setup_.pass_tokens) break;
+      if (rows > setup_.micro_batch_tokens) break;
       LayerTrial::DecodingStep step(trial_, rows);
       step.run();
       step.run_head();
     }
   }
 
-  // Whether the kernels that read the codes do. A fault in the others is past help.
-  bool decodes_as_twins_do(int64_t most_rows_from_codes) {
-    ops::TwinComparison comparison(setup_.dtype);
+  // Whether the kernels that read the codes agree. Nothing can stand in for the other kernels.
+  bool decodes_like_references(int64_t most_rows_from_codes) {
+    ops::ReferenceComparison comparison(setup_.dtype);
     decode_every_size(0);
     condemn(comparison.take_failures());
     decode_every_size(most_rows_from_codes);
@@ -129,7 +307,7 @@ class LayerChecker {
     return failures.empty();
   }
 
-  // On an input that is drawn after the recording, so that a replay which does nothing shows too.
+  // The input is drawn after the recording, so that a replay that does nothing is caught too.
   void check_graph() {
     LayerTrial::DecodingStep step(trial_, 1);
     step.run();
@@ -145,12 +323,12 @@ class LayerChecker {
     if (!result.passed()) drop({result});
   }
 
-  // Both ways are timed as graphs, which is how they will run. The codes win with few rows, if at all.
+  // Times multiplying by the codes against dequantising first, both as graphs. The codes win with few rows, if at all.
   int64_t rows_that_gain_from_codes(int64_t most) {
-    if (!setup_.quantization || setup_.quantization->bits != 4) return most;
+    if (setup_.format().direct != DirectMatmul::FewTokens) return most;
     int64_t gaining = 0;
     for (const int64_t rows : kDecodedRows) {
-      if (rows > std::min(most, setup_.pass_tokens)) break;
+      if (rows > std::min(most, setup_.micro_batch_tokens)) break;
       LayerTrial::DecodingStep step(trial_, rows);
       ops::Graphs graphs;
       std::vector<ops::Graphs::Replay> ways;
@@ -187,7 +365,7 @@ class LayerChecker {
 LayerVerdict try_layer(Model& model, const LayerCheck& check) {
   LayerChecker checker(model, check.times);
   checker.tune_matmuls();
-  checker.compare_with_twins();
+  checker.compare_with_references();
   checker.time_fusions();
   if (check.generates) checker.check_decoding();
   return checker.finish();

@@ -8,7 +8,7 @@
 namespace finetune {
 
 struct LayerCheck {
-  bool times;      // else every choice is the usual one, unless that is faulty
+  bool times;      // false: every choice is the default one, unless that is faulty
   bool generates;  // so decoding is checked too
 };
 
@@ -18,8 +18,8 @@ struct LayerVerdict {
   std::vector<std::string> dropped;  // faulty candidates, which will not be used
 };
 
-// Tries a layer of a prepared model on its GPU. Leaves its choices in the process's MatmulAlgorithms and
-// fused::Choices, and in the model's Decoding. Under fsdp all ranks call it.
+// Checks and tunes each kind of layer of a prepared model on its GPU. The choices are left in the process's
+// MatmulAlgorithms and fused::Choices, and in the model's Decoding. Under fsdp all ranks call this together.
 LayerVerdict try_layer(Model& model, const LayerCheck& check);
 
 }  // namespace finetune

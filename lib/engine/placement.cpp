@@ -3,7 +3,6 @@
 #include <ATen/Context.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
 #include <exception>
 #include <utility>
@@ -12,12 +11,12 @@
 #include "base/log.h"
 #include "base/resources.h"
 #include "base/strings.h"
-#include "dist/collective/checks.h"
+#include "dist/group.h"
 #include "kernels/failure.h"
 #include "ops/dispatch.h"
 #include "ops/matmul.h"
-#include "ops/memory.h"
-#include "simd/threads.h"
+#include "ops/tensors.h"
+#include "simd/kernels.h"
 #include "telemetry/nvml.h"
 
 namespace finetune {
@@ -26,7 +25,7 @@ namespace {
 constexpr int64_t kGpuHeadroom = int64_t{768} << 20;  // kernels, graphs and cuDNN's plans, which load later
 constexpr int64_t kGpuContext = int64_t{1280} << 20;
 
-// Whether or not it has a driver.
+// With or without a driver.
 bool has_nvidia_card() {
   std::error_code absent;
   for (const auto& card : fs::directory_iterator("/sys/bus/pci/devices", absent)) {
@@ -39,13 +38,6 @@ bool has_nvidia_card() {
 }
 
 constexpr const char* kGpuAdvice = "Run `finetune doctor`, and resume from the last checkpoint.";
-
-// LibTorch gives cuBLAS's and cuDNN's failures no type of their own.
-bool names_a_gpu_library(const std::string& message) {
-  return std::ranges::any_of(
-      std::array{"CUDA error", "CUDA driver error", "CUBLAS_STATUS", "CUDNN_STATUS", "CUSOLVER_STATUS"},
-      [&](const char* mark) { return message.find(mark) != std::string::npos; });
-}
 
 // With a dead context, even LibTorch's destructors throw, which would end the program as a crash.
 void exit_plainly_if_gpu_is_dead() {
@@ -62,7 +54,7 @@ constexpr int64_t kCpuLinkBytes = 4 << 10;
 
 at::Device open_device(at::Device device, const TrainerConfig& trainer) {
   ops::count_cpu_tensors();
-  ops::use_twins(trainer.plain_kernels);
+  ops::use_references(trainer.plain_kernels);
   if (device.is_cuda()) {
     ops::activate_gpu(device);
     at::globalContext().setDeterministicAlgorithms(trainer.deterministic, /*warn_only=*/false);
@@ -155,14 +147,18 @@ int with_device_errors(const std::function<int()>& body) {
   } catch (const std::exception& error) {
     const auto* of_libtorch = dynamic_cast<const c10::Error*>(&error);
     const std::string message = of_libtorch != nullptr ? of_libtorch->what_without_backtrace() : error.what();
-    // Whatever first meets a fault reports it in its own way.
+    // The first call to meet a fault reports it, in whatever type its library throws.
     if (const std::string cause = ops::fatal_gpu_error(); !cause.empty()) {
       throw MachineError("the GPU failed: {}. {}\n{}", cause, kGpuAdvice, message);
     }
-    const bool of_gpu = dynamic_cast<const kernels::Failure*>(&error) != nullptr ||
-                        (of_libtorch != nullptr && names_a_gpu_library(message));
-    if (!of_gpu) throw;
-    throw MachineError("the GPU failed. {}\n{}", kGpuAdvice, message);
+    if (dynamic_cast<const kernels::Failure*>(&error) != nullptr ||
+        dynamic_cast<const c10::AcceleratorError*>(&error) != nullptr) {
+      throw MachineError("the GPU failed. {}\n{}", kGpuAdvice, message);
+    }
+    // LibTorch throws its base type when cuBLAS or cuDNN fails, and also for some mistakes of ours.
+    if (!ops::holds_gpu() || typeid(error) != typeid(c10::Error)) throw;
+    throw MachineError("the GPU failed, or LibTorch refused a call. {} Please report a failure that repeats.\n{}",
+                       kGpuAdvice, message);
   }
 }
 
@@ -175,39 +171,33 @@ Placement::Placement(const Machine& machine, const World& world, const TrainerCo
 std::optional<double> Placement::open_links(BackendType backend) const {
   const int64_t bytes = device.is_cuda() ? kGpuLinkBytes : kCpuLinkBytes;
   check_all_reduces(*group, device, bytes);
-  if (backend == BackendType::Pipeline) check_neighbours(*group, device, bytes / 4);
-  if (backend != BackendType::Fsdp || world.size == 1) return std::nullopt;
-  const double seconds = time_all_gather(*group, device, bytes);
-  const int64_t slowest = std::ranges::max(gather(std::llround(1e9 * seconds)));
+  const Mesh mesh = mesh_of(backend, world.size);
+  if (mesh.stages > 1) check_neighbours(*group, device, bytes / 4);
+  if (mesh.shards == 1) return std::nullopt;
+  const double slowest = std::ranges::max(group->gather(time_all_gather(*group, device, bytes)));
   const auto arrived = static_cast<double>(bytes) * (1 - (1.0 / world.size));
-  return device.is_cuda() ? std::optional(arrived * 1e9 / static_cast<double>(slowest)) : std::nullopt;
-}
-
-std::vector<int64_t> Placement::gather(int64_t value) const {
-  std::vector<int64_t> values;
-  for (const std::string& text : group->all_gather_text(std::to_string(value))) values.push_back(std::stoll(text));
-  return values;
+  return device.is_cuda() ? std::optional(arrived / slowest) : std::nullopt;
 }
 
 Hardware Placement::agreed_hardware() const {
   Hardware hardware = machine.hardware(world.size);
-  hardware.compute_capability = static_cast<int>(std::ranges::min(gather(hardware.compute_capability)));
+  hardware.compute_capability = std::ranges::min(group->gather(hardware.compute_capability));
   return hardware;
 }
 
-// A scheduler may show each rank only its own GPU, as number 0. So those that share one are found by its UUID.
+// A scheduler may show each rank only its own GPU, as number 0. So ranks that share a GPU are found by its UUID.
 std::vector<int64_t> Placement::memory_limits(const TrainerConfig& trainer, int64_t held) const {
   int64_t sharing = machine.ranks_to_a_device(world);
   if (device.is_cuda()) {
     ops::release_gpu_memory();
     const std::string own = gpu_uuid(device.index());
-    if (world.size > 1) sharing = std::ranges::count(group->all_gather_text(own), own);
+    if (world.size > 1) sharing = std::ranges::count(group->gather(own), own);
   }
-  return gather(machine.memory_limit(world, sharing, trainer, held));
+  return group->gather(machine.memory_limit(world, sharing, trainer, held));
 }
 
 int64_t Placement::host_limit() const {
-  return std::ranges::min(gather(available_memory() / 10 * 9 / world.local_size));
+  return std::ranges::min(group->gather(available_memory() / 10 * 9 / world.local_size));
 }
 
 void Placement::broadcast(const Tensor& values, const Tensor& buffer) const {

@@ -1,9 +1,8 @@
 #pragma once
 
-#include "config/cards.h"
 #include "config/compatibility.h"
-#include "dist/collective/group.h"
-#include "dist/launch/world.h"
+#include "dist/group.h"
+#include "dist/world.h"
 #include "ops/device.h"
 #include "weights/model_setup.h"
 
@@ -24,7 +23,7 @@ struct Machine {
   void require_room_for(int processes) const;
   at::Device device(const World& world) const;
   std::string describe(int ranks) const;
-  // The most that share one, if this machine's ranks all see the same GPUs.
+  // The most ranks that share a device, if this machine's ranks all see the same GPUs.
   int64_t ranks_to_a_device(const World& world) const;
   // What this rank may reserve, once its device is active, with the `held` bytes that it has already.
   int64_t memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held = 0) const;
@@ -36,17 +35,15 @@ int64_t memory_limit_on(const Card& card, const TrainerConfig& trainer);
 // Calls `body`, and turns failures of the GPU, its memory and its links into MachineErrors.
 int with_device_errors(const std::function<int()>& body);
 
-// One rank's device, and its line to the others.
+// One rank's device, and its connection to the other ranks.
 struct Placement {
   // Opens the device and joins the group.
   Placement(const Machine& machine, const World& world, const TrainerConfig& trainer);
 
-  // Checks every kind of transfer that the backend uses. NCCL takes its buffers at the first of each, so this comes
-  // before memory_limits. Under fsdp on GPUs, it gives the bytes a second that a gather brings to the slowest rank.
+  // Checks every kind of transfer that the backend uses. NCCL takes its buffers at the first of each, so call this
+  // before memory_limits. Under fsdp on GPUs, returns the bytes a second that a gather brings to the slowest rank.
   std::optional<double> open_links(BackendType backend) const;
 
-  // Every rank's, in order.
-  std::vector<int64_t> gather(int64_t value) const;
   // The oldest GPU of all the machines decides.
   Hardware agreed_hardware() const;
   // What each rank may reserve, where this one already holds `held` bytes that it can reuse or give up.

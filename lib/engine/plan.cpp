@@ -9,8 +9,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "config/names.h"
-#include "engine/stages.h"
+#include "config/config.h"
 
 namespace finetune {
 namespace {
@@ -34,7 +33,7 @@ void set_cache(Stage& stage, int64_t places) {
 
 bool is_within_limit(const Stage& stage) { return stage.budget.peak() <= stage.limit; }
 
-// The stage at(rung) of the lowest rung above `low` that fits. That of `high` does.
+// at(rung) for the lowest rung above `low` that fits; see Planner::at_rung. The rung `high` is known to fit.
 template <typename At>
 Stage lowest_fitting(int64_t low, int64_t high, At at) {
   while (high - low > 1) {
@@ -61,18 +60,18 @@ class Planner {
     last_mode_ = mode_index(chosen ? trainer_.recompute : leanest);
     const ModelSetup& setup = stages_.front().setup;
     const Architecture& model = setup.architecture;
-    gathered_bytes_ = static_cast<double>(FrozenLayer::size(setup, 0) * model.depth()) * (1 - (1.0 / setup.shards));
+    gathered_bytes_ = static_cast<double>(FrozenLayer::mean_size(setup) * model.depth()) * (1 - (1.0 / setup.shards));
     // A token costs 2 operations a weight in each direction.
-    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.layer_parameters() * model.depth());
+    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.parameters_in_layers());
   }
 
   Plan best() const {
     std::vector<Candidate> candidates;
     double fastest = INFINITY;
-    for (const int64_t tokens : pass_sizes()) {
+    for (const int64_t tokens : micro_batch_sizes()) {
       for (const int64_t chunk : chunk_sizes(tokens)) {
         for (int64_t mode = first_mode_; mode <= last_mode_; ++mode) {
-          if (update_time(tokens, chunk, kModeTimes[mode]) > fastest * kNearlyAsFast) break;
+          if (step_time(tokens, chunk, kModeTimes[mode]) > fastest * kNearlyAsFast) break;
           const std::optional<Candidate> candidate = fit(tokens, chunk, mode);
           if (!candidate) break;
           fastest = std::min(fastest, candidate->time);
@@ -96,7 +95,7 @@ class Planner {
     const int64_t layer_bytes = dry_runs_[index].bytes_to_keep_a_layer();
     const int64_t dequantised = lean.shards > 1 ? 0 : std::min(idle / layer_bytes, lean.layers.size());
     const auto at = [&](int64_t rung) {
-      Stage faster = at_rung(index, lean.pass_tokens, lean.chunk_tokens, rung);
+      Stage faster = at_rung(index, lean.micro_batch_tokens, lean.chunk_tokens, rung);
       if (cache_places > 0) set_cache(faster, cache_places);
       faster.setup.dequantised_layers = dequantised;
       faster.budget.model.dequantised = dequantised * layer_bytes;
@@ -110,25 +109,26 @@ class Planner {
  private:
   bool on_gpu() const { return request_.setup.target == at::kCUDA; }
 
-  // A rank's share of an update in 1, 2, 3, 4, 6, 9... passes, down to the longest row.
-  std::vector<int64_t> pass_sizes() const {
+  // A rank's share of a step in 1, 2, 3, 4, 6, 9... micro-batches, down to the longest row.
+  std::vector<int64_t> micro_batch_sizes() const {
     const Workload& work = request_.workload;
     if (trainer_.pass_tokens) return {std::max(*trainer_.pass_tokens, work.longest_row)};
     const auto rows = static_cast<double>(work.rows);
     const auto longest = static_cast<double>(work.longest_row - work.shared_prefix);
     const double share = std::min(rows * longest, (1.1 * rows * work.mean_row) + longest);
     std::vector<int64_t> sizes;
-    for (int64_t passes = 1; sizes.empty() || sizes.back() > work.longest_row;
-         passes += std::max<int64_t>(passes / 2, 1)) {
-      const auto tokens = work.shared_prefix + static_cast<int64_t>(std::ceil(share / static_cast<double>(passes)));
-      // Beyond this, a larger pass gains less than a thousandth.
+    for (int64_t micro_batches = 1; sizes.empty() || sizes.back() > work.longest_row;
+         micro_batches += std::max<int64_t>(micro_batches / 2, 1)) {
+      const auto tokens =
+          work.shared_prefix + static_cast<int64_t>(std::ceil(share / static_cast<double>(micro_batches)));
+      // Beyond this, a larger micro-batch gains less than a thousandth.
       if (static_cast<double>(tokens) > 1000 * overhead_tokens() && tokens > work.longest_row) continue;
       sizes.push_back(std::max(tokens, work.longest_row));
     }
     return sizes;
   }
 
-  // Each cuts the pass evenly.
+  // Each size cuts the micro-batch evenly.
   static std::vector<int64_t> chunk_sizes(int64_t tokens) {
     std::vector<int64_t> sizes;
     for (const int64_t most : kChunkSizes) {
@@ -139,19 +139,19 @@ class Planner {
     return sizes;
   }
 
-  double overhead_tokens() const { return row_cost(request_.setup).per_pass; }
+  double overhead_tokens() const { return row_cost(request_.setup).per_micro_batch; }
 
-  int64_t passes(int64_t tokens) const {
+  int64_t micro_batches(int64_t tokens) const {
     const Workload& work = request_.workload;
     const auto fit =
         std::max<int64_t>(static_cast<int64_t>(static_cast<double>(tokens - work.shared_prefix) / work.mean_row), 1);
     return (work.rows + fit - 1) / fit;
   }
 
-  // An update's time, relative to that of its tokens alone.
+  // A step's time, relative to that of its tokens alone.
   double cutting_time(int64_t tokens, int64_t chunk) const {
     const Workload& work = request_.workload;
-    const auto count = static_cast<double>(passes(tokens));
+    const auto count = static_cast<double>(micro_batches(tokens));
     const double chunks = std::ceil(static_cast<double>(tokens) / static_cast<double>(chunk));
     const auto [repeated, is_new] = repeated_tokens_.try_emplace(tokens);
     if (is_new && work.repeated_tokens) repeated->second = work.repeated_tokens(tokens);
@@ -160,21 +160,22 @@ class Planner {
     return (1 + (overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
   }
 
-  // Under fsdp a pass gathers every layer twice, whatever its size, and what it offloads crosses the same link twice.
-  // That runs beside the compute, so the longer of the two counts.
-  double update_time(int64_t tokens, int64_t chunk, double layer_time, int64_t offloaded_bytes = 0) const {
+  // Under fsdp a micro-batch of any size gathers every layer twice, and its offloaded activations cross the same link
+  // twice. The transfers run beside the compute, so the longer of the two counts.
+  double step_time(int64_t tokens, int64_t chunk, double layer_time, int64_t offloaded_bytes = 0) const {
     const Workload& work = request_.workload;
     const double bytes = gathered_bytes_ > 0 ? gathered_bytes_ + static_cast<double>(offloaded_bytes) : 0;
-    const double gathering = static_cast<double>(passes(tokens)) * bytes * tokens_per_byte_ /
+    const double gathering = static_cast<double>(micro_batches(tokens)) * bytes * tokens_per_byte_ /
                              (static_cast<double>(work.rows) * work.mean_row);
     return std::max(layer_time * cutting_time(tokens, chunk), gathering);
   }
 
-  // Each rung of the ladder moves one more layer, from the first on, to the next leaner mode.
+  // The choices of gradient checkpointing form a ladder. Rung 0 recomputes nothing, and each further rung moves one
+  // more layer, from the first on, to the next leaner mode.
   Stage at_rung(size_t index, int64_t tokens, int64_t chunk, int64_t rung) const {
     Stage stage = stages_[index];
     ModelSetup& setup = stage.setup;
-    setup.pass_tokens = tokens;
+    setup.micro_batch_tokens = tokens;
     setup.chunk_tokens = chunk;
     setup.recompute.assign(setup.architecture.depth(), Recompute::None);
     for (int64_t layer = 0, depth = setup.layers.size(); layer < depth; ++layer) {
@@ -203,7 +204,7 @@ class Planner {
   }
 
   std::optional<Candidate> fit(int64_t tokens, int64_t chunk, int64_t mode) const {
-    Candidate candidate{{{}, passes(tokens)}, 0};
+    Candidate candidate{{{}, micro_batches(tokens)}, 0};
     for (size_t index = 0; index < stages_.size(); ++index) {
       const std::optional<Stage> stage = fit_stage(index, tokens, chunk, mode);
       if (!stage) return std::nullopt;
@@ -212,7 +213,7 @@ class Planner {
       for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
         time += kModeTimes[mode_index(setup.recompute[layer])] / static_cast<double>(setup.layers.size());
       }
-      candidate.time = std::max(candidate.time, update_time(tokens, chunk, time, stage->budget.model.parked));
+      candidate.time = std::max(candidate.time, step_time(tokens, chunk, time, stage->budget.model.parked));
       candidate.plan.stages.push_back(*stage);
     }
     return candidate;
@@ -238,9 +239,9 @@ class Planner {
   [[noreturn]] void refuse() const {
     size_t index = 0;
     while (index + 1 < stages_.size() &&
-           fit_stage(index, pass_sizes().back(), chunk_sizes(pass_sizes().back()).back(), last_mode_))
+           fit_stage(index, micro_batch_sizes().back(), chunk_sizes(micro_batch_sizes().back()).back(), last_mode_))
       ++index;
-    const Stage stage = leanest(index, pass_sizes().back());
+    const Stage stage = leanest(index, micro_batch_sizes().back());
     const bool device_full = stage.budget.peak() > stage.limit;
     std::vector<std::string> fixes = {
         device_full ? fmt::format("a memory limit of {} MiB", (stage.budget.peak() >> 20) + 1)
@@ -252,7 +253,7 @@ class Planner {
     if (request_.setup.trains && trainer_.recompute != Recompute::Auto) helps.emplace_back("trainer.recompute: auto");
     if (request_.setup.trains && trainer_.pass_tokens) helps.emplace_back("trainer.pass_tokens: auto");
     if (!request_.setup.quantization) helps.emplace_back("quantization.bits: 4");
-    helps.emplace_back(request_.setup.trains && request_.config.backend.type == BackendType::Local
+    helps.emplace_back(request_.setup.trains && traits_of(request_.config.backend.type).axis == &Mesh::replicas
                            ? "--backend fsdp or pipeline, on several GPUs"
                            : "more GPUs");
     throw MachineError(
@@ -268,11 +269,11 @@ class Planner {
   std::vector<Stage> stages_;
   mutable std::deque<DryRun> dry_runs_;                       // by stage
   mutable std::map<std::array<int64_t, 4>, Budget> budgets_;  // by the arguments of at_rung
-  mutable std::map<int64_t, double> repeated_tokens_;         // by the size of a pass
+  mutable std::map<int64_t, double> repeated_tokens_;         // by the size of a micro-batch
   int64_t first_mode_;
   int64_t last_mode_;
-  double gathered_bytes_;   // from other ranks, in one direction of a pass
-  double tokens_per_byte_;  // that could be computed while it arrives
+  double gathered_bytes_;   // from other ranks, in one forward or backward pass
+  double tokens_per_byte_;  // that could be computed while a gathered byte arrives
 };
 
 std::map<Recompute, int64_t> count_modes(const ModelSetup& setup) {
@@ -326,10 +327,10 @@ double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optio
 }
 
 // In multiply-adds: 2 a weight, forward and backward; 7 a key and channel in attention, at about half the speed.
-// Whatever its size, a pass expands the weights and launches kernels.
+// Whatever its size, a micro-batch dequantises the weights and launches kernels.
 RowCost row_cost(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const auto layer = static_cast<double>(model.layer_parameters());
+  const auto layer = static_cast<double>(model.parameters_in_layers()) / static_cast<double>(model.depth());
   return {static_cast<double>(model.vocabulary * model.hidden) / (layer * static_cast<double>(model.depth())),
           7.0 * static_cast<double>(model.heads * model.head_size) / layer,
           setup.target == at::kCUDA ? 1e6 / static_cast<double>(model.hidden) : 40};
@@ -351,7 +352,7 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"limit_gib", gibibytes(limit)}});
   }
   OrderedJson json = {{"recompute", name_of(plan.heaviest_recompute())},
-                      {"pass_tokens", plan.pass_tokens()},
+                      {"pass_tokens", plan.micro_batch_tokens()},
                       {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
                       {"peak_memory_gib", gibibytes(plan.peak())},
                       {"stages", stages}};
@@ -360,9 +361,8 @@ OrderedJson plan_to_json(const Plan& plan) {
 }
 
 std::string describe_plan(const Plan& plan) {
-  std::string text =
-      fmt::format("plan, for each rank: an update takes about {} forward and backward pass{} of up to {} tokens",
-                  plan.passes, plan.passes == 1 ? "" : "es", plan.pass_tokens());
+  std::string text = fmt::format("plan, for each rank: a step takes about {} micro-batch{} of up to {} tokens",
+                                 plan.micro_batches, plan.micro_batches == 1 ? "" : "es", plan.micro_batch_tokens());
   for (const auto& [setup, budget, limit] : plan.stages) {
     std::vector<std::string> modes;
     for (const auto& [mode, layers] : count_modes(setup))

@@ -26,19 +26,22 @@ struct Stage {
 
 struct Plan {
   std::vector<Stage> stages;
-  int64_t passes = 1;  // that an update is expected to take
-  CacheSize cache;     // if training generates
+  int64_t micro_batches = 1;  // that a step is expected to take
+  CacheSize cache;            // if training generates
 
   const Stage& stage_of(int rank) const { return stages[stages.size() > 1 ? rank : 0]; }
-  int64_t pass_tokens() const { return stages.front().setup.pass_tokens; }
+  int64_t micro_batch_tokens() const { return stages.front().setup.micro_batch_tokens; }
   int64_t peak() const;
   Recompute heaviest_recompute() const;
 };
 
-// The fastest plan that fits, by a model of where the time goes; of those that are nearly as fast, the leanest.
+// The fastest plan that fits, by an estimate of a step's time; among plans that are nearly as fast, the leanest.
 // On a GPU with memory to spare, that plan then keeps layers dequantised and recomputes less, up to the limit.
 // A pure function of the request, so all ranks get the same. If none fits, a MachineError says what would.
 Plan make_plan(const PlanRequest& request);
+
+// Each stage's layers, shards and memory limit, before anything else is planned. In stages.cpp.
+std::vector<Stage> split_into_stages(const PlanRequest& request);
 
 // The floating-point operations that a rank could do while a gather brings it one byte. Without a measured rate, in
 // bytes a second, GPUs are taken to be on PCIe.

@@ -5,26 +5,105 @@
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/sha256.h"
 #include "base/strings.h"
-#include "config/names.h"
-#include "engine/card_record.h"
+#include "config/config.h"
 #include "engine/layer_check.h"
-#include "ops/attention_checks.h"
+#include "engine/setup.h"
+#include "ops/checks.h"
 #include "ops/fused.h"
-#include "ops/matmul_tuner.h"
+#include "ops/matmul.h"
+#include "telemetry/nvml.h"
 
 namespace finetune {
+namespace ops::cublaslt {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Configuration, family, settings)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Algorithm, configuration, data, fast_accumulation)
+
+}  // namespace ops::cublaslt
+
 namespace {
 
 using ops::AttentionMethod;
 using ops::AttentionSetup;
 using ops::describe_failures;
 
+constexpr int kRecordVersion = 1;
 constexpr double kClearlyFaster = 0.9;  // else the usual order of attention methods stands
+
+// What self-checks have found on this rank's GPU, with this driver and this build. The record is one file in the cache.
+// A file that is deleted or damaged only costs another check.
+class CardRecord {
+ public:
+  explicit CardRecord(const Placement& place) : content_({{"identity", identify(place)}}) {
+    path_ = cache_directory() / "self-check" / (sha256(content_.dump()).substr(0, 32) + ".json");
+    try {
+      const Json stored = read_json(path_);
+      if (stored.at("identity") != content_["identity"] ||
+          stored.at("checksum") != sha256(stored.at("findings").dump()))
+        return;
+      ops::MatmulAlgorithms& algorithms = ops::MatmulAlgorithms::of_process();
+      algorithms.passed.merge(stored["findings"].at("passed_algorithms").get<std::set<ops::cublaslt::Configuration>>());
+      for (const Json& configuration : stored["findings"].at("banned_algorithms"))
+        algorithms.ban(configuration.get<ops::cublaslt::Configuration>());
+      content_ = stored;
+    } catch (const InputError&) {       // NOLINT(bugprone-empty-catch)
+    } catch (const Json::exception&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+
+  // What was found for a subject, such as a shape of attention; or null.
+  Json find(const Json& subject) const {
+    return content_.value("findings", Json::object()).value(subject.dump(), Json());
+  }
+
+  // Also stores which configurations of matmul algorithms have passed by now, and which are banned.
+  void store(const Json& subject, const Json& finding) try {
+    Json& findings = content_["findings"];
+    findings[subject.dump()] = finding;
+    findings["banned_algorithms"] = ops::MatmulAlgorithms::of_process().banned;
+    findings["passed_algorithms"] = ops::MatmulAlgorithms::of_process().passed;
+    content_["checksum"] = sha256(findings.dump());
+    make_directories(path_.parent_path());
+    write_file(path_, content_.dump());
+  } catch (const MachineError& error) {
+    log::note("The self-check will run again next time; FINETUNE_CACHE can name another folder. {}", error.what());
+  }
+
+ private:
+  static Json identify(const Placement& place) {
+    static const std::string build = sha256(MappedFile("/proc/self/exe").bytes());
+    return {{"format_version", kRecordVersion},          {"card", place.machine.gpu(place.world).name},
+            {"uuid", gpu_uuid(place.device.index())},    {"driver", driver_version()},
+            {"libraries", ops::describe_gpu_software()}, {"build", build}};
+  }
+
+  fs::path path_;
+  Json content_;
+};
+
+// The algorithm that this process has chosen for each kind of matmul.
+Json algorithms_to_json() {
+  Json all = Json::array();
+  for (const auto& [kind, algorithms] : ops::MatmulAlgorithms::of_process().by_kind) {
+    if (!algorithms.empty()) all.push_back({kind, algorithms.front()});
+  }
+  return all;
+}
+
+// Another model's check may have banned some algorithms since.
+void restore_algorithms(const Json& all) {
+  ops::MatmulAlgorithms& algorithms = ops::MatmulAlgorithms::of_process();
+  for (const Json& entry : all) {
+    const auto chosen = entry[1].get<ops::cublaslt::Algorithm>();
+    if (algorithms.trusts(chosen)) algorithms.by_kind[entry[0].get<ops::MatmulAlgorithms::Kind>()] = {chosen};
+  }
+}
 
 // Only if every rank says so, since they check together.
 bool is_skipped(const Placement& place) {
-  return std::ranges::min(place.gather(environment("FINETUNE_SKIP_SELF_CHECK").value_or("0") != "0" ? 1 : 0)) == 1;
+  return !place.group->any(environment("FINETUNE_SKIP_SELF_CHECK").value_or("0") == "0");
 }
 
 [[noreturn]] void refuse(const Placement& place, const std::vector<std::string>& failures) {
@@ -39,7 +118,7 @@ void warn_of(const std::vector<std::string>& failures) {
   for (const std::string& failure : failures) log::warning("self-check: {}. It is not used on this GPU.", failure);
 }
 
-// The setup's own method, then those that can stand in for it, and last cuDNN if it has that.
+// The default method, then the methods that can stand in for it, and last cuDNN if the setup allows cuDNN.
 std::vector<AttentionSetup> candidates_for(const AttentionSetup& usual) {
   std::vector<AttentionSetup> candidates;
   for (const AttentionMethod method : {AttentionMethod::Flash, AttentionMethod::Efficient, AttentionMethod::Plain}) {
@@ -52,7 +131,7 @@ std::vector<AttentionSetup> candidates_for(const AttentionSetup& usual) {
   return candidates;
 }
 
-// For each candidate, its microseconds on ragged and on equal rows; or what is wrong with it.
+// For each candidate, its microseconds on ragged and on equal rows; or its failures.
 Json try_attention(const Placement& place, const ModelSetup& setup, const ops::AttentionStyle& style) {
   ops::AttentionCheck check(setup.dtype, style, place.device);
   const std::vector<AttentionSetup> candidates = candidates_for(setup.attention);
@@ -89,8 +168,7 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
   const Architecture& model = setup.architecture;
   std::set<std::vector<int64_t>> adapter_shapes;
   for (const AdapterTensor& tensor : adapter.tensors()) adapter_shapes.insert(tensor.shape);
-  return {{"layer",
-           {model.family, model.hidden, model.heads, model.kv_heads, model.head_size, model.projections[kDown].in}},
+  return {{"layer", {model.family, model.hidden, model.heads, model.kv_heads, model.head_size, model.intermediate}},
           {"head", setup.has_head() ? model.vocabulary : 0},
           {"base", {describe_quantization(setup.quantization), setup.quantization && setup.quantization->double_quant}},
           {"precision", {c10::toString(setup.dtype), setup.fp8}},
@@ -103,7 +181,7 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
 Json choices_to_json(Model& model) {
   const ops::fused::Choices& fusions = ops::fused::Choices::of_process();
   return {{"algorithms", algorithms_to_json()},
-          {"fusions", fusions.pays},
+          {"fusions", fusions.faster},
           {"banned_fusions", fusions.banned},
           {"most_rows_from_codes", model.decoding().most_rows_from_codes},
           {"decodes_by_graph", model.decoding().by_graph}};
@@ -112,7 +190,7 @@ Json choices_to_json(Model& model) {
 void restore_choices(const Json& choices, Model& model) {
   restore_algorithms(choices["algorithms"]);
   ops::fused::Choices& fusions = ops::fused::Choices::of_process();
-  for (const auto& [kind, pays] : choices["fusions"].items()) fusions.pays[kind] = pays;
+  for (const auto& [kind, faster] : choices["fusions"].items()) fusions.faster[kind] = faster;
   fusions.banned.merge(choices["banned_fusions"].get<std::set<std::string>>());
   model.decoding() = {choices["most_rows_from_codes"], choices["decodes_by_graph"]};
 }
@@ -121,11 +199,11 @@ std::string describe_choices(Model& model, const LayerCheck& check) {
   const ModelSetup& setup = model.setup();
   std::string text = fmt::format("{} attention{}", name_of(setup.attention.method),
                                  setup.attention.cudnn ? ", and cuDNN for equal or long rows" : "");
-  if (const auto& pays = ops::fused::Choices::of_process().pays; !pays.empty()) {
-    const auto faster = std::ranges::count_if(pays, [](const auto& kind) { return kind.second; });
-    text += fmt::format("; {} of {} fusions are faster", faster, pays.size());
+  if (const auto& faster = ops::fused::Choices::of_process().faster; !faster.empty()) {
+    const auto count = std::ranges::count_if(faster, [](const auto& kind) { return kind.second; });
+    text += fmt::format("; {} of {} fusions are faster", count, faster.size());
   }
-  if (check.generates && setup.quantization && setup.quantization->bits == 4)
+  if (check.generates && setup.format().direct == DirectMatmul::FewTokens)
     text += fmt::format("; up to {} rows decode from the 4-bit codes", model.decoding().most_rows_from_codes);
   return text;
 }
@@ -145,10 +223,9 @@ void choose_attention(const Placement& place, const TrainerConfig& trainer, Mode
         "FINETUNE_SKIP_SELF_CHECK is set, so the kernels are neither checked on this GPU nor tuned for it.");
   }
 
-  const Architecture& model = setup.architecture;
   const AttentionSetup usual = setup.attention;
-  const bool windowed = std::ranges::any_of(model.layers, [](const LayerStyle& layer) { return layer.window > 0; });
-  const Json subject = {{"attention", {usual.heads, usual.kv_heads, usual.head_size, windowed, model.attention_cap}},
+  const ops::AttentionStyle style = hardest_attention(setup.architecture);
+  const Json subject = {{"attention", {usual.heads, usual.kv_heads, usual.head_size, style.window > 0, style.soft_cap}},
                         {"precision", c10::toString(setup.dtype)},
                         {"methods", {name_of(usual.method), usual.cudnn, usual.deterministic}}};
   CardRecord record(place);
@@ -156,12 +233,12 @@ void choose_attention(const Placement& place, const TrainerConfig& trainer, Mode
   const bool is_new = findings.is_null();
   if (is_new) {
     log::info("self-check: trying the attention methods, once for this GPU and model");
-    findings = try_attention(place, setup, {model.attention_scale, windowed ? 1 : 0, model.attention_cap});
+    findings = try_attention(place, setup, style);
   }
 
   // All ranks need one plan, and so one method. The slowest rank's time counts, and a failure on any rank.
   const auto time_of = [&](size_t candidate, const char* rows) {
-    return static_cast<double>(std::ranges::max(place.gather(findings[candidate].value(rows, INT64_MAX))));
+    return static_cast<double>(std::ranges::max(place.group->gather(findings[candidate].value(rows, INT64_MAX))));
   };
   const std::vector<AttentionSetup> candidates = candidates_for(usual);
   const bool fixed = trainer.deterministic || trainer.portable_attention;
@@ -190,25 +267,26 @@ void check_layer(const Placement& place, const TrainerConfig& trainer, Model& mo
   const LayerCheck check{.times = !trainer.deterministic, .generates = generates};
   if (!check.times) {  // a reward model's check may have timed the same shapes
     ops::MatmulAlgorithms::of_process().by_kind.clear();
-    ops::fused::Choices::of_process().pays.clear();
+    ops::fused::Choices::of_process().faster.clear();
   }
   const Json subject = describe_layer(model.setup(), adapter, check);
-  const auto tokens = std::bit_ceil(static_cast<uint64_t>(model.setup().pass_tokens));
+  const auto tokens = std::bit_ceil(static_cast<uint64_t>(model.setup().micro_batch_tokens));
   CardRecord record(place);
   const Json known = record.find(subject);
   const bool covered = !known.is_null() && known["tokens"].get<uint64_t>() >= tokens;
   // Shards are gathered by all ranks, so none may skip what another runs.
-  if (std::ranges::min(place.gather(covered ? 1 : 0)) == 1) return restore_choices(known["choices"], model);
+  if (!place.group->any(!covered)) return restore_choices(known["choices"], model);
 
   const Stopwatch clock;
   const LayerVerdict verdict = try_layer(model, check);
   warn_of(verdict.dropped);
   if (!verdict.faults.empty()) refuse(place, verdict.faults);
   if (!verdict.conclusive) {
-    return log::warning("the self-check cannot judge this GPU, since the model gives NaN even with the plain ops.");
+    return log::warning(
+        "the self-check cannot judge this GPU, since the model gives NaN even with the reference implementations.");
   }
   if (!covered) record.store(subject, {{"tokens", tokens}, {"choices", choices_to_json(model)}});
-  log::info("self-check: the kernels agree with their twins ({:.1f} s); {}", clock.seconds(),
+  log::info("self-check: the kernels agree with their reference implementations ({:.1f} s); {}", clock.seconds(),
             describe_choices(model, check));
 }
 

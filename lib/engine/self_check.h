@@ -3,16 +3,16 @@
 #include "engine/placement.h"
 #include "model/model.h"
 
-// No card is trusted unseen. The first time that a card, a driver, a build and a model's shape meet, what the run will
-// use is checked against the twins, and where there is a choice, the fastest that agrees is kept. The findings are
-// cached. If nothing agrees, a MachineError names the op. On a CPU these do nothing. All ranks call them together.
+// The first time that a card, a driver, a build and a model's shape meet, the run's kernels are compared with their
+// reference implementations. Where there is a choice, the fastest kernel that agrees is kept. The findings are cached.
+// If no kernel agrees, a MachineError names the op. All ranks call these functions together; on a CPU they do nothing.
 namespace finetune {
 
 // Before the plan, whose memory depends on the method.
 void choose_attention(const Placement& place, const TrainerConfig& trainer, ModelSetup& setup);
 
-// Once the model is prepared: one layer and the head; if it trains, their backward passes and the optimizer; and if
-// it `generates`, a decoding step and its graph.
+// Once the model is prepared: one layer of each kind, and the head. Training adds their backward passes and the
+// optimizer, and `generates` adds a decoding step and its graph.
 void check_layer(const Placement& place, const TrainerConfig& trainer, Model& model, const AdapterLayout& adapter,
                  bool generates);
 

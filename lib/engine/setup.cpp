@@ -1,13 +1,15 @@
 #include "engine/setup.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "base/error.h"
 #include "base/log.h"
-#include "config/names.h"
-#include "weights/bnb_format.h"
+#include "config/config.h"
 
 namespace finetune {
+
 namespace {
 
 ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
@@ -15,33 +17,32 @@ ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& h
   const Architecture& model = setup.architecture;
   if (setup.plain_kernels) return AttentionMethod::Plain;
   if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
-  if (model.attention_cap > 0 || model.head_size % 8 != 0) return AttentionMethod::Plain;
+  if (hardest_attention(model).soft_cap > 0 || model.head_size % 8 != 0) return AttentionMethod::Plain;
   const bool flash =
       !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
   return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
 }
 
-// Gemma 3 was trained in bfloat16, and its residual grows far beyond float16's largest number.
 Precision choose_precision(const Architecture& model, const Config& config, const Hardware& hardware) {
   const Precision precision = resolve_precision(config, hardware);
-  if (precision != Precision::Float16 || !model.family.starts_with("gemma3")) return precision;
+  if (precision != Precision::Float16 || !model.overflows_float16) return precision;
   if (config.trainer.precision != Precision::Auto ||
       (config.quantization && config.quantization->compute_dtype != Precision::Auto)) {
     log::warning(
-        "Gemma 3 overflows float16, which the config asks for. Set trainer.precision to float32, or to bfloat16 on "
+        "this model overflows float16, which the config asks for. Set trainer.precision to float32, or to bfloat16 on "
         "sm_80 and later.");
     return precision;
   }
-  log::note("Gemma 3 overflows float16 and this GPU has no bfloat16, so it computes in float32, which is slower.");
+  log::note("this model overflows float16 and the GPU has no bfloat16, so the run uses float32, which is slower.");
   return Precision::Float32;
 }
 
 void check_fp8(const ModelSetup& setup) {
-  if (!setup.plain_modules.empty() || describe_quantization(setup.quantization) == "int8") {
+  if (!setup.plain_modules.empty() || (setup.quantization && !setup.format().to_fp8)) {
     throw ConfigError(
-        "trainer.precision: fp8 is expanded from 4-bit weights, and the model's files hold others. Use bfloat16.");
+        "trainer.precision: fp8 is dequantised from 4-bit weights, and the model's files hold others. Use bfloat16.");
   }
-  for (const ProjectionShape& shape : setup.architecture.projections) {
+  for (const Projection& shape : setup.architecture.projections()) {
     for (const Module& module : shape.modules) {
       if (shape.in % 16 == 0 && module.out % 16 == 0) continue;
       throw ConfigError("trainer.precision: fp8 needs sizes that are multiples of 16, and {} is {} x {}. Use bfloat16.",
@@ -74,16 +75,18 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
   }
   if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
   const WeightFiles files(folder);
-  for (const ModulePlace& place : model.places({0, model.depth()})) {
-    if (!bnb::is_quantised(files, model.weight_path(place))) setup.plain_modules.insert(model.weight_path(place));
+  for (const ModulePlace& place : model.places()) {
+    if (!is_quantised(files, model.weight_path(place))) setup.plain_modules.insert(model.weight_path(place));
   }
 }
 
 }  // namespace
 
-ScalarUse scalar_use(const TrainerConfig& trainer) {
-  if (trainer.objective().value_head()) return ScalarUse::Value;
-  return trainer.objective().reward_model() ? ScalarUse::Reward : ScalarUse::None;
+ops::AttentionStyle hardest_attention(const Architecture& model) {
+  ops::AttentionStyle style;
+  for (const AttentionSpec& spec : model.blocks_of<AttentionSpec>())
+    style = {spec.scale, std::max(style.window, spec.window), std::max(style.soft_cap, spec.cap)};
+  return style;
 }
 
 // Where a row's length changes its noise or its rotation, equal tokens give unequal results.
@@ -99,7 +102,7 @@ Packer packer_for(const Examples& examples, const Config& config, const ModelSet
   return {examples,
           {sharing_limit(config, setup).longest_row, setup.noise_alpha > 0},
           row_cost(setup),
-          scalar_use(config.trainer) == ScalarUse::Reward ? Readout::LastToken : Readout::Labels};
+          config.trainer.objective().reward_model() ? Readout::LastToken : Readout::Labels};
 }
 
 void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter) {
@@ -148,6 +151,20 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
                      static_cast<int64_t>(c10::elementSize(setup.dtype)),
                      hardware.gpu && config.trainer.deterministic};
   return setup;
+}
+
+Tensor BaseCache::take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed) {
+  std::string key;
+  if (!changed && !adapter.style().changes_embeddings()) {
+    const QuantizationConfig form = setup.quantization.value_or(QuantizationConfig{});
+    key = fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
+                      setup.architecture.vocabulary, c10::toString(setup.dtype), setup.embedding_dtype.has_value(),
+                      form.bits, name_of(form.quant_type), form.double_quant, setup.layers.first, setup.layers.end,
+                      setup.shard, setup.shards);
+  }
+  if (key != key_) bytes_.reset();
+  key_ = key;
+  return bytes_;
 }
 
 }  // namespace finetune

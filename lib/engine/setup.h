@@ -3,7 +3,7 @@
 #include "adapter/layout.h"
 #include "config/compatibility.h"
 #include "data/packing.h"
-#include "weights/model_setup.h"
+#include "model/model.h"
 #include "weights/weight_files.h"
 
 namespace finetune {
@@ -12,7 +12,8 @@ namespace finetune {
 // The planner fills in the rest.
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware);
 
-ScalarUse scalar_use(const TrainerConfig& trainer);
+// A style of attention with every feature that any of the model's layers has.
+ops::AttentionStyle hardest_attention(const Architecture& model);
 
 struct SharingLimit {
   int64_t longest_row;  // that may share a prefix
@@ -28,7 +29,23 @@ Packer packer_for(const Examples& examples, const Config& config, const ModelSet
 // The results are the same, and reading the head is half of what decoding a token costs a small model.
 void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter);
 
-// Where the files hold a head of their own that config.json does not tell of. Says whether they do.
+// Unties the head if the files hold a different one although config.json ties it. Returns whether they do.
 bool untie_head(ModelSetup& setup, const WeightFiles& files);
+
+// Keeps a loaded base for the next model in this process.
+class BaseCache {
+ public:
+  // The kept base, if this model has the same one. Otherwise an undefined tensor, and the kept base is freed.
+  Tensor take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed);
+  // Called with the model of the last take(), once that model is loaded.
+  void keep(const Model& model) { bytes_ = key_.empty() ? Tensor() : model.base_bytes(); }
+
+  bool holds_the_same(const BaseCache& other) const { return !key_.empty() && key_ == other.key_; }
+  int64_t size() const { return bytes_.defined() ? bytes_.numel() : 0; }
+
+ private:
+  std::string key_;  // empty for a base that its run changes
+  Tensor bytes_;
+};
 
 }  // namespace finetune

@@ -1,8 +1,7 @@
-#include "engine/stages.h"
-
 #include <algorithm>
 
 #include "base/error.h"
+#include "engine/plan.h"
 
 namespace finetune {
 namespace {
@@ -14,8 +13,8 @@ int64_t least_memory(const PlanRequest& request, size_t stage, size_t stages) {
   const int64_t layer = stage + 1 == stages ? depth - 1 : static_cast<int64_t>(stage);
   setup.layers = {layer, layer + 1};
   setup.recompute.assign(depth, Recompute::Full);
-  setup.pass_tokens = request.workload.longest_row;
-  setup.chunk_tokens = std::min<int64_t>(setup.pass_tokens, 512);
+  setup.micro_batch_tokens = request.workload.longest_row;
+  setup.chunk_tokens = std::min<int64_t>(setup.micro_batch_tokens, 512);
   DryRun dry_run(setup, request.adapter);
   return measure_budget(dry_run, setup, request.workload, static_cast<int>(stages - stage)).peak();
 }
@@ -24,7 +23,7 @@ int64_t least_memory(const PlanRequest& request, size_t stage, size_t stages) {
 std::vector<int64_t> balanced_depths(const PlanRequest& request, const std::vector<Stage>& stages) {
   constexpr double kComfortablyFull = 0.85;
   const Architecture& model = request.setup.architecture;
-  const int64_t layer_bytes = FrozenLayer::size(request.setup, 0);
+  const int64_t layer_bytes = FrozenLayer::mean_size(request.setup);
   const double head_work = row_cost(request.setup).per_label * static_cast<double>(model.depth());
   std::vector<int64_t> least(stages.size());
   for (size_t stage = 0; stage < stages.size(); ++stage) least[stage] = least_memory(request, stage, stages.size());
@@ -49,7 +48,7 @@ std::vector<int64_t> balanced_depths(const PlanRequest& request, const std::vect
 std::vector<int64_t> mapped_depths(const BackendConfig& backend, int64_t depth) {
   if (backend.device_map.back()[1] + 1 != depth) {
     throw ConfigError(
-        "backend.device_map: it ends at layer {}, and the model's last is {}. Change it, or use `balanced`.",
+        "backend.device_map: the map ends at layer {}, and the model's last is {}. Change the map, or use `balanced`.",
         backend.device_map.back()[1], depth - 1);
   }
   std::vector<int64_t> depths;
@@ -62,9 +61,9 @@ std::vector<int64_t> mapped_depths(const BackendConfig& backend, int64_t depth) 
 std::vector<Stage> split_into_stages(const PlanRequest& request) {
   const BackendConfig& backend = request.config.backend;
   const int64_t depth = request.setup.architecture.depth();
-  if (backend.type != BackendType::Pipeline) {
+  if (!backend.pipelined()) {
     Stage stage{request.setup, {}, std::ranges::min(request.limits)};
-    if (backend.type == BackendType::Fsdp) stage.setup.shards = static_cast<int>(request.limits.size());
+    stage.setup.shards = mesh_of(backend.type, static_cast<int>(request.limits.size())).shards;
     return {stage};
   }
   if (std::ssize(request.limits) > depth) {

@@ -1,18 +1,10 @@
 #include "evaluate/evaluate.h"
 
-#include <algorithm>
-#include <cmath>
-
-#include "base/error.h"
 #include "base/log.h"
-#include "base/progress.h"
 #include "base/strings.h"
-#include "engine/setup.h"
-#include "evaluate/scoring.h"
 #include "generate/answerer.h"
 #include "objective/rewards.h"
-#include "report/evaluation_files.h"
-#include "report/run_report.h"
+#include "report/report.h"
 #include "run/run_directory.h"
 
 namespace finetune {
@@ -24,7 +16,7 @@ const char* name_of(Variant variant) { return variant == Variant::Base ? "base" 
 
 std::string Sample::*answer_of(Variant variant) { return variant == Variant::Base ? &Sample::base : &Sample::adapter; }
 
-// The scores that people look at first come first.
+// Orders the metrics for reading: the loss, the other numbers, and then the tables.
 OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
   const Json scores =
       objective.evaluate({name_of(variant), packer, packer.examples().rows(), /*thorough=*/true}).value();
@@ -33,16 +25,15 @@ OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
                         loss);
   }
   OrderedJson ordered = {{"loss", scores["loss"]}};
-  for (const auto& [name, value] : scores.items()) {
+  for (const auto& [name, value] : scores.items())
     if (value.is_number()) ordered[name] = value;
-  }
   ordered.update(OrderedJson(scores));
   return ordered;
 }
 
 }  // namespace
 
-// Where the loss has a reference, that is the base: the same model, with the adapter as the run began.
+// If the loss has a reference model, "base" is that reference: the same model, with the adapter as the run began.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases) {
   const Classes classes = run.classes();
@@ -60,31 +51,23 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
   const int64_t longest =
       longest_example(config, read_architecture(run.base(Variant::Tuned), config.model_parameters), examples, classes);
   if (config.trainer.samples_answers()) {
-    if (run.had_reward_command() && !config.trainer.reinforcement.command.command) {
-      throw ConfigError(
-          "the run was trained with a --reward_command, which no run directory may start. Pass it again.");
-    }
+    if (run.had_reward_command() && !config.trainer.reinforcement.command.command)
+      throw ConfigError("the run was trained with a --reward_command, which a run never stores. Pass it again.");
     Rewards::check_rows(config, examples);
     scores.erase("labels");
   }
   const bool has_reference = config.trainer.has_reference();
   for (const Variant variant : has_reference ? Variants{Variant::Tuned} : variants) {
-    LoadedModel loaded(run, variant, place, longest, bases);
-    Model& model = loaded.model();
-    const Packer packer = packer_for(examples, loaded.config(), model.setup());
-    PassRunner runner(model, *place.group, loaded.plan(), [] { return false; });
+    ScoringModel scoring(run, variant, place, longest, bases);
+    LoadedModel& loaded = scoring.loaded;
+    const Packer packer = scoring.packer(examples);
+    const BorrowedModel borrowed{loaded.model(), loaded.plan(), place, config.trainer.deterministic};
     const std::unique_ptr<Objective> objective =
-        make_objective({loaded.config(),
-                        runner,
-                        packer,
-                        classes,
-                        run.text(),
-                        run.taught_tokens(),
-                        {model, loaded.plan(), place, config.trainer.deterministic}});
+        make_objective({loaded.config(), scoring.runner, packer, classes, run.text(), run.taught_tokens(), borrowed});
     if (has_reference) objective->reference().copy_(run.reference(loaded.adapter()));
     const OrderedJson own = score(*objective, packer, variant);
     if (has_reference && variants.size() > 1) {
-      model.parameters().copy_(objective->reference());
+      loaded.model().parameters().copy_(objective->reference());
       scores["base"] = score(*objective, packer, Variant::Base);
     }
     scores[name_of(variant)] = own;
@@ -109,7 +92,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
       samples.push_back({row, prompter.decode(prompt), prompter.decode(answer)});
       if (run.config().trainer.samples_answers())
         samples.back().expected = PromptRow::of(rows, row).target.value_or("");
-      // With room for white space around the same text, and for other tokens that spell it.
+      // The bound allows for white space around the expected text, and for another tokenisation of the text.
       if (request.bounded) bounds.push_back(std::ssize(answer) + (std::ssize(answer) / 4) + 8);
       prompts.push_back(std::move(prompt));
     }
@@ -183,6 +166,19 @@ void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const s
   } catch (const MachineError& error) {
     log::warning("the run's report is not updated: {}", error.what());
   }
+}
+
+std::vector<double> reward_scores(const TrainedRun& run, const Examples& examples, const Placement& place,
+                                  BaseCache& bases) {
+  ScoringModel model(run, Variant::Tuned, place, longest_row(examples), bases);
+  const Packer packer = model.packer(examples);
+  std::vector<double> scores;
+  for_blocks({"answers", packer, examples.rows(), /*thorough=*/true}, [&](std::span<const int64_t> rows) {
+    model.add_rewards(packer, rows, scores);
+    return true;
+  });
+  require_finite(scores);
+  return scores;
 }
 
 }  // namespace finetune

@@ -2,43 +2,54 @@
 
 #include <ATen/TensorOperators.h>
 
-#include <algorithm>
-
-#include "adapter/model_writer.h"
-#include "base/error.h"
-#include "base/files.h"
 #include "base/log.h"
-#include "data/encode/prompts.h"
 #include "engine/setup.h"
-#include "export/checks.h"
 #include "export/gguf_file.h"
 #include "export/gguf_model.h"
-#include "export/llama_quantize.h"
-#include "export/modelfile.h"
 #include "run/run_directory.h"
-#include "run/text_files.h"
 
 namespace finetune {
 namespace {
 
 constexpr QuantizationConfig kNf4{4, QuantType::Nf4, /*double_quant=*/true, Precision::Auto};
-constexpr double kLeastKept = 0.9;
+constexpr double kLeastKept = 0.9;  // the share of the adapter's change that an export should keep
 
-at::ScalarType scalar_type(StoredType type) {
-  if (type == StoredType::Float32) return at::kFloat;
-  return type == StoredType::Float16 ? at::kHalf : at::kBFloat16;
+bool lies_in(const fs::path& inner, const fs::path& outer) {
+  const fs::path relative =
+      fs::weakly_canonical(fs::absolute(inner)).lexically_relative(fs::weakly_canonical(fs::absolute(outer)));
+  return !relative.empty() && *relative.begin() != "..";
 }
 
-FrozenMatrix in_nf4(const Tensor& weight) {
-  FrozenMatrix matrix = FrozenMatrix::alone(at::kCPU, kNf4, at::kFloat, weight.size(0), weight.size(1));
-  matrix.assign(weight);
+// Writing the output must destroy nothing, except an earlier export under --overwrite.
+void check_output(const TrainedRun& run, const ExportRequest& request) {
+  const fs::path& output = request.output;
+  for (const fs::path& needed : run.files()) {
+    if (!lies_in(needed, output) && !(lies_in(output, needed) && fs::exists(output))) continue;
+    throw ConfigError("--output: writing {} would destroy {}, which the run needs. Choose another path.",
+                      output.string(), needed.string());
+  }
+  if (!fs::exists(fs::symlink_status(output)) || (fs::is_directory(output) && fs::is_empty(output))) return;
+  if (!request.overwrite)
+    throw ConfigError("--output: {} exists. Choose another path, or pass --overwrite.", output.string());
+  if (!fs::is_directory(output)) return;
+  if (request.is_gguf()) {
+    throw ConfigError("--output: {} is a folder, which a GGUF file never replaces. Name the file.", output.string());
+  }
+  if (const std::optional<std::string> reason = why_not_a_written_model(output)) {
+    throw ConfigError("--output: {} is not replaced, since {}. Choose another path.", output.string(), *reason);
+  }
+}
+
+std::unique_ptr<FrozenMatrix> in_nf4(const Tensor& weight) {
+  std::unique_ptr<FrozenMatrix> matrix = new_matrix(at::kCPU, {kNf4, at::kFloat, weight.size(0), weight.size(1)});
+  matrix->quantise(weight);
   return matrix;
 }
 
-// A run's base and adapter, and one way to write them.
+// Chooses a type and a base to merge into, and writes one export.
 class Exporter {
  public:
-  // The base for an adapter is the one that it was trained on, even if the run changed that.
+  // The base is the one that the adapter was trained on, even if the run changed the base's weights.
   Exporter(const TrainedRun& run, const ExportRequest& request)
       : run_(run),
         request_(request),
@@ -61,7 +72,7 @@ class Exporter {
     if (request_.format == ExportFormat::GgufAdapter) {
       write_gguf_adapter(output.path(), setup_.architecture, values_, result.type);
     } else if (request_.format == ExportFormat::Gguf) {
-      // A GGUF base carries the run's format too, since it is there to take the run's gguf-adapter.
+      // A GGUF base has the run's prompt format too, since its purpose is to take the run's gguf-adapter.
       format = prompt_format(prompter_, Runtime::LlamaCpp);
       write_gguf(output.path(), *format, result);
     } else {
@@ -69,10 +80,19 @@ class Exporter {
       write_folder(output.path(), format, result);
     }
     output.commit();
-    if (!format) return result;
-    for (const std::string& task : format->left_to_user) log::note("{}", task);
-    note_system_prompt(config_, request_.output);
-    if (request_.format == ExportFormat::Gguf) write_modelfile(fs::absolute(request_.output), prompter_, *format);
+    if (format) {
+      for (const std::string& task : format->left_to_user) log::note("{}", task);
+      note_system_prompt(config_, request_.output);
+      if (request_.format == ExportFormat::Gguf) write_modelfile(fs::absolute(request_.output), prompter_, *format);
+    }
+    if (!keeps_enough(result)) {
+      log::warning(
+          "the export keeps {:.0f}% of the adapter's change to the weights. Without --dtype it would keep at "
+          "least 90%.",
+          100 * *result.kept);
+    } else if (result.kept) {
+      log::info("The export keeps {:.0f}% of the adapter's change to the weights.", 100 * *result.kept);
+    }
     return result;
   }
 
@@ -82,7 +102,7 @@ class Exporter {
     return setup_for(files.folder(), config, {});
   }
 
-  // Smallest first. A bfloat16 base is never given float16, which its activations may overflow.
+  // The types to try, smallest first. A bfloat16 base is never given float16, which its activations may overflow.
   std::vector<StoredType> types() {
     if (request_.type) return {*request_.type};
     const at::ScalarType own = request_.is_gguf() ? at::kHalf : MergedWeights(reader_, {}, {}).stored_type();
@@ -90,7 +110,8 @@ class Exporter {
     return {own == at::kHalf ? StoredType::Float16 : StoredType::BFloat16, StoredType::Float32};
   }
 
-  // A quantised base has few distinct values, to which a small change may round back. The original ones lie between.
+  // Quantising again may round a small change back to the quantised base's own values. The original weights lie
+  // between those values, so merging into the original weights is the second choice.
   std::vector<MergeInto> ways_to_merge() const {
     const bool quantises =
         request_.format == ExportFormat::Nf4 || request_.type == StoredType::Q8 || request_.llama_type;
@@ -105,7 +126,7 @@ class Exporter {
     return measure_kept(reader_, values_, into, [&](const ChangedRows& rows) {
       const bool quantised = request_.format == ExportFormat::Nf4 && rows.place;
       const auto stored = [&](const Tensor& weight) {
-        return quantised ? in_nf4(weight).expanded() : as_stored(weight, type);
+        return quantised ? in_nf4(weight)->dequantised() : as_stored(weight, type);
       };
       return stored(rows.merged) - stored(rows.base);
     });
@@ -121,7 +142,7 @@ class Exporter {
   }
 
   ExportResult choose() {
-    if (request_.llama_type) return {StoredType::Float16, ways_to_merge().front()};  // which is measured once written
+    if (request_.llama_type) return {StoredType::Float16, ways_to_merge().front()};  // measured once written
     std::vector<ExportResult> tried;
     for (const StoredType type : types()) {
       for (const MergeInto into : ways_to_merge()) {
@@ -131,7 +152,7 @@ class Exporter {
         return tried.back();
       }
     }
-    if (request_.type && request_.format != ExportFormat::Nf4) return tried.front();  // nf4's type is not its layers'
+    if (request_.type && request_.format != ExportFormat::Nf4) return tried.front();  // nf4's layers ignore --dtype
     const double most = std::ranges::max(tried, {}, &ExportResult::kept).kept.value_or(0);
     throw ConfigError(
         "--format: rounding would keep only {:.0f}% of the adapter's change to the weights, so nothing is written. "
@@ -152,7 +173,7 @@ class Exporter {
     result.kept = quantise_gguf(path, format, result.into);
   }
 
-  // Gives the share that is kept. Only llama.cpp knows how it rounds, so what it stored is read back.
+  // Returns the share that is kept. Only llama.cpp knows its rounding, so the stored weights are read back.
   std::optional<double> quantise_gguf(const fs::path& path, const PromptFormat& format, MergeInto into) {
     const std::string type = request_.llama_type.value();
     MergedWeights weights(reader_, values_, into);
@@ -164,12 +185,12 @@ class Exporter {
     if (!values_.flat.defined()) return std::nullopt;
     try {
       fs::remove(wide.path());
-      dequantise_gguf(path, wide.path());
+      run_llama_quantize(path, wide.path(), "F16", {"--allow-requantize"});
       const MappedFile stored(wide.path());
       return measure_kept(reader_, values_, into, [&](const ChangedRows& rows) {
         return read_gguf_rows(stored.bytes(), setup_.architecture, rows) - rows.base;
       });
-    } catch (const MachineError& error) {  // the model is sound all the same
+    } catch (const MachineError& error) {  // the exported model is still sound
       log::warning("how much of the adapter's change is kept could not be measured: {}", error.what());
       return std::nullopt;
     }
@@ -177,7 +198,7 @@ class Exporter {
 
   void write_folder(const fs::path& path, const std::optional<PromptFormat>& format, const ExportResult& choice) {
     MergedWeights weights(reader_, values_, choice.into);
-    FolderFormat folder{.dtype = scalar_type(choice.type),
+    FolderFormat folder{.dtype = traits_of(choice.type).dtype,
                         .chat_template = format ? format->chat_template : std::nullopt};
     if (request_.format == ExportFormat::Nf4) {
       folder.quantization = kNf4;
@@ -201,31 +222,40 @@ class Exporter {
   Prompter prompter_;
 };
 
-ExportResult write_export(const TrainedRun& run, const ExportRequest& request) {
-  const ExportResult result = Exporter(run, request).write();
-  if (!result.kept) return result;
-  const bool enough = *result.kept >= kLeastKept;
-  log::write(enough ? log::Level::Info : log::Level::Warning,
-             fmt::format("{} export keeps {:.0f}% of the adapter's change to the weights.{}", enough ? "The" : "the",
-                         100 * *result.kept, enough ? "" : " Without --dtype it would keep at least 90%."));
-  return result;
-}
-
 }  // namespace
 
-const char* name_of(StoredType type) {
-  return std::array{"float32", "float16", "bfloat16", "q8_0"}.at(static_cast<size_t>(type));
+const char* name_of(StoredType type) { return traits_of(type).name; }
+
+void check_request(const TrainedRun& run, const ExportRequest& request) {
+  if ((request.type == StoredType::Q8 || request.llama_type) && request.format != ExportFormat::Gguf) {
+    throw ConfigError("--dtype: {} is for --format gguf. Choose float32, float16 or bfloat16.",
+                      request.llama_type.value_or("q8_0"));
+  }
+  if (request.format == ExportFormat::GgufAdapter && !run.has_adapter()) {
+    throw ConfigError("--format: {} is a base model, with no adapter. Pass --format gguf.", run.name());
+  }
+  if (request.is_gguf() && request.variant == Variant::Tuned && run.config().trainer.objective().reward_model()) {
+    throw ConfigError("--format: llama.cpp has no place for a reward model's `score` head. Choose merged or nf4.");
+  }
+  if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
+    throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
+  }
+  if (request.into == MergeInto::Original && request.variant == Variant::Tuned && run.fits_only_quantised_base()) {
+    throw ConfigError(
+        "--merge_into original: this adapter was initialised to fit only the quantised base. Leave the flag out.");
+  }
+  if (request.llama_type) find_llama_quantize();
 }
 
 ExportResult export_run(const TrainedRun& run, const ExportRequest& request) {
   check_output(run, request);
-  return write_export(run, request);
+  return Exporter(run, request).write();
 }
 
 void merge_in_place(const TrainedRun& run) {
   const fs::path output = run.adapter_folder().parent_path() / RunDirectory::kWeights;
   ensure(output != run.adapter_folder(), "a run that merges keeps its adapter aside");
-  write_export(run, {.output = output});
+  Exporter(run, {.output = output}).write();
   log::info("The merged model is in {}", output.string());
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "adapter/merged_weights.h"
+#include "adapter/merged_model.h"
 #include "run/trained_run.h"
 
 namespace finetune {
@@ -8,7 +8,7 @@ namespace finetune {
 struct ExportRequest {
   ExportFormat format = ExportFormat::Merged;
   fs::path output;
-  // Where these two are left open, the first choice that keeps the adapter's change is taken.
+  // If `type` or `into` is unset, the export takes the first choice that keeps the adapter's change.
   std::optional<StoredType> type;
   std::optional<MergeInto> into;
   Variant variant = Variant::Tuned;
@@ -21,11 +21,14 @@ struct ExportRequest {
 struct ExportResult {
   StoredType type;
   MergeInto into;
-  std::optional<double> kept;  // the share of the adapter's change, if there is any
+  std::optional<double> kept;  // the share of the adapter's change, if the adapter changes any weight
 };
 
-// On the CPU, one tensor at a time. The output appears whole or not at all. One that would lose the adapter's change is
-// a ConfigError, unless the request names the type that loses it.
+// Refuses choices that do not go together, or that need a missing program. The base need not have been fetched.
+void check_request(const TrainedRun& run, const ExportRequest& request);
+
+// Runs on the CPU, one tensor at a time. The output appears whole or not at all. An export that would lose the
+// adapter's change to rounding is a ConfigError, unless the request names the type.
 ExportResult export_run(const TrainedRun& run, const ExportRequest& request);
 
 const char* name_of(StoredType type);

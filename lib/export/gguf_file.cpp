@@ -3,23 +3,25 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
+#include <fcntl.h>
+#include <unistd.h>
 
 #include <cstring>
 
-#include "base/error.h"
-#include "base/progress.h"
+#include "base/log.h"
+#include "base/process.h"
+#include "base/strings.h"
+#include "ops/tensors.h"
+#include "weights/safetensors.h"
 
 namespace finetune {
+
 namespace {
 
 constexpr int64_t kAlignment = 32;
-constexpr int64_t kQ8Block = 32;  // weights, after their float16 scale
+constexpr int64_t kQ8Block = 32;  // a Q8_0 block is a float16 scale and this many int8 codes
 constexpr int64_t kRowsAtOnce = 1024;
-
-uint32_t ggml_type(StoredType type) {
-  constexpr std::array<uint32_t, 4> kNumbers = {0, 1, 30, 8};
-  return kNumbers.at(static_cast<size_t>(type));
-}
 
 int64_t size_in_bytes(int64_t count, StoredType type) {
   if (type == StoredType::Q8) return count / kQ8Block * (kQ8Block + 2);
@@ -27,11 +29,10 @@ int64_t size_in_bytes(int64_t count, StoredType type) {
 }
 
 Tensor encode(const Tensor& values, StoredType type) {
-  if (type == StoredType::Float32) return values.to(at::kFloat).contiguous();
-  if (type != StoredType::Q8) return values.to(type == StoredType::Float16 ? at::kHalf : at::kBFloat16).contiguous();
+  if (type != StoredType::Q8) return values.to(traits_of(type).dtype).contiguous();
   const Tensor blocks = values.to(at::kFloat).reshape({-1, kQ8Block});
   const Tensor scales = blocks.abs().amax(1, /*keepdim=*/true) / 127;
-  // As ggml does: times the reciprocal, with halves rounded away from zero. A 4-bit base has many values near a half.
+  // Like ggml, multiplies by the reciprocal and rounds halves away from zero. A 4-bit base has many values near a half.
   const Tensor scaled = blocks * scales.clamp_min(1e-30).reciprocal_();
   const Tensor codes = scaled.trunc().add_(scaled.frac().mul_(2).trunc_()).to(at::kChar);
   return at::cat({scales.to(at::kHalf).view(at::kChar), codes}, 1);
@@ -79,6 +80,14 @@ std::string padding_after(int64_t bytes) {
 
 }  // namespace
 
+const StoredTypeTraits& traits_of(StoredType type) {
+  static constexpr std::array<StoredTypeTraits, 4> kTypes = {{{"float32", at::kFloat, 0, 0},
+                                                              {"float16", at::kHalf, 1, 1},
+                                                              {"bfloat16", at::kBFloat16, 30, 32},
+                                                              {"q8_0", at::kChar, 8, 7}}};
+  return kTypes.at(static_cast<size_t>(type));
+}
+
 Tensor as_stored(const Tensor& matrix, StoredType type) {
   type = type_for_rows(matrix.size(1), type);
   const Tensor stored = encode(matrix, type);
@@ -105,10 +114,11 @@ Tensor read_gguf_matrix(std::string_view file, const std::string& name) {
     const std::tuple entry{sizes, header.number<uint32_t>(), header.number<uint64_t>()};
     if (wanted) std::tie(shape, type, offset) = entry;
   }
-  const bool half = type == ggml_type(StoredType::Float16);
+  const bool half = type == traits_of(StoredType::Float16).ggml_type;
   offset += ops::round_up(static_cast<int64_t>(file.size() - header.left()), kAlignment);
   const Tensor matrix = at::empty(shape, half ? at::kHalf : at::kFloat);
-  if (shape.size() != 2 || (!half && type != ggml_type(StoredType::Float32)) || offset + matrix.nbytes() > file.size())
+  if (shape.size() != 2 || (!half && type != traits_of(StoredType::Float32).ggml_type) ||
+      offset + matrix.nbytes() > file.size())
     throw MachineError("llama-quantize did not write {} in float16.", name);
   std::memcpy(matrix.data_ptr(), file.data() + offset, matrix.nbytes());
   return matrix.to(at::kFloat);
@@ -130,7 +140,7 @@ std::string GgufFile::header() const {
     append(bytes, entry.name);
     append<uint32_t>(bytes, entry.shape.size());
     for (size_t i = entry.shape.size(); i > 0; --i) append(bytes, entry.shape[i - 1]);  // the innermost first
-    append(bytes, ggml_type(entry.type));
+    append(bytes, traits_of(entry.type).ggml_type);
     append(bytes, offset);
     offset += ops::round_up(size_in_bytes(c10::multiply_integers(entry.shape), entry.type), kAlignment);
   }
@@ -151,6 +161,32 @@ void GgufFile::write(const fs::path& path) const {
     progress.update(++done);
   }
   file.sync();
+}
+
+fs::path find_llama_quantize() {
+  for (const std::string& folder : split(environment("PATH").value_or(""), ':')) {
+    fs::path program = fs::path(folder) / "llama-quantize";
+    if (!folder.empty() && access(program.c_str(), X_OK) == 0) return program;
+  }
+  throw MachineError(
+      "--dtype: this type needs llama-quantize, which is not on PATH. Install llama.cpp, or choose q8_0 or float16.");
+}
+
+void run_llama_quantize(const fs::path& from, const fs::path& to, const std::string& type,
+                        const std::vector<std::string>& options) {
+  constexpr size_t kBytesShown = 600;
+  constexpr const char* kFix = "Choose --dtype q8_0 or float16, which do not need llama-quantize.";
+  const fs::path program = find_llama_quantize();
+  std::vector<std::string> arguments = {program, from, to, type};
+  arguments.insert(arguments.begin() + 1, options.begin(), options.end());
+  const Staged log(from.string() + ".log");
+  const Descriptor output(open(log.path().c_str(), O_WRONLY | O_CREAT | O_CLOEXEC, 0600));
+  if (!output) throw MachineError("{}: cannot write. Check the folder and its permissions.", log.path().string());
+  Process child({program, arguments, {}, {{STDOUT_FILENO, output.get()}, {STDERR_FILENO, output.get()}}}, kFix);
+  if (child.wait() == 0 && fs::exists(to)) return;
+  const std::string printed = read_file(log.path());
+  throw MachineError("{} failed. {} Its output ends:\n{}", program.string(), kFix,
+                     printed.substr(printed.size() - std::min(printed.size(), kBytesShown)));
 }
 
 }  // namespace finetune

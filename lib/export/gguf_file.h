@@ -1,18 +1,27 @@
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
+#include <ATen/core/Tensor.h>
 
-#include "export/export.h"
+#include <functional>
+
+#include "base/files.h"
+#include "run/choices.h"
 
 namespace finetune {
 
-// A matrix's values, in float32, once they have been stored in that type.
-Tensor as_stored(const Tensor& matrix, StoredType type);
+using at::Tensor;
 
-// A float16 or float32 matrix of a GGUF file that llama-quantize wrote, in float32.
-Tensor read_gguf_matrix(std::string_view file, const std::string& name);
+struct StoredTypeTraits {
+  const char* name;
+  at::ScalarType dtype;  // of the values, or of Q8_0's codes
+  uint32_t ggml_type;    // a GGUF tensor's
+  uint32_t file_type;    // general.file_type
+};
+
+const StoredTypeTraits& traits_of(StoredType type);
+
+// The matrix in float32, after rounding to `type`.
+Tensor as_stored(const Tensor& matrix, StoredType type);
 
 // Version 3 of llama.cpp's file format: typed keys, a list of tensors, then their data.
 class GgufFile {
@@ -26,7 +35,7 @@ class GgufFile {
     append(metadata_, value);
   }
 
-  // `make` is called as the file is written. Vectors stay float32, and rows that Q8_0's blocks do not divide float16.
+  // write() calls `make`. A vector stays float32. Q8_0 becomes float16 for rows that are not whole blocks.
   void add(const std::string& name, std::vector<int64_t> shape, StoredType type, std::function<Tensor()> make);
   void write(const fs::path& path) const;
 
@@ -38,6 +47,7 @@ class GgufFile {
     std::function<Tensor()> make;
   };
 
+  // GGUF's number for the type. 9 is a list.
   template <typename T>
   static uint32_t type_of(const T& /*value*/) {
     if (std::is_same_v<T, uint32_t>) return 4;
@@ -64,5 +74,14 @@ class GgufFile {
   std::string metadata_;
   std::vector<Entry> entries_;
 };
+
+// llama.cpp's llama-quantize makes the GGUF types that finetune does not write itself. If the program is not on PATH,
+// or fails, these two throw a MachineError.
+fs::path find_llama_quantize();
+void run_llama_quantize(const fs::path& from, const fs::path& to, const std::string& type,
+                        const std::vector<std::string>& options = {});
+
+// Reads a float16 or float32 matrix, as float32, from a file that llama-quantize wrote.
+Tensor read_gguf_matrix(std::string_view file, const std::string& name);
 
 }  // namespace finetune

@@ -1,16 +1,21 @@
 #pragma once
 
-#include "export/export.h"
 #include "export/kept_change.h"
 #include "run/prompt_format.h"
 
+// Models and adapters for llama.cpp. A model that llama.cpp would compute differently, or a tokenizer that llama.cpp
+// has no name for, is a ConfigError.
 namespace finetune {
 
 void write_gguf_model(const fs::path& path, MergedWeights& weights, const Prompter& prompter,
                       const PromptFormat& format, StoredType type);
 void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter, StoredType type);
 
-// Those rows as a GGUF model in float16 has them.
+// Reads the rows back from a float16 GGUF model, in Transformers' order.
 Tensor read_gguf_rows(std::string_view file, const Architecture& model, const ChangedRows& rows);
+
+// In modelfile.cpp. Writes Ollama's Modelfile beside a GGUF file: the chat template in Go's syntax, the stop tokens and
+// the sampling settings. If another model or the user has the name `Modelfile`, the name is <gguf>.Modelfile.
+void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format);
 
 }  // namespace finetune

@@ -14,7 +14,7 @@ namespace {
 constexpr size_t kMostLayers = 8;
 constexpr int64_t kMostTokenRows = 4096;
 
-struct Projections {
+struct InnerProducts {
   double stored = 0;  // <S, D>
   double whole = 0;   // <D, D>
 
@@ -32,7 +32,7 @@ struct Projections {
 };
 
 std::vector<ModulePlace> sample_places(const Architecture& model, const AdapterValues& adapter) {
-  std::vector<ModulePlace> places = model.places({0, model.depth()});
+  std::vector<ModulePlace> places = model.places();
   std::erase_if(places, [&](const ModulePlace& place) { return !adapter.module(place); });
   std::set<int64_t> layers;
   for (const ModulePlace& place : places) layers.insert(place.layer);
@@ -57,7 +57,7 @@ std::optional<double> measure_kept(WeightReader& reader, const AdapterValues& ad
   if (!adapter.flat.defined()) return std::nullopt;
   MergedWeights weights(reader, adapter, into);
   const Architecture& model = weights.architecture();
-  Projections layers;
+  InnerProducts layers;
   for (const ModulePlace& place : sample_places(model, adapter)) {
     const Tensor base = weights.base_of(place);
     const Tensor merged = base.clone();
@@ -65,12 +65,12 @@ std::optional<double> measure_kept(WeightReader& reader, const AdapterValues& ad
     layers.add({model.weight_path(place) + ".weight", place, at::arange(place.out), base, merged}, stored);
   }
 
-  Projections tokens;
+  InnerProducts tokens;
   MergedWeights unchanged(reader, {}, into);
   std::vector<std::string> names;
   if (adapter.layout->style().trains_embedding()) names.push_back(model.embedding_path() + ".weight");
   const bool changes_head = adapter.layout->style().changes_embeddings() || adapter.layout->has_head_lora();
-  if (changes_head && !weights.tied() && !weights.is_reward_model()) names.push_back(model.own_head_path() + ".weight");
+  if (changes_head && !weights.tied() && !weights.is_reward_model()) names.push_back(model.naming.head + ".weight");
   for (const std::string& name : names) {
     const ChangedRows rows = changed_tokens(name, unchanged.read(name), weights.read(name));
     if (rows.indices.numel() > 0) tokens.add(rows, stored);
@@ -79,11 +79,11 @@ std::optional<double> measure_kept(WeightReader& reader, const AdapterValues& ad
   return std::min(layers.share(), tokens.share());
 }
 
-// <B'A', BA> is the sum of (B'^T B) * (A' A^T), which are only [r, r].
+// With the rounded factors A' and B', <B'A', BA> is the sum of (B'^T B) * (A' A^T). Both products are only [r, r].
 std::optional<double> measure_kept_in_factors(const Architecture& model, const AdapterValues& adapter,
                                               StoredType type) {
-  Projections sums;
-  for (const ModulePlace& place : model.places({0, model.depth()})) {
+  InnerProducts sums;
+  for (const ModulePlace& place : model.places()) {
     const std::optional<ops::LoraModule> module = adapter.module(place);
     if (!module) continue;
     const Tensor a = module->a;

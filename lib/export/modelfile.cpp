@@ -1,14 +1,13 @@
-#include "export/modelfile.h"
-
 #include "base/log.h"
 #include "base/sha256.h"
 #include "base/strings.h"
 #include "base/unicode.h"
+#include "export/gguf_model.h"
 #include "text/chat.h"
 #include "text/tokenizer_files.h"
 
-// Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks for the turns' contents, and the
-// text between the marks is written down.
+// Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks in place of the turns' contents,
+// and the text between the marks goes into a Go template.
 namespace finetune {
 namespace {
 
@@ -17,8 +16,8 @@ constexpr std::string_view kUserMark = "zqxuserzqx";
 constexpr std::string_view kAnswerMark = "zqxanswerzqx";
 constexpr size_t kMostModelfileMib = 16;
 
-// JSON's strings are Go's too. Ollama's parser deletes what is not printable, such as a no-break space, so that is
-// escaped.
+// A JSON string is a Go string too. Unprintable characters, such as a no-break space, are escaped: Ollama's parser
+// would delete them.
 std::string go_string(std::string_view text) {
   const std::string literal = dump_json(text);
   std::string escaped;
@@ -35,8 +34,7 @@ std::string go_string(std::string_view text) {
 
 std::string go_text(std::string_view text) { return text.empty() ? "" : fmt::format("{{{{ {} }}}}", go_string(text)); }
 
-// A command's value. It has no escapes: Ollama only takes off its quotes. Nothing if Ollama would not read the text
-// back.
+// Quotes a Modelfile command's value, which can have no escapes. Returns nothing if Ollama would misread the text.
 std::optional<std::string> modelfile_value(std::string_view text) {
   const auto is_kept = [](char32_t code) { return unicode::is_printable(code) || code == '\n' || code == '\t'; };
   if (unicode::valid_bytes(text) < text.size() || !unicode::strip_left(text, is_kept).empty() ||
@@ -45,6 +43,7 @@ std::optional<std::string> modelfile_value(std::string_view text) {
   return fmt::format("{0}{1}{0}", text.find('"') == std::string_view::npos ? R"(")" : R"(""")", text);
 }
 
+// Go template text in which every `mark` becomes the field.
 std::string go_with(std::string_view text, std::string_view mark, std::string_view field) {
   const size_t at = text.find(mark);
   if (at == std::string_view::npos) return go_text(text);
@@ -52,7 +51,7 @@ std::string go_with(std::string_view text, std::string_view mark, std::string_vi
                      go_with(text.substr(at + mark.size()), mark, field));
 }
 
-// Empty if the template rejects such turns. Ollama adds BOS itself.
+// Returns "" if the template rejects such turns. Ollama adds BOS itself.
 std::string render_marks(const ChatTemplate& chat, const std::string& bos,
                          const std::vector<std::string_view>& marks) try {
   Conversation conversation;
@@ -66,7 +65,7 @@ std::string render_marks(const ChatTemplate& chat, const std::string& bos,
   return "";
 }
 
-// Each turn's text runs from its content to the next turn's, and so ends with that one's header.
+// Each turn's text runs from its content to the next turn's, and so ends with the next turn's header.
 std::optional<std::string> go_template(const ChatTemplate& chat, const std::string& bos) {
   constexpr size_t kNowhere = std::string::npos;
   const std::string alone = render_marks(chat, bos, {kUserMark});
@@ -98,9 +97,7 @@ std::optional<std::string> go_template(const ChatTemplate& chat, const std::stri
 
 std::string ollama_template(const Prompter& prompter, const PromptFormat& format) {
   const Recipe& recipe = prompter.recipe();
-  const auto& chat = recipe.config().prompt.chat;
-  const bool chats = format.chat_template || chat;
-  if (!chats) return "{{ .Prompt }}";
+  if (!format.chat_template && !recipe.config().prompt.chat) return "{{ .Prompt }}";
   ChatOptions options{.template_text = format.chat_template};
   if (!options.template_text) options.template_text = configured_chat_template(recipe.config().prompt);
   const std::string bos =
@@ -134,7 +131,7 @@ std::string ollama_parameters(const Prompter& prompter) {
   return lines;
 }
 
-// The first line has a checksum of the rest, which tells a file that may be replaced from one that someone has edited.
+// The first line has a checksum of the rest, so that a later export can tell whether someone has edited the file.
 std::string signed_text(const std::string& body) {
   return fmt::format("# Written by finetune, checksum {}\n{}", sha256(body).substr(0, 8), body);
 }

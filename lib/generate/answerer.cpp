@@ -8,7 +8,7 @@
 namespace finetune {
 namespace {
 
-// Ludwig's default, but for a cap that keeps a long context from taking all the memory.
+// Ludwig's default, with a cap that keeps a long context from taking all the memory.
 int64_t resolve_max_new_tokens(const Config& config, int64_t context, std::optional<int64_t> longest_answer) {
   const std::optional<int64_t> given = config.generation.max_new_tokens;
   if (given || longest_answer) return std::min(given.value_or(INT64_MAX), longest_answer.value_or(INT64_MAX));
@@ -17,7 +17,7 @@ int64_t resolve_max_new_tokens(const Config& config, int64_t context, std::optio
   return cap ? std::max<int64_t>(*cap, 32) : std::min<int64_t>(context / 2, 4096);
 }
 
-int64_t longest_pass(const TrainedRun& run, const GenerationRequest& request, int64_t capacity) {
+int64_t longest_micro_batch(const TrainedRun& run, const GenerationRequest& request, int64_t capacity) {
   const Architecture model = read_architecture(run.base(Variant::Tuned), run.config().model_parameters);
   return std::max({request.longest_prompt, Generator::refill_length(model, capacity), request.batch_size});
 }
@@ -29,7 +29,7 @@ Answerer::Answerer(const TrainedRun& run, Variant variant, const Placement& plac
     : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context(), request.longest_answer)),
       capacity_(
           std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
-      loaded_(run, variant, place, longest_pass(run, request, capacity_), bases),
+      loaded_(run, variant, place, longest_micro_batch(run, request, capacity_), bases),
       generator_({loaded_.model(), loaded_.plan(), place, loaded_.config().trainer.deterministic}, prompter.stop_ids(),
                  {request.batch_size, capacity_}) {}
 

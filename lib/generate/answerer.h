@@ -8,10 +8,10 @@ namespace finetune {
 struct GenerationRequest {
   int64_t longest_prompt;
   int64_t batch_size;                     // the most rows at once; memory may allow fewer
-  std::optional<int64_t> longest_answer;  // that is of use
+  std::optional<int64_t> longest_answer;  // the caller has no use for more tokens
 };
 
-// Loads a run's model, and answers lists of prompts with it. All ranks make the same calls.
+// Loads a run's model, and answers lists of prompts. All ranks make the same calls.
 class Answerer {
  public:
   // Called as each row's answer grows, and last with `done`.
@@ -20,8 +20,8 @@ class Answerer {
   Answerer(const TrainedRun& run, Variant variant, const Placement& place, const Prompter& prompter,
            const GenerationRequest& request, BaseCache& bases);
 
-  // The rows are numbered from `first_row`. `bounds` may give each a length at which its answer ends. Notes the answers
-  // that were cut short before that.
+  // The rows are numbered from `first_row`. `bounds` may give each row a length at which to end its answer. Logs how
+  // many answers ran out of room before their stop token or bound.
   void run(std::span<const TokenIds> prompts, int64_t first_row, const Listener& listen,
            std::span<const int64_t> bounds = {});
 

@@ -1,20 +1,36 @@
 #include "generate/generator.h"
 
 #include <ATen/ops/empty.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
-#include <algorithm>
+#include <fstream>
 #include <numeric>
 
-#include "base/error.h"
 #include "base/strings.h"
-#include "generate/process_limits.h"
 #include "kernels/random.h"
 
 namespace finetune {
 namespace {
 
 constexpr int64_t kShortestSharedPrefix = 8;
-constexpr double kCachedAttentionCost = 8;  // relative to a prefill's, which uses the tensor cores. An estimate
+constexpr double kCachedAttentionCost = 8;  // an estimate, relative to a prefill's attention on the tensor cores
+
+// How much more this process may allocate under `ulimit -d` and `ulimit -v`.
+int64_t bytes_within_process_limits() {
+  constexpr size_t kAllMappings = 0;  // fields of /proc/self/statm
+  constexpr size_t kDataAndStack = 5;
+  std::array<int64_t, kDataAndStack + 1> pages{};
+  std::ifstream usage("/proc/self/statm");
+  for (int64_t& count : pages) usage >> count;
+  int64_t bytes = INT64_MAX;
+  for (const auto& [resource, field] : {std::pair{RLIMIT_AS, kAllMappings}, {RLIMIT_DATA, kDataAndStack}}) {
+    rlimit limit{};
+    if (getrlimit(resource, &limit) == 0 && limit.rlim_cur < INT64_MAX)
+      bytes = std::min(bytes, static_cast<int64_t>(limit.rlim_cur) - (pages[field] * getpagesize()));
+  }
+  return std::max<int64_t>(bytes, 0);
+}
 
 KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares) {
   const ModelSetup& own = borrowed.model.setup();
@@ -22,7 +38,7 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
   size.places = size.slots * size.capacity;
   // `ulimit` counts all of a cache in host memory, though most of its pages may never be touched.
   int64_t allowed = borrowed.place.device.is_cpu() ? bytes_within_process_limits() : INT64_MAX;
-  if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.gather(allowed));
+  if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.group->gather(allowed));
   for (const auto& [setup, budget, limit] : borrowed.plan.stages) {
     const bool by_ulimit = allowed / 4 * 3 < limit - budget.peak();  // the rest is for threads and requests
     const int64_t spare =
@@ -60,8 +76,8 @@ Generator::Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const Cac
     longest_sharer_ = std::min(longest_sharer_, rope.usual_length);
 }
 
-// The sequence that starts with the most of the prompt, but for its last token, whose logits are needed. The rest of
-// the prompt then attends through the cache, which must cost less than the prefix saves.
+// Finds the sequence that shares the longest prefix with the prompt. The prompt's last token is never shared, since its
+// logits are needed. The rest of the prompt then attends through the cache, which must cost less than sharing saves.
 Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_length) const {
   Donor best;
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
@@ -79,8 +95,8 @@ Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_lengt
 }
 
 void Generator::submit(Request request) {
-  // A new client goes before those of the last pass.
-  clients_.try_emplace(request.client, Client{passes_ - 1}).first->second.waiting.push_back(std::move(request));
+  // A new client goes before the clients of the last micro-batch.
+  clients_.try_emplace(request.client, Client{micro_batches_ - 1}).first->second.waiting.push_back(std::move(request));
 }
 
 int64_t Generator::waiting() const {
@@ -89,8 +105,8 @@ int64_t Generator::waiting() const {
   return count;
 }
 
-// For the client with the fewest slots, in order of arrival. A request whose donor is yet to be prefilled keeps a slot
-// free, and takes it a step later.
+// Gives each free slot to the oldest request of the client with the fewest slots. A request whose donor is yet to be
+// prefilled keeps a slot free, and takes the slot one call later.
 void Generator::admit(Eviction eviction) {
   struct Queue {
     Client* client;
@@ -107,7 +123,7 @@ void Generator::admit(Eviction eviction) {
   for (int64_t free = std::ssize(slots_) - running(); !queues.empty();
        std::erase_if(queues, std::mem_fn(&Queue::ended))) {
     Queue& queue = *std::ranges::min_element(queues, {}, [](const Queue& one) {
-      return std::pair{one.slots(), one.client->last_pass};
+      return std::pair{one.slots(), one.client->last_micro_batch};
     });
     const TokenIds& prompt = queue.next->prompt;
     const int64_t max_length = std::min(std::ssize(prompt) + queue.next->max_new_tokens, cache_.size().capacity);
@@ -132,10 +148,10 @@ void Generator::admit(Eviction eviction) {
   }
 }
 
-// Of the client with the most slots, the shortest sequence waits again. Its answer so far is prefilled with its prompt
-// when it returns, and its draws go by position, so it goes on as it would have.
+// Sends the shortest sequence of the client with the most slots back to the queue. The answer does not change: the
+// tokens so far are later prefilled with the prompt, and each draw's seed depends only on the token's position.
 bool Generator::evict_from_client_with(int64_t least_running) {
-  const int64_t longest = std::min(longest_sharer_, borrowed_.plan.pass_tokens());
+  const int64_t longest = std::min(longest_sharer_, borrowed_.plan.micro_batch_tokens());
   const auto claim = [&](const std::optional<Sequence>& slot) -> std::pair<int64_t, int64_t> {
     if (!slot || std::ssize(slot->request.prompt) > longest) return {0, 0};
     return {clients_.at(slot->request.client).running, -std::ssize(slot->request.prompt)};
@@ -149,22 +165,22 @@ bool Generator::evict_from_client_with(int64_t least_running) {
   return true;
 }
 
-// The client that has waited longest leads, with as many rows as fit a pass: of those with nothing cached, or else of
-// the others, the most tokens first. Another client joins if all its rows of that kind fit.
+// The client that has waited longest fills the micro-batch, longest row first: with its rows to prefill if it has any,
+// or else with its rows to decode. Another client joins if all its rows of the same kind fit.
 std::vector<Stepper::Row> Generator::take_rows() {
-  std::map<std::pair<int64_t, int64_t>, std::vector<Stepper::Row>> turns;  // by the client's last pass, and its id
+  std::map<std::pair<int64_t, int64_t>, std::vector<Stepper::Row>> turns;  // by last_micro_batch and client
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!slots_[slot]) continue;
     const auto& [request, max_length, cached] = slots_[slot].value();
-    turns[{clients_.at(request.client).last_pass, request.client}].push_back(
+    turns[{clients_.at(request.client).last_micro_batch, request.client}].push_back(
         {slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size())});
   }
   ensure(!turns.empty(), "a generator that is not idle has a request in a slot");
   const auto tokens = [](const Stepper::Row& row) { return std::ssize(row.ids) - row.cached; };
   const bool prefills = std::ranges::count(turns.begin()->second, 0, &Stepper::Row::cached) > 0;
   std::vector<Stepper::Row> chosen;
-  int64_t room = borrowed_.plan.pass_tokens();
-  ++passes_;
+  int64_t room = borrowed_.plan.micro_batch_tokens();
+  ++micro_batches_;
   for (auto& [turn, rows] : turns) {
     const bool leads = chosen.empty();
     const size_t left_out = std::erase_if(rows, [&](const Stepper::Row& row) { return (row.cached == 0) != prefills; });
@@ -175,7 +191,7 @@ std::vector<Stepper::Row> Generator::take_rows() {
       chosen.push_back(row);
       room -= tokens(row);
     }
-    if (leads || left_out == 0) clients_.at(turn.second).last_pass = passes_;
+    if (leads || left_out == 0) clients_.at(turn.second).last_micro_batch = micro_batches_;
   }
   return chosen;
 }
@@ -183,7 +199,7 @@ std::vector<Stepper::Row> Generator::take_rows() {
 std::vector<Generator::Progress> Generator::step() {
   admit(Eviction::Allowed);
   const std::vector<Stepper::Row> rows = take_rows();
-  ensure(!rows.empty(), "a generator that is not idle has a request that fits a pass");
+  ensure(!rows.empty(), "a generator that is not idle has a request that fits a micro-batch");
   std::vector<Choice> choices = stepper_.step(rows);
   std::vector<Progress> progress;
   std::vector<int64_t> ended;
@@ -201,7 +217,7 @@ std::vector<Generator::Progress> Generator::step() {
     progress.push_back({request.id, std::move(choices[i]), status});
     if (status != Status::Running) ended.push_back(slot);
   }
-  if (!ended.empty()) admit(Eviction::Forbidden);  // while those that wait can still take their prefixes
+  if (!ended.empty()) admit(Eviction::Forbidden);  // while waiting requests can still share the ended ones' prefixes
   for (const int64_t slot : ended) release(slot);
   return progress;
 }

@@ -7,15 +7,14 @@
 namespace finetune {
 
 // Continuous batching over a KV cache: a request that ends gives its slot to the next, so the batch stays full.
-// Requests with a common prefix share its prefill and its cache. It borrows the model, so a caller that has one on the
-// device needs no second. An answer depends on its request alone. The stages of a pipeline make the same calls.
-//
-// Clients take turns at the passes, and get equal shares of the slots, however many requests each has.
+// Requests with a common prefix share the prefix's prefill and cache. An answer depends on its own request alone.
+// Clients take turns at the micro-batches, and get equal shares of the slots, however many requests each has.
+// All the stages of a pipeline make the same calls.
 class Generator {
  public:
   struct Request {
     int64_t id;
-    TokenIds prompt;  // shorter than the capacity, and no longer than a pass
+    TokenIds prompt;  // shorter than the cache's capacity, and no longer than a micro-batch
     int64_t max_new_tokens;
     Sampling sampling;
     uint64_t seed;
@@ -24,17 +23,17 @@ class Generator {
   enum class Status { Running, Stopped, OutOfRoom, NotFinite };
   struct Progress {
     int64_t id;
-    Choice choice;  // the next token: a stop token if it has Stopped
+    Choice choice;  // the next token, which is a stop token if the status is Stopped
     Status status;
   };
 
-  // If the plan has a cache, that is used, and no request may live through a training pass. Else the cache has those
-  // slots and that capacity, and takes what it can use of one of `shares` of the memory that the plan leaves.
+  // If the plan has a KV cache, the generator uses that cache, and no request may outlive the next training step.
+  // Otherwise the cache has the wanted slots and capacity, in at most 1 / `shares` of the memory that the plan leaves.
   Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const CacheSize& wanted, int64_t shares = 1);
 
   void submit(Request request);
-  // One pass, for the client that has waited longest: prefills its requests that are new, or else decodes a token for
-  // all. Only if it is not idle.
+  // Runs one micro-batch for the client that has waited longest: prefills the client's new requests, or else decodes a
+  // token for each request. The generator must not be idle.
   std::vector<Progress> step();
   void cancel(int64_t id);
   void cancel_client(int64_t client);
@@ -44,27 +43,26 @@ class Generator {
   }
   int64_t waiting() const;
   bool idle() const { return clients_.empty(); }
-  // All that went through the model.
-  int64_t computed_tokens() const { return computed_tokens_; }
+  int64_t computed_tokens() const { return computed_tokens_; }  // prefilled and decoded
 
-  // Past one length, longrope rotates all of a row's keys differently, so they are computed again in one pass, which
-  // the plan must allow for. 0 if no request gets that far.
+  // The length at which longrope starts to rotate all of a row's keys differently. The row is then prefilled again, in
+  // one micro-batch, which the plan must allow for. Returns 0 if no request can get that long.
   static int64_t refill_length(const Architecture& model, int64_t capacity);
 
  private:
   struct Sequence {
-    Request request;  // whose prompt grows by the answer
+    Request request;  // the answer's tokens are appended to the prompt
     int64_t max_length;
-    int64_t cached;  // how many of its tokens are
+    int64_t cached;  // how many of the tokens are in the KV cache
   };
+  // A running sequence whose first tokens a new request can share.
   struct Donor {
     int64_t slot = 0;
     int64_t tokens = 0;
-    bool ready = true;  // it has computed them
+    bool ready = true;  // the donor has prefilled those tokens
   };
-
   struct Client {
-    int64_t last_pass;  // that served it
+    int64_t last_micro_batch;  // the last that served this client
     std::list<Request> waiting;
     int64_t running = 0;
   };
@@ -81,10 +79,10 @@ class Generator {
   KvCache cache_;
   Stepper stepper_;
   int64_t refill_length_;
-  int64_t longest_sharer_ = INT64_MAX;  // beyond which RoPE depends on a sequence's length
-  std::map<int64_t, Client> clients_;   // that have requests
+  int64_t longest_sharer_ = INT64_MAX;  // a longer sequence shares nothing: its RoPE depends on its length
+  std::map<int64_t, Client> clients_;   // only those with requests
   std::vector<std::optional<Sequence>> slots_;
-  int64_t passes_ = 0;
+  int64_t micro_batches_ = 0;
   int64_t computed_tokens_ = 0;
 };
 

@@ -18,7 +18,7 @@ enum SamplingNumber : int64_t { kTemperature, kTopK, kTopP, kPenalty, kFirstWait
 
 int64_t side_of(int64_t vocabulary) { return static_cast<int64_t>(std::ceil(std::sqrt(vocabulary))); }
 
-// 0 if the row keeps every token.
+// How many of the likeliest tokens top-k and top-p choose from; 0 if the row keeps every token.
 int64_t count_candidates(const Sampling& row, int64_t vocabulary) {
   if (row.temperature == 0 || (row.top_k == 0 && row.top_p >= 1)) return 0;
   return row.top_k > 0 ? std::min(row.top_k, vocabulary) : vocabulary;
@@ -29,7 +29,7 @@ void penalise_repeats(const Tensor& logits, const Tensor& seen, const Tensor& pe
   logits.scatter_(1, seen, (before * penalties).where(before < 0, before / penalties));
 }
 
-// The likeliest top_k count until they hold top_p of their weight together, and the first always does.
+// Zeroes all but the fewest of the top_k likeliest tokens that hold top_p of those tokens' weight. Keeps at least one.
 void keep_likeliest(const Tensor& weights, int64_t candidates, const Tensor& top_k, const Tensor& top_p) {
   const Tensor best = std::get<0>(weights.topk(candidates));
   const Tensor up_to = best.masked_fill(at::arange(candidates, top_k.options()) >= top_k, 0).cumsum(1, at::kDouble);
@@ -37,9 +37,10 @@ void keep_likeliest(const Tensor& weights, int64_t candidates, const Tensor& top
   weights.masked_fill_((weights < best.gather(1, last)) & (top_k > 0), 0);
 }
 
-// A race: with exponential waits, the largest weight / wait wins in proportion to its weight. Rounding changes the
-// winner only in a near tie, where a cumulative sum would move every boundary. The vocabulary is laid out as a square,
-// whose rows race first and then the winner's tokens, so a draw takes two sides' worth of random numbers.
+// Draws by an exponential race (the Gumbel-max trick): with exponentially distributed waits, a token has the largest
+// weight / wait with a chance in proportion to its weight. Rounding changes the winner only in a near tie, whereas in a
+// cumulative sum rounding would move every boundary. The vocabulary is laid out as a square, whose rows race first and
+// then the winning row's tokens, so a draw needs only 2 * sqrt(vocabulary) random numbers.
 Tensor race(const Tensor& weights, const Tensor& waits) {
   const int64_t side = waits.size(1) / 2;
   const Tensor square = at::constant_pad_nd(weights, {0, (side * side) - weights.size(1)}).view({-1, side, side});
@@ -76,28 +77,27 @@ void write_sampling_numbers(const Sampling& row, uint64_t seed, int64_t vocabula
   }
 }
 
-void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const SamplingInput& input,
-                   const SamplingOutput& output) {
-  const auto setting = [&](SamplingNumber which) { return input.numbers.narrow(1, which, 1); };
+void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const SamplingBuffers& buffers) {
+  const auto setting = [&](SamplingNumber which) { return buffers.numbers.narrow(1, which, 1); };
   const auto give = [](const Tensor& values, const Tensor& all, int64_t first) {
     all.narrow(1, first, values.size(1)).copy_(values);
   };
   const Tensor log_probabilities = steps.log_probabilities ? logits.log_softmax(1) : Tensor();
-  if (steps.penalises) penalise_repeats(logits, input.seen, setting(kPenalty));
+  if (steps.penalises) penalise_repeats(logits, buffers.seen, setting(kPenalty));
   auto [largest, chosen] = logits.max(1, /*keepdim=*/true);
   if (steps.samples) {
     const Tensor weights = logits.sub_(largest).div_(setting(kTemperature).clamp_min(1e-30)).exp_();
     if (steps.candidates > 0) keep_likeliest(weights, steps.candidates, setting(kTopK), setting(kTopP));
-    const Tensor drawn = race(weights, input.numbers.slice(1, kFirstWait)).clamp_max_(logits.size(1) - 1);
+    const Tensor drawn = race(weights, buffers.numbers.slice(1, kFirstWait)).clamp_max_(logits.size(1) - 1);
     chosen = drawn.where(setting(kTemperature) > 0, chosen);
   }
   if (steps.log_probabilities) {
     const auto [values, ids] = log_probabilities.topk(std::min(kMostAlternatives, logits.size(1)));
-    give(log_probabilities.gather(1, chosen), output.log_probabilities, 0);
-    give(values, output.log_probabilities, 1);
-    give(ids, output.ids, 1);
+    give(log_probabilities.gather(1, chosen), buffers.log_probabilities, 0);
+    give(values, buffers.log_probabilities, 1);
+    give(ids, buffers.ids, 1);
   }
-  give(chosen.masked_fill(~largest.isfinite(), -1), output.ids, 0);
+  give(chosen.masked_fill(~largest.isfinite(), -1), buffers.ids, 0);
 }
 
 }  // namespace finetune

@@ -1,26 +1,71 @@
 #include "generate/stepper.h"
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
-#include <algorithm>
-#include <cstring>
+#include <numeric>
 
 #include "ops/dispatch.h"
-#include "ops/profile.h"
-#include "ops/rows.h"
+#include "ops/streams.h"
+#include "ops/tensors.h"
 
 namespace finetune {
+
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenChance, token, log_probability)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, chosen, alternatives)
+
 namespace {
 
+// The size of the MicroBatchInput that decodes one token for each of `rows`.
 int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
   const std::vector<int64_t> zeros(rows);
   ops::Arena measure;
-  const PassInput input({std::vector<int64_t>(rows, 1), {}, zeros, zeros, zeros, zeros, zeros}, setup, measure);
+  const MicroBatchInput input({std::vector<int64_t>(rows, 1), {}, zeros, zeros, zeros, zeros, zeros}, setup, measure);
   return measure.peak();
 }
 
 }  // namespace
+
+KvCache::KvCache(const ModelSetup& setup, const CacheSize& size, const Tensor& bytes)
+    : size_(size),
+      layers_(bytes.view(setup.dtype).view({setup.layers.size(), size.places, 2 * setup.attention.kv_width()})),
+      table_(at::zeros({size.slots * size.capacity}, bytes.options().dtype(at::kLong))),
+      slots_(size.slots),
+      users_(size.places),
+      free_(size.places) {
+  std::iota(free_.rbegin(), free_.rend(), 0);
+}
+
+void KvCache::open(int64_t slot, int64_t length, int64_t donor, int64_t shared) {
+  ensure(length <= size_.capacity && length - shared <= unreserved(), "a sequence has room in the cache");
+  slots_[slot].length = length;
+  reserved_ += length - shared;
+  if (shared == 0) return;
+  slots_[slot].positions.assign(slots_[donor].positions.begin(), slots_[donor].positions.begin() + shared);
+  for (const int64_t position : slots_[slot].positions) ++users_[position];
+  table_.narrow(0, table_entry(slot, 0), shared).copy_(table_.narrow(0, table_entry(donor, 0), shared));
+}
+
+void KvCache::close(int64_t slot) {
+  Slot own = std::exchange(slots_[slot], {});
+  reserved_ -= own.length - std::ssize(own.positions);
+  std::ranges::reverse(own.positions);  // so that the stack gives them out again in order
+  for (const int64_t position : own.positions) {
+    if (--users_[position] == 0) free_.push_back(position);
+  }
+}
+
+int64_t KvCache::position_of(int64_t slot, int64_t token) {
+  std::vector<int64_t>& positions = slots_[slot].positions;
+  if (token == std::ssize(positions)) {
+    ensure(token < slots_[slot].length, "a sequence stays within its length");
+    users_[positions.emplace_back(free_.back())] = 1;
+    free_.pop_back();
+    --reserved_;
+  }
+  return positions.at(token);
+}
 
 Stepper::Mirrored::Mirrored(at::Device device, at::IntArrayRef shape, at::ScalarType dtype)
     : host(ops::host_bytes(device, c10::multiply_integers(shape) * static_cast<int64_t>(c10::elementSize(dtype)))
@@ -41,35 +86,34 @@ void Stepper::Mirrored::download(int64_t rows) const {
 
 Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
     : borrowed_(borrowed),
+      setup_(borrowed.model.setup()),
+      device_(borrowed.place.device),
       cache_(cache),
-      places_(borrowed.place.device, {borrowed.plan.pass_tokens()}, at::kLong),
-      entries_(borrowed.place.device, {borrowed.plan.pass_tokens()}, at::kLong),
-      numbers_(borrowed.place.device,
-               {cache.size().slots, count_sampling_numbers(borrowed.model.setup().architecture.vocabulary)},
-               at::kFloat),
-      seen_(borrowed.place.device, {cache.size().slots, cache.size().capacity}, at::kLong),
-      ids_(borrowed.place.device, {cache.size().slots, 1 + kMostAlternatives}, at::kLong),
-      log_probabilities_(borrowed.place.device, ids_.host.sizes(), at::kFloat) {
-  // The twins, and LibTorch's deterministic scatters, make the host wait within a step; and shards come by NCCL.
-  // A profile cannot see into a graph.
-  const ModelSetup& setup = borrowed.model.setup();
-  if (ops::runs_gpu_kernels(borrowed.place.device) && !borrowed.deterministic && setup.shards == 1 &&
+      cache_positions_(device_, {borrowed.plan.micro_batch_tokens()}, at::kLong),
+      table_entries_(device_, {borrowed.plan.micro_batch_tokens()}, at::kLong),
+      numbers_(device_, {cache.size().slots, count_sampling_numbers(setup_.architecture.vocabulary)}, at::kFloat),
+      seen_(device_, {cache.size().slots, cache.size().capacity}, at::kLong),
+      ids_(device_, {cache.size().slots, 1 + kMostAlternatives}, at::kLong),
+      log_probabilities_(device_, ids_.host.sizes(), at::kFloat) {
+  // A graph cannot hold the reference implementations or LibTorch's deterministic scatters, which make the host wait,
+  // nor NCCL's gathers of shards. A profile cannot see into a graph.
+  if (ops::runs_gpu_kernels(device_) && !borrowed.deterministic && setup_.shards == 1 &&
       borrowed.model.decoding().by_graph && !ops::Profile::wanted()) {
-    pass_image_ = ops::host_bytes(borrowed.place.device, count_image_bytes(setup, cache.size().slots));
+    input_image_ = ops::host_bytes(device_, count_image_bytes(setup_, cache.size().slots));
   }
 }
 
 std::vector<Choice> Stepper::step(std::span<const Row> rows) {
   SamplingSteps steps;
-  for (const Row& row : rows) steps.add(row.sampling, borrowed_.model.setup().architecture.vocabulary);
+  for (const Row& row : rows) steps.add(row.sampling, setup_.architecture.vocabulary);
   const bool decoding = rows.front().cached > 0;
   const auto has_one_token = [](const Row& row) { return row.cached + 1 == std::ssize(row.ids); };
   std::optional<ops::Profile> profile;
-  if (decoding) profile.emplace(ops::Profile::Of::DecodingStep, borrowed_.place.device, borrowed_.place.world.rank);
-  if (pass_image_.defined() && decoding && std::ranges::all_of(rows, has_one_token)) {
+  if (decoding) profile.emplace(ops::Profile::Of::DecodingStep, device_, borrowed_.place.world.rank);
+  if (input_image_.defined() && decoding && std::ranges::all_of(rows, has_one_token)) {
     decode_by_graph(rows, steps);
   } else {
-    ActivePass active = borrowed_.model.begin(stage(rows, steps), 0, PassMode::evaluation());
+    ActiveMicroBatch active = borrowed_.model.begin(pack(rows, steps), 0, ForwardMode::evaluation());
     run_stage(active.buffer, [&] { compute(active, decoding, steps); });
   }
   if (profile) profile->write();
@@ -78,113 +122,105 @@ std::vector<Choice> Stepper::step(std::span<const Row> rows) {
 
 void Stepper::decode_by_graph(std::span<const Row> rows, const SamplingSteps& steps) {
   Model& model = borrowed_.model;
-  // To keep the graphs few, the last row is repeated up to what the 4-bit kernel takes at once anyway.
+  // To keep the graphs few, the last row is repeated up to a multiple of what the 4-bit kernel takes at once.
+  // Repeats are not possible with a recurrent layer, which would advance the row's state once for each copy.
   std::vector<Row> padded(rows.begin(), rows.end());
-  const int64_t most = std::min(cache_.size().slots, borrowed_.plan.pass_tokens());
-  if (rows.size() > 1)
+  const int64_t most = std::min(cache_.size().slots, borrowed_.plan.micro_batch_tokens());
+  if (rows.size() > 1 && !setup_.architecture.is_recurrent())
     padded.resize(std::min(ops::round_up(std::ssize(rows), kernels::kFusedTokens), most), rows.back());
-  const Pass pass = stage(padded, steps);
+  const MicroBatch micro_batch = pack(padded, steps);
   if (const auto known = recorded_.find({padded.size(), steps}); known != recorded_.end()) {
-    ops::Arena image(pass_image_);
-    const PassInput written(pass, model.setup(), image);
+    ops::Arena image(input_image_);
+    const MicroBatchInput written(micro_batch, setup_, image);
     return run_stage(known->second.buffer, known->second.replay);
   }
 
-  ActivePass active = model.begin(pass, 0, PassMode::evaluation());
+  // The first decoding step of this shape runs as usual, and is then recorded.
+  ActiveMicroBatch active = model.begin(micro_batch, 0, ForwardMode::evaluation());
   run_stage(active.buffer, [&] { compute(active, true, steps); });
-  const ops::RowRange input{0, count_image_bytes(model.setup(), std::ssize(padded))};  // is first in the pass's arena
+  const ops::RowRange input{0, count_image_bytes(setup_, std::ssize(padded))};  // the arena starts with the input
   const auto step = [&] {
-    ops::copy(input(pass_image_), input(active.kept.bytes()));
+    ops::copy(input(input_image_), input(active.kept.bytes()));
     compute(active, true, steps);
   };
   recorded_[{padded.size(), steps}] = {active.buffer, graphs_.record(step)};
 }
 
-// Only each row's last token is a label, so that the last layer and the head do no more.
-Pass Stepper::stage(std::span<const Row> rows, const SamplingSteps& steps) {
-  Pass pass;
-  auto* places = places_.host.data_ptr<int64_t>();
-  auto* entries = entries_.host.data_ptr<int64_t>();
+// Also fills the host buffers. Only a row's last token is a label, so the last layer and the head skip the others.
+MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) {
+  MicroBatch micro_batch;
+  auto* cache_positions = cache_positions_.host.data_ptr<int64_t>();
+  auto* entries = table_entries_.host.data_ptr<int64_t>();
   auto* numbers = numbers_.host.data_ptr<float>();
   auto* seen = seen_.host.data_ptr<int64_t>();
   for (const auto& [slot, ids, cached, sampling, seed] : rows) {
-    pass.lengths.push_back(std::ssize(ids) - cached);
+    micro_batch.lengths.push_back(std::ssize(ids) - cached);
     for (int64_t position = cached; position < std::ssize(ids); ++position) {
-      pass.input_ids.push_back(ids[position]);
-      pass.positions.push_back(position);
-      *places++ = cache_.place(slot, position);
-      *entries++ = cache_.entry(slot, position);
+      micro_batch.input_ids.push_back(ids[position]);
+      micro_batch.positions.push_back(position);
+      *cache_positions++ = cache_.position_of(slot, position);
+      *entries++ = cache_.table_entry(slot, position);
     }
-    pass.label_tokens.push_back(pass.tokens() - 1);
-    write_sampling_numbers(sampling, seed, borrowed_.model.setup().architecture.vocabulary, numbers);
+    micro_batch.label_tokens.push_back(micro_batch.tokens() - 1);
+    write_sampling_numbers(sampling, seed, setup_.architecture.vocabulary, numbers);
     numbers += numbers_.host.size(1);
     for (int64_t i = 0; steps.penalises && i < cache_.size().capacity; ++i)
       *seen++ = ids[std::min(i, std::ssize(ids) - 1)];
   }
-  pass.dropout_keys.resize(pass.tokens());
-  pass.labels.resize(rows.size());
-  return pass;
+  micro_batch.dropout_keys.resize(micro_batch.tokens());
+  micro_batch.labels.resize(rows.size());
+  return micro_batch;
 }
 
-// This rank's layers and, on the last stage, the choice of tokens. The host does not wait.
-void Stepper::compute(ActivePass& active, bool decoding, const SamplingSteps& steps) {
+// Runs this rank's layers and, on the last stage, chooses the tokens. The host does not wait.
+void Stepper::compute(ActiveMicroBatch& active, bool decoding, const SamplingSteps& steps) {
   Model& model = borrowed_.model;
-  const ModelSetup& setup = model.setup();
   const int64_t tokens = active.input.tokens();
-  const CacheUse use{cache_.layers(), places_.upload(tokens), cache_.table(), entries_.upload(tokens), decoding};
+  const CacheUse use{cache_.layers(), cache_positions_.upload(tokens), cache_.table(), table_entries_.upload(tokens),
+                     decoding};
   ops::scatter_rows(use.places, use.entries, use.table);
   active.input.cache = use;
   model.forward(active);
-  if (!setup.has_head()) return;
+  if (!setup_.has_head()) return;
 
   const int64_t count = active.input.labels.size(0);
-  const SamplingInput input{numbers_.upload(count), steps.penalises ? seen_.upload(count) : Tensor()};
-  ops::for_chunks(count, std::min(kRowsSampledAtOnce, setup.chunk_tokens), [&](ops::RowRange rows) {
+  const Tensor numbers = numbers_.upload(count);
+  const Tensor seen = steps.penalises ? seen_.upload(count) : Tensor();
+  ops::for_chunks(count, std::min(kRowsSampledAtOnce, setup_.chunk_tokens), [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(model.scratch());
-    const Tensor logits = model.head()
-                              .logits(rows(active.hidden))
-                              .narrow(1, 0, setup.architecture.vocabulary)
-                              .to(at::kFloat)
-                              .contiguous();
-    if (const double cap = setup.architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
-    choose_tokens(logits, steps, {rows(input.numbers), rows(input.seen)},
-                  {rows(ids_.on_device), rows(log_probabilities_.on_device)});
+    const Tensor padded = model.head().logits(rows(active.hidden));
+    const Tensor logits = padded.narrow(1, 0, setup_.architecture.vocabulary).to(at::kFloat).contiguous();
+    if (const double cap = setup_.architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
+    choose_tokens(logits, steps, {rows(numbers), rows(seen), rows(ids_.on_device), rows(log_probabilities_.on_device)});
   });
   ids_.download(count);
   if (steps.log_probabilities) log_probabilities_.download(count);
 }
 
-// Puts `work` between this stage's neighbours.
+// Receives `buffer` from the pipeline's previous stage, runs `work`, and sends `buffer` to the next stage.
 void Stepper::run_stage(const Tensor& buffer, const std::function<void()>& work) const {
-  const ModelSetup& setup = borrowed_.model.setup();
   Group& group = *borrowed_.place.group;
-  if (!setup.embeds()) group.receive(buffer, group.rank() - 1)();
+  if (!setup_.embeds()) group.receive(buffer, group.rank() - 1)();
   work();
-  if (!setup.has_head()) group.send(buffer, group.rank() + 1)();
-  ops::synchronize(buffer.device());
+  if (!setup_.has_head()) group.send(buffer, group.rank() + 1)();
+  ops::synchronize(device_);
 }
 
-// Every stage gets the last one's.
+// Every stage of a pipeline gets the last stage's choices.
 std::vector<Choice> Stepper::read_choices(std::span<const Row> rows) const {
-  constexpr size_t kWidth = 1 + kMostAlternatives;
-  std::vector<TokenChance> all(rows.size() * kWidth);
-  const auto* ids = ids_.host.const_data_ptr<int64_t>();
-  const auto* log_probabilities = log_probabilities_.host.const_data_ptr<float>();
-  for (size_t i = 0; i < all.size(); ++i) {
-    const bool asked = rows[i / kWidth].sampling.log_probabilities;
-    if (asked || i % kWidth == 0) all[i] = {static_cast<int32_t>(ids[i]), asked ? log_probabilities[i] : 0};
+  const auto ids = ids_.host.accessor<int64_t, 2>();
+  const auto log_probabilities = log_probabilities_.host.accessor<float, 2>();
+  std::vector<Choice> choices(setup_.has_head() ? rows.size() : 0);
+  for (int64_t row = 0; row < std::ssize(choices); ++row) {
+    const bool asked = rows[row].sampling.log_probabilities;
+    const auto read = [&](int64_t column) {
+      return TokenChance{static_cast<int32_t>(ids[row][column]), asked ? log_probabilities[row][column] : 0};
+    };
+    choices[row].chosen = read(0);
+    for (int64_t i = 1; asked && i <= std::min(kMostAlternatives, setup_.architecture.vocabulary); ++i)
+      choices[row].alternatives.push_back(read(i));
   }
-  if (borrowed_.plan.stages.size() > 1) {
-    const std::string bytes = borrowed_.place.group->all_gather_text(std::string(bytes_of<TokenChance>(all))).back();
-    std::memcpy(all.data(), bytes.data(), bytes.size());
-  }
-  const int64_t alternatives = std::min(kMostAlternatives, borrowed_.model.setup().architecture.vocabulary);
-  std::vector<Choice> choices;
-  for (size_t row = 0; row < rows.size(); ++row) {
-    const TokenChance* own = &all[row * kWidth];
-    choices.push_back({*own, {own + 1, own + 1 + (rows[row].sampling.log_probabilities ? alternatives : 0)}});
-  }
-  return choices;
+  return borrowed_.plan.stages.size() > 1 ? borrowed_.place.group->gather(choices).back() : choices;
 }
 
 }  // namespace finetune

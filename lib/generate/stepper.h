@@ -5,13 +5,12 @@
 #include "data/encode/prompts.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
-#include "generate/kv_cache.h"
 #include "generate/sampling.h"
-#include "ops/graph.h"
+#include "ops/device.h"
 
 namespace finetune {
 
-// A model that is on the device already, with what it was planned and placed by. All outlive the borrower.
+// A model that is already on the device, with its plan and placement. All three outlive the borrower.
 struct BorrowedModel {
   Model& model;
   const Plan& plan;
@@ -26,31 +25,67 @@ struct TokenChance {
 
 struct Choice {
   TokenChance chosen;
-  std::vector<TokenChance> alternatives;  // the likeliest first. These and the log-probability only if asked for
+  std::vector<TokenChance> alternatives;  // the likeliest first; only if Sampling asks for log_probabilities
 };
 
-// Gives rows their next token. The stages of a pipeline make the same calls.
+// The keys and values of several sequences. Each running sequence has a slot. All the slots draw on one pool of cache
+// positions, each of which holds one token, and a table on the device maps a sequence's tokens to cache positions. So
+// sequences with a common prefix share its cache positions, which are freed when the last of those sequences ends.
+class KvCache {
+ public:
+  // `bytes` is the pool's memory.
+  KvCache(const ModelSetup& setup, const CacheSize& size, const Tensor& bytes);
+
+  const CacheSize& size() const { return size_; }
+  const Tensor& layers() const { return layers_; }  // `layers` and `table` are as in CacheUse
+  const Tensor& table() const { return table_; }
+  int64_t table_entry(int64_t slot, int64_t token) const { return (slot * size_.capacity) + token; }
+
+  // How many cache positions no sequence holds or may yet need.
+  int64_t unreserved() const { return std::ssize(free_) - reserved_; }
+  // Starts a sequence of up to `length` tokens. The first `shared` tokens are those of the slot `donor`.
+  void open(int64_t slot, int64_t length, int64_t donor, int64_t shared);
+  void close(int64_t slot);
+  // The cache position of a sequence's token. The next token gets a new one, which the caller writes into the table.
+  int64_t position_of(int64_t slot, int64_t token);
+
+ private:
+  struct Slot {
+    std::vector<int64_t> positions;  // by token
+    int64_t length = 0;
+  };
+
+  CacheSize size_;
+  Tensor layers_;
+  Tensor table_;
+  std::vector<Slot> slots_;
+  std::vector<int32_t> users_;  // how many sequences share each cache position
+  std::vector<int64_t> free_;   // a stack, so that memory that is never needed is never touched
+  int64_t reserved_ = 0;
+};
+
+// Computes each row's next token. All the stages of a pipeline make the same calls.
 //
-// On a GPU, decoding a token is hundreds of launches that each take less time than the host needs to make them. So the
-// whole step, from reading its inputs to writing the tokens, is one CUDA graph for each size of batch, and the host
-// waits once.
+// On a GPU, decoding a token takes hundreds of kernels, each shorter than the time that the host needs to launch it. So
+// the whole decoding step, from reading the inputs to writing the tokens, is one CUDA graph for each batch size, and
+// the host waits once.
 class Stepper {
  public:
   struct Row {
     int64_t slot;
     std::span<const int32_t> ids;
-    int64_t cached;  // how many of those are in the cache: either none in all the rows, or some in each
+    int64_t cached;  // how many of `ids` are in the KV cache: 0 in all of a call's rows, or in none
     Sampling sampling;
-    uint64_t seed;  // of this token
+    uint64_t seed;  // of this token's draw
   };
 
   Stepper(const BorrowedModel& borrowed, KvCache& cache);
 
-  // One pass, over the tokens that are not yet cached.
+  // Runs one micro-batch, of the tokens that are not yet cached.
   std::vector<Choice> step(std::span<const Row> rows);
 
  private:
-  // Values at addresses that stay, on the host and on the device.
+  // A host buffer and its copy on the device, at fixed addresses, as a CUDA graph needs. A CPU has only one buffer.
   struct Mirrored {
     Mirrored(at::Device device, at::IntArrayRef shape, at::ScalarType dtype);
     Tensor upload(int64_t rows) const;
@@ -61,27 +96,29 @@ class Stepper {
   };
 
   struct Recorded {
-    Tensor buffer;  // the pass's
+    Tensor buffer;  // ActiveMicroBatch::buffer
     ops::Graphs::Replay replay;
   };
 
-  Pass stage(std::span<const Row> rows, const SamplingSteps& steps);
-  void compute(ActivePass& active, bool decoding, const SamplingSteps& steps);
+  MicroBatch pack(std::span<const Row> rows, const SamplingSteps& steps);
+  void compute(ActiveMicroBatch& active, bool decoding, const SamplingSteps& steps);
   void run_stage(const Tensor& buffer, const std::function<void()>& work) const;
   void decode_by_graph(std::span<const Row> rows, const SamplingSteps& steps);
   std::vector<Choice> read_choices(std::span<const Row> rows) const;
 
   BorrowedModel borrowed_;
+  const ModelSetup& setup_;
+  at::Device device_;
   KvCache& cache_;
-  Mirrored places_;  // in the cache, by token
-  Mirrored entries_;
-  Mirrored numbers_;  // this and the next as in SamplingInput
+  Mirrored cache_positions_;  // by token, like table_entries_
+  Mirrored table_entries_;
+  Mirrored numbers_;  // these four are as in SamplingBuffers
   Mirrored seen_;
-  Mirrored ids_;  // and these as in SamplingOutput
+  Mirrored ids_;
   Mirrored log_probabilities_;
-  Tensor pass_image_;  // on the host: a decoding pass's input, byte for byte. Undefined where no graphs are used
+  Tensor input_image_;  // the bytes of a decoding step's MicroBatchInput, on the host. Undefined without graphs
   ops::Graphs graphs_;
-  std::map<std::pair<size_t, SamplingSteps>, Recorded> recorded_;  // by rows too
+  std::map<std::pair<size_t, SamplingSteps>, Recorded> recorded_;  // by the number of rows, and their steps
 };
 
 }  // namespace finetune

@@ -1,22 +1,32 @@
 #include <fnmatch.h>
+#include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <array>
-#include <map>
+#include <set>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
-#include "hub/dataset_card.h"
-#include "hub/hub.h"
-#include "hub/snapshot.h"
+#include "hub/repository.h"
 
 namespace finetune {
 namespace {
 
 using hub::Snapshot;
-using Patterns = std::vector<hub::FilePattern>;
 using Names = std::vector<std::string>;
+
+struct FilePattern {
+  std::string glob;
+  std::string split;  // empty if the card names no split
+};
+using Patterns = std::vector<FilePattern>;
+
+struct Subset {
+  std::string name;
+  bool is_default = false;
+  Patterns patterns;
+};
 
 struct Address {
   std::string text;
@@ -32,7 +42,7 @@ std::string take_part(std::string_view& rest) {
   return part;
 }
 
-// A slash in a revision is written %2F, but for the hub's own refs/convert/NAME and refs/pr/NUMBER.
+// A slash in a revision is written %2F, except in the hub's own refs/convert/NAME and refs/pr/NUMBER.
 std::string complete_revision(std::string revision, std::string_view& rest) {
   if (revision == "refs" && (rest.starts_with("convert/") || rest.starts_with("pr/"))) {
     for (int part = 0; part < 2; ++part) revision += "/" + take_part(rest);
@@ -70,7 +80,7 @@ Address parse_address(const std::string& text) {
 // In the order in which the datasets library prefers them.
 constexpr std::array kExtensions = {".parquet", ".jsonl", ".json", ".csv", ".tsv", ".ndjson", ".feather", ".arrow"};
 
-// A place in that list, or its end.
+// The index in kExtensions, or the size of kExtensions for any other file.
 size_t format_of(const fs::path& file) {
   fs::path name = ascii_lower(file.string());
   if (name.extension() == ".gz") name.replace_extension();
@@ -96,11 +106,46 @@ bool matches(const std::string& pattern, const std::string& file) {
                                                  pattern.rfind("**") == folders ? FNM_PATHNAME : 0) == 0;
 }
 
+std::vector<YAML::Node> one_or_many(const YAML::Node& node) {
+  if (!node || node.IsNull()) return {};
+  if (!node.IsSequence()) return {node};
+  return {node.begin(), node.end()};
+}
+
+// data_files is a pattern, a list of them, or a list of {split, path} whose path is a pattern or a list of patterns.
+Subset parse_subset(const YAML::Node& config) {
+  Subset subset{config["config_name"].as<std::string>("default"), config["default"].as<bool>(false)};
+  auto folder = config["data_dir"].as<std::string>("");
+  if (!folder.empty() && !folder.ends_with('/')) folder += '/';
+  for (const YAML::Node& entry : one_or_many(config["data_files"])) {
+    for (const YAML::Node& pattern : one_or_many(entry.IsMap() ? entry["path"] : entry)) {
+      subset.patterns.push_back({fs::path(folder + pattern.as<std::string>()).lexically_normal(),
+                                 entry.IsMap() ? entry["split"].as<std::string>("") : ""});
+    }
+  }
+  if (subset.patterns.empty()) subset.patterns.push_back({folder + "**"});
+  return subset;
+}
+
+// The `configs` in the YAML at the top of a dataset's README.md, if any.
+std::vector<Subset> read_subsets(const fs::path& card) try {
+  const std::string text = read_file(card, 16, "a dataset's card");
+  if (!text.starts_with("---")) return {};
+  const YAML::Node header = YAML::Load(text.substr(0, text.find("\n---")));
+  if (!header.IsMap()) return {};
+  std::vector<Subset> subsets;
+  for (const YAML::Node& config : one_or_many(header["configs"])) subsets.push_back(parse_subset(config));
+  return subsets;
+} catch (const YAML::Exception& error) {
+  throw InputError("{}: cannot tell the dataset's subsets ({}). Name its files instead: hf://org/name/FOLDER.",
+                   card.string(), error.what());
+}
+
 Patterns subset_patterns(Snapshot& snapshot, const Address& address, const Names& files) {
-  std::vector<hub::Subset> subsets;
+  std::vector<Subset> subsets;
   if (std::ranges::find(files, "README.md") != files.end()) {
     if (!snapshot.fetch("README.md")) throw InputError("{}: README.md is listed but missing.", address.text);
-    subsets = hub::read_subsets(snapshot.folder() / "README.md");
+    subsets = read_subsets(snapshot.folder() / "README.md");
   }
   const std::string& wanted = address.subset;
   if (subsets.empty()) {
@@ -108,13 +153,13 @@ Patterns subset_patterns(Snapshot& snapshot, const Address& address, const Names
     return {{wanted + "/**"}, {"*/" + wanted + "/**"}, {wanted + ".*"}, {"*/" + wanted + ".*"}};
   }
   Names names;
-  for (const hub::Subset& subset : subsets) {
+  for (const Subset& subset : subsets) {
     const bool is_default = subset.is_default || subset.name == "default" || subsets.size() == 1;
     if (wanted.empty() ? is_default : subset.name == wanted) return subset.patterns;
     names.push_back(subset.name);
   }
-  throw InputError("{}: choose a subset, as in hf://{}--{}. It has: {}.", address.text, address.repo.id, names.front(),
-                   join(names));
+  throw InputError("{}: choose a subset, as in hf://{}--{}. The subsets are: {}.", address.text, address.repo.id,
+                   names.front(), join(names));
 }
 
 template <typename Predicate>
@@ -158,13 +203,13 @@ std::vector<DataFile> matching(Names files, const Patterns& patterns, const Addr
   throw InputError("{} matches no data file. Name some of the dataset's, such as: {}.", address.text, join(files));
 }
 
-// What a name in full or a glob asks for is taken as it is.
+// Files that the address names in full, or by a glob, are all kept.
 std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, std::optional<Part> wanted,
                                    const std::string& split) {
   const std::string& path = address.path;
   const DataFile alone = with_named_part(path);
   const bool is_glob = path.find_first_of("*?[") != std::string::npos;
-  if (!is_glob && has_data_extension(path) && snapshot.fetch(path)) return {alone};  // which needs no listing
+  if (!is_glob && has_data_extension(path) && snapshot.fetch(path)) return {alone};  // needs no listing
 
   const Names names = snapshot.list();
   if (std::ranges::find(names, path) != names.end()) return {alone};
@@ -177,6 +222,66 @@ std::vector<DataFile> choose_files(Snapshot& snapshot, const Address& address, s
 }
 
 }  // namespace
+
+std::optional<Part> part_called(std::string_view word) {
+  const std::string name = ascii_lower(word);
+  if (name == "train" || name == "training") return Part::Training;
+  if (name == "validation" || name == "valid" || name == "val" || name == "dev") return Part::Validation;
+  if (name == "test" || name == "testing" || name == "eval" || name == "evaluation") return Part::Test;
+  return std::nullopt;
+}
+
+std::optional<Part> part_in(std::string_view name) {
+  std::string words(name);
+  std::ranges::replace_if(
+      words, [](uint8_t letter) { return std::isalpha(letter) == 0; }, ' ');
+  for (const std::string& word : split(words, ' ')) {
+    if (const auto part = part_called(word)) return part;
+  }
+  return std::nullopt;
+}
+
+DataFile with_named_part(const fs::path& path) {
+  const std::optional<Part> part = part_in(path.filename().string());
+  return {path, part ? part : part_in(path.parent_path().filename().string())};
+}
+
+void keep_split(std::vector<DataFile>& files, const std::string& name, std::string_view source) {
+  const std::optional<Part> part = part_called(name);
+  const auto is_named = [&](const DataFile& file) {
+    if (!file.split.empty()) return file.split == name;
+    const std::string own = file.path.filename();
+    return own.starts_with(name + "-") || own.starts_with(name + ".") || file.path.parent_path().filename() == name;
+  };
+  const auto is_of_part = [&](const DataFile& file) { return part && file.split.empty() && file.part == part; };
+  const bool undivided = files.size() == 1 || std::ranges::all_of(files, [](const DataFile& file) {
+                           return !file.part && file.split.empty();
+                         });
+  if (std::ranges::any_of(files, is_named)) {
+    std::erase_if(files, std::not_fn(is_named));
+  } else if (std::ranges::any_of(files, is_of_part)) {
+    std::erase_if(files, std::not_fn(is_of_part));
+  } else if (!undivided || part != Part::Training || files[0].part.value_or(Part::Training) != Part::Training) {
+    std::set<std::string> names;
+    for (const DataFile& file : files) {
+      if (names.size() < 10) names.insert(file.split.empty() ? file.path.filename().string() : file.split);
+    }
+    throw InputError("{} has no split '{}'. Choose from: {}.", source, name, join({names.begin(), names.end()}));
+  }
+}
+
+void keep_part(std::vector<DataFile>& files, Part wanted, std::string_view source) {
+  const auto named = std::ranges::find_if(files, [](const DataFile& file) { return file.part.has_value(); });
+  const auto differs = [&](const DataFile& file) { return file.part && file.part != named->part; };
+  if (std::ranges::none_of(files, differs)) return;
+  const char* name = std::array{"training", "validation", "test"}.at(static_cast<size_t>(wanted));
+  if (std::ranges::count(files, wanted, &DataFile::part) == 0) {
+    throw InputError("{} has several splits, but none for {}. Name the files to use, such as {}.", source, name,
+                     named->path.string());
+  }
+  const size_t others = std::erase_if(files, [&](const DataFile& file) { return file.part != wanted; });
+  log::note("{}: using the {} split, and leaving out other files: {}.", source, name, others);
+}
 
 std::vector<DataFile> fetch_dataset(const std::string& address, std::optional<Part> wanted, const std::string& split) {
   const Address parsed = parse_address(address);

@@ -1,13 +1,8 @@
-#include <algorithm>
-#include <functional>
 #include <set>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
-#include "hub/hub.h"
-#include "hub/settings.h"
-#include "hub/snapshot.h"
+#include "hub/repository.h"
 
 namespace finetune {
 namespace {
@@ -20,15 +15,11 @@ struct WeightNames {
   const char* python_class;
 };
 
-WeightNames model_weights() {
-  return {{"model.safetensors", "model.safetensors.index.json"},
-          {"pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"},
-          "transformers.AutoModelForCausalLM"};
-}
-
-WeightNames adapter_weights() {
-  return {{"adapter_model.safetensors"}, {"adapter_model.bin"}, "peft.AutoPeftModelForCausalLM"};
-}
+const WeightNames kModelWeights = {{"model.safetensors", "model.safetensors.index.json"},
+                                   {"pytorch_model.bin", "pytorch_model.bin.index.json", "consolidated.00.pth"},
+                                   "transformers.AutoModelForCausalLM"};
+const WeightNames kAdapterWeights = {
+    {"adapter_model.safetensors"}, {"adapter_model.bin"}, "peft.AutoPeftModelForCausalLM"};
 
 void refuse_pickles(const std::string& name, const WeightNames& weights,
                     const std::function<bool(const std::string&)>& exists) {
@@ -63,7 +54,7 @@ void fetch_weights(Snapshot& snapshot, const std::string& name, const WeightName
     if (!snapshot.fetch(file)) continue;
     if (!file.ends_with(".index.json")) return;
     for (const std::string& shard : shard_names(snapshot.folder() / file)) {
-      fetch_required(snapshot, name, shard, "Its index lists that shard, so the repository is broken: use another.");
+      fetch_required(snapshot, name, shard, "The index lists that shard, so the repository is broken: use another.");
     }
     return;
   }
@@ -79,14 +70,14 @@ void fetch_weights(Snapshot& snapshot, const std::string& name, const WeightName
       name);
 }
 
-// The tokenizer comes last: a cached description that has one was not interrupted before its optional files.
+// The tokenizer is fetched last, so that a cached tokenizer proves that the optional files were looked up.
 void fetch_description(Snapshot& snapshot, const std::string& name) {
   if (!snapshot.fetch("config.json")) {
     if (snapshot.exists("adapter_config.json")) refuse_adapter(name);
     throw InputError(
         "{} has no config.json. Check the name: it must be a model in the Transformers format, not GGUF files.", name);
   }
-  if (read_json(snapshot.folder() / "config.json").contains("vision_config")) {  // an export needs these to load
+  if (read_json(snapshot.folder() / "config.json").contains("vision_config")) {  // an exported model needs these files
     for (const char* file : {"preprocessor_config.json", "processor_config.json"}) snapshot.fetch(file);
   }
   for (const char* file :
@@ -135,15 +126,6 @@ hub::Repo parse_repo(const std::string& name) {
   return repo;
 }
 
-LocalModel fetch_from_hub(const hub::Repo& repo, const std::function<void(Snapshot&)>& fetch_files) {
-  LocalModel model;
-  hub::with_snapshot(repo, [&](Snapshot& snapshot) {
-    fetch_files(snapshot);
-    model = {snapshot.folder(), snapshot.commit()};
-  });
-  return model;
-}
-
 }  // namespace
 
 HubName split_hub_name(const std::string& name) {
@@ -158,26 +140,26 @@ LocalModel fetch_model(const std::string& name, ModelFiles files, const std::opt
       if (!fs::exists(*folder / "config.json") && fs::exists(*folder / inside / "adapter_config.json"))
         refuse_adapter(name);
     }
-    if (files == ModelFiles::All) check_local_weights(*folder, model_weights());
+    if (files == ModelFiles::All) check_local_weights(*folder, kModelWeights);
     return {*folder};
   }
   hub::Repo repo = parse_repo(name);
   if (commit) repo.revision = *commit;
-  return fetch_from_hub(repo, [&](Snapshot& snapshot) {
+  return hub::with_snapshot(repo, [&](Snapshot& snapshot) {
     fetch_description(snapshot, repo.id);
-    if (files == ModelFiles::All) fetch_weights(snapshot, repo.id, model_weights());
+    if (files == ModelFiles::All) fetch_weights(snapshot, repo.id, kModelWeights);
   });
 }
 
 LocalModel fetch_adapter(const std::string& name) {
   if (const auto folder = local_folder(name)) {
-    check_local_weights(*folder, adapter_weights());
+    check_local_weights(*folder, kAdapterWeights);
     return {*folder};
   }
   const hub::Repo repo = parse_repo(name);
-  return fetch_from_hub(repo, [&](Snapshot& snapshot) {
+  return hub::with_snapshot(repo, [&](Snapshot& snapshot) {
     fetch_required(snapshot, repo.id, "adapter_config.json", "Check the name: it must be a PEFT adapter.");
-    fetch_weights(snapshot, repo.id, adapter_weights());
+    fetch_weights(snapshot, repo.id, kAdapterWeights);
   });
 }
 

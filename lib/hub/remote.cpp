@@ -1,21 +1,21 @@
-#include "hub/remote.h"
+#include <fmt/ranges.h>
+#include <openssl/evp.h>
 
-#include <algorithm>
-#include <chrono>
 #include <set>
 #include <thread>
-#include <utility>
 
-#include "base/error.h"
 #include "base/json.h"
 #include "base/log.h"
-#include "base/progress.h"
 #include "base/strings.h"
-#include "hub/checksum.h"
+#include "hub/repository.h"
 
 namespace finetune::hub {
 namespace {
 
+using http::Response;
+using http::TransientFault;
+
+constexpr int kMaxRedirects = 10;
 constexpr int kTries = 6;
 constexpr double kFirstWaitSeconds = 0.125;  // doubles with each try
 constexpr double kLongestWaitSeconds = 301;  // the hub counts requests in windows of five minutes
@@ -33,6 +33,32 @@ void discard(const fs::path& path) {
   fs::remove(path, ignored);
 }
 
+// Pages are released as they are read, so that a shard never sits whole in memory.
+std::string digest(const EVP_MD* kind, std::string_view prefix, std::string_view mapped) {
+  constexpr size_t kBlock = 8 << 20;
+  const std::unique_ptr<EVP_MD_CTX, void (*)(EVP_MD_CTX*)> context(EVP_MD_CTX_new(), EVP_MD_CTX_free);
+  ensure(context && EVP_DigestInit_ex(context.get(), kind, nullptr) == 1, "a digest starts");
+  EVP_DigestUpdate(context.get(), prefix.data(), prefix.size());
+  for (size_t at = 0; at < mapped.size(); at += kBlock) {
+    const std::string_view block = mapped.substr(at, kBlock);
+    EVP_DigestUpdate(context.get(), block.data(), block.size());
+    MappedFile::release(block);
+  }
+  std::vector<unsigned char> result(EVP_MD_size(kind));
+  EVP_DigestFinal_ex(context.get(), result.data(), nullptr);
+  return fmt::format("{:02x}", fmt::join(result, ""));
+}
+
+// The hub's etag is the SHA-256 of a large file and the SHA-1 of a small file. A mirror's etag may have another form,
+// which says nothing of the content and so matches any file.
+bool matches_etag(const fs::path& path, const std::string& etag) {
+  const MappedFile file(path);
+  if (is_hexadecimal(etag, 64)) return digest(EVP_sha256(), "", file.bytes()) == etag;
+  if (!is_hexadecimal(etag, 40)) return true;
+  const std::string git_header = fmt::format("blob {}{}", file.bytes().size(), '\0');
+  return digest(EVP_sha1(), git_header, file.bytes()) == etag || digest(EVP_sha1(), "", file.bytes()) == etag;
+}
+
 std::string etag_of(const Response& response) {
   std::string etag = response.header(response.headers.contains("x-linked-etag") ? "x-linked-etag" : "etag");
   if (etag.starts_with("W/")) etag.erase(0, 2);
@@ -42,19 +68,7 @@ std::string etag_of(const Response& response) {
 
 bool says_no_such_file(const Response& response) {
   const std::string code = response.header("x-error-code");
-  return response.status == 404 && response.from_hub && (code == "EntryNotFound" || code.empty());
-}
-
-std::optional<Listing> parse_listing(const std::string& text) {
-  try {
-    const Json info = Json::parse(text);
-    Listing listing{info.at("sha").get<std::string>()};
-    for (const Json& file : info.value("siblings", Json::array()))
-      listing.files.push_back(file.at("rfilename").get<std::string>());
-    return is_commit(listing.commit) ? std::optional(listing) : std::nullopt;
-  } catch (const Json::exception&) {
-    return std::nullopt;
-  }
+  return response.status == 404 && response.from_server && (code == "EntryNotFound" || code.empty());
 }
 
 // Retry-After, or the seconds until the window ends in `RateLimit: "api";r=0;t=55`.
@@ -67,7 +81,7 @@ std::optional<double> requested_wait(const Response& response) {
   return std::nullopt;
 }
 
-// The query of `Link: <URL?QUERY>; rel="next"`. The rest of that address is not needed, and so not trusted.
+// The query of `Link: <URL?QUERY>; rel="next"`. The rest of the link is ignored, so that a link cannot lead elsewhere.
 std::optional<std::string> next_page(const Response& response) {
   const std::string links = response.header("link");
   const size_t relation = links.find("rel=\"next\"");
@@ -78,18 +92,50 @@ std::optional<std::string> next_page(const Response& response) {
 
 }  // namespace
 
-Remote::Remote(const Settings& settings, Repo repo, bool has_fallback)
-    : http_(settings), repo_(std::move(repo)), has_fallback_(has_fallback) {}
+Remote::Remote(Settings settings, Repo repo, bool has_fallback)
+    : settings_(std::move(settings)),
+      host_(settings_.host()),
+      client_(settings_.server),
+      repo_(std::move(repo)),
+      has_fallback_(has_fallback) {}
 
-std::string Remote::file_path(const std::string& revision, const std::string& name) const {
-  return fmt::format("/{}{}/resolve/{}/{}", repo_.kind == RepoKind::Dataset ? "datasets/" : "", repo_.id,
-                     url_encode(revision), url_encode(name, "/"));
+std::string Remote::file_url(const std::string& revision, const std::string& name) const {
+  std::string path = http::url_encode(name);
+  replace_all(path, "%2F", "/");
+  return fmt::format("{}/{}{}/resolve/{}/{}", settings_.server.url, repo_.kind == RepoKind::Dataset ? "datasets/" : "",
+                     repo_.id, http::url_encode(revision), path);
+}
+
+// Keeps the x- headers of the hub's redirects. A HEAD stops at a redirect that describes a file on another host.
+Response Remote::follow_redirects(http::Request request) try {
+  const bool is_lookup = request.method == "HEAD";
+  request.seconds = is_lookup ? settings_.lookup_seconds : 0;
+  request.stall_seconds = is_lookup ? 0 : settings_.stall_seconds;
+  std::map<std::string, std::string> kept;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    Response response = client_.send(request);
+    for (const auto& [name, value] : kept) response.headers[name] = value;
+    if (!response.redirects()) return response;
+    const auto next = http::parse_url(request.url, response.header("location"));
+    if (!next) throw MachineError("{} redirects to something that is not a web address. Check HF_ENDPOINT.", host_);
+    const bool leaves_hub = next->origin != http::parse_url(settings_.server.url)->origin;
+    if (is_lookup && leaves_hub && response.headers.contains("x-linked-size")) return response;
+    for (const char* name : {"x-repo-commit", "x-linked-etag", "x-linked-size"}) {
+      if (response.headers.contains(name)) kept[name] = response.header(name);
+    }
+    request.url = next->text;
+  }
+  throw MachineError("{} redirects more than {} times. Check HF_ENDPOINT and the proxy.", host_, kMaxRedirects);
+} catch (const http::ConnectionFault& fault) {
+  if (!fault.untrusted) throw;
+  throw MachineError("Cannot trust {}: {}. Set SSL_CERT_FILE to the certificates that your network needs.",
+                     http::parse_url(request.url)->host, fault.what());
 }
 
 std::optional<RemoteFile> Remote::describe(const std::string& revision, const std::string& name) {
   Response response;
   retry(name, [&] {
-    response = http_.head(file_path(revision, name));
+    response = follow_redirects({.method = "HEAD", .url = file_url(revision, name)});
     if (!response.succeeded() && !response.redirects() && !says_no_such_file(response)) fail(response);
   });
   if (says_no_such_file(response)) return std::nullopt;
@@ -98,40 +144,39 @@ std::optional<RemoteFile> Remote::describe(const std::string& revision, const st
   RemoteFile file{name, response.header("x-repo-commit"), etag_of(response), size.value_or(0)};
   if (!size || !is_commit(file.commit) || !is_etag(file.etag)) {
     throw MachineError("{}: {} gave no valid commit, etag and size for {}. Check HF_ENDPOINT and the proxy.", repo_.id,
-                       http_.host(), name);
+                       host_, name);
   }
   if (is_commit(revision) && file.commit != revision) {
-    throw MachineError("{}: {} offers {} from commit {}, not from {}. Check HF_ENDPOINT.", repo_.id, http_.host(), name,
+    throw MachineError("{}: {} offers {} from commit {}, not from {}. Check HF_ENDPOINT.", repo_.id, host_, name,
                        file.commit, revision);
   }
   answered_ = true;
   return file;
 }
 
-Response Remote::get_listing(const std::string& path, std::string& body) {
+// `path` is below the repository's part of the hub's API.
+Response Remote::get_listing(const std::string& path) {
+  const std::string url = fmt::format("{}/api/{}s/{}/{}", settings_.server.url, repo_.noun(), repo_.id, path);
   Response response;
   retry("the list of files", [&] {
-    body.clear();
-    response = http_.get(path, 0, [&](const Response&, std::string_view bytes) {
-      if (body.append(bytes).size() > kLongestListing) throw PassingFault("the answer does not end");
-    });
+    response = follow_redirects({.url = url, .most_bytes = kLongestListing});
     if (!response.succeeded()) fail(response);
   });
   return response;
 }
 
 void Remote::fail_to_list() const {
-  throw MachineError("{}: {} gave no valid list of files. Check HF_ENDPOINT and the proxy.", repo_.id, http_.host());
+  throw MachineError("{}: {} gave no valid list of files. Check HF_ENDPOINT and the proxy.", repo_.id, host_);
 }
 
 std::vector<std::string> Remote::list_tree(const std::string& commit) try {
   std::vector<std::string> files;
   std::set<std::string> asked;
   for (std::optional<std::string> query = "?recursive=true"; query;) {
-    std::string body;
     if (!asked.insert(*query).second) fail_to_list();
-    query = next_page(get_listing(fmt::format("/api/{}s/{}/tree/{}{}", repo_.noun(), repo_.id, commit, *query), body));
-    const Json page = Json::parse(body);
+    const Response response = get_listing("tree/" + commit + *query);
+    query = next_page(response);
+    const Json page = Json::parse(response.body);
     for (const Json& entry : page.get_ref<const Json::array_t&>()) {
       if (entry.at("type") == "file") files.push_back(entry.at("path").get<std::string>());
     }
@@ -141,37 +186,36 @@ std::vector<std::string> Remote::list_tree(const std::string& commit) try {
   fail_to_list();
 }
 
-// The description of a large repository leaves files out, so its tree is read, page by page. Some mirrors serve none.
-Listing Remote::list(const std::string& revision) {
-  std::string body;
-  get_listing(fmt::format("/api/{}s/{}/revision/{}", repo_.noun(), repo_.id, url_encode(revision)), body);
-  std::optional<Listing> listing = parse_listing(body);
-  if (!listing || (is_commit(revision) && listing->commit != revision)) fail_to_list();
+// A large repository's description leaves files out, so the tree is read too. Some mirrors serve no tree.
+Listing Remote::list(const std::string& revision) try {
+  const Json info = Json::parse(get_listing("revision/" + http::url_encode(revision)).body);
+  Listing listing{info.at("sha").get<std::string>()};
+  for (const Json& file : info.value("siblings", Json::array())) listing.files.push_back(file.at("rfilename"));
+  if (!is_commit(listing.commit) || (is_commit(revision) && listing.commit != revision)) fail_to_list();
   answered_ = true;
   try {
-    listing->files = list_tree(listing->commit);
+    listing.files = list_tree(listing.commit);
   } catch (const Error&) {
-    if (listing->files.empty() || listing->files.size() >= kSurelyAllSiblings) throw;
+    if (listing.files.empty() || listing.files.size() >= kSurelyAllSiblings) throw;
   }
-  return *listing;
+  return listing;
+} catch (const Json::exception&) {
+  fail_to_list();
 }
 
 void Remote::download(const RemoteFile& file, const fs::path& path) {
   const fs::path partial = path.string() + ".incomplete";
   make_directories(path.parent_path());
-  // A second wrong copy would not be chance, and each may be gigabytes.
+  // Two tries only: a second wrong checksum is no accident, and a file may have gigabytes.
   for (int copy = 0; copy < 2; ++copy) {
-    retry(
-        file.name, [&] { download_rest(file, partial); }, [&] { return size_or_zero(partial); });
-    if (matches_etag(partial, file.etag)) {
-      rename_durably(partial, path);
-      return;
-    }
+    const auto attempt = [&] { download_rest(file, partial); };
+    retry(file.name, attempt, partial);
+    if (matches_etag(partial, file.etag)) return rename_durably(partial, path);
     discard(partial);
     log::warning("{}: {} arrived with the wrong checksum, and was discarded.", repo_.id, file.name);
   }
   throw MachineError("{}: {} does not match its checksum after two downloads from {}. Check the proxy or the mirror.",
-                     repo_.id, file.name, http_.host());
+                     repo_.id, file.name, host_);
 }
 
 void Remote::download_rest(const RemoteFile& file, const fs::path& partial) {
@@ -186,7 +230,7 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial) {
       const bool continues = response.header("content-range").starts_with(fmt::format("bytes {}-", done));
       if (!continues) {
         discard(partial);
-        if (response.status == 206) throw PassingFault("the server sent another part than was asked for");
+        if (response.status == 206) throw TransientFault("the server sent another part than was asked for");
         output = AppendedFile(partial);
         done = 0;
       }
@@ -194,7 +238,7 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial) {
     }
     if (done + std::ssize(bytes) > file.size) {
       discard(partial);
-      throw PassingFault(fmt::format("the server sent more than the file's {} bytes", file.size));
+      throw TransientFault(fmt::format("the server sent more than the file's {} bytes", file.size));
     }
     output.append(bytes);
     done += std::ssize(bytes);
@@ -202,29 +246,29 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial) {
   };
 
   if (done < file.size) {
-    const Response response = http_.get(file_path(file.commit, file.name), done, on_bytes);
+    http::Request request{.url = file_url(file.commit, file.name), .sink = on_bytes};
+    if (done > 0) request.headers.push_back(fmt::format("Range: bytes={}-", done));
+    const Response response = follow_redirects(request);
     if (response.status == 416) discard(partial);  // the range was refused
     if (!response.succeeded()) fail(response);
   }
-  if (done < file.size) throw PassingFault(fmt::format("only {} of {} bytes arrived", done, file.size));
+  if (done < file.size) throw TransientFault(fmt::format("only {} of {} bytes arrived", done, file.size));
   output.sync();
 }
 
-void Remote::retry(const std::string& what, const std::function<void()>& attempt,
-                   const std::function<int64_t()>& progress) {
-  int64_t furthest = progress ? progress() : 0;
+void Remote::retry(const std::string& what, const std::function<void()>& attempt, const fs::path& partial) {
+  int64_t furthest = size_or_zero(partial);
   for (int failures = 0;; ++failures) {
     try {
-      attempt();
-      return;
-    } catch (const PassingFault& fault) {
-      if (progress && progress() > furthest) {
-        furthest = progress();
+      return attempt();
+    } catch (const TransientFault& fault) {
+      if (const int64_t size = size_or_zero(partial); size > furthest) {
+        furthest = size;
         failures = 0;
       }
       if (failures + 1 == kTries || (has_fallback_ && !answered_)) {
         throw MachineError("{}: cannot get {} from {}: {}. Check the network and the proxy settings, then run again.",
-                           repo_.id, what, http_.host(), fault.what());
+                           repo_.id, what, host_, fault.what());
       }
       const double wait =
           std::min(fault.wait_seconds.value_or(kFirstWaitSeconds * (1 << failures)), kLongestWaitSeconds);
@@ -237,38 +281,38 @@ void Remote::retry(const std::string& what, const std::function<void()>& attempt
 void Remote::fail(const Response& response) const {
   const long status = response.status;
   const std::string code = response.header("x-error-code");
-  const std::string message = http_.without_token(response.header("x-error-message"));
+  const bool has_token = settings_.server.token.has_value();
+  std::string message = response.header("x-error-message");
+  if (has_token) replace_all(message, *settings_.server.token, "***");
   const std::string answer = fmt::format("HTTP {}{}{}", status, message.empty() ? "" : ", ", utf8_prefix(message, 300));
-  if (!response.from_hub || status == 408 || status == 416 || status == 429 || status >= 500) {
-    throw PassingFault(answer, requested_wait(response));
+  if (!response.from_server || status == 408 || status == 416 || status == 429 || status >= 500) {
+    throw TransientFault(answer, requested_wait(response));
   }
-  if (status == 401 && http_.has_token() && (http_.token_expired() || message.find("expired") != std::string::npos)) {
+  // The hub's 401 for a bad token has no error code. A valid token that may not read the repository gets 403 or 404.
+  if (status == 401 && has_token && (settings_.token_expired || code.empty())) {
     throw InputError(
-        "{}: {} rejects the token, which has expired. Run `hf auth login --force`, or set HF_TOKEN to a new one.",
-        repo_.id, http_.host());
+        "{}: {} rejects the token{}. Run `hf auth login --force`, or set HF_TOKEN to a new token from "
+        "https://huggingface.co/settings/tokens.",
+        repo_.id, host_, settings_.token_expired ? ", which has expired" : " (" + answer + ")");
   }
   if (code == "GatedRepo") {
     throw InputError("{} is a gated {}. Ask for access at https://huggingface.co/{}{}, and {}.", repo_.id, repo_.noun(),
                      repo_.kind == RepoKind::Dataset ? "datasets/" : "", repo_.id,
-                     http_.has_token() ? "check that the token (HF_TOKEN) is that account's and may read gated ones"
-                                       : "set HF_TOKEN to a token from https://huggingface.co/settings/tokens");
-  }
-  if (status == 401 && http_.has_token() && message.starts_with("Invalid credentials")) {
-    throw InputError("{}: {} rejects the token. Set HF_TOKEN to a new one from https://huggingface.co/settings/tokens.",
-                     repo_.id, http_.host());
+                     has_token ? "check that the token (HF_TOKEN) is that account's and may read gated ones"
+                               : "set HF_TOKEN to a token from https://huggingface.co/settings/tokens");
   }
   if (code == "RevisionNotFound") {
     throw InputError("{} has no branch, tag or commit '{}'. Check the revision.", repo_.id, repo_.revision);
   }
   if (status == 401 || status == 404) {
-    throw InputError("{}: {} has no such {}, or it is private. Check the name; for a private one, {}.", repo_.id,
-                     http_.host(), repo_.noun(), http_.has_token() ? "use a token that may read it" : "set HF_TOKEN");
+    throw InputError("{}: {} has no such {}, or it is private. Check the name; for a private one, {}.", repo_.id, host_,
+                     repo_.noun(), has_token ? "use a token that may read it" : "set HF_TOKEN");
   }
   if (status == 403) {
-    throw InputError("{}: {} refuses access ({}). Set HF_TOKEN to a token that may read this {}.", repo_.id,
-                     http_.host(), answer, repo_.noun());
+    throw InputError("{}: {} refuses access ({}). Set HF_TOKEN to a token that may read this {}.", repo_.id, host_,
+                     answer, repo_.noun());
   }
-  throw MachineError("{}: {} answered {}. Check HF_ENDPOINT and the proxy.", repo_.id, http_.host(), answer);
+  throw MachineError("{}: {} answered {}. Check HF_ENDPOINT and the proxy.", repo_.id, host_, answer);
 }
 
 }  // namespace finetune::hub

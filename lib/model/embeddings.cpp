@@ -1,7 +1,7 @@
 #include "model/embeddings.h"
 
-#include "model/pass_input.h"
-#include "ops/rows.h"
+#include "model/micro_batch.h"
+#include "ops/tensors.h"
 
 namespace finetune {
 
@@ -46,15 +46,15 @@ void AdaptedEmbeddings::refresh() const {
 void AdaptedEmbeddings::add_gradient(const Tensor& d_embedded, const Tensor& ids, double scale,
                                      ops::Arena& scratch) const {
   const ops::Arena::Scope scope(scratch);
-  const Tensor room = scratch.take(d_embedded.sizes(), at::kFloat);
-  if (layout_.style().embedding) ops::add_to_rows(d_embedded, ids, scale, room, layout_.embedding().in(gradients_));
+  const Tensor buffer = scratch.take(d_embedded.sizes(), at::kFloat);
+  if (layout_.style().embedding) ops::add_to_rows(d_embedded, ids, scale, buffer, layout_.embedding().in(gradients_));
   if (!row_ids_.defined()) return;
   // All the other tokens add to one spare row, so that the host need not find the trained ones.
   const Tensor places = scratch.take(ids.sizes(), at::kLong);
   const Tensor sums = scratch.take({row_ids_.size(0) + 1, d_embedded.size(1)}, at::kFloat);
   ops::gather_rows(places_, ids, places);
   ops::clear(sums);
-  ops::add_to_rows(d_embedded, places, scale, room, sums);
+  ops::add_to_rows(d_embedded, places, scale, buffer, sums);
   ops::add(sums.narrow(0, 0, row_ids_.size(0)), layout_.embedding_rows().in(gradients_));
 }
 

@@ -5,10 +5,10 @@
 
 namespace finetune {
 
-// What an adapter has in the head. Whatever it lacks is undefined, and so are the float32 gradients without training.
+// What an adapter has in the head. An absent part is undefined, and so are the float32 gradients without training.
 struct HeadAdapter {
   Tensor gradient;      // of the whole matrix
-  Tensor row_ids;       // of the tokens whose rows it trains, repeated up to a multiple of 8
+  Tensor row_ids;       // of the tokens whose rows are trained, repeated up to a multiple of 8
   Tensor row_gradient;  // [those tokens, hidden]
   Tensor a;             // LoRA's, in the compute type: [R, hidden], for a padded rank R
   Tensor b;             // with the scale in it: [padded vocabulary, R]
@@ -27,7 +27,7 @@ class AdaptedEmbeddings {
                     Tensor gradients, ops::Arena& arena);
 
   const HeadAdapter& head() const { return head_; }
-  // After the parameters change.
+  // Copies the trained values into the base, after the parameters change.
   void refresh() const;
   // `d_embedded` is [tokens, hidden]: the gradient of `scale` times those ids' rows.
   void add_gradient(const Tensor& d_embedded, const Tensor& ids, double scale, ops::Arena& scratch) const;
@@ -38,7 +38,7 @@ class AdaptedEmbeddings {
   Tensor parameters_;
   Tensor gradients_;
   Tensor row_ids_;  // of the embedding's trained rows
-  Tensor places_;   // [vocabulary]: each token's index among those, or one past the last
+  Tensor places_;   // [vocabulary]: each token's index in row_ids_, or one past the last
   HeadAdapter head_;
 };
 

@@ -3,9 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "model/dora.h"
 #include "ops/matmul.h"
-#include "ops/rows.h"
+#include "ops/tensors.h"
 
 namespace finetune {
 namespace {
@@ -18,23 +17,22 @@ Tensor grown(const Tensor& view, int64_t rows, int64_t columns) {
 
 Tensor spare_columns(const Tensor& view, int64_t count) { return grown(view, 0, count).narrow(1, view.size(1), count); }
 
-// Decoding on a GPU, where one kernel does it all.
-void project_from_codes(const Expanded& weights, const Tensor& x, const Tensor& u, const Tensor& y,
+// Decoding on a GPU, where one kernel computes the base, the adapter and the residual.
+void project_from_codes(const MatmulWeights& weights, const Tensor& x, const Tensor& u, const Tensor& y,
                         const Tensor& residual) {
   std::vector<ops::FourBitModule> modules;
-  for (int64_t first = 0; const FrozenMatrix& matrix : *weights.frozen) {
+  for (int64_t first = 0; const auto& matrix : *weights.frozen) {
     const auto lora = std::ranges::find(weights.lora->modules, first, &ops::LoraModule::first_out);
-    modules.push_back({&std::get<ops::FourBit>(matrix.form()), matrix.shape()[0],
-                       lora != weights.lora->modules.end() ? &*lora : nullptr});
-    first += matrix.shape()[0];
+    modules.push_back({matrix->four_bit(), matrix->shape()[0], lora != weights.lora->modules.end() ? &*lora : nullptr});
+    first += matrix->shape()[0];
   }
   ops::four_bit_projection(x, modules, u, residual, y);
 }
 
-void multiply_frozen(const Expanded& weights, const Tensor& x, const Tensor& u, const Tensor& y) {
-  for (int64_t first = 0; const FrozenMatrix& matrix : *weights.frozen) {
-    matrix.multiply(x, ops::narrow(y, 1, first, matrix.shape()[0]));
-    first += matrix.shape()[0];
+void multiply_frozen(const MatmulWeights& weights, const Tensor& x, const Tensor& u, const Tensor& y) {
+  for (int64_t first = 0; const auto& matrix : *weights.frozen) {
+    matrix->multiply(x, ops::narrow(y, 1, first, matrix->shape()[0]));
+    first += matrix->shape()[0];
   }
   if (weights.lora == nullptr) return;
   for (const ops::LoraModule& module : weights.lora->modules) {
@@ -43,14 +41,14 @@ void multiply_frozen(const Expanded& weights, const Tensor& x, const Tensor& u, 
   }
 }
 
-// A result without its residual, and that residual: undefined if the matmul has added it.
+// A result, and the residual that is still to be added: undefined if the matmul has added it.
 struct Started {
   ops::Unfinished result;
   Tensor residual;
 };
 
-// The matmul leaves x's scales out, as bfloat16 has the range for that, and the kernel that adds the adapter applies
-// them. The adapter's small term thus meets the residual only in float32.
+// The matmul leaves x's scales out, as bfloat16 has the range for the unscaled result, and the kernel that adds the
+// adapter applies the scales. The adapter's small term thus meets the residual only in float32.
 Started multiply_fp8(const ops::Operand& x, const Tensor& weight, double scale, const ops::LoraTerm& term,
                      const Tensor& residual, const Tensor& y) {
   if (term.lora.modules.empty() && ops::try_scaled_matmul(x, weight.t(), y, residual, scale)) return {y};
@@ -58,10 +56,10 @@ Started multiply_fp8(const ops::Operand& x, const Tensor& weight, double scale, 
   return {{y, x.scales, term}, residual};
 }
 
-// The adapter cannot ride in a matmul in FP8 or on frozen weights, and is added to its result.
+// A matmul in FP8, or on weights that are not dequantised, cannot include the adapter, which is added to its result.
 Started multiply(const Linear& linear, const ops::Operand& x, const Tensor& u, const Tensor& y,
                  const Tensor& residual) {
-  const Expanded& weights = linear.weights;
+  const MatmulWeights& weights = linear.weights;
   const bool placed = weights.b.defined();
   const auto term = [&] {
     return placed ? ops::LoraTerm{u, weights.b.t(), {linear.gradients.modules}} : ops::LoraTerm{};
@@ -85,6 +83,81 @@ Started multiply(const Linear& linear, const ops::Operand& x, const Tensor& u, c
   return {y};
 }
 
+// DoRA adds gains * z to y, where z = dropout(x) W' + u b', and a row's gain is its learned magnitude over its norm in
+// W + b a, less 1. The norms count as constants, and z is recomputed, not kept.
+// A DoraPart is one module's share of a projection, with scratch space that lasts as long as the part.
+class DoraPart {
+ public:
+  DoraPart(const Linear& linear, const ops::LoraModule& module)
+      : linear_(linear), module_(module), scope_(linear.scratch), rows_{module.first_out, module.out()} {}
+
+  Tensor outs(const Tensor& by_token) const { return by_token.narrow(1, rows_.first, rows_.count); }
+  Tensor lora_ranks(const Tensor& matrix) const {
+    return matrix.narrow(1, module_.first_lora_rank, module_.lora_rank());
+  }
+  Tensor weight() const { return rows_(linear_.weights.weight); }
+  Tensor b() const { return lora_ranks(rows_(linear_.weights.b)); }
+  Tensor norms() const { return rows_(linear_.weights.norms); }
+  Tensor take(int64_t tokens, int64_t columns) const {
+    return linear_.scratch.take({tokens, columns}, weight().scalar_type());
+  }
+
+  Tensor dropped(const Tensor& x) const {
+    if (linear_.dropout.probability == 0) return x;
+    Tensor out = take(x.size(0), x.size(1));
+    ops::dropout(x, linear_.dropout.of(module_), out);
+    return out;
+  }
+
+  Tensor z(const Tensor& x, const Tensor& u) const {
+    Tensor out = take(x.size(0), rows_.count);
+    ops::matmul(dropped(x), weight().t(), out);
+    ops::matmul(lora_ranks(u), b().t(), out, out);
+    return out;
+  }
+
+  Tensor gained(const Tensor& values) const {
+    Tensor out = take(values.size(0), rows_.count);
+    ops::scale_columns(values, rows_(linear_.weights.gains), out);
+    return out;
+  }
+
+ private:
+  const Linear& linear_;
+  const ops::LoraModule& module_;
+  ops::Arena::Scope scope_;
+  ops::RowRange rows_;
+};
+
+void add_dora(const Linear& linear, const Tensor& x, const Tensor& u, const Tensor& y) {
+  for (const ops::LoraModule& module : linear.gradients.modules) {
+    const DoraPart part(linear, module);
+    ops::add(part.gained(part.z(x, u)), part.outs(y));
+  }
+}
+
+// Adds to du, and to dx unless dx is undefined.
+void add_dora_input_gradient(const Linear& linear, const Tensor& dy, const Tensor& du, const Tensor& dx) {
+  for (const ops::LoraModule& module : linear.gradients.modules) {
+    const DoraPart part(linear, module);
+    const Tensor dz = part.gained(part.outs(dy));
+    ops::matmul(dz, part.b(), part.lora_ranks(du), part.lora_ranks(du));
+    if (!dx.defined()) continue;
+    const Tensor d_dropped = part.take(dx.size(0), dx.size(1));
+    ops::matmul(dz, part.weight(), d_dropped);
+    ops::add(part.dropped(d_dropped), dx);
+  }
+}
+
+// Adds to the gradients of the magnitudes and B. A's gradient comes through du.
+void add_dora_adapter_gradient(const Linear& linear, const Tensor& x, const Tensor& u, const Tensor& dy) {
+  for (const ops::LoraModule& module : linear.gradients.modules) {
+    const DoraPart part(linear, module);
+    ops::add_column_dots(part.z(x, u), part.outs(dy), part.norms(), module.magnitudes);
+    ops::matmul(part.gained(part.outs(dy)).t(), part.lora_ranks(u), module.b, module.b, module.scale);
+  }
+}
+
 }  // namespace
 
 ops::LoraProduct Linear::lora_down(const Tensor& u) const {
@@ -100,7 +173,7 @@ ops::LoraProduct Linear::lora_down_gradient(const Tensor& dy) const {
 void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, const Tensor& residual) const {
   const Started started = multiply(*this, x, u, y, residual);
   ops::finish(started.result, started.residual);
-  if (weights.gains.defined()) dora::forward(*this, x.values, u, y);
+  if (weights.gains.defined()) add_dora(*this, x.values, u, y);
   if (bias.defined()) ops::add(bias, y);
 }
 
@@ -116,11 +189,11 @@ ops::Unfinished Linear::input_gradient(const ops::Operand& dy, const Tensor& dx)
   if (weights.transposed.defined()) {
     return dx.defined() ? multiply_fp8(dy, weights.transposed, weights.scale, term, {}, dx).result : dx;
   }
-  // du can ride in the base's matmul only if nothing is still to change or mask it.
+  // The base's matmul can include du only if nothing is still to change or mask du.
   const bool separate = adapted() && (dropout.probability > 0 || weights.gains.defined());
-  const int64_t riding = separate ? 0 : du.size(1);
-  if (dx.defined()) ops::matmul(grown(dy.values, 0, riding), grown(weights.weight, riding, 0), dx);
-  if (weights.gains.defined()) dora::input_gradient(*this, dy.values, du, dx);
+  const int64_t included = separate ? 0 : du.size(1);
+  if (dx.defined()) ops::matmul(grown(dy.values, 0, included), grown(weights.weight, included, 0), dx);
+  if (weights.gains.defined()) add_dora_input_gradient(*this, dy.values, du, dx);
   return dx.defined() && separate ? ops::Unfinished{dx, {}, term} : dx;
 }
 
@@ -130,7 +203,7 @@ void Linear::adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy
     ops::matmul(dy.narrow(1, module.first_out, module.out()).t(),
                 u.narrow(1, module.first_lora_rank, module.lora_rank()), module.b, module.b, module.scale);
   }
-  if (weights.gains.defined()) dora::adapter_gradient(*this, x, u, dy);
+  if (weights.gains.defined()) add_dora_adapter_gradient(*this, x, u, dy);
   const Tensor du = spare_columns(dy, gradients.lora_ranks());
   if (dropout.probability == 0) return ops::matmul(du.t(), x, gradients.a, gradients.a);
   ops::add_dropped_a_gradient(du, x, {gradients.modules, dropout}, scratch, gradients.a);

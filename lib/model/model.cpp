@@ -5,9 +5,8 @@
 #include "kernels/random.h"
 #include "ops/device.h"
 #include "ops/dispatch.h"
-#include "ops/random.h"
-#include "ops/rows.h"
-#include "weights/base_weights.h"
+#include "ops/rowwise.h"
+#include "ops/tensors.h"
 
 namespace finetune {
 namespace {
@@ -16,20 +15,16 @@ using ops::Direction;
 
 constexpr int64_t kFusedTokensOnCpu = 48;
 
-// With more tokens, an expansion is shared by enough of them to pay.
+// With more tokens than this, dequantising first is faster.
 int64_t usual_rows_from_codes(const ModelSetup& setup) {
   if (setup.target == at::kCPU) return kFusedTokensOnCpu;
   return ops::suits_four_bit_projection(setup.dtype, setup.architecture.hidden) ? kernels::kProjectionTokens
                                                                                 : kernels::kFusedTokens;
 }
 
-std::vector<ByProjection<LoraGroup>> lora_groups(const AdapterLayout& adapter, LayerRange layers, const Tensor& flat) {
-  std::vector<ByProjection<LoraGroup>> groups(layers.size());
-  for (int64_t layer = layers.first; layer < layers.end; ++layer) {
-    for (const Projection projection : kProjections) {
-      groups[layer - layers.first][projection] = adapter.group(layer, projection, flat);
-    }
-  }
+std::vector<LayerLora> lora_groups(const AdapterLayout& adapter, LayerRange layers, const Tensor& flat) {
+  std::vector<LayerLora> groups;
+  for (int64_t layer = layers.first; layer < layers.end; ++layer) groups.push_back(adapter.layer(layer, flat));
   return groups;
 }
 
@@ -50,14 +45,14 @@ Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, 
       lora_(lora_groups(adapter, setup_.layers, parameters_)),
       lora_gradients_(setup_.trains ? lora_groups(adapter, setup_.layers, gradients_) : lora_),  // or just their shapes
       spare_(ops::round_up(adapter.max_lora_rank(), setup_.lora_rank_multiple())),
-      expander_(setup_, base_, lora_, spare_, adapter.style().dora, fixed_),
-      context_{setup_, base_, expander_, scratch_, spare_, adapter.style().trains_embedding()} {
+      dequantiser_(setup_, base_, lora_, spare_, adapter.style().dora, fixed_),
+      context_{setup_, base_, dequantiser_, scratch_, spare_, adapter.style().trains_embedding()} {
   ops::clear(gradients_);
 }
 
 void Model::load(const WeightFiles& files, const Tensor& removed) {
   WeightReader reader(files, setup_, fixed_.device(), AdapterValues{&adapter_, removed});
-  BaseLoader(reader, base_).load();
+  base_.load(reader);
 }
 
 VocabularyHead Model::head(const ops::Dropout& dropout) {
@@ -68,8 +63,8 @@ VocabularyHead Model::head(const ops::Dropout& dropout) {
 
 void Model::swap_parameters(const Tensor& other) {
   const ops::Arena::Scope scope(scratch_);
-  const int64_t room = scratch_.bytes().numel() / ops::Arena::kAlignment * ops::Arena::kAlignment;
-  const Tensor spare = scratch_.take({room / 4}, at::kFloat);
+  const int64_t bytes = scratch_.bytes().numel() / ops::Arena::kAlignment * ops::Arena::kAlignment;
+  const Tensor spare = scratch_.take({bytes / 4}, at::kFloat);
   ops::for_chunks(parameters_.numel(), spare.numel(), [&](ops::RowRange part) {
     const Tensor kept = spare.narrow(0, 0, part.count).copy_(part(parameters_));
     part(parameters_).copy_(part(other));
@@ -79,11 +74,11 @@ void Model::swap_parameters(const Tensor& other) {
 
 void Model::prepare(int slots) {
   const at::Device device = fixed_.device();
-  expander_.measure_fp8_scales();
+  dequantiser_.measure_fp8_scales();
   if (device.is_cuda()) ops::release_gpu_memory();
   if (ops::runs_cpu_kernels(device)) serial_.emplace();
   ops::Arena dequantised(device, footprint_.dequantised);
-  expander_.keep_layers(dequantised);
+  dequantiser_.keep_layers(dequantised);
   scratch_ = ops::Arena(device, footprint_.scratch);
   activations_ = ops::Arena(device, footprint_.activations(slots)).bytes();
   for (int slot = 0; slot < slots; ++slot) {
@@ -92,59 +87,59 @@ void Model::prepare(int slots) {
   }
 }
 
-ActivePass Model::begin(const Pass& pass, int slot, PassMode mode) {
+ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMode mode) {
   auto& [kept, parked] = slots_.at(slot);
   kept.clear();
   parked.clear();
   const int64_t width = setup_.architecture.hidden;
-  ActivePass active{{pass, setup_, kept}, mode, kept, kept.take({pass.tokens(), width + spare_}, setup_.dtype)};
+  ActiveMicroBatch active{
+      {micro_batch, setup_, kept}, mode, kept, kept.take({micro_batch.tokens(), width + spare_}, setup_.dtype)};
   active.hidden = active.buffer.narrow(1, 0, width);
 
   int64_t most_offloaded = 0;
   for (int64_t index = setup_.layers.first; mode.training && index < setup_.layers.end; ++index) {
     if (!setup_.offloads(index)) continue;
     ops::Arena measure;
-    layer(index, active).take_activations(measure, Recompute::Offload);
+    layer(index, active, measure);
     most_offloaded = std::max(most_offloaded, measure.peak());
   }
   if (most_offloaded > 0) active.offload.emplace(kept, parked, most_offloaded);
   return active;
 }
 
-void Model::forward(ActivePass& active) {
+void Model::forward(ActiveMicroBatch& active) {
   if (setup_.embeds()) embed(active);
-  expander_.set_form(form_for(active));
+  dequantiser_.set_form(form_for(active));
   for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
-    const Layer current = layer(index, active);
-    const auto run = [&](ops::Arena& arena) {
-      const Activations& kept =
-          active.activations.emplace_back(current.take_activations(arena, setup_.recompute[index]));
-      if (!skipped(index, Direction::Forward)) current.forward(active.hidden, kept);
+    const auto run = [&](ops::Arena& kept) {
+      Layer current = layer(index, active, kept);
+      if (!skipped(index, Direction::Forward)) current.forward(active.hidden);
+      return current;
     };
     if (!active.mode.training) {
       const ops::Arena::Scope one_layer(active.kept);
       run(active.kept);
     } else if (setup_.offloads(index)) {
       ops::Arena buffer = active.offload->open(index);
-      run(buffer);
+      active.layers.push_back(run(buffer));
       active.offload->store(index, buffer);
     } else {
-      run(active.kept);
+      active.layers.push_back(run(active.kept));
     }
   }
 }
 
-void Model::score(ActivePass& active, const Pass& pass, const PassLoss& loss) {
+void Model::score(ActiveMicroBatch& active, const MicroBatch& micro_batch, const LossFunction& loss) {
   if (skips_layer_ && skips_layer_(setup_.layers.end - 1)) return;
   const Tensor& labels = active.input.labels;
   const ScalarUse use = adapter_.style().scalar;
-  PassOutput output{pass,
-                    active.hidden.narrow(0, 0, labels.size(0)),
-                    {labels, active.input.label_counts},
-                    active.mode.training,
-                    {},
-                    {},
-                    scratch_};
+  LossInput output{micro_batch,
+                   active.hidden.narrow(0, 0, labels.size(0)),
+                   {labels, active.input.label_counts},
+                   active.mode.training,
+                   {},
+                   {},
+                   scratch_};
   const ops::Dropout dropout{active.input.label_dropout_keys,
                              kernels::hash_combine(active.mode.seed, setup_.architecture.depth() + 1),
                              active.mode.training ? adapter_.style().dropout : 0};
@@ -157,7 +152,7 @@ void Model::score(ActivePass& active, const Pass& pass, const PassLoss& loss) {
   loss.score(output);
 }
 
-void Model::backward(ActivePass& active) {
+void Model::backward(ActiveMicroBatch& active) {
   const ops::Arena::Scope scope(scratch_);
   const ops::Operand gradient = context_.with_fp8(active.hidden);
   ops::cast_to_fp8(gradient);
@@ -166,8 +161,7 @@ void Model::backward(ActivePass& active) {
       active.offload->fetch(index);
       active.offload->prefetch(index - 1);
     }
-    if (skipped(index, Direction::Backward)) continue;
-    layer(index, active).backward(gradient, active.activations[index - setup_.layers.first]);
+    if (!skipped(index, Direction::Backward)) active.layers[index - setup_.layers.first].backward(gradient);
   }
   if (setup_.embeds() && adapter_.style().trains_embedding()) add_embedding_gradient(active);
 }
@@ -178,12 +172,10 @@ void Model::idle(Direction direction) {
   }
 }
 
-Layer Model::layer(int64_t index, ActivePass& active) const {
-  return {context_,
-          index,
-          lora_gradients_[index - setup_.layers.first],
-          active.input,
-          {{}, active.mode.seed, active.mode.training ? adapter_.style().dropout : 0}};
+Layer Model::layer(int64_t index, ActiveMicroBatch& active, ops::Arena& kept) const {
+  return {{context_, index, lora_gradients_[index - setup_.layers.first], active.input,
+           kernels::hash_combine(active.mode.seed, index), active.mode.training ? adapter_.style().dropout : 0},
+          kept};
 }
 
 // Rounded first, as Transformers does.
@@ -191,30 +183,32 @@ double Model::embedding_scale() const {
   return at::scalar_tensor(setup_.architecture.embedding_scale, setup_.dtype).item<double>();
 }
 
-void Model::embed(const ActivePass& active) const {
-  const PassInput& input = active.input;
+void Model::embed(const ActiveMicroBatch& active) const {
+  const MicroBatchInput& input = active.input;
   ops::gather_rows(base_.embedding, input.input_ids, active.hidden);
   ops::scale(active.hidden, embedding_scale());
   if (!active.mode.training || setup_.noise_alpha == 0) return;
-  const uint64_t seed = kernels::hash_combine(active.mode.seed, setup_.architecture.depth());  // which no layer has
+  const uint64_t seed =
+      kernels::hash_combine(active.mode.seed, setup_.architecture.depth());  // unlike any layer's seed
   ops::add_noise(input.dropout_keys, input.row_lengths, seed, setup_.noise_alpha, active.hidden);
 }
 
-void Model::add_embedding_gradient(const ActivePass& active) {
+void Model::add_embedding_gradient(const ActiveMicroBatch& active) {
   ops::for_chunks(active.input.tokens(), setup_.chunk_tokens, [&](ops::RowRange rows) {
     embeddings_.add_gradient(rows(active.hidden), rows(active.input.input_ids), embedding_scale(), scratch_);
   });
 }
 
 // FP8 is for training alone: evaluation measures the model as it will be used.
-Expander::Form Model::form_for(const ActivePass& active) const {
-  if (active.mode.fp8 && setup_.fp8) return Expander::Form::Fp8;
-  const PassInput& input = active.input;
+Dequantiser::Form Model::form_for(const ActiveMicroBatch& active) const {
+  if (active.mode.fp8 && setup_.fp8) return Dequantiser::Form::Fp8;
+  const MicroBatchInput& input = active.input;
   const bool cpu = setup_.target == at::kCPU;
   const bool few = input.tokens() <= decoding_.most_rows_from_codes;
-  const bool direct = !setup_.quantization || (setup_.quantization->bits == 4 && few);
+  const DirectMatmul when = setup_.format().direct;
+  const bool direct = when == DirectMatmul::Always || (when == DirectMatmul::FewTokens && few);
   const bool generates = input.cache && (input.cache->decoding || cpu);
-  return generates && direct && !adapter_.style().dora ? Expander::Form::Frozen : Expander::Form::Wide;
+  return generates && direct && !adapter_.style().dora ? Dequantiser::Form::Frozen : Dequantiser::Form::Wide;
 }
 
 bool Model::skipped(int64_t index, Direction direction) {
@@ -226,8 +220,8 @@ bool Model::skipped(int64_t index, Direction direction) {
 void Model::skip(int64_t index, Direction direction) {
   if (setup_.shards == 1) return;
   const bool forward = direction == Direction::Forward;
-  expander_.advance(index, forward ? Expander::Half::Attention : Expander::Half::PostAttention, direction);
-  expander_.advance(index, forward ? Expander::Half::PostAttention : Expander::Half::Attention, direction);
+  dequantiser_.advance(index, forward ? Dequantiser::Phase::Mixing : Dequantiser::Phase::PerToken, direction);
+  dequantiser_.advance(index, forward ? Dequantiser::Phase::PerToken : Dequantiser::Phase::Mixing, direction);
 }
 
 }  // namespace finetune

@@ -3,61 +3,60 @@
 #include <functional>
 #include <memory>
 
-#include "model/layer.h"
+#include "model/block.h"
 #include "model/loss.h"
-#include "model/offload.h"
-#include "simd/threads.h"
-#include "weights/weight_files.h"
+#include "simd/kernels.h"
 
 namespace finetune {
 
 // The sizes of a model's arenas, in bytes.
 struct Footprint {
-  int64_t base = 0;    // the frozen weights, and room to gather their shards
-  int64_t fixed = 0;   // their expansions, and the adapter with its gradient
-  int64_t kept = 0;    // one pass's activations
-  int64_t parked = 0;  // and those of them that lie in host memory
+  int64_t base = 0;    // the frozen weights, and buffers to gather their shards
+  int64_t fixed = 0;   // scratch for dequantised weights, and the adapter with its gradient
+  int64_t kept = 0;    // one micro-batch's activations
+  int64_t parked = 0;  // the part of those activations that lies in host memory
   int64_t scratch = 0;
   int64_t weights = 0;  // the part of `base` that is this rank's own
-  // Where training generates: what a pass keeps without a backward pass, and the KV cache, which lies behind that.
+  // Where training generates: a forward pass's activations, and the KV cache, which lies behind them.
   int64_t forward_only = 0;
   int64_t cache = 0;
-  int64_t dequantised = 0;  // the layers that stay expanded
+  int64_t dequantised = 0;  // the layers that stay dequantised
 
   int64_t activations(int slots) const { return std::max(slots * kept, forward_only + cache); }
 };
 
-// A training pass keeps its activations for a backward pass, applies dropout and NEFTune's noise, and may use FP8.
-struct PassMode {
+// In training a forward pass keeps its activations, applies dropout and NEFTune's noise, and may use FP8.
+struct ForwardMode {
   bool training;
-  uint64_t seed;        // of the masks and the noise: the same for all the passes of an update
-  bool fp8 = training;  // if the run uses that
+  uint64_t seed;        // of the masks and the noise: the same for all the micro-batches of a step
+  bool fp8 = training;  // if the run uses FP8
 
-  static PassMode evaluation() { return {false, 0}; }
-  // For values that a training pass's are compared with, and so must be rounded like.
-  static PassMode like_training() { return {false, 0, true}; }
-  static PassMode training_with(uint64_t seed) { return {true, seed}; }
+  static ForwardMode evaluation() { return {false, 0}; }
+  // For values that will be compared with training's, and so must be rounded alike.
+  static ForwardMode like_training() { return {false, 0, true}; }
+  static ForwardMode training_with(uint64_t seed) { return {true, seed}; }
 };
 
-// How a model decodes. The self-check may narrow either.
+// How a model decodes. The self-check may restrict either choice.
 struct Decoding {
-  int64_t most_rows_from_codes;  // with more tokens, a 4-bit weight is expanded for them
+  int64_t most_rows_from_codes;  // for more tokens, a 4-bit weight is dequantised first
   bool by_graph = true;
 };
 
-// One pass, between its start and the end of its backward pass.
-struct ActivePass {
-  PassInput input;
-  PassMode mode;
+// One micro-batch, from begin() to the end of its backward pass. It must not move once forward() has been called.
+struct ActiveMicroBatch {
+  MicroBatchInput input;
+  ForwardMode mode;
   ops::Arena& kept;
-  // The residual, and then its gradient. `buffer` is the same with its spare columns: what pipeline stages exchange.
+  // `hidden` is the residual stream, and then its gradient. `buffer` adds the spare columns; pipeline stages exchange
+  // it.
   Tensor buffer;
   Tensor hidden;
-  std::vector<Activations> activations;
+  std::vector<Layer> layers;  // with their activations, in training
   std::optional<Offload> offload;
 };
 
-// One rank's part of the model, and all the memory that it computes in.
+// One rank's part of the model: its stack of layers, and all the memory that they compute in.
 class Model {
  public:
   // The gradient buffer ends in this many spare values, which can share its all-reduce.
@@ -70,7 +69,7 @@ class Model {
 
   // `removed` is as for WeightReader.
   void load(const WeightFiles& files, const Tensor& removed = {});
-  // Then, on all ranks together: takes the memory for that many passes at once.
+  // Called after load(), on all ranks together: takes the memory for `slots` micro-batches in flight.
   void prepare(int slots);
 
   const ModelSetup& setup() const { return setup_; }
@@ -78,7 +77,7 @@ class Model {
   const Tensor& gradients() const { return gradients_; }
   const BaseWeights& base() const { return base_; }
   const Tensor& base_bytes() const { return frozen_.bytes(); }
-  // The activations' memory, which is free between training's passes.
+  // The activations' memory, which is free between training's micro-batches.
   Tensor cache_bytes() const { return activations_.narrow(0, footprint_.forward_only, footprint_.cache); }
   ops::Arena& scratch() { return scratch_; }
   Decoding& decoding() { return decoding_; }
@@ -90,18 +89,18 @@ class Model {
   // Exchanges the parameters with another adapter's, on the same device.
   void swap_parameters(const Tensor& other);
 
-  // While this says so, layers are skipped and results are worthless, but the ranks stay in step.
+  // While `condition` holds, layers are skipped and results are worthless, but the ranks stay in step.
   void skip_work_while(const std::function<bool()>& condition) {
     skips_layer_ = [condition](int64_t /*layer*/) { return condition(); };
   }
 
-  // A pass goes through these four in order; only a training pass has the last.
-  ActivePass begin(const Pass& pass, int slot, PassMode mode);
-  void forward(ActivePass& active);
-  void score(ActivePass& active, const Pass& pass, const PassLoss& loss);  // on the last stage
-  void backward(ActivePass& active);
+  // A micro-batch goes through these four in order; backward is for training alone.
+  ActiveMicroBatch begin(const MicroBatch& micro_batch, int slot, ForwardMode mode);
+  void forward(ActiveMicroBatch& active);
+  void score(ActiveMicroBatch& active, const MicroBatch& micro_batch, const LossFunction& loss);  // on the last stage
+  void backward(ActiveMicroBatch& active);
 
-  // Gathers the shards as a pass would, for a rank that has no rows.
+  // Gathers the shards as a forward or backward pass would, for a rank that has no rows.
   void idle(ops::Direction direction);
 
  private:
@@ -113,11 +112,12 @@ class Model {
     ops::Arena parked;
   };
 
-  Layer layer(int64_t index, ActivePass& active) const;
+  const LayerLora& lora_of(int64_t layer) const { return lora_[layer - setup_.layers.first]; }
+  Layer layer(int64_t index, ActiveMicroBatch& active, ops::Arena& kept) const;
   double embedding_scale() const;
-  void embed(const ActivePass& active) const;
-  void add_embedding_gradient(const ActivePass& active);
-  Expander::Form form_for(const ActivePass& active) const;
+  void embed(const ActiveMicroBatch& active) const;
+  void add_embedding_gradient(const ActiveMicroBatch& active);
+  Dequantiser::Form form_for(const ActiveMicroBatch& active) const;
   bool skipped(int64_t index, ops::Direction direction);
   void skip(int64_t index, ops::Direction direction);
 
@@ -134,11 +134,11 @@ class Model {
   Tensor parameters_;
   Tensor gradients_;
   AdaptedEmbeddings embeddings_;
-  std::vector<ByProjection<LoraGroup>> lora_;
-  std::vector<ByProjection<LoraGroup>> lora_gradients_;
+  std::vector<LayerLora> lora_;
+  std::vector<LayerLora> lora_gradients_;
   int64_t spare_;
-  Expander expander_;
-  LayerContext context_;
+  Dequantiser dequantiser_;
+  RankContext context_;
   std::function<bool(int64_t)> skips_layer_;
   std::optional<simd::SerialLibTorch> serial_;  // on a CPU, from the end of loading
 };

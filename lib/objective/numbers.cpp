@@ -11,7 +11,7 @@
 namespace finetune {
 namespace {
 
-// With ASCII's digits, minus and slash. ½ becomes " 1/2", so that 1½ is a mixed number.
+// Rewrites digits, minus signs and slashes in ASCII. ½ becomes " 1/2", so that 1½ is a mixed number.
 std::string plain_notation(std::string_view text) {
   std::string plain;
   for (; !text.empty(); text.remove_prefix(unicode::first(text).size)) {
@@ -22,15 +22,10 @@ std::string plain_notation(std::string_view text) {
     if (fraction && !plain.empty() && plain.back() >= '0' && plain.back() <= '9') plain += ' ';
     plain += fraction || full_width ? unicode::normalize(own, {.composed = true, .compatible = true}) : own;
   }
-  for (const auto& [from, to] : {std::pair{"\u2212", "-"},
-                                 {"\u2013", "-"},
-                                 {"\u2044", "/"},
-                                 {"\\dfrac", "\\frac"},
-                                 {"\\tfrac", "\\frac"},
-                                 {"{,}", ","},
-                                 {" / ", "/"}}) {
-    replace_all(plain, from, to);
-  }
+  for (const char* minus : {"\u2212", "\u2013"}) replace_all(plain, minus, "-");
+  for (const char* fraction : {"\\dfrac", "\\tfrac"}) replace_all(plain, fraction, "\\frac");
+  for (const char* slash : {"\u2044", " / "}) replace_all(plain, slash, "/");
+  replace_all(plain, "{,}", ",");
   return plain;
 }
 
@@ -104,7 +99,7 @@ class NumberReader {
     return text_.substr(start, at_ - start);
   }
 
-  // One digit, or anything in braces: NaN unless that is a number.
+  // One digit, or anything in braces: NaN unless the braces hold a number.
   double latex_argument() {
     while (take(" ")) {
     }

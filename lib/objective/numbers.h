@@ -6,7 +6,7 @@
 namespace finetune {
 
 // The last number in a text, as people and LaTeX write it: -1,234.5, 1e-3, 3/4, 1 1/2, ½ or \frac{3}{4}.
-// NaN if that is only part of an expression, such as an exponent or a root, whose value is not read.
+// NaN if the number is only part of an expression, such as an exponent or a root, which is not evaluated.
 std::optional<double> last_number(std::string_view text);
 
 }  // namespace finetune

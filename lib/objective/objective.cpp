@@ -1,18 +1,36 @@
 #include "objective/objective.h"
 
-#include "objective/next_token.h"
 #include "objective/preferences.h"
 #include "objective/reinforcement.h"
 
 namespace finetune {
+namespace {
+
+struct Factory {
+  std::string_view name;
+  std::unique_ptr<Objective> (*make)(const ObjectiveSetup&);
+};
+
+// One line for each line of kObjectives, in config/traits.h.
+constexpr auto kFactories = std::to_array<Factory>({
+    {"finetune", make_supervised},
+    {"dpo", [](const ObjectiveSetup& setup) { return make_preferences(setup, dpo_loss); }},
+    {"simpo", [](const ObjectiveSetup& setup) { return make_preferences(setup, simpo_loss); }},
+    {"orpo", [](const ObjectiveSetup& setup) { return make_preferences(setup, orpo_loss); }},
+    {"kto", [](const ObjectiveSetup& setup) { return make_preferences(setup, kto_loss); }},
+    {"reward", [](const ObjectiveSetup& setup) { return make_preferences(setup, bradley_terry_loss); }},
+    {"grpo", make_reinforcement},
+    {"ppo", make_reinforcement},
+});
+static_assert(std::ranges::equal(kFactories, kObjectives, {}, &Factory::name, &ObjectiveTraits::name));
+
+}  // namespace
 
 std::unique_ptr<Objective> make_objective(const ObjectiveSetup& setup) {
-  if (setup.config.trainer.samples_answers()) return std::make_unique<ReinforcementObjective>(setup);
-  if (setup.config.trainer.compares_answers()) return std::make_unique<PreferenceObjective>(setup);
-  return std::make_unique<NextTokenObjective>(setup);
+  return kFactories.at(static_cast<size_t>(setup.config.trainer.type)).make(setup);
 }
 
-// A classifier gives every prompt every label, and KTO may give it any other row's answer.
+// A classifier joins every prompt with every label, and KTO may join a prompt with any other row's answer.
 int64_t longest_example(const Config& config, const Architecture& model, const Examples& examples,
                         const Classes& classes) {
   if (config.trainer.samples_answers()) {

@@ -1,7 +1,6 @@
-#include "objective/policy_loss.h"
-
-#include <cmath>
 #include <numeric>
+
+#include "objective/reinforcement.h"
 
 namespace finetune {
 
@@ -19,9 +18,8 @@ int64_t set_group_advantages(std::span<Rollout> batch, int64_t group) {
   int64_t without_spread = 0;
   for (size_t first = 0; first < batch.size(); first += group) {
     std::vector<double> rewards;
-    for (const Rollout& rollout : batch.subspan(first, group)) {
+    for (const Rollout& rollout : batch.subspan(first, group))
       if (!std::isnan(rollout.reward)) rewards.push_back(rollout.reward);
-    }
     const bool equal = rewards.empty() || std::ranges::min(rewards) == std::ranges::max(rewards);
     const auto [mean, deviation] = spread_of(rewards);
     without_spread += equal ? 1 : 0;
@@ -64,7 +62,7 @@ void set_estimated_advantages(std::span<Rollout> batch, const ReinforcementConfi
   }
 }
 
-// Where a clipped term is the one that counts, it has no gradient.
+// A token has no gradient where the clipped term is the active term of the min or the max.
 PolicyLoss policy_loss(const TrainerConfig& trainer, const Rollout& rollout, const LabelValues& now, double scale) {
   const auto [beta, epsilon, iterations] = trainer.policy();
   const bool ppo = trainer.objective().value_head();

@@ -1,16 +1,10 @@
 #include "ops/attention.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/zeros.h>
-
-#include <algorithm>
 #include <numeric>
 #include <set>
 
-#include "ops/attention_weights.h"
-#include "ops/memory.h"
-#include "ops/plain_attention.h"
-#include "ops/rows.h"
+#include "kernels/attention.h"
+#include "ops/dispatch.h"
 
 namespace finetune::ops {
 namespace {
@@ -23,30 +17,26 @@ constexpr int64_t kMostCpuBatchTokens = 1024;
 constexpr int64_t kMostPrefixCopies = 8;
 constexpr int64_t kMostAncestorRows = 256;
 
-// The plain method's launches are worth more than the memory for a whole pass.
+// On a GPU the plain method takes a whole micro-batch at once, since more launches would cost more than the memory.
 int64_t most_batch_tokens(const AttentionSetup& setup, int64_t budget) {
   if (setup.method == AttentionMethod::Cpu) return std::min(budget, kMostCpuBatchTokens);
-  return setup.method == AttentionMethod::Plain && setup.device == at::kCUDA ? budget
-                                                                             : std::min(budget, kMostBatchTokens);
+  if (setup.method == AttentionMethod::Plain && setup.device == at::kCUDA) return budget;
+  return std::min(budget, kMostBatchTokens);
 }
 
-// What a batch of several rows may allocate: enough for a whole pass of rows that are neither tiny nor very unequal.
+// What a batch of several rows may allocate: enough for a micro-batch whose rows are neither tiny nor very unequal.
 int64_t most_batch_bytes(const AttentionSetup& setup, int64_t budget) {
   const int64_t tokens = most_batch_tokens(setup, budget);
   const int64_t rows = std::clamp<int64_t>(tokens / 64, 1, 64);
   return call_bytes(setup, {rows, tokens, 2 * tokens / rows});
 }
 
-bool all_equal(std::span<const int64_t> lengths) {
-  return std::ranges::count(lengths, lengths[0]) == std::ssize(lengths);
-}
-
-// cuDNN is the fastest, but builds a plan for each new shape. Long rows are padded to a few lengths,
-// and equal rows get it only while their shapes stay few.
-bool suits_cudnn(std::span<const int64_t> lengths, bool equal_pass) {
+// cuDNN is the fastest method, but builds a plan for each new shape. So long rows are padded to a few lengths, and
+// equal rows use cuDNN only for the first few shapes.
+bool suits_cudnn(std::span<const int64_t> lengths, bool equal_rows) {
   static std::set<std::pair<size_t, int64_t>> shapes;
   if (lengths.size() == 1 && lengths[0] >= kLongRow) return true;
-  if (!equal_pass || lengths[0] < kShortestCudnnRow) return false;
+  if (!equal_rows || lengths[0] < kShortestCudnnRow) return false;
   const std::pair shape{lengths.size(), lengths[0]};
   if (shapes.size() < kMostEqualShapes) shapes.insert(shape);
   return shapes.contains(shape);
@@ -58,11 +48,11 @@ bool fits_a_batch(const AttentionSetup& setup, const CallSize& size, int64_t bud
 }
 
 // How many of the first rows make a batch.
-size_t count_batch(const AttentionSetup& setup, std::span<const int64_t> lengths, int64_t budget, bool equal_pass) {
+size_t count_batch(const AttentionSetup& setup, std::span<const int64_t> lengths, int64_t budget, bool equal_rows) {
   CallSize size{1, lengths[0], lengths[0]};
   for (const int64_t length : lengths.subspan(1)) {
     const CallSize grown{size.rows + 1, size.tokens + length, std::max(size.longest, length)};
-    const bool stands_alone = setup.cudnn && grown.longest >= kLongRow && !equal_pass;
+    const bool stands_alone = setup.cudnn && grown.longest >= kLongRow && !equal_rows;
     if (stands_alone || !fits_a_batch(setup, grown, budget)) break;
     size = grown;
   }
@@ -76,18 +66,32 @@ AttentionSetup for_ancestors(AttentionSetup setup, bool windowed) {
   return setup;
 }
 
-// For all the rows of one call to ancestors, if it has several. The plain method multiplies a chunk of queries by the
-// keys of all the rows that it touches.
+// The most keys in a call to ancestors that has several rows. The plain method gets fewer, because it multiplies a
+// chunk of queries by the keys of every row that the chunk touches.
 int64_t most_ancestor_keys(const AttentionSetup& setup, int64_t budget) {
   const int64_t tokens = most_batch_tokens(setup, budget);
   return setup.method == AttentionMethod::Plain ? std::min<int64_t>(tokens, 1024) : tokens;
 }
 
 // A library's backward pass has a block for each head and each 64 or 128 keys of a row, so a short prefix would leave
-// most of the GPU idle. Its queries are cut into equal pieces, each with a copy of it.
+// most of the GPU idle. The queries are therefore cut into equal pieces, each with its own copy of the prefix.
 int64_t count_prefix_copies(const AttentionSetup& setup, int64_t queries, int64_t keys) {
   if (setup.method == AttentionMethod::Plain || setup.method == AttentionMethod::Cpu) return 1;
   return std::clamp<int64_t>(std::min(queries / std::max<int64_t>(keys, 128), 1024 / keys), 1, kMostPrefixCopies);
+}
+
+// Makes `whole` the attention over its own keys and the keys of `other`. Here `out` is [tokens, heads * head size].
+void merge_attention(const Attended& other, const Attended& whole) {
+  ensure_alike(whole.out, {other.out});
+  ensure_alike(whole.log_sum, {other.log_sum});
+  const auto kernel = bind_kernel(kernels::merge_attention, other.out, other.log_sum, whole.out, whole.log_sum);
+  const auto reference = [&](RowRange rows) {
+    const auto by_head = [&](const Tensor& out) { return rows(out).unflatten(1, {whole.log_sum.size(1), -1}); };
+    const Tensor share = (rows(other.log_sum) - rows(whole.log_sum)).sigmoid_().unsqueeze(2);
+    by_head(whole.out).copy_(by_head(whole.out).to(at::kFloat).lerp(by_head(other.out).to(at::kFloat), share));
+    rows(whole.log_sum).copy_(rows(whole.log_sum).logaddexp(rows(other.log_sum)));
+  };
+  dispatch_rows("the merging of attentions", whole.out, kernel, {}, reference, whole.log_sum);
 }
 
 AttentionStyle without_window(const AttentionStyle& style) { return {style.scale, 0, style.soft_cap}; }
@@ -97,13 +101,13 @@ AttentionStyle without_window(const AttentionStyle& style) { return {style.scale
 Attention::Attention(const AttentionSetup& setup, const TokenTree& tree, int64_t budget, at::Device device)
     : setup_(setup), budget_(budget), device_(device) {
   if (device.is_meta() || tree.lengths.empty()) return;
-  const bool equal_pass = all_equal(tree.lengths);
+  const bool equal_rows = std::ranges::count(tree.lengths, tree.lengths[0]) == std::ssize(tree.lengths);
   int64_t first_token = 0;
   for (std::span<const int64_t> rest = tree.lengths; !rest.empty();) {
-    const std::span<const int64_t> rows = rest.first(count_batch(setup, rest, budget, equal_pass));
+    const std::span<const int64_t> rows = rest.first(count_batch(setup, rest, budget, equal_rows));
     const RowRange tokens{first_token, std::accumulate(rows.begin(), rows.end(), int64_t{0})};
     own_calls_.push_back({tokens, AttentionRows(setup, {rows}, device)});
-    own_calls_.back().rows.cudnn = setup.cudnn && suits_cudnn(rows, equal_pass);
+    own_calls_.back().rows.cudnn = setup.cudnn && suits_cudnn(rows, equal_rows);
     first_token += tokens.count;
     rest = rest.subspan(rows.size());
   }
@@ -120,19 +124,17 @@ std::vector<Attention::Siblings> Attention::siblings_for(const AttentionSetup& s
   std::vector<Siblings> families;
   for (const Node& node : nodes_) {
     if (node.parent < 0) continue;
-    if (families.empty() || families.back().parent != node.parent) {
-      families.push_back(
-          {{node.tokens.first, 0}, node.parent, std::min(node.position, window > 0 ? window : INT64_MAX)});
-    }
+    const int64_t keys = window > 0 ? std::min(node.position, window) : node.position;
+    if (families.empty() || families.back().parent != node.parent)
+      families.push_back({{node.tokens.first, 0}, node.parent, keys});
     families.back().tokens.count += node.tokens.count;
   }
   std::vector<Siblings> pieces;
   for (const auto& [tokens, parent, keys] : families) {
     const int64_t copies = count_prefix_copies(setup, tokens.count, keys);
-    const int64_t size = std::min((tokens.count + copies - 1) / copies, most_batch_tokens(setup, budget_));
-    for (int64_t done = 0; done < tokens.count; done += size) {
-      pieces.push_back({{tokens.first + done, std::min(size, tokens.count - done)}, parent, keys});
-    }
+    const int64_t size = std::min(ceil_div(tokens.count, copies), most_batch_tokens(setup, budget_));
+    for (int64_t first = tokens.first; first < tokens.end(); first += size)
+      pieces.push_back({{first, std::min(size, tokens.end() - first)}, parent, keys});
   }
   return pieces;
 }
@@ -147,7 +149,7 @@ Attention::AncestorCall Attention::ancestor_call(const AttentionSetup& setup, st
     query_counts.push_back(tokens.count);
     key_counts.push_back(count);
     const int64_t first_position = nodes_[parent].end_position() - count;
-    for (int64_t token = tokens.first; window > 0 && token < tokens.first + tokens.count; ++token) {
+    for (int64_t token = tokens.first; window > 0 && token < tokens.end(); ++token) {
       unseen.push_back(std::clamp<int64_t>(positions_[token] + 1 - window - first_position, 0, count));
     }
     keys.resize(keys.size() + count);
@@ -158,8 +160,7 @@ Attention::AncestorCall Attention::ancestor_call(const AttentionSetup& setup, st
       keys[keys.size() - back] = node->tokens.first + position - node->position;
     }
   }
-  const RowRange tokens{batch.front().tokens.first,
-                        std::accumulate(query_counts.begin(), query_counts.end(), int64_t{0})};
+  const RowRange tokens{batch.front().tokens.first, std::reduce(query_counts.begin(), query_counts.end())};
   AncestorCall call{tokens, AttentionRows(setup, {query_counts, key_counts, unseen}, device_), upload(keys, device_)};
 
   std::vector<int64_t> distinct = keys;
@@ -168,7 +169,7 @@ Attention::AncestorCall Attention::ancestor_call(const AttentionSetup& setup, st
   call.distinct = distinct.size() < keys.size() ? upload(distinct, device_) : call.keys;
   if (distinct.size() == keys.size()) return call;
   for (int64_t& key : keys) key = std::ranges::lower_bound(distinct, key) - distinct.begin();
-  call.places = upload(keys, device_);
+  call.distinct_index = upload(keys, device_);
   return call;
 }
 
@@ -228,9 +229,8 @@ void Attention::forward(const Tensor& qkv, const AttentionStyle& style, const Te
 void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& out, const Tensor& log_sum,
                          const AttentionStyle& style, const Tensor& d_qkv,
                          const std::function<void(const Heads&)>& store) {
-  const auto gradients = [&](const AttentionRows& rows, const Heads& heads, const AttentionStyle& seen,
-                             RowRange tokens) {
-    return attend_backward(rows, heads, seen, {by_head(tokens(out)), tokens(log_sum)}, by_head(tokens(d_out)));
+  const auto gradients = [&](const AttentionRows& rows, const Heads& in, const AttentionStyle& seen, RowRange tokens) {
+    return attend_backward({rows, in, seen, {by_head(tokens(out)), tokens(log_sum)}, by_head(tokens(d_out))});
   };
   for (const auto& [tokens, rows] : own_calls_) {
     const Heads own = gradients(rows, heads_of(qkv, tokens), style, tokens);
@@ -245,9 +245,9 @@ void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& o
     const Heads target = heads_of(d_qkv, {0, d_qkv.size(0)});
     call.tokens(target.q).add_(other.q);
     for (auto [sum, gradient] : {std::pair{target.k, other.k}, {target.v, other.v}}) {
-      if (call.places.defined()) {  // the copies of a key are summed in float32
+      if (call.distinct_index.defined()) {  // the copies of a key are summed in float32
         gradient = at::zeros({call.distinct.size(0), setup_.kv_heads, setup_.head_size}, log_sum.options())
-                       .index_add_(0, call.places, gradient.to(at::kFloat));
+                       .index_add_(0, call.distinct_index, gradient.to(at::kFloat));
       }
       sum.index_add_(0, call.distinct, gradient.to(sum.scalar_type()));
     }
@@ -277,6 +277,43 @@ int64_t Attention::workspace_bytes(const AttentionSetup& setup, const Workload& 
     most = std::max(most, call(method, false, keys) + copies);
   }
   return most;
+}
+
+void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size, const AttentionStyle& style,
+                     const Tensor& out) {
+  ensure_alike(q, {out});
+  const auto attention = [&]() -> kernels::CachedAttention {
+    const auto scale = static_cast<float>(style.scale);
+    const auto cap = static_cast<float>(style.soft_cap);
+    return {
+        raw(keys.cache), raw(keys.table), raw(keys.entries), raw(keys.positions), head_size, style.window, scale, cap};
+  };
+  const auto kernel = [&](kernels::Stream stream) {
+    if (head_size > kernels::kLargestCachedHead) {
+      throw InputError("a GPU generates with heads of up to {} channels, and the model's have {}. Pass --device cpu.",
+                       kernels::kLargestCachedHead, head_size);
+    }
+    // A few MiB at most, which the memory plan's allowance for the libraries' temporaries covers.
+    const Tensor partials =
+        at::empty({kernels::count_cached_attention_partials(matrix(q), attention())}, q.options().dtype(at::kFloat));
+    kernels::attend_to_cache(matrix(q), attention(), pointer<float>(partials), matrix(out), stream);
+  };
+  const auto cpu = bind_kernel(simd::cpu().attend_to_cache, q, attention, out);
+  dispatch("attention to the KV cache", {out}, kernel, cpu, [&] {
+    const Tensor positions = keys.positions.cpu();
+    const Tensor entries = keys.entries.cpu();
+    for (int64_t token = 0; token < q.size(0); ++token) {
+      const int64_t seen = pointer<int64_t>(positions)[token] + 1;
+      const int64_t count = style.window > 0 ? std::min(style.window, seen) : seen;
+      const RowRange own{pointer<int64_t>(entries)[token] + 1 - count, count};
+      const Tensor rows = keys.cache.index_select(0, own(keys.table)).to(at::kFloat);
+      const Tensor kv = rows.view({count, 2, -1, head_size}).permute({1, 2, 0, 3});
+      const Tensor queries = q[token].to(at::kFloat).view({kv.size(1), -1, head_size});  // by key head
+      const Tensor scores = queries.bmm(kv[0].transpose(1, 2)).mul_(style.scale);
+      if (style.soft_cap > 0) scores.div_(style.soft_cap).tanh_().mul_(style.soft_cap);
+      out[token].copy_(scores.softmax(2).bmm(kv[1]).flatten());
+    }
+  });
 }
 
 }  // namespace finetune::ops

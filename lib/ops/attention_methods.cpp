@@ -1,6 +1,3 @@
-#include "ops/attention_methods.h"
-
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/_efficient_attention_backward.h>
 #include <ATen/ops/_efficient_attention_forward.h>
 #include <ATen/ops/_flash_attention_backward.h>
@@ -8,37 +5,21 @@
 #include <ATen/ops/_scaled_dot_product_cudnn_attention.h>
 #include <ATen/ops/_scaled_dot_product_cudnn_attention_backward.h>
 #include <ATen/ops/constant_pad_nd.h>
-#include <ATen/ops/empty.h>
 #include <ATen/ops/full.h>
 
-#include <algorithm>
-#include <array>
-#include <cmath>
-
-#include "base/error.h"
+#include "ops/attention.h"
 #include "ops/dispatch.h"
-#include "ops/memory.h"
-#include "ops/plain_attention.h"
-#include "ops/profile.h"
+#include "ops/streams.h"
 
 namespace finetune::ops {
 namespace {
-
-// What a backward pass is given.
-struct Backward {
-  const AttentionRows& rows;
-  const Heads& in;
-  const AttentionStyle& style;
-  const Attended& result;
-  const Tensor& d_out;
-};
 
 std::optional<int64_t> window_of(const AttentionRows& rows, const AttentionStyle& style) {
   if (!rows.causal || style.window == 0 || style.window >= rows.longest_key) return std::nullopt;
   return style.window;
 }
 
-// Gives each query head its own copy of k or v; and the gradient of that.
+// repeat_heads gives each query head its own copy of k or v, and sum_heads is its gradient.
 Tensor repeat_heads(const Tensor& kv, int64_t heads) {
   return kv.unsqueeze(2).expand({-1, -1, heads / kv.size(1), -1}).flatten(1, 2);
 }
@@ -46,17 +27,16 @@ Tensor sum_heads(const Tensor& gradient, int64_t kv_heads) { return gradient.unf
 
 kernels::Matrix flat_matrix(const Tensor& by_head) { return matrix(by_head.view({by_head.size(0), -1})); }
 
-simd::Attention cpu_call(const AttentionRows& rows, const Heads& in, const AttentionStyle& style,
-                         const Attended& result) {
-  ensure(result.log_sum.is_contiguous(), "log-sum-exps are contiguous");
+simd::Attention cpu_call(const AttentionRows& rows, const Heads& in, const AttentionStyle& style, const Attended& to) {
+  ensure(to.log_sum.is_contiguous(), "log-sum-exps are contiguous");
   return {flat_matrix(in.q),
           flat_matrix(in.k),
           flat_matrix(in.v),
-          flat_matrix(result.out),
-          pointer<float>(result.log_sum),
+          flat_matrix(to.out),
+          raw(to.log_sum),
           rows.count,
-          pointer<int32_t>(rows.query_offsets),
-          pointer<int32_t>(rows.key_offsets),
+          raw(rows.query_offsets),
+          raw(rows.key_offsets),
           rows.spans.data(),
           in.q.size(2),
           style.window,
@@ -70,7 +50,7 @@ Attended cpu(const AttentionRows& rows, const Heads& in, const AttentionStyle& s
   return result;
 }
 
-Heads cpu_backward(const Backward& call) {
+Heads cpu_backward(const AttentionBackward& call) {
   const auto& [q, k, v] = call.in;
   Heads gradients{at::empty(q.sizes(), at::kFloat), at::empty(k.sizes(), at::kFloat), at::empty(v.sizes(), at::kFloat)};
   const Tensor by_head = at::empty({k.size(0), 2 * q.size(1), q.size(2)}, at::kFloat);
@@ -80,14 +60,13 @@ Heads cpu_backward(const Backward& call) {
   return gradients;
 }
 
-// Flash attention counts a window in keys to the left and right.
-std::pair<std::optional<int64_t>, std::optional<int64_t>> flash_window(const AttentionRows& rows,
-                                                                       const AttentionStyle& style) {
-  if (!window_of(rows, style)) return {};
-  return {style.window - 1, 0};
+// Flash attention's window is a count of keys to the left, and one to the right.
+auto flash_window(const AttentionRows& rows, const AttentionStyle& style) {
+  using Sides = std::array<std::optional<int64_t>, 2>;
+  return window_of(rows, style) ? Sides{style.window - 1, 0} : Sides{};
 }
 
-// With one query a row it would take its route for decoding, whose log-sum-exp has another layout.
+// With one query a row, flash attention would take its decoding path, whose log-sum-exp has another layout.
 int64_t flash_longest_query(const AttentionRows& rows) { return std::max<int64_t>(rows.longest_query, 2); }
 
 Attended flash(AttentionRows& rows, const Heads& in, const AttentionStyle& style) {
@@ -99,17 +78,17 @@ Attended flash(AttentionRows& rows, const Heads& in, const AttentionStyle& style
   return {out, log_sum.t()};
 }
 
-Heads flash_backward(const Backward& call) {
-  const AttentionRows& rows = call.rows;
-  const auto [left, right] = flash_window(rows, call.style);
+Heads flash_backward(const AttentionBackward& call) {
+  const auto& [rows, in, style, result, d_out] = call;
+  const auto [left, right] = flash_window(rows, style);
   const auto [dq, dk, dv] = at::_flash_attention_backward(
-      call.d_out, call.in.q, call.in.k, call.in.v, call.result.out.contiguous(), call.result.log_sum.t().contiguous(),
-      rows.query_offsets, rows.key_offsets, flash_longest_query(rows), rows.longest_key, 0, rows.causal,
-      rows.random_state.first, rows.random_state.second, call.style.scale, left, right);
+      d_out, in.q, in.k, in.v, result.out.contiguous(), result.log_sum.t().contiguous(), rows.query_offsets,
+      rows.key_offsets, flash_longest_query(rows), rows.longest_key, 0, rows.causal, rows.random_state.first,
+      rows.random_state.second, style.scale, left, right);
   return {dq, dk, dv};
 }
 
-// 1 is causal from the first key.
+// LibTorch's mask type 1 is causal, aligned to the first key.
 int64_t efficient_mask(const AttentionRows& rows) { return rows.causal ? 1 : 0; }
 
 Attended efficient(AttentionRows& rows, const Heads& in, const AttentionStyle& style) {
@@ -122,20 +101,19 @@ Attended efficient(AttentionRows& rows, const Heads& in, const AttentionStyle& s
   return {out.squeeze(0), log_sum.transpose(1, 2).flatten(0, 1).index_select(0, rows.padded_positions)};
 }
 
-Heads efficient_backward(const Backward& call) {
-  const AttentionRows& rows = call.rows;
-  const int64_t heads = call.in.q.size(1);
+Heads efficient_backward(const AttentionBackward& call) {
+  const auto& [rows, in, style, result, d_out] = call;
+  const int64_t heads = in.q.size(1);
   const Tensor log_sum =
-      at::full({rows.count * round_up(rows.longest_query, 32), heads}, INFINITY, call.result.log_sum.options())
-          .index_copy_(0, rows.padded_positions, call.result.log_sum);
+      at::full({rows.count * round_up(rows.longest_query, 32), heads}, INFINITY, result.log_sum.options())
+          .index_copy_(0, rows.padded_positions, result.log_sum);
   const auto [dq, dk, dv, d_bias] = at::_efficient_attention_backward(
-      call.d_out.unsqueeze(0), call.in.q.unsqueeze(0), repeat_heads(call.in.k, heads).unsqueeze(0),
-      repeat_heads(call.in.v, heads).unsqueeze(0), std::nullopt, call.result.out.contiguous().unsqueeze(0),
-      rows.query_offsets, rows.key_offsets, rows.longest_query, rows.longest_key,
+      d_out.unsqueeze(0), in.q.unsqueeze(0), repeat_heads(in.k, heads).unsqueeze(0),
+      repeat_heads(in.v, heads).unsqueeze(0), std::nullopt, result.out.contiguous().unsqueeze(0), rows.query_offsets,
+      rows.key_offsets, rows.longest_query, rows.longest_key,
       log_sum.view({rows.count, -1, heads}).transpose(1, 2).contiguous(), 0, rows.random_state.first,
-      rows.random_state.second, efficient_mask(rows), false, call.style.scale, std::nullopt,
-      window_of(rows, call.style));
-  return {dq.squeeze(0), sum_heads(dk.squeeze(0), call.in.k.size(1)), sum_heads(dv.squeeze(0), call.in.k.size(1))};
+      rows.random_state.second, efficient_mask(rows), false, style.scale, std::nullopt, window_of(rows, style));
+  return {dq.squeeze(0), sum_heads(dk.squeeze(0), in.k.size(1)), sum_heads(dv.squeeze(0), in.k.size(1))};
 }
 
 // [rows, heads, length, size]. Padding after a causal row changes nothing in it.
@@ -157,14 +135,14 @@ Attended cudnn(AttentionRows& rows, const Heads& in, const AttentionStyle& style
   return {from_cudnn_layout(std::get<0>(result), rows), from_cudnn_layout(std::get<1>(result), rows).flatten(1)};
 }
 
-Heads cudnn_backward(const Backward& call) {
-  const AttentionRows& rows = call.rows;
-  const Tensor q = to_cudnn_layout(call.in.q, rows);
+Heads cudnn_backward(const AttentionBackward& call) {
+  const auto& [rows, in, style, result, d_out] = call;
+  const Tensor q = to_cudnn_layout(in.q, rows);
   const auto [dq, dk, dv] = at::_scaled_dot_product_cudnn_attention_backward(
-      to_cudnn_layout(call.d_out, rows), q, to_cudnn_layout(call.in.k, rows), to_cudnn_layout(call.in.v, rows),
-      to_cudnn_layout(call.result.out, rows).transpose(1, 2).contiguous().transpose(1, 2),
-      to_cudnn_layout(call.result.log_sum.unsqueeze(2), rows).contiguous(), rows.cudnn_random_state.first,
-      rows.cudnn_random_state.second, {}, {}, {}, q.size(2), q.size(2), 0, /*is_causal=*/true, call.style.scale);
+      to_cudnn_layout(d_out, rows), q, to_cudnn_layout(in.k, rows), to_cudnn_layout(in.v, rows),
+      to_cudnn_layout(result.out, rows).transpose(1, 2).contiguous().transpose(1, 2),
+      to_cudnn_layout(result.log_sum.unsqueeze(2), rows).contiguous(), rows.cudnn_random_state.first,
+      rows.cudnn_random_state.second, {}, {}, {}, q.size(2), q.size(2), 0, /*is_causal=*/true, style.scale);
   return {from_cudnn_layout(dq, rows), from_cudnn_layout(dk, rows), from_cudnn_layout(dv, rows)};
 }
 
@@ -198,7 +176,7 @@ AttentionRows::AttentionRows(const AttentionSetup& setup, const Sizes& sizes, at
   if (method == AttentionMethod::Plain) {
     if (!causal) longest_key = keys.back();
     chunk = plain_attention::chunk_for(setup, causal, queries.back(), longest_key);
-    while (std::ssize(spans) % (2 * chunk) != 0) spans.insert(spans.end(), {1, 0});  // which sees nothing
+    while (std::ssize(spans) % (2 * chunk) != 0) spans.insert(spans.end(), {1, 0});  // an empty span
     spans_on_device = upload(spans, device).view({-1, 2});
     return;
   }
@@ -216,19 +194,17 @@ Attended attend(AttentionRows& rows, const Heads& heads, const AttentionStyle& s
   return rows.method == AttentionMethod::Efficient ? efficient(rows, heads, style) : cpu(rows, heads, style);
 }
 
-Heads attend_backward(const AttentionRows& rows, const Heads& heads, const AttentionStyle& style,
-                      const Attended& result, const Tensor& d_out) {
-  const Backward call{rows, heads, style, result, d_out};
-  const bool by_cudnn = rows.cudnn && !window_of(rows, style);
-  if (!by_cudnn && rows.method == AttentionMethod::Plain)
-    return plain_attention::backward(rows, heads, style, result, d_out);
-  const ProfiledOp profiled("{} attention's gradient", by_cudnn ? "cuDNN" : name_of(rows.method));
+Heads attend_backward(const AttentionBackward& call) {
+  const AttentionMethod method = call.rows.method;
+  const bool by_cudnn = call.rows.cudnn && !window_of(call.rows, call.style);
+  if (!by_cudnn && method == AttentionMethod::Plain) return plain_attention::backward(call);
+  const ProfiledOp profiled("{} attention's gradient", by_cudnn ? "cuDNN" : name_of(method));
   if (by_cudnn) return cudnn_backward(call);
-  if (rows.method == AttentionMethod::Flash) return flash_backward(call);
-  return rows.method == AttentionMethod::Efficient ? efficient_backward(call) : cpu_backward(call);
+  if (method == AttentionMethod::Flash) return flash_backward(call);
+  return method == AttentionMethod::Efficient ? efficient_backward(call) : cpu_backward(call);
 }
 
-// The backward passes take the most. The libraries' parts follow their sources in LibTorch 2.11 and cuDNN's front end.
+// Backward passes need the most memory. The terms follow the sources of LibTorch 2.11 and of cuDNN's front end.
 int64_t call_bytes(const AttentionSetup& setup, const CallSize& size) {
   const int64_t stored = setup.element_size;
   const int64_t q = setup.query_width();
@@ -237,22 +213,22 @@ int64_t call_bytes(const AttentionSetup& setup, const CallSize& size) {
 
   // In float32: the gradients, and each query head's share of dk and dv.
   if (setup.method == AttentionMethod::Cpu) return 4 * size.tokens * ((3 * q) + kv);
-  if (setup.method ==
-      AttentionMethod::Plain) {  // q, d_out, out and dq in chunks; dq by token; k and v; their float32 sums
+  if (setup.method == AttentionMethod::Plain) {
+    // q, d_out, out and dq in chunks; dq by token; k and v; and the float32 sums of dk and dv.
     return (size.tokens + plain_attention::most_padding(setup, size.tokens)) *
            ((5 * stored * q) + ((stored + 4) * kv) + statistics);
   }
   if (setup.method == AttentionMethod::Efficient) {
     // out; k and v for every query head; three gradients; the sums of two; and three float32 tensors for d_out . out.
     const int64_t by_token = size.tokens * ((((6 * stored) + 12) * q) + (stored * kv));
-    // Its float32 tiles of dq go by the rows times the longest row. Those of dk and dv take as much as 256 more tokens
-    // for each row and head, and for up to 200 splits of the keys.
+    // The float32 tiles of dq grow with the rows times the longest row. The tiles of dk and dv take as much as 256 more
+    // tokens for each row and head, and for each of up to 200 splits of the keys.
     const int64_t tile_width = 4 * round_up(setup.head_size, 128);
     const int64_t padded = size.rows * (round_up(size.longest, 128) + 256);
     return by_token + (padded * ((setup.heads * tile_width) + statistics)) + (200 * 256 * tile_width);
   }
   // Flash: out; dq; dk and dv for every query head, and their sums; dq in float32, with 128 more tokens for each row.
-  // To be deterministic it has a copy of the last for about each multiprocessor.
+  // In deterministic mode, about one more float32 dq for each multiprocessor.
   const int64_t sum_width = 4 * round_up(setup.head_size, setup.head_size > 128 ? 64 : 32);
   const int64_t sums = ((setup.heads + (setup.deterministic ? 200 : 0)) * sum_width) + statistics;
   const int64_t flash = (size.tokens * stored * ((4 * q) + kv)) + ((size.tokens + (128 * size.rows)) * sums);

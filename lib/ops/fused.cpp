@@ -1,35 +1,30 @@
 #include "ops/fused.h"
 
-#include <fmt/format.h>
-
-#include <algorithm>
 #include <bit>
 
 #include "kernels/fused.h"
 #include "ops/dispatch.h"
-#include "ops/rows.h"
-#include "ops/timing.h"
+#include "ops/streams.h"
 
 namespace finetune::ops::fused {
 namespace {
 
+namespace gpu = kernels::fused;
 using kernels::LoraFactor;
 
-constexpr int64_t kTokensThatFillAGpu = 2048;  // a block has 16
+constexpr int64_t kTokensThatFillAGpu = 2048;  // each block takes 16 tokens
 
 bool has_aligned_rows(const Tensor& x) {
-  return !x.defined() || (x.element_size() == 2 && x.stride(1) == 1 && x.size(1) % 8 == 0 && x.stride(0) % 8 == 0 &&
-                          reinterpret_cast<uintptr_t>(x.data_ptr()) % 16 == 0);
+  return !x.defined() || (!x.is_meta() && x.element_size() == 2 && x.stride(1) == 1 && x.size(1) % 8 == 0 &&
+                          x.stride(0) % 8 == 0 && reinterpret_cast<uintptr_t>(x.data_ptr()) % 16 == 0);
 }
 
-// Both LoraTerm and LoraProduct have a view of the factor, which is transposed in the forward pass.
+// Undoes the transposition with which the forward pass gives a factor to LoraTerm and LoraProduct.
 Tensor as_placed(const Tensor& factor) { return factor.defined() && factor.stride(1) != 1 ? factor.t() : factor; }
 
 int64_t count_groups(const DroppedModules& lora) {
   int64_t groups = 0;
-  for (const LoraModule& module : lora.modules) {
-    groups += round_up(module.lora_rank(), kernels::kGroupRanks) / kernels::kGroupRanks;
-  }
+  for (const LoraModule& module : lora.modules) groups += ceil_div(module.lora_rank(), kernels::kGroupRanks);
   return groups;
 }
 
@@ -54,16 +49,18 @@ LoraFactor kernel_factor(const Tensor& factor, const DroppedModules& lora) {
   return result;
 }
 
-enum class WriteBack { No, Yes };
-
-kernels::Unfinished kernel_input(const Unfinished& in, WriteBack write_back) {
-  return {matrix(in.values), pointer<float>(in.row_scales), matrix(in.term.left),
-          kernel_factor(in.term.right, in.term.lora),
-          write_back == WriteBack::Yes && !in.is_finished() ? matrix(in.values) : kernels::Matrix{}};
+// The next two give lazy arguments for bind_kernel. With `write_back`, the kernel also stores the finished input.
+auto input_of(const Unfinished& in, bool write_back = false) {
+  return [&in, write_back]() -> kernels::Unfinished {
+    return {raw(in.values), raw(in.row_scales), raw(in.term.left), kernel_factor(in.term.right, in.term.lora),
+            matrix(write_back && !in.is_finished() ? in.values : Tensor())};
+  };
 }
 
-kernels::FusedResult kernel_result(const Operand& out, const LoraProduct& next) {
-  return {matrix(out.values), fp8_rows(out), kernel_factor(next.right, next.lora), matrix(next.result)};
+auto result_of(const Operand& out, const LoraProduct& next) {
+  return [&]() -> kernels::FusedResult {
+    return {raw(out.values), raw(out), kernel_factor(next.right, next.lora), raw(next.result)};
+  };
 }
 
 // One call of a fused op, which picks between the kernel and the separate ops.
@@ -72,9 +69,9 @@ struct Call {
   const Unfinished& in;
   const Operand& out;
   const LoraProduct& next;
-  bool suits;             // what else the op's kernel needs
+  bool suits;             // whether the op's own conditions for its kernel hold
   Tensor other_output{};  // may be undefined
-  bool copies = false;    // the kernel saves a copy, and so something even without an adapter
+  bool copies = false;    // the kernel saves a copy, and so is useful even without an adapter
 
   void run(const Kernel& kernel, const std::function<void()>& plain) const {
     const auto separately = [&] {
@@ -84,7 +81,7 @@ struct Call {
     };
     const auto together = [&] {
       dispatch(name().c_str(), {out.values, out.fp8, out.scales, next.result, other_output}, kernel, {}, [&] {
-        const Twins twins;
+        const ReferencesOnly references;
         separately();
       });
     };
@@ -101,7 +98,7 @@ struct Call {
            suits_kernel(in.term.right, in.term.lora, in.term.left) && suits_kernel(next.right, next.lora, next.result);
   }
 
-  // Measuring runs both ways many times in place, and so ruins the results. Both must have run before.
+  // Measuring repeats both variants in place, and so ruins the results. Both variants must have run before.
   bool is_chosen(const std::function<void()>& together, const std::function<void()>& separately) const {
     Choices& choices = Choices::of_process();
     if (choices.policy == Policy::Never || choices.banned.contains(name())) return false;
@@ -111,17 +108,17 @@ struct Call {
         fmt::format("{} {}x{} {} {} {} {}", name(), std::bit_ceil(static_cast<uint64_t>(tokens)), out.values.size(1),
                     count_groups(in.term.lora), count_groups(next.lora), out.fp8.defined() || in.row_scales.defined(),
                     in.term.lora.dropout.probability + next.lora.dropout.probability > 0);
-    if (choices.policy == Policy::Measure && !choices.pays.contains(kind)) {
+    if (choices.policy == Policy::Measure && !choices.faster.contains(kind)) {
       const std::vector<double> seconds = seconds_on_gpu(out.values.device(), {together, separately});
-      choices.pays[kind] = seconds[0] < seconds[1];
+      choices.faster[kind] = seconds[0] < seconds[1];
     }
-    const auto known = choices.pays.find(kind);
-    return known != choices.pays.end() ? known->second : tokens >= kTokensThatFillAGpu;
+    const auto known = choices.faster.find(kind);
+    return known != choices.faster.end() ? known->second : tokens >= kTokensThatFillAGpu;
   }
 };
 
 bool is_over_rows(const Norm& norm, const Tensor& x) {
-  return norm.weight.defined() && norm.width == x.size(1) && !x.is_meta() && has_aligned_rows(x);
+  return norm.weight.defined() && norm.width == x.size(1) && has_aligned_rows(x);
 }
 
 bool turns_whole_heads(const Angles& angles, int64_t head_size) {
@@ -139,10 +136,7 @@ void add_rms_norm(const Tensor& x, const Unfinished& branch, const Norm& norm, c
                   const LoraProduct& next) {
   ensure_alike(x, {branch.values, sum, out.values});
   ensure(sum.defined() || !branch.values.defined(), "a residual sum is kept");
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::add_rms_norm(matrix(x), kernel_input(branch, WriteBack::No), norm.for_kernel(), matrix(sum),
-                                 kernel_result(out, next), stream);
-  };
+  const auto kernel = bind_kernel(gpu::add_rms_norm, x, input_of(branch), norm, sum, result_of(out, next));
   Call{"fused RMSNorm", branch, out, next, is_over_rows(norm, x), sum}.run(
       kernel, [&] { ops::add_rms_norm(x, branch.values, norm, sum, out); });
 }
@@ -150,10 +144,8 @@ void add_rms_norm(const Tensor& x, const Unfinished& branch, const Norm& norm, c
 void rms_norm_backward(const Unfinished& dy, const Tensor& x, const Norm& norm, const Operand& dx,
                        const LoraProduct& next) {
   ensure_alike(x, {dy.values, dx.values});
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::rms_norm_backward(kernel_input(dy, WriteBack::Yes), matrix(x), norm.for_kernel(),
-                                      kernel_result(dx, next), stream);
-  };
+  const auto kernel =
+      bind_kernel(gpu::rms_norm_backward, input_of(dy, /*write_back=*/true), x, norm, result_of(dx, next));
   Call{"fused RMSNorm's gradient", dy, dx, next, is_over_rows(norm, x), dy.values}.run(
       kernel, [&] { ops::rms_norm_backward(dy.values, x, norm, Write::Accumulate, dx); });
 }
@@ -161,30 +153,24 @@ void rms_norm_backward(const Unfinished& dy, const Tensor& x, const Norm& norm, 
 void glu(Activation activation, const Unfinished& gate_up, const Operand& out, const LoraProduct& next) {
   ensure(gate_up.values.size(0) == out.values.size(0) && gate_up.values.size(1) == 2 * out.values.size(1),
          "a gate is as wide as its result");
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::glu(activation, kernel_input(gate_up, WriteBack::Yes), kernel_result(out, next), stream);
-  };
-  Call{"fused GLU", gate_up, out, next, true, gate_up.values}.run(kernel,
-                                                                  [&] { ops::glu(activation, gate_up.values, out); });
+  const auto kernel = bind_kernel(gpu::glu, activation, input_of(gate_up, /*write_back=*/true), result_of(out, next));
+  const Call call{"fused GLU", gate_up, out, next, true, gate_up.values};
+  call.run(kernel, [&] { ops::glu(activation, gate_up.values, out); });
 }
 
 void glu_backward(Activation activation, const Unfinished& dy, const Tensor& gate_up, const Operand& d_gate_up,
                   const Tensor& out, const LoraProduct& next) {
   ensure_alike(dy.values, {out});
   ensure_alike(gate_up, {d_gate_up.values});
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::glu_backward(activation, kernel_input(dy, WriteBack::No), matrix(gate_up),
-                                 kernel_result(d_gate_up, next), matrix(out), stream);
-  };
-  Call{"fused GLU's gradient", dy, d_gate_up, next, !gate_up.is_meta() && has_aligned_rows(gate_up), out}.run(
+  const auto kernel =
+      bind_kernel(gpu::glu_backward, activation, input_of(dy), gate_up, result_of(d_gate_up, next), out);
+  Call{"fused GLU's gradient", dy, d_gate_up, next, has_aligned_rows(gate_up), out}.run(
       kernel, [&] { ops::glu_backward(activation, dy.values, gate_up, d_gate_up, out); });
 }
 
 void rope(const Unfinished& qkv, const Angles& angles, int64_t heads, int64_t head_size) {
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::rope(kernel_input(qkv, WriteBack::No), angles.for_kernel(heads, head_size, Direction::Forward),
-                         matrix(qkv.values), stream);
-  };
+  const auto rotation = [&] { return angles.for_kernel(heads, head_size, Direction::Forward); };
+  const auto kernel = bind_kernel(gpu::rope, input_of(qkv), rotation, qkv.values);
   Call{"fused RoPE", qkv, qkv.values, {}, turns_whole_heads(angles, head_size)}.run(
       kernel, [&] { ops::rope(qkv.values, angles, heads, head_size, Direction::Forward); });
 }
@@ -195,13 +181,9 @@ void rope_backward(const Tensor& dq, const Tensor& dk, const Tensor& dv, const A
   const int64_t head_size = dq.size(2);
   const std::array parts = {dq.flatten(1), dk.flatten(1), dv.flatten(1)};
   const bool copies = !dq.is_meta() && !dq.is_alias_of(d_qkv.values);
-  const bool suits =
-      turns_whole_heads(angles, head_size) && !dq.is_meta() && std::ranges::all_of(parts, has_aligned_rows);
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::fused::rope_backward(matrix(parts[0]), matrix(parts[1]), matrix(parts[2]),
-                                  angles.for_kernel(heads, head_size, Direction::Backward), kernel_result(d_qkv, next),
-                                  stream);
-  };
+  const bool suits = turns_whole_heads(angles, head_size) && std::ranges::all_of(parts, has_aligned_rows);
+  const auto rotation = [&] { return angles.for_kernel(heads, head_size, Direction::Backward); };
+  const auto kernel = bind_kernel(gpu::rope_backward, parts[0], parts[1], parts[2], rotation, result_of(d_qkv, next));
   Call{"fused RoPE's gradient", {}, d_qkv, next, suits, {}, copies}.run(kernel, [&] {
     for (int64_t first = 0; const Tensor& part : parts) {
       if (copies) copy(part, narrow(d_qkv.values, 1, first, part.size(1)));

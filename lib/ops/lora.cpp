@@ -1,45 +1,19 @@
 #include "ops/lora.h"
 
 #include <ATen/Parallel.h>
-#include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
-#include <ATen/ops/empty.h>
 
-#include "base/error.h"
-#include "kernels/lora_matmuls.h"
 #include "ops/dispatch.h"
 #include "ops/matmul.h"
-#include "ops/random.h"
-#include "ops/rows.h"
+#include "ops/rowwise.h"
 
 namespace finetune::ops {
 namespace {
 
-// Without masks to tell them apart, the modules are one.
-kernels::MaskedModules kernel_modules(const DroppedModules& lora) {
-  ensure(lora.modules.size() <= kernels::LoraModules::kMost, "a projection has few modules");
-  kernels::MaskedModules result{};
-  for (const LoraModule& module : lora.modules) {
-    if (lora.dropout.probability > 0 || result.count == 0) {
-      result.modules[result.count++] = {lora.dropout.of(module).for_kernel(), static_cast<int>(module.first_lora_rank),
-                                        0};
-    }
-    result.modules[result.count - 1].lora_rank += static_cast<int>(module.lora_rank());
-  }
-  return result;
-}
-
-RowRange ranks_of(const LoraModule& module) { return {module.first_lora_rank, module.lora_rank()}; }
-
-// The tensor's columns for the module's ranks.
-Tensor columns_of(const LoraModule& module, const Tensor& tensor) { return ranks_of(module)(tensor.t()).t(); }
-
-int64_t total_lora_rank(const DroppedModules& lora) {
-  return lora.modules.back().first_lora_rank + lora.modules.back().lora_rank();
-}
+int64_t total_lora_rank(const DroppedModules& lora) { return lora.modules.back().ranks().end(); }
 
 // float32 [rows, columns]. On a CPU, a loop is several times as fast as tensor ops.
-Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
+Tensor mask_reference(const Dropout& dropout, RowRange rows, int64_t columns) {
   const kernels::DropoutMask mask = dropout.for_kernel();
   if (dropout.token_keys.is_cuda()) {
     const Tensor bits = random_bits(dropout.seed, rows(dropout.token_keys), round_up(columns, 4) / 4);
@@ -62,12 +36,12 @@ Tensor mask_twin(const Dropout& dropout, RowRange rows, int64_t columns) {
   return factors.narrow(1, 0, columns);
 }
 
-// Calls body(module, some rows, those rows of x under the module's mask, in float32).
+// Calls body(module, a block of rows, that block of x times the module's mask in float32).
 template <typename Body>
 void for_dropped_blocks(const Tensor& x, const DroppedModules& lora, Body body) {
-  for_chunks(x.size(0), twin_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
+  for_chunks(x.size(0), reference_block_rows(x.device().type(), x.size(1)), [&](RowRange rows) {
     for (const LoraModule& module : lora.modules) {
-      body(module, rows, mask_twin(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x)));
+      body(module, rows, mask_reference(lora.dropout.of(module), rows, x.size(1)).mul_(rows(x)));
     }
   });
 }
@@ -75,8 +49,20 @@ void for_dropped_blocks(const Tensor& x, const DroppedModules& lora, Body body) 
 }  // namespace
 
 kernels::LoraModule LoraModule::for_kernel() const {
-  return {pointer<float>(a), pointer<float>(b), static_cast<float>(scale), lora_rank(), first_lora_rank, out(),
-          first_out};
+  return {raw(a), raw(b), static_cast<float>(scale), lora_rank(), first_lora_rank, out(), first_out};
+}
+
+// Without dropout, the modules have no masks to keep apart, and are merged into one.
+kernels::MaskedModules DroppedModules::for_kernel() const {
+  ensure(modules.size() <= kernels::LoraModules::kMost, "a projection has few modules");
+  kernels::MaskedModules result{};
+  for (const LoraModule& module : modules) {
+    if (dropout.probability > 0 || result.count == 0) {
+      result.modules[result.count++] = {dropout.of(module).for_kernel(), static_cast<int>(module.first_lora_rank), 0};
+    }
+    result.modules[result.count - 1].lora_rank += static_cast<int>(module.lora_rank());
+  }
+  return result;
 }
 
 kernels::DropoutMask Dropout::for_kernel() const {
@@ -90,21 +76,18 @@ Dropout Dropout::of(const LoraModule& module) const {
 
 void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tensor& b) {
   ensure(modules.size() <= kernels::LoraModules::kMost && a.size(0) == b.size(1), "the adapters suit the matmul");
-  const auto raw = [&] {
-    kernels::LoraModules lora{};
-    for (const LoraModule& module : modules) lora.modules[lora.count++] = module.for_kernel();
-    return lora;
+  const auto lora = [&] {
+    kernels::LoraModules all{};
+    for (const LoraModule& module : modules) all.modules[all.count++] = module.for_kernel();
+    return all;
   };
-  const auto kernel = [&](kernels::Stream stream) { kernels::place_lora(raw(), matrix(a), matrix(b), stream); };
-  const auto cpu = [&] { simd::cpu().place_lora(raw(), matrix(a), matrix(b)); };
-  dispatch("LoRA's placement", {a, b}, kernel, cpu, [&] {
+  const auto kernel = bind_kernel(kernels::place_lora, lora, a, b);
+  dispatch("LoRA's placement", {a, b}, kernel, bind_kernel(simd::cpu().place_lora, lora, a, b), [&] {
     a.zero_();
     b.zero_();
     for (const LoraModule& module : modules) {
-      a.narrow(0, module.first_lora_rank, module.lora_rank()).copy_(module.a);
-      b.narrow(0, module.first_out, module.out())
-          .narrow(1, module.first_lora_rank, module.lora_rank())
-          .copy_(module.b * module.scale);
+      module.ranks()(a).copy_(module.a);
+      module.ranks().columns(b.narrow(0, module.first_out, module.out())).copy_(module.b * module.scale);
     }
   });
 }
@@ -112,28 +95,23 @@ void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tens
 void dropout(const Tensor& x, const Dropout& dropout, const Tensor& out) {
   ensure_alike(x, {out});
   ensure(dropout.token_keys.numel() == x.size(0), "each token has a dropout key");
-  dispatch_rows(
-      "dropout", out,
-      [&](kernels::Stream stream) { kernels::dropout(matrix(x), dropout.for_kernel(), matrix(out), stream); }, {},
-      [&](RowRange rows) { rows(out).copy_(mask_twin(dropout, rows, x.size(1)).mul_(rows(x))); });
+  dispatch_rows("dropout", out, bind_kernel(kernels::dropout, x, dropout, out), {},
+                [&](RowRange rows) { rows(out).copy_(mask_reference(dropout, rows, x.size(1)).mul_(rows(x))); });
 }
 
 void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, const Tensor& u) {
   ensure(lora.dropout.token_keys.numel() == x.size(0) && u.size(0) == x.size(0) && a.size(1) == x.size(1),
          "the down projection's shapes agree");
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::dropped_down(matrix(x), matrix(a), kernel_modules(lora), matrix(u), stream);
-  };
+  const auto kernel = bind_kernel(kernels::dropped_down, x, a, lora, u);
   const auto cpu = [&] {
     for (const LoraModule& module : lora.modules) {
-      simd::cpu().matmul({{matrix(x), false, lora.dropout.of(module).for_kernel()},
-                          {matrix(ranks_of(module)(a)), true},
-                          matrix(columns_of(module, u))});
+      const simd::Factor dropped{matrix(x), false, lora.dropout.of(module).for_kernel()};
+      simd::cpu().matmul({dropped, {matrix(module.ranks()(a)), true}, matrix(module.ranks().columns(u))});
     }
   };
   dispatch("LoRA's down projection", {u.narrow(1, 0, total_lora_rank(lora))}, kernel, cpu, [&] {
     for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
-      columns_of(module, rows(u)).copy_(dropped.mm(ranks_of(module)(a).to(at::kFloat).t()));
+      module.ranks().columns(rows(u)).copy_(dropped.mm(module.ranks()(a).to(at::kFloat).t()));
     });
   });
 }
@@ -143,21 +121,18 @@ void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModu
   ensure(lora.dropout.token_keys.numel() == x.size(0) && du.size(0) == x.size(0) && da.size(1) == x.size(1),
          "the shapes of A's gradient agree");
   const Arena::Scope scope(scratch);
-  const Tensor partials =
-      scratch.take({kernels::count_a_gradient_partials(kernel_modules(lora), x.size(1))}, at::kFloat);
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::add_a_gradient(matrix(du), matrix(x), kernel_modules(lora), pointer<float>(partials), matrix(da), stream);
-  };
+  const Tensor partials = scratch.take({kernels::count_a_gradient_partials(lora.for_kernel(), x.size(1))}, at::kFloat);
+  const auto kernel = bind_kernel(kernels::add_a_gradient, du, x, lora, partials, da);
   const auto cpu = [&] {
     for (const LoraModule& module : lora.modules) {
-      const kernels::Matrix sum = matrix(ranks_of(module)(da));
-      simd::cpu().matmul(
-          {{matrix(columns_of(module, du)), true}, {matrix(x), false, lora.dropout.of(module).for_kernel()}, sum, sum});
+      const kernels::Matrix sum = matrix(module.ranks()(da));
+      const simd::Factor dropped{matrix(x), false, lora.dropout.of(module).for_kernel()};
+      simd::cpu().matmul({{matrix(module.ranks().columns(du)), true}, dropped, sum, sum});
     }
   };
   dispatch("LoRA's gradient of A", {da}, kernel, cpu, [&] {
     for_dropped_blocks(x, lora, [&](const LoraModule& module, RowRange rows, const Tensor& dropped) {
-      ranks_of(module)(da).addmm_(columns_of(module, rows(du)).to(at::kFloat).t(), dropped);
+      module.ranks()(da).addmm_(module.ranks().columns(rows(du)).to(at::kFloat).t(), dropped);
     });
   });
 }
@@ -170,23 +145,19 @@ void add_lora(const LoraTerm& term, const Tensor& row_scales, const Tensor& resi
          "LoRA's term has y's shape");
   ensure(dropout.probability == 0 || dropout.token_keys.numel() == y.size(0), "each token has a dropout key");
   const bool transposed = !modules.empty() && term.right.stride(1) != 1;
-  const auto raw = [&] {
-    return kernels::LoraSum{matrix(term.left),
-                            matrix(transposed ? term.right.t() : term.right),
-                            transposed,
-                            kernel_modules(term.lora),
-                            pointer<float>(row_scales),
-                            matrix(residual)};
+  const auto arguments = [&] {
+    const kernels::Matrix right = matrix(transposed ? term.right.t() : term.right);
+    return kernels::LoraSum{raw(term.left), right, transposed, raw(term.lora), raw(row_scales), raw(residual)};
   };
-  const auto kernel = [&](kernels::Stream stream) { kernels::add_lora(raw(), matrix(y), stream); };
-  const auto cpu = [&] { simd::cpu().add_lora(raw(), matrix(y)); };
+  const auto kernel = bind_kernel(kernels::add_lora, arguments, y);
+  const auto cpu = bind_kernel(simd::cpu().add_lora, arguments, y);
   dispatch_rows("LoRA's sum", y, kernel, transposed ? CpuKernel() : cpu, [&](RowRange rows) {
     const Tensor sum = rows(y).to(at::kFloat);
     if (row_scales.defined()) sum.mul_(rows(row_scales).unsqueeze(1));
     for (const LoraModule& module : modules) {
-      const Tensor product =
-          columns_of(module, rows(term.left)).to(at::kFloat).mm(ranks_of(module)(term.right).to(at::kFloat));
-      sum.add_(dropout.probability > 0 ? product.mul_(mask_twin(dropout.of(module), rows, y.size(1))) : product);
+      const RowRange ranks = module.ranks();
+      const Tensor product = ranks.columns(rows(term.left)).to(at::kFloat).mm(ranks(term.right).to(at::kFloat));
+      sum.add_(dropout.probability > 0 ? product.mul_(mask_reference(dropout.of(module), rows, y.size(1))) : product);
     }
     rows(y).copy_(residual.defined() ? sum.add_(rows(residual)) : sum);
   });
@@ -205,13 +176,9 @@ void multiply(const Tensor& x, const LoraProduct& product) {
   }
   const Tensor u = narrow(result, 1, 0, right.size(1));
   if (right.dtype() == x.dtype() || !runs_gpu_code(x.device())) return matmul(x, right, u);
-  const Tensor a = right.t();
-  dispatch(
-      "LoRA's down projection of few tokens", {u},
-      [&](kernels::Stream stream) { kernels::lora_down(matrix(x), matrix(a), matrix(u), stream); }, {},
-      [&] {
-        MatmulCall{x, a.t(), u}.run_twin();
-      });
+  const MatmulCall call{x, right, u};
+  dispatch("LoRA's down projection of few tokens", {u}, bind_kernel(kernels::lora_down, x, right.t(), u), {},
+           [&] { call.run_reference(); });
 }
 
 }  // namespace finetune::ops

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <span>
-
-#include "kernels/lora.h"
-#include "ops/memory.h"
+#include "kernels/lora_matmuls.h"
+#include "ops/tensors.h"
 
 namespace finetune::ops {
 
@@ -17,12 +15,12 @@ struct LoraModule {
   Tensor magnitudes;  // DoRA only: [out]
 
   int64_t lora_rank() const { return a.size(0); }
+  RowRange ranks() const { return {first_lora_rank, lora_rank()}; }
   int64_t out() const { return b.size(0); }
   kernels::LoraModule for_kernel() const;
 };
 
-// Writes the modules' A, stacked, into a: [ranks, in], and scale * B, block-diagonal, into b: [outs, ranks].
-// All else becomes zero.
+// Fills a: [ranks, in] with the modules' A, stacked, and b: [outs, ranks] with scale * B, block-diagonal. Pads with 0.
 void place_lora(std::span<const LoraModule> modules, const Tensor& a, const Tensor& b);
 
 // A mask is a function of the seed, the token's key and the channel, and is never stored.
@@ -43,6 +41,8 @@ void dropout(const Tensor& x, const Dropout& dropout, const Tensor& out);
 struct DroppedModules {
   std::span<const LoraModule> modules;
   Dropout dropout;
+
+  kernels::MaskedModules for_kernel() const;
 };
 
 // For each module's ranks: u = (x * its mask) a'. x: [tokens, in]; a: [ranks, in]; u: [tokens, ranks].
@@ -52,8 +52,8 @@ void dropped_down(const Tensor& x, const Tensor& a, const DroppedModules& lora, 
 void add_dropped_a_gradient(const Tensor& du, const Tensor& x, const DroppedModules& lora, Arena& scratch,
                             const Tensor& da);
 
-// The sum over the modules of (left right) * mask, each over its own ranks: u b' in the forward pass, and du a in the
-// backward. The default is no term at all.
+// LoRA's addition to a matmul's result: the sum over the modules of (left right) * mask, each over its own ranks. The
+// product is u b' in the forward pass, and du a in the backward pass. A default-constructed term is zero.
 struct LoraTerm {
   Tensor left;   // [tokens, ranks]
   Tensor right;  // [ranks, columns], which may be a transposed view
@@ -63,7 +63,7 @@ struct LoraTerm {
 // y = y * row_scales + term + residual, rounded once. The scales and the residual may be undefined.
 void add_lora(const LoraTerm& term, const Tensor& row_scales, const Tensor& residual, const Tensor& y);
 
-// A matmul's result that the op which reads it is still to finish: its value is values * row_scales + term.
+// A matmul's result, whose true value is values * row_scales + term. The next op applies the scales and the term.
 struct Unfinished {
   Unfinished() = default;
   Unfinished(Tensor values, Tensor row_scales = {}, LoraTerm term = {})
@@ -76,13 +76,13 @@ struct Unfinished {
   LoraTerm term;
 };
 
-// In place. The residual may be undefined.
+// Applies the scales, the term and the optional residual to result.values, in place.
 void finish(const Unfinished& result, const Tensor& residual = {});
 
-// The thin matmul that a matmul's input x also goes into: u = (x * mask) a' in the forward pass, and du = x b in the
-// backward. The default is none at all.
+// LoRA's low-rank product with a matmul's input x: u = (x * mask) a' in the forward pass, and du = x b in the backward
+// pass. A default-constructed product is skipped.
 struct LoraProduct {
-  Tensor right;  // [x's columns, ranks], which may be a transposed view. In decoding it is the float32 A itself
+  Tensor right;  // [x's columns, ranks], maybe a transposed view. In decoding, a view of the float32 A
   DroppedModules lora;
   Tensor result;  // [tokens, ranks or more]
 };

@@ -1,34 +1,98 @@
-#include "ops/plain_attention.h"
-
-#include <ATen/ops/empty.h>
+#include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
-#include <ATen/ops/zeros.h>
 
 #include <bit>
-#include <cmath>
 
-#include "ops/attention_weights.h"
-#include "ops/dispatch.h"
+#include "kernels/attention.h"
+#include "ops/attention.h"
 #include "ops/matmul.h"
 
+// Attention by batched matmuls and a softmax. A call's queries are cut into equal chunks that ignore the ends of rows,
+// and each chunk is multiplied by the range of keys that any of its queries sees. So the number of launches depends on
+// the tokens and not on the rows, and the matmuls have few shapes.
 namespace finetune::ops::plain_attention {
 namespace {
+
+// Which keys the rows of a chunk of scores see. kernels/attention.h has the rule.
+struct ScoreMask {
+  Tensor spans;   // int64 [queries, 2]
+  int64_t group;  // query heads to a key head
+  int64_t first_key;
+  int64_t keys;
+  AttentionStyle style;
+
+  kernels::ScoreMask for_kernel() const {
+    const auto scale = static_cast<float>(style.scale);
+    return {raw(spans), spans.size(0), group, first_key, keys, style.window, scale, static_cast<float>(style.soft_cap)};
+  }
+};
+
+// True for each masked score, in some rows of the scores.
+Tensor hidden_keys(const ScoreMask& mask, RowRange rows, int64_t columns) {
+  const auto options = mask.spans.options();
+  const Tensor queries = at::arange(rows.first, rows.end(), options).div_(mask.group, "floor");
+  const Tensor spans = mask.spans.index_select(0, queries.remainder_(mask.spans.size(0)));
+  const Tensor position = spans.narrow(1, 1, 1);
+  Tensor first = spans.narrow(1, 0, 1);
+  if (mask.style.window > 0) first = first.maximum(position + (1 - mask.style.window));
+  const Tensor keys = at::arange(mask.first_key, mask.first_key + columns, options);
+  return keys.lt(first).logical_or_(keys.gt(position.clamp_max(mask.keys - 1)));
+}
+
+Tensor capped(const Tensor& scores, const AttentionStyle& style) {
+  const double cap = style.soft_cap;
+  return cap > 0 ? (scores * (style.scale / cap)).tanh_().mul_(cap) : scores * style.scale;
+}
+
+// The softmax of float32 `scores`: [rows, keys], in multiples of 4 and of 8. `log_sum` is float32 [rows].
+void attention_weights(const Tensor& scores, const ScoreMask& mask, const Tensor& weights, const Tensor& log_sum) {
+  const auto kernel = bind_kernel(kernels::attention_weights, scores, mask, weights, log_sum);
+  const auto reference = [&](RowRange rows) {
+    const Tensor hidden = hidden_keys(mask, rows, scores.size(1));
+    const Tensor seen = capped(rows(scores), mask.style).masked_fill_(hidden, -INFINITY);
+    rows(log_sum).copy_(seen.logsumexp(1));
+    rows(weights).copy_(seen.sub_(rows(log_sum).unsqueeze(1)).exp_().masked_fill_(hidden, 0));
+  };
+  dispatch_rows("attention's softmax", weights, kernel, {}, reference, log_sum);
+}
+
+// Recomputes the weights, and writes the scores' gradient. `result` and `d_out` have a row for each row of scores.
+void attention_weights_backward(const Tensor& scores, const ScoreMask& mask, const Tensor& d_weights,
+                                const Attended& result, const Tensor& d_out, const Tensor& weights,
+                                const Tensor& d_scores) {
+  const AttentionStyle& style = mask.style;
+  const auto known = [&] {
+    return kernels::AttentionResult{raw(d_weights), raw(result.out), raw(d_out), raw(result.log_sum)};
+  };
+  const auto kernel = bind_kernel(kernels::attention_weights_backward, scores, mask, known, weights, d_scores);
+  const auto reference = [&](RowRange rows) {
+    const Tensor values = capped(rows(scores), style);
+    const Tensor weight =
+        (values - rows(result.log_sum).unsqueeze(1)).exp_().masked_fill_(hidden_keys(mask, rows, scores.size(1)), 0);
+    const Tensor dots = (rows(d_out).to(at::kFloat) * rows(result.out)).sum(1, /*keepdim=*/true);
+    const Tensor gradient = (rows(d_weights) - dots).mul_(weight).mul_(style.scale);
+    if (style.soft_cap > 0) gradient.mul_(1 - values.div_(style.soft_cap).square_());
+    rows(weights).copy_(weight);
+    rows(d_scores).copy_(gradient);
+  };
+  dispatch_rows("the gradient of attention's softmax", d_scores, kernel, {}, reference, weights);
+}
 
 constexpr int64_t kLeastChunk = 32;
 
 struct Sizes {
-  int64_t causal_chunk;  // the most queries in one. It also meets its own keys, half of which are masked
+  int64_t causal_chunk;  // the most queries in a chunk. Half of a chunk's scores with its own keys are masked
   int64_t prefix_chunk;
   int64_t key_multiple;  // a chunk's keys are padded to it
-  int64_t scores;        // that a chunk should not exceed
+  int64_t scores;        // the most scores that a chunk should have
 };
 
-// A GPU pays for each launch and each new shape; a CPU for each score that is masked.
+// A GPU's costs are launches and new shapes, so its chunks are large. A CPU's cost is the masked scores.
 Sizes sizes_on(at::DeviceType device) {
   return device == at::kCUDA ? Sizes{768, 4096, 256, 32 << 20} : Sizes{64, 64, 8, 4 << 20};
 }
 
-// In a causal call, a chunk sees its own keys, and at most the longest row's before them.
+// In a causal call, a chunk sees its own keys, and at most the longest row's keys before them.
 int64_t most_keys(at::DeviceType device, bool causal, int64_t chunk, int64_t longest_key) {
   return round_up(longest_key + (causal ? chunk : 0), sizes_on(device).key_multiple);
 }
@@ -43,13 +107,7 @@ int64_t largest_chunk(at::DeviceType device, bool causal, int64_t tokens) {
 class Layout {
  public:
   Layout(const AttentionRows& rows, const Heads& in, const AttentionStyle& style)
-      : rows_(rows),
-        in_(in),
-        style_(style),
-        kv_heads_(in.k.size(1)),
-        group_(in.q.size(1) / kv_heads_),
-        chunks_(std::ssize(rows.spans) / 2 / rows.chunk),
-        key_multiple_(sizes_on(in.q.device().type()).key_multiple) {}
+      : rows_(rows), in_(in), style_(style) {}
 
   // Zeros for `count` tensors like the queries, one after another in the batch.
   Tensor take_like_queries(int64_t count = 1) const {
@@ -69,6 +127,7 @@ class Layout {
   }
   Tensor scores_in(const Tensor& flat, int64_t count, RowRange keys) const {
     const int64_t rows = rows_.chunk * group_;
+    ensure(rows % 4 == 0 && keys.count % 8 == 0, "scores come in whole packs");
     return flat.narrow(0, 0, count * kv_heads_ * rows * keys.count).view({count * kv_heads_, rows, keys.count});
   }
 
@@ -85,19 +144,17 @@ class Layout {
     return both;
   }
 
-  // `by_token` is [tokens, heads, width].
+  // Copies into the chunked layout, and back. `by_token` is [tokens, heads, width].
   void gather(const Tensor& by_token, const Tensor& chunked) const {
-    pair_up(by_token, chunked,
-            [](const Tensor& token_side, const Tensor& chunk_side) { chunk_side.copy_(token_side); });
+    pair_up(by_token, chunked, [](const Tensor& from, const Tensor& to) { to.copy_(from); });
   }
   Tensor scattered(const Tensor& chunked) const {
     Tensor by_token = at::empty({in_.q.size(0), in_.q.size(1), chunked.size(3)}, chunked.options());
-    pair_up(by_token, chunked,
-            [](const Tensor& token_side, const Tensor& chunk_side) { token_side.copy_(chunk_side); });
+    pair_up(by_token, chunked, [](const Tensor& to, const Tensor& from) { to.copy_(from); });
     return by_token;
   }
 
-  // Calls body(chunk, its keys, its mask) for each chunk that sees any.
+  // Calls body(chunk, its keys, its mask) for each chunk that sees any key.
   template <typename Body>
   void for_each_chunk(Body body) const {
     const int64_t keys = in_.k.size(0);
@@ -105,7 +162,7 @@ class Layout {
       const RowRange queries{chunk * rows_.chunk, rows_.chunk};
       int64_t first = keys;
       int64_t end = 0;
-      for (int64_t query = queries.first; query < queries.first + queries.count; ++query) {
+      for (int64_t query = queries.first; query < queries.end(); ++query) {
         const int64_t position = rows_.spans[(2 * query) + 1];
         const int64_t from = std::max(rows_.spans[2 * query], style_.window > 0 ? position + 1 - style_.window : 0);
         if (from >= std::min(position + 1, keys)) continue;
@@ -119,7 +176,7 @@ class Layout {
   }
 
  private:
-  // Calls body with matching views of the two: for the whole chunks, and for the rest.
+  // Calls body(view of by_token, matching view of chunked), for the whole chunks and then for the partial chunk.
   template <typename Body>
   void pair_up(const Tensor& by_token, const Tensor& chunked, Body body) const {
     const Tensor tokens = by_token.unflatten(1, {kv_heads_, group_});
@@ -133,10 +190,10 @@ class Layout {
   const AttentionRows& rows_;
   const Heads& in_;
   const AttentionStyle& style_;
-  int64_t kv_heads_;
-  int64_t group_;
-  int64_t chunks_;
-  int64_t key_multiple_;
+  int64_t kv_heads_ = in_.k.size(1);
+  int64_t group_ = in_.q.size(1) / kv_heads_;
+  int64_t chunks_ = std::ssize(rows_.spans) / 2 / rows_.chunk;
+  int64_t key_multiple_ = sizes_on(in_.q.device().type()).key_multiple;
 };
 
 Tensor flat_rows(const Tensor& batched) { return batched.flatten(0, 1); }
@@ -165,7 +222,7 @@ int64_t scores_bytes(const AttentionSetup& setup, bool causal, int64_t tokens, i
   const int64_t copies = setup.device == at::kCUDA || setup.element_size == 4
                              ? 0
                              : 4 * ((most / setup.kv_heads) + (longest_key * setup.head_size));
-  return (most * (8 + (2 * setup.element_size))) + copies + twin_workspace_bytes(setup.device, most, 1);
+  return (most * (8 + (2 * setup.element_size))) + copies + reference_workspace_bytes(setup.device, most, 1);
 }
 
 int64_t most_padding(const AttentionSetup& setup, int64_t tokens) {
@@ -178,12 +235,12 @@ Attended forward(const AttentionRows& rows, const Heads& in, const AttentionStyl
   const Tensor out = layout.take_like_queries();
   const Tensor log_sum = layout.take_log_sums(-INFINITY);
   const Tensor kv = layout.keys_and_values();
-  const Tensor wide_room = layout.take_scores(1, at::kFloat);
-  const Tensor narrow_room = layout.take_scores(1, in.q.scalar_type());
+  const Tensor wide_scratch = layout.take_scores(1, at::kFloat);
+  const Tensor narrow_scratch = layout.take_scores(1, in.q.scalar_type());
   layout.gather(in.q, q);
   layout.for_each_chunk([&](int64_t chunk, RowRange keys, const ScoreMask& mask) {
-    const Tensor scores = layout.scores_in(wide_room, 1, keys);
-    const Tensor weights = layout.scores_in(narrow_room, 1, keys);
+    const Tensor scores = layout.scores_in(wide_scratch, 1, keys);
+    const Tensor weights = layout.scores_in(narrow_scratch, 1, keys);
     matmul(q[chunk], some_keys(layout.half(kv, 0), keys).mT(), scores);
     attention_weights(flat_rows(scores), mask, flat_rows(weights), log_sum[chunk].view(-1));
     matmul(weights, some_keys(layout.half(kv, 1), keys), out[chunk]);
@@ -191,10 +248,10 @@ Attended forward(const AttentionRows& rows, const Heads& in, const AttentionStyl
   return {layout.scattered(out), layout.scattered(log_sum).squeeze(2)};
 }
 
-// Of its five matmuls, two pairs have the same shapes, and so are one launch each:
+// Of the five matmuls, two pairs have the same shapes, and so are one launch each:
 //   [scores; d_weights] = [q; d_out] [k; v]'      [dk; dv] += [d_scores; weights]' [q; d_out]      dq = d_scores k
-Heads backward(const AttentionRows& rows, const Heads& in, const AttentionStyle& style, const Attended& result,
-               const Tensor& d_out) {
+Heads backward(const AttentionBackward& call) {
+  const auto& [rows, in, style, result, d_out] = call;
   const Layout layout(rows, in, style);
   const Tensor q_and_d_out = layout.take_like_queries(2);
   const Tensor out = layout.take_like_queries();
@@ -202,15 +259,15 @@ Heads backward(const AttentionRows& rows, const Heads& in, const AttentionStyle&
   const Tensor log_sum = layout.take_log_sums(0);
   const Tensor kv = layout.keys_and_values();
   const Tensor d_kv = layout.take_like_keys(at::kFloat);
-  const Tensor wide_room = layout.take_scores(2, at::kFloat);
-  const Tensor narrow_room = layout.take_scores(2, in.q.scalar_type());
+  const Tensor wide_scratch = layout.take_scores(2, at::kFloat);
+  const Tensor narrow_scratch = layout.take_scores(2, in.q.scalar_type());
   layout.gather(in.q, layout.half(q_and_d_out, 0));
   layout.gather(d_out, layout.half(q_and_d_out, 1));
   layout.gather(result.out, out);
   layout.gather(result.log_sum.unsqueeze(2), log_sum);
   layout.for_each_chunk([&](int64_t chunk, RowRange keys, const ScoreMask& mask) {
-    const Tensor wide = layout.scores_in(wide_room, 2, keys);
-    const Tensor narrow = layout.scores_in(narrow_room, 2, keys);
+    const Tensor wide = layout.scores_in(wide_scratch, 2, keys);
+    const Tensor narrow = layout.scores_in(narrow_scratch, 2, keys);
     const auto rows_of = [&](const Tensor& both, int64_t which) { return flat_rows(layout.half(both, which)); };
     matmul(q_and_d_out[chunk], some_keys(kv, keys).mT(), wide);
     attention_weights_backward(rows_of(wide, 0), mask, rows_of(wide, 1),

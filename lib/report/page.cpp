@@ -1,15 +1,32 @@
-#include "report/page.h"
-
-#include <fmt/format.h>
-
-#include <algorithm>
-#include <array>
 #include <cmath>
 
-#include "report/table.h"
+#include "base/regex.h"
+#include "base/strings.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
+
+bool is_formula(const std::string& cell) {
+  static const Regex kNumber(R"( *[-+]([0-9][0-9,]*(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?%?\s*)");
+  if (cell.find_first_of("\t\r") == 0) return true;
+  constexpr size_t kLongestNumber = 400;
+  return trim(cell).find_first_of("=+-@") == 0 && (cell.size() > kLongestNumber || !kNumber.matches_whole(cell));
+}
+
+// A nested value, such as a label's probability, gets a column of its own.
+TextRows tabulate_records(const std::vector<OrderedJson>& records) {
+  TextRows rows(1);
+  for (const OrderedJson& record : records) {
+    std::vector<std::string>& cells = rows.emplace_back();
+    const OrderedJson flat = record.flatten();
+    for (const auto& [key, value] : flat.items()) {
+      if (rows.size() == 2) rows[0].push_back(OrderedJson::json_pointer(key).back());
+      cells.push_back(json_as_text(value));
+    }
+  }
+  return rows;
+}
 
 using Points = std::vector<std::pair<double, double>>;
 
@@ -22,6 +39,15 @@ constexpr size_t kMostDots = 40;
 constexpr size_t kLegendColumns = 4;
 constexpr std::array kColours = {"#3b82c4", "#e07b2a", "#2f9e6e", "#c8507a",
                                  "#8a68c9", "#a88a1e", "#38a3b5", "#888888"};
+
+std::string escape_html(std::string_view text) {
+  std::string escaped;
+  for (const char letter : printable(text)) {
+    const bool markup = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
+    escaped += markup ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return escaped;
+}
 
 // A range widened to round ticks, and where it lies in the picture.
 struct Axis {
@@ -43,7 +69,7 @@ struct Axis {
   int ticks;
 };
 
-// A long series becomes the means of runs of its points.
+// Averages consecutive points of a long series, down to kMostPoints.
 Points thinned(const Points& points) {
   const size_t run = (points.size() + kMostPoints - 1) / kMostPoints;
   Points means;
@@ -114,8 +140,7 @@ std::string element(const char* name, std::string_view text) {
   return fmt::format("<{0}>{1}</{0}>\n", name, escape_html(text));
 }
 
-}  // namespace
-
+// Returns an SVG element.
 std::string draw(const Chart& chart) {
   std::vector<Points> lines;
   double right = 0;
@@ -143,6 +168,49 @@ std::string draw(const Chart& chart) {
   }
   return fmt::format(R"(<svg viewBox="0 0 480 {}" role="img" aria-label="{}">{}</svg>)", bottom + 8,
                      escape_html(chart.title), svg);
+}
+
+}  // namespace
+
+std::string show(const Json& value) {
+  if (value.is_null()) return "-";
+  if (!value.is_number_float()) return json_as_text(value);
+  const auto number = value.get<double>();
+  return std::abs(number) >= 1000 && std::abs(number) < 1e12 ? fmt::format("{:.0f}", number)
+                                                             : fmt::format("{:.4g}", number);
+}
+
+std::string format_table(const TextRows& rows) {
+  std::vector<size_t> widths(rows.front().size());
+  for (const auto& row : rows) {
+    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], printable(row[i]).size());
+  }
+  std::string text;
+  for (const auto& row : rows) {
+    for (size_t i = 0; i + 1 < row.size(); ++i) text += fmt::format("{:{}}  ", printable(row[i]), widths[i]);
+    text += printable(row.back()) + "\n";
+  }
+  return text;
+}
+
+std::string format_csv(const TextRows& rows) {
+  std::string text;
+  for (const auto& row : rows) {
+    for (const std::string& cell : row) {
+      text += is_formula(cell) ? "\"'" : "\"";
+      for (const char letter : cell) text.append(letter == '"' ? 2 : 1, letter);
+      text += &cell == &row.back() ? "\"\r\n" : "\",";
+    }
+  }
+  return text;
+}
+
+void write_records(const fs::path& path, const std::vector<OrderedJson>& records) {
+  if (ascii_lower(path.extension().string()) != ".jsonl")
+    return write_file(path, format_csv(tabulate_records(records)));
+  std::string lines;
+  for (const OrderedJson& record : records) lines += dump_json(record) + "\n";
+  write_file(path, lines);
 }
 
 Page::Page(const std::string& title, const std::string& subtitle)

@@ -1,21 +1,26 @@
-#include "report/run_report.h"
-
-#include <fmt/format.h>
-
-#include <algorithm>
-
 #include "base/strings.h"
-#include "report/evaluation_files.h"
-#include "report/page.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
 
 constexpr const char* kRewardUse =
     "The base is an `AutoModelForSequenceClassification` with `num_labels=1`. The score is that of the last token,\n"
-    "EOS, so set `pad_token_id` to that of this folder's tokenizer, which is another.\n";
+    "EOS, so set `pad_token_id` to the padding token of this folder's tokenizer, which is not EOS.\n";
 
 Json read_if_there(const fs::path& path) { return fs::exists(path) ? read_json(path) : Json(); }
+
+// `key` by step, from the events that have all of `filter`'s values.
+Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key,
+                 double factor = 1) {
+  Series series{name};
+  for (const Json& event : events) {
+    bool wanted = event.value(key, Json()).is_number();
+    for (const auto& [field, value] : filter.items()) wanted = wanted && event.value(field, Json()) == value;
+    if (wanted) series.points.emplace_back(event["update"].get<double>(), factor * event[key].get<double>());
+  }
+  return series;
+}
 
 Chart length_chart(const Json& lengths) {
   Chart chart{"Training rows by length", "tokens", {{}}, true, lengths["bin_width"].get<double>()};
@@ -34,35 +39,35 @@ Chart dataset_chart(const std::vector<Json>& events) {
       by_name.try_emplace(name, Series{name}).first->second.points.emplace_back(event["update"], loss);
     }
   }
-  Chart chart{"Held-out loss, by dataset", "update", {}, false};
+  Chart chart{"Held-out loss, by dataset", "step", {}, false};
   for (const auto& [name, series] : by_name) chart.series.push_back(series);
   return chart;
 }
 
 void add_curves(Page& page, const std::vector<Json>& events, const Json& description) {
-  const Json updates = {{"event", "update"}};
+  const Json steps = {{"event", "update"}};
   const auto by_split = [&](const char* title, const char* key) {
-    Chart chart{title, "update", {series_of(events, "training", updates, key)}, false};
+    Chart chart{title, "step", {series_of(events, "training", steps, key)}, false};
     for (const char* split : {"validation", "test"})
       chart.series.push_back(series_of(events, split, {{"split", split}}, key));
     return chart;
   };
-  Chart memory{"GPU memory, GiB", "update"};
-  Chart busy{"GPU utilisation, %", "update"};
+  Chart memory{"GPU memory, GiB", "step"};
+  Chart busy{"GPU utilisation, %", "step"};
   for (int rank = 0;; ++rank) {
     const std::string name = fmt::format("rank {}", rank);
     memory.series.push_back(series_of(events, name, {{"rank", rank}}, "memory_bytes", 0x1p-30));
     busy.series.push_back(series_of(events, name, {{"rank", rank}}, "utilization_percent"));
     if (memory.series.back().points.empty()) break;
   }
-  const auto by_update = [&](const char* title, const char* key) {
-    return Chart{title, "update", {series_of(events, "", updates, key)}};
+  const auto by_step = [&](const char* title, const char* key) {
+    return Chart{title, "step", {series_of(events, "", steps, key)}};
   };
   std::vector<Chart> charts = {by_split("Loss", "loss"), dataset_chart(events)};
   for (const char* key : kObjectiveMetrics) charts.push_back(by_split(key, key));
   charts.insert(charts.end(),
-                {by_update("Learning rate", "learning_rate"), by_update("Gradient norm, before clipping", "grad_norm"),
-                 by_update("Tokens a second, on all ranks", "tokens_per_s"), memory, busy,
+                {by_step("Learning rate", "learning_rate"), by_step("Gradient norm, before clipping", "grad_norm"),
+                 by_step("Tokens a second, on all ranks", "tokens_per_s"), memory, busy,
                  length_chart(description["row_lengths"])});
   page.charts(charts);
 }
@@ -118,16 +123,16 @@ void add_evaluation(Page& page, const Json& evaluation) {
   page.heading(fmt::format("Evaluation on {} rows of {}{}", show(evaluation["rows"]), show(evaluation["data"]),
                            left_out > 0 ? fmt::format(", without {} that were trained on", left_out) : ""));
   page.table(score_table(evaluation));
-  add_classes(page, "those rows", evaluation);
+  add_classes(page, "the evaluated rows", evaluation);
   if (evaluation.contains("samples")) page.table(sample_table(evaluation));
 }
 
-// A few, evenly spaced.
+// A few sampled answers, evenly spaced over the run.
 void add_answers_over_time(Page& page, std::vector<Json> events) {
   constexpr size_t kShown = 12;
   std::erase_if(events, [](const Json& event) { return event["event"] != "update" || !event.contains("sample"); });
   if (events.empty()) return;
-  TextRows rows = {{"Update", "Prompt", "Answer", "Reward"}};
+  TextRows rows = {{"Step", "Prompt", "Answer", "Reward"}};
   const size_t count = std::min(events.size(), kShown);
   for (size_t i = 0; i < count; ++i) {
     const Json& event = events[i * (events.size() - 1) / std::max<size_t>(count - 1, 1)];
@@ -149,60 +154,39 @@ bool is_reward_model(const Json& config) { return config["trainer"]["type"] == "
 
 std::string how_to_prompt(const Json& config) {
   const Json& prompt = config["prompt"];
-  if (prompt.contains("text")) return "It was trained on whole documents, and continues a text.\n";
+  if (prompt.contains("text")) return "The adapter was trained on whole documents, and continues a text.\n";
   if (prompt.contains("chat") && prompt["chat"].value("user", Json()).is_string()) {
     const Json& system = prompt["chat"]["system"];
-    return "Prompt it through its chat template, with this as the user's turn:\n\n" +
+    return "Prompt the model through its chat template, with this as the user's turn:\n\n" +
            code_block(show(prompt["chat"]["user"])) +
-           (system.is_null() ? "" : "\nIts system prompt was:\n\n" + code_block(show(system)));
+           (system.is_null() ? "" : "\nThe system prompt was:\n\n" + code_block(show(system)));
   }
-  if (prompt.contains("chat")) return "Prompt it through the chat template that it was trained with.\n";
+  if (prompt.contains("chat")) return "Prompt the model through the chat template that was used in training.\n";
   if (prompt["template"].is_null() && prompt["task"].is_null())
-    return "It was trained on prompts as they are, with no template.\n";
-  const std::string task = prompt["task"].is_null() ? "" : "\nIts task was:\n\n" + code_block(show(prompt["task"]));
-  if (prompt["template"].is_null()) return "Prompt it with Ludwig's task template.\n" + task;
-  return "Prompt it with this template:\n\n" + code_block(show(prompt["template"])) + task;
+    return "The adapter was trained on prompts as they are, with no template.\n";
+  const std::string task = prompt["task"].is_null() ? "" : "\nThe task was:\n\n" + code_block(show(prompt["task"]));
+  if (prompt["template"].is_null()) return "Prompt the model with Ludwig's task template.\n" + task;
+  return "Prompt the model with this template:\n\n" + code_block(show(prompt["template"])) + task;
 }
 
 }  // namespace
-
-std::vector<Json> read_metrics(const fs::path& run) {
-  std::vector<Json> events;
-  if (!fs::exists(run / "metrics.jsonl")) return events;
-  for (const std::string& line : split(read_file(run / "metrics.jsonl"), '\n')) {
-    Json event = Json::parse(line, nullptr, /*allow_exceptions=*/false);
-    if (event.contains("event") && event.contains("update")) events.push_back(std::move(event));
-  }
-  return events;
-}
-
-Series series_of(const std::vector<Json>& events, const std::string& name, const Json& filter, const char* key,
-                 double factor) {
-  Series series{name};
-  for (const Json& event : events) {
-    bool wanted = event.value(key, Json()).is_number();
-    for (const auto& [field, value] : filter.items()) wanted = wanted && event.value(field, Json()) == value;
-    if (wanted) series.points.emplace_back(event["update"].get<double>(), factor * event[key].get<double>());
-  }
-  return series;
-}
 
 std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::path>>& runs) {
   std::vector<Chart> charts;
   for (const auto& [name, run] : runs) {
     const std::vector<Json> events = read_metrics(run);
-    const Json updates = {{"event", "update"}};
+    const Json steps = {{"event", "update"}};
     const Json validation = {{"split", "validation"}};
     size_t next = 0;
     const auto add = [&](const std::string& title, const Json& filter, const char* key, bool from_zero) {
-      if (next == charts.size()) charts.push_back({title, "update", {}, from_zero});
+      if (next == charts.size()) charts.push_back({title, "step", {}, from_zero});
       charts[next++].series.push_back(series_of(events, name, filter, key));
     };
-    add("Training loss", updates, "loss", false);
+    add("Training loss", steps, "loss", false);
     add("Validation loss", validation, "loss", false);
     for (const char* key : kObjectiveMetrics) add(fmt::format("Validation {}", key), validation, key, false);
-    add("Learning rate", updates, "learning_rate", true);
-    add("Tokens a second", updates, "tokens_per_s", true);
+    add("Learning rate", steps, "learning_rate", true);
+    add("Tokens a second", steps, "tokens_per_s", true);
   }
   return charts;
 }
@@ -240,12 +224,12 @@ void write_run_report(const fs::path& run) {
   const Json description = read_json(run / "description.json");
   const Json summary = read_if_there(run / "summary.json");
   Page page(run.filename().string(),
-            fmt::format("{}, {}; {} training rows, {} in an update", show(description["base_model"]),
+            fmt::format("{}, {}; {} training rows, {} in a step", show(description["base_model"]),
                         show(description["quantization"]), show(description["rows"]["training"]),
                         show(description["rows_per_update"])));
   if (!summary.is_null()) {
     page.figures({{"Status", show(summary["status"])},
-                  {"Updates", show(summary["updates"])},
+                  {"Steps", show(summary["updates"])},
                   {"Training loss", show(summary["train_loss"])},
                   {"Validation loss", show(summary["validation_loss"])},
                   {"Test loss", show(summary["test_loss"])},
@@ -292,7 +276,7 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
       {"rank, alpha", fmt::format("{}, {}", show(peft["r"]), show(peft["lora_alpha"]))},
       {"objective", show(config["trainer"]["type"])},
       {"training rows", show(description["rows"]["training"])},
-      {"updates", fmt::format("{} of {} rows", show(summary["adapter_update"]), show(description["rows_per_update"]))},
+      {"steps", fmt::format("{} of {} rows", show(summary["adapter_update"]), show(description["rows_per_update"]))},
       {"optimizer", fmt::format("{}, at a rate of {}", show(config["trainer"]["optimizer"]["type"]),
                                 show(config["trainer"]["learning_rate"]))},
       {"validation loss", show(summary["validation_loss"])},

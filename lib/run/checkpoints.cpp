@@ -1,9 +1,19 @@
 #include "run/checkpoints.h"
 
-#include "base/error.h"
 #include "base/log.h"
+#include "config/dump.h"
 
 namespace finetune {
+
+// These names are a stored format: changing a name needs a new version, and a migration in state_from_json.
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GlobalBatch, rows, batches, replicas)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Evaluation, step, losses, metrics)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataIdentity, tokens, rows, recipe)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Identity, settings, former_defaults, model, data, commit, date)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TrainingState, identity, size, step, loss_scale, steps_at_scale, loss_sum, labels,
+                                   evaluations, best, rows, tokens, computed_tokens, seconds, metrics_bytes,
+                                   untrained_tokens, scored_tokens)
+
 namespace {
 
 constexpr std::string_view kPrefix = "update-";
@@ -13,9 +23,50 @@ std::string checksum(const std::string& state, const NamedTensors& tensors) {
   return safetensors_sha256(tensors, {{"state", state}});
 }
 
+// By step, the newest first.
+std::map<int64_t, fs::path, std::greater<>> list_checkpoints(const fs::path& folder) {
+  std::map<int64_t, fs::path, std::greater<>> files;
+  if (!fs::exists(folder)) return files;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with(kPrefix) && name.ends_with(".safetensors"))
+      files[std::strtoll(name.c_str() + kPrefix.size(), nullptr, 10)] = entry.path();
+  }
+  return files;
+}
+
+// A stored state calls a step an update. Gives the state's fields their stored names, or their names in the structs.
+Json renamed(Json state, bool for_storage) {
+  const auto rename = [&](Json& object, const char* field, const char* stored) {
+    const char* from = for_storage ? field : stored;
+    object[for_storage ? stored : field] = object.at(from);
+    object.erase(from);
+  };
+  rename(state, "step", "update");
+  rename(state, "steps_at_scale", "updates_at_scale");
+  for (Json& evaluation : state.at("evaluations")) rename(evaluation, "step", "update");
+  return state;
+}
+
 }  // namespace
 
-// A file that cannot be read may be sound, so that is the machine's failure, where damage is an InputError.
+Json state_to_json(const TrainingState& state) { return renamed(state, /*for_storage=*/true); }
+
+// Each migration brings the state from one version to the next.
+TrainingState state_from_json(Json state, int version) {
+  Json& identity = state["identity"];
+  if (version < 2) identity["data"] = DataIdentity{identity["data"].get<std::string>()};
+  if (version < 3)
+    for (Json& evaluation : state["evaluations"]) evaluation["metrics"] = Json::object();
+  if (version < 4) {
+    identity["former_defaults"] = former_defaults(identity["settings"]);
+    identity["settings"].update(identity["former_defaults"]);
+    state["untrained_tokens"] = Json::array();
+    state["scored_tokens"] = identity["data"]["tokens"];
+  }
+  return renamed(std::move(state), /*for_storage=*/false).get<TrainingState>();
+}
+
 Checkpoint open_checkpoint(const fs::path& path) {
   try {
     const MappedFile readable(path);
@@ -25,61 +76,46 @@ Checkpoint open_checkpoint(const fs::path& path) {
   const SafetensorsFile file(path);
   Metadata metadata = file.metadata();
   const int64_t version = std::strtol(metadata["format_version"].c_str(), nullptr, 10);
-  if (version > Checkpoints::kVersion) {
+  if (version > TrainingState::kVersion) {
     throw ConfigError("{}: its format is version {}, and this program reads up to {}. Resume with a newer finetune.",
-                      path.string(), metadata["format_version"], Checkpoints::kVersion);
+                      path.string(), metadata["format_version"], TrainingState::kVersion);
   }
-  if (metadata["sha256"] != checksum(metadata["state"], file.tensors())) {
+  if (metadata["sha256"] != checksum(metadata["state"], file.tensors()))
     throw InputError("{}: its checksum is wrong", path.string());
-  }
   try {
-    return {parse_state(metadata["state"], static_cast<int>(version)), file};
+    return {state_from_json(Json::parse(metadata["state"]), static_cast<int>(version)), file};
   } catch (const Json::exception&) {
     throw InputError("{}: its state does not fit its format's version", path.string());
   }
 }
 
-std::map<int64_t, fs::path> Checkpoints::by_update() const {
-  std::map<int64_t, fs::path> files;
-  if (!fs::exists(folder_)) return files;
-  for (const auto& entry : fs::directory_iterator(folder_)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(kPrefix) && name.ends_with(".safetensors")) {
-      files[std::strtoll(name.c_str() + kPrefix.size(), nullptr, 10)] = entry.path();
-    }
-  }
-  return files;
-}
-
-void Checkpoints::save(const TrainingState& state, const NamedTensors& tensors) const {
-  const std::string text = serialize(state);
-  make_directories(folder_);
-  write_safetensors(
-      folder_ / fmt::format("{}{:08}.safetensors", kPrefix, state.update), tensors,
-      {{"format_version", std::to_string(kVersion)}, {"state", text}, {"sha256", checksum(text, tensors)}});
-
-  const int64_t best = state.best < 0 ? -1 : state.evaluations[state.best].update;
-  const std::map<int64_t, fs::path> files = by_update();
-  size_t newer = files.size();
-  for (const auto& [update, path] : files) {
-    if (--newer >= kKept && update != best) fs::remove(path);
-  }
-}
-
-std::optional<Checkpoint> Checkpoints::latest() const {
-  const std::map<int64_t, fs::path> files = by_update();
-  for (auto entry = files.rbegin(); entry != files.rend(); ++entry) {  // NOLINT(modernize-loop-convert)
-    const fs::path& path = entry->second;
+std::optional<Checkpoint> latest_checkpoint(const fs::path& folder) {
+  for (const auto& [step, path] : list_checkpoints(folder)) {
     try {
       return open_checkpoint(path);
     } catch (const InputError& error) {
-      const std::string reason = error.what();
-      log::warning("a damaged checkpoint is passed over, and renamed to end in .damaged: {}.",
-                   reason.substr(0, reason.find(". ")));
+      // Only the first sentence is shown, since the reader goes on to advise downloading the file again.
+      const std::string_view reason = error.what();
+      log::warning("a damaged checkpoint is skipped, and renamed to end in .damaged: {}.",
+                   reason.substr(0, reason.find(". ", path.string().size())));
       rename_durably(path, path.string() + ".damaged");
     }
   }
   return std::nullopt;
+}
+
+void save_checkpoint(const fs::path& folder, const TrainingState& state, const NamedTensors& tensors) {
+  const std::string text = state_to_json(state).dump();
+  const Metadata metadata = {{"format_version", std::to_string(TrainingState::kVersion)},
+                             {"state", text},
+                             {"sha256", checksum(text, tensors)}};
+  make_directories(folder);
+  write_safetensors(folder / fmt::format("{}{:08}.safetensors", kPrefix, state.step), tensors, metadata);
+
+  const int64_t best = state.best < 0 ? -1 : state.evaluations[state.best].step;
+  size_t newer = 0;
+  for (const auto& [step, path] : list_checkpoints(folder))
+    if (newer++ >= kKept && step != best) fs::remove(path);
 }
 
 }  // namespace finetune

@@ -8,12 +8,12 @@ namespace finetune {
 
 enum class Variant { Base, Tuned };
 
-// Which of the config's rows a command is to use.
+// Which of the config's rows a command uses.
 struct RowChoice {
   enum class Kind { HeldOut, Full, Training, Validation, Test };  // HeldOut: the test rows, or else the validation rows
 
   Kind kind = Kind::HeldOut;
-  std::optional<int64_t> limit;  // the first so many
+  std::optional<int64_t> limit;  // only this many rows, from the start
 };
 
 enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter };

@@ -6,15 +6,15 @@
 namespace finetune {
 namespace {
 
-constexpr int64_t kLeastPassTokens = 2048;
+constexpr int64_t kLeastMicroBatchTokens = 2048;
 
 Config forward_only(Config config, const Hardware& hardware, int64_t longest_row) {
   const int ranks = hardware.ranks;
   if (std::ssize(config.backend.device_map) != ranks) config.backend.device_map.clear();
-  if (ranks == 1 || config.backend.type != BackendType::Pipeline) config.backend.max_memory.clear();
+  if (config.backend.mesh(ranks).stages == 1) config.backend.max_memory.clear();
   config.backend.type = BackendType::Pipeline;
-  config.trainer.recompute = Recompute::Full;  // which keeps the least
-  config.trainer.pass_tokens = std::max(config.trainer.pass_tokens.value_or(kLeastPassTokens), longest_row);
+  config.trainer.recompute = Recompute::Full;  // full gradient checkpointing keeps the fewest activations
+  config.trainer.pass_tokens = std::max(config.trainer.pass_tokens.value_or(kLeastMicroBatchTokens), longest_row);
   check_hardware(config, hardware);
   return config;
 }
@@ -22,7 +22,7 @@ Config forward_only(Config config, const Hardware& hardware, int64_t longest_row
 Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& adapter, int64_t longest_row,
                   const std::vector<int64_t>& limits) {
   setup.trains = false;
-  setup.attention.cudnn = false;  // its plans take longer to build than these passes to run
+  setup.attention.cudnn = false;  // cuDNN's plans take longer to build than these forward passes to run
   const Workload workload{.longest_row = longest_row,
                           .rows = 1,
                           .mean_row = static_cast<double>(longest_row),
@@ -50,7 +50,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   const WeightFiles files(run.base(variant));
   untie_head(setup_, files);
   keep_narrow_embeddings(setup_, files, adapter_.layout);
-  place.open_links(BackendType::Pipeline);
+  place.open_links(config_.backend.type);
   choose_attention(place, config_.trainer, setup_);
   plan_ =
       plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));

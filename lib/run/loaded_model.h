@@ -1,19 +1,19 @@
 #pragma once
 
-#include "engine/base_cache.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
+#include "engine/setup.h"
 #include "run/trained_run.h"
 
 namespace finetune {
 
-// One rank's part of a run's model, for forward passes alone. Several ranks split the layers, however they trained.
+// One rank's part of a run's model, for forward passes only. Several ranks form a pipeline, under any backend.
 class LoadedModel {
  public:
-  // All ranks make it together. No row may be longer than `longest_row`.
+  // All ranks construct the model together. No row may be longer than `longest_row`.
   LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases);
 
-  // What each rank would take, at most.
+  // The most memory that a rank would need.
   static int64_t bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row);
 
   const Placement& place() const { return place_; }

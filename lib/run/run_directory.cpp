@@ -1,13 +1,11 @@
 #include "run/run_directory.h"
 
 #include <algorithm>
-#include <chrono>
 #include <thread>
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/sha256.h"
-#include "report/evaluation_files.h"
+#include "report/report.h"
 #include "text/tokenizer_files.h"
 
 namespace finetune {
@@ -17,10 +15,11 @@ constexpr const char* kLockFile = ".lock";
 constexpr const char* kAdapterFile = "adapter_model.safetensors";
 constexpr const char* kSamplesFile = "samples.json";
 
-// A link counts even if it leads nowhere. Any error but absence throws.
+// A dangling link counts as present. Any error but absence throws.
 bool is_present(const fs::path& path) { return fs::exists(fs::symlink_status(path)); }
 
-// A run writes this file first, so without it nothing in the folder is a run's. Ludwig's has no model hash.
+// A run writes description.json first, so without that file nothing in the folder belongs to a run. Ludwig writes a
+// file of the same name, but with no model hash.
 bool describes_a_run(const fs::path& file) {
   if (!is_present(file)) return false;
   try {
@@ -31,7 +30,7 @@ bool describes_a_run(const fs::path& file) {
   }
 }
 
-// A run that was killed a moment ago may still hold it.
+// A run that was killed a moment ago may still hold the lock.
 std::optional<FileLock> lock_soon(const fs::path& path) {
   std::optional<FileLock> lock = FileLock::try_acquire(path);
   for (int attempt = 0; !lock && attempt < 20; ++attempt) {
@@ -41,7 +40,7 @@ std::optional<FileLock> lock_soon(const fs::path& path) {
   return lock;
 }
 
-// What a kill during a write left aside: NAME.PID.partial.
+// A kill during a write leaves a file named NAME.PID.partial.
 void remove_partial_files(const fs::path& folder) {
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(folder, absent)) {
@@ -53,23 +52,22 @@ void remove_partial_files(const fs::path& folder) {
 
 }  // namespace
 
-fs::path RunDirectory::make_new(const fs::path& parent, const std::string& name) {
-  make_directories((parent / name).parent_path());
+fs::path RunDirectory::make_new(const fs::path& wanted) {
+  make_directories(wanted.parent_path());
   for (int64_t suffix = -1;; ++suffix) {
-    const fs::path path = parent / (suffix < 0 ? name : fmt::format("{}_{}", name, suffix));
+    const fs::path path = suffix < 0 ? wanted.string() : fmt::format("{}_{}", wanted.string(), suffix);
     std::error_code error;
     if (fs::create_directory(path, error)) return path;
-    if (error && error != std::errc::file_exists) {
-      throw MachineError("{}: cannot make it: {}. Choose another --output_directory.", path.string(), error.message());
-    }
+    if (error && error != std::errc::file_exists)
+      throw MachineError("{}: cannot make the folder: {}. Choose another --output_directory.", path.string(),
+                         error.message());
   }
 }
 
-void RunDirectory::remove_if_unused(const fs::path& path) {
+NewDirectory::~NewDirectory() {
   std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(path, ignored)) {
+  for (const auto& entry : fs::directory_iterator(path, ignored))
     if (entry.path().filename() != kLockFile) return;
-  }
   fs::remove(path / kLockFile, ignored);
   fs::remove(path, ignored);
 }
@@ -79,24 +77,25 @@ RunDirectory::RunDirectory(const fs::path& path, bool resume, bool merges)
   make_directories(path_);
   lock_ = lock_soon(path_ / kLockFile);
   if (!lock_) {
-    throw ConfigError("{}: another run is writing there. Wait for it, or choose another --run_directory.",
+    throw ConfigError("{}: another run is writing there. Wait for that run, or choose another --run_directory.",
                       path_.string());
   }
   if (!describes_a_run(description())) {
     for (const fs::path& part : parts_of(path_)) {
       if (!is_present(part)) continue;
       throw ConfigError(
-          "{}: a run would replace {}, which no run of finetune is known to have written. Move that, or "
+          "{}: a run would replace {}, which no run of finetune is known to have written. Move that path, or "
           "choose another --run_directory.",
           path_.string(), part.lexically_relative(path_).string());
     }
     return;
   }
   if (!resume) {
-    throw ConfigError("{}: it already holds a run. Pass --resume to continue that, or choose another --run_directory.",
-                      path_.string());
+    throw ConfigError(
+        "{}: the folder already holds a run. Pass --resume to continue the run, or choose another --run_directory.",
+        path_.string());
   }
-  for (const fs::path& folder : {path_, path_ / "model", adapter(), checkpoints()}) remove_partial_files(folder);
+  for (const fs::path& folder : {path_, model(), adapter(), checkpoints()}) remove_partial_files(folder);
 }
 
 std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
@@ -113,13 +112,12 @@ std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
   return parts;
 }
 
-// The adapter's own template may have the run's prompt format around it. Where it is the only copy, it has not.
-// A model with a second template for tool use keeps its pair, which no one file can replace.
+// The copy in `model` comes first, since the adapter's copy may be wrapped in the run's prompt format. The adapter's
+// copy is unwrapped where it is the only one. A model with a second template, for tool use, keeps its own two.
 std::optional<fs::path> RunDirectory::kept_template(const fs::path& model, const fs::path& adapter) {
   if (fs::exists(adapter / kToolTemplateFile)) return std::nullopt;
-  for (const fs::path& file : {model / kChatTemplateFile, adapter / kChatTemplateFile}) {
+  for (const fs::path& file : {model / kChatTemplateFile, adapter / kChatTemplateFile})
     if (fs::exists(file)) return file;
-  }
   return std::nullopt;
 }
 
@@ -127,29 +125,27 @@ void RunDirectory::set_aside_unless_resumable(const fs::path& run) {
   const fs::path model = run / "model";
   const bool has_adapter = is_present(model / kWeights) || is_present(model / kAdapterIfMerged);
   if (!has_adapter || is_present(model / "training_checkpoints") || !describes_a_run(run / "description.json")) return;
-  const fs::path aside = make_new(run, "failed");
+  const fs::path aside = make_new(run / "failed");
   make_directories(aside / "model");
   std::vector<fs::path> parts = parts_of(run);
-  std::ranges::reverse(parts);  // the description goes last, since without it nothing here is known to be a run's
-  for (const fs::path& part : parts) {
+  std::ranges::reverse(parts);  // description.json moves last, since it proves that the other files are a run's
+  for (const fs::path& part : parts)
     if (is_present(part)) rename_durably(part, aside / part.lexically_relative(run));
-  }
-  log::note("{} failed before its first checkpoint, and starts anew. What it wrote is now in {}.", run.string(),
+  log::note("{} failed before its first checkpoint, and starts anew. Its earlier files are now in {}.", run.string(),
             aside.string());
 }
 
 std::optional<Checkpoint> RunDirectory::resume_point() const {
-  if (std::optional<Checkpoint> latest = Checkpoints(checkpoints()).latest()) return latest;
-  for (const fs::path& result :
-       {path_ / "summary.json", path_ / "model" / kWeights, path_ / "model" / kAdapterIfMerged}) {
+  if (std::optional<Checkpoint> latest = latest_checkpoint(checkpoints())) return latest;
+  for (const fs::path& result : {path_ / "summary.json", model() / kWeights, model() / kAdapterIfMerged}) {
     if (!is_present(result) || (fs::is_directory(result) && fs::is_empty(result))) continue;
     throw ConfigError(
-        "{}: it has no checkpoint to resume from, and starting afresh would replace {}. Choose another "
+        "{}: the run has no checkpoint to resume from, and starting afresh would replace {}. Choose another "
         "--run_directory; adapter.pretrained_adapter_weights trains an adapter further.",
         path_.string(), result.lexically_relative(path_).string());
   }
   log::note("{} has no checkpoint, so the run starts afresh.", path_.string());
-  fs::remove_all(changed_base());  // that of a run that died, and which the new adapter need not fit
+  fs::remove_all(changed_base());  // left by a run that died; the new adapter may not fit it
   return std::nullopt;
 }
 

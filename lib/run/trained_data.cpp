@@ -1,11 +1,8 @@
-// The members of TrainedRun that know which rows training had, and in which splits.
+// The members of TrainedRun that concern the data: which rows training had, and in which splits.
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
-#include "config/former_defaults.h"
-#include "data/identity.h"
 #include "run/run_directory.h"
 #include "run/trained_run.h"
 
@@ -13,25 +10,11 @@ namespace finetune {
 namespace {
 
 bool shapes_rows(const Override& change) {
-  constexpr std::array kKeys = {"dataset",
-                                "training_set",
-                                "validation_set",
-                                "test_set",
-                                "prompt",
-                                "preprocessing",
-                                "input_features",
-                                "output_features",
-                                "defaults",
-                                "random_seed",
-                                "model_parameters",
-                                "trainer.type",
-                                "trainer.rejected_column",
-                                "trainer.label_column"};
-  return std::ranges::any_of(kKeys, [&](const char* key) { return change.key.starts_with(key); });
-}
-
-const Paths& given_set(const Config& config, Part part) {
-  return part == Part::Test ? config.test_set : config.validation_set;
+  const std::vector<std::string> keys = split(
+      "dataset training_set validation_set test_set prompt preprocessing input_features output_features defaults "
+      "random_seed model_parameters trainer.type trainer.rejected_column trainer.label_column",
+      ' ');
+  return std::ranges::any_of(keys, [&](const std::string& key) { return change.key.starts_with(key); });
 }
 
 // The `model` folder of the run whose adapter or merged model this is.
@@ -44,15 +27,15 @@ std::optional<fs::path> run_that_made(const fs::path& weights) {
              : std::nullopt;
 }
 
-TrainedRows rows_inherited_by(const Config& config, const std::optional<fs::path>& own) {
+// `own` is the `model` folder of the run that has this config, which must not inherit from itself.
+TrainedRows inherited_rows(const Config& config, const std::optional<fs::path>& own) {
   TrainedRows rows;
-  ConfigSource reading;  // for a run whose hashes have to come from its files
-  if (const auto& name = config.preprocessing.encoding)
-    reading.overrides.push_back({"preprocessing.encoding", *name, "the config", /*literal=*/true});
   const std::optional<std::string>& adapter = config.adapter.pretrained_adapter_weights;
   for (const std::string& start : {config.base_model, adapter.value_or("")}) {
-    if (const auto run = run_that_made(start); run && run != own) {
-      rows.add(TrainedRun(*run, reading).trained_rows());
+    if (const auto folder = run_that_made(start); folder && folder != own) {
+      TrainedRun run(*folder, {});
+      run.use_encoding(config.preprocessing.encoding);  // for a run whose hashes must come from its data files
+      rows.add(run.trained_rows());
     } else if (start == adapter) {
       log::note(
           "{} is not in a run's folder, so the rows that it was trained on cannot be kept out of held-out scores.",
@@ -62,27 +45,57 @@ TrainedRows rows_inherited_by(const Config& config, const std::optional<fs::path
   return rows;
 }
 
+std::optional<TrainedRows> read_trained_rows(const std::optional<fs::path>& model) {
+  if (!model || !fs::exists(*model / RunDirectory::kTrainedRows)) return std::nullopt;
+  const fs::path file = *model / RunDirectory::kTrainedRows;
+  return TrainedRows::parse(read_file(file), file.string());
+}
+
+std::set<int32_t> read_taught_tokens(const std::optional<fs::path>& model) {
+  if (!model || !fs::exists(*model / RunDirectory::kTaughtTokens)) return {};
+  const fs::path file = *model / RunDirectory::kTaughtTokens;
+  return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
+}
+
+std::string file_names(Paths paths) {
+  for (std::string& path : paths) path = fs::path(path).filename();
+  return join(paths);
+}
+
+ChosenRows untrained_rows(const std::string& name, const Examples& all, const TrainedRows& trained) {
+  const Examples others = trained.others_among(all);
+  const int64_t left_out = all.count_rows() - others.count_rows();
+  if (left_out == 0) return {name, all};
+  if (others.size() == 0) {
+    throw InputError(
+        "{}: the run was trained on every one of these {} rows, so none is left to score. Name other rows with "
+        "--dataset, or ask for the training rows with --split train.",
+        name, left_out);
+  }
+  log::note("{}: {} of the {} rows were trained on, and are left out.", name, left_out, all.count_rows());
+  return {name, others, left_out};
+}
+
 }  // namespace
 
-void TrainedRun::keep_split_of_training(const ConfigSource& changes) {
-  ConfigSource stored = changes;
+void TrainedRun::keep_split_of_training(const ConfigSource& flags) {
+  ConfigSource stored = flags;
   std::erase_if(stored.overrides, shapes_rows);
-  Config& trained = as_trained_.emplace(check_config(stored).config);
-  use_kept_template(trained);
+  as_trained_ = check_config(stored).config;
+  use_kept_template(as_trained_);
   Json absent = Json::object();
-  const Json settings = read_json(changes.file);
+  const Json settings = read_json(flags.file);
   const Json former = former_defaults(Json::object());
-  for (const auto& [key, value] : former.items()) {
+  for (const auto& [key, value] : former.items())
     if (!settings.contains(Json::json_pointer("/" + join(split(key, '.'), "/")))) absent[key] = value;
-  }
-  for (Config* config : {&trained, &config_}) replace_defaults(*config, absent);
+  for (Config* config : {&as_trained_, &config_}) replace_defaults(*config, absent);
 
-  // A flag may say how the files are read. The seed that it gives is for sampling answers.
-  PreprocessingConfig& own = trained.preprocessing;
+  // Flags may change the encoding, but not the split. A seed from a flag affects only the sampling of answers.
+  PreprocessingConfig& own = as_trained_.preprocessing;
   PreprocessingConfig& asked = config_.preprocessing;
   own.encoding = asked.encoding;
-  own.split.seed = trained.split_seed();
-  trained.random_seed = config_.random_seed;
+  own.split.seed = as_trained_.split_seed();
+  as_trained_.random_seed = config_.random_seed;
   asked.split = own.split;
   asked.sample_ratio = own.sample_ratio;
   asked.sample_size = own.sample_size;
@@ -94,11 +107,11 @@ std::optional<std::string> TrainedRun::change_in(const Splits& splits) const {
   return find_change(before, description_.value("started", std::time_t{0}), splits);
 }
 
-// Even one row fewer would draw the split anew. So the data is read as training read it, and checked; only then do
-// flags shape its tokens.
-Splits TrainedRun::splits() const {
-  if (!as_trained_) return load_splits(config_, text());
-  Config own = *as_trained_;
+// One row fewer would draw another split. So the data is first read as training read it, and checked, and only then
+// tokenised as the flags ask. Changed rows are an InputError, unless --dataset names data with splits of its own.
+Splits TrainedRun::load_training_splits() const {
+  if (!path_.run) return load_splits(config_, text());
+  Config own = as_trained_;
   const bool elsewhere = config_.data_paths() != own.data_paths();
   if (elsewhere)
     std::tie(own.dataset, own.training_set, own.datasets) =
@@ -121,40 +134,64 @@ Splits TrainedRun::splits() const {
   Splits reshaped = load_splits(asked, text());
   if (reshaped.provenance.split == splits.provenance.split) return reshaped;
   throw ConfigError(
-      "--set: it changes which rows of {} are used, which would draw the splits anew. Remove it, or name the rows to "
-      "use with --dataset.",
+      "--set: the override changes which rows of {} are used, which would draw the splits anew. Remove the override, "
+      "or "
+      "name the rows to use with --dataset.",
       paths);
 }
 
-bool TrainedRun::sampled_set(Part part) const {
-  const bool samples = config_.preprocessing.sample_size || config_.preprocessing.sample_ratio < 1;
-  return samples && given_set(config_, part) == given_set(as_trained_.value_or(config_), part);
+ChosenRows TrainedRun::find_rows(RowChoice::Kind kind) const {
+  using Kind = RowChoice::Kind;
+  if (config_.data_paths().empty() && config_.validation_set.empty() && config_.test_set.empty())
+    throw ConfigError("{} has no rows of its own. Pass --dataset FILE.", name());
+  if (kind == Kind::Full) {
+    const Examples all = load_rows(config_.without_held_out_sets(), text(), {}).examples;
+    return untrained_rows(file_names(config_.data_paths()), all, path_.run ? trained_rows() : TrainedRows());
+  }
+  // A given set can be read alone, unless training drew one sample from that set and the other files together.
+  const bool sampled = config_.preprocessing.sample_size || config_.preprocessing.sample_ratio < 1;
+  for (const auto& [own_kind, part, split, set] :
+       {std::tuple{Kind::Test, Part::Test, "test", &Config::test_set},
+        {Kind::Validation, Part::Validation, "validation", &Config::validation_set}}) {
+    const Paths& paths = config_.*set;
+    const bool of_training = paths == as_trained_.*set;
+    if (paths.empty() || (kind != Kind::HeldOut && kind != own_kind) || (sampled && of_training)) continue;
+    const Examples all = load_rows(config_, text(), {}, part).examples;
+    ChosenRows rows = untrained_rows(file_names(paths), all, trained_rows());
+    const std::string hash = rows.examples.fingerprint();
+    if (of_training && description_.value("held_out_hashes", Json::object()).value(split, hash) != hash) {
+      log::warning(
+          "{}: the data has changed since training, or gives other tokens, so its scores cannot be compared with the "
+          "run's {} loss.",
+          join(paths), split);
+    }
+    return rows;
+  }
+  const Splits splits = load_training_splits();
+  if (kind == Kind::Training) return {"the training split", splits.training};
+  if (kind == Kind::Test || (kind == Kind::HeldOut && splits.test.size() > 0))
+    return untrained_rows("the test split", splits.test, trained_rows(&splits));
+  return untrained_rows("the validation split", splits.validation, trained_rows(&splits));
 }
 
-void TrainedRun::warn_if_changed(Part part, const Examples& rows) const {
-  const std::string name = part == Part::Test ? "test" : "validation";
-  const std::string hash = rows.fingerprint();
-  if (!as_trained_ || given_set(config_, part) != given_set(*as_trained_, part)) return;
-  if (description_.value("held_out_hashes", Json::object()).value(name, hash) == hash) return;
-  log::warning(
-      "{}: the data has changed since training, or gives other tokens, so its scores cannot be compared with the run's "
-      "{} loss.",
-      join(given_set(config_, part)), name);
+ChosenRows TrainedRun::choose_rows(const RowChoice& choice) const {
+  ChosenRows rows = find_rows(choice.kind);
+  if (rows.examples.size() == 0)
+    throw InputError("{} has no rows. Pass --dataset FILE, or another --split.", rows.name);
+  rows.examples = rows.examples.first_rows(choice.limit);
+  return rows;
 }
 
 TrainedRows TrainedRun::trained_rows(const Splits* splits) const {
-  if (path_.run && fs::exists(*path_.run / RunDirectory::kTrainedRows)) {
-    const fs::path file = *path_.run / RunDirectory::kTrainedRows;
-    return TrainedRows::parse(read_file(file), file.string());
-  }
-  const Config& config = as_trained_ ? *as_trained_ : config_;
+  if (auto stored = read_trained_rows(path_.run)) return *std::move(stored);
+  const Config& config = as_trained_;
   if (!has_adapter() || config.data_paths().empty()) return {};
-  TrainedRows rows = rows_inherited_by(config, path_.run);
+  TrainedRows rows = inherited_rows(config, path_.run);
   std::optional<std::string> obstacle;
   try {
     const auto is_pipe = [](const std::string& path) { return path == "-" || path.starts_with("/dev/"); };
     if (splits == nullptr && std::ranges::any_of(config.data_paths(), is_pipe))
-      throw InputError("it came from a pipe.");
+      throw InputError("the data came from a pipe.");
     const Splits own = splits != nullptr && !change_in(*splits) ? *splits : load_splits(config, text());
     obstacle = change_in(own);
     if (!obstacle) rows.add(own.training, rows_in_training(config, own.training));
@@ -169,14 +206,14 @@ TrainedRows TrainedRun::trained_rows(const Splits* splits) const {
   return rows;
 }
 
-TrainedRows inherited_rows(const Config& config) { return rows_inherited_by(config, std::nullopt); }
+std::set<int32_t> TrainedRun::taught_tokens() const { return read_taught_tokens(path_.run); }
 
-std::set<int32_t> inherited_tokens(const Config& config) {
-  std::set<int32_t> tokens;
-  for (const std::string& start : {config.base_model, config.adapter.pretrained_adapter_weights.value_or("")}) {
-    if (const auto run = run_that_made(start)) tokens.merge(read_taught_tokens(*run));
-  }
-  return tokens;
+TrainingHistory read_history(const Config& config, const std::optional<fs::path>& resumed) {
+  std::optional<TrainedRows> stored = read_trained_rows(resumed);
+  TrainingHistory history{stored ? *std::move(stored) : inherited_rows(config, {}), read_taught_tokens(resumed)};
+  for (const std::string& start : {config.base_model, config.adapter.pretrained_adapter_weights.value_or("")})
+    history.taught_tokens.merge(read_taught_tokens(run_that_made(start)));
+  return history;
 }
 
 }  // namespace finetune

@@ -1,17 +1,129 @@
 #include "run/trained_run.h"
 
-#include "base/error.h"
-#include "base/json.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
+#include "config/yaml.h"
+#include "data/encode/encoder.h"
+#include "engine/setup.h"
 #include "hub/hub.h"
 #include "run/prompt_format.h"
 #include "run/run_directory.h"
+#include "starter/layout.h"
 #include "text/tokenizer_files.h"
 
 namespace finetune {
 namespace {
+
+constexpr const char* kPeftConfig = "adapter_config.json";
+
+bool is_there(const fs::path& path) {
+  std::error_code ignored;
+  return fs::exists(path, ignored);
+}
+
+// A run's other folders, such as its changed base, are models in their own right.
+std::optional<fs::path> find_model_folder(const fs::path& path) {
+  if (!is_there(path)) return std::nullopt;
+  const fs::path whole = fs::canonical(path);
+  std::vector<fs::path> folders = {whole / "model", whole};
+  if (fs::is_regular_file(whole)) folders = {whole.parent_path().parent_path()};
+  if (fs::is_directory(whole) && whole.filename() != RunDirectory::kChangedBase &&
+      whole.filename() != RunDirectory::kReference)
+    folders.push_back(whole.parent_path());
+  for (const fs::path& folder : folders)
+    if (is_there(folder / RunDirectory::kHyperparameters)) return fs::canonical(folder);
+  return std::nullopt;
+}
+
+// A mistyped run, such as results/experiment_rn, also has the form of a hub id.
+bool may_be_hub_id(const std::string& text) {
+  const std::string id = split_hub_name(text).id;
+  const std::string owner = id.substr(0, id.find('/'));
+  return hub::is_repo_id(id) && owner != id && owner != "results" && owner != "runs" && !is_there(owner);
+}
+
+std::string base_named_by(const fs::path& adapter) {
+  const Fields config(read_json(adapter / kPeftConfig), (adapter / kPeftConfig).string());
+  const auto base = config.get<std::string>("base_model_name_or_path", "");
+  return config.has("revision") && !is_there(base) ? base + "@" + config.get<std::string>("revision") : base;
+}
+
+// The rows' layout, as `init` would guess it.
+OrderedJson guess_keys(const Config& config, const ModelPath& model, bool chats, RowUse use) try {
+  Config named = config;
+  if (named.dataset.empty() && named.training_set.empty())
+    named.dataset = config.test_set.empty() ? config.validation_set : config.test_set;
+  RowLayout layout = recognise_layout(DataSurvey(named), {.chats = chats, .needs_answers = use == RowUse::Scoring});
+  if (layout.keys.contains("trainer")) {
+    // DPO and KTO need a reference model, which only a run stores.
+    const bool pairs = layout.keys["trainer"]["type"] == "dpo" && use == RowUse::Scoring;
+    layout.keys["trainer"]["type"] = pairs ? "simpo" : "finetune";
+  }
+  log::note("{} has no config, so the rows' layout is guessed: {} --config FILE gives another.", model.name,
+            join(layout.guesses, " "));
+  return layout.keys;
+} catch (const UnclearColumns& doubt) {
+  throw ConfigError(
+      "{} has no config to name the data's columns, and {}. Pass --config FILE, which `finetune init` can write.",
+      model.name, doubt.what());
+}
+
+// For a model that is not a run, and so has no stored config. Unless `source` has a config, derives a config from the
+// model and from any data that the flags name.
+ConfigSource config_without_run(const ModelPath& model, ConfigSource source, RowUse use) {
+  if (!source.has_config() || !model.adapter) source.base_model = model.base;
+  if (source.has_config()) return source;
+  if (model.base.empty() && !source.sets({"base_model"})) {
+    throw InputError("{}: the adapter names no base model. Add --set base_model=NAME.",
+                     (model.adapter.value() / kPeftConfig).string());
+  }
+  // A minimal config resolves the paths of the model and the data, which decide the rest.
+  OrderedJson keys = {{"adapter", {{"type", "lora"}}}};
+  const OrderedJson documents = {{"text", {{"column", "text"}}}};
+  ConfigSource bare = source;
+  std::erase_if(bare.overrides,
+                [](const Override& change) { return !change.key.ends_with("set") && change.key != "base_model"; });
+  bare.text = emit_yaml({{"adapter", keys["adapter"]}, {"prompt", documents}});
+  const Config config = check_config(bare).config;
+  const fs::path base = fetch_model(config.base_model, ModelFiles::Description).folder;
+  const bool chats = has_chat_template({base}) || (model.adapter && is_there(*model.adapter / kChatTemplateFile));
+  const bool rewards = model.adapter && read_json(*model.adapter / kPeftConfig).value("task_type", Json()) == "SEQ_CLS";
+
+  if (source.sets({"prompt", "input_features", "output_features"})) {
+    // The flags give the rows' layout.
+  } else if (source.sets({"dataset", "datasets", "training_set", "validation_set", "test_set"})) {
+    keys.update(guess_keys(config, model, chats, rewards ? RowUse::Scoring : use));
+  } else if (chats) {
+    keys["prompt"]["chat"] = {{"column", "messages"}, {"keep_reasoning", false}};  // as the model's template renders
+  } else if (rewards) {
+    keys["input_features"][0]["name"] = "prompt";
+    keys["output_features"][0]["name"] = "chosen";
+  } else {
+    keys["prompt"] = documents;
+  }
+  if (rewards) keys["trainer"]["type"] = "reward";
+  if (model.adapter) {
+    const std::vector<std::string> added = tokens_added_to(base, *model.adapter);
+    if (!added.empty()) keys["model_parameters"]["new_tokens"] = added;
+  }
+  source.text = emit_yaml(keys);
+  return source;
+}
+
+// Saves a checkpoint's adapter as the run would have, had the run ended at that checkpoint.
+void save_checkpoint_adapter(const ModelPath& model, const Config& config, const Architecture& architecture,
+                             const fs::path& folder) {
+  const auto [state, file] = open_checkpoint(model.checkpoint.value());
+  const ScalarUse scalar = config.trainer.objective().scalar;
+  PeftAdapter adapter = config.adapter.pretrained_adapter_weights
+                            ? read_adapter(model.adapter.value(), architecture, scalar)
+                            : new_adapter(config.adapter, architecture, scalar);
+  adapter.train_tokens(state.untrained_tokens, architecture);
+  if (adapter.removes() && !is_there(model.run.value() / RunDirectory::kChangedBase))
+    adapter.absorb(adapter.layout.read(file, Checkpoint::kRemoved));
+  adapter.save(folder, adapter.layout.read(file, Checkpoint::kAdapter));
+}
 
 void note_idle_overrides(const ConfigSource& source, const Config& config, bool of_a_run) {
   const OrderedJson of_training = result_settings(config);
@@ -24,63 +136,89 @@ void note_idle_overrides(const ConfigSource& source, const Config& config, bool 
   }
 }
 
-}  // namespace
-
-TrainedRun::TrainedRun(const fs::path& path, ConfigSource changes, RowUse use) : path_(path) {
-  const bool given = !changes.file.empty() || changes.text;
-  if (!path_.run) {
-    changes = config_without_run(path_, changes, use);
-  } else if (given) {
-    throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
-  } else {
-    read_description();
-    changes.file = *path_.run / RunDirectory::kHyperparameters;
-  }
-  if (path_.adapter && !fs::exists(*path_.adapter)) {
-    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
-                     path.string());
-  }
-  changes.trained = true;
-  // These were chosen for training, and perhaps for another machine.
-  for (const char* key : {"trainer.use_gpu", "trainer.pass_tokens", "trainer.deterministic"})
-    changes.overrides.insert(changes.overrides.begin(), {key, "null", "the run"});
-  const auto names_data = [](const Override& change) {
-    return change.key == "dataset" || change.key == "training_set";
-  };
-  if (std::ranges::any_of(changes.overrides, names_data)) changes.overrides.push_back({"datasets", "null", "the run"});
-  const CheckedConfig checked = check_config(changes);
-  config_ = checked.config;
-  for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
-  for (const std::string& note : changes.notes) log::write(log::Level::Note, note);
-  note_idle_overrides(changes, config_, path_.run.has_value());
-  if (path_.run) keep_split_of_training(changes);
-  if (!has_adapter() && config_.trainer.objective().reward_model())
-    throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
-  const auto names_template = [](const Override& change) {
-    return (change.key + change.value).find("template_file") != std::string::npos ||
-           (change.key + change.value).find("template_text") != std::string::npos;
-  };
-  // The config that made an adapter fills in the user's turn, which the adapter's template must not do again.
-  const fs::path shipped = path_.adapter.value_or("") / kChatTemplateFile;
-  const bool twice = given && has_adapter() && config_.prompt.chat && config_.prompt.chat->user &&
-                     fs::exists(shipped) && writes_turns(read_chat_template(shipped));
-  if (!twice && std::ranges::none_of(changes.overrides, names_template)) use_kept_template(config_);
-}
-
-void TrainedRun::read_description() {
-  const std::optional<fs::path> run = directory();
-  if (!run) return;
-  const fs::path file = *run / "description.json";
+Json read_description(const fs::path& file) {
   const Fields fields(read_json(file), file.string());
   if (fields.count("format_version") > RunDirectory::kVersion) {
     throw InputError("{}: its format is newer than version {}. Use a newer finetune.", file.string(),
                      RunDirectory::kVersion);
   }
-  description_ = fields.json();
+  return fields.json();
+}
+
+}  // namespace
+
+ModelPath::ModelPath(const std::string& given) : run(find_model_folder(given)) {
+  const fs::path path = is_there(given) ? fs::canonical(given) : fs::path(given);
+  name = path.filename();
+  if (run) {
+    const bool merged = is_there(*run / RunDirectory::kAdapterIfMerged);
+    adapter = *run / (merged ? RunDirectory::kAdapterIfMerged : RunDirectory::kWeights);
+    if (fs::is_regular_file(path) && path.parent_path().filename() == "training_checkpoints") checkpoint = path;
+    const bool whole = is_there(run->parent_path() / "description.json");
+    name = checkpoint ? path.stem() : (whole ? run->parent_path() : *run).filename();
+    if (checkpoint || fs::is_directory(path)) return;
+  } else if (is_there(path / kPeftConfig)) {
+    adapter = path;
+    base = base_named_by(path);
+    return;
+  } else if (is_there(path / "config.json") || (!is_there(given) && may_be_hub_id(given))) {
+    base = path;
+    return;
+  }
+  throw InputError(
+      "{}: this is not a run: there is no model/{}. Give --model_path the directory that training printed, one of its "
+      "checkpoints, a PEFT adapter's folder, or a base model.",
+      given, RunDirectory::kHyperparameters);
+}
+
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource flags, RowUse use) : path_(path) {
+  const bool given = flags.has_config();
+  if (path_.run && given)
+    throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
+  if (const auto run = directory()) description_ = read_description(*run / "description.json");
+  if (path_.run) flags.file = *path_.run / RunDirectory::kHyperparameters;
+  if (!path_.run) flags = config_without_run(path_, flags, use);
+  if (path_.adapter && !fs::exists(*path_.adapter)) {
+    throw InputError("{}: the run has saved no adapter yet. Wait for its first evaluation, or resume it.",
+                     path.string());
+  }
+  flags.trained = true;
+  const CheckedConfig checked = check_config(flags);
+  config_ = checked.config;
+  overridden_ = checked.overridden;
+  for (const std::string& warning : checked.warnings) log::write(log::Level::Warning, warning);
+  for (const std::string& note : flags.notes) log::write(log::Level::Note, note);
+  note_idle_overrides(flags, config_, path_.run.has_value());
+  if (!has_adapter() && config_.trainer.objective().reward_model())
+    throw ConfigError("trainer.type: {} is a base model, which has no reward head. Name a reward run.", name());
+
+  // These settings were chosen for training, perhaps on another machine.
+  if (!overrides("trainer.use_gpu")) config_.trainer.use_gpu.reset();
+  if (!overrides("trainer.pass_tokens")) config_.trainer.pass_tokens.reset();
+  if (!overrides("trainer.deterministic")) config_.trainer.deterministic = false;
+  if (path_.run) keep_split_of_training(flags);
+
+  // A given config fills in the user's turn, which the adapter's template must not do a second time.
+  const fs::path shipped = path_.adapter.value_or("") / kChatTemplateFile;
+  const bool twice = given && has_adapter() && config_.prompt.chat && config_.prompt.chat->user &&
+                     fs::exists(shipped) && writes_turns(read_chat_template(shipped));
+  const bool was_chat = !path_.run || as_trained_.prompt.chat;
+  if (was_chat && !twice && !overrides("template_file") && !overrides("template_text")) use_kept_template(config_);
+  if (!path_.run) as_trained_ = config_;
+}
+
+bool TrainedRun::overrides(std::string_view key) const {
+  return std::ranges::any_of(overridden_, [&](const std::string& whole) { return whole.ends_with(key); });
+}
+
+void TrainedRun::decode_greedily() { config_.generation.do_sample = as_trained_.generation.do_sample = false; }
+
+void TrainedRun::use_encoding(const std::optional<std::string>& encoding) {
+  if (encoding) config_.preprocessing.encoding = as_trained_.preprocessing.encoding = encoding;
 }
 
 void TrainedRun::use_kept_template(Config& config) const {
-  if (!config.prompt.chat || !path_.adapter || (as_trained_ && !as_trained_->prompt.chat)) return;
+  if (!config.prompt.chat || !path_.adapter) return;
   if (const auto kept = RunDirectory::kept_template(path_.run.value_or(*path_.adapter), *path_.adapter))
     config.prompt.chat->template_file = *kept;
 }
@@ -135,18 +273,6 @@ ModelText TrainedRun::text() const {
   const Architecture model = read_architecture(base(Variant::Tuned), config_.model_parameters);
   return {model.tokenizer.folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
 }
-
-std::set<int32_t> read_taught_tokens(const fs::path& model) {
-  const fs::path file = model / RunDirectory::kTaughtTokens;
-  if (!fs::exists(file)) return {};
-  return Fields(read_json(file), file.string()).get<std::set<int32_t>>("special_token_ids");
-}
-
-std::set<int32_t> TrainedRun::taught_tokens() const {
-  return path_.run ? read_taught_tokens(*path_.run) : std::set<int32_t>();
-}
-
-bool TrainedRun::had_reward_command() const { return description_.value("reward_command", false); }
 
 Classes TrainedRun::classes() const {
   if (!config_.classifies()) return {};

@@ -4,78 +4,104 @@
 #include "config/load.h"
 #include "data/dataset.h"
 #include "data/encode/classes.h"
+#include "data/identity.h"
 #include "data/read/sources.h"
-#include "data/trained_rows.h"
 #include "run/choices.h"
-#include "run/model_path.h"
 #include "weights/weight_files.h"
 
 namespace finetune {
 
-// What a run left, to be evaluated, prompted or exported. A base model or an adapter from elsewhere stands in for one.
+// What --model_path names: a run, one of its checkpoints, an adapter from PEFT, or a base model alone.
+struct ModelPath {
+  // Any other path is an InputError.
+  explicit ModelPath(const std::string& given);
+
+  std::optional<fs::path> run;  // the run's `model` folder
+  std::optional<fs::path> checkpoint;
+  std::optional<fs::path> adapter;  // the folder
+  std::string base;                 // without a run: as for base_model, or empty if the adapter names none
+  std::string name;                 // for messages
+};
+
+// What a command needs of the rows.
+enum class RowUse { Scoring, Prompting };
+
+struct ChosenRows {
+  std::string name;  // for messages
+  Examples examples;
+  int64_t left_out = 0;  // rows that were trained on
+};
+
+// A run's results, opened to be evaluated, prompted or exported. A base model or a PEFT adapter can stand in for a run.
 class TrainedRun {
  public:
-  // `path` is as for ModelPath. `changes` has the flags' overrides, and a file only where there is no run.
-  TrainedRun(const fs::path& path, ConfigSource changes, RowUse use = RowUse::Scoring);
+  // `path` is as for ModelPath. `flags` has the user's overrides, and a config only where `path` is not a run.
+  TrainedRun(const fs::path& path, ConfigSource flags, RowUse use = RowUse::Scoring);
+
+  // Whether a flag sets or removes this key, given in full or by its last parts.
+  bool overrides(std::string_view key) const;
+  void decode_greedily();
+  void use_encoding(const std::optional<std::string>& encoding);  // for the data files; unset keeps the run's own
 
   const Config& config() const { return config_; }
   const std::string& name() const { return path_.name; }
   bool has_adapter() const { return path_.adapter.has_value(); }
-  bool is_run() const { return path_.run.has_value(); }
   bool is_checkpoint() const { return path_.checkpoint.has_value(); }
-  // The files and folders that it is made of.
-  std::vector<fs::path> files() const;
-  // Nothing if there is no run, or its `model` folder stands alone.
-  std::optional<fs::path> directory() const;
-  // Whether the adapter fits only the base that the run made.
-  bool changed_base() const;
+  bool had_reward_command() const { return description_.value("reward_command", false); }
   bool fits_only_quantised_base() const { return changed_base() || config_.adapter.init == LoraInit::LoftQ; }
+  const fs::path& adapter_folder() const { return path_.adapter.value(); }
+  // Every file and folder that the model needs, or that the run wrote.
+  std::vector<fs::path> files() const;
+  // Nothing if there is no run, or if its `model` folder stands alone.
+  std::optional<fs::path> directory() const;
 
-  // The folder of the weights, fetched at the run's commit. Other weights than the run's are an InputError.
+  // The folder of the weights, fetched at the run's commit. Weights that differ from the run's are an InputError.
   fs::path base(Variant variant) const;
-  // The config under which that base is held as training held it.
+  // The config that loads the base with training's quantisation.
   Config config_for(Variant variant) const;
   ModelText text() const;
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
-  // As training had them, whatever the flags say of seeds and splits. Rows that have changed since are an InputError,
-  // unless --dataset names data with splits of its own.
-  Splits splits() const;
-  // How these, of the config's data, differ from those that training had.
+  // The adapter as the run began, for an objective that has a reference model. A flat CPU buffer.
+  Tensor reference(const AdapterLayout& layout) const;
+  // Empty unless the output is a category.
+  Classes classes() const;
+
+  // The rest concern the data, and are in trained_data.cpp.
+
+  // Leaves trained rows out of every choice but the training split. An empty result is an InputError.
+  ChosenRows choose_rows(const RowChoice& choice) const;
+  // How these splits of the config's data differ from training's, in words.
   std::optional<std::string> change_in(const Splits& splits) const;
-  // Whether training drew a sample from that given set and the other files together, so that it needs them all.
-  bool sampled_set(Part part) const;
-  // Says so if training scored other rows under that key.
-  void warn_if_changed(Part part, const Examples& rows) const;
-  // Where no hashes are stored, as for an adapter alone, the config's training rows stand in; `splits` may spare
-  // reading them. If nothing can tell, a warning says so.
+  // Where no hashes are stored, as for an adapter alone, the config's training rows stand in; `splits` saves reading
+  // them again. Warns if the trained rows cannot be known.
   TrainedRows trained_rows(const Splits* splits = nullptr) const;
   // The special tokens that training taught.
   std::set<int32_t> taught_tokens() const;
-  bool had_reward_command() const;
-  // Empty unless the output is a category.
-  Classes classes() const;
-  // The adapter as the run began, for an objective that has a reference. A flat CPU buffer.
-  Tensor reference(const AdapterLayout& layout) const;
-  const fs::path& adapter_folder() const { return path_.adapter.value(); }
 
  private:
-  void read_description();
-  void keep_split_of_training(const ConfigSource& changes);
+  // Whether the adapter fits only a base that the run itself wrote.
+  bool changed_base() const;
+  void keep_split_of_training(const ConfigSource& flags);
   void use_kept_template(Config& config) const;
+  Splits load_training_splits() const;
+  ChosenRows find_rows(RowChoice::Kind kind) const;
 
   ModelPath path_;
   Json description_ = Json::object();
+  std::set<std::string> overridden_;
   Config config_;
-  std::optional<Config> as_trained_;  // without the flags that shape rows, where there is a run
+  Config as_trained_;  // for a run, without the flags that shape rows; otherwise equal to config_
   mutable std::optional<fs::path> fetched_;
   mutable std::shared_ptr<Staged> checkpoint_adapter_;  // a temporary folder
 };
 
-// The rows that were trained into what the config starts from: a run's adapter, or its merged model.
-TrainedRows inherited_rows(const Config& config);
-// And the special tokens that those were taught.
-std::set<int32_t> inherited_tokens(const Config& config);
-// From a run's `model` folder. Empty if it has no such file yet.
-std::set<int32_t> read_taught_tokens(const fs::path& model);
+// What an adapter has learned from before training starts or resumes.
+struct TrainingHistory {
+  TrainedRows rows;
+  std::set<int32_t> taught_tokens;
+};
+
+// Collects from the runs whose adapter or merged model the config starts from, and from a resumed run's `model` folder.
+TrainingHistory read_history(const Config& config, const std::optional<fs::path>& resumed = {});
 
 }  // namespace finetune

@@ -2,19 +2,41 @@
 
 #include <c10/core/thread_pool.h>
 
-#include "serve/access.h"
 #include "serve/service.h"
-#include "telemetry/http_listener.h"
 
 namespace finetune {
 
+// Decides who may call the server. Any page in the user's browser can reach a server on the user's machine or network,
+// by a cross-origin request or by DNS rebinding. Without an API key, checks of Origin and Host stop such pages.
+class Access {
+ public:
+  // Listening beyond loopback with neither a key nor --no_auth is a ConfigError, as is a malformed name or origin.
+  explicit Access(const ServeSettings& settings);
+
+  // These throw a Refusal.
+  void check_sender(const HttpRequest& request) const;
+  void check_key(const HttpRequest& request) const;
+
+  // The headers by which a browser lets a page of an allowed origin send the request and read the response.
+  void add_cors_headers(const HttpRequest& request, HttpResponse& response) const;
+
+ private:
+  bool answers_to(const std::string& name) const;
+  bool allows_origin(const std::string& origin) const;
+
+  std::optional<std::string> key_hash_;
+  bool on_loopback_;
+  std::vector<std::string> hosts_;
+  std::vector<std::string> origins_;
+};
+
 class HttpServer final : private HttpHandler {
  public:
-  // Takes the port.
+  // Binds the port.
   HttpServer(const ServeSettings& settings, Access access);
 
   const std::string& url() const { return url_; }
-  // Answers from threads of its own. The service outlives it.
+  // Answers from threads of its own. The service must outlive the server.
   void start(Service& service);
 
  private:
@@ -25,17 +47,15 @@ class HttpServer final : private HttpHandler {
   HttpResponse answer_get(const HttpRequest& request);
   HttpResponse answer_post(const HttpRequest& request);
   HttpResponse finished(const HttpRequest& request, HttpResponse response);
-  std::string render_metrics();
 
   Access access_;
   Service* service_ = nullptr;
-  std::mutex mutex_;
-  std::map<int, int64_t> responses_;  // by status
-  // Parsing and tokenising take many times a body's size, so each of these does one request at a time. Small requests
-  // have their own, and so never wait for large ones.
+  Metrics metrics_;
+  // Parsing and tokenising take many times a body's size, so each pool runs one request at a time. Small requests have
+  // their own pool, and never wait for large requests.
   c10::ThreadPool small_requests_{1};
   c10::ThreadPool large_requests_{1};
-  HttpListener listener_;  // after all that its threads use
+  HttpListener listener_;  // declared after every member that its threads use
   std::string url_;
 };
 

@@ -1,6 +1,5 @@
 #include "kernels/random.h"
-#include "serve/prompt_limits.h"
-#include "serve/routes.h"
+#include "serve/answers.h"
 
 namespace finetune {
 namespace {
@@ -8,7 +7,7 @@ namespace {
 constexpr size_t kMostTableRows = 4096;
 constexpr size_t kLongestColumnName = 256;  // each row is given a copy
 
-// As `finetune predict` answers the row, and with the same draws.
+// The request that `finetune predict` makes for the row, with the same seed.
 Generator::Request request_for_row(const ServedModel& model, const OrderedJson& cells, size_t row) {
   const Config& config = model.config();
   const Prompter& prompter = model.prompter();

@@ -1,10 +1,7 @@
 #include <random>
 
 #include "base/unicode.h"
-#include "serve/openai_request.h"
-#include "serve/routes.h"
-#include "serve/tool_calls.h"
-#include "text/tokenizer.h"
+#include "serve/answers.h"
 
 namespace finetune {
 namespace {
@@ -54,7 +51,7 @@ class Completion {
     ContentWatch content;
     size_t bytes = 0;
     size_t tokens = 0;
-    size_t characters = 0;  // of those tokens
+    size_t characters = 0;  // of the tokens sent
     bool end = false;
   };
 
@@ -62,8 +59,8 @@ class Completion {
     return server_sent_event(dump_json(envelope(OrderedJson::array({choice}))));
   }
 
-  // Clients add a choice to their list when they first meet it, so all are opened in order. A lone text needs no
-  // opening.
+  // Clients add a choice to their list when they first see its index, so all choices are opened in order. A single text
+  // completion needs no opening.
   std::string opening_chunks() {
     std::string chunks;
     for (size_t index = 0; index < sent_.size() && (request_.chat || sent_.size() > 1); ++index) {
@@ -93,7 +90,7 @@ class Completion {
             {"total_tokens", request_.prompt_tokens + generated}};
   }
 
-  // What has come of one answer since the last call, as a choice. Null if nothing has.
+  // What one answer has gained since the last call, as a choice. Null if the answer has not changed.
   OrderedJson news_of(size_t index) {
     const Answer& answer = answers_->all()[index];
     Sent& sent = sent_[index];

@@ -1,14 +1,10 @@
-#include "serve/openai_request.h"
-
 #include <random>
 
 #include "base/strings.h"
-#include "data/encode/markers.h"
+#include "data/encode/encoder.h"
 #include "kernels/random.h"
-#include "serve/prompt_limits.h"
-#include "serve/tool_calls.h"
+#include "serve/answers.h"
 #include "text/chat.h"
-#include "text/tokenizer.h"
 
 namespace finetune {
 namespace {
@@ -17,7 +13,7 @@ constexpr int64_t kMostChoices = 128;
 constexpr size_t kMostStopStrings = 16;
 constexpr size_t kLongestStopString = 1024;
 
-// Notes each parameter as it is read, so that the rest is what nothing honours.
+// Records which parameters have been read, so that the unsupported rest can be refused.
 class Parameters {
  public:
   explicit Parameters(const OrderedJson& object) : object_(object) {}
@@ -26,7 +22,7 @@ class Parameters {
     throw Refusal(400, fmt::format("`{}` {}.", name, problem), name);
   }
 
-  // Null if it is absent.
+  // Null if the parameter is absent.
   const OrderedJson& take(const std::string& name) {
     static const OrderedJson absent;
     taken_.insert(name);
@@ -34,21 +30,15 @@ class Parameters {
     return found == object_.end() ? absent : *found;
   }
 
-  std::optional<double> number(const std::string& name, double lowest, double highest) {
+  template <typename T>
+  std::optional<T> number(const std::string& name, T lowest, T highest) {
+    constexpr bool kWhole = std::is_integral_v<T>;
     const OrderedJson& value = take(name);
     if (value.is_null()) return std::nullopt;
-    if (!value.is_number() || value < lowest || value > highest)
-      refuse(name, fmt::format("must be a number from {} to {}", lowest, highest));
-    return value.get<double>();
-  }
-
-  std::optional<int64_t> integer(const std::string& name, int64_t lowest, int64_t highest) {
-    const OrderedJson& value = take(name);
-    if (value.is_null()) return std::nullopt;
-    if (!value.is_number_integer() || value.get<int64_t>() < lowest || value.get<int64_t>() > highest) {
-      refuse(name, fmt::format("must be a whole number from {} to {}", lowest, highest));
-    }
-    return value.get<int64_t>();
+    if (!(kWhole ? value.is_number_integer() : value.is_number()) || value.get<T>() < lowest ||
+        value.get<T>() > highest)
+      refuse(name, fmt::format("must be a {}number from {} to {}", kWhole ? "whole " : "", lowest, highest));
+    return value.get<T>();
   }
 
   bool flag(const std::string& name, bool otherwise = false) {
@@ -57,7 +47,7 @@ class Parameters {
     return value.is_null() ? otherwise : value.get<bool>();
   }
 
-  // But for those that change no answer, and those at a value that changes none.
+  // Refuses the parameters that were not read, except labels and values that change no answer.
   void refuse_the_rest() const {
     static const Json idle =
         Json::parse(R"({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": false,
@@ -79,22 +69,22 @@ class Parameters {
   std::set<std::string> taken_;
 };
 
-// The run's own settings, unless the client gives a temperature or a top_p: then only what it gives.
+// The run's own settings, unless the client gives a temperature or a top_p: then only the client's settings.
 Sampling read_sampling(Parameters& parameters, const GenerationConfig& own) {
-  const std::optional<double> temperature = parameters.number("temperature", 0, 2);
-  const std::optional<double> top_p = parameters.number("top_p", 0, 1);
+  const std::optional<double> temperature = parameters.number<double>("temperature", 0, 2);
+  const std::optional<double> top_p = parameters.number<double>("top_p", 0, 1);
   Sampling sampling = temperature || top_p
                           ? Sampling{temperature.value_or(1), 0, top_p.value_or(1), own.repetition_penalty}
                           : Sampling::of(own);
-  sampling.top_k = parameters.integer("top_k", 0, INT32_MAX).value_or(sampling.top_k);
+  sampling.top_k = parameters.number<int64_t>("top_k", 0, INT32_MAX).value_or(sampling.top_k);
   sampling.repetition_penalty =
-      parameters.number("repetition_penalty", 0.01, 100).value_or(sampling.repetition_penalty);
+      parameters.number<double>("repetition_penalty", 0.01, 100).value_or(sampling.repetition_penalty);
   return sampling;
 }
 
 std::vector<std::string> read_stop_strings(const OrderedJson& given) {
   std::vector<std::string> all;
-  for (const OrderedJson& one : given) {  // which is the string itself, if it is no list
+  for (const OrderedJson& one : given) {  // a lone string iterates as itself
     const size_t size = one.is_string() ? one.get_ref<const std::string&>().size() : 0;
     if (given.is_object() || size == 0 || size > kLongestStopString || all.size() == kMostStopStrings) {
       Parameters::refuse(
@@ -106,10 +96,11 @@ std::vector<std::string> read_stop_strings(const OrderedJson& given) {
 }
 
 std::optional<int64_t> read_alternatives(Parameters& parameters, bool chat) {
-  if (!chat) return parameters.integer("logprobs", 0, kMostAlternatives);
-  const std::optional<int64_t> count = parameters.integer("top_logprobs", 0, kMostAlternatives);
+  if (!chat) return parameters.number<int64_t>("logprobs", 0, kMostAlternatives);
+  const std::optional<int64_t> count = parameters.number<int64_t>("top_logprobs", 0, kMostAlternatives);
   if (parameters.flag("logprobs")) return count.value_or(0);
-  if (count) Parameters::refuse("top_logprobs", "needs `logprobs` to be true. Set that, or leave this out");
+  if (count)
+    Parameters::refuse("top_logprobs", "needs `logprobs` to be true. Set `logprobs`, or leave `top_logprobs` out");
   return std::nullopt;
 }
 
@@ -123,7 +114,7 @@ ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
   ChatCells cells{take("messages"), take("tools"), {}, take("chat_template_kwargs")};
   if (!cells.turns.is_array() || cells.turns.empty()) Parameters::refuse("messages", "must be a list of messages");
   const std::optional<ChatConfig>& chat = request.prompter().recipe().config().prompt.chat;
-  if (chat && chat->user) {  // whose other columns the variables fill
+  if (chat && chat->user) {  // the variables fill the other columns of the user's template
     check_before_tokenising(*request.model, cells.variables, "`chat_template_kwargs`, in every turn,",
                             /*text_is_cut=*/false, cells.turns.size());
   }
@@ -137,7 +128,7 @@ ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
   return cells;
 }
 
-// Most templates print any role as it is, so a mistyped one would make a turn that the model has never seen.
+// Most templates print any role unchanged, so a mistyped role would make a turn that the model has never seen.
 void check_roles(const OrderedJson& turns, const Recipe& recipe) {
   const std::string source = recipe.config().prompt.chat ? recipe.chat_template().sole_source().value_or("") : "";
   const auto quotes = [&](const std::string& role, char quote) {
@@ -245,10 +236,10 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
   const OrderedJson& options = parameters.take("stream_options");
   if (!options.is_null() && !options.is_object()) Parameters::refuse("stream_options", "must be an object");
   streams_usage = Parameters(options).flag("include_usage");
-  std::optional<int64_t> max_tokens = parameters.integer("max_tokens", 1, INT32_MAX);
-  if (const auto newer = parameters.integer("max_completion_tokens", 1, INT32_MAX)) max_tokens = newer;
-  const int64_t count = parameters.integer("n", 1, kMostChoices).value_or(1);
-  const uint64_t seed = parameters.integer("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
+  std::optional<int64_t> max_tokens = parameters.number<int64_t>("max_tokens", 1, INT32_MAX);
+  if (const auto newer = parameters.number<int64_t>("max_completion_tokens", 1, INT32_MAX)) max_tokens = newer;
+  const int64_t count = parameters.number<int64_t>("n", 1, kMostChoices).value_or(1);
+  const uint64_t seed = parameters.number<int64_t>("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
 
   const auto add = [&](const TokenIds& prompt) {
     prompt_tokens += std::ssize(prompt);

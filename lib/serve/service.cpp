@@ -1,9 +1,6 @@
 #include "serve/service.h"
 
-#include <algorithm>
-
 #include "base/log.h"
-#include "base/stopwatch.h"
 
 namespace finetune {
 
@@ -13,8 +10,16 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Service::Order, model, client, requests, canc
 
 namespace {
 
-// After this, a thread looks for a signal, or for a client that has gone.
+// A waiting thread wakes this often, to look for a signal or for a client that has left.
 constexpr std::chrono::milliseconds kLongestWait(50);
+
+// What rank 0 tells the other ranks before each micro-batch.
+struct ServiceTurn {
+  bool ends = false;
+  std::vector<Service::Order> orders;
+  size_t model = 0;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ServiceTurn, ends, orders, model)
 
 }  // namespace
 
@@ -34,7 +39,7 @@ Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<
   for (Generator::Request& request : requests) {
     request.id = service.next_id_++;
     request.client = first_id_;
-    service.counts_.prompt_tokens += std::ssize(request.prompt);
+    service.prompt_tokens_ += std::ssize(request.prompt);
   }
   service.tickets_[first_id_] = this;
   service.orders_.push_back({model_, first_id_, std::move(requests)});
@@ -56,7 +61,7 @@ void Service::Ticket::cancel(int64_t index) {
 std::vector<Service::Event> Service::Ticket::take_events() {
   std::unique_lock lock(service_.mutex_);
   changed_.wait_for(lock, kLongestWait, [&] { return !events_.empty(); });
-  if (service_.failed_) throw Refusal(500, "the server has failed. Its log says why.");
+  if (service_.failed_) throw Refusal(500, "the server has failed. The server's log says why.");
   return std::exchange(events_, {});
 }
 
@@ -76,21 +81,28 @@ Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, co
     log::note("{} has a base of its own in memory: its weights, or how they are held, differ from `base`.",
               models_[index]->name());
   }
-  // Each plan counted only the models before it. A share more leaves room for the others.
+  // Each plan counted only the models before it. One extra share leaves memory for the later models' work.
   for (const auto& model : models_) model->take_cache(settings, std::ssize(models_) + 1);
 }
 
-Service::Counts Service::counts() {
+void Service::write_metrics(Metrics& metrics) {
+  const auto set = [&](const std::string& name, const char* help, int64_t value) {
+    metrics.set("finetune_" + name, help, static_cast<double>(value));
+  };
   const std::lock_guard lock(mutex_);
-  counts_.requests = std::ssize(tickets_);
-  return counts_;
+  set("requests", "Requests that are being answered or wait.", std::ssize(tickets_));
+  set("answers_running", "Answers that have a place in a KV cache.", load_.running);
+  set("answers_waiting", "Answers that wait for a place in a KV cache, and rows to be scored.", load_.waiting);
+  set("prompt_tokens_total", "Tokens of all the answers' prompts.", prompt_tokens_);
+  set("generated_tokens_total", "Tokens generated.", generated_tokens_);
+  set("computed_tokens_total", "Tokens that went through a model. A shared prefix counts once.", load_.computed_tokens);
 }
 
 void Service::refuse_if_stopping() const {
   if (stopping_) throw Refusal(503, "the server is stopping.");
 }
 
-// Nothing when it is time to end.
+// Returns nothing once the service is to end.
 std::optional<std::vector<Service::Order>> Service::take_orders(bool stops) {
   const bool idle = std::ranges::all_of(models_, &ServedModel::idle);
   std::unique_lock lock(mutex_);
@@ -100,22 +112,22 @@ std::optional<std::vector<Service::Order>> Service::take_orders(bool stops) {
   return std::exchange(orders_, {});
 }
 
-void Service::obey(std::vector<Order> orders) {
-  for (Order& order : orders) {
+void Service::obey(const std::vector<Order>& orders) {
+  for (const Order& order : orders) {
     ServedModel& model = *models_[order.model];
-    for (Generator::Request& request : order.requests) model.submit(std::move(request));
+    for (const Generator::Request& request : order.requests) model.submit(request);
     if (!order.requests.empty()) continue;
     order.cancelled == Order::kAll ? model.cancel_client(order.client) : model.cancel(order.cancelled);
   }
 }
 
-// Of the models with work, the one that has had the least time: a long pass of one is followed by many short ones of
-// another. If none has work, one of the others.
+// Chooses the model with work that has had the least time, so one model's long micro-batch is followed by many short
+// micro-batches of another. If no model has work, returns an idle model.
 size_t Service::choose_model() {
   const auto claim = [&](size_t model) { return std::pair{models_[model]->idle(), seconds_[model]}; };
   size_t chosen = 0;
   for (size_t model = 1; model < models_.size(); ++model) chosen = claim(model) < claim(chosen) ? model : chosen;
-  // Time is not saved up while idle, nor owed once all are.
+  // An idle model saves up no time, and all times are reset once every model is idle.
   for (double& seconds : seconds_) seconds = models_[chosen]->idle() ? 0 : std::max(seconds, seconds_[chosen]);
   return chosen;
 }
@@ -130,45 +142,32 @@ void Service::deliver(Event event) {
   ticket.changed_.notify_one();
 }
 
-// One pass, if the model has work.
+// Runs one micro-batch, if the model has work.
 void Service::step(size_t model) {
-  const Stopwatch pass;
+  const Stopwatch stopwatch;
   std::vector<Event> events = models_[model]->idle() ? std::vector<Event>() : models_[model]->step();
-  seconds_[model] += pass.seconds();
+  seconds_[model] += stopwatch.seconds();
 
-  Counts now;
-  for (const auto& each : models_) {
-    const auto [running, waiting, computed_tokens] = each->load();
-    now.running += running;
-    now.waiting += waiting;
-    now.computed_tokens += computed_tokens;
-  }
-  const bool generates = models_[model]->kind() == ServedModel::Kind::Generator;
   const std::lock_guard lock(mutex_);
-  now.prompt_tokens = counts_.prompt_tokens;
-  now.generated_tokens = counts_.generated_tokens + (generates ? std::ssize(events) : 0);
-  counts_ = now;
+  load_ = {};
+  for (const auto& each : models_) each->add_load(load_);
+  if (models_[model]->kind() == ServedModel::Kind::Generator) generated_tokens_ += std::ssize(events);
   for (Event& event : events) deliver(std::move(event));
 }
 
 // The ranks' clocks differ, so rank 0 chooses the model for all.
 void Service::run(const std::function<bool()>& stops) try {
   Group& group = *place_.group;
-  while (group.rank() == 0) {
-    std::optional<std::vector<Order>> orders = take_orders(stops());
-    if (!orders) break;
-    const Json told = group.size() > 1 ? Json(*orders) : Json();
-    obey(std::move(*orders));
-    const size_t model = choose_model();
-    if (group.size() > 1) group.broadcast_text(Json{{"orders", told}, {"model", model}}.dump());
-    step(model);
-  }
-  // The other ranks follow, until rank 0 comes here and tells them null.
-  while (group.size() > 1) {
-    const Json turn = Json::parse(group.broadcast_text("null"));
-    if (turn.is_null()) return;
-    obey(turn["orders"]);
-    step(turn["model"]);
+  for (;;) {
+    ServiceTurn turn{.ends = true};
+    if (auto orders = group.rank() == 0 ? take_orders(stops()) : std::nullopt) {
+      obey(*orders);
+      turn = {false, std::move(*orders), choose_model()};
+    }
+    if (group.size() > 1) turn = group.broadcast(turn);
+    if (turn.ends) return;
+    if (group.rank() != 0) obey(turn.orders);
+    step(turn.model);
   }
 } catch (const std::exception&) {
   const std::lock_guard lock(mutex_);

@@ -1,32 +1,100 @@
 #pragma once
 
-#include <atomic>
 #include <condition_variable>
-#include <mutex>
 
-#include "serve/served_model.h"
-#include "telemetry/http_message.h"
+#include "generate/generator.h"
+#include "run/loaded_model.h"
+#include "serve/settings.h"
+#include "telemetry/metrics_server.h"
 
 namespace finetune {
+
+class Scorer;
+
+// One run's model, or the base, under its name. The accessors from name() to classes() are thread-safe.
+class ServedModel {
+ public:
+  enum class Kind { Generator, Classifier, Reward };
+  // A request's next token; or, from a model that does not generate, its scores.
+  struct Progress : Generator::Progress {
+    std::vector<double> scores;
+  };
+  struct Load {
+    int64_t running = 0;
+    int64_t waiting = 0;
+    int64_t computed_tokens = 0;
+  };
+
+  // All ranks construct the model together. Models share the base weights in `bases`.
+  ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
+              BaseCache& bases);
+
+  // Once all the models are loaded, each takes its KV cache from the memory that is left.
+  void take_cache(const ServeSettings& settings, int64_t shares);
+
+  const std::string& name() const { return name_; }
+  Kind kind() const { return kind_; }
+  const Config& config() const { return config_; }
+  const Prompter& prompter() const { return prompter_; }
+  const Prompter& chat_prompter() const { return chat_prompter_; }
+  int64_t max_length() const { return max_length_; }
+  int64_t vocabulary() const { return text_.vocabulary_size; }
+  size_t longest_token() const { return longest_token_; }  // in bytes
+  // A classifier's classes, in the order of its scores.
+  const Classes& classes() const;
+
+  // Generator's interface, for every kind of model.
+  void submit(Generator::Request request);
+  std::vector<Progress> step();
+  void cancel(int64_t id);
+  void cancel_client(int64_t client);
+  bool idle() const;
+  void add_load(Load& total) const;
+
+ private:
+  std::string name_;
+  Kind kind_ = Kind::Generator;
+  ModelText text_;
+  Config config_;
+  Config chat_config_;
+  Prompter prompter_;
+  Prompter chat_prompter_;
+  int64_t max_length_;
+  size_t longest_token_ = 0;
+  std::optional<LoadedModel> loaded_;
+  std::optional<Generator> generator_;
+  std::shared_ptr<Scorer> scorer_;
+};
+
+// Whether the run's config cuts a long text to fit.
+bool cuts_text(const ServedModel& model, const Prompter& prompter);
+
+// Throws a Refusal for input that surely has too many tokens, before any template or tokenizer sees the input. `name`
+// is for messages. The prompt may hold `copies` of what is given.
+void check_before_tokenising(const ServedModel& model, const OrderedJson& given, const std::string& name,
+                             bool text_is_cut = false, size_t copies = 1);
+
+// Throws a Refusal unless the prompt and the answer fit the context. Without `max_tokens`, the answer may have the
+// run's max_new_tokens, or else the rest of the context.
+Generator::Request make_request(const ServedModel& model, TokenIds prompt, std::optional<int64_t> max_tokens,
+                                const Sampling& sampling, uint64_t seed);
 
 // Runs the models on one thread of every rank, for the threads that serve clients on rank 0.
 class Service {
  public:
-  // Its id is the request's index in its ticket.
+  // An event's id is the request's index in its ticket.
   using Event = ServedModel::Progress;
 
-  // One client's place. When it goes, whatever is left of its requests is cancelled.
+  // One client's place in the queue. The destructor cancels the client's unfinished requests.
   class Ticket {
    public:
     // A full queue, or a server that is stopping, is a Refusal. The requests' ids are set here.
     Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests);
-    Ticket(const Ticket&) = delete;
-    Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
-    // Those since the last call. It waits a moment for one. If the models have failed, that is a Refusal.
+    // The events since the last call, after a short wait if there are none. A failure of the models is a Refusal.
     std::vector<Event> take_events();
-    // One answer that is being generated.
+    // Cancels one answer that is being generated.
     void cancel(int64_t index);
 
    private:
@@ -40,16 +108,7 @@ class Service {
     std::condition_variable changed_;
   };
 
-  struct Counts {
-    int64_t requests = 0;  // that hold a ticket
-    int64_t running = 0;   // answers
-    int64_t waiting = 0;
-    int64_t prompt_tokens = 0;
-    int64_t computed_tokens = 0;
-    int64_t generated_tokens = 0;
-  };
-
-  // What rank 0 tells the others: to take on a client's requests, or else to cancel one of them, or all.
+  // Submits a client's requests or, without requests, cancels one or all of that client's requests.
   struct Order {
     static constexpr int64_t kAll = -1;
 
@@ -59,19 +118,19 @@ class Service {
     int64_t cancelled = kAll;
   };
 
-  // All ranks make it together. The models are the runs', and then the first one's base.
+  // All ranks construct the service together. The models are each run's model, and then the first run's base.
   Service(const std::vector<TrainedRun>& runs, const Placement& place, const ServeSettings& settings);
 
   const std::vector<std::unique_ptr<ServedModel>>& models() const { return models_; }
-  Counts counts();
+  void write_metrics(Metrics& metrics);
   void refuse_if_stopping() const;
 
-  // Until `stops` says so on rank 0, and then until no work is left.
+  // Runs until `stops` holds on rank 0, and then until no work is left.
   void run(const std::function<bool()>& stops);
 
  private:
   std::optional<std::vector<Order>> take_orders(bool stops);
-  void obey(std::vector<Order> orders);
+  void obey(const std::vector<Order>& orders);
   size_t choose_model();
   void step(size_t model);
   void deliver(Event event);
@@ -79,7 +138,7 @@ class Service {
   const Placement& place_;
   int64_t max_requests_;
   std::vector<std::unique_ptr<ServedModel>> models_;
-  std::vector<double> seconds_;  // by model: what its passes have taken
+  std::vector<double> seconds_;  // by model: the time spent running it
   std::atomic<bool> stopping_ = false;
 
   std::mutex mutex_;  // guards all below, and the tickets' events
@@ -87,7 +146,9 @@ class Service {
   std::vector<Order> orders_;
   std::map<int64_t, Ticket*> tickets_;  // by their first ids
   int64_t next_id_ = 0;
-  Counts counts_;
+  ServedModel::Load load_;  // of all models
+  int64_t prompt_tokens_ = 0;
+  int64_t generated_tokens_ = 0;
   bool failed_ = false;
 };
 

@@ -1,6 +1,6 @@
 finetune_library(simd PUBLIC finetune_kernels aten)
 
-# isa/table.cpp, once for each set of instructions. Only what asks for it is fused, so that expansions stay exact.
+# Compiles isa/table.cpp for one instruction set. Only explicit multiply-adds are fused, so dequantising stays exact.
 function(finetune_instructions namespace table)
   add_library(finetune_${namespace} OBJECT isa/table.cpp)
   target_include_directories(finetune_${namespace} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/lib)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "kernels/cached_attention.h"
 #include "kernels/cross_entropy.h"
 #include "kernels/four_bit.h"
@@ -9,9 +11,10 @@
 #include "kernels/optimizer.h"
 #include "kernels/rope.h"
 
-// The CPU's kernels. isa/ has one source for them, which is compiled for AVX-512, for AVX2 and for any processor.
-// They sum in float32, in an order that does not depend on the number of threads. None takes FP8.
 namespace finetune::simd {
+
+// The CPU's kernels and their threads. The source in isa/ is compiled for AVX-512, for AVX2 and for any processor.
+// Kernels sum in float32, in an order that does not depend on the number of threads. No kernel takes FP8.
 
 using kernels::DType;
 using kernels::Matrix;
@@ -19,10 +22,7 @@ using kernels::Matrix;
 struct Factor {
   Matrix stored;
   bool transposed = false;
-  kernels::DropoutMask mask;  // on the stored rows, if it has a probability. Not for a transposed `b`
-
-  int64_t rows() const { return transposed ? stored.columns : stored.rows; }
-  int64_t columns() const { return transposed ? stored.rows : stored.columns; }
+  kernels::DropoutMask mask;  // dropout on the stored rows; not supported for a transposed `b`
 };
 
 // out = alpha * a b + addend, in any mix of types. `addend` is optional, and may be `out`.
@@ -57,18 +57,18 @@ struct AttentionGradients {
   Matrix dq;
   Matrix dk;
   Matrix dv;
-  Matrix by_head;  // [keys, 2 * heads * head_size]: room for each query head's share of dk and dv
+  Matrix by_head;  // [keys, 2 * heads * head_size]: scratch for each query head's share of dk and dv
 };
 
-// Those that have a namesake in kernels/ do the same.
+// A kernel with a namesake in kernels/ computes the same function.
 struct Kernels {
   void (*matmul)(const Matmul&);
   void (*attend)(const Attention&);
   void (*attend_backward)(const Attention&, const AttentionGradients&);
   void (*attend_to_cache)(const Matrix& q, const kernels::CachedAttention&, const Matrix& out);
-  void (*expand_four_bit)(const kernels::FourBitWeight&, float factor, const Matrix& out);
-  void (*expand_eight_bit)(const int8_t* codes, const float* scales, const Matrix& out);
-  // For rows of whole blocks.
+  void (*dequantise_four_bit)(const kernels::FourBitWeight&, float factor, const Matrix& out);
+  void (*dequantise_eight_bit)(const int8_t* codes, const float* scales, const Matrix& out);
+  // x's width must be a multiple of the quantisation block.
   void (*four_bit_matmul)(const Matrix& x, const kernels::FourBitWeight&, const Matrix& y);
   void (*place_lora)(const kernels::LoraModules&, const Matrix& a, const Matrix& b);
   void (*add_lora)(const kernels::LoraSum&, const Matrix& y);
@@ -81,28 +81,43 @@ struct Kernels {
                        const Matrix& out);
   void (*cross_entropy)(const Matrix& logits, const kernels::CrossEntropy&, float* losses);
   void (*optimize)(const kernels::OptimizerBuffers&, const kernels::OptimizerStep&, float* norm);
-  // to[to_rows[i]] = from[from_rows[i]], converted. Without one of the indices, that side's row is i.
+  // to[to_rows[i]] = from[from_rows[i]], converting the type. A null index stands for i itself.
   void (*copy_rows)(const Matrix& from, const int64_t* from_rows, const Matrix& to, const int64_t* to_rows);
 };
 
-// For the widest instructions that LibTorch would use, which ATEN_CPU_CAPABILITY can lower.
+// The kernels for the widest instruction set that LibTorch would use, which ATEN_CPU_CAPABILITY can lower.
 const Kernels& cpu();
 
 // Whether the processor multiplies in bfloat16, with AMX or AVX-512.
 bool has_bfloat16_matmul();
 
-// By oneDNN's microkernel, which is compiled for each new shape: c (+)= a b. `b` is [depth / 2, columns, 2].
-struct Bfloat16Tile {
-  int64_t rows;
-  int64_t columns;
-  int64_t depth;
-  const void* a;
-  int64_t a_stride;
-  const void* b;
-  float* c;
-  int64_t stride;  // of b and c
-  bool adds;
+// c (+)= a b, by oneDNN's microkernel, which is compiled for each new shape. `b` is [depth / 2, columns, 2].
+void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const void* a, int64_t a_stride, const void* b,
+                       float* c, int64_t bc_stride, bool adds);
+
+// The kernels run on their own pool, with as many threads as LibTorch had at the pool's first use. OpenMP makes each
+// region wait, spinning, for all its threads, which is very slow on a busy machine. Here the first free thread takes
+// the next task, so a descheduled thread delays only its own task, and an idle thread soon sleeps.
+int thread_count();
+
+// Calls task(0) to task(count - 1), and rethrows the first exception. Not reentrant: one thread at a time may call it.
+void parallel(int64_t count, c10::function_ref<void(int64_t)> task);
+
+// Uninitialised memory owned by the calling thread. The three kinds can be in use at once: a matmul's, that of the task
+// calling the matmul, and one that the thread starting the tasks shares with them.
+enum class Workspace { OfMatmul, OfTask, Shared };
+float* workspace(Workspace which, int64_t count);
+
+// Within its scope, LibTorch's own ops run on one thread, so that no OpenMP thread spins against the kernels' threads.
+class SerialLibTorch {
+ public:
+  SerialLibTorch();
+  SerialLibTorch(const SerialLibTorch&) = delete;
+  SerialLibTorch& operator=(const SerialLibTorch&) = delete;
+  ~SerialLibTorch();
+
+ private:
+  int before_;
 };
-void multiply_tile(const Bfloat16Tile& tile);
 
 }  // namespace finetune::simd

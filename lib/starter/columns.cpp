@@ -1,14 +1,73 @@
 #include "starter/columns.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "base/regex.h"
 #include "base/strings.h"
-#include "data/read/table.h"
+#include "data/read/sources.h"
+#include "text/conversation.h"
 
 namespace finetune {
 namespace {
+
+constexpr size_t kLongestLabel = 60;  // bytes
+constexpr int64_t kConversationsRead = 100;
+
+Table read_all(const std::vector<Table::Column>& columns, const std::vector<Source>& sources) {
+  Notices quiet(true);  // the notices are given when the rows are read again for use
+  return read_sources(sources, columns, quiet).table;
+}
+
+// The files' column names. A reader needs some requested names to find the header, and to tell a list of rows from a
+// list inside one row, so this requests the usual names.
+std::vector<std::string> find_names(const std::vector<Source>& sources) {
+  std::vector<Table::Column> usual = {
+      {"messages", true}, {"conversations", true}, {"segments", true}, {"input_ids", true}};
+  for (const char* name :
+       {"text", "label", "instruction", "input", "output", "prompt", "question", "answer", "response"})
+    usual.push_back({name});
+  return read_all(usual, sources).names();
+}
+
+// In any order of day, month and year, since only the kind of column matters.
+bool is_date(std::string_view text) {
+  static const Regex kDate = Regex::for_searching(
+      R"((?i)^(?:[a-z]{3,9},? )?(?:\d{1,4}[-/.]\d{1,2}[-/.]\d{1,4}|\d{1,2}[- ][a-z]{3,9}\.?[- ]\d{2,4}|[a-z]{3,9}\.? \d{1,2},? \d{4}|\d{1,2}:\d\d))"
+      R"((?:[ T,:][-+\d:., ]+(?:[ap]m)? ?[a-z]{0,4}| ?[ap]m)?$)");
+  return text.size() <= kLongestLabel && kDate.is_found_in(text);
+}
+
+void survey_turns(std::string_view text, ColumnSurvey& column) {
+  if (!holds_turns(text)) return;
+  const OrderedJson turns = turns_in(text);
+  if (turns.is_null()) return;
+  column.turns = true;
+  try {
+    const OrderedJson messages = read_conversation({turns}).messages;
+    column.asks |= messages.front()["role"] != "assistant";
+    column.answers |= messages.back()["role"] == "assistant";
+  } catch (const InputError&) {
+    column.asks = column.answers = true;  // the encoder will name the row
+  }
+}
+
+ColumnSurvey survey_column(const Table& table, size_t index) {
+  ColumnSurvey column{table.columns()[index].name};
+  for (int64_t row = 0; row < table.size(); ++row) {
+    const std::string_view text = trim(table.at(row, index).text);
+    if (text.empty() || text == "[]") continue;
+    if (++column.filled == 1) column.sample = utf8_prefix(text, 4 * kLongestLabel);
+    if (column.filled <= kConversationsRead) survey_turns(text, column);
+    column.longest = std::max(column.longest, text.size());
+    if (read_number(text)) {
+      ++column.numbers;
+    } else if (is_date(text)) {
+      ++column.dates;
+    }
+    if (column.values.size() <= ColumnSurvey::kMostValues)
+      ++column.values[std::string(utf8_prefix(text, 4 * kLongestLabel))];
+  }
+  return column;
+}
 
 // In the order in which a prompt has them.
 const std::vector<std::string> kPromptNames = {"instruction", "title",    "subject", "context", "passage",
@@ -40,12 +99,11 @@ bool is_called(const ColumnSurvey& column, const std::string& pattern) {
 }
 
 bool sounds_like_answer(const ColumnSurvey* column) {
-  return is_called(
-      *column,
-      R"(\b(?:answer|reply|response|resolution|solution|output|completion|summary|translation|target)(?: text)?$)");
+  return is_called(*column, R"(\b(?:answer|reply|response|resolution|solution|output|completion|summary|translation|)"
+                            R"(target)(?: text)?$)");
 }
 
-// Written once a case has been dealt with, so that a new one has none.
+// Such a column is filled in after a case is closed, so new rows will lack it.
 bool sounds_like_remark(const ColumnSurvey* column) {
   return is_called(*column, R"(\b(?:notes?|internal|remarks?)\b)");
 }
@@ -60,10 +118,10 @@ bool is_measurement(const ColumnSurvey& column) {
          !is_prompt_name(&column) && !is_called(column, "^label$");
 }
 
-// Describes a row, or is read by the chat template.
+// Whether the column only describes a row, or is read by the chat template.
 bool is_bookkeeping(const ColumnSurvey& column, const DataSurvey& data) {
-  if (is_called(column, "^source$")) return data.find({"target"}) == nullptr;
-  if (is_called(column, "^labels$")) return data.find({"input_ids"}) != nullptr;
+  if (is_called(column, "^source$")) return !data.has("target");
+  if (is_called(column, "^labels$")) return data.has("input_ids");
   return (column.dates > 0 && mostly(column.dates, column.filled) && !sounds_like_answer(&column)) ||
          is_called(column, R"((?:^| )(?:id|ids|idx|index|uuid|url|date|time|timestamp|masks?|#)$|^(?:unnamed|  ))"
                            R"(|^(?:split|dataset|license|meta|metadata|created at|system|history|tools)$)");
@@ -73,12 +131,12 @@ bool is_free_text(const ColumnSurvey* column) {
   return is_prompt_name(column) || !(column->holds_labels() || is_called(*column, "^category$"));
 }
 
-// Other columns must be parts of the prompt by name, or labels that describe the row. Beside a label to learn, any
-// such could be the one that was meant.
+// The answer's column, if the data has a known layout. Every other column must have a prompt's name, or hold labels
+// that describe the row. If the answer is itself a label, a second column of labels makes the choice unclear.
 const ColumnSurvey* known_target(const DataSurvey& data, const Surveyed& candidates) {
   for (const auto& [prompt, answers] : kKnownLayouts) {
     const ColumnSurvey* answer = data.find(answers);
-    if (answer == nullptr || data.find({prompt}) == nullptr) continue;
+    if (answer == nullptr || !data.has(prompt)) continue;
     const bool labelled = answers.back() == "label";
     const auto is_explained = [&](const ColumnSurvey* column) {
       if (column == answer || (labelled && column == data.find({"label"}))) return true;
@@ -100,29 +158,68 @@ bool is_answer_to(const ColumnSurvey* answer, const ColumnSurvey* prompt, int64_
 
 }  // namespace
 
+bool ColumnSurvey::holds_labels() const {
+  const int64_t distinct = std::ssize(values);
+  return distinct >= 2 && values.size() <= kMostValues && filled >= 3 * distinct && longest <= kLongestLabel;
+}
+
+bool ColumnSurvey::holds_truths() const {
+  return std::ranges::all_of(values, [](const auto& entry) { return read_truth(entry.first).has_value(); });
+}
+
+DataSurvey::DataSurvey(Config config, std::vector<std::string> named) {
+  config.prompt.document_column = "text";  // so that text files count as documents
+  const std::vector<Source> sources = find_sources(config);
+  name = sources.front().name;
+  documents = sources.front().document;
+  named_splits = have_named_splits(sources);
+
+  const std::vector<std::string> names = find_names(sources);
+  if (names.empty()) throw InputError("{}: there are no rows in the file. Check its content.", name);
+  auto all = transformed(names, [](const std::string& column) { return Table::Column{column, true}; });
+  named.emplace_back("input.messages");  // OpenAI's preferences
+  for (const std::string& field : named) {
+    const Table alone({{field}});
+    if (alone.count_known(names) == 0 || alone.reads_inside(names)) all.push_back({field, true});
+  }
+  const Table table = read_all(all, sources);
+  rows = table.size();
+  for (size_t index = 0; index < table.columns().size(); ++index) {
+    ColumnSurvey column = survey_column(table, index);
+    column.nested = Table({{column.name}}).reads_inside(names);
+    if (column.filled == 0 && index < names.size() && !trim(column.name).empty()) empty_columns.push_back(column);
+    if (column.filled > 0) columns.push_back(std::move(column));
+  }
+  if (columns.empty()) throw InputError("{}: there are no rows in the file. Check its content.", name);
+}
+
+const ColumnSurvey* DataSurvey::find(const std::vector<std::string>& names) const {
+  for (const std::string& wanted : names) {
+    for (const ColumnSurvey& column : columns) {
+      if (ascii_lower(trim(column.name)) == wanted) return &column;
+    }
+  }
+  return nullptr;
+}
+
 const ColumnSurvey& named_column(const DataSurvey& data, const std::string& name, std::string_view flag) {
   const auto exact = std::ranges::find(data.columns, name, &ColumnSurvey::name);
   if (exact != data.columns.end()) return *exact;
   if (const ColumnSurvey* loose = data.find({ascii_lower(trim(name))})) return *loose;
-  Surveyed all;
-  for (const ColumnSurvey& column : data.columns) all.push_back(&column);
   throw InputError("{}: no column {} with anything in it, which {} names. Choose from {}.", data.name, excerpt(name),
-                   flag, quoted_names(all));
+                   flag, quoted_names(data.all()));
 }
 
 std::string quoted_names(const Surveyed& columns) {
-  std::vector<std::string> names;
-  for (const ColumnSurvey* column : columns) names.push_back(excerpt(column->name));
-  return join(names);
+  return join(transformed(columns, [](const ColumnSurvey* column) { return excerpt(column->name); }));
 }
 
 Surveyed candidates_in(const DataSurvey& data) {
-  Surveyed found;
-  for (const ColumnSurvey& column : data.columns) {
-    if (!is_bookkeeping(column, data) && !is_measurement(column)) found.push_back(&column);
-  }
+  Surveyed found = data.all();
+  std::erase_if(found,
+                [&](const ColumnSurvey* column) { return is_bookkeeping(*column, data) || is_measurement(*column); });
   // Alpaca's `text` is its other columns in one, answer and all.
-  if (data.find({"instruction"}) != nullptr) std::erase(found, data.find({"text"}));
+  if (data.has("instruction")) std::erase(found, data.find({"text"}));
   return found;
 }
 
@@ -153,8 +250,7 @@ void check_documents(const DataSurvey& data, const ColumnSurvey& column) {
 
 Surveyed choose_inputs(const Surveyed& candidates) {
   if (candidates.size() == 1) return candidates;
-  Surveyed texts;
-  std::ranges::copy_if(candidates, std::back_inserter(texts), is_free_text);
+  Surveyed texts = filtered(candidates, is_free_text);
   const bool answer_is_left =
       std::ranges::any_of(texts, sounds_like_answer) || std::ranges::any_of(texts, sounds_like_remark);
   if (texts.empty() || answer_is_left || (texts.size() > 1 && !std::ranges::all_of(texts, is_prompt_name)))

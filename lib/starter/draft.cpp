@@ -2,26 +2,31 @@
 
 #include <utility>
 
+#include "arch/architecture.h"
 #include "base/regex.h"
 #include "base/strings.h"
 #include "config/dump.h"
 #include "config/kinds.h"
 #include "config/yaml.h"
+#include "data/encode/classes.h"
+#include "data/read/sources.h"
+#include "hub/hub.h"
+#include "starter/layout.h"
+#include "text/chat.h"
 
 namespace finetune {
 namespace {
 
-// Top-level keys in the order in which they are written, a paragraph to a row. Any others follow.
-std::vector<std::vector<std::string>> paragraphs() {
-  return {{"base_model", "dataset", "training_set", "validation_set", "test_set", "random_seed"},
-          {"datasets", "prompt", "input_features", "output_features"},
-          {"preprocessing"},
-          {"quantization", "adapter", "model_parameters", "backend"},
-          {"trainer"},
-          {"generation"}};
-}
+// The top-level keys of each paragraph of the YAML, in order. Any other keys follow.
+const std::vector<std::vector<std::string>> kParagraphs = {
+    {"base_model", "dataset", "training_set", "validation_set", "test_set", "random_seed"},
+    {"datasets", "prompt", "input_features", "output_features"},
+    {"preprocessing"},
+    {"quantization", "adapter", "model_parameters", "backend"},
+    {"trainer"},
+    {"generation"}};
 
-// Users' names are in them, so nothing in the text may end the comment.
+// The sentences quote the user's column names, so line breaks are removed: they would end the comment.
 std::string as_comments(const std::vector<std::string>& sentences) {
   constexpr size_t kWidth = 116;
   std::string text;
@@ -52,7 +57,7 @@ void Draft::apply(const ConfigSource& flags) {
   keys = kinds::to_json(root);
 }
 
-// A checked config has its paths in full.
+// Copies the paths from the checked config, which has resolved them.
 void Draft::make_paths_absolute() {
   static const Regex kPathKey(R"(/base_model|/dataset|/\w+_set|.*/(?:path|template_file|pretrained_adapter_weights))");
   const OrderedJson resolved = config_to_json(check().config);
@@ -69,7 +74,7 @@ CheckedConfig Draft::check() const { return check_config({.text = emit_yaml(keys
 std::string Draft::to_yaml() const {
   std::vector<std::string> blocks = {as_comments(header)};
   OrderedJson left = keys;
-  for (const std::vector<std::string>& paragraph : paragraphs()) {
+  for (const std::vector<std::string>& paragraph : kParagraphs) {
     std::string& block = blocks.emplace_back();
     for (const std::string& key : paragraph) {
       if (comments.contains(key)) block += as_comments(comments.at(key));
@@ -79,6 +84,162 @@ std::string Draft::to_yaml() const {
   if (!left.empty()) blocks.push_back(emit_yaml(left));
   std::erase(blocks, "");
   return join(blocks, "\n");
+}
+
+// Suggests a config from a look at the data and the base model.
+namespace {
+
+constexpr int64_t kLargeModel = 1'000'000'000;  // parameters
+constexpr int64_t kDocumentRow = 2048;          // tokens
+constexpr int64_t kSampledAnswer = 512;         // tokens: enough for some reasoning
+
+int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
+
+// The longest, unless a few are far longer than the rest.
+int64_t covering_length(std::vector<int64_t> lengths) {
+  std::ranges::sort(lengths);
+  return std::min(lengths.back(), 2 * lengths[(lengths.size() - 1) * 99 / 100]);
+}
+
+void choose_lengths(Draft& draft, const Config& config, const Examples& examples, int64_t context) {
+  std::vector<int64_t> lengths;
+  std::vector<int64_t> answers;
+  for (int64_t index = 0; index < examples.size(); ++index) {
+    lengths.push_back(std::ssize(examples[index].input_ids));
+    answers.push_back(count_labels(examples[index]));
+  }
+  if (config.trainer.samples_answers()) {
+    const int64_t answer = std::min(kSampledAnswer, context / 2);
+    draft.set("generation.max_new_tokens", answer);
+    draft.comments["generation"] = {"Training samples answers of up to this many tokens."};
+    for (int64_t& length : lengths) length += answer;
+  }
+  const int64_t longest = std::ranges::max(lengths);
+  const int64_t cap = std::min(round_up(covering_length(lengths), 64), context);
+  const int64_t cut = std::ranges::count_if(lengths, [&](int64_t length) { return length > cap; });
+  draft.set("preprocessing.global_max_sequence_length", cap);
+  const std::string cuts = cut > 0 ? fmt::format(", and {} will be cut", cut) : "";
+  draft.comments["preprocessing"].push_back(
+      config.prompt.document_column ? fmt::format("A document of more than {} tokens becomes several rows.", cap)
+                                    : fmt::format("The longest row has {} tokens{}.", longest, cuts));
+  if (config.classifies() || config.trainer.samples_answers()) return;
+  const int64_t answer = config.prompt.document_column ? 256 : round_up(covering_length(answers) * 3 / 2, 32);
+  draft.keys["generation"] = {{"max_new_tokens", std::min(answer, context / 2)}, {"do_sample", false}};
+}
+
+// Returns the share of the rows that is left for training.
+double choose_split(Draft& draft, const Config& config, const DataSurvey& data) {
+  if (config.dataset.empty() || !config.validation_set.empty() || !config.test_set.empty()) return 1;
+  std::vector<std::string>& comments = draft.comments["preprocessing"];
+  if (data.named_splits) {
+    draft.set("preprocessing.split.type", "fixed");
+    comments.emplace_back("The files' names say which rows are held out.");
+    return 0.9;
+  }
+  // A few hundred rows measure a loss well enough.
+  const int percent = data.rows < 20 ? 0 : data.rows < 2000 ? 10 : data.rows < 20'000 ? 5 : 1;
+  const double training = (100 - (2 * percent)) / 100.0;
+  draft.set("preprocessing.split.probabilities", {training, percent / 100.0, percent / 100.0});
+  comments.push_back(percent == 0
+                         ? fmt::format("With only {} to go by, none is held out.", data.rows)
+                         : fmt::format("Of {} rows: the shares for training, validation and test.", data.rows));
+  return training;
+}
+
+void choose_adapter(Draft& draft, int64_t parameters, bool stored_quantised) {
+  const std::string size = fmt::format("The base has {:.2g} billion parameters", static_cast<double>(parameters) / 1e9);
+  const char* choice = ", and is not quantised. For less memory, add `quantization: {bits: 4}`.";
+  if (stored_quantised) {
+    choice = ", and is quantised already.";
+  } else if (parameters >= kLargeModel) {
+    choice = ", and is held in 4 bits.";
+    draft.set("quantization.bits", 4);
+  }
+  draft.comments["quantization"] = {size + choice};
+  draft.keys["adapter"] = {
+      {"type", "lora"}, {"r", 16}, {"alpha", 32}, {"dropout", 0}, {"target_modules", "all-linear"}};
+}
+
+// Small data gets small batches and more epochs, so that there are enough steps to learn from.
+void choose_schedule(Draft& draft, const Config& config, int64_t rows, int64_t parameters) {
+  const int64_t batch = rows < 200 ? 4 : rows < 2000 ? 8 : rows < 20'000 ? 16 : 32;
+  const int64_t epochs = rows < 1000 ? 3 : rows < 10'000 ? 2 : 1;
+  // Preferences and rewards move the model far at rates that suit supervised training.
+  const double rate = !config.trainer.objective().supervised() ? (parameters < kLargeModel ? 1e-4 : 2e-5)
+                                                               : (parameters < kLargeModel ? 5e-4 : 2e-4);
+  draft.set("trainer.epochs", epochs);
+  draft.set("trainer.effective_batch_size", batch);
+  draft.set("trainer.learning_rate", rate);
+  draft.set("trainer.learning_rate_scheduler", {{"warmup_fraction", 0.05}, {"decay", "cosine_once"}});
+  draft.set("trainer.optimizer.type", "adamw");
+  draft.set("trainer.gradient_clipping.clipglobalnorm", 1.0);
+  if (epochs == 1) draft.set("trainer.checkpoints_per_epoch", 4);
+  draft.comments["trainer"] = {
+      fmt::format("About {} steps, with one cosine decay. The adapter with the best validation loss is kept.",
+                  epochs * round_up(rows, batch) / batch)};
+}
+
+// Whether --set has already named all the columns.
+bool has_layout(const Draft& draft) {
+  return draft.has("/prompt/text") || draft.has("/prompt/chat/column") || draft.has("/prompt/chat/assistant") ||
+         (draft.has("/output_features") && (draft.has("/input_features") || draft.has("/prompt/chat/user")));
+}
+
+RowLayout settle_layout(const DataSurvey& data, LayoutOptions options, const AskColumns& ask) {
+  while (true) {
+    try {
+      return recognise_layout(data, options);
+    } catch (const UnclearColumns& doubt) {
+      ask(data, doubt, options.choice);
+    }
+  }
+}
+
+}  // namespace
+
+Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskColumns& ask) {
+  // The layout is not known yet, so the flags are checked with a placeholder layout.
+  Draft draft;
+  draft.keys = {{"adapter", {{"type", "lora"}}}};
+  draft.apply(flags);
+  Draft probe = draft;
+  probe.keys["prompt"] = {{"text", {{"column", "text"}}}};
+  for (const char* key : {"input_features", "output_features", "trainer"}) probe.keys.erase(key);
+  const Config named = probe.check().config;
+  std::vector<std::string> columns = choice.inputs;
+  if (choice.target) columns.push_back(*choice.target);
+  if (has_layout(draft) && !columns.empty())
+    throw ConfigError("--input and --target cannot be combined with a --set that names the columns. Remove one.");
+  const DataSurvey data(named, columns);
+  const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
+  const Architecture model = read_architecture(folder, named.model_parameters);
+  const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
+
+  const LayoutOptions options{draft.has("/prompt/chat") || ChatTemplate::is_in(text.folder),
+                              /*needs_answers=*/true, std::move(choice),
+                              draft.keys.value("trainer", OrderedJson::object()), named.preprocessing.similar_labels};
+  const RowLayout layout = has_layout(draft) ? RowLayout{OrderedJson::object()} : settle_layout(data, options, ask);
+  draft.keys.update(layout.keys, /*merge_objects=*/true);
+  draft.comments["prompt"] = layout.guesses;
+  if (layout.keys.contains("output_features"))
+    draft.comments["prompt"].emplace_back("For other columns, run `init` with --input COLUMN and --target COLUMN.");
+  if (draft.has("/prompt/text")) draft.set("preprocessing.global_max_sequence_length", kDocumentRow);
+  draft.apply(flags);
+
+  const Config config = draft.check().config;
+  const Examples examples = load_rows(config, text, {}).examples;
+  if (examples.size() == 0)
+    throw InputError("{}: no row has anything to learn. Name the answer's column with --target.", data.name);
+  if (config.classifies()) find_classes(examples, config);  // raises the errors that `train` would
+  const int64_t parameters =
+      model.parameters_in_layers() + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
+  choose_lengths(draft, config, examples, config.max_length(model.context));
+  const double share = choose_split(draft, config, data);
+  choose_adapter(draft, parameters, model.stored_quantization.has_value());
+  choose_schedule(draft, config, std::llround(share * static_cast<double>(examples.count_rows())), parameters);
+  draft.header = {"From `finetune init`. To see the rows as the model will: finetune preview --config THIS_FILE"};
+  draft.apply(flags);
+  return draft;
 }
 
 }  // namespace finetune

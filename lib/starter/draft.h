@@ -1,9 +1,10 @@
 #pragma once
 
-#include <map>
+#include <functional>
 
 #include "base/json.h"
 #include "config/load.h"
+#include "starter/columns.h"
 
 namespace finetune {
 
@@ -11,18 +12,25 @@ namespace finetune {
 struct Draft {
   // `key` is dotted. The sections on the way are made.
   void set(const std::string& key, OrderedJson value);
-  // Puts in the keys that the flags stand for.
+  // Applies the flags' overrides to `keys`.
   void apply(const ConfigSource& flags);
-  // So that the config works wherever it is saved.
+  // Lets the config work wherever it is saved.
   void make_paths_absolute();
+  bool has(const char* pointer) const { return keys.contains(OrderedJson::json_pointer(pointer)); }
   CheckedConfig check() const;
   std::string to_yaml() const;
 
   OrderedJson keys = OrderedJson::object();
   std::vector<std::string> header;
   std::map<std::string, std::vector<std::string>> comments;  // by the top-level key that they stand above
-  OrderedJson not_carried = OrderedJson::object();           // of a translation: from each such key to the reason
-  std::vector<std::string> differences;  // of a translation: how training differs, apart from those keys
+  OrderedJson not_carried = OrderedJson::object();           // the other tool's keys that are left out, with reasons
+  std::vector<std::string> differences;                      // how else training differs from the other tool's
 };
+
+// Asks the user to name more columns, and adds them to `choice`; or throws.
+using AskColumns = std::function<void(const DataSurvey& data, const UnclearColumns& doubt, ColumnChoice& choice)>;
+
+// A config for the data and the base model that the flags name.
+Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskColumns& ask);
 
 }  // namespace finetune

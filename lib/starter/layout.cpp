@@ -1,11 +1,7 @@
 #include "starter/layout.h"
 
-#include <algorithm>
-
-#include "base/error.h"
-#include "base/strings.h"
 #include "data/encode/classes.h"
-#include "data/encode/preferences.h"
+#include "data/encode/feedback.h"
 
 namespace finetune {
 namespace {
@@ -15,10 +11,14 @@ constexpr size_t kMostListedLabels = 20;
 const std::vector<std::string> kCompletionNames = {"completion", "response", "output", "answer"};
 const std::vector<std::string> kConversationNames = {"messages", "conversations", "input.messages", "prompt"};
 
+std::string text_under(const OrderedJson& keys, const char* key) {
+  return keys.contains(key) && keys[key].is_string() ? keys[key].get<std::string>() : "";
+}
+
 class LayoutReader {
  public:
   LayoutReader(const DataSurvey& data, const LayoutOptions& options)
-      : data_(data), options_(options), type_(ascii_lower(trainer_key("type"))) {
+      : data_(data), options_(options), objective_(named_objective(options.trainer)) {
     if (options.choice.target) target_ = &named_column(data, *options.choice.target, "--target");
     for (const std::string& name : options.choice.inputs) {
       const ColumnSurvey* input = &named_column(data, name, "--input");
@@ -30,11 +30,11 @@ class LayoutReader {
 
   RowLayout read() && {
     if (!samples_answers()) find_pair();
-    if (!samples_answers() && rival_ == nullptr && type_ != "finetune") find_verdicts();
+    if (!samples_answers() && rival_ == nullptr && !is_supervised()) find_verdicts();
     const bool unnamed = target_ == nullptr && inputs_.empty();
     if (data_.documents) {
       documents("text", "Each .txt or .md file is a document, which is learned whole.");
-    } else if (unnamed && data_.find({"segments"}) != nullptr) {
+    } else if (unnamed && data_.has("segments")) {
       documents("text", "The rows are labelled segments of text.");
     } else if (unnamed && candidates().empty() && data_.find({"input_ids", "chosen_ids"}) != nullptr) {
       tokenised();
@@ -47,14 +47,10 @@ class LayoutReader {
   }
 
  private:
-  std::string trainer_key(const char* name) const {
-    const OrderedJson value = options_.trainer.value(name, OrderedJson());
-    return value.is_string() ? value.get<std::string>() : "";
-  }
-
-  bool samples_answers() const { return type_ == "grpo" || type_ == "ppo"; }
+  bool is_supervised() const { return objective_ != nullptr && objective_->supervised(); }
+  bool samples_answers() const { return objective_ != nullptr && objective_->samples(); }
   bool needs_answers() const { return options_.needs_answers && !samples_answers(); }
-  bool compares() const { return rival_ != nullptr && type_ != "finetune"; }
+  bool compares() const { return rival_ != nullptr && !is_supervised(); }
   bool classifies() const {
     return needs_answers() && target_ != nullptr && rival_ == nullptr && !target_->turns && target_->holds_labels();
   }
@@ -63,20 +59,18 @@ class LayoutReader {
   }
 
   Surveyed candidates() const {
-    Surveyed found = candidates_in(data_);
-    std::erase_if(found, [&](const ColumnSurvey* column) { return is_used(column); });
-    return found;
+    return filtered(candidates_in(data_), [&](const ColumnSurvey* column) { return !is_used(column); });
   }
 
-  // The column that the user has set under that key, or else one with a usual name.
+  // The column that the user has set under that `trainer` key, or else a column with one of the usual names.
   const ColumnSurvey* find_setting(const char* key, const std::vector<std::string>& usual) const {
-    const std::string name = trainer_key(key);
+    const std::string name = text_under(options_.trainer, key);
     const ColumnSurvey* found =
         name.empty() ? data_.find(usual) : &named_column(data_, name, fmt::format("trainer.{}", key));
     return is_used(found) ? nullptr : found;
   }
 
-  // An answer that has no name of its own for being the better one: a completion, or a conversation's last turn.
+  // An answer whose column is not named as the chosen one: a completion, or a conversation's last turn.
   const ColumnSurvey* plain_answer() const {
     if (const ColumnSurvey* completion = data_.find(kCompletionNames)) return completion;
     const ColumnSurvey* turns = data_.find(kConversationNames);
@@ -107,7 +101,7 @@ class LayoutReader {
     const ColumnSurvey* verdict = find_setting("label_column", {"kto_tag", "label"});
     const ColumnSurvey* answer = target_ != nullptr ? target_ : plain_answer();
     if (verdict == nullptr || answer == nullptr || !verdict->holds_truths()) return;
-    const bool declared = type_ == "kto" || verdict == data_.find({"kto_tag"});
+    const bool declared = (objective_ != nullptr && objective_->verdicts()) || verdict == data_.find({"kto_tag"});
     if (!declared && answer != plain_answer()) return;
     const std::string spelling = ascii_lower(verdict->sample);
     if (!declared && target_ == nullptr && !answer->turns && answer != data_.find({"completion"}) &&
@@ -132,7 +126,7 @@ class LayoutReader {
   }
 
   void tokenised() {
-    if (data_.find({"chosen_ids"}) == nullptr) return documents("input_ids", "The rows are already tokenised.");
+    if (!data_.has("chosen_ids")) return documents("input_ids", "The rows are already tokenised.");
     pair_without_prompt("chosen");
     layout_.keys["trainer"]["type"] = "dpo";
     say("The rows are preference pairs that are already tokenised.");
@@ -153,7 +147,7 @@ class LayoutReader {
     throw UnclearColumns("there are conversations beside other columns");
   }
 
-  // After turns that end with the user's.
+  // The column of the answer to conversations that end with the user's turn.
   const ColumnSurvey* find_completion() const {
     const Surveyed others = candidates();
     if (const ColumnSurvey* named = data_.find(kCompletionNames)) return named;
@@ -167,7 +161,7 @@ class LayoutReader {
     if (target_ == nullptr && !turns.answers) target_ = find_completion();
     layout_.keys.update(chat_keys(turns.name));
     if (target_ == nullptr || target_ == &turns) {
-      // Training then checks that the conversations do start with it.
+      // Training checks that the conversations start with that prompt.
       const ColumnSurvey* prompt = data_.find({"prompt"});
       if (compares() && prompt != nullptr && !is_used(prompt) && &turns == data_.find(kChosenNames))
         layout_.keys.update({{"prompt", chat_keys(prompt->name)["prompt"]}, {"output_features", feature(turns.name)}});
@@ -193,7 +187,7 @@ class LayoutReader {
     }
     std::string prompt = join(lines, bare ? "\n\n" : "\n");
     if (!classifies() || target_->values.size() > kMostListedLabels) return prompt;
-    // First, so that all rows share it and it is computed once.
+    // The labels come first, so that they are a prefix that all rows share.
     const std::set<std::string> labels = choose_spellings(target_->values, options_.similar_labels, target_->name);
     return fmt::format("Answer with the {}, which is one of: {}.\n\n{}", literal(trim(target_->name)),
                        literal(join({labels.begin(), labels.end()})), prompt);
@@ -231,22 +225,19 @@ class LayoutReader {
     const bool chats = options_.chats || (target_ != nullptr && target_->turns);
     const std::string answer = target_ != nullptr ? target_->name : "answer";
     layout_.keys.update(exchange_keys(write_prompt(inputs_, chats), inputs_[0]->name, answer, chats));
-    Surveyed always = inputs_;
     const int64_t most = std::ranges::max(inputs_, {}, &ColumnSurvey::filled)->filled;
-    std::erase_if(always, [&](const ColumnSurvey* input) { return input->filled < most; });
+    const Surveyed always = filtered(inputs_, [&](const ColumnSurvey* input) { return input->filled == most; });
     if (always.size() < inputs_.size()) {
       const OrderedJson shorter = exchange_keys(write_prompt(always, chats), always[0]->name, answer, chats)["prompt"];
       layout_.keys["prompt"]["no_input_template"] = chats ? shorter["chat"]["user"] : shorter["template"];
     }
     say("The prompt is {}{}.", quoted_names(inputs_), chats ? ", in the model's chat template" : "");
     describe_answer();
-    Surveyed rest;
-    for (const ColumnSurvey& column : data_.columns) {
-      const bool in_chat = chats && (&column == data_.find({"system"}) || &column == data_.find({"history"}) ||
-                                     &column == data_.find({"tools"}));
-      if (!is_used(&column) && !in_chat) rest.push_back(&column);
+    Surveyed rest = filtered(data_.all(), [&](const ColumnSurvey* column) { return !is_used(column); });
+    for (const char* name : {"system", "history", "tools"}) {
+      if (chats) std::erase(rest, data_.find({name}));
     }
-    if (chats && data_.find({"system"}) != nullptr) say("The column `system` is the system prompt.");
+    if (chats && data_.has("system")) say("The column `system` is the system prompt.");
     if (!rest.empty()) say("Not used: {}.", quoted_names(rest));
   }
 
@@ -264,7 +255,7 @@ class LayoutReader {
 
   const DataSurvey& data_;
   const LayoutOptions& options_;
-  std::string type_;  // trainer.type, if the user has set it
+  const ObjectiveTraits* objective_;  // null unless the user has set trainer.type
   RowLayout layout_{OrderedJson::object()};
   Surveyed inputs_;
   const ColumnSurvey* target_ = nullptr;
@@ -277,16 +268,15 @@ RowLayout recognise_layout(const DataSurvey& data, const LayoutOptions& options)
   return LayoutReader(data, options).read();
 }
 
-OrderedJson exchange_keys(const std::string& prompt, const std::string& input, const std::string& target, bool chats) {
-  if (chats) return {{"output_features", feature(target)}, {"prompt", {{"chat", {{"user", prompt}}}}}};
-  return {{"input_features", feature(input)},
-          {"output_features", feature(target)},
-          {"prompt", {{"template", fmt::format("{}\n{}:\n", prompt, literal(trim(target)))}}}};
+const ObjectiveTraits* named_objective(const OrderedJson& trainer) {
+  const auto* found = std::ranges::find(kObjectives, ascii_lower(text_under(trainer, "type")), &ObjectiveTraits::name);
+  return found == kObjectives.end() ? nullptr : found;
 }
 
-OrderedJson chat_keys(const std::string& column) { return {{"prompt", {{"chat", {{"column", column}}}}}}; }
-
-OrderedJson feature(const std::string& name) { return OrderedJson::array({{{"name", name}}}); }
+OrderedJson exchange_keys(const std::string& prompt, const std::string& input, const std::string& target, bool chats) {
+  if (chats) return {{"output_features", feature(target)}, {"prompt", {{"chat", {{"user", prompt}}}}}};
+  return template_keys(fmt::format("{}\n{}:\n", prompt, literal(trim(target))), input, target);
+}
 
 std::string literal(std::string_view text) {
   std::string doubled;
@@ -294,7 +284,7 @@ std::string literal(std::string_view text) {
   return doubled;
 }
 
-// Names match with _ for punctuation, which would else be read as a field's format or a path into the cell.
+// Punctuation becomes _, which still matches the column. A template would read it as a format or a path into the cell.
 std::string template_field(std::string column) {
   std::ranges::replace_if(
       column, [](char letter) { return std::string_view("{}.:[]").find(letter) != std::string_view::npos; }, '_');

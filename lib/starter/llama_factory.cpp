@@ -1,20 +1,18 @@
 #include "base/regex.h"
 #include "base/strings.h"
-#include "config/config_file.h"
 #include "config/kinds.h"
-#include "starter/chat_formats.h"
+#include "config/yaml.h"
 #include "starter/layout.h"
-#include "starter/training_arguments.h"
+#include "starter/translation.h"
 
 namespace finetune {
 namespace {
 
-// Its lists are text with commas.
+// LLaMA-Factory writes a list as text with commas.
 std::vector<std::string> items_of(const OrderedJson& value) {
   std::vector<std::string> items;
   for (const OrderedJson& part : value) {
-    for (const std::string& item : split(part.is_string() ? part.get<std::string>() : part.dump(), ','))
-      items.emplace_back(trim(item));
+    for (const std::string& item : split(json_as_text(part), ',')) items.emplace_back(trim(item));
   }
   std::erase(items, "");
   return items;
@@ -31,30 +29,31 @@ class DatasetIndex {
     entries_ = parse_config_text(read_config_file(*file), findings);
   }
 
-  std::vector<Translation::Dataset> find_all(const std::string& key, const std::string& stage) {
+  // The datasets that are listed under `key`. `flag` is the flag that can replace them.
+  std::vector<Translation::Dataset> find_all(const std::string& key, const char* flag, const std::string& stage) {
     std::vector<Translation::Dataset> datasets;
     for (const std::string& name : items_of(theirs_.take(key))) {
       const auto entry = std::ranges::find(entries_.children, name, &Node::name);
       if (entry != entries_.children.end() && (entry->has("hf_hub_url") || entry->has("file_name"))) {
         const OrderedJson size = sample_size_of(*entry);
         datasets.push_back({{path_of(*entry, /*sampled=*/!size.is_null())}, layout_of(*entry, stage), size});
-      } else if (!theirs_.is_given(key == "dataset" ? "dataset" : "validation_set")) {
+      } else if (!theirs_.is_given(flag)) {
         theirs_.refuse(fmt::format("{} ({})", key, name),
                        fmt::format("no dataset_info.json gives a file or a hub id for it. Run this in LLaMA-Factory's "
                                    "folder, or pass --{}.",
-                                   key == "dataset" ? "dataset" : "validation_set"));
+                                   flag));
       }
     }
     return datasets;
   }
 
-  // What an entry has where it says nothing.
+  // The entry's layout, with LLaMA-Factory's default for each column that the entry does not name.
   OrderedJson layout_of(const Node& entry, const std::string& stage) {
     const auto column = [&](const char* role, const char* usual) {
       return text_at(entry, join_key("columns", role), usual);
     };
     const std::string prompt = column("prompt", "instruction");
-    if (stage == "pt") return {{"prompt", {{"text", {{"column", prompt}}}}}};
+    if (stage == "pt") return document_keys(prompt);
     const bool ranked = stage == "dpo" || stage == "rm";
     const std::string answer = ranked ? column("chosen", "chosen") : column("response", "output");
     const bool alpaca = text_at(entry, "formatting", "alpaca") == "alpaca";
@@ -119,7 +118,7 @@ class DatasetIndex {
       if (entry.has("subset")) path += "--" + text_at(entry, "subset", "");
       if (entry.has("folder")) path += "/" + text_at(entry, "folder", "");
       if (entry.has("subset") && entry.has("folder"))
-        theirs_.refuse(entry.name + ".folder", "it cannot be combined with a subset. Keep one.");
+        theirs_.refuse(entry.name + ".folder", "a folder cannot be combined with a subset. Keep one.");
     } else {
       part.erase(0, part.find('['));  // local files are one split
     }
@@ -137,7 +136,7 @@ class DatasetIndex {
   Node entries_;
 };
 
-// Gives the stage as it is translated.
+// Returns the stage, or `sft` for a stage that is refused.
 std::string factory_objective(Translation& theirs) {
   std::string stage = theirs.take_text("stage", "sft");
   if (stage == "dpo") {
@@ -145,11 +144,11 @@ std::string factory_objective(Translation& theirs) {
     theirs.draft.set("trainer.type", loss == "orpo" || loss == "simpo" ? loss : "dpo");
     if (loss == "ipo") theirs.draft.set("trainer.dpo_loss_type", loss);
     if (loss != "sigmoid" && loss != "ipo" && loss != "orpo" && loss != "simpo")
-      theirs.refuse("pref_loss", "it is not supported. Use sigmoid, ipo, orpo or simpo.");
+      theirs.refuse("pref_loss", "this loss is not supported. Use sigmoid, ipo, orpo or simpo.");
   } else if (stage == "kto" || stage == "rm") {
     theirs.draft.set("trainer.type", stage == "rm" ? "reward" : stage);
   } else if (stage != "sft" && stage != "pt") {
-    theirs.refuse("stage", "its reward model cannot be read. docs/objectives.md has the rewards here.");
+    theirs.refuse("stage", "this stage's reward model cannot be read. docs/objectives.md has the rewards here.");
     return "sft";
   }
   return stage;
@@ -187,18 +186,18 @@ void factory_adapter(Translation& theirs) {
                  theirs.find_local(starts.back()).value_or(starts.back()));
 }
 
-// Its supervised term is a mean over answers, and its reference is the model with the adapter turned off.
+// LLaMA-Factory's supervised term is a mean over answers, and its reference model is the base without the adapter.
 void factory_loss(Translation& theirs) {
   OrderedJson& trainer = theirs.draft.keys["trainer"];
-  const std::string type = trainer.value("type", "");
-  const bool paired = type == "dpo" || type == "simpo" || type == "orpo";
-  if (!paired && type != "kto") {
+  const ObjectiveTraits& objective = theirs.objective();
+  const bool paired = objective.pairs() && !objective.reward_model();
+  if (!paired && !objective.verdicts()) {
     for (const char* key : {"pref_beta", "pref_ftx", "pref_loss"}) theirs.take(key);
     return;
   }
   trainer["beta"] = 0.1;
   if (paired) trainer["sft_average"] = "answer";
-  if ((type == "dpo" || type == "kto") && theirs.draft.keys["adapter"].contains("pretrained_adapter_weights"))
+  if (objective.reference && theirs.draft.keys["adapter"].contains("pretrained_adapter_weights"))
     trainer["reference"] = "base";
   theirs.accept("pref_ftx", {0});
   if (paired) theirs.carry({{"pref_ftx", "trainer.sft_weight"}});
@@ -215,7 +214,7 @@ void factory_rows(Translation& theirs, const std::string& stage) {
   if (theirs.take_flag("disable_shuffling")) theirs.draft.set("trainer.should_shuffle", false);
   theirs.accept("mix_strategy", {"concat"});
   for (const char* key : {"template", "max_samples", "enable_thinking"})
-    theirs.take(key);  // if no dataset has use for it
+    theirs.take(key);  // unused if no dataset took it
   if (theirs.take_flag("packing"))
     theirs.drop("packing", "rows are always packed, but a batch counts rows, not packs.");
   if (stage != "pt")
@@ -233,12 +232,10 @@ void factory_rows(Translation& theirs, const std::string& stage) {
 void translate_llama_factory(Translation& theirs) {
   const std::string stage = factory_objective(theirs);
   DatasetIndex index(theirs);
-  std::vector<Translation::Dataset> datasets = index.find_all("dataset", stage);
+  std::vector<Translation::Dataset> datasets = index.find_all("dataset", "dataset", stage);
   if (datasets.empty()) datasets.push_back({{}, index.layout_of({}, stage)});
-  std::string base = theirs.take_text("model_name_or_path");
-  if (const std::string revision = theirs.take_text("model_revision"); !revision.empty() && !theirs.find_local(base))
-    base += "@" + revision;
-  theirs.set_model_and_data(base, datasets, index.find_all("eval_dataset", stage));
+  theirs.set_model_and_data("model_name_or_path", "model_revision", datasets,
+                            index.find_all("eval_dataset", "validation_set", stage));
   theirs.hold_out("val_size");
   factory_adapter(theirs);
   factory_rows(theirs, stage);

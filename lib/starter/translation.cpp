@@ -1,20 +1,18 @@
 #include "starter/translation.h"
 
-#include <algorithm>
-
 #include "base/error.h"
 #include "base/regex.h"
 #include "base/strings.h"
-#include "config/config_file.h"
 #include "config/kinds.h"
-#include "config/other_tools.h"
-#include "data/read/selection.h"
+#include "config/legacy.h"
+#include "config/yaml.h"
+#include "data/read/sources.h"
 #include "starter/layout.h"
 
 namespace finetune {
 namespace {
 
-// Of either tool: speed-ups and housekeeping that need no key here.
+// Speed-ups and housekeeping of either tool, which need no key here.
 constexpr const char* kNeedless =
     "^(?:.*flash_att.*|(?:sdp|xformers|eager)_attention|attn_implementation|(?:gradient|activation)_checkpointing.*|"
     ".*liger.*|.*unsloth.*|cut_cross_entropy|lora_.*_kernel|torch_compile.*|tf32|bf16|fp16|bfloat16|float16|"
@@ -29,15 +27,12 @@ constexpr const char* kNeedless =
 constexpr const char* kShapesResult =
     "^(?:test_datasets|datasets|pretraining_dataset|trl|special_tokens)\\b|^(?:rl|dpo|kto|orpo|cpo|rpo|simpo|pref|ld|"
     "kd|ref|reward|moe)_|"
-    "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|dedup|interleave|mix_strategy|shards?$"
-    "|"
-    "tokenizer|tokenized|tokens|_len$|length|rope|aux_|create_new_adapter|use_dft|process_reward|num_labels|overrides_"
-    "of_model_config|^model_config";
-// Of those, the ones that only watch or report.
+    "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|dedup|interleave|mix_strategy|"
+    "shards?$|tokenizer|tokenized|tokens|_len$|length|rope|aux_|create_new_adapter|use_dft|process_reward|num_labels|"
+    "overrides_of_model_config|^model_config";
+// Keys that match kShapesResult, but only monitor or report.
 constexpr const char* kOnlyWatches =
     "watchdog|^wandb_|^include_|tokenizer_use_fast|use_fast_tokenizer|^eval_|^do_sample$|max_new_tokens";
-// Those that are on unless they are set to false.
-constexpr const char* kOnByDefault = "^(?:ignore_pad_token_for_loss)$";
 
 bool is_among(const char* keys, const std::string& key) { return Regex::for_searching(keys).is_found_in(key); }
 
@@ -48,7 +43,7 @@ struct Advice {
 
 constexpr std::array kAdvice = {
     Advice{"^output_dir$", "pass --run_directory to `train`."},
-    Advice{"resume", "pass --resume to `train`. It reads only its own checkpoints."},
+    Advice{"resume", "pass --resume to `train`, which reads only its own checkpoints."},
     Advice{"^(?:wandb_|use_wandb|report_to|run_name)",
            "every run writes TensorBoard's files, which Weights & Biases can sync; or pass --mlflow."},
     Advice{"mlflow", "pass --mlflow to `train`."},
@@ -63,10 +58,6 @@ constexpr std::array kAdvice = {
 
 bool says_nothing(const OrderedJson& value) {
   return value.is_string() ? value.get<std::string>().empty() : value.empty();  // null is empty too
-}
-
-std::string text_of(const OrderedJson& value) {
-  return value.is_string() ? value.get<std::string>() : dump_json(value);
 }
 
 }  // namespace
@@ -89,7 +80,7 @@ OrderedJson Translation::take(const std::string& key) {
 std::string Translation::take_text(const std::string& key, const std::string& fallback) {
   const OrderedJson value = peek(key);
   if (value.is_null() || value.is_structured()) return fallback;
-  return text_of(take(key));
+  return json_as_text(take(key));
 }
 
 void Translation::accept(const std::string& key, const std::vector<OrderedJson>& values) {
@@ -98,7 +89,7 @@ void Translation::accept(const std::string& key, const std::vector<OrderedJson>&
 
 bool Translation::is_given(std::string_view ours) const {
   return std::ranges::any_of(flags_.overrides,
-                             [&](const Override& change) { return change.key == ours && change.value != "null"; });
+                             [&](const Override& change) { return change.key == ours && !change.removes(); });
 }
 
 void Translation::carry(const std::string& theirs, const std::string& ours, OrderedJson value) {
@@ -147,7 +138,7 @@ std::optional<std::string> Translation::find_local(const std::string& path) cons
   return std::nullopt;
 }
 
-// `datasets` also keeps a sample's size from applying to the held-out rows.
+// A single dataset with a sample size is written under `datasets` too, so that the held-out rows are not sampled.
 void Translation::set_datasets(const std::vector<Dataset>& datasets) {
   const Dataset& first = datasets.front();
   if (datasets.size() == 1 && first.sample_size.is_null()) {
@@ -168,8 +159,16 @@ void Translation::set_datasets(const std::vector<Dataset>& datasets) {
   }
 }
 
-void Translation::set_model_and_data(const std::string& base, std::vector<Dataset> training,
-                                     const std::vector<Dataset>& held_out) {
+const ObjectiveTraits& Translation::objective() const {
+  const ObjectiveTraits* named = named_objective(draft.keys.value("trainer", OrderedJson()));
+  return named != nullptr ? *named : traits_of(TrainerType::Finetune);
+}
+
+void Translation::set_model_and_data(const std::string& base_key, const std::string& revision_key,
+                                     std::vector<Dataset> training, const std::vector<Dataset>& held_out) {
+  std::string base = take_text(base_key);
+  if (const std::string revision = take_text(revision_key); !revision.empty() && !find_local(base))
+    base += "@" + revision;
   if (!base.empty()) draft.keys["base_model"] = find_local(base).value_or(base);
   if (training.empty()) training.push_back({{}, chat_keys("messages")});
   if (is_given("dataset") || is_given("training_set")) training = {{{}, training[0].layout}};
@@ -182,13 +181,13 @@ void Translation::set_model_and_data(const std::string& base, std::vector<Datase
              "--validation_set with rows in that layout.");
   }
   if (is_given("validation_set")) std::erase(refused_, "the evaluation datasets");
-  // Where their defaults and ours differ.
+  // Both tools' defaults, where ours differ.
   draft.keys.update({{"adapter", {{"type", "lora"}, {"dropout", 0}}},
                      {"trainer", {{"early_stop", -1}, {"gradient_clipping", {{"clipglobalnorm", 1.0}}}}}},
                     /*merge_objects=*/true);
   draft.apply(flags_);
   if (!draft.keys.contains("base_model"))
-    throw ConfigError("{}: it names no model. Pass --base_model.", file_.string());
+    throw ConfigError("{}: the config names no model. Pass --base_model.", file_.string());
   draft.check();
 }
 
@@ -205,16 +204,14 @@ void Translation::hold_out(const std::string& key) {
   carry(key, "preprocessing.split.probabilities", {std::round((1 - share) * 1e9) / 1e9, share, 0});
 }
 
-// A section of which a part is dealt with gives its other parts; any other gives itself.
+// Lists the keys that have not been handled. A section is listed whole, unless one of its keys has been handled.
 void Translation::list_rest(const OrderedJson& value, const std::string& key, std::vector<std::string>& rest) const {
   if (taken_.contains(key) || says_nothing(value)) return;
   const auto inside = taken_.lower_bound(key + ".");
-  if (key.empty() || key == "special_tokens" || (inside != taken_.end() && inside->starts_with(key + "."))) {
-    if (!value.is_structured()) return rest.push_back(key);
-    for (const auto& [name, part] : value.items()) list_rest(part, join_key(key, name), rest);
-  } else {
-    rest.push_back(key);
-  }
+  const bool opens =
+      key.empty() || key == "special_tokens" || (inside != taken_.end() && inside->starts_with(key + "."));
+  if (!opens || !value.is_structured()) return rest.push_back(key);
+  for (const auto& [name, part] : value.items()) list_rest(part, join_key(key, name), rest);
 }
 
 Draft Translation::finish(const char* tool) && {
@@ -222,18 +219,20 @@ Draft Translation::finish(const char* tool) && {
   list_rest(theirs_, "", rest);
   std::vector<std::string> needless;
   for (const std::string& key : rest) {
+    // Only ignore_pad_token_for_loss is on by default, so every other key that is false is unused.
     const bool off =
-        (peek(key) == false && !is_among(kOnByDefault, key)) || (key == "report_to" && peek(key) == "none");
+        (peek(key) == false && key != "ignore_pad_token_for_loss") || (key == "report_to" && peek(key) == "none");
+    const auto applies = [&](const Advice& advice) { return is_among(advice.keys, key); };
     if (off || is_among(kNeedless, key)) {
       needless.push_back(key);
     } else {
-      give_up(key,
-              std::ranges::find_if(kAdvice, [&](const Advice& advice) { return is_among(advice.keys, key); })->text);
+      give_up(key, std::ranges::find_if(kAdvice, applies)->text);
     }
   }
   if (!refused_.empty() && !flags_.allow_unknown_keys) {
     std::string lines;
-    for (const std::string& key : refused_) lines += fmt::format("  {}: {}\n", key, text_of(draft.not_carried[key]));
+    for (const std::string& key : refused_)
+      lines += fmt::format("  {}: {}\n", key, json_as_text(draft.not_carried[key]));
     throw ConfigError(
         "{}: these cannot be carried over, and without them the data or the loss would differ:\n{}Change or remove "
         "them. To go on without them, pass --allow_unknown_keys.",
@@ -246,7 +245,7 @@ Draft Translation::finish(const char* tool) && {
         fmt::format("Not needed, since these are off, automatic or do not shape the result: {}.", join(needless)));
   if (!draft.not_carried.empty()) header.emplace_back("Not carried over:");
   for (const auto& [key, reason] : draft.not_carried.items())
-    header.push_back(fmt::format("- {}: {}", key, text_of(reason)));
+    header.push_back(fmt::format("- {}: {}", key, json_as_text(reason)));
   if (!draft.differences.empty()) header.emplace_back("Other differences:");
   for (const std::string& difference : draft.differences) header.push_back("- " + difference);
   return std::move(draft);

@@ -1,13 +1,10 @@
-#include "sweep/results.h"
-
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
 
 #include "base/strings.h"
-#include "report/page.h"
-#include "report/run_report.h"
+#include "sweep/sweep.h"
 
 namespace finetune {
 namespace {
@@ -18,7 +15,7 @@ std::string loss_key(const std::string& split) { return split == "training" ? "t
 
 Json field(const SweepResults::Trial& trial, const std::string& key) { return trial.line.value(key, OrderedJson()); }
 
-// From two runs' descriptions. A loss is a mean over the labels, and any other score one over the rows.
+// Whether two runs' scores compare, by their descriptions. A loss is a mean over labels; other scores are over rows.
 bool score_alike(const Json& one, const Json& other, const std::string& split, const std::string& metric) {
   const auto same = [&](const std::string& path) {
     const Json::json_pointer pointer(path);
@@ -97,7 +94,7 @@ void SweepResults::write() const {
   write_file(directory_.path() / "results.csv", format_csv(table()));
   const fs::path best = directory_.path() / "best_config.yaml";
   if (has_best()) write_file(best, read_file(directory_.trials()[trials_.front().index].config));
-  if (!comparable_) fs::remove(best);  // from when fewer trials had finished
+  if (!comparable_) fs::remove(best);  // it may date from when fewer trials had finished
   write_report();
 }
 
@@ -129,7 +126,7 @@ void SweepResults::write_report() const {
     if (trial.score && links.size() <= kMostCurves) best.emplace_back(files.name, files.run);
   }
   Page page(directory_.path().filename(),
-            fmt::format("A sweep of {} trials, {}. Each links to its own report.", trials_.size(),
+            fmt::format("A sweep of {} trials, {}. Each trial links to its own report.", trials_.size(),
                         comparable_ ? "the best first" : "not ranked, since their scores are over different tokens"));
   page.table(table(), links);
   page.heading(comparable_ ? "The best trials" : "The first trials");

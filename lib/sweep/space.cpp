@@ -1,55 +1,99 @@
-#include "sweep/space.h"
-
 #include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <regex>
 
-#include "base/error.h"
 #include "base/log.h"
 #include "config/kinds.h"
 #include "config/yaml.h"
 #include "kernels/random.h"
-#include "sweep/parameter.h"
+#include "sweep/sweep.h"
 
 namespace finetune {
+
 namespace {
 
 constexpr size_t kMostTrials = 10'000;
 
-// Reads the keys of the section, and knows which it has not.
+// One key of a sweep: either a grid of values, or a way to draw one.
+struct Parameter {
+  std::string key;
+  std::vector<OrderedJson> grid;
+  std::function<OrderedJson(uint64_t random_bits)> draw;
+};
+
+std::optional<double> to_number(const Node& node) { return kinds::number(kinds::from(-1e300)).read(node); }
+
+OrderedJson tidy(double number) {
+  number = std::stod(fmt::format("{:.12g}", number));  // so that 3 * 0.1 gives 0.3
+  return number == std::floor(number) && std::abs(number) < 1e15 ? OrderedJson(static_cast<int64_t>(number))
+                                                                 : OrderedJson(number);
+}
+
+// Scalars that read as numbers or booleans are converted.
+OrderedJson to_value(const Node& node) {
+  if (node.is_null()) return nullptr;
+  if (node.is_scalar()) {
+    if (node.text == "true" || node.text == "false") return node.text == "true";
+    const bool padded =
+        node.text.size() > 1 && node.text[0] == '0' && std::isdigit(static_cast<uint8_t>(node.text[1])) != 0;
+    const std::optional<double> number = to_number(node);
+    return number && !padded ? tidy(*number) : OrderedJson(node.text);
+  }
+  OrderedJson value = node.is_list() ? OrderedJson::array() : OrderedJson::object();
+  for (const Node& child : node.children) (node.is_list() ? value[value.size()] : value[child.name]) = to_value(child);
+  return value;
+}
+
+// Reads the keys of `hyperopt`, or of one of its parameters, and remembers which keys it has read.
 class SectionReader {
  public:
-  SectionReader(const Node& section, Findings& findings) : section_(section), findings_(findings) {}
+  // The caller reads the key `own` itself.
+  SectionReader(const Node& section, const char* own, Findings& findings)
+      : section_(section), findings_(findings), known_{own} {}
+
+  const Node* find(const std::string& key) {
+    known_.push_back(key);
+    return section_.has(key) ? section_.find(key) : nullptr;
+  }
 
   template <typename T>
   std::optional<T> get(const std::string& key, const Kind<T>& kind) {
-    known_.push_back(key);
-    if (!section_.has(key)) return std::nullopt;
-    const Node& node = *section_.find(key);
-    std::optional<T> value;
+    const Node* node = find(key);
+    if (node == nullptr) return std::nullopt;
     try {
-      value = kind.read(node);
+      if (std::optional<T> value = kind.read(*node)) return value;
+      findings_.error(node->origin, fmt::format("must be {}, not {}.", kind.description, node->brief()));
     } catch (const ConfigError& error) {
-      findings_.error(node.origin, error.what());
+      findings_.error(node->origin, error.what());
     }
-    if (!value) findings_.error(node.origin, fmt::format("must be {}, not {}.", kind.description, node.brief()));
-    return value;
+    return std::nullopt;
   }
 
-  void pass_over(const std::string& key) {
-    known_.push_back(key);
-    if (section_.has(key)) findings_.note(section_.find(key)->origin, "no effect here.");
+  double number(const char* key, std::optional<double> fallback = std::nullopt) {
+    const Node* node = find(key);
+    const std::optional<double> value = node != nullptr ? to_number(*node) : fallback;
+    if (!value) fail(fmt::format("needs a number for `{}`.", key));
+    return value.value_or(1);
   }
 
-  void refuse_unknown(const Node& node, const std::string& path) {
+  std::vector<OrderedJson> list(const char* key) {
+    const Node* node = find(key);
+    if (node != nullptr && node->is_list() && !node->children.empty())
+      return to_value(*node).get<std::vector<OrderedJson>>();
+    fail(fmt::format("needs a list of values for `{}`.", key));
+    return {nullptr};
+  }
+
+  void fail(const std::string& message) { findings_.error(section_.origin, message); }
+
+  void refuse_unread(const Node& node, const char* message, const std::string& path = "") {
     for (const Node& child : node.children) {
       const std::string key = join_key(path, child.name);
-      if (key == "parameters" || std::ranges::count(known_, key) > 0) continue;
+      if (std::ranges::count(known_, key) > 0) continue;
       const bool is_section =
           std::ranges::any_of(known_, [&](const std::string& known) { return known.starts_with(key + "."); });
-      if (is_section && !child.is_scalar()) {
-        refuse_unknown(child, key);
-      } else {
-        findings_.error(child.origin, "is not a key that a sweep can obey. Remove it; docs/sweeps.md lists the keys.");
-      }
+      is_section && !child.is_scalar() ? refuse_unread(child, message, key) : findings_.error(child.origin, message);
     }
   }
 
@@ -59,10 +103,59 @@ class SectionReader {
   std::vector<std::string> known_;
 };
 
-// Gives the number of samples, if the section names it.
+// Ray Tune's distributions: [q][log]uniform, [q][log]randint and [q]randn. Only a quantised whole number can equal
+// `upper`.
+std::function<OrderedJson(uint64_t)> read_distribution(SectionReader& reader, bool quantised, bool logarithmic,
+                                                       const std::string& kind) {
+  const double q = quantised ? reader.number("q") : 0;
+  if (quantised && q <= 0) reader.fail("needs a `q` above 0.");
+  const auto rounded = [q](double value) { return q > 0 ? std::round(value / q) * q : value; };
+  if (kind == "randn") {
+    return [rounded, mean = reader.number("mean", 0), deviation = reader.number("sd", 1)](uint64_t bits) {
+      const double angle = 2 * std::numbers::pi * kernels::unit_uniform(kernels::hash_combine(bits, 0));
+      return tidy(
+          rounded(mean + (deviation * std::sqrt(-2 * std::log(kernels::unit_uniform(bits))) * std::cos(angle))));
+    };
+  }
+  const double lower = reader.number("lower");
+  const double upper = reader.number("upper");
+  if (logarithmic) reader.number("base", 10);  // accepted, though the base does not change the distribution
+  if (lower >= upper || (logarithmic && lower <= 0))
+    reader.fail("needs `lower` below `upper`, and above 0 on a log scale.");
+  return [=](uint64_t bits) {
+    const double part = kernels::unit_uniform(bits);
+    const double value = logarithmic ? lower * std::pow(upper / lower, part) : std::lerp(lower, upper, part);
+    if (!quantised) return tidy(kind == "randint" ? std::floor(value) : value);
+    return tidy(
+        std::min(std::max(rounded(value), std::ceil((lower / q) - 1e-9) * q), std::floor((upper / q) + 1e-9) * q));
+  };
+}
+
+// An entry of hyperopt.parameters.
+Parameter read_parameter(const Node& entry, Findings& findings) {
+  SectionReader reader(entry, "space", findings);
+  Parameter parameter{entry.name};
+  const std::string space = entry.has("space") ? entry.find("space")->text : "";
+  std::smatch parts;
+  if (space == "grid_search") {
+    parameter.grid = reader.list("values");
+  } else if (space == "choice") {
+    parameter.draw = [values = reader.list("categories")](uint64_t bits) { return values[bits % values.size()]; };
+  } else if (std::regex_match(space, parts, std::regex("(q?)((log)?(uniform|randint)|randn)"))) {
+    parameter.draw =
+        read_distribution(reader, parts.length(1) > 0, parts[3].matched, parts[4].matched ? parts[4].str() : "randn");
+  } else {
+    reader.fail("needs a `space`: grid_search, choice, [q][log]uniform, [q][log]randint or [q]randn.");
+    return parameter;
+  }
+  reader.refuse_unread(entry, "is not a key of this space. Remove it.");
+  return parameter;
+}
+
+// Fills in how the trials are run and ranked. Returns the number of samples, if the section gives one.
 std::optional<int64_t> read_settings(const Node& section, Findings& findings, SearchSpace& space) {
   using namespace kinds;
-  SectionReader reader(section, findings);
+  SectionReader reader(section, "parameters", findings);
   Names<std::string> metrics;
   for (const char* name : {"loss", "perplexity", "accuracy", "f1_macro", "preference_accuracy", "reward"})
     metrics.emplace_back(name, name);
@@ -71,7 +164,7 @@ std::optional<int64_t> read_settings(const Node& section, Findings& findings, Se
                        .value_or(space.metric == "loss" || space.metric == "perplexity");
   space.split = reader.get(
       "split", choice<std::string>({{"training", "training"}, {"validation", "validation"}, {"test", "test"}}));
-  reader.get("output_feature", name());  // there is only one
+  reader.get("output_feature", name());  // ignored, since a config has only one
   reader.get("search_alg.type",
              choice<int>({{"variant_generator", 0}, {"random", 1}}, {"hyperopt", "optuna", "bohb", "ax", "bayesopt"}));
   reader.get("executor.scheduler.type",
@@ -80,9 +173,10 @@ std::optional<int64_t> read_settings(const Node& section, Findings& findings, Se
       reader.get("executor.max_concurrent_trials", optional(integer(1), "auto")).value_or(std::nullopt);
   space.time_budget = reader.get("executor.time_budget_s", number(above(0)));
   const std::optional<int64_t> samples = reader.get("executor.num_samples", integer(1, kMostTrials));
-  for (const char* key : {"executor.type", "executor.cpu_resources_per_trial", "executor.gpu_resources_per_trial"})
-    reader.pass_over(key);
-  reader.refuse_unknown(section, "");
+  for (const char* key : {"executor.type", "executor.cpu_resources_per_trial", "executor.gpu_resources_per_trial"}) {
+    if (const Node* node = reader.find(key)) findings.note(node->origin, "no effect here.");
+  }
+  reader.refuse_unread(section, "is not a key that a sweep can obey. Remove it; docs/sweeps.md lists the keys.");
   return samples;
 }
 
@@ -107,8 +201,8 @@ void assign(OrderedJson& trial, const std::string& key, const OrderedJson& value
   for (const auto& [name, inner] : value.items()) assign(trial, join_key(key, name), inner, nested);
 }
 
-// Each sample goes through the whole grid, the last key fastest, and each trial draws afresh.
-std::vector<OrderedJson> expand(const std::vector<Parameter>& parameters, size_t samples, uint64_t seed) {
+// Each sample runs the whole grid, with the last key varying fastest. Each trial draws its own random values.
+std::vector<OrderedJson> list_trials(const std::vector<Parameter>& parameters, size_t samples, uint64_t seed) {
   size_t count = samples;
   for (const Parameter& parameter : parameters) {
     count *= std::max<size_t>(parameter.grid.size(), 1);
@@ -131,22 +225,20 @@ std::vector<OrderedJson> expand(const std::vector<Parameter>& parameters, size_t
 }  // namespace
 
 SearchSpace read_space(const ConfigSource& source, const std::vector<std::string>& grid) {
-  Findings earlier(source.text ? "--config_str" : source.file);  // the trials' own checks repeat these
-  Findings findings = earlier;
-  const Node root = read_config_tree(source, earlier);
+  Findings findings(source.text ? source.name : source.file);
+  Findings ignored = findings;  // each trial's own check reports the problems outside `hyperopt`
+  const Node root = read_config_tree(source, ignored);
   const Node section = root.has("hyperopt") ? *root.find("hyperopt") : Node();
   SearchSpace space;
   const std::optional<int64_t> samples = read_settings(section, findings, space);
 
   std::vector<Parameter> parameters;
-  for (const Node& entry : section.has("parameters") ? section.find("parameters")->children : std::vector<Node>()) {
+  for (const Node& entry : section.has("parameters") ? section.find("parameters")->children : std::vector<Node>())
     parameters.push_back(read_parameter(entry, findings));
-  }
   for (const std::string& assignment : grid) {
     Parameter parameter = read_grid_flag(assignment, findings);
-    if (std::erase_if(parameters, [&](const Parameter& other) { return other.key == parameter.key; }) > 0) {
+    if (std::erase_if(parameters, [&](const Parameter& other) { return other.key == parameter.key; }) > 0)
       findings.note(fmt::format("--grid: replaces the earlier values of {}.", parameter.key));
-    }
     parameters.push_back(std::move(parameter));
   }
   findings.throw_if_errors();
@@ -158,7 +250,7 @@ SearchSpace read_space(const ConfigSource& source, const std::vector<std::string
   const auto seed =
       root.has("random_seed") ? kinds::integer(0, 0xFFFFFFFF).read(*root.find("random_seed")) : std::nullopt;
   space.seed = seed.value_or(42);
-  space.trials = expand(parameters, samples.value_or(any_grid ? 1 : 10), space.seed);
+  space.trials = list_trials(parameters, samples.value_or(any_grid ? 1 : 10), space.seed);
   return space;
 }
 

@@ -1,58 +1,77 @@
 #include "telemetry/http_listener.h"
 
+#include <fcntl.h>
 #include <microhttpd.h>
-#include <netdb.h>
-#include <unistd.h>
+#include <poll.h>
+#include <sys/mman.h>
 
-#include <cstdlib>
+#include <algorithm>
+#include <bit>
 #include <memory>
 #include <thread>
 
 #include "base/error.h"
 #include "base/stopwatch.h"
 #include "base/strings.h"
-#include "telemetry/mapped_bytes.h"
+#include "telemetry/socket.h"
 
 namespace finetune {
 namespace {
 
-constexpr size_t kConnectionBytes = 64 << 10;  // the library's buffers, which bound the request line and the headers
+std::optional<std::string> connection_value(MHD_Connection* connection, MHD_ValueKind kind, const char* name) {
+  const char* value = MHD_lookup_connection_value(connection, kind, name);
+  return value == nullptr ? std::nullopt : std::optional<std::string>(value);
+}
+
+std::string url_decoded(std::string_view encoded) {
+  std::string text(encoded);
+  std::ranges::replace(text, '+', ' ');
+  text.resize(MHD_http_unescape(text.data()));
+  return text;
+}
+
+// libmicrohttpd's reader refuses a bare `=` or line break in a value, which `curl -d` sends as it is.
+HttpRequest::Form read_url_encoded(std::string_view body, size_t most_fields) {
+  HttpRequest::Form form;
+  while (!body.empty() && form.size() <= most_fields) {
+    const std::string_view field = body.substr(0, body.find('&'));
+    const std::string_view name = field.substr(0, field.find('='));
+    if (!name.empty()) form[url_decoded(name)] = url_decoded(field.substr(std::min(name.size() + 1, field.size())));
+    body.remove_prefix(std::min(field.size() + 1, body.size()));
+  }
+  return form;
+}
+
+HttpRequest::Form read_multipart(MHD_Connection* connection, std::string_view body, size_t most_fields) {
+  constexpr size_t kBufferBytes = 4096;  // which holds a part's header
+  struct Reading {
+    HttpRequest::Form form;
+    size_t most_fields;
+  } reading{{}, most_fields};
+  const auto add = [](void* state, MHD_ValueKind, const char* name, const char*, const char*, const char*,
+                      const char* data, uint64_t offset, size_t size) {
+    auto& [form, most] = *static_cast<Reading*>(state);
+    if (name == nullptr) return MHD_NO;
+    form[name].replace(offset, std::string::npos, std::string_view(data, size));
+    return form.size() <= most ? MHD_YES : MHD_NO;
+  };
+  MHD_PostProcessor* reader = MHD_create_post_processor(connection, kBufferBytes, add, &reading);
+  const bool read = reader != nullptr && MHD_post_process(reader, body.data(), body.size()) == MHD_YES;
+  const bool ended = MHD_destroy_post_processor(reader) == MHD_YES;
+  if ((read && ended) || reading.form.size() > most_fields) return std::move(reading.form);
+  throw Refusal(400, "the body is not a multipart form. Check its boundary, and give each part a name.");
+}
+
+constexpr size_t kConnectionBytes = 64 << 10;  // libmicrohttpd's buffers, which bound the request line and the headers
 constexpr size_t kConnectionStackBytes = 512 << 10;
 constexpr size_t kStreamBlockBytes = 16 << 10;
 constexpr unsigned kSilenceSeconds = 10;  // of a client that should be sending or reading
 constexpr double kUploadSeconds = 60;
 constexpr double kStoppingSeconds = 10;
-// Most clients read a refusal only once they have sent their body, so that much of it is read and dropped.
+// Most clients read a refusal only once they have sent their body, so this much of a refused body is read and dropped.
 constexpr uint64_t kMostDroppedBytes = 64 << 20;
 
-int listen_on(const std::string& address, int port, const char* flag) {
-  const addrinfo wanted{.ai_flags = AI_PASSIVE, .ai_socktype = SOCK_STREAM};
-  addrinfo* found = nullptr;
-  if (getaddrinfo(address.c_str(), std::to_string(port).c_str(), &wanted, &found) != 0) found = nullptr;
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> candidates(found, freeaddrinfo);
-  for (const addrinfo* one = found; one != nullptr; one = one->ai_next) {
-    const int listener = socket(one->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (listener < 0) continue;
-    const int on = 1;
-    const int off = 0;
-    setsockopt(listener, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    if (one->ai_family == AF_INET6) setsockopt(listener, IPPROTO_IPV6, IPV6_V6ONLY, &off, sizeof(off));
-    if (bind(listener, one->ai_addr, one->ai_addrlen) == 0 && listen(listener, SOMAXCONN) == 0) return listener;
-    close(listener);
-  }
-  throw MachineError(
-      "cannot listen on {}:{}: the port is in use, or the address is not this machine's. Choose another {}.", address,
-      port, flag);
-}
-
-int port_of(int socket) {
-  sockaddr_in6 address{};  // IPv4's has its port at the same place
-  socklen_t size = sizeof(address);
-  getsockname(socket, reinterpret_cast<sockaddr*>(&address), &size);
-  return ntohs(address.sin6_port);
-}
-
-// While it lives, the client waits for the server, and so is not dropped for its silence.
+// Suspends a connection's timeout while the client waits for the server.
 class ServersTurn {
  public:
   explicit ServersTurn(MHD_Connection* connection) : connection_(connection) { allow(0); }
@@ -68,7 +87,67 @@ class ServersTurn {
 
 }  // namespace
 
-// One request and its response. The library calls once for the headers, for each piece of the body, and at its end.
+std::optional<std::string> HttpRequest::header(const char* name) const {
+  return connection_value(connection_, MHD_HEADER_KIND, name);
+}
+
+std::optional<std::string> HttpRequest::parameter(const char* name) const {
+  return connection_value(connection_, MHD_GET_ARGUMENT_KIND, name);
+}
+
+bool HttpRequest::has_type(std::string_view content_type) const {
+  return ascii_lower(header("Content-Type").value_or("")).starts_with(content_type);
+}
+
+HttpRequest::Form HttpRequest::form(size_t most_fields) const {
+  Form form = has_type("multipart/form-data") ? read_multipart(connection_, body, most_fields)
+                                              : read_url_encoded(body, most_fields);
+  if (form.size() > most_fields) throw Refusal(413, fmt::format("a form may have {} fields. Send fewer.", most_fields));
+  return form;
+}
+
+bool HttpRequest::client_has_left() const {
+  pollfd client{MHD_get_connection_info(connection_, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd, POLLRDHUP, 0};
+  return poll(&client, 1, /*timeout=*/0) > 0;
+}
+
+// A buffer whose memory returns to the system when the buffer is destroyed. malloc would keep each thread's largest
+// block in that thread's arena.
+class MappedBytes {
+ public:
+  MappedBytes() = default;
+  MappedBytes(const MappedBytes&) = delete;
+  MappedBytes& operator=(const MappedBytes&) = delete;
+  ~MappedBytes() { clear(); }
+
+  std::string_view view() const { return {data_, size_}; }
+
+  void append(std::string_view more) {
+    if (size_ + more.size() > capacity_) {
+      const size_t capacity = std::bit_ceil(size_ + more.size());
+      void* pages = data_ == nullptr
+                        ? mmap(nullptr, capacity, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                        : mremap(data_, capacity_, capacity, MREMAP_MAYMOVE);
+      if (pages == MAP_FAILED) throw std::bad_alloc();
+      data_ = static_cast<char*>(pages);
+      capacity_ = capacity;
+    }
+    size_ += more.copy(data_ + size_, more.size());
+  }
+
+  void clear() {
+    if (data_ != nullptr) munmap(std::exchange(data_, nullptr), capacity_);
+    size_ = capacity_ = 0;
+  }
+
+ private:
+  char* data_ = nullptr;
+  size_t size_ = 0;
+  size_t capacity_ = 0;
+};
+
+// One request and its response. libmicrohttpd calls `advance` once for the headers, for each piece of the body, and at
+// its end.
 class HttpListener::Exchange {
  public:
   static MHD_Result advance(void* listener, MHD_Connection* connection, const char* path, const char* method,
@@ -88,8 +167,6 @@ class HttpListener::Exchange {
     delete static_cast<Exchange*>(std::exchange(*state, nullptr));
   }
 
-  Exchange(const Exchange&) = delete;
-  Exchange& operator=(const Exchange&) = delete;
   ~Exchange() {
     drop_body();
     if (answering_) --listener_.answering_;
@@ -169,7 +246,7 @@ class HttpListener::Exchange {
     return MHD_queue_response(connection_, response_.status, response.get());
   }
 
-  static ssize_t send(void* state, uint64_t /*position*/, char* buffer, size_t room) try {
+  static ssize_t send(void* state, uint64_t /*position*/, char* buffer, size_t capacity) try {
     Exchange& exchange = *static_cast<Exchange*>(state);
     const ServersTurn turn(exchange.connection_);
     BodyPiece& piece = exchange.piece_;
@@ -180,7 +257,7 @@ class HttpListener::Exchange {
       piece = exchange.response_.stream();
       exchange.sent_ = 0;
     }
-    const size_t count = piece.text.copy(buffer, room, exchange.sent_);
+    const size_t count = piece.text.copy(buffer, capacity, exchange.sent_);
     exchange.sent_ += count;
     return static_cast<ssize_t>(count);
   } catch (const std::exception&) {
@@ -192,36 +269,34 @@ class HttpListener::Exchange {
   Stopwatch age_;
   HttpRequest request_;
   MappedBytes body_;
-  uint64_t declared_;  // this and the next two in bytes of the body
+  uint64_t declared_;  // bytes of the body, like the next two
   uint64_t received_ = 0;
   size_t reserved_ = 0;
   std::exception_ptr failure_;
   bool answering_ = false;
   HttpResponse response_;
   BodyPiece piece_;
-  size_t sent_ = 0;  // of that piece
+  size_t sent_ = 0;  // bytes of piece_
 };
 
 HttpListener::HttpListener(const std::string& address, int port, const char* flag, const Limits& limits)
-    : limits_(limits), socket_(listen_on(address, port, flag)), port_(port_of(socket_)) {}
+    : limits_(limits), socket_(listen_on({address}, port, flag)), port_(local_port(socket_)) {}
 
 HttpListener::~HttpListener() {
-  if (daemon_ != nullptr) {
-    for (const Stopwatch stopping; answering_ > 0 && stopping.seconds() < kStoppingSeconds;)
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    MHD_stop_daemon(daemon_);  // which closes the socket
-  } else {
-    close(socket_);
-  }
+  for (const Stopwatch stopping; answering_ > 0 && stopping.seconds() < kStoppingSeconds;)
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  if (daemon_ != nullptr) MHD_stop_daemon(daemon_);
 }
 
 void HttpListener::start(HttpHandler& handler) {
   handler_ = &handler;
+  const int socket = fcntl(socket_.get(), F_DUPFD_CLOEXEC, 0);  // libmicrohttpd closes this copy
+  if (socket < 0) throw MachineError("cannot answer on port {}. Raise `ulimit -n`.", port_);
   daemon_ = MHD_start_daemon(MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_THREAD_PER_CONNECTION | MHD_USE_ITC, 0, nullptr,
                              nullptr,                                                                  //
                              &Exchange::advance, this,                                                 //
                              MHD_OPTION_NOTIFY_COMPLETED, &Exchange::end, nullptr,                     //
-                             MHD_OPTION_LISTEN_SOCKET, socket_,                                        //
+                             MHD_OPTION_LISTEN_SOCKET, socket,                                         //
                              MHD_OPTION_CONNECTION_LIMIT, static_cast<unsigned>(limits_.connections),  //
                              MHD_OPTION_CONNECTION_MEMORY_LIMIT, kConnectionBytes,                     //
                              MHD_OPTION_CONNECTION_TIMEOUT, kSilenceSeconds,                           //

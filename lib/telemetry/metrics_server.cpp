@@ -2,10 +2,10 @@
 
 #include <charconv>
 #include <cmath>
-#include <vector>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "telemetry/socket.h"
 
 namespace finetune {
 namespace {
@@ -16,7 +16,7 @@ HttpListener listener_for(const std::string& endpoint) {
   const size_t colon = endpoint.rfind(':');
   std::string address = colon == std::string::npos ? "" : endpoint.substr(0, colon);
   if (address.starts_with('[') && address.ends_with(']')) address = address.substr(1, address.size() - 2);
-  if (address.empty()) address = "127.0.0.1";
+  if (address.empty()) address = kLoopback;
   const std::string_view digits = std::string_view(endpoint).substr(colon + 1);
   uint16_t port = 0;
   if (const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
@@ -35,9 +35,8 @@ std::string escape(std::string_view text, bool quoted) {
   return escaped;
 }
 
-std::string format_labels(const MetricsServer::Labels& labels) {
+std::string format_labels(const Metrics::Labels& labels) {
   std::vector<std::string> pairs;
-  pairs.reserve(labels.size());
   for (const auto& [name, value] : labels) pairs.push_back(fmt::format("{}=\"{}\"", name, escape(value, true)));
   return pairs.empty() ? "" : "{" + join(pairs, ",") + "}";
 }
@@ -50,15 +49,30 @@ std::string format_value(double value) {
 
 }  // namespace
 
-MetricsServer::MetricsServer(const std::string& endpoint) : listener_(listener_for(endpoint)) {
-  listener_.start(*this);
+void Metrics::set(const std::string& name, const std::string& help, double value, const Labels& labels) {
+  const std::lock_guard lock(mutex_);
+  metrics_.try_emplace(name, Metric{help}).first->second.values[labels] = value;
 }
 
-void MetricsServer::set(const std::string& name, const std::string& help, double value, const Labels& labels) {
+void Metrics::increment(const std::string& name, const std::string& help, const Labels& labels) {
   const std::lock_guard lock(mutex_);
-  Gauge& gauge = gauges_[name];
-  gauge.help = help;
-  gauge.values[labels] = value;
+  ++metrics_.try_emplace(name, Metric{help}).first->second.values[labels];
+}
+
+HttpResponse Metrics::response() {
+  const std::lock_guard lock(mutex_);
+  std::string text;
+  for (const auto& [name, metric] : metrics_) {
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n", name, escape(metric.help, false),
+                        name.ends_with("_total") ? "counter" : "gauge");
+    for (const auto& [labels, value] : metric.values)
+      text += fmt::format("{}{} {}\n", name, format_labels(labels), format_value(value));
+  }
+  return {200, "text/plain; version=0.0.4; charset=utf-8", text};
+}
+
+MetricsServer::MetricsServer(const std::string& endpoint) : listener_(listener_for(endpoint)) {
+  listener_.start(*this);
 }
 
 void MetricsServer::screen(const HttpRequest& request) {
@@ -70,18 +84,6 @@ HttpResponse MetricsServer::refuse(const HttpRequest& /*request*/, const std::ex
   std::rethrow_exception(failure);
 } catch (const Refusal& refusal) {
   return {refusal.status, "text/plain", refusal.what()};
-}
-
-HttpResponse MetricsServer::answer(const HttpRequest& /*request*/) {
-  const std::lock_guard lock(mutex_);
-  std::string text;
-  for (const auto& [name, gauge] : gauges_) {
-    text += fmt::format("# HELP {0} {1}\n# TYPE {0} gauge\n", name, escape(gauge.help, false));
-    for (const auto& [labels, value] : gauge.values) {
-      text += fmt::format("{}{} {}\n", name, format_labels(labels), format_value(value));
-    }
-  }
-  return {200, "text/plain; version=0.0.4; charset=utf-8", text};
 }
 
 }  // namespace finetune

@@ -7,63 +7,48 @@
 namespace finetune {
 namespace {
 
-// The little of NVML's C interface that is needed. Its calls return 0 for success.
-struct Nvml {
-  using Device = void*;
-  struct Utilization {
-    unsigned gpu, memory;
-  };
-  struct Memory {
-    unsigned long long total, free, used;
-  };
-
-  int (*init)() = nullptr;
-  int (*by_uuid)(const char*, Device*) = nullptr;
-  int (*by_pci_id)(const char*, Device*) = nullptr;
-  int (*utilization)(Device, Utilization*) = nullptr;
-  int (*memory)(Device, Memory*) = nullptr;
-  int (*driver_version)(char*, unsigned) = nullptr;
+// NVML's structs.
+struct NvmlUtilization {
+  unsigned gpu, memory;
+};
+struct NvmlMemory {
+  unsigned long long total, free, used;
 };
 
-std::optional<Nvml> load_nvml() {
-  void* library = dlopen("libnvidia-ml.so.1", RTLD_NOW);
-  if (library == nullptr) return std::nullopt;
-  const auto find = [&]<typename Function>(Function& function, const char* name) {
-    function = reinterpret_cast<Function>(dlsym(library, name));
-    return function != nullptr;
-  };
-  Nvml nvml;
-  const bool complete = find(nvml.init, "nvmlInit_v2") && find(nvml.by_uuid, "nvmlDeviceGetHandleByUUID") &&
-                        find(nvml.by_pci_id, "nvmlDeviceGetHandleByPciBusId_v2") &&
-                        find(nvml.utilization, "nvmlDeviceGetUtilizationRates") &&
-                        find(nvml.memory, "nvmlDeviceGetMemoryInfo") &&
-                        find(nvml.driver_version, "nvmlSystemGetDriverVersion");
-  return complete && nvml.init() == 0 ? std::optional(nvml) : std::nullopt;
+// NVML comes with the driver, so it is loaded at run time. Null if the library is absent or does not start.
+void* nvml_library() {
+  static void* const library = [] {
+    void* opened = dlopen("libnvidia-ml.so.1", RTLD_NOW);
+    const auto init = reinterpret_cast<int (*)()>(opened != nullptr ? dlsym(opened, "nvmlInit_v2") : nullptr);
+    return init != nullptr && init() == 0 ? opened : nullptr;
+  }();
+  return library;
 }
 
-const std::optional<Nvml>& library() {
-  static const std::optional<Nvml> nvml = load_nvml();
-  return nvml;
+// Returns whether the call succeeded. The arguments must have the types of the function's C declaration.
+template <typename... Arguments>
+bool call_nvml(const char* name, Arguments... arguments) {
+  void* function = nvml_library() != nullptr ? dlsym(nvml_library(), name) : nullptr;
+  return function != nullptr && reinterpret_cast<int (*)(Arguments...)>(function)(arguments...) == 0;
 }
 
 }  // namespace
 
 std::string driver_version() {
   std::array<char, 80> text{};  // NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE
-  return library() && library()->driver_version(text.data(), text.size()) == 0 ? text.data() : "unknown";
+  return call_nvml("nvmlSystemGetDriverVersion", text.data(), unsigned{text.size()}) ? text.data() : "unknown";
 }
 
 std::optional<GpuUsage> gpu_usage(const std::string& id) {
-  const std::optional<Nvml>& nvml = library();
-  if (!nvml) return std::nullopt;
-  const auto look_up = id.find(':') == std::string::npos ? nvml->by_uuid : nvml->by_pci_id;
-  Nvml::Device device = nullptr;
-  Nvml::Memory memory{};
-  if (look_up(id.c_str(), &device) != 0 || nvml->memory(device, &memory) != 0) return std::nullopt;
-
+  const char* look_up =
+      id.find(':') == std::string::npos ? "nvmlDeviceGetHandleByUUID" : "nvmlDeviceGetHandleByPciBusId_v2";
+  void* device = nullptr;
+  NvmlMemory memory{};
+  if (!call_nvml(look_up, id.c_str(), &device) || !call_nvml("nvmlDeviceGetMemoryInfo", device, &memory))
+    return std::nullopt;
   GpuUsage usage{.memory_used = static_cast<int64_t>(memory.used), .memory_total = static_cast<int64_t>(memory.total)};
-  Nvml::Utilization utilization{};
-  if (nvml->utilization(device, &utilization) == 0) usage.utilization_percent = static_cast<int>(utilization.gpu);
+  if (NvmlUtilization busy{}; call_nvml("nvmlDeviceGetUtilizationRates", device, &busy))
+    usage.utilization_percent = static_cast<int>(busy.gpu);
   return usage;
 }
 

@@ -1,12 +1,9 @@
 #include "text/chat.h"
 
 #include <algorithm>
-#include <utility>
 
 #include "base/sha256.h"
-#include "base/strings.h"
-#include "text/chat/fitting.h"
-#include "text/chat/sources.h"
+#include "text/chat/format.h"
 #include "text/jinja/builtins.h"
 #include "text/tokenizer_files.h"
 
@@ -16,17 +13,16 @@ namespace {
 using chat::Format;
 using chat::to_dialogue;
 
-chat::Source main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
+tokenizers::TemplateSource main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
   if (options.template_text) return {*options.template_text, "the chat template's text"};
   if (const auto& file = options.template_file) return {read_chat_template(*file), file->string()};
-  if (auto source = chat::find_source(settings, "default")) return std::move(*source);
+  if (auto source = settings.chat_template("default")) return std::move(*source);
   throw InputError(
-      "{}: the model has no chat template. Use its instruction-tuned variant, or set "
-      "prompt.chat.template_file.",
+      "{}: the model has no chat template. Use its instruction-tuned variant, or set prompt.chat.template_file.",
       settings.folder.string());
 }
 
-// Of the special tokens that follow an answer: EOS if it is one of them, else the first.
+// EOS if EOS is among the special tokens that follow an answer, else the first of those tokens.
 std::optional<int32_t> find_end_of_turn(const Format& format, const Tokenizer& tokenizer) {
   for (const std::string& ending : format.endings()) {
     std::vector<int32_t> ids = tokenizer.encode(ending, Tokenizer::Specials::Omit);
@@ -37,7 +33,7 @@ std::optional<int32_t> find_end_of_turn(const Format& format, const Tokenizer& t
   return format.endings().empty() ? tokenizer.eos_id() : std::nullopt;
 }
 
-// An answer runs through its end-of-turn token, whether the template writes more after that or writes it just outside.
+// An answer runs through its end-of-turn token, which may lie inside the turn's span or just after the span.
 size_t answer_end(std::span<const int32_t> ids, Span answer, std::optional<int32_t> end_of_turn,
                   const Tokenizer& tokenizer) {
   for (size_t end = answer.end; end > answer.begin; --end) {
@@ -52,70 +48,60 @@ size_t answer_end(std::span<const int32_t> ids, Span answer, std::optional<int32
 
 }  // namespace
 
-struct ChatTemplate::State {
-  const Format& format(const Conversation& conversation) const {
-    return conversation.tools.is_null() ? formats.front() : formats.back();
-  }
+const Format& ChatTemplate::format_for(const Conversation& conversation) const {
+  return conversation.tools.is_null() ? formats_.front() : formats_.back();
+}
 
-  Conversation fitted(Conversation conversation, bool learned = false) const {
-    OrderedJson own = std::exchange(conversation.variables, options.variables);
-    if (conversation.variables.is_null()) std::swap(conversation.variables, own);
-    if (!own.is_null()) conversation.variables.update(own);
-    const Format& chosen = format(conversation);
-    return chat::fit_to(chosen, std::move(conversation), options.keep_reasoning, learned);
-  }
+Conversation ChatTemplate::fitted(Conversation conversation, bool learned) const {
+  OrderedJson own = std::exchange(conversation.variables, options_.variables);
+  if (conversation.variables.is_null()) std::swap(conversation.variables, own);
+  if (!own.is_null()) conversation.variables.update(own);
+  const Format& format = format_for(conversation);
+  return chat::fit_to(format, std::move(conversation), options_.keep_reasoning, learned);
+}
 
-  ChatOptions options;
-  std::vector<Format> formats;  // the default, then that for tool use if the model has one
-  std::string fingerprint;
-};
-
-ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& options) {
+ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& options) : options_(options) {
   const tokenizers::Settings settings(model_folder);
   jinja::Dict variables = jinja::global_functions(options.now);
   const std::string today = jinja::format_time(options.now, "%F");
   for (const auto& [name, token] : settings.named_tokens) variables.set(name, token);
 
-  auto state = std::make_unique<State>();
-  state->options = options;
-  state->formats.emplace_back(main_source(settings, options), variables);
+  formats_.emplace_back(main_source(settings, options), variables);
   const bool replaced = options.template_file || options.template_text;
-  if (auto source = replaced ? std::nullopt : chat::find_source(settings, "tool_use")) {
-    state->formats.emplace_back(std::move(*source), variables);
-  }
+  if (auto source = replaced ? std::nullopt : settings.chat_template("tool_use"))
+    formats_.emplace_back(std::move(*source), variables);
 
   Sha256 hash;
   hash.add("chat 1\n").add(Json(settings.named_tokens).dump());
-  for (const Format& format : state->formats) {
+  for (const Format& format : formats_) {
     const std::string& source = format.source().text;
     hash.add(sha256(source)).add(source.find("strftime_now") == std::string::npos ? "" : today);
   }
-  state->fingerprint = hash.finish();
-  state_ = std::move(state);
+  fingerprint_ = hash.finish();
 }
 
 bool ChatTemplate::is_in(const fs::path& model_folder) {
-  return chat::find_source(tokenizers::Settings(model_folder), "default").has_value();
+  return tokenizers::Settings(model_folder).chat_template("default").has_value();
 }
 
 ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
 std::string ChatTemplate::render(const Conversation& conversation) const {
-  return state_->format(conversation).render(to_dialogue(state_->fitted(conversation))).text;
+  return format_for(conversation).render(to_dialogue(fitted(conversation))).text;
 }
 
 std::string ChatTemplate::render_prompt(const Conversation& conversation) const {
-  return state_->format(conversation).render(to_dialogue(state_->fitted(conversation)), true).text;
+  return format_for(conversation).render(to_dialogue(fitted(conversation)), true).text;
 }
 
 EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
-  const Format& format = state_->format(conversation);
-  Conversation fitted = state_->fitted(conversation, /*learned=*/true);
-  const chat::Dialogue dialogue = to_dialogue(fitted);
+  const Format& format = format_for(conversation);
+  Conversation adapted = fitted(conversation, /*learned=*/true);
+  const chat::Dialogue dialogue = to_dialogue(adapted);
   const jinja::Rendering rendering = format.render(dialogue);
 
-  auto [spans, masked] = format.answers(dialogue, rendering, fitted.pieces);
+  auto [spans, masked] = format.answers(dialogue, rendering, adapted.pieces);
   const size_t answers = spans.size();
   spans.insert(spans.end(), masked.begin(), masked.end());
   std::vector<int32_t> ids = tokenizer.encode_spans(rendering.text, spans);
@@ -126,17 +112,15 @@ EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokeniz
     const size_t end = learned ? answer_end(ids, spans[span], end_of_turn, tokenizer) : spans[span].end;
     for (size_t i = spans[span].begin; i < end; ++i) labels[i] = learned ? ids[i] : EncodedChat::kIgnored;
   }
-  return {std::move(ids), std::move(labels), std::move(fitted.remarks)};
+  return {std::move(ids), std::move(labels), std::move(adapted.remarks)};
 }
 
 std::optional<std::string> ChatTemplate::sole_source() const {
-  return state_->formats.size() == 1 ? std::optional(state_->formats[0].source().text) : std::nullopt;
+  return formats_.size() == 1 ? std::optional(formats_[0].source().text) : std::nullopt;
 }
 
 std::optional<int32_t> ChatTemplate::end_of_turn_id(const Tokenizer& tokenizer) const {
-  return find_end_of_turn(state_->formats.front(), tokenizer);
+  return find_end_of_turn(formats_.front(), tokenizer);
 }
-
-std::string ChatTemplate::fingerprint() const { return state_->fingerprint; }
 
 }  // namespace finetune

@@ -1,37 +1,34 @@
 #pragma once
 
-#include <cstdint>
 #include <ctime>
-#include <memory>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "base/files.h"
 #include "text/conversation.h"
 #include "text/tokenizer.h"
 
 namespace finetune {
+namespace chat {
+class Format;
+}
 
 struct EncodedChat {
   static constexpr int32_t kIgnored = -100;
 
   std::vector<int32_t> input_ids;
   std::vector<int32_t> labels;  // unshifted: the id itself where it is learned, else kIgnored
-  std::vector<Remark> remarks;  // the conversation's, and on what the template left out
+  std::vector<Remark> remarks;  // from reading the conversation, and on what the template left out
 };
 
 struct ChatOptions {
   std::optional<fs::path> template_file;  // in place of the model folder's own
   std::time_t now = std::time(nullptr);   // some templates print the date, so a resumed run passes its first start
-  OrderedJson variables;                  // an object, or null; a conversation's own override them
+  OrderedJson variables;                  // an object, or null; a conversation's own variables take precedence
   bool keep_reasoning = false;
   std::optional<std::string> template_text;  // in place of any file
 };
 
 // A model's Jinja chat template. Safe to use from many threads at once.
-// A conversation that the template rejects, or would lose a vital part of, is an InputError; the caller adds the file
-// and row.
+// A conversation that the template rejects, or would lose a vital part of, is an InputError. The caller adds the row.
 class ChatTemplate {
  public:
   // The special tokens always come from the folder.
@@ -39,7 +36,7 @@ class ChatTemplate {
   ChatTemplate(ChatTemplate&&) noexcept;
   ~ChatTemplate();
 
-  // Whether the model has one, usable or not.
+  // Whether the model has a chat template, usable or not.
   static bool is_in(const fs::path& model_folder);
 
   // Both texts hold their special tokens already: encode them with Specials::Omit.
@@ -52,14 +49,18 @@ class ChatTemplate {
   // The token that ends an assistant's turn, at which generation should stop.
   std::optional<int32_t> end_of_turn_id(const Tokenizer& tokenizer) const;
 
-  // The template's text, unless the model has a second one for tool use.
+  // The template's text, unless the model has a second template for tool use.
   std::optional<std::string> sole_source() const;
-  // A hash of all in the files that shapes the text.
-  std::string fingerprint() const;
+  // A hash of everything in the model's files that affects the text.
+  std::string fingerprint() const { return fingerprint_; }
 
  private:
-  struct State;
-  std::unique_ptr<const State> state_;
+  const chat::Format& format_for(const Conversation& conversation) const;
+  Conversation fitted(Conversation conversation, bool learned = false) const;
+
+  ChatOptions options_;
+  std::vector<chat::Format> formats_;  // the default template, then the model's template for tool use, if any
+  std::string fingerprint_;
 };
 
 }  // namespace finetune

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <map>
-#include <string>
-#include <vector>
 
 #include "base/json.h"
+#include "base/strings.h"
 
 namespace finetune {
 
-// Something in a row that is not learned as it stands. Equal remarks are counted over all rows, and said once.
+// A warning that part of a row is not learned as written. Equal remarks are counted over all rows and reported once.
 struct Remark {
   std::string what;
   std::string advice;
@@ -17,7 +16,7 @@ struct Remark {
   auto operator<=>(const Remark&) const = default;
 };
 
-// A stretch of a turn's content.
+// A slice of a turn's content.
 struct Piece {
   std::string text;
   bool learned;
@@ -28,30 +27,43 @@ struct Conversation {
   OrderedJson messages = OrderedJson::array();  // [{"role", "content", "tool_calls", "weight", ...}]
   OrderedJson tools;                            // a list, or null
   OrderedJson variables;                        // for the template: an object, or null
-  std::map<size_t, std::vector<Piece>> pieces;  // by turn, for those that are only partly learned
+  std::map<size_t, std::vector<Piece>> pieces;  // by turn, for turns that are only partly learned
   std::vector<Remark> remarks;
 };
 
-// A row's cells, null where it has none. JSON may also be given as a string that holds it, as a CSV cell does.
+// A row's cells; a missing cell is null. A cell may also be a string of JSON, as in a CSV file.
 struct ChatCells {
   OrderedJson turns;
   OrderedJson tools;
   OrderedJson system;
   OrderedJson variables;
-  // TRL's and LLaMA-Factory's layouts: `turns` is a prompt, which is not learned. It and its completion may be plain
-  // text.
+  // TRL's and LLaMA-Factory's layouts: `turns` is a prompt, which is not learned. Either cell may be plain text.
   bool is_prompt = false;
   OrderedJson completion;
   OrderedJson history;  // [[question, answer], ...]
 };
 
-// What cannot be read is an InputError that names the turn; the caller adds the file and row.
+// A malformed turn is an InputError that names the turn; the caller adds the file and row.
 Conversation read_conversation(const ChatCells& cells);
 
 // Whether the text is a JSON list of turns.
 bool holds_turns(std::string_view text);
 
-// The list of turns in a text that surely is one, or is a single turn. Else null: an answer may be any other JSON.
+// The turns in a text that is clearly one turn or a list of turns. Otherwise null, since an answer may be other JSON.
 OrderedJson turns_in(std::string_view text);
 
+namespace chat {
+
+// The keys under which data keeps a turn's reasoning. Most templates read the first.
+inline constexpr std::array kReasoningKeys = {"reasoning_content", "reasoning", "thinking"};
+
+// Whether the value is null, white space, or an empty list or object.
+inline bool is_blank(const OrderedJson& value) {
+  return value.is_string() ? trim(value.get_ref<const std::string&>()).empty() : value.empty();
+}
+
+// The start of a name from the data, in double quotes.
+inline std::string quoted_name(std::string_view name) { return dump_json(utf8_prefix(name, 60)); }
+
+}  // namespace chat
 }  // namespace finetune

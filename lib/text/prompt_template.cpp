@@ -1,14 +1,9 @@
 #include "text/prompt_template.h"
 
-#include <fmt/format.h>
-
 #include <algorithm>
-#include <charconv>
-#include <utility>
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/strings.h"
 
 namespace finetune {
 namespace {
@@ -17,7 +12,7 @@ constexpr std::string_view kTaskTemplate =
     "SAMPLE INPUT: {__sample__}\n\nUSER: Complete the following task: {__task__}\n\nASSISTANT:\n";
 constexpr std::string_view kDigits = "0123456789";
 
-// fmt reads Python's number formats but for the comma, which is supported where no width has to allow for it.
+// fmt reads Python's number formats except the thousands separator, which is added here for formats without a width.
 std::string format_number(double number, std::string format) {
   const size_t comma = format.starts_with("+,") ? 1 : 0;
   const bool grouped = format[comma] == ',';
@@ -45,13 +40,9 @@ bool is_number_format(std::string_view format) {
 double parse_number(std::string_view cell, const std::string& column) {
   std::string_view text = trim(cell);
   if (text.starts_with('+')) text.remove_prefix(1);
-  double number = 0;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error != std::errc() || end != text.end()) {
-    throw InputError("prompt.template formats '{}' as a number, but the cell is '{}'. Correct it, or write {{{}}}.",
-                     column, utf8_prefix(cell, 60), column);
-  }
-  return number;
+  if (const auto number = spelled_number<double>(text)) return *number;
+  throw InputError("prompt.template formats '{}' as a number, but the cell is '{}'. Correct it, or write {{{}}}.",
+                   column, utf8_prefix(cell, 60), column);
 }
 
 }  // namespace
@@ -147,10 +138,6 @@ std::optional<std::string> PromptTemplate::as_jinja(std::string_view cell) const
   }
   if (!text_after_.empty() || parts.empty()) parts.push_back(dump_json(text_after_));
   return join(parts, " + ");
-}
-
-bool PromptTemplate::rewrites_cells() const {
-  return std::ranges::count(fields_, Style::Plain, &Field::style) < std::ssize(fields_);
 }
 
 std::string escape_as_ascii_json(std::string_view text) {

@@ -1,11 +1,6 @@
 #pragma once
 
-#include <memory>
-#include <optional>
-#include <span>
-#include <string>
-#include <string_view>
-#include <vector>
+#include <algorithm>
 
 #include "text/tokenizer.h"
 
@@ -14,23 +9,22 @@ namespace finetune {
 // Ludwig's prompt.template: Python's str.format over a row's columns, with {__task__} and {__sample__}.
 class PromptTemplate {
  public:
-  // With neither a text nor a task, the prompt is the input column as it is. A malformed text is a ConfigError.
-  // `no_input_text` has some of the text's columns, and takes its place where all the others are empty.
+  // With neither a text nor a task, the prompt is the input column unchanged. A malformed text is a ConfigError.
+  // `no_input_text` uses a subset of `text`'s columns, and is used for rows in which all other columns are empty.
   PromptTemplate(const std::optional<std::string>& text, const std::optional<std::string>& task,
                  const std::string& input_column, const std::optional<std::string>& no_input_text = {});
 
-  // The columns that it reads, each once.
+  // The columns that the template reads, each once.
   const std::vector<std::string>& columns() const { return columns_; }
-  // Those that it has no form without.
+  // The columns that remain when `no_input_text` applies.
   const std::vector<std::string>& needed_columns() const { return no_input_ ? no_input_->columns_ : columns_; }
   // `cells` is in the order of columns(). Text where a number is formatted is an InputError.
   // `places` gets the bytes that each field fills.
   std::string render(std::span<const std::string_view> cells, std::vector<Span>* places = nullptr) const;
-  // A Jinja expression for the same text, with `cell` as its one column. Nothing if it has several, or formats a
-  // number.
+  // A Jinja expression for the same text, with `cell` as the column. Empty with several columns or a number format.
   std::optional<std::string> as_jinja(std::string_view cell) const;
-  // Whether a cell is written otherwise than it stands.
-  bool rewrites_cells() const;
+  // Whether any cell is escaped or formatted as a number.
+  bool rewrites_cells() const { return std::ranges::count(fields_, Style::Plain, &Field::style) < std::ssize(fields_); }
 
  private:
   enum class Style { Plain, Number, Escaped };

@@ -5,17 +5,17 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "text/chat/sources.h"
-#include "text/tokenizers/steps.h"
+#include "text/tokenizers/pipeline.h"
 
 namespace finetune {
 namespace {
 
 using Kind = Vocabulary::Kind;
+using tokenizers::list_steps;
 using tokenizers::member;
 
 void set_piece(Vocabulary& vocabulary, int64_t id, const std::string& piece, Kind kind) {
-  if (id < 0 || id >= std::ssize(vocabulary.pieces)) return;  // the model has no row for it
+  if (id < 0 || id >= std::ssize(vocabulary.pieces)) return;  // the model has no embedding for the id
   const bool is_byte = !vocabulary.byte_level && piece.size() == 6 && piece.starts_with("<0x") && piece.ends_with('>');
   vocabulary.pieces[id] = piece;
   vocabulary.kinds[id] = is_byte ? Kind::Byte : kind;
@@ -26,28 +26,20 @@ void add_token(Vocabulary& vocabulary, int64_t id, const std::string& content, b
   if (!is_unknown) set_piece(vocabulary, id, content, special ? Kind::Control : Kind::UserDefined);
 }
 
-// Calls body(step) for each step that is not a sequence.
-template <typename Body>
-void for_steps(const Json& step, const char* list, Body body) {
-  if (step.is_null()) return;
-  if (!step.contains(list)) return body(step);
-  for (const Json& inner : step[list]) for_steps(inner, list, body);
-}
-
 void read_pipeline(const Json& file, Vocabulary& vocabulary) {
-  for_steps(member(file, "normalizer"), "normalizers",
-            [&](const Json& step) { vocabulary.adds_space |= step["type"] == "Prepend"; });
-  for_steps(member(file, "pre_tokenizer"), "pretokenizers", [&](const Json& step) {
-    const auto type = step["type"].get<std::string>();
+  for (const Json* step : list_steps(member(file, "normalizer"), "normalizers"))
+    vocabulary.adds_space |= step->at("type") == "Prepend";
+  for (const Json* step : list_steps(member(file, "pre_tokenizer"), "pretokenizers")) {
+    const auto type = step->at("type").get<std::string>();
     if (type == "Metaspace") {
-      vocabulary.adds_space |= member(step, "prepend_scheme") != "never" && member(step, "add_prefix_space") != false;
-      return;
+      vocabulary.adds_space |= member(*step, "prepend_scheme") != "never" && member(*step, "add_prefix_space") != false;
+      continue;
     }
     vocabulary.byte_level |= type == "ByteLevel";
-    if (type == "ByteLevel" && member(step, "use_regex") == false) return;
-    const Json& pattern = member(member(step, "pattern"), "Regex");
+    if (type == "ByteLevel" && member(*step, "use_regex") == false) continue;
+    const Json& pattern = member(member(*step, "pattern"), "Regex");
     vocabulary.splits.push_back(pattern.is_string() ? pattern.get<std::string>() : type);
-  });
+  }
 }
 
 void read_json_pieces(const Json& file, Vocabulary& vocabulary) {
@@ -55,9 +47,8 @@ void read_json_pieces(const Json& file, Vocabulary& vocabulary) {
   const Json& model = file["model"];
   const Json& ids = model["vocab"];
   vocabulary.whole_words = member(model, "ignore_merges") == true;
-  for (const auto& [piece, id] : ids.items()) {
+  for (const auto& [piece, id] : ids.items())
     set_piece(vocabulary, id.get<int64_t>(), piece, member(model, "unk_token") == piece ? Kind::Unknown : Kind::Normal);
-  }
   float rank = 0;
   for (const Json& merge : model["merges"]) {
     std::string pair =
@@ -104,7 +95,7 @@ Vocabulary read_vocabulary(const fs::path& folder, int64_t size) {
     if (found != vocabulary.pieces.end())
       vocabulary.named_ids[name] = static_cast<int32_t>(found - vocabulary.pieces.begin());
   }
-  if (const auto source = chat::find_source(settings, "default")) vocabulary.chat_template = source->text;
+  if (const auto source = settings.chat_template("default")) vocabulary.chat_template = source->text;
   return vocabulary;
 }
 

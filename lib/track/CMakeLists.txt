@@ -1,1 +1,1 @@
-finetune_library(track PUBLIC finetune_report PRIVATE finetune_config CURL::libcurl)
+finetune_library(track PUBLIC finetune_hub finetune_report PRIVATE finetune_config)

@@ -1,25 +1,20 @@
 #include "track/comparison.h"
 
-#include <algorithm>
-
-#include "base/error.h"
 #include "config/dump.h"
 #include "config/load.h"
-#include "report/run_report.h"
-#include "report/scalars.h"
 
 namespace finetune {
 namespace {
 
 constexpr const char* kSubtitle = "From `finetune compare`.";
 
-// Through today's reader, so that a key which an earlier release lacked has its default.
+// Reads the config as a new one is read, so that a key that the stored config lacks has its default.
 OrderedJson read_settings(const Json& stored) {
   OrderedJson config;
   try {
     config = config_to_json(check_config({.text = stored.dump(), .trained = true}).config);
   } catch (const ConfigError&) {
-    config = stored;  // a file that it names may be gone
+    config = stored;  // a file that the config names may be gone
   }
   OrderedJson settings = OrderedJson::object();
   for (const auto& [key, value] : flatten_settings(config)) settings[key] = value;
@@ -84,9 +79,6 @@ TextRows RunComparison::tabulate(const char* corner, OrderedJson Run::*part) con
   return rows;
 }
 
-TextRows RunComparison::settings() const { return tabulate("setting", &Run::settings); }
-TextRows RunComparison::scores() const { return tabulate("score", &Run::scores); }
-
 bool RunComparison::share_held_out_rows() const {
   return std::ranges::all_of(runs_, [&](const Run& run) {
     return run.held_out.is_null() || runs_[0].held_out.is_null() || run.held_out == runs_[0].held_out;
@@ -107,7 +99,6 @@ void RunComparison::write_page(const fs::path& path) const {
           (share_held_out_rows() ? "" : " Their held-out rows or tokens differ, so those losses do not compare."));
   page.table(scores());
   std::vector<std::pair<std::string, fs::path>> named;
-  named.reserve(runs_.size());
   for (const Run& run : runs_) named.emplace_back(run.name, run.path);
   page.charts(overlaid_curves(named));
   page.heading("Settings that differ");

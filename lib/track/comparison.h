@@ -1,6 +1,6 @@
 #pragma once
 
-#include "report/table.h"
+#include "report/report.h"
 
 namespace finetune {
 
@@ -10,14 +10,14 @@ class RunComparison {
   // A path that is not a run's directory is an InputError.
   explicit RunComparison(const std::vector<std::string>& paths);
 
-  TextRows settings() const;  // those that differ
-  TextRows scores() const;
-  // Whether all were scored on the same tokens, so that their held-out losses compare.
+  TextRows settings() const { return tabulate("setting", &Run::settings); }  // only the settings that differ
+  TextRows scores() const { return tabulate("score", &Run::scores); }
+  // Whether all runs were scored on the same tokens, so that their held-out losses compare.
   bool share_held_out_rows() const;
   OrderedJson to_json() const;
   void write_page(const fs::path& path) const;
 
-  // Whether write_page wrote that file.
+  // Whether write_page wrote the file.
   static bool is_page(const fs::path& path);
 
  private:

@@ -1,50 +1,41 @@
-#include "track/mlflow_client.h"
-
-#include <curl/curl.h>
-
-#include "base/error.h"
 #include "base/strings.h"
+#include "track/tracker.h"
 
 namespace finetune {
 namespace {
 
 constexpr long kRequestSeconds = 30;
-constexpr size_t kMostReplyBytes = 4 << 20;
 
-size_t keep_reply(char* bytes, size_t /*one*/, size_t size, void* reply) {
-  return static_cast<std::string*>(reply)->append(bytes, size).size() > kMostReplyBytes ? 0 : size;
-}
-
-int is_abandoned(void* abandoned, curl_off_t /*to_get*/, curl_off_t /*got*/, curl_off_t /*to_send*/,
-                 curl_off_t /*sent*/) {
-  return (*static_cast<std::function<bool()>*>(abandoned))() ? 1 : 0;
-}
-
-void authenticate(CURL* curl) {
+http::Server tracking_server(const std::string& uri) {
+  http::Server server{.url = uri, .certificates = environment("MLFLOW_TRACKING_SERVER_CERT_PATH")};
   const auto user = environment("MLFLOW_TRACKING_USERNAME");
   const auto password = environment("MLFLOW_TRACKING_PASSWORD");
-  if (user && password) {
-    curl_easy_setopt(curl, CURLOPT_USERNAME, user->c_str());
-    curl_easy_setopt(curl, CURLOPT_PASSWORD, password->c_str());
-  } else if (const auto token = environment("MLFLOW_TRACKING_TOKEN")) {
-    curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, std::string(trim(*token)).c_str());
-  }
-  if (const auto certificates = environment("MLFLOW_TRACKING_SERVER_CERT_PATH"))
-    curl_easy_setopt(curl, CURLOPT_CAINFO, certificates->c_str());
+  if (user && password) server.login = {*user, *password};
+  if (const auto token = environment("MLFLOW_TRACKING_TOKEN")) server.token = trim(*token);
+  return server;
 }
 
 TrackerFault fault_of(long status, const Json& answer) {
   using Kind = TrackerFault::Kind;
-  // The server's own message is left out, since it may repeat a header.
+  // The server's own message is left out, since a server may echo the Authorization header.
   std::string code = answer.contains("error_code") ? answer["error_code"].dump() : "";
   std::erase_if(code, [](char letter) { return letter != '_' && (letter < 'A' || letter > 'Z'); });
-  std::string message = fmt::format("it answered HTTP {}{}", status, code.empty() ? "" : " " + code);
-  if (status == 408 || status == 429 || status >= 500) return TrackerFault(message, Kind::Passing, code);
+  std::string message = fmt::format("the server answered HTTP {}{}", status, code.empty() ? "" : " " + code);
+  if (status == 408 || status == 429 || status >= 500) return TrackerFault(message, Kind::Transient, code);
   if (status == 401 || status == 403) message += "; check MLFLOW_TRACKING_TOKEN, or _USERNAME and _PASSWORD";
-  if (environment("MLFLOW_WORKSPACE")) message += "; check that it has the workspace in MLFLOW_WORKSPACE";
+  if (environment("MLFLOW_WORKSPACE")) message += "; check that the workspace in MLFLOW_WORKSPACE exists";
   const bool refusal = status == 400 || status == 413 || code == "RESOURCE_DOES_NOT_EXIST";
   return TrackerFault(message, refusal ? Kind::Refusal : Kind::Lasting, code);
+}
+
+// A user who may not create experiments may still use one.
+std::string experiment_called(MlflowClient& client, const std::string& name) {
+  try {
+    return client.post("experiments/create", {{"name", name}}).at("experiment_id");
+  } catch (const TrackerFault& fault) {
+    if (fault.code.empty() || fault.kind == TrackerFault::Kind::Transient) throw;
+    return client.get("experiments/get-by-name", "experiment_name", name).at("experiment").at("experiment_id");
+  }
 }
 
 }  // namespace
@@ -62,61 +53,55 @@ std::string mlflow_uri() {
 }
 
 MlflowClient::MlflowClient(std::function<bool()> abandoned)
-    : uri_(mlflow_uri()), abandoned_(std::move(abandoned)), curl_(curl_easy_init(), curl_easy_cleanup) {}
-
-std::string MlflowClient::escape(std::string_view text) const {
-  const std::unique_ptr<char, void (*)(void*)> escaped(curl_easy_escape(curl_.get(), std::string(text).c_str(), 0),
-                                                       curl_free);
-  return escaped.get();
-}
+    : uri_(mlflow_uri()), abandoned_(std::move(abandoned)), client_(tracking_server(uri_)) {}
 
 Json MlflowClient::get(const std::string& method, const std::string& name, const std::string& value) {
-  return send("GET", fmt::format("mlflow/{}?{}={}", method, name, escape(value)), "");
+  return send("GET", fmt::format("mlflow/{}?{}={}", method, name, http::url_encode(value)), "");
 }
 
 void MlflowClient::upload(const std::string& artifacts, const std::string& name, const std::string& content) {
   constexpr std::string_view kServed = "mlflow-artifacts:/";
-  if (!artifacts.starts_with(kServed)) throw TrackerFault("it takes no artifacts; start it with --serve-artifacts");
+  if (!artifacts.starts_with(kServed)) throw TrackerFault("the server takes no artifacts; add --serve-artifacts");
   std::string path = artifacts.substr(kServed.size());
   if (path.starts_with('/')) path.erase(0, path.find('/', 1) + 1);  // a host, which is this server
   send("PUT", fmt::format("mlflow-artifacts/artifacts/{}/{}", path, name), content);
 }
 
-Json MlflowClient::send(const char* verb, const std::string& path, const std::string& body) {
-  CURL* curl = curl_.get();
-  const std::unique_ptr<curl_slist, void (*)(curl_slist*)> headers(
-      curl_slist_append(nullptr, path.starts_with("mlflow/") ? "Content-Type: application/json"
-                                                             : "Content-Type: application/octet-stream"),
-      curl_slist_free_all);
-  if (const auto workspace = environment("MLFLOW_WORKSPACE"))  // escaping changes no name that is valid
-    curl_slist_append(headers.get(), ("X-MLFLOW-WORKSPACE: " + escape(trim(*workspace))).c_str());
-  std::string reply;
-  curl_easy_reset(curl);  // keeps the open connection
-  curl_easy_setopt(curl, CURLOPT_URL, (uri_ + "/api/2.0/" + path).c_str());
-  curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, verb);
-  if (!body.empty()) {
-    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body.data());
-    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, static_cast<curl_off_t>(body.size()));
-  }
-  curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers.get());
-  curl_easy_setopt(curl, CURLOPT_USERAGENT, "finetune");
-  curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-  curl_easy_setopt(curl, CURLOPT_TIMEOUT, kRequestSeconds);
-  curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, keep_reply);
-  curl_easy_setopt(curl, CURLOPT_WRITEDATA, &reply);
-  curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
-  curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, is_abandoned);
-  curl_easy_setopt(curl, CURLOPT_XFERINFODATA, &abandoned_);
-  authenticate(curl);
-  const CURLcode result = curl_easy_perform(curl);
-  if (result == CURLE_ABORTED_BY_CALLBACK) throw TrackerFault("it is too slow");
-  if (result != CURLE_OK) throw TrackerFault(curl_easy_strerror(result), TrackerFault::Kind::Passing);
+Json MlflowClient::send(const char* verb, const std::string& path, const std::string& body) try {
+  http::Request request{.method = verb, .url = uri_ + "/api/2.0/" + path, .body = body, .seconds = kRequestSeconds};
+  request.headers.emplace_back(path.starts_with("mlflow/") ? "Content-Type: application/json"
+                                                           : "Content-Type: application/octet-stream");
+  if (const auto workspace = environment("MLFLOW_WORKSPACE"))  // encoding changes no valid name
+    request.headers.push_back("X-MLFLOW-WORKSPACE: " + http::url_encode(std::string(trim(*workspace))));
+  request.heartbeat = [this] {
+    if (abandoned_()) throw TrackerFault("the server is too slow");
+  };
+  const http::Response response = client_.send(request);
+  Json answer = Json::parse(response.body, nullptr, /*allow_exceptions=*/false);
+  if (response.status == 200 && answer.is_object()) return answer;
+  throw fault_of(response.status, answer);
+} catch (const http::ConnectionFault& fault) {
+  throw TrackerFault(fault.summary, TrackerFault::Kind::Transient);
+} catch (const http::TransientFault& fault) {
+  throw TrackerFault(fault.what(), TrackerFault::Kind::Transient);
+}
 
-  long status = 0;
-  curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
-  Json answer = Json::parse(reply, nullptr, /*allow_exceptions=*/false);
-  if (status == 200 && answer.is_object()) return answer;
-  throw fault_of(status, answer);
+std::string choose_experiment(MlflowClient& client, const std::optional<std::string>& named,
+                              const std::string& fallback) {
+  if (named) return experiment_called(client, *named);
+  const auto name = environment("MLFLOW_EXPERIMENT_NAME");
+  const auto id = environment("MLFLOW_EXPERIMENT_ID");
+  if (!id) return experiment_called(client, name.value_or(fallback));
+  Json experiment;
+  try {
+    experiment = client.get("experiments/get", "experiment_id", *id).at("experiment");
+  } catch (const TrackerFault& fault) {
+    if (fault.kind != TrackerFault::Kind::Refusal) throw;
+    throw TrackerFault(fmt::format("for experiment {} of MLFLOW_EXPERIMENT_ID, {}", *id, fault.what()));
+  }
+  if (name && experiment.at("name") != *name)
+    throw TrackerFault("MLFLOW_EXPERIMENT_ID and MLFLOW_EXPERIMENT_NAME are different experiments; unset one");
+  return *id;
 }
 
 }  // namespace finetune

@@ -1,19 +1,21 @@
 #include "train/job.h"
 
-#include <algorithm>
+#include <ATen/TensorOperators.h>
+#include <ATen/ops/tensor.h>
 
-#include "base/error.h"
 #include "base/log.h"
-#include "config/names.h"
+#include "base/strings.h"
+#include "data/encode/feedback.h"
+#include "data/encode/prompts.h"
 #include "hub/hub.h"
-#include "objective/reinforcement.h"
+#include "objective/rewards.h"
 #include "run/run_directory.h"
-#include "train/sharing.h"
+#include "text/tokenizer.h"
 
 namespace finetune {
 namespace {
 
-// A run that changed its base keeps that beside the adapter.
+// A run that changed its base stores the changed base beside the adapter.
 PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const Architecture& model,
                             ScalarUse scalar) {
   const fs::path folder = fetch_adapter(name).folder;
@@ -30,7 +32,7 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
 
 PeftAdapter adapter_for(const Config& config, const fs::path& base, const Architecture& model) {
   const auto& pretrained = config.adapter.pretrained_adapter_weights;
-  const ScalarUse scalar = scalar_use(config.trainer);
+  const ScalarUse scalar = config.trainer.objective().scalar;
   PeftAdapter adapter =
       pretrained ? read_pretrained(*pretrained, base, model, scalar) : new_adapter(config.adapter, model, scalar);
   if (!config.trainer.objective().supervised() && adapter.layout.style().dropout > 0) {
@@ -46,8 +48,7 @@ PeftAdapter adapter_for(const Config& config, const fs::path& base, const Archit
   if (pretrained && has_own_scales(adapter)) {
     log::warning(
         "the adapter's rank_pattern or alpha_pattern gives modules scales of their own, which older vLLM does not "
-        "read. To "
-        "serve it there, export it with --format merged.");
+        "read. To serve it there, export it with --format merged.");
   }
   return adapter;
 }
@@ -83,7 +84,7 @@ void warn_of_imbalance(const PreferenceConfig& settings, const Examples& rows) {
       good, bad, even, even * 4 / 3);
 }
 
-// The costliest that rows of this length can be: they share nothing, and all of them is learned.
+// The costliest rows of this length: they share no prefix, and every token is a label.
 Examples stand_in_rows(const Config& config, const ModelText& model, int64_t length) {
   if (length > config.stretched(model.context_length)) {
     throw ConfigError("--max_length: the model's context is {} tokens. Give at most that.",
@@ -101,17 +102,39 @@ Examples stand_in_rows(const Config& config, const ModelText& model, int64_t len
   return std::move(examples).finish();
 }
 
-// The workload so far is that of the prompts alone. Any answer may be as long as it is allowed to be.
-void add_sampling(Workload& workload, const Config& config, const Hardware& hardware) {
-  const int64_t group = config.trainer.answers_per_prompt();
-  workload.cache = cache_for_sampling(config, workload.rows, workload.longest_row);
-  workload.other_models = Rewards::bytes(config, hardware, workload.longest_row);
-  workload.rows *= group;
-  workload.mean_row = (workload.mean_row / static_cast<double>(group)) +
-                      static_cast<double>(std::min(config.generation.max_new_tokens.value(), workload.longest_row));
-  workload.shared_prefix = 0;
-  workload.longest_prefix = workload.longest_row;
-  workload.repeated_tokens = {};
+constexpr int64_t kRowsAtOnce = 256;
+
+// An embedding that pretraining never used has either decayed to almost zero, or drifted along with the other unused
+// embeddings. The matrix's last row is taken to be unused.
+std::vector<int64_t> find_suspects(const Tensor& matrix, const std::vector<int64_t>& ids) {
+  const int64_t last = matrix.size(0) - 1;
+  const auto lengths = [](const Tensor& rows) { return rows.to(at::kFloat).norm(2, 1); };
+  const auto typical = lengths(matrix.slice(0, 0, last, (last / kRowsAtOnce) + 1)).median().item<double>();
+  std::vector<int64_t> suspects;
+  ops::for_chunks(std::ssize(ids), kRowsAtOnce, [&](ops::RowRange part) {
+    const Tensor index = at::tensor(at::IntArrayRef(ids).slice(part.first, part.count));
+    const Tensor rows = matrix.index_select(0, index).to(at::kFloat);
+    const Tensor odd =
+        (lengths(rows) < 0.02 * typical) | ((lengths(rows - matrix[last]) < 0.05 * typical) & (index != last));
+    const Tensor found = index.masked_select(odd);
+    for (int64_t i = 0; i < found.numel(); ++i) suspects.push_back(found[i].item<int64_t>());
+  });
+  return suspects;
+}
+
+// Removes the ids that are not special, and gives the first few tokens' names.
+std::string keep_special(std::vector<int64_t>& ids, const fs::path& tokenizer_folder) {
+  constexpr size_t kShown = 10;
+  std::unique_ptr<Tokenizer> tokenizer;
+  try {
+    tokenizer = load_tokenizer(tokenizer_folder);
+    std::erase_if(ids, [&](int64_t id) { return !tokenizer->is_special(static_cast<int32_t>(id)); });
+  } catch (const InputError&) {  // NOLINT(bugprone-empty-catch): rows that are already tokenised need no tokenizer
+  }
+  std::vector<std::string> names;
+  for (const int64_t id : std::span(ids).first(std::min(ids.size(), kShown)))
+    names.push_back(tokenizer ? tokenizer->decode(std::array{static_cast<int32_t>(id)}, false) : std::to_string(id));
+  return join(names);
 }
 
 }  // namespace
@@ -123,11 +146,9 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
       setup(setup_for(folder, config, hardware)),
       adapter(adapter_for(config, folder, setup.architecture)),
       trained(std::move(earlier)) {
-  if (setup.fp8 && adapter.layout.style().dora) {
-    throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
-  }
-  if (const AdapterStyle& style = adapter.layout.style();
-      drops_adapter_from_reference() && (style.dora || style.changes_embeddings())) {
+  const AdapterStyle& style = adapter.layout.style();
+  if (setup.fp8 && style.dora) throw ConfigError("trainer.precision: fp8 cannot train a DoRA adapter. Use bfloat16.");
+  if (drops_adapter_from_reference() && (style.dora || style.changes_embeddings())) {
     throw ConfigError(
         "trainer.reference: `base` needs a plain LoRA adapter, and this one has DoRA or trained embeddings. Use "
         "`start`.");
@@ -147,15 +168,9 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   if (config.trainer.objective().verdicts()) warn_of_imbalance(config.trainer.preference, splits.training);
   warn_of_unknown_labels(splits.validation, "the validation rows", classes);
   warn_of_unknown_labels(splits.test, "the test rows", classes);
-  for (const Examples* rows : {&splits.training, &splits.validation, &splits.test}) {
+  for (const Examples* rows : {&splits.training, &splits.validation, &splits.test})
     if (config.trainer.samples_answers()) Rewards::check_rows(config, *rows);
-  }
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
-}
-
-OrderedJson Job::rows_left_out() const {
-  return {{"validation", as_read.validation.count_rows() - splits.validation.count_rows()},
-          {"test", as_read.test.count_rows() - splits.test.count_rows()}};
 }
 
 void Job::report_rows_left_out(bool begun) const {
@@ -175,57 +190,57 @@ void Job::report_rows_left_out(bool begun) const {
   }
 }
 
-double Job::balance(const UpdateSize& size) const {
-  Schedule schedule = this->schedule(size);
-  double work = 0;
-  double time = 0;
-  for (int64_t update = 0; update < schedule.updates_per_epoch(); ++update) {
-    double slowest = 0;
-    for (const RowList& share : training.deal(schedule.rows(update), static_cast<int>(size.replicas))) {
-      const double cost = training.cost(share);
-      slowest = std::max(slowest, cost);
-      work += cost;
-    }
-    time += slowest * static_cast<double>(size.replicas);
-  }
-  return work / time;
-}
-
 bool Job::changes_base() const {
   return setup.quantization && (adapter.removes() || (adapter.init == LoraInit::LoftQ && !config.quantization));
 }
 
-Plan Job::plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
-               std::optional<double> gather_rate, bool shares_gpu) const {
-  const int replicas = count_replicas(config.backend, static_cast<int>(limits.size()));
-  const UpdateSample sample(training, schedule(size), replicas);
-  Workload workload = sample.workload();
-  workload.removes = adapter.removes();
-  workload.has_reference = config.trainer.has_reference();
-  for (const Packer* split : {&training, &validation, &test}) {
-    workload.longest_row =
-        std::max(workload.longest_row, longest_example(config, setup.architecture, split->examples(), classes));
-    workload.longest_prefix = std::max(workload.longest_prefix, split->prefixes().longest());
+std::set<int32_t> find_taught_tokens(const Job& job, std::set<int32_t> earlier) {
+  const Recipe recipe(job.config, job.text);
+  if (!recipe.has_tokenizer()) return {};
+  const Tokenizer& tokenizer = recipe.tokenizer();
+  std::set<int32_t> taught = std::move(earlier);
+  taught.merge(special_labels(job.splits.training, tokenizer));
+  if (!job.config.trainer.samples_answers()) return taught;
+
+  // Prompts alone have no labels, so the targets and new_tokens show what the answers should contain.
+  std::vector<std::string> texts = job.config.model_parameters.new_tokens;
+  for (int64_t row = 0; row < job.splits.training.size(); ++row)
+    texts.push_back(PromptRow::of(job.splits.training, row).target.value_or(""));
+  for (const std::string& text : texts) {
+    std::ranges::copy_if(tokenizer.encode(text, Tokenizer::Specials::Omit), std::inserter(taught, taught.end()),
+                         [&](int32_t id) { return tokenizer.is_special(id); });
   }
-  // These make examples of their own, which share their prompts.
-  if (!classes.empty() || config.trainer.objective().verdicts()) workload.longest_prefix = workload.longest_row;
-  if (config.trainer.samples_answers()) add_sampling(workload, config, hardware);
-  if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row) {
-    log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
-  }
-  return make_plan({config, setup, adapter.layout, workload, limits, host_limit,
-                    gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate),
-                    shares_gpu});
+  return taught;
 }
 
-Config Job::settled_config() const {
-  Config settled = config;
-  if (splits.implied_chat) settled.prompt.chat = splits.implied_chat;
-  return settled;
-}
+std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& files) {
+  const Architecture& model = job.setup.architecture;
+  const AdapterLayout& layout = job.adapter.layout;
+  const AdapterStyle& style = layout.style();
+  const bool adapts_head = style.head || layout.has_head_lora();
+  if (style.embedding && (adapts_head || style.frozen_embedding || style.scalar == ScalarUse::Reward)) return {};
 
-int count_replicas(const BackendConfig& backend, int ranks) {
-  return backend.type == BackendType::Pipeline ? 1 : ranks;
+  std::vector<bool> used(model.vocabulary);
+  for (const int32_t id : job.splits.training.arrays().input_ids) used[id] = true;
+  for (const int64_t id : style.embedding_ids) used[id] = false;
+  std::vector<int64_t> ids;
+  for (int64_t id = 0; id < model.stored_vocabulary; ++id)
+    if (used[id]) ids.push_back(id);
+  const Tensor embedding = files.floats(model.embedding_path() + ".weight", {model.stored_vocabulary, model.hidden});
+  ids = find_suspects(embedding, ids);
+  files.release(embedding);
+  if (ids.empty()) return {};
+  const std::string names = keep_special(ids, model.tokenizer.folder);
+  if (ids.empty()) return {};
+  if (style.embedding || adapts_head) {
+    throw ConfigError(
+        "adapter: the rows use special tokens that the base never trained: {}. Their rows cannot be trained beside "
+        "only one of embed_tokens and lm_head. Set modules_to_save to [embed_tokens, lm_head], or adapt neither.",
+        names);
+  }
+  log::note("the rows use special tokens that the base never trained, so the adapter trains their rows too: {}.",
+            names);
+  return ids;
 }
 
 }  // namespace finetune

@@ -3,7 +3,7 @@
 #include "adapter/peft.h"
 #include "data/dataset.h"
 #include "data/encode/classes.h"
-#include "data/trained_rows.h"
+#include "data/identity.h"
 #include "engine/placement.h"
 #include "engine/plan.h"
 #include "engine/setup.h"
@@ -11,53 +11,63 @@
 
 namespace finetune {
 
-// What a config comes to once the model's description and the data are read, before any weight is.
+// What prefix sharing will save, estimated from a few steps of the first epoch.
+struct SharingForecast {
+  std::string description;
+  OrderedJson json;
+};
+
+// A config, resolved against the model's description and the data. Making a Job reads no weights.
 struct Job {
   // `folder` has the model's config.json and tokenizer. `date` is what a chat template may print. `earlier` are the
-  // rows that the adapter has been trained on. With `row_length`, the data is not read, and rows of that length stand
-  // in for it.
+  // rows that the adapter has been trained on. With `row_length`, synthetic rows of that length stand in for the data.
   Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date,
       TrainedRows earlier = {}, std::optional<int64_t> row_length = {});
-
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
 
-  Schedule schedule(const UpdateSize& size) const { return {config.trainer, size, epochs}; }
-  // `gather_rate` is from Placement::open_links.
-  Plan plan(const UpdateSize& size, const std::vector<int64_t>& limits, int64_t host_limit,
-            std::optional<double> gather_rate = {}, bool shares_gpu = false) const;
-  // The share of their time that data-parallel ranks work rather than wait for the slowest, by the first epoch's costs.
-  double balance(const UpdateSize& size) const;
-  // Says how many held-out rows were trained on. A set with no others is an InputError, unless the run has begun.
+  Schedule schedule(const GlobalBatch& size) const { return {config.trainer, size, epochs}; }
+  std::array<std::pair<const char*, const Packer*>, 3> named_splits() const {
+    return {{{"training", &training}, {"validation", &validation}, {"test", &test}}};
+  }
+  // Warns of held-out rows that were trained on. A set with no other rows is an InputError, unless the run has begun.
   void report_rows_left_out(bool begun) const;
-  // Those counts, by split.
-  OrderedJson rows_left_out() const;
-  // Whether the adapter fits only a base of the run's own making.
+  // Whether the adapter fits only a base that the run itself writes.
   bool changes_base() const;
-  // Whether the reference is the bare base, though the run starts from a trained adapter.
+  // Whether the reference model is the bare base, though the run starts from a trained adapter.
   bool drops_adapter_from_reference() const {
     return config.trainer.preference.base_is_reference && config.adapter.pretrained_adapter_weights;
   }
-  // The config, with the chat settings that the data implied.
-  Config settled_config() const;
+
+  // These three are in workload.cpp. `limits` has each rank's memory; `gather_rate` is from Placement::open_links.
+  Plan plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int64_t host_limit,
+            std::optional<double> gather_rate = {}, bool shares_gpu = false) const;
+  // The share of their time that data-parallel ranks work rather than wait for the slowest, over the first epoch.
+  double balance(const GlobalBatch& size) const;
+  SharingForecast forecast_sharing(const GlobalBatch& size, const Plan& plan) const;
 
   const Config& config;
   Hardware hardware;
   ModelSetup setup;
   PeftAdapter adapter;
   ModelText text;
+  TrainedRows trained;  // the earlier rows and this run's
   Splits as_read;
-  TrainedRows trained;  // once this run is done
-  Splits splits;        // without the held-out rows that are among those
+  Splits splits;  // without the held-out rows that are in `trained`
   Packer training;
   Packer validation;
   Packer test;
   Epochs epochs;
   Classes classes;
-  std::set<int32_t> taught;  // special tokens that belong to answers; `train` fills them in
+  std::set<int32_t> taught;  // from find_taught_tokens
 };
 
-// The ranks that each take their own rows.
-int count_replicas(const BackendConfig& backend, int ranks);
+// The special tokens that are part of an answer's text: the `earlier` tokens, and the tokens that this run teaches.
+std::set<int32_t> find_taught_tokens(const Job& job, std::set<int32_t> earlier);
+
+// The special tokens in the training rows whose embeddings pretraining seems never to have used, and which the adapter
+// does not yet train. LoRA alone could teach the model neither to tell them apart nor to stop on one. An adapter that
+// cannot train their embeddings is a ConfigError.
+std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& files);
 
 }  // namespace finetune

@@ -14,16 +14,12 @@ Optimizer::Optimizer(const Config& config, const ops::Tensor& parameters, const 
       buffers_{parameters, gradients.narrow(0, 0, parameters.numel()), at::zeros_like(parameters),
                at::zeros_like(parameters), at::zeros_like(parameters)} {}
 
-// A step is skipped when the gradient's norm is not finite, so one NaN in the gradient cancels it.
-void Optimizer::cancel_step_if(const ops::Tensor& condition) const {
-  buffers_.gradients[first_trained_].masked_fill_(condition, NAN);
-}
+void Optimizer::step(int64_t done, double rate, double loss_scale, const ops::Tensor& loss,
+                     const ops::Tensor& interrupted, const ops::Tensor& norm) const {
+  // A step is skipped when the gradient's norm is not finite, so one NaN in the gradient cancels the step.
+  buffers_.gradients[first_trained_].add_(loss.mul(0));  // 0 for a finite loss, else NaN
+  buffers_.gradients[first_trained_].masked_fill_(interrupted.gt(0), NAN);
 
-void Optimizer::cancel_step_unless_finite(const ops::Tensor& value) const {
-  buffers_.gradients[first_trained_].add_(value.mul(0));  // 0 for a finite value, else NaN
-}
-
-void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::Tensor& norm) const {
   const OptimizerConfig& settings = config_.trainer.optimizer;
   const ClippingConfig& clipping = config_.trainer.gradient_clipping;
   const auto [beta1, beta2] = settings.betas;
@@ -41,7 +37,7 @@ void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::
   if (settings.type == OptimizerType::Sgd) {
     step.rule = kernels::Rule::Sgd;
     step.keep = settings.momentum;
-    step.admit = update == 0 || settings.momentum == 0 ? 1 : 1 - settings.dampening;  // as in PyTorch
+    step.admit = done == 0 || settings.momentum == 0 ? 1 : 1 - settings.dampening;  // as in PyTorch
     step.nesterov = settings.nesterov;
   } else if (settings.type == OptimizerType::Lion) {
     step.rule = kernels::Rule::Lion;
@@ -49,7 +45,7 @@ void Optimizer::step(int64_t update, double rate, double loss_scale, const ops::
     step.admit = 1 - beta2;
     step.mix = beta1;
   } else {
-    const auto steps = static_cast<double>(update + 1);
+    const auto steps = static_cast<double>(done + 1);
     step.rule = kernels::Rule::Adam;
     step.keep = beta1;
     step.admit = 1 - beta1;

@@ -1,10 +1,7 @@
 #include "train/reporter.h"
 
-#include <cmath>
-
-#include "base/log.h"
 #include "base/strings.h"
-#include "report/run_report.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
@@ -30,20 +27,20 @@ std::string headline(const Json& metrics) {
 
 }  // namespace
 
-Reporter::Reporter(const fs::path& run, const TrainingState& state, int64_t updates, MetricsServer* server)
+Reporter::Reporter(const fs::path& run, const TrainingState& state, int64_t steps, MetricsServer* server)
     : path_(run / "metrics.jsonl"),
       metrics_(path_),
-      progress_("training", updates, state.update),
-      updates_(updates),
+      progress_("training", steps, state.step),
+      steps_(steps),
       server_(server) {
   if (std::cmp_greater(fs::file_size(path_), state.metrics_bytes)) fs::resize_file(path_, state.metrics_bytes);
   tensorboard_.emplace(run / "model" / "logs", read_metrics(run));
 }
 
-void Reporter::update(const UpdateReport& report) {
+void Reporter::step(const StepReport& report) {
   const double rate = static_cast<double>(report.tokens) / report.seconds;
   append({{"event", "update"},
-          {"update", report.update},
+          {"update", report.step},
           {"epoch", report.epoch},
           {"loss", report.loss},
           {"grad_norm", report.grad_norm},
@@ -52,14 +49,14 @@ void Reporter::update(const UpdateReport& report) {
           {"computed_tokens", report.computed_tokens},
           {"tokens_per_s", rate}},
          report.metrics);
-  progress_.update(report.update,
-                   fmt::format("{}/{}  loss {:.4f}{}  {:.0f} tokens/s  {}", report.update, updates_, report.loss,
+  progress_.update(report.step,
+                   fmt::format("{}/{}  loss {:.4f}{}  {:.0f} tokens/s  {}", report.step, steps_, report.loss,
                                headline(report.metrics), rate, format_bytes(report.peak_memory)));
-  gauge("finetune_updates", "Updates done.", static_cast<double>(report.update));
-  gauge("finetune_loss", "The last update's loss.", report.loss);
-  gauge("finetune_grad_norm", "The last update's gradient norm, before clipping.", report.grad_norm);
-  gauge("finetune_learning_rate", "The last update's learning rate.", report.learning_rate);
-  gauge("finetune_tokens_per_second", "Real tokens on all ranks, in the last update.", rate);
+  gauge("finetune_updates", "Optimizer steps done.", static_cast<double>(report.step));
+  gauge("finetune_loss", "The last step's loss.", report.loss);
+  gauge("finetune_grad_norm", "The last step's gradient norm, before clipping.", report.grad_norm);
+  gauge("finetune_learning_rate", "The last step's learning rate.", report.learning_rate);
+  gauge("finetune_tokens_per_second", "Real tokens on all ranks, in the last step.", rate);
 }
 
 void Reporter::evaluation(const Evaluation& evaluation, bool measured, bool best) {
@@ -70,27 +67,27 @@ void Reporter::evaluation(const Evaluation& evaluation, bool measured, bool best
     const Json metrics = evaluation.metrics.contains(split) ? evaluation.metrics.at(split) : Json::object();
     parts.push_back(fmt::format("{} loss {:.4f}{}", split, loss, headline(metrics)));
     if (split == kSplits[0] && !measured) continue;
-    append({{"event", "evaluation"}, {"update", evaluation.update}, {"split", split}, {"loss", loss}}, metrics);
+    append({{"event", "evaluation"}, {"update", evaluation.step}, {"split", split}, {"loss", loss}}, metrics);
     gauge("finetune_evaluation_loss", "The last evaluation's loss.", loss, {{"split", split}});
   }
-  log::info("update {}: {}{}", evaluation.update, join(parts), best ? " (best so far)" : "");
+  log::info("step {}: {}{}", evaluation.step, join(parts), best ? " (best so far)" : "");
 }
 
-void Reporter::gpus(int64_t update, const std::vector<std::optional<GpuUsage>>& by_rank) {
+void Reporter::gpus(int64_t step, const std::vector<GpuReading>& by_rank) {
   std::vector<std::string> parts;
   for (size_t rank = 0; rank < by_rank.size(); ++rank) {
-    if (!by_rank[rank]) continue;
-    const auto& [percent, used, total] = *by_rank[rank];
+    const auto [percent, used] = by_rank[rank];
+    if (used < 0) continue;
     const MetricsServer::Labels labels = {{"rank", std::to_string(rank)}};
     append({{"event", "gpu"},
-            {"update", update},
+            {"update", step},
             {"rank", rank},
-            {"utilization_percent", percent ? OrderedJson(*percent) : OrderedJson()},
+            {"utilization_percent", percent >= 0 ? OrderedJson(percent) : OrderedJson()},
             {"memory_bytes", used}});
-    if (percent) gauge("finetune_gpu_utilization_percent", "Time that kernels ran.", *percent, labels);
+    if (percent >= 0) gauge("finetune_gpu_utilization_percent", "Time that kernels ran.", percent, labels);
     gauge("finetune_gpu_memory_bytes", "GPU memory in use, by all processes.", static_cast<double>(used), labels);
     parts.push_back(
-        fmt::format("rank {} {}{}", rank, percent ? fmt::format("{}% ", *percent) : "", format_bytes(used)));
+        fmt::format("rank {} {}{}", rank, percent >= 0 ? fmt::format("{}% ", percent) : "", format_bytes(used)));
   }
   if (parts.empty() || (since_gpus_logged_ && since_gpus_logged_->seconds() < kSecondsBetweenGpuLines)) return;
   since_gpus_logged_.emplace();
@@ -103,39 +100,15 @@ int64_t Reporter::sync() {
 }
 
 void Reporter::append(OrderedJson event, const Json& metrics) {
-  for (const auto& [name, value] : metrics.items()) {
+  for (const auto& [name, value] : metrics.items())
     if (value.is_primitive() || name == "datasets" || name == "sample") event[name] = value;
-  }
   event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   metrics_.append(dump_json(event) + "\n");
-  if (tensorboard_) tensorboard_->add(event);
+  tensorboard_->add(event);
 }
 
 void Reporter::gauge(const char* name, const char* help, double value, const MetricsServer::Labels& labels) {
   if (server_ != nullptr) server_->set(name, help, value, labels);
-}
-
-OrderedJson training_statistics(const TrainingState& state, const std::string& output_name) {
-  OrderedJson statistics;
-  for (const char* split : kSplits) {
-    std::vector<double> losses;
-    std::vector<double> perplexities;
-    for (const Evaluation& evaluation : state.evaluations) {
-      if (!evaluation.losses.contains(split)) continue;
-      losses.push_back(evaluation.losses.at(split));
-      perplexities.push_back(std::exp(losses.back()));
-    }
-    statistics[split][output_name] = {{"loss", losses}, {"perplexity", perplexities}};
-    for (const Evaluation& evaluation : state.evaluations) {
-      if (!evaluation.metrics.contains(split)) continue;
-      for (const auto& [name, value] : evaluation.metrics.at(split).items()) {
-        if (value.is_number()) statistics[split][output_name][name].push_back(value.get<double>());
-      }
-    }
-    statistics[split]["combined"]["loss"] = losses;
-  }
-  statistics["evaluation_frequency"] = {{"frequency", 1}, {"period", "epoch"}};
-  return statistics;
 }
 
 }  // namespace finetune

@@ -1,16 +1,15 @@
 #pragma once
 
-#include "base/progress.h"
-#include "report/tensorboard.h"
-#include "run/state.h"
+#include "base/log.h"
+#include "report/report.h"
+#include "run/checkpoints.h"
 #include "telemetry/metrics_server.h"
-#include "telemetry/nvml.h"
 
 namespace finetune {
 
-struct UpdateReport {
-  int64_t update;  // counted from 1
-  int64_t epoch;   // likewise
+struct StepReport {
+  int64_t step;  // counted from 1, as is the epoch
+  int64_t epoch;
   double loss;
   double grad_norm;
   double learning_rate;
@@ -21,18 +20,25 @@ struct UpdateReport {
   Json metrics;  // the objective's
 };
 
-// Tells of a run as it goes: in metrics.jsonl, on the terminal, and to TensorBoard and Prometheus.
+// One rank's reading of its GPU. A negative value is unknown.
+struct GpuReading {
+  int utilization_percent = -1;
+  int64_t memory_bytes = -1;
+  NLOHMANN_DEFINE_TYPE_INTRUSIVE(GpuReading, utilization_percent, memory_bytes)
+};
+
+// Reports a run's progress: in metrics.jsonl, on the terminal, and to TensorBoard and Prometheus.
 class Reporter {
  public:
   // Cuts metrics.jsonl back to where `state` was saved. `server` may be null.
-  Reporter(const fs::path& run, const TrainingState& state, int64_t updates, MetricsServer* server);
+  Reporter(const fs::path& run, const TrainingState& state, int64_t steps, MetricsServer* server);
 
-  void update(const UpdateReport& report);
-  // Unless it was `measured`, the training loss is a running mean and gets no event.
+  void step(const StepReport& report);
+  // Unless the training set was `measured`, its loss is a running mean, and gets no event.
   void evaluation(const Evaluation& evaluation, bool measured, bool best);
-  void gpus(int64_t update, const std::vector<std::optional<GpuUsage>>& by_rank);
+  void gpus(int64_t step, const std::vector<GpuReading>& by_rank);
 
-  // Makes metrics.jsonl durable, and gives its length.
+  // Makes metrics.jsonl durable, and returns its length.
   int64_t sync();
 
  private:
@@ -43,12 +49,9 @@ class Reporter {
   AppendedFile metrics_;
   std::optional<TensorBoardLog> tensorboard_;
   ProgressBar progress_;
-  int64_t updates_;
+  int64_t steps_;
   MetricsServer* server_;
   std::optional<Stopwatch> since_gpus_logged_;
 };
-
-// Ludwig's training_statistics.json.
-OrderedJson training_statistics(const TrainingState& state, const std::string& output_name);
 
 }  // namespace finetune

@@ -1,18 +1,38 @@
 #include "train/schedule.h"
 
-#include <algorithm>
 #include <cmath>
 #include <numbers>
 
 #include "base/log.h"
 
 namespace finetune {
-
 namespace {
 
 // Half a cosine from one rate to another, as `part` goes from 0 to 1.
 double anneal(double from, double to, double part) {
   return to + ((from - to) * (1 + std::cos(std::numbers::pi * part)) / 2);
+}
+
+// PyTorch's OneCycleLR, for the learning rate alone.
+double one_cycle_rate(const SchedulerConfig& scheduler, double peak, double step, double total) {
+  const double first = peak / scheduler.div_factor;
+  const double top = (scheduler.pct_start * total) - 1;
+  if (step <= top) return top > 0 ? anneal(first, peak, step / top) : peak;
+  return anneal(peak, first / scheduler.final_div_factor, (step - top) / (total - 1 - top));
+}
+
+// `done` is a fraction of the run.
+double wsd_rate(const SchedulerConfig& scheduler, double peak, double done) {
+  const double flat_until = scheduler.wsd_warmup_fraction + scheduler.wsd_stable_fraction;
+  if (done < scheduler.wsd_warmup_fraction) return peak * done / scheduler.wsd_warmup_fraction;
+  return done < flat_until ? peak : anneal(peak, 0, (done - flat_until) / (1 - flat_until));
+}
+
+// With warm restarts, as in Ludwig. `period` is the length of the first cosine.
+double cosine_rate(const SchedulerConfig& scheduler, double peak, int64_t since_warmup, int64_t period) {
+  int64_t position = scheduler.t_mult == 1 ? since_warmup % period : since_warmup;
+  for (; position >= period; period *= scheduler.t_mult) position -= period;
+  return anneal(peak, scheduler.eta_min, static_cast<double>(position) / static_cast<double>(period));
 }
 
 }  // namespace
@@ -33,7 +53,9 @@ double plateau_factor(const SchedulerConfig& scheduler, std::span<const double> 
   return std::pow(scheduler.reduce_on_plateau_rate, std::min(cuts, scheduler.reduce_on_plateau));
 }
 
-UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas) {
+GlobalBatch resolve_global_batch(const Config& config, int ranks) {
+  const TrainerConfig& trainer = config.trainer;
+  const int replicas = config.backend.mesh(ranks).data_ranks();
   const AutoCount& accumulation = trainer.gradient_accumulation_steps;
   const int64_t batch_rows = trainer.batch_size.value_or(1) * replicas;
   if (!trainer.effective_batch_size) return {batch_rows * accumulation.value_or(1), accumulation.value_or(1), replicas};
@@ -41,16 +63,16 @@ UpdateSize resolve_update_size(const TrainerConfig& trainer, int replicas) {
   return {rows, accumulation.value_or(trainer.batch_size ? std::max<int64_t>(rows / batch_rows, 1) : 1), replicas};
 }
 
-Schedule::Schedule(const TrainerConfig& trainer, UpdateSize size, const Epochs& epochs)
+Schedule::Schedule(const TrainerConfig& trainer, GlobalBatch size, const Epochs& epochs)
     : trainer_(trainer),
       size_(size),
       epochs_(epochs),
       per_epoch_((epochs.size() + size.rows - 1) / size.rows * trainer.iterations()),
-      updates_(trainer.max_updates.value_or(trainer.train_steps ? to_updates(*trainer.train_steps)
-                                                                : trainer.epochs * per_epoch_)),
+      steps_(trainer.max_updates.value_or(trainer.train_steps ? to_steps(*trainer.train_steps)
+                                                              : trainer.epochs * per_epoch_)),
       interval_(per_epoch_ / std::max<int64_t>(trainer.checkpoints_per_epoch, 1)) {
-  if (trainer.steps_per_checkpoint > 0) interval_ = to_updates(trainer.steps_per_checkpoint);
-  interval_ = std::max<int64_t>(std::min({interval_, per_epoch_, updates_}), 1);
+  if (trainer.steps_per_checkpoint > 0) interval_ = to_steps(trainer.steps_per_checkpoint);
+  interval_ = std::max<int64_t>(std::min({interval_, per_epoch_, steps_}), 1);
 }
 
 int64_t Schedule::evaluation_rows(int64_t available) const {
@@ -59,28 +81,28 @@ int64_t Schedule::evaluation_rows(int64_t available) const {
   return std::min(available, *trainer_.eval_steps * batch * size_.replicas);
 }
 
-std::span<const int64_t> Schedule::rows(int64_t update) {
-  if (ordered_epoch_ != update / per_epoch_) {
-    ordered_epoch_ = update / per_epoch_;
+std::span<const int64_t> Schedule::rows(int64_t step) {
+  if (ordered_epoch_ != step / per_epoch_) {
+    ordered_epoch_ = step / per_epoch_;
     order_ = epochs_.order(ordered_epoch_, size_.rows, trainer_.group_by_prefix);
   }
-  const int64_t first = update % per_epoch_ / trainer_.iterations() * size_.rows;
+  const int64_t first = step % per_epoch_ / trainer_.iterations() * size_.rows;
   return std::span(order_).subspan(first, std::min(size_.rows, epochs_.size() - first));
 }
 
-double Schedule::learning_rate(int64_t update) const {
+double Schedule::learning_rate(int64_t done) const {
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
   double peak =
       scheduler.decay == Decay::OneCycle ? scheduler.max_lr.value_or(trainer_.learning_rate) : trainer_.learning_rate;
   if (trainer_.learning_rate_scaling == RateScaling::Linear) peak *= static_cast<double>(size_.replicas);
   if (trainer_.learning_rate_scaling == RateScaling::Sqrt) peak *= std::sqrt(size_.replicas);
 
-  const auto total = static_cast<double>(updates_);
-  const auto step = static_cast<double>(update);
-  if (scheduler.decay == Decay::OneCycle) return one_cycle_rate(peak, step);
-  if (scheduler.decay == Decay::WarmupStableDecay) return wsd_rate(peak, step);
+  const auto total = static_cast<double>(steps_);
+  const auto step = static_cast<double>(done);
+  if (scheduler.decay == Decay::OneCycle) return one_cycle_rate(scheduler, peak, step, total);
+  if (scheduler.decay == Decay::WarmupStableDecay) return wsd_rate(scheduler, peak, step / total);
 
-  const double warmup = warmup_updates();
+  const double warmup = warmup_steps();
   if (step < warmup) return peak * step / std::max(warmup, 1.0);
 
   const double since = step - std::ceil(warmup);
@@ -94,7 +116,8 @@ double Schedule::learning_rate(int64_t update) const {
       return peak * std::pow(scheduler.decay_rate, scheduler.staircase ? std::ceil(exponent) : exponent);
     }
     case Decay::Cosine:
-      return cosine_rate(peak, static_cast<int64_t>(since));
+      return cosine_rate(scheduler, peak, static_cast<int64_t>(since),
+                         scheduler.t_0 ? to_steps(*scheduler.t_0) : interval_);
     case Decay::CosineOnce:
       return anneal(peak, scheduler.eta_min, decayed);
     case Decay::InverseSqrt:
@@ -104,67 +127,41 @@ double Schedule::learning_rate(int64_t update) const {
       const double timescale = warmup > 0 ? warmup : 10'000;  // as in Transformers
       return peak * std::sqrt(timescale / (step - warmup + timescale));
     }
-    case Decay::Polynomial:  // Ludwig takes the warm-up off twice, and so exceeds the peak
+    case Decay::Polynomial:  // unlike Ludwig, which subtracts the warm-up twice and so exceeds the peak
       return peak * std::lerp(scheduler.polynomial_end_lr, 1.0, std::pow(1 - decayed, scheduler.polynomial_power));
     default:
       return peak;
   }
 }
 
-double Schedule::warmup_updates() const {
+double Schedule::warmup_steps() const {
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  double updates = std::max({scheduler.warmup_fraction * static_cast<double>(updates_),
-                             scheduler.warmup_evaluations * static_cast<double>(interval_),
-                             static_cast<double>(scheduler.warmup_updates)});
+  double steps = std::max({scheduler.warmup_fraction * static_cast<double>(steps_),
+                           scheduler.warmup_evaluations * static_cast<double>(interval_),
+                           static_cast<double>(scheduler.warmup_updates)});
   if (scheduler.warmup_rounding == WarmupRounding::Down) {
-    updates = std::floor(updates) == 1 ? 2 : std::floor(updates);
+    steps = std::floor(steps) == 1 ? 2 : std::floor(steps);
   } else if (scheduler.warmup_rounding == WarmupRounding::Up || scheduler.decay == Decay::CosineOnce) {
-    updates = std::ceil(updates);
+    steps = std::ceil(steps);
   }
-  return std::min(updates, static_cast<double>(scheduler.max_warmup_updates.value_or(INT64_MAX)));
+  return std::min(steps, static_cast<double>(scheduler.max_warmup_updates.value_or(INT64_MAX)));
 }
 
 void Schedule::note_surprises() const {
-  if (trainer_.train_steps && !trainer_.max_updates && updates_ != *trainer_.train_steps) {
+  if (trainer_.train_steps && !trainer_.max_updates && steps_ != *trainer_.train_steps) {
     log::note(
-        "trainer.train_steps counts batches, {} per update, so {} of them make {} updates. trainer.max_updates "
-        "counts updates.",
-        size_.batches, *trainer_.train_steps, updates_);
+        "trainer.train_steps counts batches, {} per optimizer step, so {} of them make {} steps. trainer.max_updates "
+        "counts optimizer steps.",
+        size_.batches, *trainer_.train_steps, steps_);
   }
   const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
   if (scheduler.decay == Decay::Cosine && !scheduler.t_0 &&
-      std::ceil(warmup_updates()) + static_cast<double>(interval_) < static_cast<double>(updates_)) {
+      std::ceil(warmup_steps()) + static_cast<double>(interval_) < static_cast<double>(steps_)) {
     log::note(
-        "`decay: cosine` restarts at the peak rate after {} updates, as in Ludwig. For one decay over the whole run, "
+        "`decay: cosine` restarts at the peak rate after {} steps, as in Ludwig. For one decay over the whole run, "
         "use cosine_once.",
         interval_);
   }
-}
-
-// PyTorch's OneCycleLR, for the rate alone.
-double Schedule::one_cycle_rate(double peak, double step) const {
-  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  const double first = peak / scheduler.div_factor;
-  const double top = (scheduler.pct_start * static_cast<double>(updates_)) - 1;
-  if (step <= top) return top > 0 ? anneal(first, peak, step / top) : peak;
-  return anneal(peak, first / scheduler.final_div_factor, (step - top) / (static_cast<double>(updates_ - 1) - top));
-}
-
-double Schedule::wsd_rate(double peak, double step) const {
-  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  const double done = step / static_cast<double>(updates_);
-  const double flat_until = scheduler.wsd_warmup_fraction + scheduler.wsd_stable_fraction;
-  if (done < scheduler.wsd_warmup_fraction) return peak * done / scheduler.wsd_warmup_fraction;
-  return done < flat_until ? peak : anneal(peak, 0, (done - flat_until) / (1 - flat_until));
-}
-
-// With warm restarts, by default at every evaluation, as in Ludwig.
-double Schedule::cosine_rate(double peak, int64_t since_warmup) const {
-  const SchedulerConfig& scheduler = trainer_.learning_rate_scheduler;
-  int64_t period = scheduler.t_0 ? to_updates(*scheduler.t_0) : interval_;
-  int64_t position = scheduler.t_mult == 1 ? since_warmup % period : since_warmup;
-  for (; position >= period; period *= scheduler.t_mult) position -= period;
-  return anneal(peak, scheduler.eta_min, static_cast<double>(position) / static_cast<double>(period));
 }
 
 }  // namespace finetune

@@ -2,44 +2,71 @@
 
 #include <ATen/TensorOperators.h>
 
-#include "base/error.h"
-#include "base/progress.h"
-#include "weights/bnb_format.h"
+#include "base/log.h"
 
 namespace finetune {
 namespace {
 
 constexpr int64_t kVocabularyMultiple = 64;  // keeps rows of logits aligned
 
-ops::Norm take_norm(ops::Arena& arena, const Architecture& model, int64_t width, int64_t groups = 1) {
-  return {arena.take({groups * width}, at::kFloat), width, model.norm_eps};
-}
-
-LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup) {
+LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup, int64_t layer) {
   const Architecture& model = setup.architecture;
   LayerVectors vectors;
-  if (model.input_norms) {
-    vectors.input = take_norm(arena, model, model.hidden);
-    vectors.middle = take_norm(arena, model, model.hidden);
+  for (const BlockSpec& block : model.layer(layer).blocks) {
+    std::vector<ops::Norm>& norms = vectors.norms.emplace_back();
+    for (const NormSpec& norm : block.norms) {
+      norms.emplace_back();
+      if (norm.channels() > 0) norms.back() = {arena.take({norm.channels()}, at::kFloat), norm.width, model.norm_eps};
+    }
   }
-  if (model.qk_norms == QkNorms::ByHead) {
-    vectors.qk = {take_norm(arena, model, model.head_size, model.heads + model.kv_heads)};
-  } else if (model.qk_norms == QkNorms::Whole) {
-    for (const int64_t heads : {model.heads, model.kv_heads})
-      vectors.qk.push_back(take_norm(arena, model, heads * model.head_size));
-  }
-  if (model.branch_norms) {
-    vectors.attention_branch = take_norm(arena, model, model.hidden);
-    vectors.mlp_branch = take_norm(arena, model, model.hidden);
-  }
-  for (const Projection projection : kProjections) {
-    const ProjectionShape& shape = model.projections[projection];
-    if (shape.bias) vectors.biases[projection] = arena.take({shape.out}, setup.dtype);
-  }
+  for (const Projection& projection : model.layer(layer).projections)
+    vectors.biases.push_back(projection.bias ? arena.take({projection.out}, setup.dtype) : Tensor());
   return vectors;
 }
 
+// The stored values are repeated to fill `weight`.
+void load_norm(const Tensor& stored, const ModelSetup& setup, const Tensor& weight) {
+  const Tensor values = stored.to(setup.dtype).to(at::kFloat) + setup.architecture.norm_offset;
+  weight.copy_(values.repeat({weight.numel() / stored.numel()}), /*non_blocking=*/true);
+}
+
+// A tensor that no block reads means that config.json describes another model.
+void refuse_unknown_tensors(const WeightFiles& files, const ModelSetup& setup, const std::set<std::string>& known) {
+  const std::string layers = setup.architecture.naming.weight_prefix + "layers.";
+  for (const std::string& name : files.names()) {
+    if (!name.starts_with(layers) || known.contains(name) || is_side_tensor(name)) continue;
+    const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
+    if (layer < setup.architecture.depth() && !setup.layers.contains(layer)) continue;
+    throw InputError(
+        "{}: the weights hold tensor {}, for which config.json has no place. Check that all files come "
+        "from one model.",
+        files.folder().string(), name);
+  }
+}
+
 }  // namespace
+
+int64_t FrozenLayer::size(const ModelSetup& setup, int64_t layer) {
+  ops::Arena measure;
+  const FrozenLayer measured(measure, setup, layer);
+  return ops::round_up(measure.peak(), ops::Arena::kAlignment * setup.shards);
+}
+
+int64_t FrozenLayer::mean_size(const ModelSetup& setup) {
+  int64_t total = 0;
+  for (int64_t layer = 0; layer < setup.architecture.depth(); ++layer) total += size(setup, layer);
+  return total / std::max<int64_t>(setup.architecture.depth(), 1);
+}
+
+FrozenLayer::FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t layer)
+    : bytes(arena.bytes()), matrices(setup.architecture.layer(layer).projections.size()) {
+  for (const ModulePlace& place : setup.architecture.places({layer, layer + 1})) {
+    const MatrixSpec spec{setup.quantization_of(place), setup.dtype, place.out, place.in};
+    const int64_t first = arena.peak();
+    matrices[place.site].push_back(format_of(spec.quantization).take(arena, spec));
+    extents.push_back({first, arena.peak() - first});
+  }
+}
 
 BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group)
     : setup_(setup), group_(group) {
@@ -51,16 +78,20 @@ BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena
   if (setup.embeds()) embedding = take_embedding();
   if (setup.has_head()) {
     head = model.tied_head && !untied && embedding.defined() ? embedding : take_embedding();
-    final_norm = take_norm(arena, model, model.hidden);
+    final_norm = {arena.take({model.hidden}, at::kFloat), model.hidden, model.norm_eps};
   }
+  const auto add_layer = [&](const Tensor& storage, int64_t layer) {
+    ops::Arena within(storage);
+    layers_.emplace_back(within, setup, layer);
+  };
   int64_t largest = 0;
   for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
-    vectors_.push_back(take_vectors(arena, setup));
+    vectors_.push_back(take_vectors(arena, setup, layer));
     const int64_t size = FrozenLayer::size(setup, layer);
     const Tensor own = arena.take({size / setup.shards}, at::kByte);
     largest = std::max(largest, size);
     if (setup.shards == 1) {
-      layers_.emplace_back(own, setup, layer);
+      add_layer(own, layer);
     } else {
       shards_.push_back(own);
     }
@@ -70,12 +101,12 @@ BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena
   const Tensor buffers = arena.take({2, largest}, at::kByte);
   for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
     const int64_t size = shards_[layer - setup.layers.first].numel() * setup.shards;
-    layers_.emplace_back(buffers[layer % 2].narrow(0, 0, size), setup, layer);
+    add_layer(buffers[layer % 2].narrow(0, 0, size), layer);
   }
 }
 
 void BaseWeights::prefetch(int64_t index) {
-  if (shards_.empty() || group_ == nullptr || index < setup_.layers.first || index >= setup_.layers.end) return;
+  if (shards_.empty() || group_ == nullptr || !setup_.layers.contains(index)) return;
   Gather& gather = gathers_[index % 2];
   if (gather.layer == index) return;
   if (gather.wait) gather.wait();
@@ -89,100 +120,69 @@ const FrozenLayer& BaseWeights::layer(int64_t index) {
   return layers_[index - setup_.layers.first];
 }
 
-BaseLoader::BaseLoader(WeightReader& reader, BaseWeights& weights)
-    : reader_(reader), files_(reader.files()), weights_(weights), setup_(weights.setup_), model_(setup_.architecture) {}
-
-int64_t BaseLoader::workspace_bytes(const ModelSetup& setup) {
+int64_t BaseWeights::loading_bytes(const ModelSetup& setup) {
   int64_t largest = 0;
-  for (const ModulePlace& place : setup.architecture.places({0, 1})) largest = std::max(largest, place.out * place.in);
+  for (const Projection& projection : setup.architecture.projections()) {
+    for (const Module& module : projection.modules) largest = std::max(largest, module.out * projection.in);
+  }
   return largest * 5;  // the weight in float32 at most, and its scales
 }
 
-Tensor BaseLoader::read(const std::string& name, at::IntArrayRef shape) {
-  read_.insert(name);
-  return files_.floats(name, shape);
-}
-
-// The file's `width` values are repeated to fill `weight`.
-void BaseLoader::load_norm(const std::string& name, const Tensor& weight, int64_t width) {
-  const Tensor values = read(name + ".weight", {width}).to(setup_.dtype).to(at::kFloat) + model_.norm_offset;
-  weight.copy_(values.repeat({weight.numel() / width}), /*non_blocking=*/true);
-}
-
-void BaseLoader::load_vectors(int64_t layer) {
-  const LayerVectors& vectors = weights_.vectors(layer);
-  const auto load = [&](const char* name, const ops::Norm& norm) {
-    if (norm.weight.defined()) load_norm(model_.weight_path(layer, name), norm.weight, norm.width);
-  };
-  load("input_layernorm", vectors.input);
-  load("post_attention_layernorm", model_.branch_norms ? vectors.attention_branch : vectors.middle);
-  if (model_.branch_norms) {
-    load("pre_feedforward_layernorm", vectors.middle);
-    load("post_feedforward_layernorm", vectors.mlp_branch);
-  }
-  if (!vectors.qk.empty()) {
-    const ops::Norm& q = vectors.qk.front();
-    const ops::Norm& k = vectors.qk.back();
-    load("self_attn.q_norm", {q.weight.slice(0, 0, model_.heads * model_.head_size), q.width});
-    load("self_attn.k_norm", {k.weight.slice(0, -model_.kv_heads * model_.head_size), k.width});
-  }
-  for (const Projection projection : kProjections) {
-    if (!vectors.biases[projection].defined()) continue;
-    for (const Module& module : model_.projections[projection].modules) {
-      reader_.transfer(read(model_.weight_path(layer, module.name + ".bias"), {module.out}),
-                       vectors.biases[projection].narrow(0, module.first_out, module.out));
-    }
-  }
-}
-
-// A shard is cut from a whole layer in which only the matrices that it touches are filled.
-void BaseLoader::load_matrices(int64_t layer) {
-  const bool sharded = setup_.shards > 1;
-  const int64_t local = layer - setup_.layers.first;
-  const FrozenLayer& frozen = weights_.layers_[local];
-  const int64_t share = frozen.bytes.numel() / setup_.shards;
-  const ops::RowRange own{share * setup_.shard, share};
-  for (const ModulePlace& place : model_.places({layer, layer + 1})) {
-    read_.insert(model_.weight_path(place) + ".weight");
-    const FrozenMatrix& matrix = frozen.matrices[place.projection][place.index];
-    const auto [first, count] = matrix.bytes();
-    if (first >= own.first + own.count || first + count <= own.first) continue;
-    const std::string next = model_.weight_path(layer + 1, place.name) + ".weight";
-    if (layer + 1 < setup_.layers.end && files_.has(next)) MappedFile::prefetch(bytes_of(files_.tensor(next)));
-    reader_.fill(place, matrix);
-  }
-  if (sharded) weights_.shards_[local].copy_(own(frozen.bytes));
-}
-
-// A tensor that nothing reads means that config.json describes another model.
-void BaseLoader::refuse_unread_tensors() const {
-  const std::string layers = model_.weight_prefix() + "layers.";
-  for (const std::string& name : files_.names()) {
-    if (!name.starts_with(layers) || read_.contains(name) || name.ends_with("rotary_emb.inv_freq") ||
-        bnb::is_side_tensor(name))
-      continue;
-    const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
-    if (layer < model_.depth() && (layer < setup_.layers.first || layer >= setup_.layers.end)) continue;
-    throw InputError(
-        "{}: the weights hold tensor {}, for which config.json has no place. Check that all files come "
-        "from one model.",
-        files_.folder().string(), name);
-  }
-}
-
-void BaseLoader::load() {
+void BaseWeights::load(WeightReader& reader) {
+  const Architecture& model = setup_.architecture;
   ProgressBar progress("loading", setup_.layers.size());
-  if (setup_.embeds()) reader_.read_embedding(model_.embedding_path(), weights_.embedding);
+  if (setup_.embeds()) reader.read_embedding(model.embedding_path(), embedding);
   if (setup_.has_head()) {
-    if (!weights_.head.is_same(weights_.embedding)) reader_.read_embedding(model_.head_path(), weights_.head);
-    load_norm(model_.weight_prefix() + "norm", weights_.final_norm.weight, model_.hidden);
+    if (!head.is_same(embedding)) reader.read_embedding(model.head_path(), head);
+    load_norm(reader.files().floats(model.naming.weight_prefix + "norm.weight", {model.hidden}), setup_,
+              final_norm.weight);
   }
+  std::set<std::string> known;
   for (int64_t layer = setup_.layers.first; layer < setup_.layers.end; ++layer) {
-    load_vectors(layer);
-    load_matrices(layer);
+    load_vectors(reader, layer, known);
+    load_matrices(reader, layer, known);
     progress.update(layer + 1 - setup_.layers.first);
   }
-  refuse_unread_tensors();
+  refuse_unknown_tensors(reader.files(), setup_, known);
+}
+
+void BaseWeights::load_vectors(WeightReader& reader, int64_t layer, std::set<std::string>& known) const {
+  const LayerSpec& spec = setup_.architecture.layer(layer);
+  const auto read = [&](const std::string& name, int64_t size) {
+    return reader.files().floats(*known.insert(setup_.architecture.weight_path(layer, name)).first, {size});
+  };
+  for (size_t block = 0; block < spec.blocks.size(); ++block) {
+    for (size_t i = 0; const NormSpec& norm : spec.blocks[block].norms) {
+      const Tensor& weight = vectors(layer).norms[block][i++].weight;
+      for (const Module& module : norm.modules)
+        load_norm(read(module.name + ".weight", norm.width), setup_, weight.narrow(0, module.first_out, module.out));
+    }
+  }
+  for (const Projection& projection : spec.projections) {
+    if (!projection.bias) continue;
+    const Tensor& bias = vectors(layer).biases[projection.site];
+    for (const Module& module : projection.modules)
+      reader.transfer(read(module.name + ".bias", module.out), bias.narrow(0, module.first_out, module.out));
+  }
+}
+
+// A shard is cut from a whole layer, in which only the matrices that overlap the shard are filled.
+void BaseWeights::load_matrices(WeightReader& reader, int64_t layer, std::set<std::string>& known) {
+  const Architecture& model = setup_.architecture;
+  const WeightFiles& files = reader.files();
+  const int64_t local = layer - setup_.layers.first;
+  const FrozenLayer& frozen = layers_[local];
+  const int64_t share = frozen.bytes.numel() / setup_.shards;
+  const ops::RowRange own{share * setup_.shard, share};
+  for (size_t i = 0; const ModulePlace& place : model.places({layer, layer + 1})) {
+    known.insert(model.weight_path(place) + ".weight");
+    const auto [first, count] = frozen.extents[i++];
+    if (first >= own.first + own.count || first + count <= own.first) continue;
+    const std::string next = model.weight_path(layer + 1, place.name) + ".weight";
+    if (layer + 1 < setup_.layers.end && files.has(next)) MappedFile::prefetch(bytes_of(files.tensor(next)));
+    reader.fill(place, *frozen.matrices[place.site][place.index]);
+  }
+  if (setup_.shards > 1) shards_[local].copy_(own(frozen.bytes));
 }
 
 }  // namespace finetune

@@ -4,31 +4,44 @@
 #include <set>
 #include <vector>
 
-#include "dist/collective/group.h"
-#include "ops/norm.h"
-#include "weights/frozen.h"
+#include "dist/group.h"
+#include "ops/rowwise.h"
 #include "weights/weight_reader.h"
 
 namespace finetune {
 
-// What a layer has besides its matrices. Every rank that runs the layer holds these whole.
+using FrozenMatrices = std::vector<std::unique_ptr<FrozenMatrix>>;  // a projection's, in the order of its modules
+
+// All of a layer's matrices, in one run of bytes that can be sharded and gathered without knowing what it holds.
+struct FrozenLayer {
+  static int64_t size(const ModelSetup& setup, int64_t layer);
+  static int64_t mean_size(const ModelSetup& setup);  // over the whole model
+  FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t layer);
+
+  Tensor bytes;
+  std::vector<FrozenMatrices> matrices;  // by site
+  std::vector<ops::RowRange> extents;    // of each matrix within `bytes`, in the order of Architecture::places
+};
+
+// A layer's weights besides its matrices. Every rank that runs the layer holds these whole.
 struct LayerVectors {
-  ops::Norm input;            // each norm exists only where the architecture has it
-  ops::Norm middle;           // before the MLP
-  std::vector<ops::Norm> qk;  // side by side over the columns of q and k
-  ops::Norm attention_branch;
-  ops::Norm mlp_branch;
-  ByProjection<Tensor> biases;
+  std::vector<std::vector<ops::Norm>> norms;  // by block, then as in BlockSpec. An absent norm has no weight
+  std::vector<Tensor> biases;                 // by site; undefined without a bias
 };
 
 // The part of the frozen base that one rank holds: a range of layers, or a shard of each.
 class BaseWeights {
  public:
-  // `group` gathers the shards. It may be null if there is one shard, and in a dry run.
-  // A tied head gets a matrix of its own if it is to be `untied`.
+  // `group` gathers the shards, and may be null with one shard or in a dry run.
+  // With `untied`, a tied head gets a matrix of its own.
   BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group);
 
-  // Every rank must make the same calls to these two. With shards, a layer lasts until the next but one is asked for.
+  // Quantises tensor by tensor, so that the 16-bit model never sits whole in memory. The disk reads a layer ahead.
+  void load(WeightReader& reader);
+  // What load() allocates on the device for a while.
+  static int64_t loading_bytes(const ModelSetup& setup);
+
+  // Every rank must make the same calls to these two. With shards, only the last two layers asked for stay valid.
   const FrozenLayer& layer(int64_t index);
   void prefetch(int64_t index);
 
@@ -36,50 +49,26 @@ class BaseWeights {
   int64_t bytes() const { return bytes_; }
 
   Tensor embedding;  // [vocabulary, padded with zero rows; hidden], on the first stage
-  Tensor head;       // the same, on the last
+  Tensor head;       // the same shape, on the last stage
   ops::Norm final_norm;
 
  private:
-  friend class BaseLoader;
-
   struct Gather {
     int64_t layer = -1;
     Group::Wait wait;
   };
 
+  // Both add the names of the layer's tensors to `known`.
+  void load_vectors(WeightReader& reader, int64_t layer, std::set<std::string>& known) const;
+  void load_matrices(WeightReader& reader, int64_t layer, std::set<std::string>& known);
+
   const ModelSetup& setup_;
   Group* group_;
   std::vector<LayerVectors> vectors_;
-  std::vector<Tensor> shards_;       // one a layer, if sharded
-  std::vector<FrozenLayer> layers_;  // if sharded, views of two buffers that are gathered into by turns
+  std::vector<Tensor> shards_;       // one for each layer, if sharded
+  std::vector<FrozenLayer> layers_;  // if sharded, views of two buffers that the gathers fill in turn
   std::array<Gather, 2> gathers_;
   int64_t bytes_ = 0;
-};
-
-// Fills a rank's frozen weights, quantising tensor by tensor, so that the 16-bit model never sits whole in memory.
-// The disk reads a layer ahead.
-class BaseLoader {
- public:
-  BaseLoader(WeightReader& reader, BaseWeights& weights);
-
-  void load();
-
-  // What loading allocates on the device for a while.
-  static int64_t workspace_bytes(const ModelSetup& setup);
-
- private:
-  Tensor read(const std::string& name, at::IntArrayRef shape);
-  void load_norm(const std::string& name, const Tensor& weight, int64_t width);
-  void load_vectors(int64_t layer);
-  void load_matrices(int64_t layer);
-  void refuse_unread_tensors() const;
-
-  WeightReader& reader_;
-  const WeightFiles& files_;
-  BaseWeights& weights_;
-  const ModelSetup& setup_;
-  const Architecture& model_;
-  std::set<std::string> read_;
 };
 
 }  // namespace finetune

@@ -7,6 +7,7 @@
 #include "arch/architecture.h"
 #include "config/config.h"
 #include "ops/attention.h"
+#include "weights/formats.h"
 
 namespace finetune {
 
@@ -18,26 +19,27 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization;
   std::set<std::string> plain_modules;  // by weight_path: those that a quantised checkpoint left unquantised
   at::ScalarType dtype = at::kFloat;
-  bool fp8 = false;        // the base's matmuls, in training
+  bool fp8 = false;        // the base's matmuls run in FP8 during training
   double noise_alpha = 0;  // NEFTune's
 
-  at::DeviceType target = at::kCPU;               // what it runs on, even while it is in a dry run on the meta device
-  bool plain_kernels = false;                     // ops run their twins
-  bool trains = true;                             // else there is no backward pass
+  at::DeviceType target = at::kCPU;               // the real device, even during a dry run on the meta device
+  bool plain_kernels = false;                     // ops run their reference implementations
+  bool trains = true;                             // false: there is no backward pass
   std::optional<at::ScalarType> embedding_dtype;  // of the embedding and the head, where a narrower one is exact
   ops::AttentionSetup attention{};
   LayerRange layers;
-  int shard = 0;  // the part of each frozen layer that this rank holds
+  int shard = 0;  // which part of each frozen layer this rank holds
   int shards = 1;
-  std::vector<Recompute> recompute;  // for each of the architecture's layers; never Auto
-  int64_t dequantised_layers = 0;    // how many of this rank's, from the first on, stay expanded between passes
-  int64_t pass_tokens = 0;
-  int64_t chunk_tokens = 0;  // all that follows attention runs on this many at a time
+  std::vector<Recompute> recompute;  // each layer's mode of gradient checkpointing; never Auto
+  int64_t dequantised_layers = 0;    // this many of the rank's first layers stay dequantised
+  int64_t micro_batch_tokens = 0;    // the most in one micro-batch
+  int64_t chunk_tokens = 0;          // the per-token work after attention runs on this many at a time
 
   std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
     return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt
                                                                                              : quantization;
   }
+  const WeightFormat& format() const { return format_of(quantization); }
   Precision precision() const {
     if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
     return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;
@@ -47,7 +49,7 @@ struct ModelSetup {
   // Whether the layer's backward pass runs its matmuls again.
   bool replays(int64_t layer) const { return recompute[layer] == Recompute::Full || offloads(layer); }
   bool offloads(int64_t layer) const { return recompute[layer] == Recompute::Offload; }
-  // Ranks are padded to it, which keeps rows aligned for the tensor cores.
+  // LoRA ranks are padded to this multiple, which keeps rows aligned for the tensor cores.
   int64_t lora_rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
 };
 

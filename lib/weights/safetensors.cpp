@@ -9,7 +9,7 @@
 #include "base/error.h"
 #include "base/json.h"
 #include "base/sha256.h"
-#include "ops/operand.h"
+#include "ops/tensors.h"
 
 namespace finetune {
 namespace {

@@ -13,7 +13,7 @@ using at::Tensor;
 using NamedTensors = std::map<std::string, Tensor>;
 using Metadata = std::map<std::string, std::string>;
 
-// A mapped file. One that is truncated or inconsistent is an InputError that names it.
+// A mapped file. A truncated or inconsistent file is an InputError.
 class SafetensorsFile {
  public:
   explicit SafetensorsFile(const fs::path& path);
@@ -22,7 +22,7 @@ class SafetensorsFile {
   const Metadata& metadata() const { return metadata_; }
   // Read-only views, which keep the mapping alive.
   const NamedTensors& tensors() const { return tensors_; }
-  // Checked to exist, to hold floating-point numbers and to have that shape.
+  // An InputError unless the tensor exists, holds floating-point numbers and has `shape`.
   Tensor floats(const std::string& name, at::IntArrayRef shape) const;
   bool holds(const Tensor& view) const;
 
@@ -41,9 +41,9 @@ Json header_entry(const Tensor& tensor, size_t offset);
 // The start of a file: a length and the header, padded to at least `size` bytes in all.
 std::string header_bytes(const Json& header, size_t size = 0);
 
-// Whole or not at all. The tensors are contiguous and on the CPU.
+// Writes the file whole or not at all. The tensors are contiguous and on the CPU.
 void write_safetensors(const fs::path& path, const NamedTensors& tensors, const Metadata& metadata);
-// The hash of the file that it would write.
+// The hash of the file that write_safetensors would write.
 std::string safetensors_sha256(const NamedTensors& tensors, const Metadata& metadata);
 
 }  // namespace finetune

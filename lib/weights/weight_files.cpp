@@ -53,7 +53,7 @@ std::vector<std::string> WeightFiles::names() const {
 
 bool WeightFiles::unties_head(const Architecture& model) const {
   constexpr int64_t kRowsAtOnce = 4096;
-  const std::string head_name = model.own_head_path() + ".weight";
+  const std::string head_name = model.naming.head + ".weight";
   const std::string embedding_name = model.embedding_path() + ".weight";
   if (!model.tied_head || !has(head_name) || !has(embedding_name)) return false;
   const Tensor head = tensor(head_name);

@@ -9,7 +9,8 @@
 
 namespace finetune {
 
-// A model folder's safetensors, whole or in shards. They are mapped, so a tensor costs memory only while it is read.
+// A model folder's safetensors, whole or in shards. The files are mapped, so a tensor costs memory only while it is
+// read.
 class WeightFiles {
  public:
   static bool exist(const fs::path& folder);
@@ -21,15 +22,14 @@ class WeightFiles {
   Tensor floats(const std::string& name, at::IntArrayRef shape) const;
   std::vector<std::string> names() const;
 
-  // Drops what was read from this process's resident memory, if it lies in the files.
+  // Drops `part` from this process's resident memory, if `part` is a view of the files.
   void release(const Tensor& part) const;
 
-  // Whether there is a head that differs from the embedding, though config.json ties them. Transformers then keeps
-  // both.
+  // Whether there is a head that differs from the embedding, though config.json ties them.
   bool unties_head(const Architecture& model) const;
 
   // A hash of config.json's content, and of every tensor's name, shape and evenly spread samples.
-  // It tells models apart wherever they lie, without reading them whole.
+  // The hash tells models apart wherever they lie, without reading them whole.
   std::string fingerprint() const;
 
  private:

@@ -3,8 +3,6 @@
 #include <ATen/ops/empty.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include "weights/bnb_format.h"
-
 namespace finetune {
 namespace {
 
@@ -34,15 +32,15 @@ void WeightReader::transfer(const Tensor& mapped, const Tensor& target) {
 }
 
 void WeightReader::read_stored(const std::string& module, const FrozenMatrix& matrix) {
-  for (const auto& [stored, part] : bnb::stored_parts(files_, module, matrix)) transfer(stored, part);
+  for (const auto& [stored, part] : matrix.stored_parts(files_, module)) transfer(stored, part);
 }
 
 void WeightReader::read(const std::string& module, const Tensor& target) {
-  if (!bnb::is_quantised(files_, module)) return transfer(files_.floats(module + ".weight", target.sizes()), target);
-  const FrozenMatrix stored = FrozenMatrix::alone(device_, setup_.architecture.stored_quantization, setup_.dtype,
-                                                  target.size(0), target.size(1));
-  read_stored(module, stored);
-  stored.expand(target);
+  if (!is_quantised(files_, module)) return transfer(files_.floats(module + ".weight", target.sizes()), target);
+  const auto stored =
+      new_matrix(device_, {setup_.architecture.stored_quantization, setup_.dtype, target.size(0), target.size(1)});
+  read_stored(module, *stored);
+  stored->dequantise(target, 1);
 }
 
 void WeightReader::read_embedding(const std::string& module, const Tensor& target) {
@@ -62,21 +60,20 @@ void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
   if (const auto removed = removed_ ? removed_(place) : std::nullopt) {
     const Tensor weight = original(place);
     add_low_rank(*removed, -1, weight);
-    return matrix.assign(weight);
+    return matrix.quantise(weight);
   }
-  if (bnb::is_quantised(files_, module)) return read_stored(module, matrix);
+  if (is_quantised(files_, module) || !setup_.quantization_of(place)) return read_stored(module, matrix);
   const Tensor mapped = files_.floats(module + ".weight", matrix.shape());
-  if (const auto* dense = std::get_if<Tensor>(&matrix.form())) return transfer(mapped, *dense);
   const bool narrow = device_.is_cuda() && mapped.element_size() == 2;  // a CPU quantises from float32
   const Tensor weight =
       at::empty(matrix.shape(), at::device(device_).dtype(narrow ? mapped.scalar_type() : at::kFloat));
   transfer(mapped, weight);
-  matrix.assign(weight);
+  matrix.quantise(weight);
 }
 
-FrozenMatrix WeightReader::held(const ModulePlace& place) {
-  FrozenMatrix matrix = FrozenMatrix::alone(device_, setup_.quantization_of(place), at::kFloat, place.out, place.in);
-  fill(place, matrix);
+std::unique_ptr<FrozenMatrix> WeightReader::held(const ModulePlace& place) {
+  auto matrix = new_matrix(device_, {setup_.quantization_of(place), at::kFloat, place.out, place.in});
+  fill(place, *matrix);
   return matrix;
 }
 

@@ -3,12 +3,11 @@
 #include <c10/core/Event.h>
 
 #include "ops/lora.h"
-#include "weights/frozen.h"
-#include "weights/weight_files.h"
+#include "weights/model_setup.h"
 
 namespace finetune {
 
-// The low-rank part that PiSSA or LoftQ takes out of a module's weight before that is quantised, if any.
+// The low-rank part that PiSSA or LoftQ takes out of a module's weight before the weight is quantised, if any.
 using RemovedParts = std::function<std::optional<ops::LoraModule>(const ModulePlace&)>;
 
 // Brings a model's weights from its files to a device, one at a time. The host stages one piece while a GPU copies the
@@ -22,17 +21,17 @@ class WeightReader {
   const ModelSetup& setup() const { return setup_; }
   at::Device device() const { return device_; }
 
-  // Both are contiguous.
+  // Copies a tensor of the files to the device. Both tensors are contiguous.
   void transfer(const Tensor& mapped, const Tensor& target);
-  // The weight as the files have it, expanded if they have it quantised. `module` is its path without ".weight".
+  // The weight as the files hold it, dequantised if need be. `module` is the path without ".weight".
   void read(const std::string& module, const Tensor& target);
-  // The same for the embedding or the head. Rows beyond the stored ones become zero.
+  // read() for the embedding or the head. Rows beyond the stored ones become zero.
   void read_embedding(const std::string& module, const Tensor& target);
-  Tensor original(const ModulePlace& place);  // the same in a new float32 matrix
+  Tensor original(const ModulePlace& place);  // read() into a new float32 matrix
 
-  // The weight as a run holds it.
+  // The weight as a run holds it: in `matrix`, or in a new matrix.
   void fill(const ModulePlace& place, const FrozenMatrix& matrix);
-  FrozenMatrix held(const ModulePlace& place);
+  std::unique_ptr<FrozenMatrix> held(const ModulePlace& place);
 
  private:
   struct Stage {

@@ -1,4 +1,4 @@
-"""Prints one line of JSON for each workload. A rate is the median over whole updates, after the first.
+"""Prints one line of JSON for each workload. A rate is the median over whole steps, after the first.
 
 The last loss and gradient norm are printed too, so that a fast run that learns nothing shows.
 Workloads named simulated-* need no GPU, and give counts in place of times.
@@ -28,7 +28,7 @@ import serving
 from counts import COMPUTED, SIMULATED, Counts, Figures
 from generation import Generation
 from peers import estimate_unsloth, peers_of, time_peer
-from program import read_updates, run, train
+from program import read_steps, run, train
 from simulator import library_beside
 from workloads import (
     CPU_WORKLOADS,
@@ -59,16 +59,16 @@ def busy_processes(count: int) -> Iterator[None]:
 def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
     with tempfile.TemporaryDirectory() as folder, busy_processes(len(os.sched_getaffinity(0)) if workload.busy else 0):
         summary, log = train(program, workload, model, Path(folder))
-        updates = read_updates(Path(folder) / "run")
+        steps = read_steps(Path(folder) / "run")
     return {
-        "tokens_per_s": statistics.median(update["tokens_per_s"] for update in updates[1:]),
+        "tokens_per_s": statistics.median(step["tokens_per_s"] for step in steps[1:]),
         "peak_gib": summary["peak_memory_gib"],
         "planned_gib": summary["plan"]["peak_memory_gib"],
         "recompute": summary["plan"]["stages"][0]["recompute"],
         "computed_share": summary["computed_tokens"] / summary["tokens"],
         "ready_s": float(re.findall(r"ready to train after (\S+) s", log)[0]),
-        "loss": updates[-1]["loss"],
-        "grad_norm": updates[-1]["grad_norm"],
+        "loss": steps[-1]["loss"],
+        "grad_norm": steps[-1]["grad_norm"],
     }
 
 
@@ -104,7 +104,7 @@ def alternate(
 
 
 def prepare(workload: Workload, arguments: argparse.Namespace) -> tuple[Workload, Path]:
-    """The workload at the size that was asked for, and its model."""
+    """Returns the workload at the requested size, and its model's folder."""
     workload = shrunk(workload) if arguments.tiny else workload
     return workload, model_folder(workload.model, arguments.folder, with_weights=not arguments.plan)
 
@@ -194,7 +194,7 @@ def count(name: str, program: Path) -> dict[str, Any]:
 
 
 def default_names(arguments: argparse.Namespace) -> list[str]:
-    import torch  # which takes seconds, and is needed for nothing else here
+    import torch  # slow to import, and only needed here
 
     if arguments.simulate:
         return list(SIMULATED)

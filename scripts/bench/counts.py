@@ -1,4 +1,4 @@
-"""What the simulated GPU can show of a real one's work. None of it is a time."""
+"""Counts a GPU's work (launches, host waits and bytes) on the simulated GPU, which cannot measure times."""
 
 import json
 import os
@@ -18,7 +18,7 @@ Figures = dict[str, Any]
 
 
 class Counts:
-    """Runs workloads at their real sizes, in a folder that it fills."""
+    """Runs workloads at their real sizes, and writes their files to `folder`."""
 
     def __init__(self, program: Path, folder: Path) -> None:
         self.program, self.folder = program, folder
@@ -39,11 +39,11 @@ class Counts:
             checkpoint.unlink()
         return simulator, json.loads(summary)
 
-    def update(self, workload: Workload, card: str = "h100") -> Figures:
-        """The median update after the first."""
+    def training_step(self, workload: Workload, card: str = "h100") -> Figures:
+        """The median counts of a training step, leaving out the first step."""
         simulator, summary = self.train(workload, card)
         names = ["launches", "host_waits", "heuristic_queries", "bytes_to_host", "matrix_bytes"]
-        figures = {name: statistics.median_low(update[name] for update in simulator.updates()) for name in names}
+        figures = {name: statistics.median_low(step[name] for step in simulator.steps()) for name in names}
         peaks = {
             "peak_gib": simulator.totals()["peak_bytes"] / 2**30,
             "planned_gib": summary["plan"]["peak_memory_gib"],
@@ -51,23 +51,23 @@ class Counts:
         return {"card": card} | figures | peaks
 
     def dropout(self) -> Figures:
-        """The bytes that it adds to a layer, beside those of a dropped copy, written and read twice for each module."""
+        """The bytes that dropout adds to a layer, compared with writing and reading a masked copy twice per module."""
         shape = SHAPES[DENSE.model]
-        fixed = replace(DENSE, updates=2).under(recompute="partial")
-        without, dropped = (self.update(replace(fixed, dropout=rate))["matrix_bytes"] for rate in (0, 0.05))
+        fixed = replace(DENSE, steps=2).under(recompute="partial")
+        without, dropped = (self.training_step(replace(fixed, dropout=rate))["matrix_bytes"] for rate in (0, 0.05))
         copies = 4 * 2 * DENSE.rows * 2048 * (6 * shape["hidden_size"] + shape["intermediate_size"])
         added = (dropped - without) / shape["num_hidden_layers"]
         return {"added_mib": added / 2**20, "copies_mib": copies / 2**20, "share": added / copies}
 
     def fp8(self) -> Figures:
-        """Launches an update, under one plan, with and without cuBLASLt's scales for each row."""
-        workload = replace(DENSE, updates=2).under(precision="fp8", memory_limit="20GiB")
-        return {f"{card}_launches": self.update(workload, card)["launches"] for card in ("h100", "l4")}
+        """Launches per step under the same memory plan, with and without cuBLASLt's row scales."""
+        workload = replace(DENSE, steps=2).under(precision="fp8", memory_limit="20GiB")
+        return {f"{card}_launches": self.training_step(workload, card)["launches"] for card in ("h100", "l4")}
 
     def grpo(self) -> Figures:
-        """Eight answers to a prompt, in 16 GiB less the CUDA context. A card that only counts never ends one early."""
+        """Eight answers to a prompt, in 16 GiB less the CUDA context. A counting-only card never samples EOS."""
         trainer = {"type": "grpo", "grpo_num_generations": 8, "rewards": [{"type": "json"}], "memory_limit": "14.5GiB"}
-        workload = replace(DENSE, rows=1, length=1, prefix=256, updates=1).under(**trainer)
+        workload = replace(DENSE, rows=1, length=1, prefix=256, steps=1).under(**trainer)
         simulator, summary = self.train(workload, "t4", "--set=generation.max_new_tokens=2048")
         plan = {
             "planned_gib": summary["plan"]["peak_memory_gib"],
@@ -76,8 +76,8 @@ class Counts:
         return {"tokens": summary["tokens"], "peak_gib": simulator.totals()["peak_bytes"] / 2**30} | plan
 
     def decode(self) -> Figures:
-        """For each step, by rows: from the difference between a shorter and a longer answer."""
-        summary = self.train(replace(DENSE, rows=1, length=16, updates=1), "h100")[1]
+        """The counts per decoding step, by batch size: the difference between a shorter and a longer answer."""
+        summary = self.train(replace(DENSE, rows=1, length=16, steps=1), "h100")[1]
 
         def step(rows: int) -> Figures:
             command = ["predict", "--model_path", summary["run_directory"], *["--prompt=ab"] * rows]
@@ -89,7 +89,7 @@ class Counts:
 
 
 def quickstart(counts: Counts, card: str, precision: str) -> Figures:
-    """The quickstart's first updates, computed by the kernels' host build and by the CPU path."""
+    """The quickstart's first steps, computed by the kernels' host build and by the CPU path."""
     config = Path(__file__).parents[2] / "configs/quickstart.yaml"
     few = ["preprocessing.sample_size=25", "trainer.sample_answers=0", "trainer.checkpoints_per_epoch=1"]
     few.append(f"trainer.precision={precision}")
@@ -111,13 +111,13 @@ def quickstart(counts: Counts, card: str, precision: str) -> Figures:
         "losses": on_card,
         "on_cpu": on_cpu,
         "largest_difference": f"{difference:.1e}",
-        "fused_launches": simulator.updates()[-1]["fused_launches"],
+        "fused_launches": simulator.steps()[-1]["fused_launches"],
         "violations": simulator.violations(),
     }
 
 
 def of_workload(name: str, card: str = "h100") -> Callable[[Counts], Figures]:
-    return lambda counts: counts.update(GPU_WORKLOADS[name], card)
+    return lambda counts: counts.training_step(GPU_WORKLOADS[name], card)
 
 
 SIMULATED: dict[str, Callable[[Counts], Figures]] = {
@@ -133,7 +133,7 @@ SIMULATED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-decode": Counts.decode,
     "simulated-grpo": Counts.grpo,
 }
-# These compute, and take minutes each, so they run only by name.
+# These workloads compute real results and take minutes each, so they run only when named.
 COMPUTED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-quickstart-float32": partial(quickstart, card="h100", precision="float32"),
     "simulated-quickstart-bfloat16": partial(quickstart, card="h100", precision="bfloat16"),

@@ -18,7 +18,7 @@ from workloads import Workload
 ROWS = (1, 64)
 CACHED_TOKENS = 1000  # in a row, on average over the steps
 STEPS = 256
-WARM_UP_STEPS = 8  # of which one records the graph
+WARM_UP_STEPS = 8  # one of these steps records the CUDA graph
 POLL_SECONDS = 0.01
 
 
@@ -39,7 +39,7 @@ def read_metrics(url: str) -> dict[str, int]:
 
 
 def time_steps(url: str, prompts: list[str]) -> float:
-    """By the server's count of tokens, while all rows run. It prefills every prompt before it decodes any."""
+    """Uses the server's token count while all rows run. The server prefills every prompt before decoding."""
     rows, samples = len(prompts), []
     warm = read_metrics(url)["generated_tokens_total"] + rows * WARM_UP_STEPS
     request = {"model": "run", "prompt": prompts, "max_tokens": STEPS, "temperature": 0}
@@ -58,10 +58,10 @@ def time_steps(url: str, prompts: list[str]) -> float:
 
 
 def time_decoding(program: Path, workload: Workload, model: Path, prompt_tokens: int) -> Figures:
-    """Through `serve`, which loads the model once and tells its progress. A failure keeps the figures before it."""
+    """Uses `serve`, which loads the model once and reports progress. A failure keeps the earlier figures."""
     figures: Figures = {"cached_tokens": prompt_tokens + STEPS // 2}
     with tempfile.TemporaryDirectory() as folder:
-        summary, _ = train(program, replace(workload, rows=1, length=16, updates=1), model, Path(folder))
+        summary, _ = train(program, replace(workload, rows=1, length=16, steps=1), model, Path(folder))
         command = [program, "serve", "--model_path", summary["run_directory"], "--port", 0, "--nproc", 1, "--json"]
         command += ["--batch_size", max(ROWS), "--max_length", prompt_tokens + STEPS + 16]
         with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE) as server:

@@ -13,7 +13,7 @@ from typing import Any
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 TOKENS = 128
-PROMPT = "Count from 1 to 500: 1, 2, 3, 4, 5, 6, 7,"  # which leads to no early stop
+PROMPT = "Count from 1 to 500: 1, 2, 3, 4, 5, 6, 7,"  # the model does not stop early on this prompt
 
 
 class Generation:
@@ -30,14 +30,14 @@ class Generation:
         return result.stderr
 
     def time_ours(self, prompts: int) -> dict[str, Any]:
-        """The prompts' time is included."""
+        """The time includes the prefill."""
         limit = f"--set=generation.max_new_tokens={TOKENS}"
         log = self.run("predict", "--model_path", self.folder / "run", limit, *[f"--prompt={PROMPT}"] * prompts)
         tokens, rate = re.findall(r"generated (\d+) tokens at (\S+) tokens/s", log)[0]
         return {"tokens_per_s": float(rate), "tokens": int(tokens)}
 
     def time_llama_cpp(self) -> dict[str, Any]:
-        """In a process of its own, since llama.cpp and LibTorch do not get on in one."""
+        """Runs in a separate process, since llama.cpp and LibTorch conflict within one process."""
         if not find_spec("llama_cpp"):
             fix = "pip install --no-binary llama-cpp-python llama-cpp-python"
             raise RuntimeError(f"the peer is llama.cpp, built for this processor: {fix}")

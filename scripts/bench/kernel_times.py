@@ -1,4 +1,4 @@
-"""Prints where a GPU's time goes, by kernel: in an update of `dense` and of `dense-fp8`, and in a step of decoding."""
+"""Prints GPU time by op, for a training step of `dense` and of `dense-fp8`, and for a decoding step."""
 
 import argparse
 import json
@@ -13,11 +13,11 @@ import decoding
 from program import run, train
 from workloads import GPU_WORKLOADS, TINY_PROMPT_TOKENS, model_folder, shrunk
 
-STEPS = 3  # the program keeps the last one's times, and the first ones warm up
+STEPS = 3  # the program keeps the last step's times, and the earlier steps warm up
 
 
 def table(title: str, profile: str) -> str:
-    """Of FINETUNE_PROFILE's lines, which come longest first."""
+    """Formats FINETUNE_PROFILE's lines, which come longest first."""
     ops = list(map(json.loads, profile.splitlines()))
     total, width = sum(op["ms"] for op in ops), max(len(op["op"]) for op in ops)
     lines = [f"{title}: {total:,.2f} ms", f"{'op':{width}}   calls         ms   share  us a call"]
@@ -48,12 +48,12 @@ def main() -> int:
     parser.add_argument("--folder", type=Path, required=True, help="for the random model")
     arguments = parser.parse_args()
 
-    def show_update(name: str, folder: Path) -> bool:
-        workload = replace(shrunk(GPU_WORKLOADS[name]) if arguments.tiny else GPU_WORKLOADS[name], updates=STEPS)
+    def show_training(name: str, folder: Path) -> bool:
+        workload = replace(shrunk(GPU_WORKLOADS[name]) if arguments.tiny else GPU_WORKLOADS[name], steps=STEPS)
         model = model_folder(workload.model, arguments.folder, with_weights=True)
-        return show(f"{name}, an update", partial(train, arguments.program, workload, model, folder))
+        return show(f"{name}, a training step", partial(train, arguments.program, workload, model, folder))
 
-    def show_step(rows: int, run_directory: Path) -> bool:
+    def show_decoding(rows: int, run_directory: Path) -> bool:
         prompts = decoding.make_prompts(rows, TINY_PROMPT_TOKENS if arguments.tiny else decoding.CACHED_TOKENS)
         command = [arguments.program, "predict", "--model_path", run_directory, "--nproc", 1]
         command += [f"--set=generation.max_new_tokens={1 + STEPS}", "--set=generation.do_sample=false"]
@@ -61,8 +61,8 @@ def main() -> int:
         return show(f"decoding, a step with a batch of {rows}", partial(run, *command))
 
     with tempfile.TemporaryDirectory() as dense, tempfile.TemporaryDirectory() as fp8:
-        shown = [show_update("dense", Path(dense)), show_update("dense-fp8", Path(fp8))]
-        shown += [show_step(rows, Path(dense) / "run") for rows in decoding.ROWS]
+        shown = [show_training("dense", Path(dense)), show_training("dense-fp8", Path(fp8))]
+        shown += [show_decoding(rows, Path(dense) / "run") for rows in decoding.ROWS]
     return 0 if all(shown) else 1
 
 

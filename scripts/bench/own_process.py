@@ -9,7 +9,7 @@ from typing import Any
 
 
 def call(function: str, *arguments: Any) -> dict[str, Any]:
-    """`function` is named as `module:name`, so that this process never imports torch. It fails by RuntimeError."""
+    """Calls `function`, named as `module:name` so that this process never imports torch. Raises RuntimeError."""
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         return pool.submit(call_here, function, arguments).result()
 

@@ -1,4 +1,4 @@
-"""The same updates by Transformers and PEFT: with bitsandbytes on a GPU, and unquantised on a CPU.
+"""The same steps by Transformers and PEFT: with bitsandbytes on a GPU, and unquantised on a CPU.
 
 Only a process of `own_process` imports this.
 """
@@ -41,13 +41,13 @@ def load_base(workload: Workload, folder: Path) -> Any:
 
 
 def apply_liger(folder: Path) -> None:
-    """It replaces classes of Transformers, so it comes before the model is made."""
+    """Liger patches Transformers' classes, so this call must come before the model is made."""
     import liger_kernel.transformers as liger
 
     getattr(liger, f"apply_liger_kernel_to_{AutoConfig.from_pretrained(folder).model_type}")()
 
 
-def time_updates(workload: Workload, folder: Path, liger: bool, recompute: bool) -> dict[str, Any]:
+def time_steps(workload: Workload, folder: Path, liger: bool, recompute: bool) -> dict[str, Any]:
     if liger:
         apply_liger(folder)
     device, base = device_of(workload), load_base(workload, folder)
@@ -56,18 +56,18 @@ def time_updates(workload: Workload, folder: Path, liger: bool, recompute: bool)
     model = get_peft_model(base, lora_for(workload)).train()
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(parameters, 1e-4, weight_decay=0, fused=True)
-    if workload.on_gpu:  # so that the peak is training's, and not loading's
+    if workload.on_gpu:  # measure the peak of training rather than of loading
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
     rows, rates = make_rows(workload), []
     for first in range(0, len(rows), workload.rows):
-        update, started = rows[first : first + workload.rows], time.perf_counter()
-        labels = sum(label != -100 for row in update for label in row["labels"][1:])
+        step_rows, started = rows[first : first + workload.rows], time.perf_counter()
+        labels = sum(label != -100 for row in step_rows for label in row["labels"][1:])
         loss = torch.zeros((), device=device)
-        for start in range(0, len(update), workload.batch):
-            batch = padded(update[start : start + workload.batch], device)
-            # As Trainer has it on a GPU. Without it, PEFT multiplies in float32, and keeps each input in that too.
+        for start in range(0, len(step_rows), workload.batch):
+            batch = padded(step_rows[start : start + workload.batch], device)
+            # Trainer uses autocast on a GPU too. Otherwise PEFT multiplies, and saves each input, in float32.
             with torch.autocast(device, torch.bfloat16, enabled=workload.on_gpu):
                 part = model(**batch, use_cache=False, num_items_in_batch=labels).loss
             part.backward()
@@ -75,7 +75,7 @@ def time_updates(workload: Workload, folder: Path, liger: bool, recompute: bool)
         norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        figures = {"loss": loss.item(), "grad_norm": norm.item()}  # which waits for the device
-        rates.append(sum(len(row["input_ids"]) for row in update) / (time.perf_counter() - started))
+        figures = {"loss": loss.item(), "grad_norm": norm.item()}  # item() waits for the device
+        rates.append(sum(len(row["input_ids"]) for row in step_rows) / (time.perf_counter() - started))
     memory = {"peak_gib": torch.cuda.max_memory_reserved() / 2**30} if device == "cuda" else {}
     return {"tokens_per_s": statistics.median(rates[1:]), "recompute": recompute} | memory | figures

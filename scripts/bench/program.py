@@ -12,7 +12,7 @@ from workloads import Workload, write_config
 
 
 def run(*command: Any, variables: dict[str, str] | None = None) -> tuple[str, str]:
-    """Its output and its log. The log is also passed on as it comes, so that a run that hangs shows where."""
+    """Returns the command's output and log. The log is also streamed, to show where a run hangs."""
     lines = []
     with tempfile.TemporaryFile("w+") as output:
         words, environment = list(map(str, command)), os.environ | (variables or {})
@@ -29,12 +29,12 @@ def run(*command: Any, variables: dict[str, str] | None = None) -> tuple[str, st
 def train(
     program: Path, workload: Workload, model: Path, folder: Path, variables: dict[str, str] | None = None
 ) -> tuple[dict[str, Any], str]:
-    """On one rank, into `folder`/run. Gives the summary and the log."""
+    """Trains on one rank, into `folder`/run. Returns the summary and the log."""
     flags = ["--config", write_config(workload, model, folder), "--run_directory", folder / "run", "--nproc", 1]
     summary, log = run(program, *flags, "--json", variables=variables)
     return json.loads(summary), log
 
 
-def read_updates(run_directory: Path) -> list[dict[str, Any]]:
+def read_steps(run_directory: Path) -> list[dict[str, Any]]:
     events = map(json.loads, (run_directory / "metrics.jsonl").read_text().splitlines())
     return [event for event in events if event["event"] == "update"]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from simulator import write_hollow_model
 
-POOL = 16_777_213  # values. A prime, so that rows which take them again are shifted against one another
+POOL = 16_777_213  # values; a prime, so that rows which reuse the pool start at different offsets
 
 
 def bfloat16(values: Any) -> Any:
@@ -18,7 +18,7 @@ def bfloat16(values: Any) -> Any:
 
 
 def write_random_model(shape: dict[str, Any], folder: Path) -> None:
-    """Drawing billions of values would take minutes, so each matrix goes round one pool, from a place of its own."""
+    """Drawing billions of values would take minutes, so each matrix cycles through one pool from its own offset."""
     random = np.random.default_rng(0)
     noise = 0.02 * random.standard_normal(POOL, np.float32)
     matrices, norms = bfloat16(noise), bfloat16(1 + noise)
@@ -34,4 +34,4 @@ def write_random_model(shape: dict[str, Any], folder: Path) -> None:
                 file.write(values)
                 left, start = left - len(values), 0
     shutil.rmtree(folder, ignore_errors=True)
-    partial.rename(folder)  # last, so that a run which is stopped leaves no half model
+    partial.rename(folder)  # last, so that an interrupted run leaves no partial model

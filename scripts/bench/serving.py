@@ -1,4 +1,4 @@
-"""Many clients at once, some of whom leave early. Each must get the answer that it got alone."""
+"""Runs many clients at once, some of which disconnect early. Each must get the same answer as when alone."""
 
 import json
 import random

@@ -1,4 +1,4 @@
-"""Runs the CUDA build on the simulated GPU of tests/simulated_gpu, and reads what that counted."""
+"""Runs the CUDA build on the simulated GPU of tests/simulated_gpu, and reads the simulator's counts."""
 
 import json
 import math
@@ -54,11 +54,11 @@ class Simulator:
         return [event["what"] for event in self.events("violation")]
 
     def totals(self) -> Counter[str]:
-        """Of the process that ended last."""
+        """The counts of the process that ended last."""
         return Counter(self.events("exit")[-1])
 
-    def updates(self) -> list[Counter[str]]:
-        """What each update after the first added, for a run of one rank."""
+    def steps(self) -> list[Counter[str]]:
+        """What each step after the first added, for a run of one rank."""
         return [Counter(after) - Counter(before) for before, after in pairwise(self.events("update"))]
 
 

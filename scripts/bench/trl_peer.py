@@ -20,7 +20,7 @@ from workloads import SMOL, Workload
 
 
 def time_trainer(trainer: Any) -> float:
-    """The median seconds of an update after the first."""
+    """The median seconds of a step after the first."""
     ends: list[float] = []
 
     class Clock(TrainerCallback):  # type: ignore[misc]
@@ -42,7 +42,7 @@ def trl_settings(workload: Workload, folder: str) -> dict[str, Any]:
         "output_dir": folder,
         "use_cpu": not workload.on_gpu,
         "bf16": workload.on_gpu,
-        "max_steps": workload.updates,
+        "max_steps": workload.steps,
         "learning_rate": 1e-4,
     }
     return settings | {"save_strategy": "no", "report_to": [], "disable_tqdm": True}
@@ -51,7 +51,7 @@ def trl_settings(workload: Workload, folder: str) -> dict[str, Any]:
 def time_pairs(workload: Workload, model: Path, checkpointing: bool) -> dict[str, Any]:
     class Trainer(trl.DPOTrainer):  # type: ignore[misc]
         def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
-            return dataset  # which is tokenised already
+            return dataset  # already tokenised
 
     with tempfile.TemporaryDirectory() as folder:
         settings = trl_settings(workload, folder) | {"gradient_checkpointing": checkpointing, "max_length": None}

@@ -25,24 +25,24 @@ TINY = LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers"
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 TINY_PROMPT_TOKENS = 8
 EVERY_PROJECTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-TEMPLATE_TOKENS = 37  # that an Alpaca template starts every row with
+TEMPLATE_TOKENS = 37  # the start of every row under an Alpaca template
 
 
 @dataclass(frozen=True)
 class Workload:
     model: str
-    rows: int  # in an update
-    length: int | None  # all learned; without one, rows are like Code Alpaca's: 141 tokens on average
-    updates: int
-    batch: int  # the peer's rows at once
-    shortest: int | None = None  # with it, lengths are drawn evenly from here up to `length`
-    prefix: int = 0  # more tokens, which start every row and are not learned
-    questions: int | None = None  # with it, each prefix is a document of its own, which that many rows start with
+    rows: int  # per step
+    length: int | None  # labelled tokens per row; if None, rows are like Code Alpaca's, 141 tokens on average
+    steps: int
+    batch: int  # rows in the peer's micro-batch
+    shortest: int | None = None  # if set, lengths are drawn uniformly from here up to `length`
+    prefix: int = 0  # further tokens, without labels, at the start of every row
+    questions: int | None = None  # if set, each prefix is a separate document that this many rows share
     rank: int = 16
     dropout: float = 0
     targets: list[str] = field(default_factory=lambda: EVERY_PROJECTION)
     quantised: bool = True
-    busy: bool = False  # it runs beside one busy process for each core
+    busy: bool = False  # run beside one busy process per core
     trainer: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -53,9 +53,9 @@ class Workload:
         return replace(self, trainer=self.trainer | trainer)
 
 
-DENSE = Workload("llama3-8b", rows=4, length=2048, updates=8, batch=4)
+DENSE = Workload("llama3-8b", rows=4, length=2048, steps=8, batch=4)
 SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targets=["q_proj", "v_proj"])
-CPU = Workload(SMOL, rows=4, length=128, updates=6, batch=4, rank=8, trainer={"use_gpu": False})
+CPU = Workload(SMOL, rows=4, length=128, steps=6, batch=4, rank=8, trainer={"use_gpu": False})
 GPU_WORKLOADS = {
     "dense": DENSE,
     "dense-dropout": replace(DENSE, dropout=0.05),
@@ -64,7 +64,7 @@ GPU_WORKLOADS = {
     "dense-8GiB": DENSE.under(memory_limit="8GiB"),
     "short": SHORT,
     "short-t4": SHORT.under(precision="float16", portable_attention=True, memory_limit="14GiB"),
-    "long": Workload("llama3-8b", rows=1, length=32768, updates=4, batch=1).under(memory_limit="12GiB"),
+    "long": Workload("llama3-8b", rows=1, length=32768, steps=4, batch=1).under(memory_limit="12GiB"),
     "prefixed": Workload("llama3-8b", 64, 60, 11, batch=4, shortest=3, prefix=1000, dropout=0.05),
     "documents": Workload("llama3-8b", 32, 102, 6, batch=4, prefix=922, questions=8),
     "gemma2": Workload("gemma2-2b", 16, 1988, 11, batch=2, shortest=40, prefix=60, dropout=0.05),
@@ -73,16 +73,16 @@ CPU_WORKLOADS = {
     "cpu-dense": CPU,
     "cpu-bfloat16": CPU.under(precision="bfloat16"),
     "cpu-busy": replace(CPU, busy=True),
-    "cpu-documents": replace(CPU, rows=32, length=26, updates=3, prefix=230, questions=8),
+    "cpu-documents": replace(CPU, rows=32, length=26, steps=3, prefix=230, questions=8),
     "cpu-300MiB": CPU.under(memory_limit="300MiB"),
     "cpu-float32": replace(CPU, quantised=False),
-    "cpu-short": replace(CPU, rows=8, batch=8, length=None, updates=4, dropout=0.05),
+    "cpu-short": replace(CPU, rows=8, batch=8, length=None, steps=4, dropout=0.05),
 }
 
 
 def shrunk(workload: Workload) -> Workload:
-    """For a rehearsal, which takes the same steps in seconds."""
-    return replace(workload, model="tiny", length=16, shortest=None, prefix=min(workload.prefix, 16), updates=3)
+    """A tiny version of the workload for a rehearsal, which runs the same code in seconds."""
+    return replace(workload, model="tiny", length=16, shortest=None, prefix=min(workload.prefix, 16), steps=3)
 
 
 def make_rows(workload: Workload) -> list[dict[str, list[int]]]:
@@ -92,7 +92,7 @@ def make_rows(workload: Workload) -> list[dict[str, list[int]]]:
         return chance.choices(range(3, 32000), k=int(count))
 
     template, prefix, rows = tokens(TEMPLATE_TOKENS), tokens(workload.prefix), []
-    for row in range(workload.rows * workload.updates):
+    for row in range(workload.rows * workload.steps):
         if workload.questions and row % workload.questions == 0:
             prefix = tokens(workload.prefix)
         prompt = prefix if workload.length else template + tokens(8 + chance.gammavariate(3, 10))

@@ -1,5 +1,5 @@
 # `cmake --install` and CPack. The component `program` is small, and finds its libraries where the build did.
-# `libraries` adds copies of LibTorch, CUDA's libraries and Arrow, in the wheels' own layout, which it then prefers.
+# `libraries` adds copies of LibTorch, CUDA's libraries and Arrow in the wheels' layout, which the program prefers.
 # `notices` has their licences.
 
 set(private lib/finetune)
@@ -18,7 +18,7 @@ function(finetune_bundle_notices pattern)
     file(GLOB_RECURSE notices ${wheel}/*)
     list(FILTER notices INCLUDE REGEX "/([Ll][Ii][Cc][Ee][Nn][CcSs][Ee]|NOTICE|COPYING|EULA)[^/]*$")
     cmake_path(GET wheel STEM LAST_ONLY name)
-    foreach(notice IN LISTS notices ITEMS ${wheel}/METADATA)  # which names the licence, where a wheel has no text of it
+    foreach(notice IN LISTS notices ITEMS ${wheel}/METADATA)  # names the licence if the wheel lacks its text
       file(RELATIVE_PATH path ${wheel} ${notice})
       cmake_path(GET path PARENT_PATH folder)
       install(FILES ${notice} DESTINATION share/doc/finetune/notices/${name}/${folder} COMPONENT notices)
@@ -47,7 +47,7 @@ foreach(package IN ITEMS libcli11-dev nlohmann-json3-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION share/doc/finetune/notices/${package} COMPONENT program OPTIONAL)
 endforeach()
 
-# The build has the same search path. CMake would else pad it with empty entries, which mean the working directory.
+# The build uses the same search path. CMake would otherwise pad it with empty entries, meaning the working directory.
 # Its first entry is where scripts/pack-gpu puts the system's libraries, and scripts/test-gpu links a wheel's.
 set(PACKED_LIBRARIES $ORIGIN/../${private})
 set(search_path ${PACKED_LIBRARIES} ${bundled_paths} ${TORCH_WHEEL_LIBRARY_DIRS} ${TORCH_LIBRARY_DIR} ${arrow_folder})
@@ -73,7 +73,7 @@ if(DPKG)
   set(CPACK_DEBIAN_COMPRESSION_TYPE zstd)
   set(depends ca-certificates libstdc++6)
   get_target_property(fmt_library fmt::fmt LOCATION)
-  foreach(library IN LISTS yaml_LINK_LIBRARIES pcre2_LINK_LIBRARIES utf8proc_LINK_LIBRARIES sentencepiece_LINK_LIBRARIES
+  foreach(library IN LISTS yaml_LINK_LIBRARIES onig_LINK_LIBRARIES utf8proc_LINK_LIBRARIES sentencepiece_LINK_LIBRARIES
                            microhttpd_LINK_LIBRARIES CURL_LIBRARIES OPENSSL_CRYPTO_LIBRARY ZLIB_LIBRARIES fmt_library)
     file(REAL_PATH ${library} file)
     cmake_path(GET file FILENAME name)

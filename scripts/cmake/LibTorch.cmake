@@ -9,7 +9,7 @@ find_library(TORCH_C10_CUDA_LIBRARY c10_cuda)
 cmake_path(GET TORCH_CPU_LIBRARY PARENT_PATH TORCH_LIBRARY_DIR)
 find_library(TORCH_OPENMP_LIBRARY NAMES libgomp.so.1 gomp HINTS ${TORCH_LIBRARY_DIR})
 
-# LibTorch's include folder has an fmt of its own, without a library. A link that comes before it keeps ours in view.
+# LibTorch's include folder has its own fmt, without a library. A link earlier on the include path selects our fmt.
 find_path(FMT_INCLUDE_DIR fmt/core.h NO_CMAKE_PATH NO_CMAKE_ENVIRONMENT_PATH HINTS ${fmt_DIR}/../../../include REQUIRED)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/include)
 file(CREATE_LINK ${FMT_INCLUDE_DIR}/fmt ${PROJECT_BINARY_DIR}/include/fmt SYMBOLIC)
@@ -38,7 +38,7 @@ endif()
 if(FINETUNE_CUDA AND CMAKE_CUDA_COMPILER AND TORCH_CUDA_LIBRARY)
   set(FINETUNE_BACKEND cuda)
   if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
-    # Native code for each of these that the toolkit knows (Blackwell needs CUDA 12.8), and PTX for later cards.
+    # Native code for each architecture that the toolkit knows (Blackwell needs CUDA 12.8), and PTX for later cards.
     execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-code OUTPUT_VARIABLE known)
     foreach(architecture IN ITEMS 75 80 86 89 90 100 120)
       if(known MATCHES "sm_${architecture}\n")

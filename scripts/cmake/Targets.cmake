@@ -1,4 +1,4 @@
-# How the project's own targets are made, and the tools that make it quicker.
+# How the project's own targets are built, and the tools that speed up the build.
 
 find_program(CCACHE ccache)
 if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
@@ -25,7 +25,7 @@ function(finetune_unit target name)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR})
 endfunction()
 
-# finetune_folder_unit(TARGET NAME PATTERN): the same, for the sources that match.
+# finetune_folder_unit(TARGET NAME PATTERN): as finetune_unit, for the sources that match the pattern.
 function(finetune_folder_unit target name pattern)
   file(GLOB sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS ${pattern})
   finetune_unit(${target} ${name} ${sources})
@@ -35,7 +35,7 @@ endfunction()
 function(finetune_library name)
   cmake_parse_arguments(PARSE_ARGV 1 link "" "" "PUBLIC;PRIVATE")
   file(GLOB_RECURSE sources RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS *.cpp)
-  list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|arrow|isa)/")  # of which the build picks some
+  list(FILTER sources EXCLUDE REGEX "(^|/)(cpu|cuda|arrow|isa)/")  # each library chooses among these itself
   add_library(finetune_${name} STATIC)
   finetune_unit(finetune_${name} ${name} ${sources})
   target_include_directories(finetune_${name} PUBLIC ${PROJECT_SOURCE_DIR}/lib)

@@ -7,7 +7,7 @@ run_cmake() {
   cmake -S "$root" -B "$build" "$@" || fail "CMake failed, for the reason above. docs/install.md lists what it needs."
 }
 
-# CMake keeps the compilers and libraries that it once found, so other choices need a new CMake cache.
+# CMake caches the compilers and libraries that it finds, so a change of toolchain needs a new CMake cache.
 configure() {
   local site stamp=$build/setup-options
   site=$(site_packages)
@@ -35,7 +35,7 @@ run_ninja() {
 }
 
 # Running and testing compile with the same flags, -Werror among them, so that neither rebuilds the other's work.
-# Only a compiler that does warn makes a run drop that flag.
+# A plain run drops -Werror only if the compiler gives warnings.
 build_project() {
   configure
   if run_ninja "$($with_tests && echo all || echo finetune)"; then return; fi

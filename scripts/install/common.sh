@@ -10,7 +10,7 @@ venv=$cache/venv
 
 say() { printf 'setup: %s\n' "$*" >&2; }
 
-# Exits with the program's code for a machine that failed.
+# Exits with the program's exit code for a machine failure.
 fail() {
   say "$@"
   exit 4
@@ -22,17 +22,17 @@ have() { command -v "$1" >/dev/null; }
 locked() {
   local file=$1
   shift
-  if [[ $file == "$cache"/* ]]; then (umask 077 && mkdir -p "$cache") || true; fi  # it will hold tokenised rows
+  if [[ $file == "$cache"/* ]]; then (umask 077 && mkdir -p "$cache") || true; fi  # tokenised rows are private
   { mkdir -p "${file%/*}" && touch "$file"; } ||
     fail "cannot write to ${file%/*}. Set FINETUNE_CACHE or FINETUNE_BUILD."
   {
     flock --nonblock 9 || { say "waiting for another set-up that holds $file" && flock 9; }
-    "$@" 9>&-  # a daemon that it starts must not inherit the lock
+    "$@" 9>&-  # a daemon that the command starts must not inherit the lock
   } 9>>"$file"
 }
 
-# How many compilers fit the cores and the memory, a container's limits included. One that reads LibTorch's headers is
-# allowed 2 GiB.
+# How many compilers fit the cores and the memory, within a container's limits. Each compiler is allowed 2 GiB, for
+# LibTorch's headers.
 job_count() {
   local cores kib limit quota period
   cores=$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)

@@ -1,9 +1,9 @@
 # shellcheck shell=bash disable=SC2154  # common.sh sets the variables
 # The distribution's packages. In "a|b", a is installed where the distribution has it, and b elsewhere.
 
-# These are named like their commands, and any copy on PATH will do.
+# These packages are named like their commands, and any copy on PATH is accepted.
 RUN_COMMANDS=(g++ cmake ninja ccache pkg-config)
-RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libmicrohttpd-dev libpcre2-dev libsentencepiece-dev libssl-dev
+RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libmicrohttpd-dev libonig-dev libsentencepiece-dev libssl-dev
   libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
 TEST_COMMANDS=(shellcheck openssl)
 TEST_PACKAGES=(iproute2 "libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")
@@ -42,7 +42,7 @@ find_missing_packages() {
   done
 }
 
-# A new machine has no package lists, so apt's ignorance counts only after one update.
+# A new machine has no package lists, so a package counts as unknown to apt only after one `apt-get update`.
 packages_are_settled() {
   find_missing_packages
   ((${#missing[@]} == 0)) && { ((${#undecided[@]} == 0)) || [[ -e $cache/apt-updated ]] || ! can_be_root; }
@@ -76,7 +76,7 @@ create_llama_cpp() {
     say "llama.cpp could not be installed, so the tests that need it will skip"
 }
 
-# The distributions lack it, so it comes from conda-forge where there is micromamba. One on PATH will do too.
+# The distributions lack llama.cpp, so it comes from conda-forge if micromamba is there. A copy on PATH is accepted too.
 install_llama_cpp() {
   if have micromamba && ! have llama-completion; then locked "$cache/setup.lock" create_llama_cpp; fi
 }

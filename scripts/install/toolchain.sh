@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154  # common.sh sets the variables
 # Chooses LibTorch and the CUDA compiler.
 
-CUDA_MAJOR=13     # that the pinned LibTorch was built with
-OLDEST_DRIVER=580 # that runs it
+CUDA_MAJOR=13     # the pinned LibTorch's CUDA version
+OLDEST_DRIVER=580 # the oldest driver that runs that CUDA version
 OLDEST_CUDA12_DRIVER=525
 
 # Prints the folder on CMAKE_PREFIX_PATH that holds a LibTorch, if any.
@@ -18,15 +18,15 @@ given_libtorch() {
   done
 }
 
-# Prints the driver's version, if it has a GPU to drive.
+# Prints the driver's version, if the machine has a GPU.
 gpu_driver() {
   { timeout 30 nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null || true; } |
     sed -n '1{/^[0-9]/p}'
 }
 
 # Prints the architectures to build for, such as "75;90", or nothing for all. The tests, a cluster's shared build and a
-# package need all. Else the cards present are added to those of the last build, so machines may share it.
-# With no card at all, three architectures and their PTX run on every card.
+# package need all architectures. Otherwise the cards present are added to those of the last build, so that machines can
+# share the build. With no card, three architectures and their PTX cover every card.
 cuda_architectures() {
   local given=${FINETUNE_CUDA_ARCHITECTURES:-} before=()
   if [[ -n $given ]]; then
@@ -51,7 +51,7 @@ find_nvcc() {
   for candidate in "${CUDACXX:-}" "$(command -v nvcc)" "${CUDA_HOME:-/usr/local/cuda}/bin/nvcc"; do
     [[ -x $candidate && $("$candidate" --version) =~ release\ ([0-9]+) ]] || continue
     if ((BASH_REMATCH[1] >= $1 && BASH_REMATCH[1] <= ${2:-99})); then
-      nvcc=$(realpath "$candidate") # it finds its headers beside itself, so not through a link
+      nvcc=$(realpath "$candidate") # nvcc looks for headers beside its own path, so resolve links
       return
     fi
     old_nvcc=$candidate
@@ -76,7 +76,7 @@ use_nvcc_wheels() {
   nvcc=$toolkit/bin/nvcc
 }
 
-# For a driver too old for the pinned LibTorch. NVIDIA's wheels hold no compiler for CUDA 12, so one must be here.
+# For a driver too old for the pinned LibTorch. NVIDIA's wheels have no CUDA 12 compiler, so one must be installed.
 use_cuda12() {
   local problem="the NVIDIA driver is version $1, and CUDA $CUDA_MAJOR needs $OLDEST_DRIVER or later"
   find_nvcc 12 12

@@ -14,7 +14,7 @@ declare -A WHEELS=(
     trl;python_version>='3.11' scikit-learn;python_version>='3.11' openai;python_version>='3.11'"
 )
 
-# Prints a Python that can make the environment. The system's may come without venv, or be too old.
+# Prints a Python that can make the environment. The system's Python may lack venv, or be too old.
 find_python() {
   local python
   for python in python3 /usr/bin/python3; do
@@ -38,7 +38,7 @@ make_venv() {
   "$python" -m venv "$venv" || fail "could not make $venv. Check the disk space, or set FINETUNE_CACHE."
 }
 
-# The stamp lies among the wheels, so that it goes when they do.
+# The stamp is kept among the wheels, so that deleting the wheels also deletes the stamp.
 stamp_of() { echo "$(site_packages)/.finetune-$1"; }
 
 wanted_stamp() { sha256sum <<<"${WHEELS[$1]} $(<"$PINS")"; }
@@ -63,7 +63,7 @@ pip_install() {
 # install_wheels GROUP
 install_wheels() { wheels_are_current "$1" || locked "$cache/setup.lock" pip_install "$1"; }
 
-# In a folder of its own, so that machines with a newer driver can share the cache.
+# Installs into a separate folder, so that machines with a newer driver can share the cache.
 pip_install_cuda12_torch() {
   if [[ -e $cache/cuda12/$CUDA12_TORCH ]]; then return; fi
   say "installing with pip into $cache/cuda12: $CUDA12_TORCH"

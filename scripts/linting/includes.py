@@ -6,14 +6,14 @@ from pathlib import Path
 INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTILINE)
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
-# A folder may include those before it. Kernels stand apart: they include nothing of the project's but each other.
+# A folder may include the folders listed before it. Kernels include nothing of the project's but other kernels.
 ORDER = ["base", "config", "hub", "text", "data", "report", "track", "telemetry", "kernels", "arch", "starter"]
 ORDER += ["simd", "ops", "dist", "weights", "adapter", "model", "engine", "run", "generate", "objective", "train"]
 ORDER += ["evaluate", "export", "serve", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:
-    """The line and the name of each."""
+    """The line number and the name of each include."""
     return [(text.count("\n", 0, found.start()) + 1, found[1]) for found in INCLUDE.finditer(text)]
 
 

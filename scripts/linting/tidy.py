@@ -60,7 +60,7 @@ class Tidy:
         self.setting = [*self.command, version, config.read_text()]
 
     def marker(self, unit: Unit) -> Path:
-        """Exists if this very input has passed before, in any checkout."""
+        """A file that exists if the same input has passed before, in any checkout."""
         text = "\0".join([*self.setting, *unit.flags, *(f"{file}\0{file.read_bytes()!r}" for file in unit.files)])
         portable = text.replace(str(self.build), "BUILD").replace(str(self.root), "ROOT")
         return self.passes / hashlib.sha256(portable.encode()).hexdigest()

@@ -25,8 +25,8 @@ MOST_MIB = 55
 PROGRAMS = ["finetune", "dist_worker"]
 SOURCES = ["scripts", "tests", "configs", ".pytest.ini", "docs/gpu-run.md"]
 NOT_NEEDED = shutil.ignore_patterns("__pycache__", "*.cpp", "*.h", "CMakeLists.txt", "cmake")
-HEADER_PACKAGES = ["libcli11-dev", "nlohmann-json3-dev"]  # which are compiled into the programs
-# The machine's own must be used: its loader goes with its glibc, and its driver may need a later C++ library than ours.
+HEADER_PACKAGES = ["libcli11-dev", "nlohmann-json3-dev"]  # compiled into the programs
+# Not bundled: the machine's loader must match its glibc, and its driver may need a later C++ library than ours.
 THE_MACHINES = re.compile(r"lib(c|m|dl|rt|pthread|resolv|util|stdc\+\+|gcc_s)\.so")
 
 
@@ -44,7 +44,7 @@ def copy(source: Path, target: Path) -> None:
 
 
 def libraries_of(programs: list[Path]) -> dict[str, Path]:
-    """By the name that they are asked for, with those that they need in turn."""
+    """The libraries that the programs need, directly or not, by the names that they are loaded under."""
     listing = subprocess.check_output(["ldd", *programs], text=True)
     if missing := re.findall(r"(\S+) => not found", listing):
         fail(f"the build cannot find {missing[0]}. Run scripts/setup --tests.")
@@ -62,7 +62,7 @@ def copy_system_notices(libraries: list[Path], folder: Path) -> None:
     for package, notice in notices.items():
         if notice.exists():
             copy(notice, folder / package / "copyright")
-    copy(Path("/usr/share/common-licenses"), folder / "common-licenses")  # which those refer to
+    copy(Path("/usr/share/common-licenses"), folder / "common-licenses")  # the packages' notices refer to these
 
 
 def copy_wheel(name: str, wanted: str, folder: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 
 def identify(torch: Path) -> dict[str, str]:
-    """Without importing it, which takes seconds."""
+    """Finds the wheel without importing torch, which takes seconds."""
     names = runpy.run_path(str(torch / "version.py"))
     return {"torch": names["__version__"].partition("+")[0], "cuda": names["cuda"]}
 
@@ -35,7 +35,7 @@ def main(build: Path) -> None:
             "Set PYTHON to an interpreter that has that one."
         )
     folder = build / "lib/finetune"
-    for link in filter(Path.is_symlink, list(folder.iterdir())):  # to the last machine's wheel
+    for link in filter(Path.is_symlink, list(folder.iterdir())):  # links made on another machine
         link.unlink()
     libraries = list(torch.glob("lib/*.so*"))
     libraries += [library for nvidia in folders_of("nvidia") for library in sorted(nvidia.glob("*/lib/*.so*"))]

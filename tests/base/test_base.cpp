@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/json.h"
-#include "base/parallel.h"
+#include "base/regex.h"
 #include "base/resources.h"
 #include "base/sha256.h"
 #include "base/strings.h"
@@ -62,6 +62,35 @@ TEST_CASE("broken and deep JSON is refused by name") {
   CHECK_THROWS_WITH(parse_json("{", "a.json"), Catch::StartsWith("a.json: not valid JSON"));
   CHECK_THROWS_WITH(parse_json(std::string(100000, '['), "a.json"), Catch::Contains("nested"));
   CHECK(parse_json("\"\\\"" + std::string(1000, '[') + "\"", "a.json").is_string());
+}
+
+TEST_CASE("a JSON value as text has no quotes around a string") {
+  CHECK(json_as_text("a\"b") == "a\"b");
+  CHECK(json_as_text(OrderedJson::parse(R"({"b": "x", "a": [1, null]})")) == R"({"b":"x","a":[1,null]})");
+}
+
+TEST_CASE("regular expressions are read as Python reads them") {
+  const auto finds = [](const char* source, const char* text) {
+    return Regex::for_searching(source).is_found_in(text);
+  };
+  CHECK(finds(R"((?P<letter>\w)(?P=letter))", "éé"));
+  CHECK(finds("(?si)A.b$", "a\nb\n"));
+  CHECK_FALSE(finds("^b|a.b", "a\nb"));
+  CHECK_FALSE(finds("a++a", "aaa"));
+  CHECK(finds("a.$", "a\xE2"));
+  CHECK(finds("", ""));
+  CHECK(Regex("q|q_proj", R"((?:.*\.)?)").matches_whole("layers.0.q_proj"));
+  CHECK_FALSE(Regex("q|k").matches_whole("qk"));
+  CHECK_FALSE(Regex("q").matches_whole("q\n"));
+}
+
+TEST_CASE("malformed and runaway regular expressions are refused") {
+  CHECK_THROWS_AS(Regex("q_proj("), ConfigError);
+  CHECK_THROWS_AS(Regex("q)|(k"), ConfigError);
+  const std::string text = std::string(200, 'a') + "!";
+  CHECK_THROWS_WITH(Regex(R"((.*)*(.*)*\d)").matches_whole("model.layers.0.mlp.up_proj"), Catch::Contains("steps"));
+  CHECK_THROWS_WITH(Regex::for_searching("(a|aa)+$").is_found_in(text), Catch::Contains("nested repetition"));
+  CHECK(Regex::for_tokenizer(R"((?<=\Ka))").find_all("aab").size() <= 3);
 }
 
 TEST_CASE("parallel_for runs every task and rethrows the first failure") {

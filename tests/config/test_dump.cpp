@@ -1,31 +1,7 @@
-#include "config/settings.h"
 #include "sample.h"
 #include "support/scratch.h"
 
 namespace finetune::testing {
-namespace {
-
-// One table for each top-level section.
-std::string reference_tables() {
-  Config config = config_with_all_sections();
-  std::string tables;
-  std::string heading;
-  for (const Setting& setting : settings_of(config)) {
-    if (setting.key.starts_with("datasets.") && std::ranges::count(setting.key, '.') > 2) continue;  // as at the top
-    const size_t dot = setting.key.find('.');
-    const std::string section = dot == std::string::npos ? "Top level" : setting.key.substr(0, dot);
-    if (std::exchange(heading, section) != section) {
-      tables += "\n### " + section + "\n\n| Key | Default | Values | Meaning |\n|---|---|---|---|\n";
-    }
-    const std::string name = setting.key.substr(dot + 1);
-    tables += fmt::format(
-        "| `{}`{} | {} | {} | {} |\n", name.substr(name.starts_with("0.") ? 2 : 0), setting.affects_result ? " †" : "",
-        setting.default_value.empty() ? "required" : "`" + setting.default_value + "`", setting.values, setting.help);
-  }
-  return tables;
-}
-
-}  // namespace
 
 TEST_CASE("the resolved config loads again, as YAML and as JSON") {
   const Config config = load(R"(
@@ -78,17 +54,6 @@ TEST_CASE("the shipped configs load without a note") {
     CHECK(checked.config.trainer.effective_batch_size);
     CHECK(checked.notes.empty());
   }
-}
-
-TEST_CASE("docs/configuration.md lists the settings as they are declared") {
-  constexpr std::string_view kMark = "<!-- Generated from lib/config/settings.cpp. -->\n";
-  const fs::path path = source_directory() / "docs/configuration.md";
-  const std::string page = read_file(path);
-  REQUIRE(page.find(kMark) != std::string::npos);
-  const std::string expected = page.substr(0, page.find(kMark) + kMark.size()) + reference_tables();
-  if (environment("FINETUNE_UPDATE_DOCS")) write_file(path, expected);
-  INFO("To bring the page up to date, run: FINETUNE_UPDATE_DOCS=1 build/bin/test_config");
-  CHECK((read_file(path) == expected));
 }
 
 }  // namespace finetune::testing

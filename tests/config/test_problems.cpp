@@ -1,8 +1,8 @@
 #include <random>
 
 #include "config/compatibility.h"
+#include "config/rules.h"
 #include "config/settings.h"
-#include "config/unsupported.h"
 #include "sample.h"
 
 namespace finetune::testing {

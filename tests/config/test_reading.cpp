@@ -1,4 +1,5 @@
 #include "base/json.h"
+#include "config/kinds.h"
 #include "sample.h"
 #include "support/scratch.h"
 
@@ -78,6 +79,18 @@ TEST_CASE("Ludwig's older forms are obeyed") {
       load("preprocessing: {split_probabilities: [1, 0, 0], stratify: topic}").preprocessing.split;
   CHECK((split.type == SplitType::Stratify && split.column == "topic" && split.probabilities[0] == 1));
   CHECK(load("preprocessing: {force_split: true}").preprocessing.split.type == SplitType::Random);
+}
+
+TEST_CASE("a flag's ready value is not read as YAML, and messages name the flag") {
+  const auto with = [](const char* key, const Node& value) {
+    return ConfigSource{.text = kSample + "dataset: /a.csv\n", .overrides = {{key, value, "--flag"}}};
+  };
+  CHECK(check_config(with("dataset", Node::scalar("/a: #b"))).config.dataset == Paths{"/a: #b"});
+  CHECK(check_config(with("dataset", kinds::to_node(Paths{"/b", "/c"}))).config.dataset == Paths{"/b", "/c"});
+  CHECK(check_config(with("dataset", Node())).config.dataset.empty());
+  CHECK_FALSE(with("dataset", Node()).sets({"dataset"}));
+  CHECK_THAT(error_from(with("generation", kinds::to_node({{"top_k", -1}}))),
+             Contains("--flag: generation.top_k: must be"));
 }
 
 TEST_CASE("a flag overrides a key in either form") {

@@ -36,7 +36,15 @@ class Workspace:
         self.model = folder / "model"
         self.env = {"FINETUNE_CACHE": str(folder / "cache")}
         write_byte_tokenizer(self.model)
-        self.write("model/config.json", json.dumps({"vocab_size": 258, "max_position_embeddings": 4096}))
+        self.describe_model()
+
+    def describe_model(self, multimodal=False, **keys):
+        """Writes the model's config.json. Only the vocabulary and the context length matter to the data."""
+        config = {"model_type": "llama", "vocab_size": 258, "max_position_embeddings": 4096, "num_hidden_layers": 1}
+        config |= {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 8} | keys
+        if multimodal:
+            config = {"model_type": "mistral3", "text_config": config | {"model_type": "mistral"}}
+        self.write("model/config.json", json.dumps(config))
 
     def write(self, name, content):
         """Text, bytes, or a list of rows as JSON Lines."""

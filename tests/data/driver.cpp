@@ -6,10 +6,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "arch/architecture.h"
 #include "base/error.h"
 #include "config/load.h"
 #include "data/dataset.h"
-#include "data/epochs.h"
+#include "data/order.h"
 #include "data/read/sources.h"
 
 namespace finetune {
@@ -51,7 +52,8 @@ void run(const std::vector<std::string>& words) {
     return;
   }
   const Config config = check_config({words.at(2)}).config;
-  const ModelText model = read_model_text(config.base_model);
+  const Architecture architecture = read_architecture(config.base_model, config.model_parameters);
+  const ModelText model{architecture.tokenizer.folder, architecture.vocabulary, architecture.context};
   if (command == "rows") {
     print(load_rows(config, model, std::nullopt).examples);
   } else if (command == "ranks") {

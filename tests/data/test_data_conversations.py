@@ -235,7 +235,7 @@ def test_json_columns_of_the_datasets_library(chat, data):
 @pytest.mark.parametrize("gathers", [False, True])
 def test_a_long_conversation_without_special_tokens(chat, data, gathers):
     """More turns than may each be rendered with all before them, in one stretch of text for the tokenizer."""
-    data.write("model/config.json", json.dumps({"vocab_size": 258, "max_position_embeddings": 100_000}))
+    data.describe_model(max_position_embeddings=100_000)
     source = "{% for m in messages %}{{ m.role }}:\n{{ m.content }};{% endfor %}"
     source = "{% set text %}" + source + "{% endset %}{{ text }}" if gathers else source
     turns = [turn for i in range(600) for turn in (user(f"é{i}?"), assistant(f"{i}é"))]

@@ -40,7 +40,7 @@ def test_axolotls_segments(data):
     assert (
         data.rows([{"segments": [{"label": False, "text": "<s>Q"}, {"label": True, "text": "A</s>"}]}]).pairs() == CLEAN
     )
-    assert "line 1: its segments are malformed" in data.rows([{"segments": [{"text": "A"}]}], code=3).log
+    assert "line 1: the row's segments are malformed" in data.rows([{"segments": [{"text": "A"}]}], code=3).log
 
 
 @pytest.mark.parametrize("format", ["jsonl", "csv", "parquet"])
@@ -83,7 +83,7 @@ def test_the_encoding_reaches_files_pipes_and_documents(data):
 
 
 @pytest.mark.parametrize("kind", ["dictionary", "plain", "feather"])
-def test_a_file_that_expands_beyond_memory_is_named(data, kind):
+def test_a_file_that_decompresses_beyond_memory_is_named(data, kind):
     cells = pa.DictionaryArray.from_arrays(pa.array([0] * 40_000, pa.int32()), pa.array(["x " * 500_000]))
     table, file = pa.table({"q": cells, "a": ["a"] * 40_000}), data.folder / "small"
     if kind == "feather":
@@ -98,7 +98,7 @@ def test_a_file_that_expands_beyond_memory_is_named(data, kind):
 
     command = [data.driver, "rows", data.config(str(file))]
     result = subprocess.run(command, capture_output=True, text=True, preexec_fn=limit)
-    assert result.returncode == 3 and f"{file}: it expands to more than" in result.stderr
+    assert result.returncode == 3 and f"{file}: the file decompresses to more than" in result.stderr
 
 
 def test_a_given_set_takes_its_own_split_of_a_folder(data):

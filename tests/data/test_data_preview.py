@@ -36,7 +36,7 @@ def test_learned_text_is_coloured_on_a_terminal(data, programs):
 def test_real_rows_equal_the_tokenizers_librarys(data, finetune, shared):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         data.write(f"model/{name}", (shared / "data/tokenizers/phi3" / name).read_bytes())
-    data.write("model/config.json", json.dumps({"vocab_size": 32064}))
+    data.describe_model(vocab_size=32064, max_position_embeddings=2048)
     tokenizer = Tokenizer.from_file(str(data.model / "tokenizer.json"))
     dataset = shared / "data/datasets/code_alpaca_2k.json"
     template = "### {instruction}\n{input}\n### Response:"

@@ -1,6 +1,5 @@
 """A long row loses the middle of its longest cells. The template's text and a short target stay whole."""
 
-import json
 import random
 import string
 
@@ -47,7 +46,7 @@ def test_feature_caps_keep_the_start(data):
 
 
 def test_the_context_length_caps_a_row(data):
-    data.write("model/config.json", json.dumps({"text_config": {"vocab_size": 258, "max_position_embeddings": 4}}))
+    data.describe_model(multimodal=True, max_position_embeddings=4)
     assert data.rows([{"q": "a", "a": "WXYZ"}], **capped(100)).pairs() == [("<s>a", "WX")]
 
 
@@ -69,7 +68,7 @@ def test_random_rows_fit_and_keep_the_template_and_a_short_target(data):
 def test_a_token_that_holds_template_text_stays(data, shared):
     for name in ("tokenizer.json", "tokenizer_config.json"):
         data.write(f"model/{name}", (shared / "data/tokenizers/phi3" / name).read_bytes())
-    data.write("model/config.json", json.dumps({"vocab_size": 32064}))
+    data.describe_model(vocab_size=32064, max_position_embeddings=2048)
     [[row]] = data.rows(
         [{"q": "Start " + "and on " * 50 + "end.", "a": "yes"}], prompt={"template": 'Q: {q}" A:'}, **capped(12)
     ).parts

@@ -1,8 +1,8 @@
 #include <catch2/catch.hpp>
 
 #include "data/cache.h"
-#include "data/epochs.h"
 #include "data/examples.h"
+#include "data/order.h"
 #include "support/scratch.h"
 
 namespace finetune {

@@ -4,8 +4,8 @@
 #include <random>
 #include <set>
 
+#include "data/order.h"
 #include "data/packing.h"
-#include "data/split/order.h"
 
 namespace finetune {
 namespace {
@@ -72,24 +72,25 @@ size_t count_distinct_tokens(const Examples& examples) {
 
 // How often each label is learned, by all that decides its loss: the id, position and dropout key of each token that
 // its predictor attends to.
-std::map<std::vector<int64_t>, int64_t> lessons_of(const Pass& pass) {
+std::map<std::vector<int64_t>, int64_t> lessons_of(const MicroBatch& micro_batch) {
   std::vector<std::vector<int64_t>> contexts;  // by token
   std::vector<size_t> last_tokens;
-  for (size_t node = 0; node < pass.lengths.size(); ++node) {
-    const int64_t parent = pass.parents.empty() ? -1 : pass.parents[node];
+  for (size_t node = 0; node < micro_batch.lengths.size(); ++node) {
+    const int64_t parent = micro_batch.parents.empty() ? -1 : micro_batch.parents[node];
     std::vector<int64_t> context = parent < 0 ? std::vector<int64_t>() : contexts[last_tokens[parent]];
-    for (int64_t i = 0; i < pass.lengths[node]; ++i) {
+    for (int64_t i = 0; i < micro_batch.lengths[node]; ++i) {
       const size_t token = contexts.size();
-      context.insert(context.end(), {pass.input_ids[token], pass.positions[token], pass.dropout_keys[token]});
+      context.insert(context.end(),
+                     {micro_batch.input_ids[token], micro_batch.positions[token], micro_batch.dropout_keys[token]});
       contexts.push_back(context);
     }
     last_tokens.push_back(contexts.size() - 1);
   }
   std::map<std::vector<int64_t>, int64_t> lessons;
-  for (size_t i = 0; i < pass.labels.size(); ++i) {
-    std::vector<int64_t> lesson = contexts[pass.label_tokens[i]];
-    lesson.push_back(pass.labels[i]);
-    lessons[lesson] += pass.label_counts.empty() ? 1 : pass.label_counts[i];
+  for (size_t i = 0; i < micro_batch.labels.size(); ++i) {
+    std::vector<int64_t> lesson = contexts[micro_batch.label_tokens[i]];
+    lesson.push_back(micro_batch.labels[i]);
+    lessons[lesson] += micro_batch.label_counts.empty() ? 1 : micro_batch.label_counts[i];
   }
   return lessons;
 }
@@ -103,7 +104,7 @@ RowList all_of(const std::vector<RowList>& lists) {
 
 }  // namespace
 
-TEST_CASE("passes hold every row and label once, within the budget") {
+TEST_CASE("micro-batches hold every row and label once, within the budget") {
   for (uint32_t seed = 0; seed < 50; ++seed) {
     const Packer packer(ragged_examples(2 + seed, 8, 40, seed), {seed % 2 == 0 ? INT64_MAX : 0}, {});
     const RowList rows = ascending(packer.examples().size());
@@ -112,10 +113,10 @@ TEST_CASE("passes hold every row and label once, within the budget") {
     CHECK(all_of(cuts) == rows);
     int64_t labels = 0;
     for (const RowList& cut : cuts) {
-      const Pass pass = packer.pack(cut);
-      CHECK(pass.tokens() <= budget);
-      CHECK(pass.tokens() == total_length(packer, cut) - (seed % 2 == 0 ? 8 * (std::ssize(cut) - 1) : 0));
-      labels += std::ssize(pass.labels);
+      const MicroBatch micro_batch = packer.pack(cut);
+      CHECK(micro_batch.tokens() <= budget);
+      CHECK(micro_batch.tokens() == total_length(packer, cut) - (seed % 2 == 0 ? 8 * (std::ssize(cut) - 1) : 0));
+      labels += std::ssize(micro_batch.labels);
     }
     for (const int64_t row : rows) labels -= count_labels(packer.examples()[row]);
     CHECK(labels == 0);
@@ -137,12 +138,12 @@ TEST_CASE("a tree learns what its rows do, under the same dropout keys, and comp
     const Examples examples = branching_examples(seed);
     const RowList rows = ascending(examples.size());
     const Packer packer(examples, {}, {});
-    const Pass pass = packer.pack(rows);
-    CHECK(lessons_of(pass) == lessons_of(Packer(examples, {0}, {}).pack(rows)));
-    CHECK(std::ssize(pass.labels) < pass.tokens());
-    CHECK(std::ranges::is_sorted(pass.parents));
-    CHECK(pass.tokens() == packer.tokens(rows));
-    if (seed % 5 > 0) CHECK(pass.tokens() <= 1.15 * count_distinct_tokens(examples));
+    const MicroBatch micro_batch = packer.pack(rows);
+    CHECK(lessons_of(micro_batch) == lessons_of(Packer(examples, {0}, {}).pack(rows)));
+    CHECK(std::ssize(micro_batch.labels) < micro_batch.tokens());
+    CHECK(std::ranges::is_sorted(micro_batch.parents));
+    CHECK(micro_batch.tokens() == packer.tokens(rows));
+    if (seed % 5 > 0) CHECK(micro_batch.tokens() <= 1.15 * count_distinct_tokens(examples));
   }
 }
 
@@ -169,7 +170,7 @@ TEST_CASE("rows that each continue the last are one chain, which computes each t
 }
 
 TEST_CASE("rows that share stay together, as far as balance and the budget allow") {
-  const Packer packer(documents(4, 8), {}, {.per_pass = 40});
+  const Packer packer(documents(4, 8), {}, {.per_micro_batch = 40});
   const RowList rows = RandomState(1).permutation(32);
   const auto computed = [&](const std::vector<RowList>& parts) {
     std::vector<int64_t> tokens;
@@ -178,11 +179,11 @@ TEST_CASE("rows that share stay together, as far as balance and the budget allow
   };
   CHECK(computed(packer.deal(rows, 2)) == std::vector<int64_t>(2, 2 * (230 + (8 * 26))));
   CHECK(computed(packer.deal(rows, 8)) == std::vector<int64_t>(8, 230 + (4 * 26)));
-  CHECK(computed(packer.cut(rows, 800)) == std::vector<int64_t>(4, 230 + (8 * 26)));  // though three passes would fit
+  CHECK(computed(packer.cut(rows, 800)) == std::vector<int64_t>(4, 230 + (8 * 26)));  // though three would fit
   CHECK(computed(packer.cut(rows, 2000, 2)).size() == 2);
 }
 
-TEST_CASE("grouping shuffles documents whole, but no more rows together than an update has") {
+TEST_CASE("grouping shuffles documents whole, but no more rows together than a step has") {
   const Packer packer(documents(12, 8), {0}, {});  // the order does not depend on what may be shared
   const auto count_changes = [](const RowList& order) {
     int changes = 0;

@@ -133,7 +133,7 @@ TEST_CASE("a fault is named by file and line") {
   for (const auto& [file, message] : cases) CHECK(read_qa(file).substr(0, message.size()) == message);
 }
 
-TEST_CASE("gzip does not expand past the limit") {
+TEST_CASE("gzip does not decompress past the limit") {
   const std::string thousand_letters =
       "\x1F\x8B\x08\x00\x00\x00\x00\x00\x02\x03\xAB\xA8\x18\x05\xA3\x60\x14\x0C\x77\x00\x00\xE6\xC9\x41\x3B\xE8\x03\x00\x00"s;
   CHECK(gunzip(thousand_letters, "f", 1000) == std::string(1000, 'x'));

@@ -89,6 +89,7 @@ def test_machine_failures_are_retried_as_often_as_allowed(start):
     incurable = start("train", faulty=0, fault="memory", attempts=9, max_restarts=1)
     assert [world["restart_count"] for world in cured.expect(0).events("world")] == [0, 0, 1, 1, 2, 2]
     assert len(incurable.expect(4).errors) == len(incurable.events("world")) == 2
+    assert "out of host memory" in incurable.errors[0]
 
 
 def test_a_failure_during_a_stop_is_not_retried(start):

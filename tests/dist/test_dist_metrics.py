@@ -11,6 +11,10 @@ loss 1.25
 # TYPE odd gauge
 odd{name="a\"b\\c\n",rank="0"} NaN
 odd{rank="1"} -Inf
+# HELP replies_total Replies.
+# TYPE replies_total counter
+replies_total{status="200"} 2
+replies_total{status="404"} 1
 """
 
 

@@ -5,9 +5,9 @@
 #include <cstdlib>
 
 #include "base/error.h"
-#include "dist/launch/launcher.h"
-#include "dist/launch/world.h"
-#include "dist/supervise/protocol.h"
+#include "dist/launcher.h"
+#include "dist/protocol.h"
+#include "dist/world.h"
 
 namespace finetune {
 namespace {

@@ -16,11 +16,9 @@
 #include "base/log.h"
 #include "base/resources.h"
 #include "base/strings.h"
-#include "dist/collective/checks.h"
-#include "dist/collective/group.h"
-#include "dist/launch/launcher.h"
-#include "dist/launch/rank.h"
-#include "dist/launch/signals.h"
+#include "dist/group.h"
+#include "dist/launcher.h"
+#include "dist/rank.h"
 #include "telemetry/metrics_server.h"
 #include "telemetry/nvml.h"
 
@@ -63,11 +61,39 @@ void check_collectives(Group& group, at::Device device, int64_t count) {
   ensure(own.cpu().equal(sum), "all_reduce gives the sum in rank order");
 }
 
+struct Reading {
+  int64_t rank = -1;
+  uint64_t seed = 0;
+  std::vector<double> values;
+  std::map<std::string, bool> flags;
+};
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Reading, rank, seed, values, flags)
+
+void check_typed_messages(Group& group) {
+  const auto reading_of = [](int rank) {
+    return Reading{rank, UINT64_MAX - rank, {0.1 * rank, NAN, -INFINITY, -0.0, 5e-324}, {{"odd", rank % 2 == 1}}};
+  };
+  const auto is_of = [&](const Reading& reading, int rank) {
+    const Reading sent = reading_of(rank);
+    const auto same = [](double a, double b) {
+      return std::isnan(a) ? std::isnan(b) : a == b && std::signbit(a) == std::signbit(b);
+    };
+    return reading.rank == rank && reading.seed == sent.seed && reading.flags == sent.flags &&
+           std::ranges::equal(reading.values, sent.values, same);
+  };
+  const std::vector<Reading> all = group.gather(reading_of(group.rank()));
+  ensure(std::ssize(all) == group.size(), "gather gives a value a rank");
+  for (int rank = 0; rank < group.size(); ++rank) ensure(is_of(all[rank], rank), "gather keeps every field");
+  ensure(is_of(group.broadcast(reading_of(group.rank())), 0), "broadcast gives rank 0's value");
+  ensure(!group.any(false), "any is false when no rank says true");
+  for (int rank = 0; rank < group.size(); ++rank) ensure(group.any(group.rank() == rank), "one rank makes any true");
+}
+
 void check_exchange(Group& group) {
   const auto message = [](int rank) {
     return rank == 1 ? "" : std::string("3:\0\xff", 4) + std::string(5 << 20, 'a' + rank);
   };
-  const std::vector<std::string> messages = group.all_gather_text(message(group.rank()));
+  const std::vector<std::string> messages = group.gather(message(group.rank()));
   ensure(std::ssize(messages) == group.size(), "exchange gives a message a rank");
   for (int rank = 0; rank < group.size(); ++rank) ensure(messages[rank] == message(rank), "exchange keeps the bytes");
 }
@@ -75,7 +101,7 @@ void check_exchange(Group& group) {
 // One forward, one backward, in the order of the pipeline's transfers: a gradient's receive is posted before the
 // forward pass that precedes it. Every stage adds 1 both ways.
 void check_pipeline(Group& group, at::Device device) {
-  constexpr int kPasses = 5;
+  constexpr int kMicroBatches = 5;
   const int stage = group.rank();
   const int last = group.size() - 1;
   const auto filled = [&](int value) { return at::full({1 << 18}, value, at::device(device).dtype(at::kInt)); };
@@ -88,14 +114,14 @@ void check_pipeline(Group& group, at::Device device) {
       ensure(received.equal(filled(expected)), "transfers arrive in order");
     };
   };
-  for (int step = 0; step < kPasses + last - stage; ++step) {
-    const int pass = step - (last - stage);
-    const int gradient = 100 * pass + 2 * last - stage;
-    if (step < kPasses) post(stage - 1, 100 * step + stage)();
-    const Group::Wait receive_gradient = post(pass >= 0 ? stage + 1 : -1, gradient);
-    if (step < kPasses && stage < last) sends.push_back(group.send(filled(100 * step + stage + 1), stage + 1));
+  for (int step = 0; step < kMicroBatches + last - stage; ++step) {
+    const int micro_batch = step - (last - stage);
+    const int gradient = 100 * micro_batch + 2 * last - stage;
+    if (step < kMicroBatches) post(stage - 1, 100 * step + stage)();
+    const Group::Wait receive_gradient = post(micro_batch >= 0 ? stage + 1 : -1, gradient);
+    if (step < kMicroBatches && stage < last) sends.push_back(group.send(filled(100 * step + stage + 1), stage + 1));
     receive_gradient();
-    if (pass >= 0 && stage > 0) sends.push_back(group.send(filled(gradient + 1), stage - 1));
+    if (micro_batch >= 0 && stage > 0) sends.push_back(group.send(filled(gradient + 1), stage - 1));
   }
   for (const Group::Wait& wait : sends) wait();
 }
@@ -119,6 +145,7 @@ void collectives(Group& group, at::Device device) {
   // The largest gives two ranks slices of over 8 MiB, and the one before it slices of just one chunk.
   for (const int64_t count : {1, 2, 1001, 2 << 20, (4 << 20) + 3}) check_collectives(group, device, count);
   check_exchange(group);
+  check_typed_messages(group);
   require_agreement(group, {{"config", "same"}}, ExitCode::BadConfig);
   if (group.size() == 1) return;
   std::vector<std::pair<int, int>> ring(group.size());
@@ -150,7 +177,7 @@ void misbehave(const World& world, const std::string& fault) {
   }
 }
 
-// Updates until a stop or for `updates`; rank `faulty` has its `fault` in the first `attempts` attempts.
+// Takes steps until a stop, or `updates` of them; rank `faulty` has its `fault` in the first `attempts` attempts.
 int train(const World& world, Group& group, at::Device device) {
   const bool faulty = world.rank == number("faulty") && world.restart_count < number("attempts").value_or(1);
   if (text("fault") == "differ") {
@@ -205,6 +232,7 @@ int serve_metrics() {
   MetricsServer server(settings["endpoint"]);
   server.set("loss", "The last\nloss.", 9);
   server.set("loss", "The last\nloss.", 1.25);
+  for (const char* status : {"200", "404", "200"}) server.increment("replies_total", "Replies.", {{"status", status}});
   server.set("odd", "Odd values.", NAN, {{"name", "a\"b\\c\n"}, {"rank", "0"}});
   server.set("odd", "Odd values.", -INFINITY, {{"rank", "1"}});
   emit("ready", {{"port", server.port()}});

@@ -4,7 +4,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "data/split/keys.h"
+#include "data/read/table.h"
 #include "text/prompt_template.h"
 
 using namespace finetune;

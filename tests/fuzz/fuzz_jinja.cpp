@@ -4,7 +4,6 @@
 #include "base/unicode.h"
 #include "text/chat/format.h"
 #include "text/jinja/builtins.h"
-#include "text/jinja/from_json.h"
 
 using namespace finetune;
 

@@ -6,7 +6,6 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
-#include "text/tokenizers/settings.h"
 
 using namespace finetune;
 

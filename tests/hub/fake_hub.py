@@ -129,6 +129,8 @@ class FakeHub:
         at = next(i for i, part in enumerate(parts) if part in ("resolve", "revision", "tree"))
         repo, action, revision, name = "/".join(parts[:at]), parts[at], parts[at + 1], "/".join(parts[at + 2 :])
         if not any(known == repo for known, _ in self.revisions):
+            if request.headers["Authorization"]:
+                return refusal(404, "RepoNotFound")
             return refusal(401, message="Invalid username or password.")
         if repo in self.tokens and request.headers["Authorization"] != f"Bearer {self.tokens[repo]}":
             return refusal(403 if request.headers["Authorization"] else 401, "GatedRepo")

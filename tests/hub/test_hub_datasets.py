@@ -66,7 +66,7 @@ def test_a_split_by_its_name(hub, fetch):
     publish(hub, DATA, CARD.replace(b"split: train", b"split: train_prefs"))
     assert names(fetch, "hf://org/set--plain", "#train_prefs") == DATA[1:3]
     assert names(fetch, "hf://org/set/a", "#test") == DATA[:1]
-    assert "Choose from what it has: test, train_prefs." in fetch.error(3, "dataset", "hf://org/set--plain", "#train")
+    assert "Choose from: test, train_prefs." in fetch.error(3, "dataset", "hf://org/set--plain", "#train")
 
 
 def test_subsets_come_from_the_card(hub, fetch):
@@ -74,7 +74,7 @@ def test_subsets_come_from_the_card(hub, fetch):
     assert names(fetch, "hf://org/set--plain") == DATA[:3]
     assert names(fetch, "hf://org/set--other") == [DATA[3]]
     for address in ("hf://org/set", "hf://org/set--typo"):
-        assert "It has: plain, other." in fetch.error(3, "dataset", address)
+        assert "The subsets are: plain, other." in fetch.error(3, "dataset", address)
     publish(hub, DATA, CARD.replace(b"  data_dir", b"  default: true\n  data_dir"))
     assert names(fetch, "hf://org/set") == [DATA[3]]
 

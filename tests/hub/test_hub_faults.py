@@ -51,6 +51,9 @@ def test_the_token_goes_to_the_hub_alone(hub, fetch, model, source):
     ("reply", "code", "message"),
     [
         (refusal(401, message="Invalid credentials in Authorization header"), 3, "rejects the token"),
+        (refusal(401, message="in other words"), 3, "rejects the token (HTTP 401, in other words)"),
+        (refusal(401, "GatedRepo"), 3, "is a gated model"),
+        (refusal(401, "RepoNotFound"), 3, "no such model, or it is private"),
         (refusal(404, "RepoNotFound"), 3, "no such model, or it is private"),
         (refusal(403, message=f"{TOKEN} may not \x1b[2J"), 3, r"*** may not \x1b[2J"),
         (refusal(503, message=TOKEN), 4, "HTTP 503, ***"),

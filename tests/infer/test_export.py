@@ -1,4 +1,4 @@
-"""Exports, in the programs that they are for."""
+"""Exports, loaded in the programs that they are meant for."""
 
 import json
 import resource
@@ -26,7 +26,7 @@ def llama_cpp(llama_cpp_programs):
     def complete(model, row, *args):
         exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
         command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
-        for _ in range(5):  # on a busy machine it may exit before its logging thread has printed all
+        for _ in range(5):  # on a busy machine, llama.cpp may exit before its logging thread has finished
             result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
             assert result.returncode == 0, result.stderr.decode(errors="replace")
             if result.stdout.endswith(b"\n\n"):

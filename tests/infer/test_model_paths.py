@@ -12,7 +12,7 @@ from text_runs import HELD_OUT, ROWS, TEMPLATE, answers, responses
 LAYOUT = [
     *("--set", "input_features=[{name: prompt}]", "--set", "output_features=[{name: answer}]"),
     *("--set", f'prompt.template="{TEMPLATE}"', "--set", "generation={do_sample: false, max_new_tokens: 16}"),
-    *("--set", "trainer.precision=float32"),  # the reference's, which is not a GPU's default
+    *("--set", "trainer.precision=float32"),  # as in the reference; a GPU's default differs
 ]
 
 
@@ -74,8 +74,8 @@ def test_a_checkpoint(scores, train):
     losses = {event["update"]: event["loss"] for event in run.events("evaluation") if event["split"] == "validation"}
     assert len(run.checkpoints) > 1
     for checkpoint in run.checkpoints:
-        update = int("".join(filter(str.isdigit, checkpoint.stem)))
-        tiny.assert_close([scores(checkpoint)["loss"]], [losses[update]], 1e-5)
+        step = int("".join(filter(str.isdigit, checkpoint.stem)))
+        tiny.assert_close([scores(checkpoint)["loss"]], [losses[step]], 1e-5)
     assert not (run.directory / "evaluation.json").exists()
 
 

@@ -1,4 +1,4 @@
-"""What a run leaves for people to look at."""
+"""The reports and logs that a run leaves for people to read."""
 
 import csv
 import html.parser
@@ -25,7 +25,7 @@ class Outline(html.parser.HTMLParser):
         self.text += data
 
 
-def test_tensorboard_reads_each_update_once_after_a_resume(train):
+def test_tensorboard_reads_each_step_once_after_a_resume(train):
     run = train({"trainer.epochs": 3}, "--resume", directory=train().directory)
     events = EventAccumulator(str(run.directory / "model" / "logs")).Reload()
     for tag, key, kind in [("train/loss", "loss", "update"), ("validation/loss", "loss", "evaluation")]:

@@ -296,7 +296,7 @@ def test_a_table_is_scored_between_other_requests_and_only_while_its_client_stay
 
 
 @pytest.mark.parametrize("nproc", [1, 2])
-def test_a_row_whose_labels_take_several_passes(serve, server, nproc):
+def test_a_row_whose_labels_take_several_micro_batches(serve, server, nproc):
     table = {"columns": ["prompt"], "data": [["x" * length] for length in (1, 29, 2, 28, 3)]}
     alone = [requests.post(f"{server.url}/predict?model=labels", json={"prompt": row[0]}) for row in table["data"]]
     with serve("--max_length", 32, "--set", "trainer.pass_tokens=32", "--nproc", nproc) as narrow:

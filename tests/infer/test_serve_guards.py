@@ -1,4 +1,4 @@
-"""What `finetune serve` refuses, and what refusing costs it."""
+"""The requests that `finetune serve` refuses, and the memory and time that refusing takes."""
 
 import contextlib
 import json

@@ -1,4 +1,4 @@
-"""A base's special tokens that pretraining never used are trained unasked."""
+"""A base model's special tokens that pretraining never used are trained automatically."""
 
 import json
 import shutil

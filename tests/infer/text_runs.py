@@ -52,7 +52,7 @@ def prompt_ids(run, row):
 
 
 def generate(model, run, ids, max_new_tokens=16, **settings):
-    """Greedily, with no cache."""
+    """Decodes greedily, with no KV cache."""
     tokens = model.generate(
         input_ids=torch.tensor([ids]), max_new_tokens=max_new_tokens, do_sample=False, use_cache=False, **settings
     )

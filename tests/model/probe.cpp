@@ -1,45 +1,47 @@
 // Shows the engine's insides to the Python tests.
-//   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one pass;
-//                         and the adapter's start and the quantised form of the first layer's gate
-// Named probe_on_host, it runs the CUDA kernels' host build in place of the twins.
+//   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one
+//                         micro-batch; and the adapter's start and the quantised form of the first layer's gate
+// Named probe_on_host, it runs the CUDA kernels' host build in place of the reference implementations.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
 
 #include "adapter/initialisation.h"
 #include "config/load.h"
-#include "data/split/order.h"
+#include "data/order.h"
 #include "kernels/random.h"
 #include "ops/dispatch.h"
 #include "train/job.h"
-#include "weights/bnb_format.h"
 
 namespace finetune {
 namespace {
 
 NamedTensors first_matrix(const WeightFiles& files, const ModelSetup& setup, at::Device device) {
+  constexpr size_t kGateUpSite = 2;
   const auto places = setup.architecture.places({0, 1});
-  const ModulePlace place = *std::ranges::find(places, kGateUp, &ModulePlace::projection);
-  const FrozenMatrix matrix = WeightReader(files, setup, device).held(place);
-  NamedTensors tensors = {{"expanded", matrix.expanded()}};
-  if (setup.quantization_of(place)) tensors.merge(bnb::tensors_of("gate", matrix, "float32"));
+  const ModulePlace place = *std::ranges::find(places, kGateUpSite, &ModulePlace::site);
+  const std::unique_ptr<FrozenMatrix> matrix = WeightReader(files, setup, device).held(place);
+  NamedTensors tensors = {{"dequantised", matrix->dequantised()}};
+  if (setup.quantization_of(place)) tensors.merge(matrix->tensors_to_store("gate", "float32"));
   for (auto& [name, tensor] : tensors) tensor = tensor.cpu();
   return tensors;
 }
 
-// For each label of each row in turn, its place among the pass's. A token is known by its dropout key, and by the
-// length of its row where that changes RoPE: such a row is one node.
-Tensor labels_in_row_order(const Packer& packer, const Pass& pass) {
+// For each label of each row in turn, its index among the micro-batch's labels. A token is known by its dropout key,
+// and by the length of its row where that changes RoPE: such a row is one node.
+Tensor labels_in_row_order(const Packer& packer, const MicroBatch& micro_batch) {
   std::vector<int64_t> ends;  // by token: the position after its node
-  for (const int64_t length : pass.lengths) ends.insert(ends.end(), length, pass.positions[ends.size()] + length);
+  for (const int64_t length : micro_batch.lengths)
+    ends.insert(ends.end(), length, micro_batch.positions[ends.size()] + length);
   std::vector<int64_t> order;
   for (int64_t row = 0; row < packer.examples().size(); ++row) {
-    const Pass alone = packer.pack({&row, 1});
+    const MicroBatch alone = packer.pack({&row, 1});
     for (const int64_t token : alone.label_tokens) {
       const auto closeness = [&](int64_t other) {
-        return std::pair{pass.dropout_keys[other] == alone.dropout_keys[token], ends[other] == alone.tokens()};
+        return std::pair{micro_batch.dropout_keys[other] == alone.dropout_keys[token], ends[other] == alone.tokens()};
       };
-      order.push_back(std::ranges::max_element(pass.label_tokens, {}, closeness) - pass.label_tokens.begin());
+      order.push_back(std::ranges::max_element(micro_batch.label_tokens, {}, closeness) -
+                      micro_batch.label_tokens.begin());
     }
   }
   return at::tensor(order);
@@ -64,14 +66,15 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   model.parameters().copy_(start.values);
   model.refresh_embeddings();
 
-  const Pass pass = job.training.pack(ascending(rows.size()));
-  const Tensor order = labels_in_row_order(job.training, pass);
+  const MicroBatch micro_batch = job.training.pack(ascending(rows.size()));
+  const Tensor order = labels_in_row_order(job.training, micro_batch);
   const auto labels = static_cast<double>(order.size(0));
   NamedTensors results = job.adapter.layout.named(start.values, "start/");
   results.merge(first_matrix(files, stage.setup, device));
-  ActivePass active = model.begin(pass, 0, PassMode::training_with(kernels::hash_combine(config.random_seed, 0)));
+  ActiveMicroBatch active =
+      model.begin(micro_batch, 0, ForwardMode::training_with(kernels::hash_combine(config.random_seed, 0)));
   model.forward(active);
-  const Tensor hidden = active.hidden.narrow(0, 0, std::ssize(pass.labels));
+  const Tensor hidden = active.hidden.narrow(0, 0, std::ssize(micro_batch.labels));
   std::vector<Tensor> logits;
   ops::for_chunks(hidden.size(0), VocabularyHead::chunk_tokens(model.setup()), [&](ops::RowRange chunk) {
     const ops::Arena::Scope scope(model.scratch());
@@ -79,7 +82,7 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   });
   results["logits"] = at::cat(logits).index_select(0, order);
   const Tensor loss = at::zeros({1}, device);
-  model.score(active, pass, NextTokenLoss({loss}, 1 / labels));
+  model.score(active, micro_batch, NextTokenLoss({loss}, 1 / labels));
   model.backward(active);
   results["loss"] = loss.cpu().div(labels);
   const Tensor gradients = model.gradients().cpu();

@@ -1,4 +1,4 @@
-"""LoRA's variants and starts, against PEFT."""
+"""LoRA's variants and initialisations, against PEFT."""
 
 import inspect
 import json
@@ -87,7 +87,7 @@ def test_pissa_starts_as_peft_does(probe, tiny_config):
 @pytest.mark.parametrize("rounds", [1, 2])
 def test_loftq_fits_what_peft_fits(probe, tiny_config, rounds):
     names = dict(vars(loftq_utils))
-    exec(inspect.getsource(loftq_utils.loftq_init).replace('"cuda"', '"cpu"'), names)  # it asks for a GPU
+    exec(inspect.getsource(loftq_utils.loftq_init).replace('"cuda"', '"cpu"'), names)  # PEFT's code asks for a GPU
     weight = load_file(f"{tiny_config['base_model']}/model.safetensors")["model.layers.1.mlp.up_proj.weight"]
     _, right, left = names["loftq_init"](weight, 4, 4, rounds)
     changes = {"adapter.init_lora_weights": "loftq", "adapter.loftq_config.loftq_iter": rounds, "quantization": None}

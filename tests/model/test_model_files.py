@@ -1,4 +1,4 @@
-"""Model folders as they come, whole or broken."""
+"""Loading model folders, whole or broken."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Against Transformers, PEFT and bitsandbytes."""
+"""Parity with Transformers, PEFT and bitsandbytes."""
 
 import hashlib
 import json
@@ -22,10 +22,10 @@ QUANTIZATIONS = {
 
 
 @pytest.mark.parametrize("width", [64, 96, 111, 112])
-def test_the_reference_expands_rows_of_any_width(width):
+def test_the_reference_dequantises_rows_of_any_width(width):
     weight = torch.randn(48, width, generator=torch.Generator().manual_seed(0))
     error = torch.dist(bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4")), weight) / weight.norm()
-    assert 0.08 < error < 0.1  # NF4's own
+    assert 0.08 < error < 0.1  # NF4's quantisation error
 
 
 @pytest.mark.parametrize("kind", QUANTIZATIONS)
@@ -179,7 +179,7 @@ def test_codes_equal_those_of_bitsandbytes(probe, tmp_path, kind):
         threshold = state.state2.code[[int(scales[block]), int(state.absmax[block])]].mean()
         assert abs(exact - threshold) < 2**-15  # bitsandbytes' CPU code rounds to this before it compares
     state.absmax = scales
-    tiny.assert_close(ours["expanded"], bnb.dequantize_4bit(ours["gate.weight"], state), 1e-6)
+    tiny.assert_close(ours["dequantised"], bnb.dequantize_4bit(ours["gate.weight"], state), 1e-6)
 
 
 class Lion(torch.optim.Optimizer):
@@ -213,7 +213,7 @@ OPTIMIZERS = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch
         ("unquantised", "lion", {"betas": (0.8, 0.95)}, 1),
     ],
 )
-def test_ten_updates(train, tiny_config, tmp_path, kind, optimizer, settings, ratio):
+def test_ten_steps(train, tiny_config, tmp_path, kind, optimizer, settings, ratio):
     rows = tiny.make_rows(30, seed=3)
     base = reference.load_base(tiny_config["base_model"], QUANTIZATIONS[kind])
     model = reference.with_random_adapter(base, tmp_path / "adapter")

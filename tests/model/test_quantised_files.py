@@ -21,7 +21,7 @@ def save_quantised(source, folder, **settings):
     return folder
 
 
-def with_expanded_int8(source, folder):
+def with_dequantised_int8(source, folder):
     """bitsandbytes' own 8-bit product also rounds its input, which ours does not."""
     model, stored = reference.load_base(source), load_file(folder / "model.safetensors")
     for name, module in model.named_modules():
@@ -53,7 +53,7 @@ def test_8_bit_codes_equal_those_of_bitsandbytes(probe, tiny_config):
 def test_quantised_checkpoints_load_as_they_are(probe, train, tiny_config, tmp_path, settings):
     source = tiny_config["base_model"]
     folder = save_quantised(source, tmp_path / "model", **settings)
-    base = with_expanded_int8(source, folder) if "load_in_8bit" in settings else reference.load_base(folder)
+    base = with_dequantised_int8(source, folder) if "load_in_8bit" in settings else reference.load_base(folder)
     model = reference.with_random_adapter(base, tmp_path / "adapter")
     assert_matches(probe(pretrained(tmp_path / "adapter") | {"base_model": folder}), model)
     if settings.get("llm_int8_skip_modules") == MIXED:

@@ -19,7 +19,7 @@ def gradient_of(model, rows):
 
 
 def distance(gradient, exact):
-    """Over all the adapter's tensors, relative to the exact gradient's length."""
+    """The gradient's error over all the adapter's tensors, relative to the exact gradient's norm."""
     ours, theirs = (torch.cat([part[name].flatten() for name in exact]) for part in (gradient, exact))
     return ((ours - theirs).norm() / theirs.norm()).item()
 

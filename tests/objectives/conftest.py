@@ -15,7 +15,7 @@ def byte_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start(byte_model, tmp_path_factory):
-    """An adapter that has been trained before, so that the reference is not the bare base."""
+    """A trained adapter, so that the reference model differs from the base model."""
     folder = tmp_path_factory.mktemp("start")
     reference.with_random_adapter(reference.load_base(byte_model), folder)
     return folder
@@ -28,7 +28,7 @@ def rows_file(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def learn(train, byte_model, rows_file):
-    """Trains on these rows in order, four to an update, and holds out the first five with other prompts."""
+    """Trains on these rows in order, four to a step, and holds out the first five with other prompts."""
 
     def run(rows, changes, *args, **options):
         settings = {"base_model": byte_model, "quantization": None, "adapter.dropout": 0}

@@ -1,4 +1,4 @@
-"""Updates in plain PyTorch, under the settings of the `learn` fixture."""
+"""Training steps in plain PyTorch, under the settings of the `learn` fixture."""
 
 import numpy as np
 import reference
@@ -7,12 +7,12 @@ from byte_model import answered
 from peft import PeftModel
 
 
-def ten_updates(model, loss_of):
-    """The losses and the gradient norms. loss_of takes the indices of an update's rows."""
+def ten_steps(model, loss_of):
+    """The losses and the gradient norms. loss_of takes the indices of a step's rows."""
     parameters = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
     optimizer, figures = torch.optim.Adam(parameters, 0.003), []
-    for update in range(10):
-        loss = loss_of(range(update % 5 * 4, update % 5 * 4 + 4))
+    for step in range(10):
+        loss = loss_of(range(step % 5 * 4, step % 5 * 4 + 4))
         loss.backward()
         figures.append((loss.item(), torch.nn.utils.clip_grad_norm_(parameters, 0.5).item()))
         optimizer.step()
@@ -31,7 +31,7 @@ def sum_of(model, prompt, answer):
 
 
 def log_ratios(byte_model, adapter):
-    """The model, and what gives an answer's log-ratio to that model as it was at first."""
+    """Returns the model, and a function for an answer's log-ratio to the model's initial state."""
     model, first = (
         PeftModel.from_pretrained(reference.load_base(byte_model), adapter, is_trainable=True) for _ in range(2)
     )

@@ -4,7 +4,7 @@ import pytest
 import reference
 import tiny
 from byte_model import BOS, EOS, make_pairs, unseen
-from stepping import assert_same, log_ratios, ten_updates
+from stepping import assert_same, log_ratios, ten_steps
 
 PAIRS = make_pairs()
 TEXTS = [{"text": f"{pair['prompt']}{pair['chosen']}"} for pair in PAIRS]
@@ -30,7 +30,7 @@ def mixture(rows_file):
 def test_documents_are_learned_as_pytorch_learns_them(learn, byte_model, start):
     model, _ = log_ratios(byte_model, start)
     ids = [[BOS, *row["text"].encode(), EOS] for row in TEXTS]
-    figures = ten_updates(
+    figures = ten_steps(
         model, lambda rows: reference.loss_and_logits(model, [{"input_ids": ids[i], "labels": ids[i]} for i in rows])[0]
     )
     changes = {"prompt.text.column": "text", "input_features": None, "output_features": None}
@@ -59,21 +59,21 @@ def test_each_dataset_has_its_weight_and_its_held_out_loss(learn, lines, mixture
 
 
 def test_a_pair_that_a_weight_repeats_counts_twice(learn, rows_file):
-    one_update = {
+    one_step = {
         "trainer.type": "dpo",
         "trainer.effective_batch_size": 8,
         "validation_set": rows_file(map(unseen, PAIRS)),
     }
     datasets = [{"path": rows_file(PAIRS[:3]), "weight": 2, "name": "twice"}, {"path": rows_file(PAIRS[3:5])}]
-    weighted = learn(PAIRS, one_update | {"training_set": None, "datasets": datasets})
-    tiny.assert_same_training(weighted, learn(PAIRS[:3] + PAIRS[:5], one_update))
+    weighted = learn(PAIRS, one_step | {"training_set": None, "datasets": datasets})
+    tiny.assert_same_training(weighted, learn(PAIRS[:3] + PAIRS[:5], one_step))
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"datasets": [{"path": "a.csv", "wieght": 2}]}, "datasets.0.wieght: unknown key. Did you mean `weight`?"),
-        ({"datasets": [{"path": "a/x.csv"}, {"path": "b/x.csv"}]}, "is that of an earlier one"),
+        ({"datasets": [{"path": "a/x.csv"}, {"path": "b/x.csv"}]}, "repeats an earlier dataset's name"),
         ({"datasets": [{"weight": 1}]}, "datasets.0.path: is required"),
         ({"datasets": [{"path": "a.csv", "weight": 0}]}, "all have a weight of 0"),
         ({"datasets": [{"path": "a.csv"}], "dataset": "b.csv"}, "cannot be combined with `datasets`"),

@@ -1,4 +1,4 @@
-"""Ten updates of each objective beside TRL's own trainer, in float32."""
+"""Ten steps of each objective beside TRL's own trainer, in float32."""
 
 import json
 import shutil
@@ -10,7 +10,7 @@ import tiny
 import torch
 from byte_model import EOS, answered, make_pairs
 from peft import PeftModel
-from stepping import assert_same, log_ratios, sum_of, ten_updates
+from stepping import assert_same, log_ratios, sum_of, ten_steps
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedTokenizerFast
 
 trl = pytest.importorskip("trl", reason="TRL needs Python 3.11")
@@ -37,7 +37,7 @@ def by_trainer(trainer):
         batch = trainer.data_collator([trainer.train_dataset[row] for row in rows])
         return trainer.compute_loss(trainer.model, batch)
 
-    return ten_updates(trainer.model, loss_of)
+    return ten_steps(trainer.model, loss_of)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_orpo(learn, start, trainer_for):
         chosen = [answered(PAIRS[row]["prompt"], PAIRS[row]["chosen"]) for row in rows]
         return reference.loss_and_logits(trainer.model, chosen)[0] - odds.mean()
 
-    assert_same(run, ten_updates(trainer.model, loss_of))
+    assert_same(run, ten_steps(trainer.model, loss_of))
 
 
 def test_kto(learn, start, trainer_for):
@@ -97,7 +97,7 @@ def test_kto(learn, start, trainer_for):
 
 
 def test_label_smoothing_with_a_trained_head(learn, byte_model, tmp_path):
-    """TRL's smoothing is another. A trained lm_head takes the second sweep."""
+    """TRL's label smoothing differs from ours. A trained lm_head needs the second sweep over the logits."""
     reference.with_random_adapter(reference.load_base(byte_model), tmp_path, modules_to_save=["lm_head"])
     model, ratio = log_ratios(byte_model, tmp_path)
 
@@ -107,7 +107,7 @@ def test_label_smoothing_with_a_trained_head(learn, byte_model, tmp_path):
         return torch.nn.functional.binary_cross_entropy_with_logits(d, torch.full_like(d, 0.8))
 
     run = learn(PAIRS, {"trainer.type": "dpo", "trainer.dpo_label_smoothing": 0.2} | reference.pretrained(tmp_path))
-    assert_same(run, ten_updates(model, loss_of))
+    assert_same(run, ten_steps(model, loss_of))
 
 
 def test_dpo_as_llama_factory_has_it(learn, byte_model, start):
@@ -122,11 +122,11 @@ def test_dpo_as_llama_factory_has_it(learn, byte_model, start):
 
     changes = {"type": "dpo", "reference": "base", "sft_weight": 0.5, "sft_average": "answer"}
     run = learn(PAIRS, {f"trainer.{key}": value for key, value in changes.items()} | reference.pretrained(start))
-    assert_same(run, ten_updates(model, lambda rows: sum(loss_of_pair(**PAIRS[row]) for row in rows) / len(rows)))
+    assert_same(run, ten_steps(model, lambda rows: sum(loss_of_pair(**PAIRS[row]) for row in rows) / len(rows)))
 
 
 def test_kto_never_compares_a_row_with_itself(learn, byte_model, start):
-    """An update of one row takes the answer of the row before it in the data."""
+    """A step of one row takes the answer of the row before it in the data."""
     model, ratio = log_ratios(byte_model, start)
     order = iter(range(10))
 
@@ -138,7 +138,7 @@ def test_kto_never_compares_a_row_with_itself(learn, byte_model, start):
     rows = [{"prompt": pair["prompt"], "chosen": pair["chosen"], "label": i != 15} for i, pair in enumerate(PAIRS)]
     changes = {"trainer.type": "kto", "trainer.effective_batch_size": 1, "trainer.max_updates": 10}
     run = learn(rows, changes | reference.pretrained(start))
-    assert_same(run, ten_updates(model, loss_of))
+    assert_same(run, ten_steps(model, loss_of))
     tiny.assert_says(run.log, "19 good and 1 bad.*desirable_weight between 0.0526 and 0.0702")
 
 
@@ -152,7 +152,7 @@ def test_kto_on_pairs(learn, byte_model, start):
         good, bad = (torch.stack([ratio(pair["prompt"], pair[side]) for pair in pairs]) for side in sides)
         return torch.cat([z - good, bad - z]).mul(0.1).sigmoid().mean()
 
-    assert_same(learn(PAIRS, {"trainer.type": "kto"} | reference.pretrained(start)), ten_updates(model, loss_of))
+    assert_same(learn(PAIRS, {"trainer.type": "kto"} | reference.pretrained(start)), ten_steps(model, loss_of))
 
 
 def classifier(folder):

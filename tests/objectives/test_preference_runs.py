@@ -1,4 +1,4 @@
-"""Preferences under every way of cutting an update, and in every command."""
+"""Preference training under every way of splitting a step into micro-batches, and in every command."""
 
 import functools
 import json
@@ -20,7 +20,7 @@ def plain(learn):
 @pytest.mark.parametrize(
     ("kind", "backend", "nproc", "changes"),
     [
-        ("dpo", "local", 1, {"trainer.share_prefix": False, "trainer.pass_tokens": 1}),  # no pass holds a pair
+        ("dpo", "local", 1, {"trainer.share_prefix": False, "trainer.pass_tokens": 1}),  # pairs are split
         ("dpo", "pipeline", 2, {"trainer.recompute": "full"}),
         ("simpo", "fsdp", 3, {"trainer.pass_tokens": 1}),
         ("orpo", "local", 3, {}),

@@ -51,8 +51,8 @@ def estimate_advantages(rewards, values, gamma=0.9, lam=0.95):
 
 
 @pytest.mark.parametrize("kind", ["grpo", "ppo"])
-def test_updates_are_pytorchs(learn, byte_model, start, kind):
-    """Two batches, of three updates each. Plain SGD makes the adapter the sum of the gradients."""
+def test_steps_are_pytorchs(learn, byte_model, start, kind):
+    """Two batches, of three steps each. Plain SGD makes the adapter the sum of the gradients."""
     changes = SAMPLING | reference.pretrained(start) | {"trainer.type": kind, f"trainer.{kind}_iterations": 3}
     changes |= {
         "trainer.beta": 0.2,

@@ -1,4 +1,5 @@
-# Linked as objects, these take the place of the CUDA kernels. The sanitizers catch a stray or misaligned access.
+# The host kernels are linked as objects, in place of the CUDA kernels. The sanitizers catch stray or misaligned
+# accesses.
 set(sanitizers -fsanitize=address,alignment,bounds,shift -fno-sanitize-recover=all)
 finetune_host_kernels(host_kernels OBJECT)
 target_sources(host_kernels PRIVATE sanitizer_options.cpp)
@@ -7,7 +8,7 @@ target_link_options(host_kernels PUBLIC ${sanitizers})
 
 finetune_test(ops host_kernels finetune_ops)
 
-# The CPU's kernels for processors other than this one. Any that runs the tests is taken to have AVX2.
+# Tests the CPU's kernels for other instruction sets too. Any x86 processor that runs the tests is assumed to have AVX2.
 function(finetune_simd_test name variable)
   add_test(NAME simd_${name} COMMAND test_ops [simd])
   set_tests_properties(simd_${name} PROPERTIES ENVIRONMENT ${variable})

@@ -6,11 +6,9 @@
 #include <catch2/catch.hpp>
 
 #include "kernels/random.h"
-#include "ops/dispatch.h"
-#include "ops/kernel_checks.h"
+#include "ops/checks.h"
 #include "ops/lora.h"
-#include "ops/memory.h"
-#include "ops/random.h"
+#include "ops/rowwise.h"
 
 namespace finetune::ops {
 namespace {
@@ -31,22 +29,22 @@ Tensor kept_by(uint64_t seed, const Tensor& keys) {
 
 }  // namespace
 
-TEST_CASE("every kernel, run on the host, agrees with its twin") {
+TEST_CASE("every kernel, run on the host, agrees with its reference implementation") {
   const KernelsOnHost on_host;
   expect_all_pass(check_kernels(at::kCPU, 90));
 }
 
-TEST_CASE("long sums, run on the host, agree with their twins") {
+TEST_CASE("long sums, run on the host, agree with their reference implementations") {
   const KernelsOnHost on_host;
   expect_all_pass(check_long_sums(at::kCPU, 90), 12);
 }
 
-TEST_CASE("the CPU's own kernels agree with their twins", "[simd]") {
+TEST_CASE("the CPU's own kernels agree with their reference implementations", "[simd]") {
   expect_all_pass(check_kernels(at::kCPU, 90));
   expect_all_pass(check_long_sums(at::kCPU, 90), 12);
 }
 
-TEST_CASE("the CPU's attention methods agree with the twins in float32", "[simd]") {
+TEST_CASE("the CPU's attention methods agree with the reference implementation in float32", "[simd]") {
   expect_all_pass(check_attention(at::kCPU, 90));
 }
 

@@ -1,4 +1,4 @@
-"""The parts of lint that are ours: the order of includes, and the memory of what clang-tidy passed."""
+"""The project's own parts of lint: the order of includes, and the cache of clang-tidy's results."""
 
 import json
 import shutil
@@ -46,7 +46,7 @@ def test_includes_run_one_way(tmp_path, folder, include, allowed):
     assert (not violations(source, tmp_path)) == allowed
 
 
-def test_a_pass_holds_for_any_checkout_until_a_header_changes(tmp_path, capsys):
+def test_a_clean_result_holds_for_any_checkout_until_a_header_changes(tmp_path, capsys):
     from tidy import Tidy
 
     def lint(checkout, header):

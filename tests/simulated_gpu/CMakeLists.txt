@@ -11,7 +11,7 @@ target_compile_options(simulated_kernels PRIVATE -O1 -fno-strict-aliasing -ffp-c
 target_link_libraries(simulated_kernels PRIVATE finetune_warnings)
 set_target_properties(simulated_kernels PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 
-# It has the driver's name, and a link with NVML's, so that it is also what dlopen finds.
+# The library has the driver's name, and a link with NVML's name, so that dlopen finds the simulator too.
 add_library(simulated_gpu SHARED aten.cpp aten_libraries.cpp attention.cpp cublas.cpp device.cpp launches.cpp memory.cpp
                                  nccl.cpp simulator.cpp streams.cpp)
 target_include_directories(simulated_gpu SYSTEM PRIVATE ${CUDNN_INCLUDE_DIR} ${NCCL_INCLUDE_DIR})

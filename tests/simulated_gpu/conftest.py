@@ -44,7 +44,7 @@ def train_on(train):
 
 @pytest.fixture
 def checked(card, train_on, tmp_path):
-    """Trains with the self-check, whose cache is this test's own. Gives the run and the card."""
+    """Trains with the self-check, in a cache private to the test. Returns the run and the card."""
 
     def run(name="h100", changes=BFLOAT16, *args, env=None, code=0, **settings):
         simulator = card(name, self_check=True, **settings)
@@ -56,7 +56,7 @@ def checked(card, train_on, tmp_path):
 
 @pytest.fixture(scope="session")
 def assert_as_on_cpu(train):
-    """Losses and gradient norms, against the twins'. 16-bit and FP8 runs round at other places than those."""
+    """Compares losses and gradient norms with the reference implementations'. 16-bit and FP8 runs round differently."""
     tolerances = {"float32": 1e-4, "float16": 2e-3, "bfloat16": 1e-2, "fp8": 4e-2}
 
     @functools.cache

@@ -34,8 +34,8 @@ bool within_limits(dim3 grid, dim3 block) {
          threads > 0 && threads <= 1024 && block.z <= 64;
 }
 
-// The optimizer's step ends an update.
-void after_update() {
+// The optimizer's kernel ends a training step.
+void after_step() {
   count("updates");
   log_event("update");
   if (has_fault(fmt::format("illegal-access-{}", counted("updates")))) kill_context();
@@ -52,7 +52,7 @@ void launch_own(const std::string& name, dim3 grid, dim3 block, void** arguments
   count_matrix_bytes(stream, host.matrix_bytes);
   const auto slows = [&](const std::string& fault) { return fault.starts_with("slow-") && names(fault.substr(5)); };
   launch(stream, std::move(host.run), std::ranges::any_of(settings().faults, slows) ? 5000 : 5);
-  if (names("step_kernel")) after_update();
+  if (names("step_kernel")) after_step();
 }
 
 }  // namespace

@@ -12,7 +12,7 @@ SHORT = {"trainer.epochs": 1}
 def test_doctor_passes_and_says_what_it_could_not_check(finetune, card):
     lines = finetune("doctor", "--json", env=card("t4").variables() | EXCLUSIVE).stdout.splitlines()
     checks = {check["check"]: check for check in map(json.loads, lines)}
-    assert all(check["ok"] for check in checks.values()) and "agree with their twins" in checks["GPU 0"]["detail"]
+    assert all(check["ok"] for check in checks.values()) and "agree with their reference" in checks["GPU 0"]["detail"]
     assert "not checked" in checks["NCCL"]["detail"] and "exclusive-process" in checks["NCCL"]["detail"]
 
 

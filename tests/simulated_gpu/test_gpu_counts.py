@@ -30,7 +30,7 @@ LENGTHS = {
 
 @pytest.fixture
 def check_plan(card, finetune, tiny_config, tmp_path):
-    """Trains two updates. The card must never have given more than the plan said, even in the self-check."""
+    """Trains two steps. Reserved memory must never exceed the plan, even in the self-check."""
 
     def check(name, model, lengths, prefix, changes, self_check=False, prefixes=1):
         rows = [
@@ -95,8 +95,8 @@ def counts(program, environment, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("workload", "name", "most"), [("prefixed", "l4", 7000), ("gemma2", "h100", 12000)])
-def test_launches_and_queries_in_an_update(counts, workload, name, most):
-    figures = counts.update(GPU_WORKLOADS[workload], name)
+def test_launches_and_queries_in_a_step(counts, workload, name, most):
+    figures = counts.training_step(GPU_WORKLOADS[workload], name)
     assert 1000 < figures["launches"] <= most
     assert (figures["heuristic_queries"], figures["host_waits"]) == (0, 1)
 
@@ -111,8 +111,8 @@ def test_fp8_takes_no_more_launches_without_scales_by_row(counts):
 
 
 @pytest.mark.parametrize(("workload", "most_gb"), [("dense", 0.8 * 331), ("dense-fp8", 0.75 * 360)])
-def test_the_bytes_that_an_update_moves(counts, workload, most_gb):
-    figures = counts.update(replace(GPU_WORKLOADS[workload], updates=2))
+def test_the_bytes_that_a_step_moves(counts, workload, most_gb):
+    figures = counts.training_step(replace(GPU_WORKLOADS[workload], steps=2))
     assert 150e9 < figures["matrix_bytes"] <= most_gb * 1e9 and figures["peak_gib"] <= figures["planned_gib"]
 
 

@@ -1,4 +1,4 @@
-"""The kernels that take LoRA's work on, in whole runs. By the simulated clock, each is faster than its parts."""
+"""The kernels fused with LoRA's work, in whole runs. By the simulated clock, each is faster than its separate ops."""
 
 import pytest
 import tiny
@@ -8,7 +8,7 @@ BFLOAT16 = {"trainer.precision": "bfloat16"}
 
 def fused_launches(simulator):
     """The self-check takes a step too, so the first two counts include its launches."""
-    return [update["fused_launches"] for update in simulator.updates()[2:]]
+    return [step["fused_launches"] for step in simulator.steps()[2:]]
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""FINETUNE_PROFILE, by the simulated card's clock."""
+"""FINETUNE_PROFILE's output, timed by the simulated card's clock."""
 
 import json
 
@@ -21,17 +21,17 @@ def matmuls_in(profile):
 @pytest.mark.parametrize(
     ("name", "precision", "late"), [("h100", "bfloat16", "side"), ("h100", "fp8", "main"), ("l4", "fp8", "side")]
 )
-def test_an_update(card, train_on, tmp_path, name, precision, late):
+def test_a_training_step(card, train_on, tmp_path, name, precision, late):
     path, simulator = tmp_path / "profile.jsonl", card(name, late=late)
     changes = {"trainer.precision": precision, "trainer.recompute": "full"}  # so that no layer stays dequantised
     run = train_on(simulator, changes, env={"FINETUNE_PROFILE": str(path)})
-    profile, last = read_profile(path), simulator.updates()[-1]
+    profile, last = read_profile(path), simulator.steps()[-1]
     assert sum(line["calls"] for line in matmuls_in(profile)) == last["algorithm_21"]
     assert all(line["ms"] == pytest.approx(0.02 * line["calls"]) for line in matmuls_in(profile))
     attention = profile["flash attention"]["calls"] + profile["flash attention's gradient"]["calls"]
     assert attention == last["flash_attention_calls"]
     assert profile["the optimizer's step"]["calls"] == 1 and profile["the rest of the update"]["ms"] > 0
-    assert {"RMSNorm", "copying", "gathering rows", "4-bit expansion (side stream)"} <= set(profile)
+    assert {"RMSNorm", "copying", "gathering rows", "4-bit dequantisation (side stream)"} <= set(profile)
     assert run.adapter_file.read_bytes() == train_on(card(name), changes).adapter_file.read_bytes()
 
 

@@ -20,14 +20,17 @@ def with_text(tmp_path_factory):
     return changes | {"generation": {"do_sample": False, "max_new_tokens": 3}}
 
 
-def test_it_runs_once_changes_nothing_and_keeps_the_fastest(checked, card, train_on, tmp_path):
+def test_the_self_check_runs_once_changes_nothing_and_keeps_the_fastest(checked, card, train_on, tmp_path):
     first, _ = checked()
-    assert "the kernels agree with their twins" in first.log and "flash attention, and cuDNN" in first.log
+    assert (
+        "the kernels agree with their reference implementations" in first.log
+        and "flash attention, and cuDNN" in first.log
+    )
     assert "warning" not in first.log
     again, h100 = checked()
     assert "self-check" not in again.log
-    assert all(update["algorithm_6"] > 0 and update["algorithm_21"] == 0 for update in h100.updates())
-    assert all(update["heuristic_queries"] == 0 for update in h100.updates())
+    assert all(step["algorithm_6"] > 0 and step["algorithm_21"] == 0 for step in h100.steps())
+    assert all(step["heuristic_queries"] == 0 for step in h100.steps())
 
     assert first.adapter_file.read_bytes() == again.adapter_file.read_bytes()
 
@@ -40,7 +43,7 @@ def test_it_runs_once_changes_nothing_and_keeps_the_fastest(checked, card, train
     assert "self-check" in checked(env={"SIMULATED_GPU_DRIVER": "13010"})[0].log
     for record in (tmp_path / "cache/self-check").iterdir():
         record.write_text(record.read_text().replace("tokens", "tokenz"))
-    assert "agree with their twins" in checked()[0].log
+    assert "agree with their reference implementations" in checked()[0].log
 
 
 @pytest.mark.parametrize(
@@ -50,9 +53,9 @@ def test_it_runs_once_changes_nothing_and_keeps_the_fastest(checked, card, train
         ("t4", "pipeline", {"trainer.precision": "float16", "quantization.bits": 8, "adapter.use_dora": True}),
     ],
 )
-def test_it_passes_on_two_ranks(checked, assert_as_on_cpu, name, backend, changes):
+def test_the_self_check_passes_on_two_ranks(checked, assert_as_on_cpu, name, backend, changes):
     run, _ = checked(name, changes, "--backend", backend, cards=2, late="main")
-    assert "agree with their twins" in run.log and "warning" not in run.log
+    assert "agree with their reference implementations" in run.log and "warning" not in run.log
     assert_as_on_cpu(run, changes)
 
 
@@ -67,7 +70,7 @@ def flash_microseconds(cache):
 def test_timing_is_not_misled(checked, tmp_path, fault):
     checked(env={"FINETUNE_CACHE": str(tmp_path / "steady")})
     _, h100 = checked(faults=fault)
-    assert all(update["algorithm_6"] > 0 and update["algorithm_21"] == 0 for update in h100.updates())
+    assert all(step["algorithm_6"] > 0 and step["algorithm_21"] == 0 for step in h100.steps())
     assert flash_microseconds(tmp_path / "cache") == flash_microseconds(tmp_path / "steady")
 
 
@@ -76,7 +79,7 @@ def test_candidates_that_disagree_are_dropped(checked, assert_as_on_cpu):
         run, h100 = checked(faults="flash,cudnn,algorithm-21")
         tiny.assert_says(run.log, r"warning: self-check: flash attention \(.*\) is off by")
         tiny.assert_says(run.log, r"warning: self-check: cuDNN attention \(.*\) is off by")
-        assert all(update["flash_attention_calls"] == update["algorithm_21"] == 0 for update in h100.updates())
+        assert all(step["flash_attention_calls"] == step["algorithm_21"] == 0 for step in h100.steps())
         assert_as_on_cpu(run, BFLOAT16)
 
 
@@ -102,22 +105,22 @@ def test_a_ban_spares_the_rest_of_the_family(checked, assert_as_on_cpu, changes)
 
 
 @pytest.mark.parametrize(
-    ("faults", "uses_twin"), [("algorithm-21", False), ("only-split-k,split-k,algorithm-6,algorithm-0", True)]
+    ("faults", "uses_reference"), [("algorithm-21", False), ("only-split-k,split-k,algorithm-6,algorithm-0", True)]
 )
-def test_an_unchecked_relative_of_a_ban_never_runs(checked, assert_as_on_cpu, tmp_path, faults, uses_twin):
+def test_an_unchecked_relative_of_a_ban_never_runs(checked, assert_as_on_cpu, tmp_path, faults, uses_reference):
     """A matmul of one token has a tile of its own, which training's check never meets."""
     one_label = [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}]
     changes = {"validation_set": tiny.write_rows(tmp_path / "rows.jsonl", one_label)}
     checked("t4", changes, faults=faults)
     run, _ = checked("t4", changes, faults=faults)
-    assert run.log.count("run in float32 instead") == int(uses_twin)
+    assert run.log.count("run in float32 instead") == int(uses_reference)
     assert_as_on_cpu(run, changes)
 
 
 def test_fp8_accumulates_fast_where_that_is_sound_and_faster(checked, assert_as_on_cpu):
     for _ in ("found", "cached"):
         run, h100 = checked("h100", FP8)
-        assert "warning" not in run.log and all(update["fast_accumulations"] > 0 for update in h100.updates())
+        assert "warning" not in run.log and all(step["fast_accumulations"] > 0 for step in h100.steps())
         assert_as_on_cpu(run, FP8)
     for run, h100 in (
         checked("h100", FP8 | {"trainer.deterministic": True}),
@@ -130,7 +133,7 @@ def test_fp8_accumulates_fast_where_that_is_sound_and_faster(checked, assert_as_
 def test_fast_accumulation_that_is_no_faster_or_is_off_is_dropped(checked, assert_as_on_cpu, name, faults):
     run, simulator = checked(name, FP8, faults=faults)
     assert simulator.totals()["fast_accumulations"] > 0 and "warning" not in run.log
-    assert all(update["fast_accumulations"] == update["algorithm_21"] == 0 for update in simulator.updates())
+    assert all(step["fast_accumulations"] == step["algorithm_21"] == 0 for step in simulator.steps())
     assert_as_on_cpu(run, FP8)
 
 
@@ -141,8 +144,8 @@ def test_cudnn_is_dropped_if_its_workspace_is_not_as_planned(checked):
 
 def test_a_deterministic_run_keeps_the_first_suggestion(checked):
     run, t4 = checked("t4", {"trainer.deterministic": True})
-    assert "agree with their twins" in run.log
-    assert all(update["algorithm_21"] > 0 and update["algorithm_6"] == 0 for update in t4.updates()[2:])
+    assert "agree with their reference implementations" in run.log
+    assert all(step["algorithm_21"] > 0 and step["algorithm_6"] == 0 for step in t4.steps()[2:])
 
 
 @pytest.mark.parametrize(
@@ -197,7 +200,7 @@ def test_doctor_names_faulty_kernels_and_a_faulty_collective(finetune, card):
 @pytest.mark.parametrize("variable", ["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"])
 def test_float32_is_never_tf32(checked, assert_as_on_cpu, finetune, card, with_text, variable):
     run, h100 = checked("h100", with_text, env={variable: "1"})
-    assert "agree with their twins" in run.log and "warning" not in run.log
+    assert "agree with their reference implementations" in run.log and "warning" not in run.log
     assert run.log.count(f"{variable} does not apply") == 1 and h100.totals()["tf32_matmuls"] == 0
     assert_as_on_cpu(run, with_text)
 

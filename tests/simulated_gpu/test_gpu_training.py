@@ -95,7 +95,7 @@ def test_equal_rows_go_to_cudnn(card, train_on, assert_as_on_cpu, tmp_path):
     changes = {"training_set": rows, "trainer.effective_batch_size": 2, "trainer.precision": "bfloat16"}
     h100 = card()
     assert_as_on_cpu(train_on(h100, changes), changes)
-    assert h100.totals()["cudnn_attention_calls"] == 2 * 2 * 3  # updates, directions, layers
+    assert h100.totals()["cudnn_attention_calls"] == 2 * 2 * 3  # steps, directions, layers
 
 
 @pytest.mark.parametrize("late", ["side", "main"])
@@ -119,14 +119,14 @@ def test_the_simulator_shows_a_missing_wait_in_either_direction(card, train_on, 
 
 def test_gemma_3_avoids_float16(card, train_on, family):
     log = train_on(card("t4"), family("gemma3") | {"trainer.precision": "auto"}).log
-    assert "Gemma 3 overflows float16" in log and "Tesla T4; float32" in log
+    assert "this model overflows float16" in log and "Tesla T4; float32" in log
     assert "Tesla T4; float16" in train_on(card("t4", computes=False), {"trainer.precision": "auto"}).log
 
 
 def test_the_adapter_stays_on_the_device_yet_survives_divergence(card, train_on):
     t4 = card("t4")
     good = train_on(t4, {"trainer.effective_batch_size": 2})
-    assert max(update["bytes_to_host"] for update in t4.updates()) < 100
+    assert max(step["bytes_to_host"] for step in t4.steps()) < 100
     optimizer = {"type": "adamw", "weight_decay": 1e9}  # multiplies the adapter until it overflows
     ruined = train_on(card("t4"), {"trainer.optimizer": optimizer, "trainer.effective_batch_size": 2}, code=5)
     assert ruined.adapter.keys() == good.adapter.keys()
@@ -168,7 +168,7 @@ def test_a_failure_of_cublaslt_is_named(card, train_on):
 
 
 def test_a_sweep_replaces_a_worker_whose_gpu_has_failed(card, finetune, prepare):
-    """Each trial has 4 updates, and a process fails after its sixth."""
+    """Each trial has 4 steps, and a process fails after its sixth."""
     arguments, _ = prepare({"trainer.epochs": 1})
     variables = card(computes=False, faults="illegal-access-6").variables()
     lines = finetune("sweep", *arguments, "--json", "--grid", "adapter.r=1,2,3", env=variables).stdout.splitlines()

@@ -1,6 +1,7 @@
 """Axolotl's and LLaMA-Factory's configs."""
 
 import json
+import shutil
 
 import byte_model
 import pytest
@@ -265,6 +266,19 @@ CHATS = {"path": "chats.jsonl", "type": "chat_template"}
 def test_a_key_that_shapes_the_data_or_the_loss_is_never_just_dropped(translate, tmp_path, theirs, key):
     assert f"\n  {key}: " in translate(theirs, code=2) and not (tmp_path / "ours.yaml").exists()
     assert key in translate(theirs, "--allow_unknown_keys")[1]
+
+
+def test_a_chat_format_is_the_models_own_by_its_name_or_by_its_template(translate, chat_model, tmp_path):
+    theirs = BARE_AXOLOTL | {"datasets": [CHATS], "chat_template": "qwen_25"}
+    named = shutil.copytree(chat_model, tmp_path / "Qwen2.5-tiny")
+    marked = shutil.copytree(chat_model, tmp_path / "base")
+    (marked / "chat_template.jinja").write_text(
+        "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{{ turn.content }}</s>{% endfor %}"
+    )
+    for model in (named, marked):
+        assert "own chat template" in translate(theirs | {"base_model": str(model)})[1]["chat_template"]
+    assert "`qwen_25` is neither" in translate(theirs, code=2)
+    assert "`gemma` is neither" in translate(theirs | {"base_model": str(marked), "chat_template": "gemma"}, code=2)
 
 
 @pytest.mark.parametrize(("theirs", "tool"), [(AXOLOTL, "Axolotl"), (FACTORY, "LLaMA-Factory")])

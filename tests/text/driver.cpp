@@ -5,10 +5,10 @@
 
 #include "base/error.h"
 #include "base/json.h"
-#include "base/parallel.h"
+#include "base/regex.h"
+#include "base/resources.h"
 #include "text/chat.h"
 #include "text/jinja/builtins.h"
-#include "text/jinja/from_json.h"
 #include "text/jinja/template.h"
 #include "text/tokenizer.h"
 
@@ -58,6 +58,16 @@ OrderedJson render_jinja(const OrderedJson& request) {
   return parsed.render(variables, request.value("steps", jinja::kMaxSteps)).text;
 }
 
+OrderedJson match_regex(const OrderedJson& request) {
+  const auto pattern = request.at("pattern").get<std::string>();
+  const bool whole = request.at("whole");
+  const Regex regex = whole ? Regex(pattern) : Regex::for_searching(pattern);
+  OrderedJson found = OrderedJson::array();
+  for (const std::string& text : request.at("texts").get<std::vector<std::string>>())
+    found.push_back(whole ? regex.matches_whole(text) : regex.is_found_in(text));
+  return found;
+}
+
 Conversation conversation(const OrderedJson& request) {
   return read_conversation({request.at("messages"), request.value("tools", OrderedJson())});
 }
@@ -73,6 +83,7 @@ class Driver {
     if (call == "locate") return locate(tokenizer(), request);
     if (call == "time") return time_tokenizer(folder_, request);
     if (call == "jinja") return render_jinja(request);
+    if (call == "regex") return match_regex(request);
     if (call == "read") return OrderedJson::array({conversation(request).messages, conversation(request).tools});
     if (call == "template") return load_template(request);
     if (call == "render") return chat().render(conversation(request));
@@ -116,7 +127,7 @@ int main(int argc, char** argv) try {
     OrderedJson reply;
     try {
       reply["result"] = driver.answer(OrderedJson::parse(line));
-    } catch (const finetune::InputError& error) {
+    } catch (const finetune::Error& error) {
       reply["error"] = error.what();
     }
     std::cout << finetune::dump_json(reply) << '\n' << std::flush;

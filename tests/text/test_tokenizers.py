@@ -69,7 +69,23 @@ def test_long_runs(ours, tmp_path, name):
     assert_same_ids(ours, theirs, [run * 12_000 + "x" for run in (" ", "\n ", "the", "\u0301\u0323")])
 
 
-def test_a_regular_expression_may_outgrow_the_jit_stack(ours, tmp_path):
+@pytest.mark.parametrize("regex", [r"\w+", r"\d{1,3}+", "[a-z&&[^e]]+", r"\b", r"\h{,2}", "^.|.$"])
+def test_oniguruma_s_own_syntax_equals_the_library(ours, tmp_path, regex):
+    theirs = samples.family("llama3")
+    theirs.pre_tokenizer = samples.split_bytes(regex)
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    assert_same_ids(ours, theirs, samples.awkward_texts(100))
+
+
+def test_a_runaway_regular_expression_is_stopped(ours, tmp_path):
+    theirs = samples.family("llama3")
+    theirs.pre_tokenizer = samples.split_bytes(r"(?:a|aa)+$")
+    theirs.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(RefusedError, match=r"regular expression .* failed on this text"):
+        ours("encode", texts=["a" * 200 + "!"])
+
+
+def test_a_regular_expression_may_match_a_long_text(ours, tmp_path):
     theirs = samples.family("llama3")
     theirs.pre_tokenizer = samples.split_bytes(r"(?:a|th?e)+")
     theirs.save(str(tmp_path / "tokenizer.json"))
@@ -99,9 +115,6 @@ def split_on(regex):
     [
         ("normalizer", {"type": "BertNormalizer"}, "BertNormalizer"),
         ("pre_tokenizer", {"type": "Whitespace"}, "Whitespace"),
-        ("pre_tokenizer", split_on(r"\w+"), r"`\w`"),
-        ("pre_tokenizer", split_on(r"\d{1,3}+"), "{n,m}+"),
-        ("pre_tokenizer", split_on("[a-z&&[^b]]"), "&&"),
         ("pre_tokenizer", split_on("(a"), "not valid"),
         ("post_processor", {"type": "RobertaProcessing"}, "RobertaProcessing"),
         ("decoder", {"type": "CTC"}, "CTC"),

@@ -6,7 +6,7 @@ import subprocess
 
 
 class RefusedError(Exception):
-    """An InputError of the library."""
+    """An InputError or a ConfigError of the library."""
 
 
 class Driver:

@@ -241,7 +241,7 @@ def test_training_does_not_wait_for_a_silent_tracker(train):
     with socket.create_server(("127.0.0.1", 0)) as silent:
         run = train({}, "--mlflow", env=Server(silent.getsockname()[1]).env)
     # The first request was still unanswered when the adapter was saved.
-    assert run.log.index("The adapter of update") < run.log.index("MLflow") and "too slow" in run.log
+    assert run.log.index("The adapter of step") < run.log.index("MLflow") and "too slow" in run.log
 
 
 @pytest.mark.parametrize("status", [307, 401])

@@ -1,4 +1,4 @@
-"""How an update is cut, placed and recomputed changes only rounding. All of it is in float32, with dropout on."""
+"""Micro-batching, sharding and gradient checkpointing change only rounding. All runs are in float32, with dropout."""
 
 import os
 import sys
@@ -7,12 +7,12 @@ import pytest
 import tiny
 from jobs import free_port
 
-SMALL_PASSES = {"trainer.pass_tokens": 40}
+SMALL_MICRO_BATCHES = {"trainer.pass_tokens": 40}
 CUTTINGS = {
     "batches of 1": {"trainer.batch_size": 1, "trainer.gradient_accumulation_steps": 6},
     "batches of 3": {"trainer.batch_size": 3, "trainer.effective_batch_size": None}
     | {"trainer.gradient_accumulation_steps": 2},
-    "small passes": SMALL_PASSES,
+    "small micro-batches": SMALL_MICRO_BATCHES,
     "no shared prefix": {"trainer.share_prefix": False},
     "partial": {"trainer.recompute": "partial"},
     "full": {"trainer.recompute": "full", "trainer.pass_tokens": 70},
@@ -36,7 +36,7 @@ def assert_same_adapter(run, reference):
 
 
 @pytest.mark.parametrize("name", CUTTINGS)
-def test_cutting_and_recomputing(train, single, name):
+def test_micro_batching_and_gradient_checkpointing(train, single, name):
     run = train(CUTTINGS[name])
     tiny.assert_same_training(run, single)
     assert_same_adapter(run, single)
@@ -47,11 +47,11 @@ def test_cutting_and_recomputing(train, single, name):
     ("backend", "nproc", "changes"),
     [
         ("local", 2, {}),
-        ("local", 3, SMALL_PASSES),  # the last update of an epoch has fewer rows than ranks
+        ("local", 3, SMALL_MICRO_BATCHES),  # the last step of an epoch has fewer rows than ranks
         ("fsdp", 2, {"trainer.recompute": "full"}),
-        ("fsdp", 3, SMALL_PASSES),
+        ("fsdp", 3, SMALL_MICRO_BATCHES),
         ("pipeline", 2, {"backend.device_map": {0: "0-1", 1: 2}, "trainer.recompute": "offload"}),
-        ("pipeline", 3, SMALL_PASSES),
+        ("pipeline", 3, SMALL_MICRO_BATCHES),
     ],
 )
 def test_backends(train, single, backend, nproc, changes):
@@ -68,7 +68,10 @@ def test_backends(train, single, backend, nproc, changes):
 def test_a_tied_unquantised_base_is_divided(train, tmp_path, backend):
     model = tiny.write_llama(tmp_path, tie_word_embeddings=True, num_hidden_layers=12, intermediate_size=512)
     changes = {"base_model": model, "quantization": None, "trainer.epochs": 1, "trainer.recompute": "full"}
-    whole, divided = train(changes | SMALL_PASSES), train(changes | SMALL_PASSES, "--backend", backend, nproc=3)
+    whole, divided = (
+        train(changes | SMALL_MICRO_BATCHES),
+        train(changes | SMALL_MICRO_BATCHES, "--backend", backend, nproc=3),
+    )
     tiny.assert_same_training(divided, whole)
     [alone] = whole.summary["ranks"]
     for rank in divided.summary["ranks"]:

@@ -1,4 +1,4 @@
-"""The memory plan, against what runs take."""
+"""The memory plan, against the memory that runs really use."""
 
 import json
 
@@ -26,7 +26,7 @@ def medium(tmp_path_factory):
 
 @pytest.fixture
 def plan(finetune, tiny_config, tmp_path):
-    """For a GPU, from a config.json without weights."""
+    """Plans for a GPU, from a config.json without weights."""
 
     def make(shape, rows, length, limit, *args, code=0):
         (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA | shape))
@@ -105,8 +105,8 @@ def test_max_memory_moves_layers(plan):
     assert (first["passes_in_flight"], second["passes_in_flight"]) == (2, 1)
 
 
-def test_fsdp_takes_large_passes_since_each_gathers_the_whole_model(plan):
-    """Over PCIe, an H100 computes some 12,000 tokens while one pass's gathers arrive."""
+def test_fsdp_takes_large_micro_batches_since_each_gathers_the_whole_model(plan):
+    """Over PCIe, an H100 computes some 12,000 tokens in the time of one micro-batch's all-gathers."""
     sharded = plan(LLAMA3_8B, 64, 512, 12, "--backend", "fsdp", "--nproc", 4)
     whole = plan(LLAMA3_8B, 64, 512, 16, "--nproc", 4)  # with as much to spare
     assert sharded["pass_tokens"] >= 16 * 512 > whole["pass_tokens"]

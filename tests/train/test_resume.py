@@ -1,4 +1,4 @@
-"""No work is lost, and a resumed run is the same run."""
+"""No work is lost, and a resumed run equals an uninterrupted run."""
 
 import os
 import random
@@ -12,7 +12,7 @@ import tiny
 from jobs import alive, children_of, wait_until
 
 REPEATABLE = {"trainer.deterministic": True, "trainer.learning_rate_scheduler": {"decay": "cosine", "t_0": 60}}
-REPEATABLE |= {"trainer.gradient_accumulation_steps": 6}  # so that t_0 is ten updates on any number of ranks
+REPEATABLE |= {"trainer.gradient_accumulation_steps": 6}  # so that t_0 is ten steps on any number of ranks
 LONG = REPEATABLE | {"trainer.epochs": 12}
 ENDLESS = {"trainer.epochs": 100000}
 
@@ -22,13 +22,13 @@ def unbroken(train):
     return train(LONG)
 
 
-def updates_logged(directory):
+def steps_logged(directory):
     metrics = directory / "metrics.jsonl"
     return metrics.read_text().count('"event":"update"') if metrics.exists() else 0
 
 
-def await_updates(job, directory, count):
-    wait_until(lambda: updates_logged(directory) >= count or job.process.poll() is not None)
+def await_steps(job, directory, count):
+    wait_until(lambda: steps_logged(directory) >= count or job.process.poll() is not None)
     assert job.process.poll() is None, job.log
 
 
@@ -48,7 +48,7 @@ def test_kills_at_random_moments(train, prepare, background):
     during_saves = 0
     for kill in range(kills):
         job = background(*arguments, "--resume")
-        await_updates(job, directory, updates_logged(directory) + chance.randint(1, 4))
+        await_steps(job, directory, steps_logged(directory) + chance.randint(1, 4))
         deadline = time.monotonic() + (0.2 if kill % 2 else chance.uniform(0, 0.02))
         while time.monotonic() < deadline and not (kill % 2 and any(directory.glob("model/*/*.partial"))):
             pass
@@ -86,10 +86,10 @@ def test_a_kill_inside_a_save(train, prepare, finetune, programs, environment, n
 def test_a_signal_saves_and_any_backend_resumes(train, prepare, background, unbroken, number, nproc, backend):
     arguments, directory = prepare(REPEATABLE | ENDLESS, nproc)
     job = background(*arguments, "--backend", backend)
-    await_updates(job, directory, 2)
+    await_steps(job, directory, 2)
     os.killpg(job.pid, number)
     assert "--resume" in job.expect(128 + number, within=20).log
-    done = updates_logged(directory)
+    done = steps_logged(directory)
     run = train(REPEATABLE | {"trainer.epochs": max(12, done // 4 + 1)}, "--resume", directory=directory)
     assert run.summary["resumed_from_update"] == done
     tiny.assert_close(run.column("loss")[:48], unbroken.column("loss"), 1e-3)
@@ -111,7 +111,7 @@ def test_more_epochs_on_more_ranks_after_everything_has_moved(train, tiny_config
     }
     directory = shutil.move(first.directory, tmp_path / "run")
     run = train(REPEATABLE | batches | moved | {"trainer.epochs": 3}, "--resume", nproc=2, directory=directory)
-    assert run.summary["resumed_from_update"] == 8 and "12 updates of 6 rows" in run.log
+    assert run.summary["resumed_from_update"] == 8 and "12 steps of 6 rows" in run.log
     tiny.assert_close(run.column("loss"), unbroken.column("loss")[:12], 1e-4)
 
 
@@ -157,14 +157,14 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(train, unbroken):
 
 def test_two_runs_cannot_write_one_directory(train, prepare, background):
     arguments, directory = prepare(ENDLESS)
-    await_updates(background(*arguments), directory, 1)
+    await_steps(background(*arguments), directory, 1)
     assert "another run" in train(ENDLESS, "--resume", directory=directory, code=2).log
 
 
 def test_a_killed_rank_is_restarted_from_the_last_checkpoint(prepare, background, unbroken):
     arguments, directory = prepare(REPEATABLE | {"trainer.epochs": 40}, nproc=2)
     job = background(*arguments, "--max_restarts", 1)
-    await_updates(job, directory, 5)
+    await_steps(job, directory, 5)
     os.kill(children_of(job.pid)[1], signal.SIGKILL)
     assert len(job.expect(0, within=120).errors) == 1
     run = tiny.Run(directory)
@@ -176,7 +176,7 @@ def test_a_stopped_rank_is_named_and_a_killed_launcher_leaves_no_worker(prepare,
     for victim in ("rank", "launcher"):
         arguments, directory = prepare(ENDLESS, nproc=2)
         job = background(*arguments, "--stall_timeout", 3)
-        await_updates(job, directory, 1)
+        await_steps(job, directory, 1)
         workers = children_of(job.pid)
         if victim == "rank":
             os.kill(workers[1], signal.SIGSTOP)

@@ -22,7 +22,7 @@ def test_the_run_directory(finetune, tiny_config, tmp_path):
     summary = json.loads(result.stdout)
     assert summary == run.summary and summary.keys() >= SUMMARY_KEYS
     assert (summary["updates"], summary["test_loss"], summary["resumed_from_update"]) == (8, None, 0)
-    assert "8 updates of 6 rows" in result.stderr and "\r" not in result.stderr
+    assert "8 steps of 6 rows" in result.stderr and "\r" not in result.stderr
     assert run.column("update") == list(range(1, 9)) and run.column("epoch") == [1] * 4 + [2] * 4
     assert sum(run.column("tokens")) == 2 * sum(len(row["input_ids"]) for row in tiny.make_rows(20))
 
@@ -56,7 +56,7 @@ def test_a_directory_that_holds_a_run_is_refused(train):
 def test_ludwigs_steps_are_batches(train):
     batches = {"trainer.effective_batch_size": None, "trainer.batch_size": 2, "trainer.gradient_accumulation_steps": 2}
     run = train(batches | {"trainer.train_steps": 10, "trainer.steps_per_checkpoint": 4}, nproc=2)
-    assert "5 updates of 8 rows" in run.log
+    assert "5 steps of 8 rows" in run.log
     assert run.column("update", "evaluation") == [2, 4, 5]
 
 
@@ -88,7 +88,7 @@ def test_the_route_of_a_t4_converges_like_bfloat16_and_recovers_from_overflow(tr
     reference = train(longer | {"trainer.precision": "bfloat16"})
     t4 = {"trainer.precision": "float16", "trainer.portable_attention": True, "trainer.initial_loss_scale": 2**26}
     run = train(longer | t4, nproc=2)
-    assert "update 1 overflowed float16" in run.log
+    assert "step 1 overflowed float16" in run.log
     assert run.column("update") == reference.column("update")
     assert run.column("loss")[-1] < 0.7 * run.column("loss")[0]
     for key in ("train_loss", "validation_loss"):

@@ -1,4 +1,4 @@
-"""Prefix trees change only rounding, and compute each of an update's distinct tokens about once."""
+"""Prefix trees change only rounding, and compute each of a step's distinct tokens about once."""
 
 import json
 

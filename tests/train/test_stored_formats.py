@@ -25,7 +25,7 @@ CHANGES = {"adapter.r": 1, "adapter.target_modules": ["v_proj"]}  # to the tiny 
 
 @pytest.fixture
 def assert_goes_on(train):
-    """A resumed run makes the updates of one of today's that has the stored checkpoint's tensors after as many."""
+    """A resumed run takes the same steps as a new run that is given the stored checkpoint's tensors."""
 
     def check(resumed, stored, changes):
         done = stored.summary["updates"]
@@ -41,7 +41,7 @@ def assert_goes_on(train):
 
 
 def transplant(source, checkpoint):
-    """By the format that docs/training.md gives."""
+    """Copies the source's tensors into the checkpoint, by the documented format."""
     content = checkpoint.read_bytes()
     end = 8 + int.from_bytes(content[:8], "little")
     header, data = json.loads(content[8:end]), bytearray(content[end:])

@@ -1,65 +1,45 @@
-#include <algorithm>
-
-#include "base/error.h"
-#include "base/strings.h"
 #include "data/encode/chat_rows.h"
-#include "data/encode/preferences.h"
-#include "data/encode/truncation.h"
-#include "data/split/order.h"
-#include "text/chat.h"
+#include "data/encode/feedback.h"
+#include "data/encode/raw_rows.h"
 
 namespace finetune {
 namespace {
 
 static_assert(EncodedChat::kIgnored == kNoLabel);
 
-// Such columns say where a row is from, or what it is like.
+// Whether the column only describes a row, or says where it came from.
 bool is_bookkeeping(const std::string& name) {
-  constexpr std::array kNames = {"id",
-                                 "idx",
-                                 "index",
-                                 "uuid",
-                                 "split",
-                                 "source",
-                                 "dataset",
-                                 "category",
-                                 "language",
-                                 "lang",
-                                 "model",
-                                 "meta",
-                                 "metadata",
-                                 "score",
-                                 "parallel_tool_calls",
-                                 "__index_level_0__"};
-  return name.ends_with("_id") || name.starts_with("score_") || name.ends_with("_score") ||
-         std::ranges::count(kNames, name) > 0;
+  constexpr std::array kOrigins = {"id", "idx", "index", "uuid", "split", "source", "dataset", "__index_level_0__"};
+  constexpr std::array kTraits = {"category", "language", "lang", "model", "meta", "metadata", "parallel_tool_calls"};
+  const bool is_score = name == "score" || name.starts_with("score_") || name.ends_with("_score");
+  return is_score || name.ends_with("_id") ||
+         std::ranges::count(kOrigins, name) + std::ranges::count(kTraits, name) > 0;
 }
 
-// A column that is known to hold part of a conversation stops the run. Any other may only describe the row.
-void check_other_columns(const Recipe& recipe, const Table& table, const ChatRows& chat, Notices& notices) {
+// An unread column is an error if its name is known to hold part of a conversation. Any other gets a warning.
+void check_other_columns(const RawRows& raw, const ChatRows& chat) {
+  const Table& table = raw.table;
   constexpr std::string_view kAdvice = "If the model should see it, move its text into the conversation.";
-  refuse_unread_columns(
-      recipe, table, [](const std::string& name) { return name == "system_prompt"; }, kAdvice);
+  raw.refuse_unread_if([](const std::string& name) { return name == "system_prompt"; }, kAdvice);
   for (const Table::Column& column : table.columns()) {
     if (chat.reads(column.name) || (column.name != "history" && column.name != "completion")) continue;
-    Rows rows = ascending(table.size());
-    std::erase_if(rows, [&](int64_t row) {
-      const std::string_view text = table.at(row, table.index_of(column.name)).text;
-      return text.empty() || text == "[]";
+    const Rows rows = filtered(ascending(table.size()), [&](int64_t row) {
+      const std::string_view text = table.cell(row, column.name).text;
+      return !text.empty() && text != "[]";
     });
-    if (!rows.empty()) refuse_unread_column(recipe, table, column.name, {std::ssize(rows), rows[0]}, kAdvice);
+    if (!rows.empty()) raw.refuse_unread(column.name, {std::ssize(rows), rows[0]}, kAdvice);
   }
-  // Templates name the columns that they want.
-  if (chat.is_exchange() || recipe.config().preprocessing.ignore_unread_columns) return;
+  // With templates, the config has already chosen the columns.
+  if (chat.is_exchange() || raw.config().preprocessing.ignore_unread_columns) return;
   for (const auto& [name, rows] : table.unread()) {
     const std::string word = ascii_lower(trim(name));
     if (is_bookkeeping(word) || std::ranges::count(kRejectedNames, word) > 0) continue;  // a pair has its own note
-    notices.warn("Nothing reads the column {}, in {}. {}", dump_json(utf8_prefix(name, 60)), table.describe(rows),
-                 kAdvice);
+    raw.notices.warn("Nothing reads the column {}, in {}. {}", chat::quoted_name(name), table.describe(rows), kAdvice);
   }
 }
 
-// The turns' contents among the first `prompt` tokens of the rendered text. One that the template rewrites stays whole.
+// The spans of the turns' contents among the first `prompt` tokens. Content that the template rewrites is not found, so
+// it is never cut.
 CellTokens find_contents(const Tokenizer& tokenizer, const std::string& text, const Conversation& conversation,
                          size_t prompt) {
   std::vector<Span> places;
@@ -70,7 +50,8 @@ CellTokens find_contents(const Tokenizer& tokenizer, const std::string& text, co
     const size_t begin = text.find(content, from);
     if (content.empty() || begin == std::string::npos) continue;
     places.push_back({begin, begin + content.size()});
-    if (turn["role"] != "system") from = places.back().end;  // which some templates move to the last question
+    // Some templates move the system prompt to the last question.
+    if (turn["role"] != "system") from = places.back().end;
   }
   CellTokens cells = find_cell_tokens(tokenizer, text, places);
   std::erase_if(cells, [&](const Span& cell) { return cell.end > prompt; });
@@ -81,7 +62,8 @@ bool is_label(int32_t label) { return label != kNoLabel; }
 
 size_t prompt_length(const Encoded& row) { return std::ranges::find_if(row.labels, is_label) - row.labels.begin(); }
 
-// The end of a long conversation goes. A short answer that the cut would split goes whole, if an earlier one is left.
+// Cuts the end off a long conversation. If the cut would split a short answer and an earlier answer remains, the whole
+// short answer is removed.
 void cut_last_turns(Encoded& row, size_t max_length) {
   const std::vector<int32_t>& labels = row.labels;
   if (labels.size() <= max_length) return;
@@ -99,7 +81,7 @@ bool answers_nothing(const Conversation& conversation) {
   });
 }
 
-// One conversation, or a pair. The target is all from the first label on, and counts as at least `target` tokens.
+// Encodes a conversation or a pair. The target runs from the first label on, and counts as at least `target` tokens.
 Encoded encode_answered(const Recipe& recipe, const std::vector<Conversation>& conversations, size_t target) {
   const ChatTemplate& chat = recipe.chat_template();
   std::vector<Encoded> rows;
@@ -119,21 +101,21 @@ Encoded encode_answered(const Recipe& recipe, const std::vector<Conversation>& c
     }
     cut_last_turns(rows[i], recipe.max_length());
   }
-  if (rows.size() > 1) rows[0].rest.push_back(std::move(rows[1]));
-  return std::move(rows[0]);
+  return Encoded::of(std::move(rows));
 }
 
-// Every prompt of a classifier leaves room for the longest label, so that where it is cut says nothing of its own.
-size_t longest_label(const Recipe& recipe, const Table& table, const ChatRows& chat, const Rows& rows) {
+// Every prompt leaves space for the longest label, so that a truncated prompt's length does not reveal its label.
+size_t longest_label(const RawRows& raw, const ChatRows& chat) {
+  const Recipe& recipe = raw.recipe;
   std::map<std::string, int64_t> first_rows;
-  for (const int64_t row : rows) first_rows.try_emplace(chat.label(row), row);
+  for (const int64_t row : raw.rows) first_rows.try_emplace(chat.label(row), row);
   const RowEncoder whole = [&](int64_t row) {
     EncodedChat encoded = recipe.chat_template().encode(chat.answered(row).front(), recipe.tokenizer());
     return Encoded{std::move(encoded.input_ids), std::move(encoded.labels)};
   };
   size_t longest = 0;
   for (const auto& [label, row] : first_rows) {
-    const Encoded encoded = encode_row(whole, table, row, recipe.model());
+    const Encoded encoded = encode_row(whole, raw.table, row, recipe.model());
     longest = std::max(longest, encoded.labels.size() - prompt_length(encoded));
   }
   return longest;
@@ -141,7 +123,7 @@ size_t longest_label(const Recipe& recipe, const Table& table, const ChatRows& c
 
 bool first_cell_holds_turns(const Table& table, const std::string& column) {
   for (int64_t row = 0; row < table.size(); ++row) {
-    if (const Cell cell = table.at(row, table.index_of(column)); !cell.missing()) return holds_turns(cell.text);
+    if (const Cell cell = table.cell(row, column); !cell.missing()) return holds_turns(cell.text);
   }
   return false;
 }
@@ -164,10 +146,9 @@ bool has_chat_template(const ModelText& model) try {
 std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table, Notices& notices) {
   const Config& config = recipe.config();
   if (!config.prompt.needs_features() || !config.output_feature) return std::nullopt;
-  std::vector<std::string> columns = prompt_columns(config);
-  columns.push_back(config.output_feature->column);
-  const std::vector<std::string> both = columns;
-  std::erase_if(columns, [&](const std::string& column) { return !first_cell_holds_turns(table, column); });
+  std::vector<std::string> both = prompt_columns(config);
+  both.push_back(config.output_feature->column);
+  auto columns = filtered(both, [&](const std::string& column) { return first_cell_holds_turns(table, column); });
   // Beside messages, a label or one side of a pair may be plain text.
   const size_t least = config.trainer.objective().supervised() && !config.classifies() ? 2 : 1;
   if (columns.size() >= least && config.prompt.empty() && has_chat_template(recipe.model())) {
@@ -179,15 +160,23 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
   return std::nullopt;
 }
 
-RowEncoder chat_encoder(const Recipe& recipe, const Table& table, Rows& rows, Notices& notices) {
-  const ChatRows chat(recipe.config(), table, /*answered=*/true);
-  chat.drop_incomplete(rows, notices);
-  check_other_columns(recipe, table, chat, notices);
-  for (const std::string& column : chat.is_exchange() ? prompt_columns(recipe.config()) : std::vector<std::string>()) {
-    if (first_cell_holds_turns(table, column)) warn_of_json_text(column, notices);
+RowEncoder chat_encoder(const RawRows& raw) {
+  const Recipe& recipe = raw.recipe;
+  const ChatRows chat(recipe.config(), raw.table, raw.answered());
+  if (const std::optional<size_t> longest = raw.longest_prompt) {
+    return [&recipe, chat, longest](int64_t row) {
+      Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), *longest);
+      if (chat.lacks_input(row)) prompt.dropped = kNoInput;
+      return prompt;
+    };
   }
-  recipe.tokenizer();  // whose lack is no row's fault
-  const size_t least_target = recipe.config().classifies() ? longest_label(recipe, table, chat, rows) : 0;
+  chat.drop_incomplete(raw);
+  check_other_columns(raw, chat);
+  for (const std::string& column : chat.is_exchange() ? prompt_columns(recipe.config()) : std::vector<std::string>()) {
+    if (first_cell_holds_turns(raw.table, column)) warn_of_json_text(column, raw.notices);
+  }
+  recipe.tokenizer();  // a missing tokenizer fails here, so that the error names no row
+  const size_t least_target = recipe.config().classifies() ? longest_label(raw, chat) : 0;
   return [&recipe, chat, least_target](int64_t row) {
     const std::vector<Conversation> conversations = chat.answered(row);
     Encoded result = encode_answered(recipe, conversations, least_target);
@@ -205,14 +194,6 @@ Encoded encode_chat_prompt(const Recipe& recipe, const Conversation& conversatio
   if (const size_t size = prompt.input_ids.size(); size > longest)
     cut_cells(prompt, find_contents(recipe.tokenizer(), text, conversation, size), size - longest);
   return prompt;
-}
-
-RowEncoder chat_prompt_encoder(const Recipe& recipe, const Table& table, size_t longest) {
-  return [&recipe, longest, chat = ChatRows(recipe.config(), table, /*answered=*/false)](int64_t row) {
-    Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), longest);
-    if (chat.lacks_input(row)) prompt.dropped = kNoInput;
-    return prompt;
-  };
 }
 
 }  // namespace finetune

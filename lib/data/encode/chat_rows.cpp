@@ -1,13 +1,8 @@
 #include "data/encode/chat_rows.h"
 
-#include <algorithm>
-
-#include "base/error.h"
-#include "base/strings.h"
 #include "data/encode/classes.h"
-#include "data/encode/missing.h"
-#include "data/encode/preferences.h"
-#include "text/jinja/from_json.h"
+#include "data/encode/feedback.h"
+#include "text/jinja/value.h"
 
 namespace finetune {
 namespace {
@@ -24,7 +19,12 @@ std::optional<PromptTemplate> turn_template(const std::optional<std::string>& te
   return text ? std::optional(PromptTemplate(text, std::nullopt, "")) : std::nullopt;
 }
 
-// TRL's names need no settings.
+// The columns of a template that may be absent.
+std::vector<std::string> columns_of(const std::optional<PromptTemplate>& turn) {
+  return turn ? turn->columns() : std::vector<std::string>();
+}
+
+// Whether the column has one of TRL's names, for which the other columns need no settings.
 bool may_be_trl(const ChatConfig& chat) { return chat.column == "messages" || chat.column == "prompt"; }
 
 // The column that the config names for the answer, if any.
@@ -42,7 +42,7 @@ bool is_whole_conversation(const OrderedJson& answer) {
   return role == "system" || role == "user";
 }
 
-OrderedJson said(std::string_view text) { return {{"role", "assistant"}, {"content", text}}; }
+OrderedJson assistant_turn(std::string_view text) { return {{"role", "assistant"}, {"content", text}}; }
 
 bool is_by(const OrderedJson& turn, const char* role) { return turn["role"] == role; }
 
@@ -52,8 +52,8 @@ bool alike(const OrderedJson& one, const OrderedJson& other) {
   });
 }
 
-// The first turn in which they differ, or the shorter one's last.
-size_t parting(const Conversation& one, const Conversation& other) {
+// The first turn in which the conversations differ, or the shorter conversation's last turn.
+size_t first_difference(const Conversation& one, const Conversation& other) {
   size_t turn = 0;
   while (turn + 1 < std::min(one.messages.size(), other.messages.size()) &&
          alike(one.messages[turn], other.messages[turn]))
@@ -68,10 +68,6 @@ size_t after_last_question(const OrderedJson& turns) {
   return end;
 }
 
-OrderedJson first_turns(const OrderedJson& turns, size_t count) {
-  return OrderedJson(turns.begin(), turns.begin() + static_cast<ptrdiff_t>(count));
-}
-
 void learn_only_from(size_t turn, Conversation& conversation) {
   for (size_t earlier = 0; earlier < turn; ++earlier) conversation.messages[earlier]["weight"] = 0;
   std::erase_if(conversation.pieces, [&](const auto& entry) { return entry.first < turn; });
@@ -80,7 +76,7 @@ void learn_only_from(size_t turn, Conversation& conversation) {
 }  // namespace
 
 bool share_prompt(const Conversation& one, const Conversation& other) {
-  const size_t turn = parting(one, other);
+  const size_t turn = first_difference(one, other);
   const auto is_given = [&](const Conversation& own) {
     return is_by(own.messages[turn], "user") || is_by(own.messages[turn], "system");
   };
@@ -91,18 +87,15 @@ std::vector<Table::Column> chat_columns(const Config& config) {
   const ChatConfig& chat = config.prompt.chat.value();
   std::vector<Table::Column> columns;
   for (const auto& text : {chat.user, chat.system, chat.assistant}) {
-    if (!text) continue;
-    const PromptTemplate turn(text, std::nullopt, "");
-    for (const std::string& column : turn.columns()) columns.push_back({column});
+    for (const std::string& column : columns_of(turn_template(text))) columns.push_back({column});
   }
   if (!chat.user) columns.push_back({chat.column, true});
   if (const auto answer = named_answer(config)) columns.push_back({*answer});
   if (config.output_feature && (config.classifies() || config.trainer.samples_answers()))
     columns.push_back({config.output_feature->column});
   const bool compares = config.trainer.compares_answers();
-  if (!chat.user && may_be_trl(chat) && (compares || !chat.completion_column)) {
+  if (!chat.user && may_be_trl(chat) && (compares || !chat.completion_column))
     columns.insert(columns.end(), {{"prompt"}, {"completion"}});
-  }
   if (compares) columns.insert(columns.end(), {{"chosen"}, {"completion"}});
   columns.insert(columns.end(),
                  {{"tools", true}, {"functions", true}, {"system"}, {"history"}, {"chat_template_kwargs"}});
@@ -117,22 +110,19 @@ ChatRows::ChatRows(const Config& config, const Table& table, bool answered)
       user_(config.prompt.chat.value().user ? std::optional(prompt_template(config)) : std::nullopt),
       assistant_(turn_template(config.prompt.chat.value().assistant)) {
   const ChatConfig& chat = config.prompt.chat.value();
-  const auto require = [&](const std::optional<PromptTemplate>& turn, const char* key) {
-    for (const std::string& column : turn ? turn->columns() : std::vector<std::string>()) table.require(column, key);
-  };
-  require(system_, "prompt.chat.system");
-  require(user_, "prompt.chat.user");
-  if (answered) require(assistant_, "prompt.chat.assistant");
+  for (const std::string& column : columns_of(system_)) table.require(column, "prompt.chat.system");
+  for (const std::string& column : columns_of(user_)) table.require(column, "prompt.chat.user");
+  for (const std::string& column : columns_of(answered ? assistant_ : std::nullopt))
+    table.require(column, "prompt.chat.assistant");
 
   find_columns(answered);
   if (turns_) table.require(*turns_, "prompt.chat.column");
-  if (answer_ && (answered || (!turns_ && !user_))) {
+  if (answer_ && (answered || (!turns_ && !user_)))
     table.require(*answer_, chat.completion_column ? "prompt.chat.completion_column" : "the output feature");
-  }
   if (answered && config.classifies()) table.require(config.output_feature.value().column, "the output feature");
 }
 
-// The config's, or else those of TRL's layouts.
+// Chooses the columns of the turns and of the answer: those that the config names, or else TRL's.
 void ChatRows::find_columns(bool answered) {
   const ChatConfig& chat = config_.prompt.chat.value();
   const bool compares = config_.trainer.compares_answers();
@@ -154,66 +144,51 @@ void ChatRows::find_columns(bool answered) {
 
 bool ChatRows::reads(const std::string& column) const {
   const auto names = [&](const std::optional<PromptTemplate>& turn) {
-    return turn && std::ranges::count(turn->columns(), column) > 0;
+    return std::ranges::count(columns_of(turn), column) > 0;
   };
   return column == turns_ || column == answer_ || names(system_) || names(user_) || names(assistant_) ||
          (column == "history" && (answer_ || user_));
 }
 
-void ChatRows::drop_incomplete(Rows& rows, Notices& notices) const {
-  if (turns_) drop_missing(*turns_, table_, rows, notices);
-  if (answer_) drop_missing(*answer_, table_, rows, notices);
-  if (config_.classifies()) drop_blank(config_.output_feature.value().column, table_, rows, notices);
-  if (assistant_ && assistant_->columns().size() == 1) drop_missing(assistant_->columns()[0], table_, rows, notices);
-  for (const auto* turn : {&system_, &user_, &assistant_}) {
-    for (const std::string& column : *turn ? (*turn)->needed_columns() : std::vector<std::string>()) {
-      const Rows gaps = rows_without(table_, table_.index_of(column), rows);
-      if (gaps.empty()) continue;
-      notices.note("'{}' is missing in {}, so the template has nothing there.", column, table_.describe(gaps));
-    }
+void ChatRows::drop_incomplete(const RawRows& raw) const {
+  if (turns_) raw.drop_missing(*turns_);
+  if (answer_) raw.drop_missing(*answer_);
+  if (config_.classifies()) raw.drop_missing(config_.output_feature.value().column, /*blank_too=*/true);
+  if (assistant_ && assistant_->columns().size() == 1) raw.drop_missing(assistant_->columns()[0]);
+  for (const auto& turn : {system_, user_, assistant_}) {
+    if (turn) raw.note_empty_fields(*turn);
   }
 }
 
-OrderedJson ChatRows::cell(int64_t row, std::string_view column) const {
-  return to_json(table_.at(row, table_.index_of(column)));
-}
-
-std::string ChatRows::render(const PromptTemplate& turn, int64_t row) const {
-  std::vector<std::string_view> cells;
-  for (const std::string& column : turn.columns()) cells.push_back(table_.at(row, table_.index_of(column)).text);
-  return turn.render(cells);
-}
-
 bool ChatRows::lacks_input(int64_t row) const {
-  return user_ && !user_->columns().empty() && std::ranges::all_of(user_->columns(), [&](const std::string& column) {
-           return trim(table_.at(row, table_.index_of(column)).text).empty();
-         });
+  const std::vector<std::string_view> cells = table_.texts(row, columns_of(user_));
+  return !cells.empty() && std::ranges::all_of(cells, [](std::string_view cell) { return trim(cell).empty(); });
 }
 
 std::string ChatRows::label(int64_t row) const {
   if (!config_.classifies()) return {};
   const FeatureConfig& output = config_.output_feature.value();
-  return label_in(table_.at(row, table_.index_of(output.column)), output);
+  return label_in(table_.cell(row, output.column), output);
 }
 
 // A template's text is put in a turn, so that it stays text even if it looks like a conversation.
 ChatCells ChatRows::prompt_cells(int64_t row) const {
-  ChatCells cells{turns_ ? cell(row, *turns_) : OrderedJson(), cell(row, "tools"), cell(row, "system"),
-                  cell(row, "chat_template_kwargs")};
-  if (cells.tools.is_null()) cells.tools = cell(row, "functions");  // OpenAI's older name
-  if (user_) cells.turns = {{"role", "user"}, {"content", render(*user_, row)}};
-  if (system_) cells.system = render(*system_, row);
+  const auto cell = [&](std::string_view column) { return to_json(table_.cell(row, column)); };
+  ChatCells cells{turns_ ? cell(*turns_) : OrderedJson(), cell("tools"), cell("system"), cell("chat_template_kwargs")};
+  if (cells.tools.is_null()) cells.tools = cell("functions");  // OpenAI's older name
+  if (user_) cells.turns = {{"role", "user"}, {"content", user_->render(table_.texts(row, user_->columns()))}};
+  if (system_) cells.system = system_->render(table_.texts(row, system_->columns()));
   cells.is_prompt = answer_ || user_;
-  if (cells.is_prompt) cells.history = cell(row, "history");
+  if (cells.is_prompt) cells.history = cell("history");
   return cells;
 }
 
-// Beside a template's prompt, a cell is text unless it surely holds turns.
+// If a template makes the prompt, the answer's cell is text unless it certainly holds turns.
 OrderedJson ChatRows::answer_in(const Cell& own) const {
   if (!user_ && own.kind == Cell::Kind::Json) return to_json(own);
   OrderedJson turns = config_.preprocessing.allow_turns_as_text ? OrderedJson() : turns_in(own.text);
   if (!turns.is_null()) return turns;
-  return user_ ? said(own.text) : to_json(own);
+  return user_ ? assistant_turn(own.text) : to_json(own);
 }
 
 Conversation ChatRows::with_answer(int64_t row, const OrderedJson& answer) const {
@@ -238,7 +213,7 @@ Conversation ChatRows::with_answer(int64_t row, const OrderedJson& answer) const
   return whole;
 }
 
-// One turn replaces the last, and several replace all that follow the user's last.
+// `chosen` with another answer. A single turn replaces the last turn; several replace all that follow the user's last.
 Conversation ChatRows::in_place_of_answer(int64_t row, const Conversation& chosen, const OrderedJson& answer) const {
   const OrderedJson& turns = chosen.messages;
   const size_t kept = answer.is_array() && answer.size() > 1
@@ -246,7 +221,7 @@ Conversation ChatRows::in_place_of_answer(int64_t row, const Conversation& chose
                           : turns.size() - (is_by(turns.back(), "assistant") ? 1 : 0);
   if (kept == 0) throw InputError("the conversation has no turn before its answer. Add the prompt.");
   ChatCells cells = prompt_cells(row);
-  return read_conversation({.turns = first_turns(turns, kept),
+  return read_conversation({.turns = OrderedJson(turns.begin(), turns.begin() + static_cast<ptrdiff_t>(kept)),
                             .tools = cells.tools,
                             .variables = cells.variables,
                             .is_prompt = true,
@@ -256,10 +231,10 @@ Conversation ChatRows::in_place_of_answer(int64_t row, const Conversation& chose
 std::vector<Conversation> ChatRows::answered(int64_t row) const {
   OrderedJson answer;
   if (assistant_) {
-    const std::string text = render(*assistant_, row);
+    const std::string text = assistant_->render(table_.texts(row, assistant_->columns()));
     answer = answer_in({Cell::Kind::Text, text});
-  } else if (const Cell own = answer_ ? table_.at(row, table_.index_of(*answer_)) : Cell(); !own.missing()) {
-    answer = config_.classifies() ? said(label(row)) : answer_in(own);
+  } else if (const Cell own = answer_ ? table_.cell(row, *answer_) : Cell(); !own.missing()) {
+    answer = config_.classifies() ? assistant_turn(label(row)) : answer_in(own);
   }
   std::vector<Conversation> conversations = {with_answer(row, answer)};
   if (!config_.trainer.compares_answers() && !config_.classifies()) return conversations;
@@ -269,7 +244,7 @@ std::vector<Conversation> ChatRows::answered(int64_t row) const {
   const bool repeated = !answer.is_null() && turns.size() > 2 && alike(turns.back(), turns[turns.size() - 2]);
   if (repeated) turns.erase(turns.size() - 2);
 
-  // Only the answer counts: the last turn, or all from where two conversations part.
+  // Only the answer is learned: the last turn, or every turn from where a pair's conversations differ.
   size_t first = turns.size() - 1;
   if (const Cell cell = rejected_cell(config_.trainer, table_, row); !cell.missing()) {
     const OrderedJson rejected = answer_in(cell);
@@ -278,7 +253,7 @@ std::vector<Conversation> ChatRows::answered(int64_t row) const {
     conversations.push_back(within && !is_whole_conversation(rejected)
                                 ? in_place_of_answer(row, conversations[0], rejected)
                                 : with_answer(row, rejected));
-    first = parting(conversations[0], conversations[1]);
+    first = first_difference(conversations[0], conversations[1]);
   }
   for (Conversation& conversation : conversations) learn_only_from(first, conversation);
   return conversations;
@@ -290,8 +265,8 @@ OrderedJson ChatRows::answer_text(int64_t row) const {
 }
 
 Conversation ChatRows::prompt(int64_t row) const {
-  Conversation conversation =
-      turns_ || user_ ? read_conversation(prompt_cells(row)) : with_answer(row, cell(row, answer_.value()));
+  Conversation conversation = turns_ || user_ ? read_conversation(prompt_cells(row))
+                                              : with_answer(row, to_json(table_.cell(row, answer_.value())));
   OrderedJson& messages = conversation.messages;
   if (messages.size() > 1 && messages.back()["role"] == "assistant") messages.erase(messages.size() - 1);
   return conversation;

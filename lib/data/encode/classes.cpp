@@ -1,38 +1,34 @@
 #include "data/encode/classes.h"
 
-#include <algorithm>
 #include <cmath>
 
-#include "base/error.h"
 #include "base/strings.h"
 #include "base/unicode.h"
-#include "data/read/encoding.h"
-#include "data/split/keys.h"
+#include "data/encode/raw_rows.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kMostClasses = 1000;
 
-// The same for labels that are equal as numbers. Beyond 2^53 a double would take different numbers for one.
+// A key that is equal for labels that are equal as numbers. Beyond 2^53, a double cannot tell numbers apart.
 std::string value_of(std::string_view label) {
   const std::optional<double> number = read_number(label.substr(label.starts_with('+') ? 1 : 0));
   return number && std::abs(*number) < 0x1p53 ? fmt::format("{}", *number + 0.0) : std::string(label);  // -0 is 0
 }
 
-// And for those that differ only in case, in spaces, in their Unicode form, or by a final full stop.
+// A key that is also equal for labels that differ only in case, spaces, Unicode form or a final full stop.
 std::string look_of(std::string_view label) {
   const std::string plain = lower_case(unicode::normalize(label, {.composed = true, .compatible = true}));
   std::string look;
-  for (std::string_view rest = plain; !rest.empty(); rest.remove_prefix(unicode::first(rest).size)) {
-    const char32_t code = unicode::first(rest).code;
+  for (const char32_t code : unicode::codes_of(plain)) {
     if (!unicode::is_white_space(code) && code != U'\u200B' && code != U'\uFEFF') unicode::append(look, code);
   }
   if (look.size() > 1 && look.ends_with('.')) look.pop_back();
   return value_of(look);
 }
 
-// The same for the labels of one class.
+// A key that is equal for the labels of one class.
 std::string class_key(std::string_view label, SimilarLabels similar) {
   if (similar == SimilarLabels::Distinct) return std::string(label);
   return similar == SimilarLabels::Merge ? look_of(label) : value_of(label);
@@ -88,29 +84,25 @@ Classes classes_in(const Examples& examples, const Config& config) {
 
 Examples respelled(const Examples& examples, const Classes& classes, const Config& config) {
   const SimilarLabels similar = config.preprocessing.similar_labels;
-  std::map<std::string, Classes::const_iterator> by_key;
-  for (auto own = classes.begin(); own != classes.end(); ++own) by_key[class_key(own->first, similar)] = own;
-  const auto right_class = [&](int64_t row) {  // or the end, if the row needs no change
+  std::map<std::string, const Classes::value_type*> by_key;
+  for (const auto& own : classes) by_key[class_key(own.first, similar)] = &own;
+  const auto replacement = [&](int64_t row) {  // null if the row needs no change
     const std::string label(examples.tag(row).text);
     const auto found = classes.contains(label) ? by_key.end() : by_key.find(class_key(label, similar));
-    return found == by_key.end() ? classes.end() : found->second;
+    return found == by_key.end() ? nullptr : found->second;
   };
-  const auto is_right = [&](int64_t row) { return right_class(row) == classes.end(); };
-  if (classes.empty() || std::ranges::all_of(examples.rows(), is_right)) return examples;
+  if (classes.empty() || std::ranges::none_of(examples.rows(), replacement)) return examples;
 
   ExamplesBuilder all;
   for (int64_t row = 0; row < examples.size(); ++row) {
     Tag tag = examples.tag(row);
-    if (is_right(row)) {
+    if (const auto* own = replacement(row)) {
+      const Encoded joined = join_answers({question_of(examples[row]).prompt}, {Encoded{own->second}}, SIZE_MAX);
+      tag.text = own->first;
+      all.add({joined.input_ids, joined.labels}, tag);
+    } else {
       all.add(examples[row], tag);
-      continue;
     }
-    const auto& [label, answer] = *right_class(row);
-    TokenIds ids = question_of(examples[row]).prompt;
-    TokenIds labels(ids.size(), kNoLabel);
-    for (TokenIds* tokens : {&ids, &labels}) tokens->insert(tokens->end(), answer.begin(), answer.end());
-    tag.text = label;
-    all.add({ids, labels}, tag);
   }
   return std::move(all).finish();
 }

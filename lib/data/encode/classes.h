@@ -5,26 +5,26 @@
 // An output feature of `type: category`.
 namespace finetune {
 
-// Without the white space around it.
+// The cell's text without surrounding white space, in lower case if the feature asks for that.
 std::string label_in(const Cell& cell, const FeatureConfig& feature);
 
-// One spelling for each class, of labels with their numbers of rows. Labels that are equal as numbers are one class.
-// Others that look like one are an InputError, unless `similar` says what they are.
+// Chooses one spelling for each class, given each label's number of rows. Labels that are equal as numbers are one
+// class. Other labels that look alike are an InputError, unless `similar` says to merge them or keep them distinct.
 std::set<std::string> choose_spellings(const std::map<std::string, int64_t>& counts, SimilarLabels similar,
                                        const std::string& column);
 
-// Each class's label, with the answer that it is trained as.
+// Each class's label, with the tokens of its answer.
 using Classes = std::map<std::string, TokenIds>;
 
 // In tokens.
 int64_t longest_class(const Classes& classes);
 
 Classes classes_in(const Examples& examples, const Config& config);
-// The same for the training rows, where too few or too many are an InputError.
+// classes_in for the training rows, where too few or too many classes are an InputError.
 Classes find_classes(const Examples& training, const Config& config);
-// With every other spelling of a class's label replaced by the class's own.
+// The examples, with each label replaced by the chosen spelling of its class.
 Examples respelled(const Examples& examples, const Classes& classes, const Config& config);
-// Such rows can only be classified wrongly. `rows` names them.
+// Warns of labels that no class has, since their rows always count as wrong. `rows` names the examples in the warning.
 void warn_of_unknown_labels(const Examples& examples, std::string_view rows, const Classes& classes);
 
 }  // namespace finetune

@@ -1,17 +1,9 @@
 #include "data/encode/encoder.h"
 
-#include <algorithm>
-#include <utility>
-
-#include "base/error.h"
-#include "base/parallel.h"
-#include "base/progress.h"
+#include "base/resources.h"
 #include "base/strings.h"
-#include "data/encode/preferences.h"
-#include "data/encode/prompt_rows.h"
-#include "data/trained_rows.h"
-#include "text/chat.h"
-#include "text/tokenizer.h"
+#include "data/encode/feedback.h"
+#include "data/identity.h"
 
 namespace finetune {
 namespace {
@@ -21,26 +13,29 @@ std::vector<Table::Column> configured_columns(const Config& config) {
   return config.prompt.chat ? chat_columns(config) : text_columns(config);
 }
 
-bool has_configured_text(const Config& config, const Table& table, bool answered) {
-  std::vector<Table::Column> needed = configured_columns(config);
-  if (config.prompt.chat) needed.resize(1);
-  if (config.prompt.needs_features() && !answered) needed.pop_back();
+bool has_configured_text(const RawRows& raw) {
+  std::vector<Table::Column> needed = configured_columns(raw.config());
+  if (raw.config().prompt.chat) needed.resize(1);
+  if (raw.config().prompt.needs_features() && !raw.answered()) needed.pop_back();
   return std::ranges::all_of(needed, [&](const Table::Column& column) {
-    return column.name != "input_ids" && table.in_any_file(column.name);
+    return column.name != "input_ids" && raw.table.in_any_file(column.name);
   });
 }
 
-bool is_segmented(const Config& config, const Table& table, bool answered) {
-  return table.in_any_file(kSegments) && !has_configured_text(config, table, answered);
-}
-
-// Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
-bool is_tokenised(const Config& config, const Table& table, bool answered, Notices& notices) {
-  if (!table.in_any_file("input_ids")) return false;
-  const bool has_text = has_configured_text(config, table, answered);
-  if (has_text)
-    notices.note("The column input_ids is not used, since the data also has the text that the config names.");
-  return !has_text;
+RowEncoder encoder_for_kind(const RawRows& raw) {
+  const Config& config = raw.config();
+  const bool has_ids = raw.table.in_any_file("input_ids");
+  // Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
+  if ((has_ids || raw.table.in_any_file(kSegments)) && !has_configured_text(raw)) {
+    if (!raw.answered() || !config.classifies()) return has_ids ? token_encoder(raw) : segment_encoder(raw);
+    throw InputError("{}: a category needs its labels as text, in the column '{}'. Add it, with the prompt's columns.",
+                     raw.table.where(0), config.output_feature.value().column);
+  }
+  if (has_ids)
+    raw.notices.note("The column input_ids is not used, since the data also has the text that the config names.");
+  if (config.prompt.document_column) return document_encoder(raw);
+  if (raw.answered() && config.trainer.objective().supervised()) check_for_preferences(raw);
+  return config.prompt.chat ? chat_encoder(raw) : text_encoder(raw);
 }
 
 constexpr int64_t kRowsAtOnce = 16'384;  // bounds the memory of rows that are not yet packed
@@ -63,26 +58,16 @@ void check_ids(const Encoded& row, int64_t vocabulary) {
 }
 
 bool learns(const Encoded& example) {
-  const std::vector<int32_t>& labels = example.labels;
-  return !labels.empty() && std::count(labels.begin() + 1, labels.end(), kNoLabel) < std::ssize(labels) - 1;
-}
-
-RowEncoder answer_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  const Config& config = recipe.config();
-  const bool tokenised = is_tokenised(config, table, /*answered=*/true, notices);
-  const bool segmented = !tokenised && is_segmented(config, table, /*answered=*/true);
-  if ((tokenised || segmented) && config.classifies()) {
-    throw InputError("{}: a category needs its labels as text, in the column '{}'. Add it, with the prompt's columns.",
-                     table.where(0), config.output_feature.value().column);
-  }
-  if (tokenised) return token_encoder(recipe, table, rows, notices);
-  if (segmented) return segment_encoder(recipe, table, rows, notices);
-  if (config.prompt.document_column) return document_encoder(recipe, table, rows, notices);
-  if (config.trainer.objective().supervised()) check_for_preferences(recipe, table, notices);
-  return config.prompt.chat ? chat_encoder(recipe, table, rows, notices) : text_encoder(recipe, table, rows, notices);
+  return !example.labels.empty() && count_labels({example.input_ids, example.labels}) > 0;
 }
 
 }  // namespace
+
+Encoded Encoded::of(std::vector<Encoded> examples) {
+  Encoded result = std::move(examples.front());
+  std::move(examples.begin() + 1, examples.end(), std::back_inserter(result.rest));
+  return result;
+}
 
 void Encoded::cut_to(size_t length) {
   if (input_ids.size() <= length) return;
@@ -94,9 +79,8 @@ void Encoded::cut_to(size_t length) {
 }
 
 Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), model_(model) {
-  if (max_length() < 2) {
+  if (max_length() < 2)
     throw ConfigError("preprocessing.global_max_sequence_length must be at least 2: a token to read and one to learn.");
-  }
   try {
     tokenizer_ = load_tokenizer(model.folder);
   } catch (const InputError&) {
@@ -111,8 +95,6 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
   }
 }
 
-Recipe::~Recipe() = default;
-
 const Tokenizer& Recipe::tokenizer() const {
   if (tokenizer_failure_) std::rethrow_exception(tokenizer_failure_);
   return *tokenizer_;
@@ -123,64 +105,33 @@ std::string Recipe::fingerprint() const {
                      chat_template_ ? chat_template_->fingerprint() : "-");
 }
 
-void refuse_unread_column(const Recipe& recipe, const Table& table, const std::string& name, const Table::Tally& rows,
-                          std::string_view advice) {
-  if (recipe.config().preprocessing.ignore_unread_columns) return;
-  throw InputError(
-      "Nothing reads the column {}, in {}. {} To go on without it, set preprocessing.ignore_unread_columns to true.",
-      dump_json(utf8_prefix(name, 60)), table.describe(rows), advice);
-}
-
-void refuse_unread_columns(const Recipe& recipe, const Table& table,
-                           const std::function<bool(const std::string&)>& matters, std::string_view advice) {
-  for (const auto& [name, rows] : table.unread()) {
-    if (matters(ascii_lower(trim(name)))) refuse_unread_column(recipe, table, name, rows, advice);
-  }
-}
-
-void refuse_turns_as_text(const Config& config, std::string_view text, const std::string& column) {
-  if (config.preprocessing.allow_turns_as_text || turns_in(text).is_null()) return;
-  throw InputError(
-      "'{}' holds turns of a conversation, which would be learned as their JSON text. Name the column in "
-      "prompt.chat.column, or in prompt.chat.completion_column if it has only the answer. If the JSON itself is the "
-      "answer, set preprocessing.allow_turns_as_text to true.",
-      column);
-}
-
 std::vector<Table::Column> encoder_columns(const Config& config) {
   std::vector<Table::Column> columns = configured_columns(config);
-  for (const Table::Column& column : token_columns()) columns.push_back(column);
-  columns.push_back({kSegments, true});
-  for (const Table::Column& column : preference_columns(config.trainer)) columns.push_back(column);
-  if (config.trainer.compares_answers()) add_other_names(columns);
+  extend(columns, token_columns());
+  if (config.trainer.compares_answers()) add_preference_columns(config.trainer, columns);
   return columns;
 }
 
 RowEncoder choose_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  const Config& config = recipe.config();
-  const TrainerConfig& trainer = config.trainer;
-  if (trainer.samples_answers()) return prompt_row_encoder(recipe, table, rows, notices);
-  if (!trainer.compares_answers()) return answer_encoder(recipe, table, rows, notices);
-  const bool ids = table.in_any_file(kChosenIds) && !has_configured_text(config, table, /*answered=*/true);
-  RowEncoder answers =
-      ids ? token_pair_encoder(recipe, table, rows, notices) : answer_encoder(recipe, table, rows, notices);
-  if (trainer.preference.rejected_column.empty()) return answers;
-  return with_roles(std::move(answers), trainer, ids ? kRejectedIds : trainer.preference.rejected_column, table, rows,
-                    notices);
+  const RawRows raw{recipe, table, rows, notices};
+  const TrainerConfig& trainer = recipe.config().trainer;
+  if (trainer.samples_answers()) return prompt_row_encoder(raw);
+  if (!trainer.compares_answers()) return encoder_for_kind(raw);
+  const bool ids = table.in_any_file(kChosenIds) && !has_configured_text(raw);
+  RowEncoder answers = ids ? token_pair_encoder(raw) : encoder_for_kind(raw);
+  const std::string& rejected = trainer.preference.rejected_column;
+  return rejected.empty() ? answers : with_roles(std::move(answers), ids ? kRejectedIds : rejected, raw);
 }
 
 RowEncoder choose_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices) {
-  if (is_tokenised(recipe.config(), table, /*answered=*/false, notices)) return token_prompt_encoder(table);
-  if (is_segmented(recipe.config(), table, /*answered=*/false)) return segment_prompt_encoder(recipe, table);
-  if (recipe.config().prompt.document_column) return document_prompt_encoder(recipe, table);
-  return recipe.config().prompt.chat ? chat_prompt_encoder(recipe, table, longest)
-                                     : text_prompt_encoder(recipe, table, longest, notices);
+  Rows rows = ascending(table.size());
+  return encoder_for_kind({recipe, table, rows, notices, longest});
 }
 
-Tokenising::Tokenising(const Recipe& recipe, const Table& table, RowEncoder encoder)
+Tokenising::Tokenising(const Recipe& recipe, Table& table, Rows& rows, Notices& notices)
     : recipe_(recipe),
       table_(table),
-      encoder_(std::move(encoder)),
+      encoder_(choose_encoder(recipe, table, rows, notices)),
       own_columns_(Table(encoder_columns(recipe.config())).columns().size()) {}
 
 uint64_t Tokenising::hash_of(int64_t row) const {
@@ -227,7 +178,7 @@ Encoded encode_row(const RowEncoder& encoder, const Table& table, int64_t row, c
 
 bool Tokenising::count(int64_t row, const Encoded& encoded) {
   std::vector<Remark> remarks = encoded.remarks;
-  for (const Encoded& other : encoded.rest) {  // which repeats the prompt's
+  for (const Encoded& other : encoded.rest) {  // which repeats the remarks on the prompt
     std::ranges::copy_if(other.remarks, std::back_inserter(remarks),
                          [&](const Remark& remark) { return std::ranges::count(encoded.remarks, remark) == 0; });
   }
@@ -242,19 +193,16 @@ bool Tokenising::count(int64_t row, const Encoded& encoded) {
   for (const Encoded& other : encoded.rest) dropped = dropped.empty() ? other.dropped : dropped;
   if (recipe_.config().preprocessing.drop_long_rows && (any(&Encoded::prompt_cut) || any(&Encoded::target_cut))) {
     dropped_[kTooLong].push_back(row);
-    return false;
-  }
-  if (!learns(encoded) || !std::ranges::all_of(encoded.rest, learns) || cut_label) {
+  } else if (!learns(encoded) || !std::ranges::all_of(encoded.rest, learns) || cut_label) {
     (any(&Encoded::target_cut) ? cut_away_ : dropped_[kNothingToLearn]).push_back(row);
-    return false;
-  }
-  if (!dropped.empty()) {
+  } else if (!dropped.empty()) {
     dropped_[dropped].push_back(row);
-    return false;
+  } else {
+    if (any(&Encoded::prompt_cut)) prompt_cut_.push_back(row);
+    if (any(&Encoded::target_cut)) target_cut_.push_back(row);
+    return true;
   }
-  if (any(&Encoded::prompt_cut)) prompt_cut_.push_back(row);
-  if (any(&Encoded::target_cut)) target_cut_.push_back(row);
-  return true;
+  return false;
 }
 
 void Tokenising::report(Notices& notices) const {
@@ -284,6 +232,37 @@ void Tokenising::report(Notices& notices) const {
     notices.warn("{}, in {}{}. {}", remark.what, turns, table_.describe(count.rows), remark.advice);
   }
   if (remarks.size() > kMostRemarks) notices.warn("{} rarer warnings are not shown.", remarks.size() - kMostRemarks);
+}
+
+Markers::Markers(const Recipe& recipe)
+    : tokenizer_(recipe.tokenizer()), opening_(tokenizer_.encode("", Tokenizer::Specials::AddBefore)) {
+  const std::optional<int32_t> eos = tokenizer_.eos_id();
+  if (!eos) {
+    throw InputError(
+        "{}: the tokenizer names no end-of-sequence token, so the model could not learn to stop. "
+        "Set eos_token in tokenizer_config.json.",
+        recipe.model().folder.string());
+  }
+  eos_ = *eos;
+}
+
+Encoded Markers::opened(std::span<const int32_t> ids) const {
+  const size_t size = opening_.size();
+  while (size > 0 && ids.size() >= size && std::ranges::equal(ids.first(size), opening_)) ids = ids.subspan(size);
+  Encoded result{opening_};
+  extend(result.input_ids, ids);
+  return result;
+}
+
+TokenIds Markers::without_eos(TokenIds ids) const {
+  for (size_t end = ids.size(); end > 0; --end) {
+    if (ids[end - 1] == eos_) {
+      ids.resize(end - 1);
+    } else if (!trim(tokenizer_.decode({&ids[end - 1], 1}, false)).empty()) {
+      break;
+    }
+  }
+  return ids;
 }
 
 }  // namespace finetune

@@ -1,33 +1,25 @@
 #include "data/encode/prompts.h"
 
-#include <algorithm>
 #include <unordered_set>
 
-#include "base/error.h"
-#include "base/parallel.h"
-#include "base/strings.h"
+#include "base/resources.h"
 #include "base/unicode.h"
-#include "data/encode/truncation.h"
+#include "data/encode/raw_rows.h"
 #include "data/read/sources.h"
-#include "data/split/order.h"
-#include "text/chat.h"
-#include "text/prompt_template.h"
 
 namespace finetune {
 namespace {
 
-void add_eos_ids(const fs::path& path, TokenIds& ids) {
-  if (!fs::exists(path)) return;
-  const Json file = read_json(path);
-  if (!file.contains("eos_token_id")) return;
-  for (const Json& id : file["eos_token_id"]) {
-    if (!id.is_number_integer())
-      throw InputError("{}: eos_token_id must be an id or a list of ids. Repair it.", path.string());
-    ids.push_back(id.get<int32_t>());
-  }
+TokenIds eos_ids_in(const fs::path& path) {
+  const Json file = fs::exists(path) ? read_json(path) : Json();
+  if (!file.contains("eos_token_id")) return {};
+  return transformed(file["eos_token_id"], [&](const Json& id) {
+    if (id.is_number_integer()) return id.get<int32_t>();
+    throw InputError("{}: eos_token_id must be an id or a list of ids. Repair it.", path.string());
+  });
 }
 
-// The last stretch of labels before `end`. With none, the prompt is all of the tokens up to there.
+// The last run of labels before `end`. With no labels, the prompt is all of the tokens up to `end`.
 Question last_question(const Example& example, size_t end) {
   const auto [ids, labels] = example;
   const size_t size = end;
@@ -39,9 +31,7 @@ Question last_question(const Example& example, size_t end) {
   return {{prompt.begin(), prompt.end()}, {answer.begin(), answer.end()}};
 }
 
-std::string text_of(const OrderedJson& cell) {
-  return cell.is_string() ? unicode::repaired(cell.get_ref<const std::string&>()) : dump_json(cell);
-}
+std::string text_of(const OrderedJson& cell) { return unicode::repaired(json_as_text(cell)); }
 
 // A column that has no cell is empty.
 std::string filled(const PromptTemplate& turn, const OrderedJson& cells) {
@@ -52,17 +42,14 @@ std::string filled(const PromptTemplate& turn, const OrderedJson& cells) {
 
 Table table_of(const OrderedJson& cells, const std::string& name, const Config& config) {
   std::vector<std::string> names;
-  std::vector<std::string> texts;
+  const std::vector<std::string> texts = transformed(cells, text_of);
+  std::vector<Cell> row;
   for (const auto& [column, value] : cells.items()) {
     names.push_back(column);
-    texts.push_back(text_of(value));
+    const Cell::Kind kind = value.is_string() ? Cell::Kind::Text : Cell::Kind::Json;
+    row.push_back(value.is_null() ? Cell() : Cell{kind, texts[row.size()]});
   }
-  std::vector<Cell> row;
-  for (const OrderedJson& value : cells) {
-    row.push_back(value.is_null() ? Cell()
-                                  : Cell{value.is_string() ? Cell::Kind::Text : Cell::Kind::Json, texts[row.size()]});
-  }
-  if (row.empty()) throw InputError("{}: it has no columns. Give those that the prompt is made of.", name);
+  if (row.empty()) throw InputError("{}: the row has no columns. Give the columns of the prompt.", name);
   Table table(encoder_columns(config));
   table.begin_file(name, "line");
   table.add_row(table.declare(names, 1), row, 1);
@@ -95,20 +82,17 @@ void Prompter::cut_long_prompts() { longest_prompt_ = longest_prompt_to_answer(r
 
 std::vector<TokenIds> Prompter::read_files() const {
   const Config& config = recipe_.config();
-  if (!config.datasets.empty()) {
-    std::vector<TokenIds> prompts;
-    for (size_t index = 0; index < config.datasets.size(); ++index) {
-      const Config own = config.for_dataset(index);
-      Prompter prompter(own, recipe_.model());
-      prompter.longest_prompt_ = longest_prompt_;
-      std::ranges::move(prompter.read_files(), std::back_inserter(prompts));
-    }
-    return prompts;
-  }
-  Table table(encoder_columns(config));
   Notices notices;
-  read_sources(find_sources(config), table, notices);
-  return encode(table);
+  if (config.datasets.empty())
+    return encode(read_sources(find_sources(config), encoder_columns(config), notices).table);
+  std::vector<TokenIds> prompts;
+  for (size_t index = 0; index < config.datasets.size(); ++index) {
+    const Config own = config.for_dataset(index);
+    Prompter prompter(own, recipe_.model());
+    prompter.longest_prompt_ = longest_prompt_;
+    std::ranges::move(prompter.read_files(), std::back_inserter(prompts));
+  }
+  return prompts;
 }
 
 std::vector<std::string> Prompter::needed_columns() const {
@@ -120,9 +104,9 @@ std::vector<std::string> Prompter::needed_columns() const {
 std::string Prompter::text_column() const {
   const std::vector<std::string> names = needed_columns();
   const Config& config = recipe_.config();
-  const bool has_input =
-      config.prompt.needs_features() && std::ranges::count(names, config.input_feature.value().column) > 0;
-  return has_input ? config.input_feature.value().column : names.front();
+  if (!config.prompt.needs_features()) return names.front();
+  const std::string& input = config.input_feature.value().column;
+  return std::ranges::count(names, input) > 0 ? input : names.front();
 }
 
 OrderedJson Prompter::cells_with(std::string_view text, const OrderedJson& variables) const {
@@ -144,13 +128,8 @@ OrderedJson Prompter::cells_with(std::string_view text, const OrderedJson& varia
       excerpt(own), dump_json(missing));
 }
 
-TokenIds Prompter::from_text(std::string_view text, const OrderedJson& variables) const {
-  return from_cells(cells_with(text, variables), "the prompt");
-}
-
 TokenIds Prompter::from_cells(const OrderedJson& cells, const std::string& name) const {
-  Table table = table_of(cells, name, recipe_.config());
-  return encode(table).front();
+  return encode(table_of(cells, name, recipe_.config())).front();
 }
 
 TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name) const {
@@ -158,7 +137,7 @@ TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name
   Notices notices{/*quiet=*/true};
   Rows rows = {0};
   const RowEncoder encoder = choose_encoder(recipe_, table, rows, notices);
-  if (rows.empty()) throw InputError("{}: it has no answer to score. Give it one.", name);
+  if (rows.empty()) throw InputError("{}: the row has no answer to score. Add one.", name);
   return encode_row(encoder, table, 0, recipe_.model()).input_ids;
 }
 
@@ -169,9 +148,8 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
   Conversation conversation = read_conversation(cells);
   OrderedJson& messages = conversation.messages;
   if (!chat) {
-    if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null()) {
+    if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null())
       return from_text(messages[0]["content"].get<std::string>(), conversation.variables);
-    }
     throw InputError(
         "this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
   }
@@ -191,7 +169,7 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
   return std::move(prompt.input_ids);
 }
 
-std::vector<TokenIds> Prompter::encode(Table& table) const {
+std::vector<TokenIds> Prompter::encode(Table table) const {
   Notices notices;
   const RowEncoder encoder = choose_prompt_encoder(recipe_, table, longest_prompt_, notices);
   std::vector<Encoded> rows(table.size());
@@ -233,17 +211,14 @@ void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context) {
 
 TokenIds Prompter::stop_ids() const {
   TokenIds ids;
-  const auto learned =
-      recipe_.config().prompt.chat ? recipe_.chat_template().end_of_turn_id(tokenizer()) : std::nullopt;
-  for (const auto& id : {learned, tokenizer().eos_id()}) {
-    if (id) ids.push_back(*id);
-  }
-  for (const char* file : {"generation_config.json", "config.json"}) add_eos_ids(recipe_.model().folder / file, ids);
-  TokenIds distinct;
-  for (const int32_t id : ids) {
-    if (std::ranges::count(distinct, id) == 0) distinct.push_back(id);
-  }
-  return distinct;
+  const auto add = [&](std::optional<int32_t> id) {
+    if (id && std::ranges::count(ids, *id) == 0) ids.push_back(*id);
+  };
+  if (recipe_.config().prompt.chat) add(recipe_.chat_template().end_of_turn_id(tokenizer()));
+  add(tokenizer().eos_id());
+  for (const char* file : {"generation_config.json", "config.json"})
+    std::ranges::for_each(eos_ids_in(recipe_.model().folder / file), add);
+  return ids;
 }
 
 std::set<int32_t> Prompter::answer_tokens() const {

@@ -1,12 +1,8 @@
 #pragma once
 
-#include <set>
-
 #include "data/encode/encoder.h"
 
 namespace finetune {
-
-using TokenIds = std::vector<int32_t>;
 
 // An example cut before one of its answers.
 struct Question {
@@ -14,18 +10,18 @@ struct Question {
   TokenIds answer;
 };
 
-// One for each stretch of labels: each of the assistant's turns, in a conversation. Never empty.
+// One question for each run of labels, which in a conversation is each of the assistant's turns. Never empty.
 std::vector<Question> questions_of(const Example& example);
-// The last of those.
+// The example's last question.
 Question question_of(const Example& example);
 
-// Those that the examples teach, such as a <tool_call>.
+// The special tokens among the examples' labels, such as <tool_call>.
 std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer);
 
-// For prompts with no cells to cut, such as documents and ids: keeps the end of one that fills the context, and warns.
+// Cuts the start off each prompt that fills the context, with a warning. For documents and ids, which have no cells.
 void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context);
 
-// Makes prompts as training made the starts of its rows, and says where answers end.
+// Builds prompts exactly as training did, and knows which tokens end an answer.
 class Prompter {
  public:
   // `shown` are the special tokens that belong to an answer's text.
@@ -33,41 +29,41 @@ class Prompter {
       : recipe_(config, model), shown_(std::move(shown)) {}
 
   void show_too(const std::set<int32_t>& ids) { shown_.insert(ids.begin(), ids.end()); }
-  // From now on a prompt's cells are cut, with a warning, where it would leave the answer no room.
+  // From now on, truncates a prompt's cells, with a warning, if no answer would fit after the prompt.
   void cut_long_prompts();
   const Recipe& recipe() const { return recipe_; }
-
   const Tokenizer& tokenizer() const { return recipe_.tokenizer(); }
   int64_t context() const { return recipe_.context(); }
 
-  // One for every row of the config's data, in file order. The rows need no answers.
+  // A prompt for every row of the config's data, in file order. The rows need no answers.
   std::vector<TokenIds> read_files() const;
-  // Without prompt.chat. The text fills one column of the template, and `variables` must have the others that it needs.
-  TokenIds from_text(std::string_view text, const OrderedJson& variables = {}) const;
-
-  // The same for a row's cells, which are text or else JSON. `name` is for messages.
+  // For a config without prompt.chat. The text fills one column of the template, and `variables` fills the others.
+  TokenIds from_text(std::string_view text, const OrderedJson& variables = {}) const {
+    return from_cells(cells_with(text, variables), "the prompt");
+  }
+  // The prompt for a row's cells, which are text or else JSON. `name` names the row in messages.
   TokenIds from_cells(const OrderedJson& cells, const std::string& name) const;
-  // The same with the row's answer too, as training had it.
+  // The prompt followed by the row's answer, as in training.
   TokenIds with_answer(const OrderedJson& cells, const std::string& name) const;
-  // Through the chat template, after the config's templates for the system prompt and the user's turns. Without
-  // prompt.chat there may be only one turn, the user's, which is as for from_text.
+  // Applies the config's templates for the system prompt and the user's turns, and then the chat template. Without
+  // prompt.chat, the conversation must be one user's turn, which goes to from_text.
   TokenIds from_conversation(ChatCells cells) const;
   // The column that a user's turn fills.
   std::string text_column() const;
-  // Those that the prompt, or the user's turn, cannot be made without.
+  // The columns that the prompt, or the user's turn, requires.
   std::vector<std::string> needed_columns() const;
 
   // Every end-of-sequence token that the model's files name, and the one that training put after each answer.
   TokenIds stop_ids() const;
   bool shows(int32_t id) const { return shown_.contains(id); }
-  // The special tokens that are part of an answer's text: those that are shown, but for the ends and BOS.
+  // The special tokens that are part of an answer's text: the shown tokens, except stop tokens and BOS.
   std::set<int32_t> answer_tokens() const;
-  // Without the other special tokens, and with U+FFFD for broken characters.
+  // Leaves out special tokens that are not shown, and gives U+FFFD for broken characters.
   std::string decode(std::span<const int32_t> ids) const;
 
  private:
   OrderedJson cells_with(std::string_view text, const OrderedJson& variables) const;
-  std::vector<TokenIds> encode(Table& table) const;
+  std::vector<TokenIds> encode(Table table) const;
 
   Recipe recipe_;
   std::set<int32_t> shown_;

@@ -1,32 +1,14 @@
-#include <algorithm>
-
-#include "base/error.h"
-#include "base/strings.h"
 #include "data/encode/classes.h"
-#include "data/encode/encoder.h"
-#include "data/encode/markers.h"
-#include "data/encode/missing.h"
-#include "data/encode/preferences.h"
-#include "data/encode/truncation.h"
-#include "data/read/encoding.h"
-#include "data/split/order.h"
-#include "text/prompt_template.h"
-#include "text/tokenizer.h"
+#include "data/encode/feedback.h"
+#include "data/encode/raw_rows.h"
 
+// Rows of a prompt, which is made by prompt.template or is the input column, and a target.
 namespace finetune {
 namespace {
 
-using Ids = std::vector<int32_t>;
-using Specials = Tokenizer::Specials;
-
-const FeatureConfig& present(const std::optional<FeatureConfig>& feature) {
-  if (!feature) throw std::logic_error("a config without prompt.chat has both features");
-  return *feature;
-}
-
 size_t cap_of(const FeatureConfig& feature) { return feature.max_sequence_length.value_or(INT64_MAX); }
 
-// Where two whole texts part: before the space that starts the first word in which they differ.
+// The length of two texts' common start, up to the space before the first word in which they differ.
 size_t common_start(std::string_view a, std::string_view b) {
   const size_t same = std::ranges::mismatch(a, b).in1 - a.begin();
   const size_t space = a.substr(0, same).find_last_of(" \n");
@@ -36,23 +18,11 @@ size_t common_start(std::string_view a, std::string_view b) {
 
 class TextEncoder {
  public:
-  // With `implicit`, a row has no prompt of its own: that is what its two answers start with.
-  TextEncoder(const Recipe& recipe, const Table& table, bool implicit)
-      : table_(table),
-        tokenizer_(recipe.tokenizer()),
-        markers_(recipe),
-        config_(recipe.config()),
-        input_(present(recipe.config().input_feature)),
-        output_(present(recipe.config().output_feature)),
-        template_(prompt_template(recipe.config())),
-        max_length_(recipe.max_length()),
-        target_column_(table.index_of(output_.column)),
-        implicit_(implicit) {
-    for (const std::string& column : template_.columns()) prompt_columns_.push_back(table.index_of(column));
-  }
+  // With `implicit`, a row has no prompt column: its prompt is the common start of its two answers.
+  TextEncoder(const RawRows& raw, bool implicit) : recipe_(raw.recipe), table_(raw.table), implicit_(implicit) {}
 
-  void check_room_for_cells() const {
-    const std::vector<std::string_view> no_cells(prompt_columns_.size());
+  void check_template_length() const {
+    const std::vector<std::string_view> no_cells(template_.columns().size());
     const size_t fixed = markers_.opened(encode(template_.render(no_cells), input_)).input_ids.size();
     if (fixed <= std::min(cap_of(input_), max_length_)) return;
     throw ConfigError("prompt.template has {} tokens of its own, but {} allows {}. Raise that or shorten the template.",
@@ -62,19 +32,17 @@ class TextEncoder {
                       fixed > max_length_ ? max_length_ : cap_of(input_));
   }
 
-  // Every prompt leaves room for the longest label, so that where it is cut says nothing of its own.
-  void leave_room_for_labels(const Rows& rows) {
+  // Every prompt leaves space for the longest label, so that a truncated prompt's length does not reveal its label.
+  void reserve_longest_label(const Rows& rows) {
     std::set<std::string> labels;
-    for (const int64_t row : rows) labels.insert(label_in(table_.at(row, target_column_), output_));
+    for (const int64_t row : rows) labels.insert(label_in(table_.cell(row, output_.column), output_));
     for (const std::string& label : labels)
       longest_label_ = std::max(longest_label_, target_of(label).input_ids.size());
   }
 
-  // With room in `max_length` for a target of that many tokens.
+  // Truncated so that `target` more tokens fit within `max_length`.
   Encoded prompt_of(int64_t row, size_t target, size_t max_length) const {
-    std::vector<std::string_view> cells;
-    cells.reserve(prompt_columns_.size());
-    for (const size_t column : prompt_columns_) cells.push_back(table_.at(row, column).text);
+    const std::vector<std::string_view> cells = table_.texts(row, template_.columns());
     std::vector<Span> places;
     const std::string text = template_.render(cells, &places);
     Encoded prompt = encode_prompt(text, std::move(places), target, max_length);
@@ -84,7 +52,7 @@ class TextEncoder {
   }
 
   Encoded operator()(int64_t row) const {
-    const Cell target = table_.at(row, target_column_);
+    const Cell target = table_.cell(row, output_.column);
     if (output_.category) {
       const std::string label = label_in(target, output_);
       Encoded result = join_answers(prompt_of(row, longest_label_, max_length_), {target_of(label)}, max_length_);
@@ -104,13 +72,13 @@ class TextEncoder {
   }
 
  private:
-  Ids encode(std::string_view text, const FeatureConfig& feature) const {
-    return tokenizer_.encode(feature.lowercase ? lower_case(text) : text, Specials::Omit);
+  TokenIds encode(std::string_view text, const FeatureConfig& feature) const {
+    return recipe_.tokenizer().encode(feature.lowercase ? lower_case(text) : text, Tokenizer::Specials::Omit);
   }
 
   // `places` are the cells' bytes in the text.
   Encoded encode_prompt(std::string_view text, std::vector<Span> places, size_t target, size_t max_length) const {
-    const Ids ids = encode(text, input_);
+    const TokenIds ids = encode(text, input_);
     Encoded prompt = markers_.opened(ids);
     const size_t size = prompt.input_ids.size();
     if (size <= cap_of(input_) && size + target <= max_length) return prompt;
@@ -118,8 +86,8 @@ class TextEncoder {
     const auto cased = [&](std::string_view part) { return input_.lowercase ? lower_case(part) : std::string(part); };
     for (Span& place : places)
       place = {cased(text.substr(0, place.begin)).size(), cased(text.substr(0, place.end)).size()};
-    CellTokens cells = find_cell_tokens(tokenizer_, cased(text), places);
-    // BOS has been added, or taken away where it was doubled, so tokens have kept their distance from the end.
+    CellTokens cells = find_cell_tokens(recipe_.tokenizer(), cased(text), places);
+    // Adding BOS, or removing a doubled BOS, has shifted the tokens but kept their distance from the end.
     const size_t after_bos = size - (markers_.has_opening() ? 1 : 0);
     const auto moved = [&](size_t token) { return size - std::min(ids.size() - token, after_bos); };
     for (Span& cell : cells) cell = {moved(cell.begin), moved(cell.end)};
@@ -129,9 +97,8 @@ class TextEncoder {
   }
 
   Encoded target_of(std::string_view text) const {
-    Encoded target{encode(text, output_)};
-    markers_.remove_final_eos(target);
-    Ids& ids = target.input_ids;
+    Encoded target{markers_.without_eos(encode(text, output_))};
+    TokenIds& ids = target.input_ids;
     if (text.empty() && output_.missing_value_strategy == MissingValues::DropRow) target.dropped = kEmptyAnswer;
     target.target_cut = ids.size() > cap_of(output_);
     ids.resize(std::min(ids.size(), cap_of(output_)));
@@ -139,51 +106,40 @@ class TextEncoder {
     return target;
   }
 
+  const Recipe& recipe_;
   const Table& table_;
-  const Tokenizer& tokenizer_;
-  Markers markers_;
-  const Config& config_;
-  const FeatureConfig& input_;
-  const FeatureConfig& output_;
-  PromptTemplate template_;
-  size_t max_length_;
-  size_t longest_label_ = 0;
-  size_t target_column_;
-  std::vector<size_t> prompt_columns_;
   bool implicit_;
+  const Config& config_ = recipe_.config();
+  const FeatureConfig& input_ = config_.input_feature.value();
+  const FeatureConfig& output_ = config_.output_feature.value();
+  Markers markers_{recipe_};
+  PromptTemplate template_ = prompt_template(config_);
+  size_t max_length_ = recipe_.max_length();
+  size_t longest_label_ = 0;
 };
 
-void note_empty_fields(const PromptTemplate& prompt, const FeatureConfig& input, const Table& table, const Rows& rows,
-                       Notices& notices) {
-  const bool has_strategy = input.missing_value_strategy != MissingValues::DropRow;
-  for (const std::string& column : prompt.needed_columns()) {
-    const Rows gaps = rows_without(table, table.index_of(column), rows);
-    if (gaps.empty()) continue;
-    notices.note("'{}' is missing in {}, so the template has nothing there.{}", column, table.describe(gaps),
-                 has_strategy ? " missing_value_strategy does not apply to a template's fields." : "");
-  }
-}
-
-// Checks the columns that the prompt reads, and deals with their missing values.
-TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool answered, Notices& notices) {
-  const Config& config = recipe.config();
-  const FeatureConfig& input = present(config.input_feature);
+// Checks the columns that the prompt reads, and handles their missing cells.
+TextEncoder prepare_prompts(const RawRows& raw) {
+  const Config& config = raw.config();
+  const Table& table = raw.table;
+  const FeatureConfig& input = config.input_feature.value();
   const bool templated = config.prompt.text || config.prompt.task;
+  const bool fills = input.missing_value_strategy != MissingValues::DropRow;
   const PromptTemplate prompt = prompt_template(config);
-  const bool implicit = answered && config.trainer.compares_answers() && !config.trainer.objective().verdicts() &&
-                        !templated && input.column == "prompt" && !table.in_any_file(input.column);
+  const bool implicit = raw.answered() && config.trainer.objective().pairs() && !templated &&
+                        input.column == "prompt" && !table.in_any_file(input.column);
   for (const std::string& column : implicit ? std::vector<std::string>() : prompt.columns())
     table.require(column, templated ? "the prompt" : "the input feature");
-  if (answered) table.require(present(config.output_feature).column, "the output feature");
+  if (raw.answered()) table.require(config.output_feature.value().column, "the output feature");
 
-  TextEncoder encoder(recipe, table, implicit);
+  TextEncoder encoder(raw, implicit);
   if (implicit) {
-    notices.note("There is no column 'prompt', so a pair's prompt is what its two answers start with.");
+    raw.notices.note("There is no column 'prompt', so a pair's prompt is what its two answers start with.");
   } else if (templated) {
-    encoder.check_room_for_cells();
-    note_empty_fields(prompt, input, table, rows, notices);
-  } else if (answered || input.missing_value_strategy != MissingValues::DropRow) {
-    handle_missing(input, table, rows, notices);
+    encoder.check_template_length();
+    raw.note_empty_fields(prompt, fills ? " missing_value_strategy does not apply to a template's fields." : "");
+  } else if (raw.answered() || fills) {
+    raw.handle_missing(input);
   }
   return encoder;
 }
@@ -193,41 +149,35 @@ TextEncoder prepare_prompts(const Recipe& recipe, Table& table, Rows& rows, bool
 PromptTemplate prompt_template(const Config& config) {
   const PromptConfig& prompt = config.prompt;
   if (prompt.chat) return {prompt.chat->user, std::nullopt, "", prompt.no_input_template};
-  return {prompt.text, prompt.task, present(config.input_feature).column, prompt.no_input_template};
+  return {prompt.text, prompt.task, config.input_feature.value().column, prompt.no_input_template};
 }
 
 std::vector<std::string> prompt_columns(const Config& config) { return prompt_template(config).columns(); }
 
 std::vector<Table::Column> text_columns(const Config& config) {
   const PromptTemplate prompt = prompt_template(config);
-  if (prompt.columns().empty()) {
+  if (prompt.columns().empty())
     throw ConfigError("prompt.template uses no column, so every prompt would be the same. Add {{a_column}} to it.");
-  }
   std::vector<Table::Column> columns;
   for (const std::string& name : prompt.columns()) columns.push_back({name});
-  columns.push_back({present(config.output_feature).column});
+  columns.push_back({config.output_feature.value().column});
   return columns;
 }
 
-RowEncoder text_encoder(const Recipe& recipe, Table& table, Rows& rows, Notices& notices) {
-  TextEncoder encoder = prepare_prompts(recipe, table, rows, /*answered=*/true, notices);
-  handle_missing(present(recipe.config().output_feature), table, rows, notices);
-  if (recipe.config().classifies()) {
-    drop_blank(present(recipe.config().output_feature).column, table, rows, notices);
-    encoder.leave_room_for_labels(rows);
+RowEncoder text_encoder(const RawRows& raw) {
+  TextEncoder encoder = prepare_prompts(raw);
+  if (const std::optional<size_t> longest = raw.longest_prompt)
+    return [encoder, longest](int64_t row) { return encoder.prompt_of(row, /*target=*/0, *longest); };
+  const FeatureConfig& output = raw.config().output_feature.value();
+  raw.handle_missing(output);
+  if (output.category) {
+    raw.drop_missing(output.column, /*blank_too=*/true);
+    encoder.reserve_longest_label(raw.rows);
   }
-  refuse_unread_columns(
-      recipe, table,
+  raw.refuse_unread_if(
       [](const std::string& name) { return name == "system" || name == "system_prompt" || name == "history"; },
       "Name it in prompt.template, or set prompt.chat.column and prompt.chat.completion_column.");
   return encoder;
-}
-
-RowEncoder text_prompt_encoder(const Recipe& recipe, Table& table, size_t longest, Notices& notices) {
-  Rows rows = ascending(table.size());
-  return [encoder = prepare_prompts(recipe, table, rows, /*answered=*/false, notices), longest](int64_t row) {
-    return encoder.prompt_of(row, /*target=*/0, longest);
-  };
 }
 
 }  // namespace finetune

@@ -1,7 +1,5 @@
-#include <algorithm>
-#include <optional>
-
 #include "base/error.h"
+#include "data/lists.h"
 #include "data/read/json_scanner.h"
 #include "data/read/readers.h"
 
@@ -18,18 +16,21 @@ struct Values {
   Cell operator[](size_t index) const { return {kinds[index], texts[index]}; }
 };
 
-// A member of a file that is one object, with a scanner at its value.
-struct Member {
-  std::string name;
-  JsonScanner value;
-  char opening;
+// The members of an object, with their values still unread.
+struct Members {
+  std::vector<std::string> names;
+  std::vector<JsonScanner> values;
+  std::string openings;  // each value's first character
 };
 
-class RowReader {
- public:
-  explicit RowReader(Table& table) : table_(table) {}
+// Reads objects, each of which is a row, and lists of them.
+struct RowReader {
+  Table& table;
+  std::vector<std::string> names;  // of the row before, which most rows repeat
+  Table::Positions positions;
 
-  void read_list(JsonScanner& scanner) {
+  void read(JsonScanner& scanner) {
+    if (scanner.peek() != '[') return read_object(scanner);
     scanner.each_item([&] { read_object(scanner); });
   }
 
@@ -42,44 +43,31 @@ class RowReader {
       row.names.push_back(std::move(key));
       row.read(scanner);
     });
-    if (positions_.empty() || row.names != names_) {
-      names_ = row.names;
-      positions_ = table_.declare(names_, line);
+    if (positions.empty() || row.names != names) {
+      names = row.names;
+      positions = table.declare(names, line);
     }
-    cells_.clear();
-    for (size_t i = 0; i < names_.size(); ++i) cells_.push_back(row[i]);
-    table_.add_row(positions_, cells_, line);
+    std::vector<Cell> cells(names.size());
+    for (size_t i = 0; i < names.size(); ++i) cells[i] = row[i];
+    table.add_row(positions, cells, line);
   }
-
- private:
-  Table& table_;
-  std::vector<std::string> names_;  // of the row before, which most rows repeat
-  Table::Positions positions_;
-  std::vector<Cell> cells_;
 };
 
 // Empty unless the whole file is one object.
-std::vector<Member> sole_object(JsonScanner scanner) {
-  std::vector<Member> members;
+Members sole_object(JsonScanner scanner) {
+  Members members;
   if (scanner.peek() != '{') return {};
   scanner.each_member([&](std::string& key) {
-    if (members.size() == kMaxColumns) scanner.fail(fmt::format("at most {} keys in an object", kMaxColumns));
-    const char opening = scanner.peek();
-    members.push_back({std::move(key), scanner, opening});
+    if (members.names.size() == kMaxColumns) scanner.fail(fmt::format("at most {} keys in an object", kMaxColumns));
+    members.names.push_back(std::move(key));
+    members.openings += scanner.peek();
+    members.values.push_back(scanner);
     scanner.skip_value();
   });
-  if (scanner.peek() != '\0') members.clear();
-  return members;
+  return scanner.peek() == '\0' ? members : Members();
 }
 
-std::vector<std::string> names_of(const std::vector<Member>& members) {
-  std::vector<std::string> names;
-  names.reserve(members.size());
-  for (const Member& member : members) names.push_back(member.name);
-  return names;
-}
-
-// Of an object, or of the first object in a list.
+// The keys of an object, or of the first object in a list.
 std::vector<std::string> first_keys(JsonScanner value) {
   value.take('[');
   std::vector<std::string> keys;
@@ -91,89 +79,67 @@ std::vector<std::string> first_keys(JsonScanner value) {
   return keys;
 }
 
-// {"version": 1, "data": [{...}, ...]}: the one list whose first object has some of the columns.
-std::optional<JsonScanner> wrapped_list(const std::vector<Member>& members, const Table& table) {
-  if (table.count_known(names_of(members)) > 0) return std::nullopt;
-  std::vector<JsonScanner> lists;
-  for (const Member& member : members) {
-    if (member.opening == '[' && table.count_known(first_keys(member.value)) > 0) lists.push_back(member.value);
-  }
+// {"version": 1, "data": [{...}, ...]}: the only list whose first object has some of the requested columns.
+std::optional<JsonScanner> wrapped_list(const Members& members, const Table& table) {
+  if (table.count_known(members.names) > 0) return std::nullopt;
+  const auto lists = filtered(members.values, [&](JsonScanner value) {
+    return value.peek() == '[' && table.count_known(first_keys(value)) > 0;
+  });
   return lists.size() == 1 ? std::optional(lists[0]) : std::nullopt;
 }
 
-// A file of one row may look like columns too, if its cells are all lists of turns, or all objects with fields.
-bool is_one_row(const std::vector<Member>& members, const Table& table) {
-  const std::vector<std::string> keys = first_keys(members[0].value);
-  if (members[0].opening == '[' && std::ranges::count(keys, "role") + std::ranges::count(keys, "from") > 0) return true;
-  const bool numbered =
-      members[0].opening == '{' && !keys.empty() && keys[0].find_first_not_of("0123456789") == std::string::npos;
-  return !numbered && table.reads_inside(names_of(members));
-}
-
 // {"a": {"0": ..., "1": ...}, "b": ...}, which pandas writes by default, or the same with lists.
-bool holds_columns(const std::vector<Member>& members, const Table& table) {
-  if (members.empty()) return false;
-  const char opening = members[0].opening;
-  if (std::ranges::count(members, opening, &Member::opening) != std::ssize(members) || is_one_row(members, table))
-    return false;
-  std::vector<Table::Column> lists = table.columns();
-  std::erase_if(lists, [](const Table::Column& column) { return !column.holds_lists; });
-  return opening == '{' || (opening == '[' && Table(lists).count_known(names_of(members)) == 0);
+bool holds_columns(const Members& members, const Table& table) {
+  const std::string& openings = members.openings;
+  if (openings.empty() || openings.find_first_not_of(openings[0]) != std::string::npos) return false;
+  // A file of one row looks the same, if its cells are all lists of turns, or all objects with fields.
+  const std::vector<std::string> keys = first_keys(members.values[0]);
+  if (openings[0] == '[' && std::ranges::count(keys, "role") + std::ranges::count(keys, "from") > 0) return false;
+  const bool numbered =
+      openings[0] == '{' && !keys.empty() && keys[0].find_first_not_of("0123456789") == std::string::npos;
+  if (!numbered && table.reads_inside(members.names)) return false;
+  const Table lists(filtered(table.columns(), &Table::Column::holds_lists));
+  return openings[0] == '{' || (openings[0] == '[' && lists.count_known(members.names) == 0);
 }
 
-Values read_column(Member member) {
+Values read_column(JsonScanner value) {
   Values column;
-  if (member.opening == '[') {
-    member.value.each_item([&] { column.read(member.value); });
+  if (value.peek() == '[') {
+    value.each_item([&] { column.read(value); });
   } else {
-    member.value.each_member([&](std::string& key) {
+    value.each_member([&](std::string& key) {
       column.names.push_back(std::move(key));
-      column.read(member.value);
+      column.read(value);
     });
   }
   return column;
 }
 
-void read_columns(const std::vector<Member>& members, const std::string& file, Table& table) {
+void read_columns(const Members& members, const std::string& file, Table& table) {
   table.begin_file(file, "row");
-  const std::vector<std::string> names = names_of(members);
-  const Table::Positions positions = table.declare(names, 1);
-  if (table.count_known(names) == 0) return;
-  std::vector<Values> columns;
-  for (const Member& member : members) {
-    const Values& column = columns.emplace_back(read_column(member));
-    if (column.texts.size() != columns[0].texts.size() || column.names != columns[0].names) {
-      throw InputError("{}, line {}: the columns {} and {} do not have the same rows. Write one object a row.", file,
-                       member.value.line(), excerpt(names[0]), excerpt(member.name));
-    }
+  const Table::Positions positions = table.declare(members.names, 1);
+  if (table.count_known(members.names) == 0) return;
+  const std::vector<Values> columns = transformed(members.values, read_column);
+  for (size_t i = 1; i < columns.size(); ++i) {
+    if (columns[i].texts.size() == columns[0].texts.size() && columns[i].names == columns[0].names) continue;
+    throw InputError("{}, line {}: the columns {} and {} do not have the same rows. Write one object a row.", file,
+                     members.values[i].line(), excerpt(members.names[0]), excerpt(members.names[i]));
   }
-  std::vector<Cell> cells(columns.size());
-  for (int64_t row = 0; row < std::ssize(columns[0].texts); ++row) {
-    std::ranges::transform(columns, cells.begin(), [&](const Values& column) { return column[row]; });
-    table.add_row(positions, cells, row + 1);
-  }
+  for (int64_t row = 0; row < std::ssize(columns[0].texts); ++row)
+    table.add_row(positions, transformed(columns, [&](const Values& column) { return column[row]; }), row + 1);
 }
 
 }  // namespace
 
 void read_json_rows(std::string_view text, const std::string& file, Table& table) {
   JsonScanner scanner(text, file);
-  const std::vector<Member> members = sole_object(scanner);
+  const Members members = sole_object(scanner);
   std::optional<JsonScanner> list = wrapped_list(members, table);
-  if (!list && holds_columns(members, table)) {
-    read_columns(members, file, table);
-    return;
-  }
+  if (!list && holds_columns(members, table)) return read_columns(members, file, table);
   table.begin_file(file, "line");
-  RowReader rows(table);
-  if (list) {
-    rows.read_list(*list);
-    return;
-  }
-  while (scanner.peek() != '\0') {
-    scanner.peek() == '[' ? rows.read_list(scanner) : rows.read_object(scanner);
-    scanner.take(',');
-  }
+  RowReader rows{table};
+  if (list) return rows.read(*list);
+  for (; scanner.peek() != '\0'; scanner.take(',')) rows.read(scanner);
 }
 
 }  // namespace finetune

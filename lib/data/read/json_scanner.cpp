@@ -39,19 +39,19 @@ bool is_number(std::string_view word) {
   return skip_digits(word) && word.empty();
 }
 
-// From the value that `scanner` is at to one of its members or items.
+// A scanner at the member or item that `step` names, inside the value at `scanner`.
 std::optional<JsonScanner> step_into(JsonScanner scanner, const std::string& step) {
   std::vector<JsonScanner> found;
-  int64_t index = -1;  // of repeated keys, the last
-  const auto pass = [&](bool counts) {
+  int64_t index = -1;  // the last, if a key is repeated
+  const auto visit = [&](bool counts) {
     if (counts) found.push_back(scanner);
     scanner.skip_value();
   };
   const char* end = step.data() + step.size();
   if (scanner.peek() == '{') {
-    scanner.each_member([&](const std::string& key) { pass(key == step); });
+    scanner.each_member([&](const std::string& key) { visit(key == step); });
   } else if (scanner.peek() == '[' && std::from_chars(step.data(), end, index).ptr == end) {
-    scanner.each_item([&] { pass(true); });
+    scanner.each_item([&] { visit(true); });
   }
   if (index < 0) index += std::ssize(found);
   return index >= 0 && index < std::ssize(found) ? std::optional(found[index]) : std::nullopt;
@@ -92,14 +92,12 @@ void JsonScanner::each_between(char open, char close, const std::function<void()
     const size_t end = at_;
     const int64_t end_line = line_;
     if (take(',') || peek() == close) continue;
-    at_ = end;  // the fault is where the value ends, which may be lines before the next thing
+    at_ = end;  // report the line where the value ends, not that of the next token
     line_ = end_line;
     fail(fmt::format("',' or '{}'", close));
   }
   --depth_;
 }
-
-void JsonScanner::each_item(const std::function<void()>& read_item) { each_between('[', ']', read_item); }
 
 void JsonScanner::each_member(const std::function<void(std::string&)>& read_member) {
   each_between('{', '}', [&] {
@@ -120,11 +118,6 @@ Cell::Kind JsonScanner::read_cell(std::string& text) {
   if (text != "null") return Cell::Kind::Json;
   text.clear();
   return Cell::Kind::Missing;
-}
-
-void JsonScanner::skip_value() {
-  std::string unused;
-  read_cell(unused);
 }
 
 void JsonScanner::append_value(std::string& json) {
@@ -169,10 +162,7 @@ void JsonScanner::append_escaped(std::string& text) {
   const size_t simple = kEscapeLetters.find(letter);
   if (simple == std::string_view::npos && letter != 'u') fail(R"(an escape after \ (a backslash is written \\))");
   ++at_;
-  if (letter != 'u') {
-    text += kEscaped[simple];
-    return;
-  }
+  if (letter != 'u') return text.push_back(kEscaped[simple]);
   char32_t character = read_hex();
   if (character >= 0xD800 && character < 0xE000) {
     const bool pairs = character < 0xDC00 && text_.substr(at_).starts_with("\\u");
@@ -186,10 +176,10 @@ void JsonScanner::append_escaped(std::string& text) {
 
 char32_t JsonScanner::read_hex() {
   const std::string_view digits = text_.substr(at_, 4);
-  uint32_t value = 0;
-  if (std::from_chars(digits.begin(), digits.end(), value, 16).ptr - digits.begin() != 4) fail("four hex digits");
+  const std::optional<uint32_t> value = spelled_number<uint32_t>(digits, 16);
+  if (digits.size() != 4 || !value) fail("four hex digits");
   at_ += 4;
-  return value;
+  return *value;
 }
 
 std::string_view JsonScanner::read_word() {
@@ -236,7 +226,7 @@ Cell field_of(Cell cell, std::span<const std::string> path, std::string& text) t
   const Cell::Kind kind = scanner->read_cell(text);
   return {kind, text};
 } catch (const InputError&) {
-  return {};  // text that only starts as JSON does
+  return {};  // the cell is plain text that starts like JSON
 }
 
 }  // namespace finetune

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <cstdint>
 #include <functional>
-#include <string>
-#include <string_view>
+#include <span>
 #include <vector>
 
 #include "data/read/table.h"
@@ -23,12 +21,15 @@ class JsonScanner {
   [[noreturn]] void fail(std::string_view expected) const;
 
   // The callback must read one value.
-  void each_item(const std::function<void()>& read_item);
+  void each_item(const std::function<void()>& read_item) { each_between('[', ']', read_item); }
   void each_member(const std::function<void(std::string& key)>& read_member);
 
   // A string's text, or any other value as JSON on one line, spaced as Python writes it.
   Cell::Kind read_cell(std::string& text);
-  void skip_value();
+  void skip_value() {
+    std::string unused;
+    read_cell(unused);
+  }
 
  private:
   void each_between(char open, char close, const std::function<void()>& read_part);
@@ -47,12 +48,11 @@ class JsonScanner {
 
 void append_json_string(std::string& json, std::string_view text);
 
-// Fields inside a cell, which a config names as meta.question, answers.text[0] or turns[-1][content].
-
-// The keys and indices behind the column's own name, which is the first. One part if it names no field.
+// Splits a name such as meta.question, answers.text[0] or turns[-1][content] into the column's name, and then the keys
+// and indices of a field inside its cells. A name with no field gives one part.
 std::vector<std::string> field_path(std::string_view name);
 
-// Missing if the cell has no such field. Its text is kept in `text`.
+// The field at `path` inside the cell, or a missing cell. `text` owns the result's text.
 Cell field_of(Cell cell, std::span<const std::string> path, std::string& text);
 
 }  // namespace finetune

@@ -3,14 +3,13 @@
 #include <sys/resource.h>
 #include <zlib.h>
 
-#include <algorithm>
 #include <array>
 #include <memory>
 
 #include "base/error.h"
 #include "base/resources.h"
 #include "base/strings.h"
-#include "data/read/encoding.h"
+#include "base/unicode.h"
 
 namespace finetune {
 namespace {
@@ -47,8 +46,8 @@ void refuse_other_formats(std::string_view bytes, const std::string& file) {
   }
 }
 
-// Text is held twice over while it is read, and its tokens come on top.
-int64_t expansion_limit() {
+// The most that a file may decompress to. Reading holds two copies of the text, and then its tokens too.
+int64_t decompression_limit() {
   int64_t bytes = available_memory();
   for (const auto resource : {RLIMIT_DATA, RLIMIT_AS}) {
     rlimit limit{};
@@ -57,7 +56,7 @@ int64_t expansion_limit() {
   return bytes / 4;
 }
 
-// A header or a title may start with a bracket too, but not go on as JSON does.
+// A CSV header or title may start with a bracket too, so the next character is checked as well.
 bool looks_like_json(std::string_view text) {
   text = trim(text);
   if (text.empty()) return false;
@@ -66,9 +65,13 @@ bool looks_like_json(std::string_view text) {
   return (text[0] == '{' || text[0] == '[') && (after.empty() || may_follow.find(after[0]) != std::string_view::npos);
 }
 
-bool is_named_json(const std::string& file) {
-  const std::string format = format_of(file);
-  return format == ".json" || format == ".jsonl" || format == ".ndjson";
+// If any LF stands alone, the file's line ends are LF already, so a CR in its cells is data.
+void unify_line_ends(std::string& text) {
+  const size_t first = text.find('\n');
+  for (size_t at = first; at != std::string::npos; at = text.find('\n', at + 1)) {
+    if (at == 0 || text[at - 1] != '\r') return;
+  }
+  replace_all(text, first == std::string::npos ? "\r" : "\r\n", "\n");
 }
 
 }  // namespace
@@ -79,26 +82,24 @@ std::string format_of(const fs::path& file) {
   return name.extension().string();
 }
 
-void refuse_expansion(const std::string& file, int64_t limit) {
-  throw InputError("{}: it expands to more than {}, too much for the memory that is free. Split it into shards.", file,
-                   format_bytes(limit));
+void refuse_too_large(const std::string& file, int64_t limit) {
+  throw InputError(
+      "{}: the file decompresses to more than {}, too much for the memory that is free. Split it into shards.", file,
+      format_bytes(limit));
 }
 
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices,
                const std::optional<std::string>& encoding) {
-  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, expansion_limit());
-  if (const auto format = arrow_format(bytes)) {
-    read_arrow_rows(bytes, *format, file, expansion_limit(), table);
-    return;
-  }
+  if (bytes.starts_with("\x1F\x8B")) bytes = gunzip(bytes, file, decompression_limit());
+  if (const auto format = arrow_format(bytes))
+    return read_arrow_rows(bytes, *format, file, decompression_limit(), table);
   refuse_other_formats(bytes, file);
   const std::string text = decode_text(std::move(bytes), file, encoding);
   if (text.starts_with("```")) throw InputError("{}, line 1: a Markdown fence. Remove the ``` lines.", file);
-  if (looks_like_json(text) || is_named_json(file)) {
-    read_json_rows(text, file, table);
-  } else {
-    read_delimited(text, file, table, notices);
-  }
+  const std::string extension = format_of(file);
+  const bool named_json = extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
+  if (named_json || looks_like_json(text)) return read_json_rows(text, file, table);
+  read_delimited(text, file, table, notices);
 }
 
 std::string gunzip(std::string_view bytes, const std::string& file, int64_t limit) {
@@ -121,11 +122,23 @@ std::string gunzip(std::string_view bytes, const std::string& file, int64_t limi
     }
     bytes.remove_prefix(offered - stream.avail_in);
     content.append(reinterpret_cast<const char*>(block.data()), block.size() - stream.avail_out);
-    if (std::ssize(content) > limit) refuse_expansion(file, limit);
+    if (std::ssize(content) > limit) refuse_too_large(file, limit);
     if (status != Z_STREAM_END) continue;
     if (bytes.find_first_not_of('\0') == std::string_view::npos) return content;
     inflateReset(&stream);  // files joined with cat
   }
+}
+
+std::string decode_text(std::string bytes, std::string_view file, const std::optional<std::string>& encoding) {
+  Decoded decoded = decode_charset(std::move(bytes), encoding);
+  if (!decoded.problem.empty()) {
+    throw InputError(
+        "{}, line {}: {}. Save the file as UTF-8, or name its character set, as in --set "
+        "preprocessing.encoding=CP1250.",
+        file, decoded.line, decoded.problem);
+  }
+  unify_line_ends(decoded.text);
+  return std::move(decoded.text);
 }
 
 }  // namespace finetune

@@ -1,14 +1,105 @@
 #include "data/read/table.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
+#include <chrono>
+#include <cmath>
 
 #include "base/error.h"
 #include "base/sha256.h"
 #include "base/strings.h"
-#include "data/read/encoding.h"
+#include "base/unicode.h"
+#include "data/lists.h"
 #include "data/read/json_scanner.h"
 
 namespace finetune {
+namespace {
+
+class TimeText {
+ public:
+  explicit TimeText(std::string_view text) : rest_(text) {}
+
+  bool take(std::string_view letters) {
+    if (rest_.empty() || letters.find(rest_[0]) == std::string_view::npos) return false;
+    rest_.remove_prefix(1);
+    return true;
+  }
+
+  int number(size_t fewest_digits, size_t most_digits, int largest) {
+    const std::string_view digits = rest_.substr(0, std::min(most_digits, rest_.find_first_not_of("0123456789")));
+    const int value = spelled_number<int>(digits).value_or(0);
+    rest_.remove_prefix(digits.size());
+    good_ = good_ && digits.size() >= fewest_digits && value <= largest;
+    return value;
+  }
+
+  double time_of_day() {
+    double seconds = 3600 * number(1, 2, 23);
+    if (take(":")) seconds += 60 * number(2, 2, 59);
+    if (take(":")) seconds += number(2, 2, 60);
+    if (!take(".,")) return seconds;
+    const size_t before = rest_.size();
+    const int fraction = number(1, 9, INT32_MAX);
+    return seconds + fraction / std::pow(10, before - rest_.size());
+  }
+
+  int zone_offset() {
+    take(" ");
+    if (rest_ == "Z" || rest_ == "UTC") rest_ = {};
+    const int sign = take("+") ? 1 : take("-") ? -1 : 0;
+    if (sign == 0) return 0;
+    const int hours = number(2, 2, 23);
+    take(":");
+    return sign * (3600 * hours + 60 * number(0, 2, 59));
+  }
+
+  bool read_well() const { return good_ && rest_.empty(); }
+
+ private:
+  std::string_view rest_;
+  bool good_ = true;
+};
+
+}  // namespace
+
+std::optional<bool> read_truth(std::string_view text) {
+  const std::string word = ascii_lower(trim(text).substr(0, 6));
+  if (word == "true" || word == "1" || word == "1.0" || word == "yes") return true;
+  if (word == "false" || word == "0" || word == "0.0" || word == "no") return false;
+  return std::nullopt;
+}
+
+std::optional<double> read_number(std::string_view text) {
+  const std::optional<double> number = spelled_number<double>(text);
+  return number && std::isfinite(*number) ? number : std::nullopt;
+}
+
+std::optional<double> read_time(std::string_view text) {
+  namespace chrono = std::chrono;
+  TimeText time(text);
+  const chrono::year year(time.number(4, 4, 9999));
+  const chrono::month month(time.take("-/.") ? time.number(1, 2, 12) : 0);
+  const chrono::day day(time.take("-/.") ? time.number(1, 2, 31) : 1);
+  double seconds = time.take("T ") ? time.time_of_day() : 0;
+  seconds -= time.zone_offset();
+  const chrono::year_month_day date(year, month, day);
+  if (!time.read_well() || !date.ok()) return std::nullopt;
+  return 86400 * static_cast<double>(chrono::sys_days(date).time_since_epoch().count()) + seconds;
+}
+
+std::string lower_case(std::string_view text) {
+  std::string result;
+  for (const char32_t code : unicode::codes_of(text)) unicode::append(result, unicode::to_lower(code));
+  return result;
+}
+
+std::string excerpt(std::string_view text) {
+  std::string start = printable(utf8_prefix(text, 60));
+  replace_all(start, "\n", "\\n");
+  return fmt::format("'{}{}'", start, text.size() > 60 ? "..." : "");
+}
+
 namespace {
 
 constexpr size_t kNamesShown = 50;
@@ -21,12 +112,6 @@ std::string loose_name(std::string_view name) {
     if (std::string_view("(){}.:\"'[]").find(letter) != std::string_view::npos) letter = '_';
   }
   return std::string(trim(result));
-}
-
-std::vector<std::string> loose_names(std::span<const std::string> names) {
-  std::vector<std::string> result;
-  for (const std::string& name : names) result.push_back(loose_name(name));
-  return result;
 }
 
 std::string advice_on_missing(std::string_view column, const std::vector<std::string>& names) {
@@ -42,36 +127,37 @@ std::string advice_on_missing(std::string_view column, const std::vector<std::st
   return "Name one of them in the config, or add the column or the header to the file.";
 }
 
-std::vector<size_t> positions_of(const std::string& name, std::span<const std::string> names) {
-  std::vector<size_t> positions;
-  for (size_t i = 0; i < names.size(); ++i) {
-    if (names[i] == name) positions.push_back(i);
-  }
-  return positions;
-}
+// Finds requested columns among a file's column names.
+class ColumnFinder {
+ public:
+  explicit ColumnFinder(std::span<const std::string> names) : names_(names), loose_(transformed(names, loose_name)) {}
 
-// A name that matches as a whole, dots and all, comes before a field inside another.
-std::vector<Table::Position> find_name(const std::string& column, std::span<const std::string> names,
-                                       std::span<const std::string> loose) {
-  for (std::vector<std::string> path : {std::vector{column}, field_path(column)}) {
-    std::vector<size_t> indices = positions_of(path[0], names);
-    if (indices.empty()) indices = positions_of(loose_name(path[0]), loose);
-    path.erase(path.begin());
+  // More than one position means that the name is ambiguous.
+  std::vector<Table::Position> find(const Table::Column& column) const {
+    std::vector<Table::Position> found = find_name(column.name);
+    for (size_t i = 0; found.empty() && i < column.other_names.size(); ++i) found = find_name(column.other_names[i]);
+    return found;
+  }
+
+ private:
+  // A name that matches as a whole, dots and all, comes before a field inside another column.
+  std::vector<Table::Position> find_name(const std::string& name) const {
     std::vector<Table::Position> found;
-    found.reserve(indices.size());
-    for (const size_t index : indices) found.push_back({index, path});
-    if (!found.empty()) return found;
+    for (const std::vector<std::string>& path : {std::vector{name}, field_path(name)}) {
+      const auto search = [&](std::span<const std::string> names, const std::string& wanted) {
+        for (size_t i = 0; i < names.size(); ++i) {
+          if (names[i] == wanted) found.push_back({i, {path.begin() + 1, path.end()}});
+        }
+        return !found.empty();
+      };
+      if (search(names_, path[0]) || search(loose_, loose_name(path[0]))) break;
+    }
+    return found;
   }
-  return {};
-}
 
-std::vector<Table::Position> find_column(const Table::Column& column, std::span<const std::string> names,
-                                         std::span<const std::string> loose) {
-  std::vector<Table::Position> found = find_name(column.name, names, loose);
-  for (size_t i = 0; found.empty() && i < column.other_names.size(); ++i)
-    found = find_name(column.other_names[i], names, loose);
-  return found;
-}
+  std::span<const std::string> names_;
+  std::vector<std::string> loose_;
+};
 
 }  // namespace
 
@@ -85,7 +171,7 @@ Table::Table(const std::vector<Column>& columns) {
       if (same->other_names.empty()) same->other_names = column.other_names;
     }
   }
-  for (Column& column : columns_) {  // a name that was asked for itself stands for no other
+  for (Column& column : columns_) {  // a requested name is never another column's alias
     std::erase_if(column.other_names,
                   [&](const std::string& name) { return std::ranges::count(columns_, name, &Column::name) > 0; });
   }
@@ -96,15 +182,14 @@ void Table::begin_file(std::string name, std::string_view unit) {
 }
 
 size_t Table::count_known(std::span<const std::string> names) const {
-  const std::vector<std::string> loose = loose_names(names);
-  return std::ranges::count_if(columns_,
-                               [&](const Column& column) { return !find_column(column, names, loose).empty(); });
+  const ColumnFinder finder(names);
+  return std::ranges::count_if(columns_, [&](const Column& column) { return !finder.find(column).empty(); });
 }
 
 bool Table::reads_inside(std::span<const std::string> names) const {
-  const std::vector<std::string> loose = loose_names(names);
+  const ColumnFinder finder(names);
   return std::ranges::any_of(columns_, [&](const Column& column) {
-    const std::vector<Position> found = find_column(column, names, loose);
+    const std::vector<Position> found = finder.find(column);
     return !found.empty() && !found[0].field.empty();
   });
 }
@@ -115,12 +200,12 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
     if (file.names.size() < kNamesShown && !name.empty()) file.names.insert(name);
     if (names_.size() < kNamesShown && !name.empty() && std::ranges::count(names_, name) == 0) names_.push_back(name);
   }
-  const std::vector<std::string> loose = loose_names(names);
+  const ColumnFinder finder(names);
   Positions positions(columns_.size());
   std::vector<bool> read(names.size());
   for (size_t column = 0; column < columns_.size(); ++column) {
     const std::string& name = columns_[column].name;
-    const std::vector<Position> found = find_column(columns_[column], names, loose);
+    const std::vector<Position> found = finder.find(columns_[column]);
     if (found.size() > 1) {
       throw InputError("{}: both {} and {} could be the column '{}'. Rename one of them.", where_in_current_file(place),
                        excerpt(names[found[0].index]), excerpt(names[found[1].index]), name);
@@ -128,7 +213,7 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
     if (found.empty()) continue;
     positions[column] = found[0];
     read[found[0].index] = true;
-    if (found[0].field.empty()) file.has_column[column] = true;  // a field shows only in the rows
+    if (found[0].field.empty()) file.has_column[column] = true;  // else add_row finds out
   }
   declared_ = names.size();
   declared_unread_.clear();
@@ -178,14 +263,10 @@ bool Table::in_any_file(std::string_view column) const {
 void Table::require(std::string_view column, std::string_view user) const {
   for (const File& file : files_) {
     if (file.has_column[index_of(column)] || file.names.empty()) continue;
-    std::vector<std::string> names;
-    std::vector<std::string> quoted;
-    for (const std::string& name : file.names) {
-      names.emplace_back(utf8_prefix(name, 200));
-      quoted.push_back(excerpt(name));
-    }
+    const auto names =
+        transformed(file.names, [](const std::string& name) { return std::string(utf8_prefix(name, 200)); });
     throw InputError("{}: no column '{}', which {} needs. Its columns are {}{}. {}", file.name, column, user,
-                     join(quoted), names.size() == kNamesShown ? " and perhaps more" : "",
+                     join(transformed(file.names, excerpt)), names.size() == kNamesShown ? " and perhaps more" : "",
                      advice_on_missing(column, names));
   }
 }
@@ -195,15 +276,15 @@ Cell Table::at(int64_t row, size_t column) const {
   return {stored.kind, std::string_view(text_).substr(stored.offset, stored.size)};
 }
 
+std::vector<std::string_view> Table::texts(int64_t row, const std::vector<std::string>& columns) const {
+  return transformed(columns, [&](const std::string& column) { return cell(row, column).text; });
+}
+
 void Table::set(int64_t row, size_t column, Cell cell) { cells_[row * columns_.size() + column] = store(cell); }
 
 std::string Table::where(int64_t row) const {
   const File& file = *std::prev(std::ranges::upper_bound(files_, row, {}, &File::first_row));
   return fmt::format("{}, {} {}", file.name, file.unit, places_[row]);
-}
-
-std::string Table::describe(const Rows& rows) const {
-  return describe(Tally{std::ssize(rows), std::ranges::min(rows)});
 }
 
 std::string Table::describe(const Tally& tally) const {
@@ -233,19 +314,6 @@ Table::Stored Table::store(Cell cell) {
   const Stored stored{text_.size(), static_cast<uint32_t>(cell.text.size()), cell.kind};
   text_ += cell.text;
   return stored;
-}
-
-std::optional<bool> read_truth(std::string_view text) {
-  const std::string word = ascii_lower(trim(text).substr(0, 6));
-  if (word == "true" || word == "1" || word == "1.0" || word == "yes") return true;
-  if (word == "false" || word == "0" || word == "0.0" || word == "no") return false;
-  return std::nullopt;
-}
-
-std::string excerpt(std::string_view text) {
-  std::string start = printable(utf8_prefix(text, 60));
-  replace_all(start, "\n", "\\n");
-  return fmt::format("'{}{}'", start, text.size() > 60 ? "..." : "");
 }
 
 }  // namespace finetune

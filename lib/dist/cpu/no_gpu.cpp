@@ -1,5 +1,4 @@
-#include "base/error.h"
-#include "dist/collective/group.h"
+#include "dist/group.h"
 
 namespace finetune {
 

@@ -8,26 +8,26 @@
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
 #include "base/log.h"
-#include "dist/collective/group.h"
-#include "dist/supervise/monitor.h"
-#include "dist/supervise/socket.h"
+#include "dist/group.h"
+#include "dist/monitor.h"
 #include "telemetry/nvml.h"
+#include "telemetry/socket.h"
 
 namespace finetune {
 namespace {
 
-// The supervisor's timeout comes first, since it can name the rank. NCCL's is for a hung GPU or a broken link.
+// NCCL's timeout, for a hung GPU or a broken link, comes after that of the supervisor, which can name the rank.
 constexpr double kTimeoutMargin = 30;
-constexpr double kLongestTimeout = 2e6;  // its milliseconds must fit an int
+constexpr double kLongestTimeout = 2e6;  // the milliseconds must fit an int
 
-// NCCL reads these once, when it is first used. What the user has set stands.
+// NCCL reads its variables once, on first use. A value that the user has set is kept.
 void configure_nccl(const World& world, at::Device device, Group& host) {
   const auto set_default = [](const char* name, const std::string& value) { setenv(name, value.c_str(), 0); };
   if (is_loopback(world.master.address)) {
     set_default("NCCL_SOCKET_IFNAME", "lo");
-    set_default("NCCL_RAS_ENABLE", "0");  // its fixed port would be shared by runs side by side
+    set_default("NCCL_RAS_ENABLE", "0");  // RAS's fixed port would be shared by runs side by side
   }
-  const std::vector<std::string> gpus = host.all_gather_text(gpu_uuid(device.index()));
+  const std::vector<std::string> gpus = host.gather(gpu_uuid(device.index()));
   if (std::set(gpus.begin(), gpus.end()).size() == gpus.size()) return;
   // NCCL refuses two ranks of one host on one GPU, so each poses as a host.
   log::warning(
@@ -44,7 +44,8 @@ Group::Wait wait_for(c10::intrusive_ptr<c10d::Work> work, std::vector<at::Tensor
 class NcclGroup final : public Group {
  public:
   NcclGroup(const World& world, const std::string& name, at::Device device, std::unique_ptr<Group> host)
-      : device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
+      : Group(world),
+        device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
         timeout_(static_cast<int64_t>(std::min(world.stall_timeout + kTimeoutMargin, kLongestTimeout))),
         host_(std::move(host)) {
     c10::cuda::set_device(device_.index());
@@ -71,11 +72,8 @@ class NcclGroup final : public Group {
     } catch (const std::exception& error) {
       log::warning("NCCL did not shut down: {}", error.what());
     }
-    nccl_.release();  // its destructor could block too
+    nccl_.release();  // the destructor could block too
   }
-
-  int rank() const override { return host_->rank(); }
-  int size() const override { return host_->size(); }
 
   void all_reduce(const at::Tensor& tensor) override {
     std::vector tensors{tensor};
@@ -88,8 +86,7 @@ class NcclGroup final : public Group {
     return wait_for(nccl_->_allgather_base(output, input), {whole, part});
   }
 
-  // NCCL connects in the first transfer each way, and blocks both hosts meanwhile. All ranks do that here, in one
-  // order.
+  // NCCL connects in the first transfer each way, and blocks both hosts meanwhile, so all ranks connect in one order.
   void connect(const std::vector<std::pair<int, int>>& pairs) override {
     const at::Tensor probe = at::zeros({1}, at::device(device_));
     for (const auto& [first, second] : pairs) {
@@ -109,13 +106,11 @@ class NcclGroup final : public Group {
     return transfer(tensor, [&](std::vector<at::Tensor>& tensors) { nccl_->recv(tensors, from, 0); });
   }
 
-  std::vector<std::string> all_gather_text(const std::string& message) override {
-    return host_->all_gather_text(message);
-  }
-
  private:
+  Json exchange(const Json& own) override { return host_->gather(own); }
+
   // Alone, a transfer would get a communicator of its own for each pair of ranks, and NCCL does not promise that two
-  // communicators make progress at the same time. In a batch, even of one, it takes the group's, and its stream.
+  // communicators make progress at the same time. A coalesced transfer uses the group's communicator and stream.
   Wait transfer(const at::Tensor& tensor, const std::function<void(std::vector<at::Tensor>&)>& start) {
     std::vector tensors{tensor};
     nccl_->startCoalescing();

@@ -1,10 +1,5 @@
 #include "ops/device.h"
 
-#include <stdexcept>
-
-#include "ops/cublaslt.h"
-#include "ops/graph.h"
-
 namespace finetune::ops {
 namespace {
 

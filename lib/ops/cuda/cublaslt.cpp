@@ -1,10 +1,8 @@
-#include "ops/cublaslt.h"
-
 #include <cublasLt.h>
 
 #include <bit>
 
-#include "base/error.h"
+#include "ops/device.h"
 
 // cuBLASLt is column-major, and so sees each of our matrices transposed: we ask for out' = op(b)' op(a)'.
 namespace finetune::ops::cublaslt {
@@ -28,7 +26,7 @@ cublasLtHandle_t handle() {
   return created;
 }
 
-// The description of one matmul, in cuBLASLt's terms. It lives on the stack.
+// One matmul in cuBLASLt's descriptors, which are kept on the stack.
 struct Problem {
   Problem(const Matmul& matmul, bool fast_accumulation)
       : matrices{matmul.b, matmul.a, matmul.addend.data != nullptr ? matmul.addend : matmul.out, matmul.out} {

@@ -1,11 +1,12 @@
 #include "ops/device.h"
 
 #include <ATen/Context.h>
+#include <ATen/cuda/CUDAGraph.h>
 #include <ATen/cuda/Sleep.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <ATen/ops/from_blob.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-#include <c10/cuda/CUDAStream.h>
+#include <c10/cuda/CUDAGuard.h>
 #include <cublasLt.h>
 #include <cuda_runtime_api.h>
 #include <nccl.h>
@@ -13,12 +14,13 @@
 
 #include <cstdlib>
 
-#include "base/error.h"
 #include "base/log.h"
 #include "base/strings.h"
 
 namespace finetune::ops {
 namespace {
+
+namespace allocator = c10::cuda::CUDACachingAllocator;
 
 bool activated = false;
 int64_t memory_limit = INT64_MAX;
@@ -51,6 +53,12 @@ int attribute_of(int gpu, cudaDeviceAttr attribute) {
   return value;
 }
 
+cudaDeviceProp properties_of(int gpu) {
+  cudaDeviceProp card{};
+  check(cudaGetDeviceProperties(&card, gpu), "describe a GPU");
+  return card;
+}
+
 void open_context(int gpu) {
   const cudaError_t status = cudaSetDevice(gpu);
   const int mode = status == cudaErrorDevicesUnavailable ? attribute_of(gpu, cudaDevAttrComputeMode) : 0;
@@ -69,8 +77,8 @@ void open_context(int gpu) {
   check(status, "open the GPU");
 }
 
-// TF32 keeps 10 bits of each factor: too few for a twin, and for a run in float32. NVIDIA's containers turn it on.
-// cuBLAS reads its variable when a handle is made.
+// TF32 keeps 10 bits of each factor: too few for a reference implementation or a float32 run. NVIDIA's containers turn
+// TF32 on, and cuBLAS reads its variable when a handle is made.
 void forbid_tf32() {
   for (const char* variable : {"TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE"}) {
     if (environment(variable).value_or("0") == "0") continue;
@@ -90,8 +98,7 @@ GpuSurvey survey_gpus() {
   }
   GpuSurvey survey;
   for (int index = 0; index < count; ++index) {
-    cudaDeviceProp card{};
-    check(cudaGetDeviceProperties(&card, index), "describe a GPU");
+    const cudaDeviceProp card = properties_of(index);
     // Under MPS, all processes share its server's context.
     const bool exclusive = attribute_of(index, cudaDevAttrComputeMode) == cudaComputeModeExclusiveProcess &&
                            attribute_of(index, cudaDevAttrMpsEnabled) == 0;
@@ -134,7 +141,7 @@ std::string describe_gpu_software() {
                      TORCH_VERSION);
 }
 
-// Such an error is given by every call from then on, while any other is cleared by reading it.
+// Every later call returns a fatal error again, whereas reading any other error clears it.
 std::string fatal_gpu_error() {
   if (!activated) return "";
   cudaGetLastError();
@@ -151,30 +158,26 @@ int64_t free_gpu_memory() {
   return static_cast<int64_t>(free);
 }
 
-int64_t peak_gpu_memory(at::Device device) {
-  return c10::cuda::CUDACachingAllocator::getDeviceStats(device.index()).reserved_bytes[0].peak;
-}
+int64_t peak_gpu_memory(at::Device device) { return allocator::getDeviceStats(device.index()).reserved_bytes[0].peak; }
 
-void release_gpu_memory() { c10::cuda::CUDACachingAllocator::emptyCache(); }
+void release_gpu_memory() { allocator::emptyCache(); }
 
 void reset_gpu_memory(at::Device device) {
   release_gpu_memory();
   memory_limit = INT64_MAX;
-  c10::cuda::CUDACachingAllocator::setMemoryFraction(1, device.index());
-  c10::cuda::CUDACachingAllocator::resetPeakStats(device.index());
+  allocator::setMemoryFraction(1, device.index());
+  allocator::resetPeakStats(device.index());
 }
 
 void limit_gpu_memory(at::Device device, int64_t bytes) {
-  cudaDeviceProp card{};
-  check(cudaGetDeviceProperties(&card, device.index()), "describe a GPU");
-  const double fraction = static_cast<double>(bytes) / static_cast<double>(card.totalGlobalMem);
-  c10::cuda::CUDACachingAllocator::setMemoryFraction(std::min(fraction, 1.0), device.index());
+  const auto total = static_cast<double>(properties_of(device.index()).totalGlobalMem);
+  allocator::setMemoryFraction(std::min(static_cast<double>(bytes) / total, 1.0), device.index());
   memory_limit = bytes;
 }
 
 bool gpu_memory_was_taken() {
-  const auto statistics = c10::cuda::CUDACachingAllocator::getDeviceStats(c10::cuda::current_device());
-  return free_gpu_memory() + statistics.reserved_bytes[0].current < memory_limit;
+  const int64_t reserved = allocator::getDeviceStats(c10::cuda::current_device()).reserved_bytes[0].current;
+  return free_gpu_memory() + reserved < memory_limit;
 }
 
 Tensor pinned_bytes(int64_t count) {
@@ -182,8 +185,23 @@ Tensor pinned_bytes(int64_t count) {
   if (cudaHostAlloc(&data, std::max<int64_t>(count, 1), cudaHostAllocDefault) != cudaSuccess) {
     throw MachineError("cannot lock {} of host memory. Free some, or raise trainer.memory_limit.", format_bytes(count));
   }
-  return at::from_blob(
-      data, {count}, [](void* bytes) { cudaFreeHost(bytes); }, at::kByte);
+  return at::from_blob(data, {count}, cudaFreeHost, at::kByte);
+}
+
+Graphs::Replay Graphs::record(const std::function<void()>& work) {
+  // The allocator cannot release memory during a capture, and reuses a block only on the block's original stream.
+  static const c10::cuda::CUDAStream stream = c10::cuda::getStreamFromPool();
+  c10::cuda::device_synchronize();
+  release_gpu_memory();
+  const auto graph = std::make_shared<at::cuda::CUDAGraph>();
+  const c10::cuda::CUDAStreamGuard on_stream(stream);
+  // Thread-local, since NCCL's watchdog polls its events meanwhile.
+  graph->capture_begin(first_ ? std::static_pointer_cast<at::cuda::CUDAGraph>(first_)->pool() : c10::MempoolId_t{0, 0},
+                       cudaStreamCaptureModeThreadLocal);
+  work();
+  graph->capture_end();
+  if (!first_) first_ = graph;
+  return [graph] { graph->replay(); };
 }
 
 }  // namespace finetune::ops

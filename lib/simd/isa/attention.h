@@ -9,7 +9,7 @@ constexpr int64_t kQueryBlock = 48;
 constexpr int64_t kKeyBlock = 384;
 constexpr int64_t kScoreStride = kKeyBlock + 16;
 
-// A softmax whose scores come in pieces. Each piece is weighed against the largest score so far.
+// An online softmax: scores arrive in pieces, and each piece is weighted relative to the largest score so far.
 struct RunningSoftmax {
   float peak = -INFINITY;
   float total = 0;
@@ -19,7 +19,7 @@ struct RunningSoftmax {
     Floats peaks = splat(peak);
     for (int64_t i = 0; i < count; i += kLanes) peaks = larger(peaks, load(scores + i));
     const float largest = largest_of(peaks);
-    const float reference = largest == -INFINITY ? 0 : largest;  // if nothing has been seen
+    const float reference = largest == -INFINITY ? 0 : largest;  // every score so far is masked
     Floats weights{};
     for (int64_t i = 0; i < count; i += kLanes) {
       const Floats weight = exp(load(scores + i) - reference);
@@ -40,17 +40,7 @@ struct RunningSoftmax {
 
 class HeadTask {
  public:
-  HeadTask(const Attention& call, int64_t task)
-      : call_(call),
-        size_(call.head_size),
-        heads_(call.q.columns / size_),
-        row_(task / heads_),
-        head_(task % heads_),
-        own_{head_ * size_, size_},
-        shared_{head_ / (call.q.columns / call.k.columns) * size_, size_},
-        scores_(workspace(Workspace::OfTask, kQueryBlock * ((2 * kScoreStride) + size_))),
-        d_scores_(scores_ + (kQueryBlock * kScoreStride)),
-        sums_(d_scores_ + (kQueryBlock * kScoreStride)) {}
+  HeadTask(const Attention& call, int64_t task) : call_(call), row_(task / heads_), head_(task % heads_) {}
 
   [[gnu::flatten]] void forward() const {
     for_query_blocks([&](Range queries) {
@@ -113,7 +103,7 @@ class HeadTask {
   }
 
  private:
-  [[gnu::noinline]] static void multiply(const Matmul& call) { matmul_on_this_thread(call); }
+  [[gnu::noinline]] static void multiply(const Matmul& call) { matmul_by_blocks(call, 1); }
 
   float& log_sum(int64_t query) const { return call_.log_sum[(query * heads_) + head_]; }
 
@@ -161,15 +151,15 @@ class HeadTask {
   }
 
   const Attention& call_;
-  int64_t size_;
-  int64_t heads_;
+  int64_t size_ = call_.head_size;
+  int64_t heads_ = call_.q.columns / size_;
   int64_t row_;
   int64_t head_;
-  Range own_;     // the head's columns of q
-  Range shared_;  // and of k and v
-  float* scores_;
-  float* d_scores_;
-  float* sums_;
+  Range own_{head_ * size_, size_};                                           // the head's columns of q
+  Range shared_{head_ / (call_.q.columns / call_.k.columns) * size_, size_};  // the head's columns of k and v
+  float* scores_ = workspace(Workspace::OfTask, ((2 * kScoreStride) + size_) * kQueryBlock);
+  float* d_scores_ = scores_ + (kQueryBlock * kScoreStride);
+  float* sums_ = d_scores_ + (kQueryBlock * kScoreStride);
 };
 
 inline void attend(const Attention& call) {

@@ -14,10 +14,10 @@
 #include <c10/util/Half.h>
 #endif
 
-// Vectors, in the compiler's own notation, and the few things on them that need a particular instruction.
+// The compiler's vector types, and the few operations on them that need a particular instruction.
 //
-// This folder is compiled several times, each into the namespace ISA. Of an inline function outside that namespace, the
-// linker keeps any one copy, whatever its instructions. So it uses only such as are always inlined: no containers.
+// This folder is compiled once for each instruction set, into the namespace ISA. For an inline function outside ISA the
+// linker keeps an arbitrary copy, which may use unsupported instructions. So this folder uses no containers.
 namespace finetune::simd::ISA {
 
 #ifdef __AVX512F__

@@ -1,11 +1,89 @@
 #pragma once
 
-#include "simd/isa/dots.h"
+#include "simd/isa/vectors.h"
 
-// A task makes one block of the result, in float32 sums that stay in the L2 cache. It goes along the depth in steps.
-// In each, it copies a panel of b into a layout that the microkernel reads in order, and runs all a's rows past it.
-// That copy also converts types, transposes and applies dropout, so one microkernel serves every case.
+// Matmuls. With few tokens, as in decoding, the time is that of reading the weights, so dot products read them once and
+// in order. With more tokens, BlockMatmul works on blocks that fit the caches.
 namespace finetune::simd::ISA {
+
+constexpr int64_t kCacheLine = 64;
+// The hardware's prefetcher stops at the end of each page, and alone would leave a third of the bandwidth unused.
+constexpr int64_t kPrefetchDistance = 4096;
+
+// Lane i is the dot product of x with row i of w, which has no more rows than there are lanes.
+inline Floats dots(const float* x, const Matrix& w) {
+  Floats sums[kLanes] = {};
+  with_type(w.dtype, [&](auto type) {
+    const int64_t row_bytes = w.stride * size_of(type);
+    for (int64_t first = 0; first < w.rows; first += 4) {  // four rows share each load of x
+      char* rows[4];
+      for (int i = 0; i < 4; ++i) rows[i] = Row(w, std::min(first + i, w.rows - 1)).data;
+      const char* ahead = rows[0] + std::max(4 * row_bytes, kPrefetchDistance);
+      Floats four[4] = {};
+      for_vectors(w.columns, [&](int64_t k, int64_t n) {
+        const Floats values = load(x + k, n);
+        for (int i = 0; i < 4; ++i) four[i] = multiply_add(values, Row(rows[i], type).load(k, n), four[i]);
+        for (int64_t byte = 0; byte < 4 * kLanes * size_of(type); byte += kCacheLine) {
+          __builtin_prefetch(ahead + (4 * k * size_of(type)) + byte, 0, 2);
+        }
+      });
+      for (int i = 0; i < 4; ++i) sums[first + i] = four[i];
+    }
+  });
+  return sum_each(sums);
+}
+
+// sum += factors[i] * row i of w, for all its rows.
+inline void add_weighted_rows(const float* factors, const Matrix& w, float* sum) {
+  with_type(w.dtype, [&](auto type) {
+    for_vectors(w.columns, [&](int64_t k, int64_t n) {
+      const auto add = [&](int64_t row, Floats to) {
+        return multiply_add(splat(factors[row]),
+                            Row(static_cast<char*>(w.data) + (row * w.stride * size_of(type)), type).load(k, n), to);
+      };
+      Floats even = load(sum + k, n);
+      Floats odd{};
+      for (int64_t row = 0; row + 1 < w.rows; row += 2) {
+        even = add(row, even);
+        odd = add(row + 1, odd);
+      }
+      store((w.rows % 2 == 1 ? add(w.rows - 1, even) : even) + odd, sum + k, n);
+    });
+  });
+}
+
+// Calls body(a range of up to kLanes outputs) on all threads.
+template <typename Body>
+void for_output_vectors(int64_t outputs, int64_t work_per_output, Body body) {
+  const int64_t even_share = count_pieces(outputs, 4 * int64_t{thread_count()});
+  const int64_t size = padded(
+      std::max(count_pieces(2 * kElementsPerTask, work_per_output), std::min<int64_t>(even_share, 1024)), kLanes);
+  parallel(count_pieces(outputs, size), [&](int64_t task) {
+    const Range own = piece(task, size, outputs);
+    for (int64_t i = own.first; i < own.end(); i += kLanes) body(Range{i, std::min<int64_t>(kLanes, own.end() - i)});
+  });
+}
+
+// Requires a transposed `b` and a row-major `a`.
+inline void matmul_by_dots(const Matmul& call) {
+  const Matrix& a = call.a.stored;
+  float* x = workspace(Workspace::Shared, a.rows * a.columns);
+  for (int64_t token = 0; token < a.rows; ++token) {
+    copy_row({a, token}, {x + (token * a.columns), DType::Float32}, a.columns);
+  }
+  for_output_vectors(call.out.columns, a.rows * a.columns, [&](Range outputs) {
+    const Matrix w = block_of(call.b.stored, outputs, {0, a.columns});
+    for (int64_t token = 0; token < a.rows; ++token) {
+      Floats sums = call.alpha * dots(x + (token * a.columns), w);
+      if (call.addend.data != nullptr) sums += Row(call.addend, token).load(outputs.first, outputs.count);
+      Row(call.out, token).store(sums, outputs.first, outputs.count);
+    }
+  });
+}
+
+// A task computes one block of the result, in float32 sums that stay in the L2 cache, and advances along the depth in
+// steps. Each step copies a panel of b into the order that the microkernel reads, and multiplies all rows of a by the
+// panel. The copy also converts types, transposes and applies dropout, so one microkernel serves every case.
 
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kLanes == 16 ? 4 : 2;  // the sums fill three quarters of the registers
@@ -101,17 +179,12 @@ void multiply_tile(const float* const (&a)[kTileRows], int64_t step, const float
 // One block of the result.
 class BlockMatmul {
  public:
-  BlockMatmul(const Matmul& call, Range rows, Range columns)
-      : call_(call),
-        rows_(rows),
-        columns_(columns),
-        sums_(workspace(Workspace::OfMatmul, kSums + kCopyOfA + kPanel)),
-        copy_of_a_(sums_ + kSums),
-        panel_(copy_of_a_ + kCopyOfA) {}
+  BlockMatmul(const Matmul& call, Range rows, Range columns) : call_(call), rows_(rows), columns_(columns) {}
 
   void run() const {
-    const bool bfloat16 = in_bfloat16(call_);
-    const int64_t depth = call_.a.columns();
+    const auto suits = [](const Factor& x) { return x.stored.dtype == DType::BFloat16 && x.mask.probability == 0; };
+    const bool bfloat16 = suits(call_.a) && suits(call_.b) && !call_.a.transposed && has_bfloat16_matmul();
+    const int64_t depth = call_.a.transposed ? call_.a.stored.rows : call_.a.stored.columns;
     const int64_t steps = count_pieces(depth, bfloat16 ? kBfloat16Depth : kFloatDepth);
     const int64_t size = padded(count_pieces(depth, steps), bfloat16 ? kBfloat16Tile : 16);
     for (int64_t step = 0; step * size < depth; ++step) {
@@ -127,11 +200,6 @@ class BlockMatmul {
   static constexpr int64_t kCopyOfA = kBlockRows * kBfloat16Stride / 2;
   static constexpr int64_t kPanel = kPanelColumns * kBfloat16Depth / 2;
 
-  static bool in_bfloat16(const Matmul& call) {
-    const auto suits = [](const Factor& x) { return x.stored.dtype == DType::BFloat16 && x.mask.probability == 0; };
-    return suits(call.a) && suits(call.b) && !call.a.transposed && has_bfloat16_matmul();
-  }
-
   int64_t panels() const { return count_pieces(columns_.count, kPanelColumns); }
   Range columns_of(int64_t panel) const {
     const Range own = piece(panel, kPanelColumns, columns_.count);
@@ -139,7 +207,7 @@ class BlockMatmul {
   }
   float* sums_of(int64_t panel, int64_t row) const { return sums_ + (((panel * kBlockRows) + row) * kPanelColumns); }
 
-  // What follows a panel: b's next, and this panel's share of a's next terms.
+  // What to prefetch during a panel: the next panel of b, and a share of the next terms of a.
   struct Upcoming {
     Prefetcher a;
     Prefetcher b;
@@ -232,9 +300,9 @@ class BlockMatmul {
       Upcoming upcoming = after(panel, terms, next, count_pieces(a.rows, kBfloat16Tile));
       for (int64_t row = 0; row < a.rows; row += kBfloat16Tile) {
         upcoming.fetch_part();
-        simd::multiply_tile({kBfloat16Tile, padded(columns_of(panel).count, kBfloat16Tile), depth,
-                             copy + (row * kBfloat16Stride), kBfloat16Stride, panel_, sums_of(panel, row),
-                             kPanelColumns, terms.first > 0});
+        multiply_bfloat16(kBfloat16Tile, padded(columns_of(panel).count, kBfloat16Tile), depth,
+                          copy + (row * kBfloat16Stride), kBfloat16Stride, panel_, sums_of(panel, row), kPanelColumns,
+                          terms.first > 0);
       }
     }
   }
@@ -258,48 +326,33 @@ class BlockMatmul {
   const Matmul& call_;
   Range rows_;
   Range columns_;
-  float* sums_;
-  float* copy_of_a_;
-  float* panel_;
+  float* sums_ = workspace(Workspace::OfMatmul, kSums + kCopyOfA + kPanel);
+  float* copy_of_a_ = sums_ + kSums;
+  float* panel_ = copy_of_a_ + kCopyOfA;
 };
 
-// How a result is cut into blocks: the largest that the caches hold, unless threads would be left without any.
-class Blocks {
- public:
-  Blocks(const Matmul& call, int64_t wanted) : call_(call), rows_(even_rows(count_pieces(call.out.rows, kBlockRows))) {
-    while (count() < wanted && columns_ > 64) columns_ -= 64;
-    while (count() < wanted && rows_ > 2 * kBfloat16Tile) rows_ = padded(rows_ / 2, kBfloat16Tile);
-  }
-
-  int64_t count() const { return down() * count_pieces(call_.out.columns, columns_); }
+// Cuts the result into the largest blocks that fit the caches, or into smaller blocks if the threads need more tasks.
+// Within another kernel's task, `threads` is 1.
+inline void matmul_by_blocks(const Matmul& call, int64_t threads) {
+  const Matrix& out = call.out;
+  int64_t rows = padded(count_pieces(out.rows, count_pieces(out.rows, kBlockRows)), kBfloat16Tile);
+  int64_t columns = kBlockColumns;
+  const int64_t wanted = threads > 1 ? 3 * threads : 1;
+  const auto count = [&] { return count_pieces(out.rows, rows) * count_pieces(out.columns, columns); };
+  while (count() < wanted && columns > 64) columns -= 64;
+  while (count() < wanted && rows > 2 * kBfloat16Tile) rows = padded(rows / 2, kBfloat16Tile);
   // Consecutive blocks read the same columns of b, which is the larger factor.
-  void multiply(int64_t index) const {
-    BlockMatmul(call_, piece(index % down(), rows_, call_.out.rows), piece(index / down(), columns_, call_.out.columns))
-        .run();
-  }
-
- private:
-  int64_t even_rows(int64_t blocks) const { return padded(count_pieces(call_.out.rows, blocks), kBfloat16Tile); }
-  int64_t down() const { return count_pieces(call_.out.rows, rows_); }
-
-  const Matmul& call_;
-  int64_t rows_;
-  int64_t columns_ = kBlockColumns;
-};
-
-// For a task of another kernel.
-inline void matmul_on_this_thread(const Matmul& call) {
-  const Blocks blocks(call, 1);
-  for (int64_t index = 0; index < blocks.count(); ++index) blocks.multiply(index);
+  const auto multiply = [&, down = count_pieces(out.rows, rows)](int64_t index) {
+    BlockMatmul(call, piece(index % down, rows, out.rows), piece(index / down, columns, out.columns)).run();
+  };
+  if (threads > 1) return parallel(count(), multiply);
+  for (int64_t index = 0; index < count(); ++index) multiply(index);
 }
 
 inline void matmul(const Matmul& call) {
   if (call.out.rows == 0 || call.out.columns == 0) return;
-  if (call.out.rows <= kMostTokensByDots && call.b.transposed && !call.a.transposed && call.a.mask.probability == 0) {
-    return matmul_by_dots(call);
-  }
-  const Blocks blocks(call, thread_count() > 1 ? 3 * thread_count() : 1);
-  parallel(blocks.count(), [&](int64_t index) { blocks.multiply(index); });
+  const bool suits_dots = call.b.transposed && !call.a.transposed && call.a.mask.probability == 0;
+  suits_dots&& call.out.rows <= kMostTokensByDots ? matmul_by_dots(call) : matmul_by_blocks(call, thread_count());
 }
 
 }  // namespace finetune::simd::ISA

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "kernels/eight_bit.h"
-#include "simd/isa/dots.h"
+#include "simd/isa/matmul.h"
 
-// Quantised weights: their expansion, and the matmul that needs none.
+// Dequantising weights, and the matmul that reads 4-bit codes directly.
 namespace finetune::simd::ISA {
 
 using kernels::kBlockSize;
@@ -19,13 +19,13 @@ inline Codebook scaled(const kernels::Codebook& codebook, float scale) {
   return result;
 }
 
-// The even weights and the odd ones, from a byte for each lane.
+// Decodes one byte for each lane, into the even-numbered weights and the odd-numbered weights.
 inline Pair decode(const Codebook& book, const uint8_t* codes) {
   const Words bytes = widen(codes);
   return {look_up(book, bytes >> 4U), look_up(book, bytes)};
 }
 
-inline void expand_four_bit(const kernels::FourBitWeight& weight, float factor, const Matrix& out) {
+inline void dequantise_four_bit(const kernels::FourBitWeight& weight, float factor, const Matrix& out) {
   for_rows(out.rows, out.columns, [&](int64_t row) {
     const Row to(out, row);
     const kernels::BlockScales scales = weight.scales;
@@ -50,7 +50,7 @@ inline void expand_four_bit(const kernels::FourBitWeight& weight, float factor, 
   });
 }
 
-inline void expand_eight_bit(const int8_t* codes, const float* scales, const Matrix& out) {
+inline void dequantise_eight_bit(const int8_t* codes, const float* scales, const Matrix& out) {
   for_rows(out.rows, out.columns, [&](int64_t row) {
     const Row to(out, row);
     const float scale = scales[row] / kernels::kLargestInt8;
@@ -77,8 +77,8 @@ inline const float* scales_of(const kernels::BlockScales& scales, int64_t first,
   return result;
 }
 
-// Some outputs for `Tokens` tokens, which share the decoding. A token's sum is the same in any batch. It has four
-// partial sums, since each multiply-add waits four cycles for the one before.
+// Computes `outputs` for `Tokens` tokens, which share the work of decoding. A token's result does not depend on the
+// batch. Each sum is kept in four parts, since a multiply-add waits four cycles for the previous one.
 template <int Tokens>
 void multiply_codes(const float* inputs, int64_t width, const kernels::FourBitWeight& weight, const float* scales,
                     Range outputs, const Matrix& y, int64_t first_token) {
@@ -118,7 +118,7 @@ void multiply_codes(const float* inputs, int64_t width, const kernels::FourBitWe
 }
 
 inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weight, const Matrix& y) {
-  // The inputs are put in the order that `decode` gives the weights in. Zips that are one short of a cycle undo a zip.
+  // Reorders the inputs into evens and odds, as `decode` orders the weights. log2(kLanes) zips undo one zip.
   float* inputs = workspace(Workspace::Shared, x.rows * x.columns);
   for (int64_t token = 0; token < x.rows; ++token) {
     for (int64_t i = 0; i < x.columns; i += 2 * kLanes) {

@@ -1,8 +1,8 @@
 #pragma once
 
-#include "simd/isa/vectors.h"
+#include "simd/isa/matmul.h"
 
-// The kernels that treat each token alone.
+// The kernels that work row by row or element by element: norms, RoPE, GLU, the loss, LoRA's sum and the optimizer.
 namespace finetune::simd::ISA {
 
 inline void copy_rows(const Matrix& from, const int64_t* from_rows, const Matrix& to, const int64_t* to_rows) {
@@ -21,7 +21,7 @@ inline float inverse_rms(const Row& x, int64_t first, const kernels::Norm& norm)
   return 1 / std::sqrt((sum_of(squares) / static_cast<float>(norm.width)) + norm.eps);
 }
 
-// The sum is normed as it is stored, so that the backward pass sees the same values.
+// The sum is normalised after rounding to its stored type, so that the backward pass sees the same values.
 inline void add_rms_norm(const Matrix& x, const Matrix& branch, const kernels::Norm& norm, const Matrix& sum,
                          const Matrix& out) {
   for_rows(x.rows, x.columns, [&](int64_t row) {
@@ -130,7 +130,7 @@ inline void cross_entropy(const Matrix& logits, const kernels::CrossEntropy& los
     Floats peaks = splat(-INFINITY);
     for_vectors(loss.vocabulary, [&](int64_t i, int64_t n) { peaks = larger(peaks, capped(i, n)); });
     const float peak = largest_of(peaks);
-    // Each thousand terms are summed apart, or small ones would be lost against the total.
+    // Terms are summed in runs of 1024, since small terms would be lost against the whole total.
     double total = 0;
     for (int64_t first = 0; first < loss.vocabulary; first += 1024) {
       Floats sums{};
@@ -150,6 +150,109 @@ inline void cross_entropy(const Matrix& logits, const kernels::CrossEntropy& los
                 i, n);
     });
     clear_row({block_of(logits, {token, 1}, {loss.vocabulary, 0}), 0}, logits.columns - loss.vocabulary);
+  });
+}
+
+inline void place_lora(const kernels::LoraModules& lora, const Matrix& a, const Matrix& b) {
+  for (int64_t row = 0; row < a.rows; ++row) clear_row({a, row}, a.columns);
+  for (int index = 0; index < lora.count; ++index) {
+    const kernels::LoraModule& module = lora.modules[index];
+    for (int64_t rank = 0; rank < module.lora_rank; ++rank) {
+      const Row to(a, module.first_lora_rank + rank);
+      for_vectors(a.columns, [&](int64_t i, int64_t n) { to.store(load(module.a + (rank * a.columns) + i, n), i, n); });
+    }
+  }
+  for_rows(b.rows, 2 * kCacheLine, [&](int64_t row) {
+    const Row to(b, row);
+    for_vectors(b.columns, [&](int64_t i, int64_t n) { to.store(Floats{}, i, n); });
+    for (int index = 0; index < lora.count; ++index) {
+      const kernels::LoraModule& module = lora.modules[index];
+      if (row < module.first_out || row >= module.first_out + module.out) continue;
+      const float* from = module.b + ((row - module.first_out) * module.lora_rank);
+      for_vectors(module.lora_rank, [&](int64_t i, int64_t n) {
+        to.store(module.scale * load(from + i, n), module.first_lora_rank + i, n);
+      });
+    }
+  });
+}
+
+// `right` may not be transposed.
+inline void add_lora(const kernels::LoraSum& sum, const Matrix& y) {
+  const int64_t width = y.columns;
+  for_rows(y.rows, 4 * width, [&](int64_t token) {
+    float* total = workspace(Workspace::OfTask, (2 * width) + sum.left.columns);
+    float* term = total + width;
+    float* left = term + width;
+    const Row result(y, token);
+    const float scale = sum.row_scales != nullptr ? sum.row_scales[token] : 1;
+    for_vectors(width, [&](int64_t i, int64_t n) { store(scale * result.load(i, n), total + i, n); });
+    copy_row({sum.left, token}, {left, DType::Float32}, sum.left.columns);
+    for (int index = 0; index < sum.lora.count; ++index) {
+      const auto& [mask, first_lora_rank, lora_rank] = sum.lora.modules[index];
+      clear_row({term, DType::Float32}, width);
+      add_weighted_rows(left + first_lora_rank, block_of(sum.right, {first_lora_rank, lora_rank}, {0, width}), term);
+      if (mask.probability > 0) drop(mask, token, 0, term, width);
+      for_vectors(width, [&](int64_t i, int64_t n) { store(load(total + i, n) + load(term + i, n), total + i, n); });
+    }
+    const Row residual(sum.residual, token);
+    for_vectors(width, [&](int64_t i, int64_t n) {
+      result.store(load(total + i, n) + (sum.residual.data != nullptr ? residual.load(i, n) : Floats{}), i, n);
+    });
+  });
+}
+
+// Updates the moments, and returns the step's direction, to be subtracted from the parameters.
+inline Floats advance(const kernels::OptimizerStep& step, Floats gradient, float* first, float* second, int64_t n) {
+  const Floats before = load(first, n);
+  const Floats mean = (step.keep * before) + (step.admit * gradient);
+  store(mean, first, n);
+  if (step.rule == kernels::Rule::Sgd) return step.nesterov ? gradient + (step.keep * mean) : mean;
+  if (step.rule == kernels::Rule::Lion) {
+    const Floats mixed = (step.mix * before) + ((1 - step.mix) * gradient);
+    return mixed > 0 ? splat(1) : mixed < 0 ? splat(-1) : Floats{};
+  }
+  Floats spread = (step.beta2 * load(second, n)) + ((1 - step.beta2) * gradient * gradient);
+  store(spread, second, n);
+  for (int i = 0; i < kLanes; ++i) spread[i] = std::sqrt(spread[i]);
+  return mean / ((spread / step.second_correction) + step.eps);
+}
+
+// Ranks must get the same bits even on different processors. So no multiply-add is fused here, and the norm is summed
+// in 16 lanes whatever the vector width.
+inline void optimize(const kernels::OptimizerBuffers& buffers, const kernels::OptimizerStep& step, float* norm) {
+  const int64_t parts = count_pieces(buffers.count, kElementsPerTask);
+  float* partials = workspace(Workspace::Shared, 16 * parts);
+  parallel(parts, [&](int64_t part) {
+    const Range own = piece(part, kElementsPerTask, buffers.count);
+    Floats squares[16 / kLanes] = {};
+    for_vectors(own.count, [&](int64_t i, int64_t n) {
+      const Floats gradient = step.unscale * load(buffers.gradients + own.first + i, n);
+      squares[i % 16 / kLanes] += gradient * gradient;
+    });
+    std::memcpy(partials + (16 * part), squares, sizeof(squares));
+  });
+  double total = 0;
+  for (int64_t i = 0; i < 16 * parts; ++i) total += partials[i];
+  *norm = static_cast<float>(std::sqrt(total));
+
+  const bool steps = std::isfinite(*norm);
+  const float factor = step.unscale * std::min(step.max_norm / (*norm + 1e-6F), 1.0F);
+  parallel(parts, [&](int64_t part) {
+    const Range own = piece(part, kElementsPerTask, buffers.count);
+    for_vectors(own.count, [&](int64_t offset, int64_t n) {
+      const int64_t i = own.first + offset;
+      const Floats scaled = factor * load(buffers.gradients + i, n);
+      store(Floats{}, buffers.gradients + i, n);
+      if (!steps) return;
+      const Floats clipped = -larger(-larger(scaled, splat(-step.max_value)), splat(-step.max_value));
+      const Floats parameter = load(buffers.parameters + i, n);
+      const auto unboosted = static_cast<int>(std::clamp<int64_t>(step.first_boosted - i, 0, kLanes));
+      const Floats boost = lane_numbers() < unboosted ? splat(1) : splat(step.boost);
+      const Floats direction =
+          advance(step, clipped + (step.l2 * parameter), buffers.first_moments + i, buffers.second_moments + i, n);
+      store(parameter, buffers.previous + i, n);
+      store((parameter * (1 - (boost * step.fade))) - (boost * step.step_size * direction), buffers.parameters + i, n);
+    });
   });
 }
 

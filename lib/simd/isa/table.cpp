@@ -1,6 +1,4 @@
 #include "simd/isa/attention.h"
-#include "simd/isa/lora.h"
-#include "simd/isa/optimizer.h"
 #include "simd/isa/quantised.h"
 #include "simd/isa/rowwise.h"
 
@@ -10,8 +8,8 @@ extern constinit const Kernels ISA_TABLE = {.matmul = ISA::matmul,
                                             .attend = ISA::attend,
                                             .attend_backward = ISA::attend_backward,
                                             .attend_to_cache = ISA::attend_to_cache,
-                                            .expand_four_bit = ISA::expand_four_bit,
-                                            .expand_eight_bit = ISA::expand_eight_bit,
+                                            .dequantise_four_bit = ISA::dequantise_four_bit,
+                                            .dequantise_eight_bit = ISA::dequantise_eight_bit,
                                             .four_bit_matmul = ISA::four_bit_matmul,
                                             .place_lora = ISA::place_lora,
                                             .add_lora = ISA::add_lora,

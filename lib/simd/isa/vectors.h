@@ -6,9 +6,8 @@
 
 #include "simd/isa/lanes.h"
 #include "simd/kernels.h"
-#include "simd/threads.h"
 
-// What all the kernels are made of: rows of any type, loops over them, and functions of a vector.
+// The kernels' building blocks: rows of any type, loops over rows, and functions of a vector.
 namespace finetune::simd::ISA {
 
 constexpr int64_t kElementsPerTask = 16 << 10;  // a few microseconds of work
@@ -34,7 +33,7 @@ template <typename Body>
   if (i < count) body(i, count - i);
 }
 
-// Calls body(row) for each, on all threads.
+// Calls body(row) for each row, on all threads.
 template <typename Body>
 void for_rows(int64_t rows, int64_t columns, Body body) {
   const int64_t size = count_pieces(kElementsPerTask, std::max<int64_t>(columns, 1));
@@ -56,7 +55,7 @@ inline Ints lane_numbers() {
 inline Floats load(const float* from, int64_t count = kLanes) { return load_bytes<Floats>(from, 4 * count); }
 inline void store(Floats values, float* to, int64_t count = kLanes) { store_bytes(values, to, 4 * count); }
 
-// To the nearest, and ties to even.
+// Rounds to nearest, ties to even.
 inline Shorts to_bfloat16(Floats x) {
   const auto bits = cast<Words>(x);
   const Words rounded = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
@@ -84,7 +83,7 @@ struct Row {
   DType dtype;
 };
 
-// For inner loops: body is compiled once for each type, which it gets as a constant.
+// For inner loops: `body` is compiled once for each type, and is given the type as a constant.
 template <typename Body>
 [[gnu::always_inline]] inline void with_type(DType dtype, Body body) {
   if (dtype == DType::Float32) return body(std::integral_constant<DType, DType::Float32>());
@@ -149,14 +148,14 @@ inline float largest_of(Floats x) { return reduce(x, larger); }
   }
 }
 
-// e^x = 2^n e^r with |r| <= ln(2) / 2, where seven terms of the series are within a unit in the last place. NaN stays.
-// Below e^-60 it gives 0: no sum would notice, and products of such numbers are denormal, which is slow.
+// e^x = 2^n e^r with |r| <= ln(2) / 2, where seven terms of the series are accurate to the last place. NaN stays NaN.
+// Below e^-60 the result is 0: no sum would notice, and products of such numbers are denormal, which is slow.
 inline Floats exp(Floats x) {
-  constexpr float kRounder = 0x1.8p23F;  // a sum with it has the nearest integer in its lowest bits
+  constexpr float kRounder = 0x1.8p23F;  // adding this leaves the nearest integer in the lowest bits
   const Floats bounded = x > 88 ? splat(88) : x;
   const Floats shifted = multiply_add(bounded, splat(std::numbers::log2e_v<float>), splat(kRounder));
   const Floats n = shifted - kRounder;
-  constexpr float kHigh = 22713.0F / 32768;  // ln(2) in two parts, of which this one's product with n is exact
+  constexpr float kHigh = 22713.0F / 32768;  // ln(2) = kHigh + kLow, where n * kHigh is exact
   constexpr auto kLow = static_cast<float>(std::numbers::ln2 - kHigh);
   const Floats r = multiply_add(n, splat(-kLow), multiply_add(n, splat(-kHigh), bounded));
   Floats series = splat(1.0F / 5040);
@@ -168,7 +167,7 @@ inline Floats exp(Floats x) {
 
 inline Floats sigmoid(Floats x) { return 1 / (1 + exp(-x)); }
 
-// Near 0 the difference would lose digits, so the series takes over.
+// Near 0, 2 sigmoid(2x) - 1 loses digits, so a Taylor series is used there.
 inline Floats tanh(Floats x) {
   const Floats square = x * x;
   const Floats series = x * (1 + (square * (-1.0F / 3 + (square * (2.0F / 15 - (square * (17.0F / 315)))))));
@@ -180,8 +179,8 @@ inline Floats soft_cap_slope(Floats capped, float cap) {
   return cap > 0 ? 1 - (capped * capped / (cap * cap)) : splat(1);
 }
 
-// Applies one token's dropout mask to `count` values, the first of which is a channel that is a multiple of 4.
-// As in kernels/random.h, a 64-bit draw serves four channels, so a vector of draws serves two of values.
+// Applies one token's dropout mask to `count` values, from a `first_channel` that is a multiple of 4. As in
+// kernels/random.h, a 64-bit draw serves four channels, so one vector of draws serves two vectors of values.
 inline void drop(const kernels::DropoutMask& mask, int64_t token, int64_t first_channel, float* values, int64_t count) {
   constexpr uint64_t kStep = 0x9E3779B97F4A7C15ULL;
   Longs keys{};

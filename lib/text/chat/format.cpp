@@ -4,9 +4,7 @@
 #include <cctype>
 #include <unordered_map>
 
-#include "base/strings.h"
-#include "text/jinja/from_json.h"
-#include "text/jinja/methods.h"
+#include "text/jinja/builtins.h"
 
 namespace finetune::chat {
 namespace {
@@ -15,12 +13,7 @@ using jinja::Rendering;
 using jinja::Value;
 
 constexpr std::string_view kThink = "think>";
-constexpr std::string_view kHiddenThink = "th\x1Ank>";  // as long, so that no offset moves
-
-void overwrite_all(std::string& text, std::string_view from, std::string_view to) {
-  for (size_t at = 0; (at = text.find(from, at)) != std::string::npos; at += to.size())
-    text.replace(at, from.size(), to);
-}
+constexpr std::string_view kHiddenThink = "th\x1Ank>";  // the same length, so that no offset moves
 
 bool has(const Value& message, std::string_view key, const Value& wanted) {
   const Value* found = message.dict().find(key);
@@ -29,7 +22,6 @@ bool has(const Value& message, std::string_view key, const Value& wanted) {
 
 bool is_answer(const Value& message) { return has(message, "role", "assistant"); }
 bool is_learned(const Value& message) { return !has(message, "weight", int64_t{0}); }
-std::string_view cut(std::string_view text, Span span) { return text.substr(span.begin, span.end - span.begin); }
 
 // The first `head` messages, then those from `first` up to `end`.
 Dialogue excerpt(const Dialogue& dialogue, int64_t head, int64_t first = 0, int64_t end = 0) {
@@ -43,15 +35,15 @@ Dialogue excerpt(const Dialogue& dialogue, int64_t head, int64_t first = 0, int6
 void find_masked(std::string_view text, Span turn, const std::vector<Piece>& pieces, std::vector<Span>& masked) {
   for (const Piece& piece : pieces) {
     const std::string_view wanted = trim(piece.text);
-    const size_t at = jinja::find(cut(text, turn), wanted);
+    const size_t at = jinja::find(turn.of(text), wanted);
     if (wanted.empty() || at == std::string_view::npos) continue;
     turn.begin += at + wanted.size();
     if (!piece.learned) masked.push_back({turn.begin - wanted.size(), turn.begin});
   }
 }
 
-// How much of a header the turn starts with. It may lack the header's end, as a tool call can, or its start, as a first
-// turn does where the header closes the turn before.
+// How many bytes of the role header the turn starts with. A tool call may lack the header's end. A first turn lacks the
+// header's start if the header also closes the previous turn.
 size_t shared_header(std::string_view turn, std::string_view header) {
   const size_t start = utf8_prefix(turn, std::ranges::mismatch(turn, header).in1 - turn.begin()).size();
   while (header.size() > start && !turn.starts_with(header)) header.remove_prefix(1);
@@ -67,11 +59,11 @@ Dialogue to_dialogue(const Conversation& conversation) {
 }
 
 std::string hide_think_tags(std::string text) {
-  overwrite_all(text, kThink, kHiddenThink);
+  replace_all(text, kThink, kHiddenThink);
   return text;
 }
 
-Format::Format(Source source, jinja::Dict variables)
+Format::Format(tokenizers::TemplateSource source, jinja::Dict variables)
     : source_(std::move(source)), template_(source_.text, source_.name), variables_(std::move(variables)) {
   std::string spaced = source_.text;
   std::ranges::replace_if(
@@ -80,7 +72,7 @@ Format::Format(Source source, jinja::Dict variables)
   try {
     study_sample();
   } catch (const InputError&) {
-    endings_.clear();  // the template wants more than plain turns, which real conversations may have
+    endings_.clear();  // the template rejects the plain sample, but may still accept real conversations
   }
 }
 
@@ -94,7 +86,7 @@ Rendering Format::render(const Dialogue& dialogue, bool generation_prompt) const
   variables.set("messages", jinja::Sequence{dialogue.messages});
   variables.set("add_generation_prompt", generation_prompt);
   Rendering rendering = template_.render(variables);
-  overwrite_all(rendering.text, kHiddenThink, kThink);
+  replace_all(rendering.text, kHiddenThink, kThink);
   return rendering;
 }
 
@@ -121,23 +113,23 @@ void Format::study_sample() {
   const size_t last_answer = text.find(kContents[3], question);
   if (last_answer == std::string_view::npos) return;
   opening_ = text.substr(0, text.find(kContents[0]));
-  endings_.emplace_back(cut(text, {answer + kContents[1].size(), question}));
+  endings_.emplace_back(Span{answer + kContents[1].size(), question}.of(text));
   endings_.emplace_back(text.substr(last_answer + kContents[3].size()));
 
   if (!rendering.generated.empty()) {
     sample_header_ = prompted_header(sample, text.substr(0, rendering.generated[0].begin));
   } else if (const size_t begin = turns(sample, rendering)[0].bytes.begin; begin <= answer) {
-    const std::string_view header = cut(text, {begin, answer});
+    const std::string_view header = Span{begin, answer}.of(text);
     if (!trim(header).empty()) sample_header_ = header;
   }
 }
 
-// A turn is what the template's loop wrote while it was at that message. Comparing with the text of fewer messages
-// would fail where those render differently: Qwen3 gives only the last turn a reasoning block, and Phi-3 ends with EOS.
+// A turn is the text that the template's loop wrote in the iteration for that message. Comparing with the rendering of
+// fewer messages is less reliable: Qwen3 gives only the last turn a reasoning block, and Phi-3 ends any text with EOS.
 std::vector<Format::Turn> Format::turns(const Dialogue& dialogue, const Rendering& rendering) const {
   std::unordered_map<const jinja::Dict*, Span> written;
-  for (const auto& [item, bytes] : rendering.passes) {
-    if (!trim(cut(rendering.text, bytes)).empty()) written[item] = bytes;
+  for (const auto& [item, bytes] : rendering.iterations) {
+    if (!trim(bytes.of(rendering.text)).empty()) written[item] = bytes;
   }
   std::vector<Turn> found;
   for (size_t i = 0; i < dialogue.messages.size(); ++i) {
@@ -147,14 +139,14 @@ std::vector<Format::Turn> Format::turns(const Dialogue& dialogue, const Renderin
   return found.empty() ? turns_by_prefix(dialogue, rendering.text) : found;
 }
 
-// For templates that do not write as they loop over the messages: a turn is what its message adds to the text. To
-// render all before every turn would take quadratic time, so the exchanges between the first and this one are left out,
-// unless the text then differs.
+// For templates that write nothing inside their loop over the messages: a turn is the text that its message adds.
+// Rendering every prefix would take quadratic time, so each exchange is rendered directly after the first exchange.
+// The whole prefix is rendered only if that shortcut gives another text.
 std::vector<Format::Turn> Format::turns_by_prefix(const Dialogue& dialogue, std::string_view text) const {
   constexpr int kMostWholeRenderings = 200;
   std::vector<Turn> found;
-  // The turn `i`, if the messages from `first` through it, behind `head` that take `skipped` bytes, give the text at
-  // `at`.
+  // Renders the first `head` messages, which fill `skipped` bytes, and then messages `first` to `i`. Records turn `i`
+  // if the rest of that rendering equals the text at offset `at`.
   const auto locate = [&](int64_t head, size_t skipped, int64_t first, int64_t i, size_t at) {
     const std::string prompt = render(excerpt(dialogue, head, first, i), true).text;
     const std::string answered = render(excerpt(dialogue, head, first, i + 1)).text;
@@ -178,7 +170,7 @@ std::vector<Format::Turn> Format::turns_by_prefix(const Dialogue& dialogue, std:
   return found;
 }
 
-// What the generation prompt gives of the first answer, which the model thus never has to write.
+// The start of the first answer that the generation prompt supplies, and that the model therefore need not learn.
 std::string Format::prompted_header(const Dialogue& dialogue, std::string_view before_turn) const {
   if (source_.text.find("add_generation_prompt") == std::string::npos) return "";
   const int64_t first = std::ranges::find_if(dialogue.messages, is_answer) - dialogue.messages.begin();
@@ -195,17 +187,17 @@ Answers Format::answers(const Dialogue& dialogue, const Rendering& rendering,
   if (!marked) std::ranges::transform(found, std::back_inserter(spans), &Turn::bytes);
   if (spans.empty()) return {};
 
-  const std::string header = prompted_header(dialogue, cut(rendering.text, {0, spans[0].begin}));
+  const std::string header = prompted_header(dialogue, Span{0, spans[0].begin}.of(rendering.text));
   Answers answers;
   for (Span span : spans) {
     const auto turn = std::ranges::partition_point(found, [&](const Turn& one) { return one.bytes.end <= span.begin; });
     const bool known = turn != found.end() && turn->bytes.begin < span.end;
     if (known && !is_learned(dialogue.messages[turn->message])) continue;
-    // Templates write their default system prompt while at the first message, even if that is the assistant's.
+    // Templates write their default system prompt while at the first message, even an assistant's.
     const bool opens = !marked && known && turn->message == 0;
-    if (const size_t at = opens ? cut(rendering.text, span).find(sample_header_) : 0; at != std::string_view::npos)
+    if (const size_t at = opens ? span.of(rendering.text).find(sample_header_) : 0; at != std::string_view::npos)
       span.begin += at;
-    const std::string_view text = cut(rendering.text, span);
+    const std::string_view text = span.of(rendering.text);
     span.begin += !header.empty() && text.starts_with(header) ? header.size() : shared_header(text, sample_header_);
     answers.learned.push_back(span);
     if (known && pieces.contains(turn->message))

@@ -1,21 +1,14 @@
 #pragma once
 
-#include <optional>
 #include <set>
-#include <string>
-#include <vector>
 
 #include "text/conversation.h"
 #include "text/jinja/template.h"
+#include "text/tokenizers/settings.h"
 
 namespace finetune::chat {
 
-struct Source {
-  std::string text;
-  std::string name;  // for messages
-};
-
-// A conversation as a template takes it.
+// A conversation as Jinja values.
 struct Dialogue {
   jinja::Values messages;
   jinja::Value tools = jinja::None{};
@@ -24,27 +17,26 @@ struct Dialogue {
 
 Dialogue to_dialogue(const Conversation& conversation);
 
-// Makes `<think>` and `</think>` unknown to a template, which then leaves what is between them alone. Rendering
-// restores them.
+// Disguises `<think>` and `</think>`, so that a template keeps the reasoning. Format::render restores the tags.
 std::string hide_think_tags(std::string text);
 
 // In bytes, ascending.
 struct Answers {
   std::vector<Span> learned;  // the assistant's turns, from after each role header
-  std::vector<Span> masked;   // the pieces of those that are not learned after all
+  std::vector<Span> masked;   // the parts of those turns that the data marks as not learned
 };
 
-// One template, and where in its output the assistant speaks.
+// One chat template, which can also locate the assistant's turns in its output.
 class Format {
  public:
-  Format(Source source, jinja::Dict variables);
+  Format(tokenizers::TemplateSource source, jinja::Dict variables);
 
-  const Source& source() const { return source_; }
+  const tokenizers::TemplateSource& source() const { return source_; }
   jinja::Rendering render(const Dialogue& dialogue, bool generation_prompt = false) const;
   // Nothing if the template rejects the dialogue.
   std::optional<std::string> try_render(const Dialogue& dialogue, bool generation_prompt = false) const;
 
-  // Whether the template has the word as a name of its own, or in a string.
+  // Whether the word occurs in the template's source, as a name or inside a string.
   bool mentions(std::string_view word) const { return words_.contains(word); }
 
   Answers answers(const Dialogue& dialogue, const jinja::Rendering& rendering,
@@ -65,7 +57,7 @@ class Format {
   std::vector<Turn> turns_by_prefix(const Dialogue& dialogue, std::string_view text) const;
   std::string prompted_header(const Dialogue& dialogue, std::string_view before_turn) const;
 
-  Source source_;
+  tokenizers::TemplateSource source_;
   jinja::Template template_;
   jinja::Dict variables_;
   std::set<std::string, std::less<>> words_;
@@ -73,5 +65,9 @@ class Format {
   std::string sample_header_;
   std::vector<std::string> endings_;
 };
+
+// Adapts the conversation so that the template drops or doubles as little as possible, and adds remarks on the rest.
+// An omission that matters is an InputError. The rules are stricter for a `learned` conversation than for a prompt.
+Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning, bool learned);
 
 }  // namespace finetune::chat

@@ -1,12 +1,9 @@
-#include "text/jinja/lexer.h"
-
 #include <algorithm>
-#include <array>
-#include <charconv>
 
-#include "base/error.h"
+#include "base/strings.h"
 #include "base/unicode.h"
-#include "text/jinja/methods.h"
+#include "text/jinja/builtins.h"
+#include "text/jinja/template.h"
 
 namespace finetune::jinja {
 namespace {
@@ -19,12 +16,11 @@ bool is_name_part(char letter) {
   return is_digit(letter) || letter == '_' || (letter >= 'a' && letter <= 'z') || (letter >= 'A' && letter <= 'Z');
 }
 
-// Every line ends in "\n", but for the last.
+// As in Jinja, every line break becomes "\n", and one final line break is dropped.
 std::string unify_newlines(std::string_view source) {
-  std::string text;
-  for (size_t i = 0; i < source.size(); ++i) {
-    if (!source.substr(i).starts_with("\r\n")) text += source[i] == '\r' ? '\n' : source[i];
-  }
+  std::string text(source);
+  replace_all(text, "\r\n", "\n");
+  replace_all(text, "\r", "\n");
   if (text.ends_with('\n')) text.pop_back();
   return text;
 }
@@ -57,7 +53,7 @@ class Lexer {
 
   void skip_spaces() { take(rest_.size() - unicode::strip_left(rest_, is_space).size()); }
 
-  // Up to the next tag, less the white space that the tag removes.
+  // Reads up to the next tag, without the white space that the tag removes.
   void read_text() {
     size_t tag = 0;
     while (tag < rest_.size() && (peek(tag) != '{' || std::string_view("{%#").find(peek(tag + 1)) == kNone)) ++tag;
@@ -167,11 +163,9 @@ class Lexer {
 
   void read_code(std::string& text, size_t count, int base) {
     const std::string_view digits = take(count);
-    uint32_t code = 0;
-    const char* end = std::from_chars(digits.data(), digits.data() + digits.size(), code, base).ptr;
-    if (static_cast<size_t>(end - digits.data()) != count || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF)) {
+    const uint32_t code = spelled_number<uint32_t>(digits, base).value_or(UINT32_MAX);
+    if (digits.size() != count || code > 0x10FFFF || (code >= 0xD800 && code <= 0xDFFF))
       throw InputError("an escape in a string is no character");
-    }
     unicode::append(text, code);
   }
 

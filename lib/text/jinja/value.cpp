@@ -1,11 +1,144 @@
 #include "text/jinja/value.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "base/unicode.h"
-#include "text/jinja/budget.h"
 
 namespace finetune::jinja {
+namespace {
+
+void check_text_size(size_t bytes) {
+  if (bytes > kMaxTextBytes) throw InputError("the template makes a text of more than {} MiB", kMaxTextBytes >> 20);
+}
+
+std::string float_text(double number) {
+  if (std::isnan(number)) return "nan";
+  const std::string text = fmt::format("{}", number);
+  return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+}
+
+// `escape` gives the text for a character that has no short escape, or an empty string to leave the character as is.
+template <typename Escape>
+std::string quoted(std::string_view text, char quote, const Escape& escape) {
+  std::string result(1, quote);
+  while (!text.empty()) {
+    const unicode::Character next = unicode::first(text);
+    if (text[0] == quote || text[0] == '\\') {
+      result += {'\\', text[0]};
+    } else if (const size_t control = std::string_view("\n\r\t").find(text[0]); control != std::string_view::npos) {
+      result += {'\\', "nrt"[control]};
+    } else if (const std::string escaped = escape(static_cast<uint32_t>(next.code)); !escaped.empty()) {
+      append(result, escaped);
+    } else {
+      result += text.substr(0, next.size);
+    }
+    text.remove_prefix(next.size);
+  }
+  return result + quote;
+}
+
+std::string python_string(const std::string& text) {
+  const bool prefers_double = text.find('\'') != std::string::npos && text.find('"') == std::string::npos;
+  return quoted(text, prefers_double ? '"' : '\'', [](uint32_t code) -> std::string {
+    if (unicode::is_printable(code)) return {};
+    if (code <= 0xFF) return fmt::format("\\x{:02x}", code);
+    return code <= 0xFFFF ? fmt::format("\\u{:04x}", code) : fmt::format("\\U{:08x}", code);
+  });
+}
+
+std::string json_string(const std::string& text, bool ensure_ascii) {
+  return quoted(text, '"', [&](uint32_t code) -> std::string {
+    if (code == '\b') return "\\b";
+    if (code == '\f') return "\\f";
+    if (code >= ' ' && (code < 0x7F || !ensure_ascii)) return {};
+    if (code <= 0xFFFF) return fmt::format("\\u{:04x}", code);
+    return fmt::format("\\u{:04x}\\u{:04x}", 0xD7C0 + (code >> 10), 0xDC00 + (code & 0x3FF));
+  });
+}
+
+std::string repr(const Value& value) {
+  if (value.is<std::string>()) return python_string(value.string());
+  return value.defined() ? to_text(value) : "Undefined";
+}
+
+std::string sequence_text(const Sequence& sequence) {
+  if (sequence.kind == Sequence::Kind::Generator)
+    throw InputError("the template prints a generator, which needs `| list` first");
+  std::string inside;
+  for (const Value& item : sequence.items) append(inside, (inside.empty() ? "" : ", ") + repr(item));
+  if (sequence.kind == Sequence::Kind::List) return "[" + inside + "]";
+  return "(" + inside + (sequence.items.size() == 1 ? ",)" : ")");
+}
+
+class JsonWriter {
+ public:
+  explicit JsonWriter(const JsonStyle& style) : style_(style) {}
+  std::string take() { return std::move(text_); }
+
+  void write(const Value& value) {
+    if (const auto* sequence = value.as<Sequence>()) {
+      write_items("[", sequence->items, "]", [&](const Value& item) { write(item); });
+    } else if (const auto* dict = value.as<Dict>()) {
+      Entries entries = dict->entries;
+      if (style_.sort_keys) std::ranges::stable_sort(entries, less, &Entries::value_type::first);
+      write_items("{", entries, "}", [&](const auto& entry) {
+        write(entry.first.template is<std::string>() ? entry.first : Value(scalar(entry.first)));
+        append(text_, style_.key_separator);
+        write(entry.second);
+      });
+    } else {
+      append(text_, scalar(value));
+    }
+  }
+
+ private:
+  std::string scalar(const Value& value) const {
+    if (value.is<std::string>()) return json_string(value.string(), style_.ensure_ascii);
+    if (value.is<None>()) return "null";
+    if (value.is<bool>()) return value.truthy() ? "true" : "false";
+    if (value.is<LongInteger>()) return to_text(value);
+    if (!value.is_number() || !std::isfinite(value.number())) throw InputError("JSON cannot hold {}", value.describe());
+    return to_text(value);
+  }
+
+  void break_line() {
+    if (!style_.indent) return;
+    append(text_, "\n");
+    for (int i = 0; i < level_; ++i) append(text_, *style_.indent);
+  }
+
+  template <typename Items, typename Write>
+  void write_items(const char* opening, const Items& items, const char* closing, const Write& write_item) {
+    append(text_, opening);
+    ++level_;
+    for (size_t i = 0; i < items.size(); ++i) {
+      if (i > 0) append(text_, style_.item_separator);
+      break_line();
+      write_item(items[i]);
+    }
+    --level_;
+    if (!items.empty()) break_line();
+    append(text_, closing);
+  }
+
+  const JsonStyle& style_;
+  std::string text_;
+  int level_ = 0;
+};
+
+}  // namespace
+
+void Budget::spend(size_t steps) {
+  if (current == nullptr) return;
+  if (steps > current->steps_ - current->spent_)
+    throw InputError("the template takes more than {} steps", current->steps_);
+  current->spent_ += steps;
+}
+
+void check_depth(int depth) {
+  if (depth > kMaxDepth) throw InputError("the template nests more than {} levels deep", kMaxDepth);
+}
 
 const Value* Dict::find(const Value& key) const {
   const auto found = std::ranges::find_if(entries, [&](const auto& entry) { return equal(entry.first, key); });
@@ -21,17 +154,13 @@ const Value* Dict::find(std::string_view key) const {
 }
 
 void Dict::set(Value key, Value value) {
-  const auto found = std::ranges::find_if(entries, [&](const auto& entry) { return equal(entry.first, key); });
-  if (found == entries.end()) {
-    entries.emplace_back(std::move(key), std::move(value));
-  } else {
-    found->second = std::move(value);
+  for (auto& [name, held] : entries) {
+    if (!equal(name, key)) continue;
+    held = std::move(value);
+    return;
   }
+  entries.emplace_back(std::move(key), std::move(value));
 }
-
-Value::Value(Undefined undefined) : data_(std::make_shared<const Undefined>(std::move(undefined))) {}
-Value::Value(Function function) : data_(std::make_shared<const Function>(std::move(function))) {}
-Value::Value(LongInteger number) : data_(std::make_shared<const LongInteger>(std::move(number))) {}
 
 Value::Value(std::string text) {
   check_text_size(text.size());
@@ -65,26 +194,20 @@ int Value::container_depth() const {
 
 std::string Value::describe() const {
   if (const auto* undefined = as<Undefined>()) return fmt::format("the undefined `{}`", undefined->name);
-  constexpr std::array kNames = {"an undefined value",
-                                 "none",
-                                 "a boolean",
-                                 "an integer",
-                                 "a float",
-                                 "a string",
-                                 "a list",
-                                 "a dict",
-                                 "a namespace",
-                                 "a function",
-                                 "an integer of more than 64 bits"};
-  return kNames[data_.index()];
+  if (is<LongInteger>()) return "an integer of more than 64 bits";
+  constexpr std::array kNames = {"an undefined value", "none",   "a boolean", "an integer",  "a float",
+                                 "a string",           "a list", "a dict",    "a namespace", "a function"};
+  return kNames.at(data_.index());
 }
 
-void Value::expected(std::string_view what) const { throw InputError("it needs {} but has {}", what, describe()); }
+void Value::expected(std::string_view what) const {
+  throw InputError("the template needs {} but has {}", what, describe());
+}
 
 const std::string& Value::string() const {
   const auto* text = as<std::string>();
   if (text == nullptr) expected("a string");
-  Budget::spend_bytes(text->size());  // whoever asks will read it
+  Budget::spend_bytes(text->size());  // the caller is about to read the text
   return *text;
 }
 
@@ -101,9 +224,8 @@ double Value::number() const {
 }
 
 const Dict& Value::dict() const {
-  const auto* found = as<Dict>();
-  if (found == nullptr) expected("a dict");
-  return *found;
+  if (const auto* found = as<Dict>()) return *found;
+  expected("a dict");
 }
 
 Values Value::items() const {
@@ -114,9 +236,8 @@ Values Value::items() const {
   if (const auto* mapping = as<Dict>()) {
     for (const auto& [key, value] : mapping->entries) result.push_back(key);
   } else if (const auto* text = as<std::string>()) {
-    for (std::string_view rest = *text; !rest.empty(); rest.remove_prefix(unicode::first(rest).size)) {
+    for (std::string_view rest = *text; !rest.empty(); rest.remove_prefix(unicode::first(rest).size))
       result.emplace_back(rest.substr(0, unicode::first(rest).size));
-    }
   }
   return result;
 }
@@ -138,9 +259,8 @@ bool Value::truthy() const {
 
 bool equal(const Value& a, const Value& b) {
   Budget::spend(1);
-  if (a.is<std::string>() && b.is<std::string>()) {
+  if (a.is<std::string>() && b.is<std::string>())
     return a.as<std::string>()->size() == b.as<std::string>()->size() && a.string() == *b.as<std::string>();
-  }
   if (a.is_integer() && b.is_integer()) return a.integer() == b.integer();
   if (a.is_number() && b.is_number()) return a.number() == b.number();
   if (a.is<Sequence>() && b.is<Sequence>()) {
@@ -164,7 +284,8 @@ bool less(const Value& a, const Value& b) {
   if (a.is_integer() && b.is_integer()) return a.integer() < b.integer();
   if (a.is_number() && b.is_number()) return a.number() < b.number();
   if (a.is<std::string>() && b.is<std::string>()) return a.string() < b.string();
-  if (!a.is<Sequence>() || !b.is<Sequence>()) throw InputError("it compares {} with {}", a.describe(), b.describe());
+  if (!a.is<Sequence>() || !b.is<Sequence>())
+    throw InputError("the template compares {} with {}", a.describe(), b.describe());
   const Values& left = a.as<Sequence>()->items;
   const Values& right = b.as<Sequence>()->items;
   const auto [first, second] = std::ranges::mismatch(left, right, equal);
@@ -183,6 +304,59 @@ Values Arguments::match(std::span<const std::string_view> parameters) const {
     values[positional.size() + (found - unfilled.begin())] = value;
   }
   return values;
+}
+
+OrderedJson parse_exactly(std::string_view text) try {
+  return parse_ordered_json(text, "", /*long_integers=*/true);
+} catch (const InputError&) {
+  return OrderedJson::value_t::discarded;
+}
+
+Value from_json(const OrderedJson& json) {
+  if (json.is_string()) return json.get<std::string>();
+  if (json.is_boolean()) return json.get<bool>();
+  if (json.is_binary()) return LongInteger{{json.get_binary().begin(), json.get_binary().end()}};
+  if (json.is_number_unsigned() && json.get<uint64_t>() > INT64_MAX) return LongInteger{json.dump()};
+  if (json.is_number_float()) return json.get<double>();
+  if (json.is_number()) return json.get<int64_t>();
+  if (json.is_array()) {
+    Sequence list;
+    for (const OrderedJson& item : json) list.items.push_back(from_json(item));
+    return list;
+  }
+  if (!json.is_object()) return None{};
+  Dict dict;
+  for (const auto& [key, value] : json.get_ref<const OrderedJson::object_t&>())
+    dict.entries.emplace_back(key, from_json(value));
+  return dict;
+}
+
+void append(std::string& text, std::string_view more) {
+  check_text_size(text.size() + more.size());
+  Budget::spend_bytes(more.size());
+  text += more;
+}
+
+std::string to_text(const Value& value) {
+  if (value.is<std::string>()) return value.string();
+  if (!value.defined()) return "";
+  if (value.is<None>()) return "None";
+  if (value.is<bool>()) return value.truthy() ? "True" : "False";
+  if (value.is<int64_t>()) return std::to_string(value.integer());
+  if (const auto* number = value.as<LongInteger>()) return number->digits;
+  if (value.is<double>()) return float_text(value.number());
+  if (const auto* sequence = value.as<Sequence>()) return sequence_text(*sequence);
+  if (!value.is<Dict>()) throw InputError("the template prints {}", value.describe());
+  std::string inside;
+  for (const auto& [key, item] : value.dict().entries)
+    append(inside, (inside.empty() ? "" : ", ") + repr(key) + ": " + repr(item));
+  return "{" + inside + "}";
+}
+
+std::string to_json(const Value& value, const JsonStyle& style) {
+  JsonWriter writer(style);
+  writer.write(value);
+  return writer.take();
 }
 
 }  // namespace finetune::jinja

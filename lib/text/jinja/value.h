@@ -1,20 +1,56 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
-#include <functional>
+#include <cstddef>
 #include <memory>
 #include <span>
-#include <string>
-#include <string_view>
-#include <utility>
 #include <variant>
-#include <vector>
 
 #include "base/error.h"
+#include "base/json.h"
 
-// Python's values, as templates see them. A misuse is an InputError whose message is a clause, without a place.
 namespace finetune::jinja {
+
+// A template comes with a downloaded model, so its time, stack and memory are all bounded.
+
+constexpr size_t kMaxSourceBytes = 1 << 20;
+constexpr size_t kMaxTextBytes = 64 << 20;  // any one string, and the output
+constexpr int kMaxDepth = 300;              // of syntax, of evaluation and of values
+constexpr size_t kMaxSteps = 10'000'000;
+constexpr size_t kBytesPerStep = 64;
+
+// Limits this thread's work during the object's lifetime. A step is one operation, one item or kBytesPerStep of text.
+class Budget {
+ public:
+  explicit Budget(size_t steps) : steps_(steps) { current = this; }
+  Budget(const Budget&) = delete;
+  Budget& operator=(const Budget&) = delete;
+  ~Budget() { current = nullptr; }
+
+  static void spend(size_t steps);
+  static void spend_bytes(size_t bytes) { spend(1 + bytes / kBytesPerStep); }
+
+ private:
+  static inline thread_local Budget* current = nullptr;
+  size_t steps_;
+  size_t spent_ = 0;
+};
+
+void check_depth(int depth);
+
+// One level of recursion.
+class Nested {
+ public:
+  explicit Nested(int& depth) : depth_(depth) { check_depth(++depth_); }
+  Nested(const Nested&) = delete;
+  Nested& operator=(const Nested&) = delete;
+  ~Nested() { --depth_; }
+
+ private:
+  int& depth_;
+};
+
+// Python's values, as templates see them. A misuse is an InputError, to which Template adds the file and line.
 
 class Value;
 struct Arguments;
@@ -27,7 +63,7 @@ struct Undefined {
 
 struct None {};
 
-// One beyond 64 bits, such as a parcel's number. It can be printed, but not computed with.
+// An integer beyond 64 bits, such as a tracking number, which can be printed but not computed with.
 struct LongInteger {
   std::string digits;
 };
@@ -47,7 +83,7 @@ struct Dict {
   void set(Value key, Value value);
 };
 
-// The one value that can change.
+// The only mutable value.
 struct Namespace {
   mutable Dict attributes;
 };
@@ -61,7 +97,7 @@ struct Function {
 class Value {
  public:
   Value() = default;  // undefined
-  Value(Undefined undefined);
+  Value(Undefined undefined) : data_(std::make_shared<const Undefined>(std::move(undefined))) {}
   Value(None none) : data_(none) {}
   Value(bool truth) : data_(truth) {}
   Value(int64_t number) : data_(number) {}
@@ -72,8 +108,8 @@ class Value {
   Value(Sequence sequence);
   Value(Dict dict);
   Value(Namespace space);
-  Value(Function function);
-  Value(LongInteger number);
+  Value(Function function) : data_(std::make_shared<const Function>(std::move(function))) {}
+  Value(LongInteger number) : data_(std::make_shared<const LongInteger>(std::move(number))) {}
 
   // Null unless the value has that type.
   template <typename T>
@@ -99,13 +135,13 @@ class Value {
   int64_t integer() const;
   double number() const;
   const Dict& dict() const;
-  Values items() const;  // what a loop over it visits
+  Values items() const;  // what a loop over the value visits
   int64_t length() const;
 
   bool truthy() const;
   // For messages: "a list", "the undefined `content`".
   std::string describe() const;
-  // Fails unless the value may be put inside another, and returns the depth of that other.
+  // Fails unless the value may be put inside another, and returns the depth that the container would have.
   int container_depth() const;
 
  private:
@@ -138,5 +174,26 @@ struct Arguments {
     return values;
   }
 };
+
+// Parses valid JSON as Python does: keys keep their order, and integers every digit.
+// Invalid JSON gives a discarded value.
+OrderedJson parse_exactly(std::string_view text);
+
+Value from_json(const OrderedJson& json);
+
+// Appends, within kMaxTextBytes and the Budget.
+void append(std::string& text, std::string_view more);
+
+std::string to_text(const Value& value);  // exactly as Python's str()
+
+struct JsonStyle {
+  std::optional<std::string> indent;  // if absent, the JSON is one line
+  std::string item_separator;
+  std::string key_separator;
+  bool ensure_ascii;
+  bool sort_keys;
+};
+
+std::string to_json(const Value& value, const JsonStyle& style);  // json.dumps()
 
 }  // namespace finetune::jinja

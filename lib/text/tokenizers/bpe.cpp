@@ -2,10 +2,8 @@
 
 #include <queue>
 
-#include "base/error.h"
 #include "base/unicode.h"
-#include "text/tokenizers/byte_level.h"
-#include "text/tokenizers/steps.h"
+#include "text/tokenizers/pipeline.h"
 
 namespace finetune::tokenizers {
 namespace {
@@ -18,8 +16,7 @@ uint64_t pair_key(int32_t left, int32_t right) {
 }
 
 void check_options(const Json& model) {
-  const Json& type = member(model, "type");
-  if (!type.is_null() && type != "BPE") refuse_step("model", model);
+  if (const Json& type = member(model, "type"); !type.is_null() && type != "BPE") refuse_step("model", model);
   for (const char* option : {"dropout", "continuing_subword_prefix", "end_of_word_suffix"}) {
     const Json& value = member(model, option);
     const bool off = value.is_null() || value == 0 || (value.is_string() && value.get<std::string>().empty());
@@ -45,7 +42,7 @@ Bpe::Bpe(const Json& model)
   if (const Json& unknown = member(model, "unk_token"); !unknown.is_null())
     unknown_id_ = id_of(unknown.get<std::string>());
   if (member(model, "byte_fallback") == true) {
-    for (int byte = 0; byte < 256; ++byte) fallback_ids_[byte] = id_of(fallback_token(byte));
+    for (int byte = 0; byte < 256; ++byte) fallback_ids_[byte] = id_of(fmt::format("<0x{:02X}>", byte));
   }
   if (id_of(kSpace)) {
     for (int byte = 0; byte < 128; ++byte)
@@ -58,9 +55,8 @@ void Bpe::read_vocabulary(const Json& vocabulary) {
   const auto& entries = vocabulary.get_ref<const Json::object_t&>();
   size_t count = 0;
   for (const auto& [token, id] : entries) {
-    if (!id.is_number_unsigned() || id.get<size_t>() >= entries.size() + kMaxUnusedIds) {
+    if (!id.is_number_unsigned() || id.get<size_t>() >= entries.size() + kMaxUnusedIds)
       throw InputError("the id {} of the token \"{}\" is out of range", id.dump(), token);
-    }
     count = std::max(count, id.get<size_t>() + 1);
   }
   tokens_.resize(count);
@@ -77,6 +73,10 @@ void Bpe::read_merges(const Json& merges) {
   merges_.reserve(merges.size());
   uint32_t rank = 0;
   std::string joined;
+  const auto required_id = [&](std::string_view token) {
+    if (const auto id = id_of(token)) return *id;
+    throw InputError("a merge needs the token \"{}\", which the vocabulary lacks", token);
+  };
   for (const Json& merge : merges.get_ref<const Json::array_t&>()) {
     const auto [left, right] = read_pair(merge);
     joined.assign(left).append(right);
@@ -88,20 +88,6 @@ void Bpe::read_merges(const Json& merges) {
 std::optional<int32_t> Bpe::id_of(std::string_view token) const {
   const auto found = ids_.find(token);
   return found == ids_.end() ? std::nullopt : std::optional(found->second);
-}
-
-int32_t Bpe::required_id(std::string_view token) const {
-  if (const auto id = id_of(token)) return *id;
-  throw InputError("a merge needs the token \"{}\", which the vocabulary lacks", token);
-}
-
-std::string_view Bpe::token(int32_t id) const {
-  return id >= 0 && id < std::ssize(tokens_) ? tokens_[id] : std::string_view();
-}
-
-const Bpe::Merge* Bpe::find_merge(int32_t left, int32_t right) const {
-  const auto found = merges_.find(pair_key(left, right));
-  return found == merges_.end() ? nullptr : &found->second;
 }
 
 void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
@@ -122,7 +108,7 @@ void Bpe::encode(std::string_view word, std::vector<int32_t>& ids) const {
   }
 }
 
-// Metaspace tokenizers take a whole text as one word. Cut where no merge can cross, its parts recur and can be cached.
+// Metaspace makes a whole text one word. Cutting where no merge can cross gives parts that recur and can be cached.
 size_t Bpe::independent_prefix(std::string_view word) const {
   if (never_joins_space_.none()) return word.size();
   for (size_t at = word.find(kSpace, 1); at != std::string_view::npos; at = word.find(kSpace, at + 1)) {
@@ -131,8 +117,8 @@ size_t Bpe::independent_prefix(std::string_view word) const {
   return word.size();
 }
 
-// As in the tokenizers library, a character is dropped if there is no token for it, for its bytes or for the unknown,
-// and an unknown token waits for the next character that is not spelled in bytes.
+// The word's first symbols, before any merge. As in the tokenizers library, a character with no token, no byte fallback
+// and no unknown token is dropped, and an unknown token is held back while byte-fallback characters follow.
 std::vector<int32_t> Bpe::spell(std::string_view word) const {
   const auto has_fallback = [&](char byte) { return fallback_ids_[static_cast<uint8_t>(byte)].has_value(); };
   std::vector<int32_t> symbols;
@@ -167,9 +153,10 @@ std::vector<int32_t> Bpe::merge(std::vector<int32_t> symbols) const {
 
   using Candidate = std::tuple<uint32_t, int64_t, int32_t>;  // rank, position, merged id
   std::priority_queue<Candidate, std::vector<Candidate>, std::greater<>> candidates;
-  const auto merge_at = [&](int64_t at) {
-    const bool has_pair = at >= 0 && symbols[at] != kGone && links[at].next < count;
-    return has_pair ? find_merge(symbols[at], symbols[links[at].next]) : nullptr;
+  const auto merge_at = [&](int64_t at) -> const Merge* {
+    if (at < 0 || symbols[at] == kGone || links[at].next >= count) return nullptr;
+    const auto found = merges_.find(pair_key(symbols[at], symbols[links[at].next]));
+    return found == merges_.end() ? nullptr : &found->second;
   };
   const auto propose = [&](int64_t at) {
     if (const Merge* found = merge_at(at)) candidates.emplace(found->rank, at, found->id);

@@ -1,14 +1,9 @@
 // tokenizer.json: the pipeline of Hugging Face's tokenizers library.
 
-#include "base/error.h"
 #include "base/unicode.h"
 #include "text/tokenizers/bpe.h"
-#include "text/tokenizers/byte_level.h"
-#include "text/tokenizers/decoder.h"
-#include "text/tokenizers/pre_tokenizer.h"
+#include "text/tokenizers/pipeline.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
-#include "text/tokenizers/settings.h"
-#include "text/tokenizers/steps.h"
 
 namespace finetune::tokenizers {
 namespace {
@@ -17,20 +12,16 @@ class JsonTokenizer final : public SegmentingTokenizer {
  public:
   using SegmentingTokenizer::identify;
 
-  JsonTokenizer(const Json& file, const Settings& settings)
-      : model_(file.at("model")),
-        normalizer_(member(file, "normalizer")),
-        pre_tokenizer_(member(file, "pre_tokenizer")),
-        decoder_(member(file, "decoder")) {
+  JsonTokenizer(const Json& file, const Settings& settings) : model_(file.at("model")), pipeline_(file) {
     read_added_tokens(member(file, "added_tokens"), settings);
     read_post_processor(member(file, "post_processor"));
   }
 
-  TokenBytes token_bytes(int32_t id) const override { return decoder_.token_bytes(spelling(id)); }
+  TokenBytes token_bytes(int32_t id) const override { return pipeline_.token_bytes(spelling(id)); }
 
  private:
-  // The library numbers the file's added tokens itself, whatever ids they state. Transformers then adds those that only
-  // the settings list.
+  // The tokenizers library numbers the file's added tokens itself, whatever ids the file states. Transformers then
+  // adds the tokens that only the settings list.
   void read_added_tokens(const Json& entries, const Settings& settings) {
     auto next_id = static_cast<int32_t>(model_.size());
     for (const Json& entry : entries) {
@@ -48,7 +39,7 @@ class JsonTokenizer final : public SegmentingTokenizer {
   void add(AddedToken token) {
     add_token(token);
     if (!token.normalized) return;
-    token.content = normalizer_(token.content);
+    token.content = pipeline_.normalize(token.content);
     normalized_finder_.add(std::move(token));
   }
 
@@ -56,7 +47,7 @@ class JsonTokenizer final : public SegmentingTokenizer {
     std::vector<int32_t> before;
     std::vector<int32_t> after;
     for (const Json* step : list_steps(description, "processors")) {
-      if (step->at("type") == "ByteLevel") continue;  // it only trims offsets
+      if (step->at("type") == "ByteLevel") continue;  // which only trims offsets
       if (step->at("type") != "TemplateProcessing") refuse_step("post-processor", *step);
       std::vector<std::vector<int32_t>> sides(1);
       for (const Json& item : step->at("single")) {
@@ -77,21 +68,20 @@ class JsonTokenizer final : public SegmentingTokenizer {
   std::optional<int32_t> vocabulary_id(std::string_view token) const override { return model_.id_of(token); }
 
   void encode_segment(std::string_view text, bool opens_text, std::vector<int32_t>& ids) const override {
-    const std::string normalized = normalizer_(text);
+    const std::string normalized = pipeline_.normalize(text);
     for (const auto& [bytes, id] : normalized_finder_.split(normalized)) {
       if (id) {
         ids.push_back(*id);
         continue;
       }
-      const std::string_view plain = std::string_view(normalized).substr(bytes.begin, bytes.end - bytes.begin);
-      const Words words = pre_tokenizer_(plain, opens_text && bytes.begin == 0);
+      const Words words = pipeline_.pre_tokenize(bytes.of(normalized), opens_text && bytes.begin == 0);
       for (size_t i = 0; i < words.size(); ++i) model_.encode(words[i], ids);
     }
   }
 
-  // An added token as it stands in the text that it is cut from.
+  // A `normalized` added token is matched in the normalised text, so its spelling is normalised too.
   std::string spelling(const AddedToken& token) const {
-    return token.normalized ? normalizer_(token.content) : token.content;
+    return token.normalized ? pipeline_.normalize(token.content) : token.content;
   }
 
   std::string spelling(int32_t id) const {
@@ -100,36 +90,32 @@ class JsonTokenizer final : public SegmentingTokenizer {
   }
 
   std::string decode_all(std::span<const int32_t> ids) const override {
-    Decoder::Tokens tokens;
+    std::vector<std::string> tokens;
     for (const int32_t id : ids) {
       if (std::string token = spelling(id); !token.empty()) tokens.push_back(std::move(token));
     }
-    return decoder_(std::move(tokens));
+    return pipeline_.decode(std::move(tokens));
   }
 
   size_t width(int32_t id) const override {
     if (const AddedToken* added = added_token(id)) return spelling(*added).size();
     const std::string_view token = model_.token(id);
-    if (pre_tokenizer_.byte_level()) return unicode::length(token);
+    if (pipeline_.byte_level()) return unicode::length(token);
     return read_fallback_token(token) ? 1 : token.size();
   }
 
   Bpe model_;
-  Normalizer normalizer_;
-  PreTokenizer pre_tokenizer_;
-  Decoder decoder_;
+  Pipeline pipeline_;
   AddedTokenFinder normalized_finder_;
 };
 
-std::unique_ptr<JsonTokenizer> build(const Json& file, const fs::path& path, const Settings& settings) {
-  try {
-    return std::make_unique<JsonTokenizer>(file, settings);
-  } catch (const InputError& error) {
-    throw InputError("{}: {}. Use a model with a BPE tokenizer of the Llama kind, or tokenise the rows beforehand.",
-                     path.string(), error.what());
-  } catch (const Json::exception& error) {
-    throw InputError("{}: not a tokenizer ({}). Fetch the file again.", path.string(), error.what());
-  }
+std::unique_ptr<JsonTokenizer> build(const Json& file, const fs::path& path, const Settings& settings) try {
+  return std::make_unique<JsonTokenizer>(file, settings);
+} catch (const InputError& error) {
+  throw InputError("{}: {}. Use a model with a BPE tokenizer, or tokenise the rows beforehand.", path.string(),
+                   error.what());
+} catch (const Json::exception& error) {
+  throw InputError("{}: not a tokenizer ({}). Fetch the file again.", path.string(), error.what());
 }
 
 }  // namespace

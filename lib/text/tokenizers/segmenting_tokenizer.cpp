@@ -1,12 +1,65 @@
 #include "text/tokenizers/segmenting_tokenizer.h"
 
-#include "base/error.h"
 #include "base/sha256.h"
-#include "base/strings.h"
 #include "base/unicode.h"
-#include "text/tokenizers/settings.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune::tokenizers {
+namespace {
+
+size_t edge(size_t node, char byte) { return node * 256 + static_cast<uint8_t>(byte); }
+
+bool touches_word(std::string_view before, std::string_view after) {
+  return (!before.empty() && unicode::is_word(unicode::last(before).code)) ||
+         (!after.empty() && unicode::is_word(unicode::first(after).code));
+}
+
+}  // namespace
+
+void AddedTokenFinder::add(AddedToken token) {
+  if (token.content.empty()) return;
+  first_bytes_.set(static_cast<uint8_t>(token.content[0]));
+  size_t node = 0;
+  for (const char byte : token.content)
+    node = children_.try_emplace(edge(node, byte), children_.size() + 1).first->second;
+  tokens_.try_emplace(node, std::move(token));
+}
+
+const AddedToken* AddedTokenFinder::longest_at(std::string_view text) const {
+  const AddedToken* longest = nullptr;
+  size_t node = 0;
+  for (const char byte : text) {
+    const auto child = children_.find(edge(node, byte));
+    if (child == children_.end()) break;
+    node = child->second;
+    if (const auto ending = tokens_.find(node); ending != tokens_.end()) longest = &ending->second;
+  }
+  return longest;
+}
+
+std::vector<Segment> AddedTokenFinder::split(std::string_view text) const {
+  std::vector<Segment> segments;
+  size_t done = 0;
+  for (size_t at = 0; at < text.size();) {
+    const AddedToken* token = first_bytes_[static_cast<uint8_t>(text[at])] ? longest_at(text.substr(at)) : nullptr;
+    if (token == nullptr) {
+      ++at;
+      continue;
+    }
+    const Span match{at, at + token->content.size()};
+    at = match.end;
+    std::string_view before = text.substr(0, match.begin);
+    std::string_view after = text.substr(match.end);
+    if (token->single_word && touches_word(before, after)) continue;
+    if (token->lstrip) before = unicode::strip_right(before, unicode::is_white_space);
+    if (token->rstrip) after = unicode::strip_left(after, unicode::is_white_space);
+    if (done < before.size()) segments.push_back({{done, before.size()}, std::nullopt});
+    segments.push_back({match, token->id});
+    done = text.size() - after.size();
+  }
+  if (done < text.size()) segments.push_back({{done, text.size()}, std::nullopt});
+  return segments;
+}
 
 void SegmentingTokenizer::add_token(const AddedToken& token) {
   added_.try_emplace(token.id, token);
@@ -57,17 +110,15 @@ bool SegmentingTokenizer::is_special(int32_t id) const {
 
 std::vector<std::pair<Segment, size_t>> SegmentingTokenizer::encode_segments(std::string_view text,
                                                                              std::vector<int32_t>& ids) const {
-  if (const size_t valid = unicode::valid_bytes(text); valid < text.size()) {
+  if (const size_t valid = unicode::valid_bytes(text); valid < text.size())
     throw InputError("The text is not UTF-8 at byte {}. Save it as UTF-8.", valid + 1);
-  }
   std::vector<std::pair<Segment, size_t>> segments;
   for (const Segment& segment : finder_.split(text)) {
     segments.emplace_back(segment, ids.size());
-    const auto [begin, end] = segment.bytes;
     if (segment.id) {
       ids.push_back(*segment.id);
     } else {
-      encode_segment(text.substr(begin, end - begin), begin == 0, ids);
+      encode_segment(segment.bytes.of(text), segment.bytes.begin == 0, ids);
     }
   }
   return segments;
@@ -89,9 +140,9 @@ size_t SegmentingTokenizer::width_of(std::string_view text, bool opens_text) con
   return sum;
 }
 
-// Moves the cursor on to the end of `start`, a start of its segment, and gives how many of the segment's tokens end
-// within that and how many begin there. Normalizers move offsets, so text is measured by encoding it. Only what is new
-// is encoded, behind a little of the old, whose width is taken off again.
+// Advances the cursor to the end of `start`, a prefix of the segment. Returns how many of the segment's tokens end
+// within the prefix, and how many begin there. Normalizers shift offsets, so the prefix is measured by encoding: only
+// the new bytes are encoded, after some old bytes as context, and the context's width is subtracted.
 Span SegmentingTokenizer::count_tokens(Cursor& cursor, std::string_view start, bool opens_text,
                                        std::span<const int32_t> segment_ids) const {
   constexpr size_t kContextBytes = 64;
@@ -99,9 +150,8 @@ Span SegmentingTokenizer::count_tokens(Cursor& cursor, std::string_view start, b
   cursor.width +=
       width_of(start.substr(from), opens_text) - width_of(start.substr(from, cursor.bytes - from), opens_text);
   cursor.bytes = start.size();
-  while (cursor.tokens < segment_ids.size() && cursor.covered < cursor.width) {
+  while (cursor.tokens < segment_ids.size() && cursor.covered < cursor.width)
     cursor.covered += width(segment_ids[cursor.tokens++]);
-  }
   return {cursor.covered > cursor.width ? cursor.tokens - 1 : cursor.tokens, cursor.tokens};
 }
 
@@ -138,3 +188,17 @@ std::string SegmentingTokenizer::decode(std::span<const int32_t> ids, bool skip_
 }
 
 }  // namespace finetune::tokenizers
+
+namespace finetune {
+
+std::unique_ptr<Tokenizer> load_tokenizer(const fs::path& folder) {
+  const tokenizers::Settings settings(folder);
+  if (const fs::path path = folder / "tokenizer.json"; fs::exists(path))
+    return read_tokenizer_json(read_tokenizer_file(path), path, settings);
+  if (const fs::path path = folder / "tokenizer.model"; fs::exists(path))
+    return read_sentencepiece(read_tokenizer_file(path), path, settings);
+  throw InputError("{}: has neither tokenizer.json nor tokenizer.model. Copy the model's tokenizer files there.",
+                   folder.string());
+}
+
+}  // namespace finetune

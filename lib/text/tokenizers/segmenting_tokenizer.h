@@ -1,14 +1,32 @@
 #pragma once
 
-#include <memory>
+#include <bitset>
 #include <unordered_map>
 
 #include "text/tokenizer.h"
-#include "text/tokenizers/added_tokens.h"
+#include "text/tokenizers/settings.h"
 
 namespace finetune::tokenizers {
 
-struct Settings;
+// An added token, or the plain text between added tokens.
+struct Segment {
+  Span bytes;  // without the white space that a token absorbed
+  std::optional<int32_t> id;
+};
+
+// Finds added tokens. The leftmost match wins, and then the longest.
+class AddedTokenFinder {
+ public:
+  void add(AddedToken token);
+  std::vector<Segment> split(std::string_view text) const;
+
+ private:
+  const AddedToken* longest_at(std::string_view text) const;
+
+  std::bitset<256> first_bytes_;
+  std::unordered_map<size_t, size_t> children_;    // a trie: node * 256 + byte gives the next node; the root is 0
+  std::unordered_map<size_t, AddedToken> tokens_;  // by the node at which they end
+};
 
 // What both file formats share: added tokens are cut out, and the text between them is encoded segment by segment.
 class SegmentingTokenizer : public Tokenizer {
@@ -38,16 +56,16 @@ class SegmentingTokenizer : public Tokenizer {
   // The length of a token's text, in a unit that adds up to the same sum however a text is cut into tokens.
   virtual size_t width(int32_t id) const = 0;
 
-  // Appends the ids, and returns each segment with the index of its first one.
+  // Appends the ids, and returns each segment with the index of its first id.
   std::vector<std::pair<Segment, size_t>> encode_segments(std::string_view text, std::vector<int32_t>& ids) const;
 
-  // How far into a segment offsets have been located.
+  // Progress through one segment, so that ascending offsets are located in linear time.
   struct Cursor {
-    size_t segment = 0;  // its first byte in the text
+    size_t segment = 0;  // the segment's first byte in the text
     size_t bytes = 0;
-    size_t width = 0;  // of those bytes
+    size_t width = 0;  // of the first `bytes` bytes
     size_t tokens = 0;
-    size_t covered = 0;  // the width of those tokens
+    size_t covered = 0;  // the width of the first `tokens` tokens
   };
   size_t width_of(std::string_view text, bool opens_text) const;
   Span count_tokens(Cursor& cursor, std::string_view start, bool opens_text,

@@ -2,18 +2,15 @@
 
 #include <sentencepiece_processor.h>
 
-#include "base/error.h"
-#include "base/strings.h"
-#include "text/tokenizers/byte_level.h"
+#include "text/tokenizers/pipeline.h"
 #include "text/tokenizers/segmenting_tokenizer.h"
-#include "text/tokenizers/settings.h"
 
 namespace finetune::tokenizers {
 namespace {
 
 using Processor = sentencepiece::SentencePieceProcessor;
 
-// The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appended to a model, it overrides that one field.
+// The protobuf `normalizer_spec { add_dummy_prefix: false }`. Appending this to a model overrides that field.
 constexpr std::string_view kWithoutPrefix{"\x1A\x02\x18\x00", 4};
 
 void load(Processor& processor, const std::string& content, const fs::path& path) {
@@ -55,7 +52,7 @@ class SentencePieceTokenizer final : public SegmentingTokenizer {
   }
 
  private:
-  // SentencePiece never reads its control pieces, such as "<s>", from text, but chat templates write them so.
+  // Chat templates write control pieces, such as "<s>", as text, in which SentencePiece would not recognise them.
   void add_tokens(const Settings& settings) {
     for (AddedToken token : settings.added_tokens) {
       token.normalized = false;
@@ -105,7 +102,7 @@ class SentencePieceTokenizer final : public SegmentingTokenizer {
 
   size_t width(int32_t id) const override { return as_written_.IsByte(id) ? 1 : as_written_.IdToPiece(id).size(); }
 
-  // Whether the model's own leading space goes before the text's first segment, and before those after added tokens.
+  // Whether the model's own leading space goes before the text's first segment, and before segments after added tokens.
   bool prefix_first_;
   bool prefix_others_;
   Processor as_written_;

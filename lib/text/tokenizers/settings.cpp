@@ -1,9 +1,7 @@
 #include "text/tokenizers/settings.h"
 
-#include <charconv>
-
-#include "base/error.h"
-#include "text/tokenizers/steps.h"
+#include "base/strings.h"
+#include "text/tokenizer_files.h"
 
 namespace finetune::tokenizers {
 namespace {
@@ -16,13 +14,11 @@ Json read_object(const fs::path& path) {
 }
 
 int32_t read_id(const std::string& digits, const fs::path& path) {
-  int32_t id = -1;
-  const char* end = digits.data() + digits.size();
-  if (std::from_chars(digits.data(), end, id).ptr == end && id >= 0) return id;
+  if (const int32_t id = spelled_number<int32_t>(digits).value_or(-1); id >= 0) return id;
   throw InputError("{}: {} is not a token id. Repair the file or fetch it again.", path.string(), digits);
 }
 
-// Each is a string, an object with `content`, or null.
+// Each "*_token" key holds a string, an object with `content`, or null.
 void add_named_tokens(const Json& file, std::map<std::string, std::string>& tokens) {
   for (const auto& [key, value] : file.get_ref<const Json::object_t&>()) {
     const Json& content = value.is_object() ? member(value, "content") : value;
@@ -55,13 +51,32 @@ std::vector<AddedToken> read_bare_tokens(const Settings& settings, const Json& t
   const fs::path path = settings.folder / "added_tokens.json";
   const Json ids = read_object(path);
   std::vector<AddedToken> tokens;
-  for (const auto& [content, id] : ids.get_ref<const Json::object_t&>()) {
+  for (const auto& [content, id] : ids.get_ref<const Json::object_t&>())
     tokens.push_back({.id = read_id(id.dump(), path), .content = content, .special = is_special(content)});
-  }
   return tokens;
 }
 
+// `chat_template` is one template, or a list of {"name", "template"}.
+std::optional<TemplateSource> find_in_json(const Json& file, const fs::path& path, const std::string& name) {
+  const auto source = [&](const Json& text) -> std::optional<TemplateSource> {
+    if (!text.is_string()) return std::nullopt;
+    return TemplateSource{text.get<std::string>(), "the chat template in " + path.string()};
+  };
+  const Json& templates = member(file, "chat_template");
+  if (!templates.is_array()) return name == "default" ? source(templates) : std::nullopt;
+  for (const Json& entry : templates) {
+    if (member(entry, "name") == name) return source(member(entry, "template"));
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+const Json& member(const Json& object, const char* key) {
+  static const Json null;
+  const auto found = object.find(key);
+  return found == object.end() ? null : *found;
+}
 
 Settings::Settings(const fs::path& model_folder)
     : folder(model_folder), config(read_object(model_folder / "tokenizer_config.json")) {
@@ -78,6 +93,16 @@ bool Settings::flag(const char* key, bool otherwise) const {
   if (value.is_null()) return otherwise;
   if (value.is_boolean()) return value.get<bool>();
   throw InputError("{}: {} must be true or false.", (folder / "tokenizer_config.json").string(), key);
+}
+
+std::optional<TemplateSource> Settings::chat_template(const std::string& name) const {
+  const fs::path main_file = folder / kChatTemplateFile;
+  const fs::path file = name == "default" ? main_file : folder / "additional_chat_templates" / (name + ".jinja");
+  if (fs::exists(file)) return TemplateSource{read_chat_template(file), file.string()};
+  if (fs::exists(main_file)) return std::nullopt;
+  if (auto source = find_in_json(config, folder / "tokenizer_config.json", name)) return source;
+  const fs::path older_file = folder / "chat_template.json";
+  return fs::exists(older_file) ? find_in_json(read_json(older_file), older_file, name) : std::nullopt;
 }
 
 AddedToken read_added_token(const Json& entry) {

@@ -1,20 +1,37 @@
 #pragma once
 
 #include <map>
-#include <optional>
-#include <string>
-#include <vector>
 
 #include "base/json.h"
-#include "text/tokenizers/added_tokens.h"
 
 namespace finetune::tokenizers {
 
-// What the small files beside a tokenizer say. Any of them may be absent.
+// An object's member, or null.
+const Json& member(const Json& object, const char* key);
+
+struct TemplateSource {
+  std::string text;
+  std::string name;  // for messages
+};
+
+// A token that is matched whole, before the rest of the text is encoded.
+struct AddedToken {
+  int32_t id = 0;
+  std::string content;
+  bool special = false;
+  bool normalized = false;   // matched in the normalised text
+  bool single_word = false;  // only between word boundaries
+  bool lstrip = false;       // absorbs the white space before the token
+  bool rstrip = false;       // absorbs the white space after the token
+};
+
+// tokenizer_config.json, special_tokens_map.json and added_tokens.json. Any of these files may be absent.
 struct Settings {
   explicit Settings(const fs::path& model_folder);
 
   bool flag(const char* key, bool otherwise) const;
+  // The chat template of that name, "default" or "tool_use", from wherever Transformers would take it.
+  std::optional<TemplateSource> chat_template(const std::string& name) const;
 
   fs::path folder;
   Json config;                                      // tokenizer_config.json

@@ -8,16 +8,17 @@
 #include <arrow/record_batch.h>
 #include <arrow/scalar.h>
 #include <arrow/table.h>
-#include <fmt/format.h>
 #include <parquet/arrow/reader.h>
 #include <parquet/arrow/schema.h>
 #include <parquet/exception.h>
 
+#include <atomic>
 #include <cmath>
 
 #include "base/error.h"
 #include "base/json.h"
 #include "base/unicode.h"
+#include "data/lists.h"
 #include "data/read/json_scanner.h"
 #include "data/read/readers.h"
 
@@ -28,7 +29,7 @@ using arrow::Array;
 using arrow::Type;
 using Kind = Cell::Kind;
 
-// What Arrow says of a file that it cannot read.
+// Arrow's reason for not reading a file.
 struct Unreadable : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -49,24 +50,26 @@ const T& as(const Array& array) {
   return static_cast<const T&>(array);  // NOLINT(cppcoreguidelines-pro-type-static-cast-downcast): by type_id()
 }
 
-// Appends text as it is, and all else as the JSON reader would give it.
+// Appends text unchanged, and any other value as the JSON reader would give it.
 Kind append_cell(const Array& array, int64_t row, std::string& out);
 
-Kind append_json(const Array& array, int64_t row, std::string& out) {
+void append_json(const Array& array, int64_t row, std::string& out) {
   std::string text;
   const Kind kind = append_cell(array, row, text);
-  if (kind == Kind::Text) {
-    append_json_string(out, text);
-  } else {
-    out += kind == Kind::Missing ? "null" : text;
-  }
-  return kind;
+  if (kind == Kind::Text) return append_json_string(out, text);
+  out += kind == Kind::Missing ? "null" : text;
 }
 
 template <typename Strings>
 Kind append_text(const Array& array, int64_t row, std::string& out) {
   out += as<Strings>(array).GetView(row);
   return Kind::Text;
+}
+
+template <typename Integers>
+Kind append_integer(const Array& array, int64_t row, std::string& out) {
+  out += std::to_string(as<Integers>(array).Value(row));
+  return Kind::Json;
 }
 
 // With the fewest digits that read back as the same number, and a point, as in Python.
@@ -141,14 +144,11 @@ Kind append_cell(const Array& array, int64_t row, std::string& out) {
     case Type::BINARY_VIEW:
       return append_text<arrow::BinaryViewArray>(array, row, out);
     case Type::INT32:  // token ids, which are too many to go through a Scalar
-      out += std::to_string(as<arrow::Int32Array>(array).Value(row));
-      return Kind::Json;
+      return append_integer<arrow::Int32Array>(array, row, out);
     case Type::INT64:
-      out += std::to_string(as<arrow::Int64Array>(array).Value(row));
-      return Kind::Json;
+      return append_integer<arrow::Int64Array>(array, row, out);
     case Type::INT8:  // attention masks
-      out += std::to_string(as<arrow::Int8Array>(array).Value(row));
-      return Kind::Json;
+      return append_integer<arrow::Int8Array>(array, row, out);
     case Type::FLOAT:
       return append_real(as<arrow::FloatArray>(array).Value(row), out);
     case Type::DOUBLE:
@@ -176,50 +176,92 @@ Kind append_cell(const Array& array, int64_t row, std::string& out) {
   }
 }
 
-// One file on its way into the table. A few bytes of it may stand for gigabytes, so what Arrow decodes at once is
-// limited, and so is the sum of the cells.
-struct Reading {
-  std::shared_ptr<arrow::io::BufferReader> input;
-  arrow::MemoryPool* pool;
-  int64_t bytes_left;
-  Table& table;
+// Parquet's reader reports a failed allocation only as text, so the pool records the failure itself.
+class LimitedPool : public arrow::CappedMemoryPool {
+ public:
+  using CappedMemoryPool::CappedMemoryPool;
 
-  arrow::ipc::IpcReadOptions ipc_options() const {
-    arrow::ipc::IpcReadOptions options;
-    options.memory_pool = pool;
-    return options;
+  arrow::Status Allocate(int64_t size, int64_t alignment, uint8_t** out) override {
+    return recorded(CappedMemoryPool::Allocate(size, alignment, out));
+  }
+  arrow::Status Reallocate(int64_t old_size, int64_t new_size, int64_t alignment, uint8_t** ptr) override {
+    return recorded(CappedMemoryPool::Reallocate(old_size, new_size, alignment, ptr));
+  }
+
+  std::atomic<bool> exhausted = false;
+
+ private:
+  arrow::Status recorded(arrow::Status status) {
+    if (status.IsOutOfMemory()) exhausted = true;
+    return status;
   }
 };
 
-// Adds batches to the table, looking only at the columns that it wants.
-class BatchReader {
+// Adds one file's rows to the table, decoding only the requested columns. A few bytes may decompress to gigabytes, so
+// the pool limits what Arrow decodes at once, and `bytes_left` limits the sum of the cells.
+class ArrowReader {
  public:
-  BatchReader(const arrow::Schema& schema, const Reading& reading)
-      : table_(reading.table), bytes_left_(reading.bytes_left), positions_(table_.declare(schema.field_names(), 1)) {
+  ArrowReader(Table& table, int64_t bytes_left) : table_(table), bytes_left_(bytes_left) {}
+
+  void read(std::string_view bytes, ArrowFormat format, arrow::MemoryPool& pool) {
+    const auto input = std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes));
+    if (format == ArrowFormat::Parquet) return read_parquet(*value_of(parquet::arrow::OpenFile(input, &pool)));
+    arrow::ipc::IpcReadOptions options;
+    options.memory_pool = &pool;
+    std::shared_ptr<arrow::RecordBatchReader> batches;
+    if (format == ArrowFormat::Stream) {
+      batches = value_of(arrow::ipc::RecordBatchStreamReader::Open(input, options));
+    } else {
+      std::shared_ptr<arrow::Table> whole;
+      check(value_of(arrow::ipc::feather::Reader::Open(input, options))->Read(&whole));
+      check(whole->Validate());
+      batches = std::make_shared<arrow::TableBatchReader>(whole);
+    }
+    declare(*batches->schema());
+    read_batches(*batches);
+  }
+
+ private:
+  static constexpr int64_t kBytesPerCell = 16;  // in the table, beside its text
+
+  static void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
+    if (field.is_leaf()) leaves.push_back(field.column_index);
+    for (const auto& child : field.children) collect_leaves(child, leaves);
+  }
+
+  void read_parquet(parquet::arrow::FileReader& file) {
+    std::shared_ptr<arrow::Schema> schema;
+    check(file.GetSchema(&schema));
+    declare(*schema);
+    std::vector<int> leaves;
+    for (const auto& field : file.manifest().schema_fields) {
+      if (std::ranges::count(names_, field.field->name()) > 0) collect_leaves(field, leaves);
+    }
+    file.set_batch_size(4096);
+    for (int group = 0; group < file.num_row_groups(); ++group)
+      read_batches(*value_of(file.GetRecordBatchReader({group}, leaves)));
+  }
+
+  void declare(const arrow::Schema& schema) {
+    positions_ = table_.declare(schema.field_names(), 1);
     for (std::optional<Table::Position>& position : positions_) {
       if (!position) continue;
-      const arrow::Field& field = *schema.field(static_cast<int>(position->index));
-      position->index = std::ranges::find(names_, field.name()) - names_.begin();
-      if (position->index == names_.size()) names_.push_back(field.name());
+      const std::string& name = schema.field(static_cast<int>(position->index))->name();
+      position->index = std::ranges::find(names_, name) - names_.begin();
+      if (position->index == names_.size()) names_.push_back(name);
     }
   }
 
-  bool wants(const std::string& name) const { return std::ranges::count(names_, name) > 0; }
-
-  void read(arrow::RecordBatchReader& batches) {
+  void read_batches(arrow::RecordBatchReader& batches) {
     if (names_.empty()) return;
     while (const auto batch = value_of(batches.Next())) {
       check(batch->Validate());
-      arrow::ArrayVector columns;
-      for (const std::string& name : names_) {
-        columns.push_back(batch->GetColumnByName(name));
-        check(columns.back()->ValidateFull());
-      }
+      const auto columns = transformed(names_, [&](const std::string& name) { return batch->GetColumnByName(name); });
+      for (const auto& column : columns) check(column->ValidateFull());
       for (int64_t row = 0; row < batch->num_rows(); ++row) add_row(columns, row);
     }
   }
 
- private:
   void add_row(const arrow::ArrayVector& columns, int64_t row) {
     std::vector<std::string> texts(columns.size());
     std::vector<Cell> cells;
@@ -238,69 +280,28 @@ class BatchReader {
     table_.add_row(positions_, cells, rows_);
   }
 
-  static constexpr int64_t kBytesPerCell = 16;  // in the table, beside its text
-
   Table& table_;
   int64_t bytes_left_;
-  Table::Positions positions_;  // into names_
-  std::vector<std::string> names_;
+  std::vector<std::string> names_;  // the file's columns that are read
+  Table::Positions positions_;      // into names_
   int64_t rows_ = 0;
 };
-
-void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
-  if (field.is_leaf()) leaves.push_back(field.column_index);
-  for (const auto& child : field.children) collect_leaves(child, leaves);
-}
-
-void read_parquet(const Reading& reading) {
-  const auto file = value_of(parquet::arrow::OpenFile(reading.input, reading.pool));
-  std::shared_ptr<arrow::Schema> schema;
-  check(file->GetSchema(&schema));
-  BatchReader reader(*schema, reading);
-  std::vector<int> leaves;
-  for (const auto& field : file->manifest().schema_fields) {
-    if (reader.wants(field.field->name())) collect_leaves(field, leaves);
-  }
-  file->set_batch_size(4096);
-  for (int group = 0; group < file->num_row_groups(); ++group) {
-    reader.read(*value_of(file->GetRecordBatchReader({group}, leaves)));
-  }
-}
-
-void read_feather(const Reading& reading) {
-  const auto file = value_of(arrow::ipc::feather::Reader::Open(reading.input, reading.ipc_options()));
-  std::shared_ptr<arrow::Table> whole;
-  check(file->Read(&whole));
-  check(whole->Validate());
-  arrow::TableBatchReader batches(whole);
-  BatchReader(*whole->schema(), reading).read(batches);
-}
-
-void read_stream(const Reading& reading) {
-  const auto batches = value_of(arrow::ipc::RecordBatchStreamReader::Open(reading.input, reading.ipc_options()));
-  BatchReader(*batches->schema(), reading).read(*batches);
-}
 
 }  // namespace
 
 void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table) {
   table.begin_file(file, "row");
   arrow::ProxyMemoryPool counted(arrow::system_memory_pool());  // the default one reserves a gigabyte at once
-  arrow::CappedMemoryPool pool(&counted, limit);
-  const Reading reading{std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes)), &pool, limit,
-                        table};
+  LimitedPool pool(&counted, limit);
   const auto fail = [&](const std::exception& error) {
-    // Parquet's reader passes a failed allocation on as text.
-    if (std::string_view(error.what()).find("Out of memory") != std::string_view::npos) refuse_expansion(file, limit);
+    if (pool.exhausted) refuse_too_large(file, limit);
     throw InputError("{}: cannot read it as {} ({}). Fetch or export it again.", file,
                      format == ArrowFormat::Parquet ? "Parquet" : "Arrow", error.what());
   };
   try {
-    if (format == ArrowFormat::Parquet) read_parquet(reading);
-    if (format == ArrowFormat::File) read_feather(reading);
-    if (format == ArrowFormat::Stream) read_stream(reading);
+    ArrowReader(table, limit).read(bytes, format, pool);
   } catch (const std::bad_alloc&) {
-    refuse_expansion(file, limit);
+    refuse_too_large(file, limit);
   } catch (const Unreadable& error) {
     fail(error);
   } catch (const parquet::ParquetException& error) {

@@ -1,0 +1,17 @@
+#include "arch/family.h"
+
+namespace finetune::families {
+
+// Llama 2 and 3, and models in their form, such as SmolLM2 and TinyLlama.
+Family llama() {
+  Family family;
+  family.defaults = R"({"max_position_embeddings": 2048})";
+  family.gguf = {.name = "llama", .interleaved_rope = true, .biases = true, .scaling = GgufSpec::Scaling::Divisors};
+  family.layer = [](const Fields& config, const Architecture& model, int64_t /*index*/) -> Blocks {
+    return {attention_block(model, {}, config.get<bool>("attention_bias", false)),
+            mlp_block(model, read_activation(config), config.get<bool>("mlp_bias", false))};
+  };
+  return family;
+}
+
+}  // namespace finetune::families

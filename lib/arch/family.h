@@ -1,0 +1,81 @@
+#pragma once
+
+#include <functional>
+#include <map>
+
+#include "arch/architecture.h"
+
+// A family turns config.json into an Architecture. Each has one file in arch/families, and one line in the table below.
+// docs/contributing.md goes through an example.
+namespace finetune {
+
+// Each line is a model_type, and the function in arch/families that describes it.
+#define FINETUNE_FAMILIES(FAMILY) \
+  FAMILY(gemma2)                  \
+  FAMILY(gemma3)                  \
+  FAMILY(gemma3_text)             \
+  FAMILY(granite)                 \
+  FAMILY(llama)                   \
+  FAMILY(ministral3)              \
+  FAMILY(mistral)                 \
+  FAMILY(mistral3)                \
+  FAMILY(olmo2)                   \
+  FAMILY(olmo3)                   \
+  FAMILY(phi3)                    \
+  FAMILY(qwen2)                   \
+  FAMILY(qwen3)                   \
+  FAMILY(smollm3)
+
+using Blocks = std::vector<BlockSpec>;
+
+struct Family {
+  const char* defaults = "{}";  // JSON: the values that Transformers gives the keys that a config.json leaves out
+  GgufSpec gguf;
+  bool partial_rope = false;  // Transformers obeys partial_rotary_factor
+  // The blocks of the layer `index`. `model` has its sizes by then.
+  Blocks (*layer)(const Fields& config, const Architecture& model, int64_t index) = nullptr;
+  // Optional: what differs from Llama outside the layers. A family that adds no RoPE here gets config.json's.
+  void (*finish)(const Fields& config, Architecture& model) = nullptr;
+
+  // A multimodal family has only these: its decoder's model_type, from text_config, and the checkpoint's names.
+  std::string (*decoder_type)(const Fields& text_config) = nullptr;
+  Naming naming;
+};
+
+const std::map<std::string, Family>& all_families();
+
+namespace families {
+#define FINETUNE_DECLARE_FAMILY(type) Family type();
+FINETUNE_FAMILIES(FINETUNE_DECLARE_FAMILY)
+#undef FINETUNE_DECLARE_FAMILY
+}  // namespace families
+
+// The parts that families are made of. The blocks have Llama's names, and a norm on their input.
+
+BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bias = false);
+BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias = false);
+// Gives a layer of attention and an MLP a norm on each block's output, with the names of Gemma and OLMo.
+Blocks with_output_norms(Blocks blocks, bool keeps_input_norms);
+// A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
+Naming llava_naming();
+
+kernels::Activation read_activation(const Fields& config, const std::string& key = "hidden_act",
+                                    const std::string& fallback = "silu");
+// sliding_window, or 0 without that key.
+int64_t read_window(const Fields& config);
+// The same for a layer that slides, and 0 for any other. layer_types says which do; without that key, `slides` does.
+int64_t read_window(const Fields& config, int64_t layer, const std::function<bool()>& slides);
+void add_rope(const Fields& config, const RopeKeys& keys, Architecture& model);
+
+// One layer's entry in a list.
+template <typename T>
+T read_for_layer(const Fields& config, const std::string& key, int64_t layer) {
+  const auto values = config.get<std::vector<T>>(key);
+  if (layer >= std::ssize(values)) config.fail(key, "must have an entry for every layer");
+  return values[layer];
+}
+
+// For a key by which Transformers would compute something that we do not.
+[[noreturn]] void refuse_key(const Fields& config, const char* key);
+
+}  // namespace finetune

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+
+#include "data/packing.h"
+#include "ops/rowwise.h"
+#include "ops/streams.h"
+#include "ops/tensors.h"
+#include "weights/model_setup.h"
+
+namespace finetune {
+
+// In generation: where a micro-batch's keys and values are kept.
+struct CacheUse {
+  Tensor layers;  // [this rank's layers, places, k and v]
+  Tensor places;  // int64 [tokens]
+  Tensor table;   // `table` and `entries` are as in ops::CachedKeys
+  Tensor entries;
+  bool decoding;  // the rows' earlier tokens are in the cache, and attention reads them there
+};
+
+// A micro-batch's inputs on the device, which all the layers share.
+struct MicroBatchInput {
+  MicroBatchInput(const MicroBatch& micro_batch, const ModelSetup& setup, ops::Arena& arena);
+
+  int64_t tokens() const { return input_ids.size(0); }
+
+  Tensor input_ids;  // int64, like the next seven
+  Tensor positions;
+  Tensor row_lengths;  // by token, for NEFTune alone
+  Tensor dropout_keys;
+  Tensor label_tokens;
+  Tensor labels;
+  Tensor label_dropout_keys;
+  Tensor label_counts;              // undefined if all are 1
+  bool branches;                    // some token may predict several labels
+  Tensor query_scales;              // float32, if the architecture has a query_gain
+  std::vector<ops::Angles> angles;  // for each of the architecture's ropes
+  ops::Attention attention;
+  std::optional<CacheUse> cache;
+};
+
+// Copies the values to an int64 vector in the arena.
+Tensor place_integers(std::span<const int64_t> values, ops::Arena& arena);
+
+// Offloads one micro-batch's activations to host memory, layer by layer. The layers use two buffers on the device in
+// turn, so that one buffer is copied while the other is in use.
+class Offload {
+ public:
+  // `bytes` is the most that a layer keeps.
+  Offload(ops::Arena& device, ops::Arena& host, int64_t bytes);
+
+  // Where the layer's forward pass is to keep its activations. The activations are valid again after fetch().
+  ops::Arena open(int64_t layer) const;
+  void store(int64_t layer, const ops::Arena& filled);
+
+  // Does nothing for a layer that was not stored, or is already being copied.
+  void prefetch(int64_t layer);
+  void fetch(int64_t layer);
+
+ private:
+  struct Buffer {
+    ops::Tensor bytes;
+    ops::SideStream stream;
+  };
+
+  ops::Arena& host_;
+  std::array<Buffer, 2> buffers_;
+  std::map<int64_t, ops::Tensor> stored_;
+};
+
+}  // namespace finetune

@@ -1,0 +1,503 @@
+#include "ops/checks.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/ops/randint.h>
+#include <ATen/ops/randn.h>
+
+#include <deque>
+
+#include "ops/fused.h"
+#include "ops/matmul.h"
+#include "ops/quantised.h"
+
+namespace finetune::ops {
+namespace {
+
+// Makes the same seeded inputs on any device, and collects a case's outputs. Matrices are strided, as in the model.
+struct Inputs {
+  at::Device device;
+  at::ScalarType dtype;
+  int64_t rows;
+  int64_t columns;
+  at::Generator generator = at::detail::createCPUGenerator(1);
+  std::vector<Operand> outputs;
+
+  Tensor floats(at::IntArrayRef shape) const { return at::randn(shape, generator).to(device); }
+  Tensor integers(int64_t count, int64_t end) const {
+    return at::randint(end, {count}, generator, at::kLong).to(device);
+  }
+  Tensor token_keys(int64_t count) const { return integers(count, int64_t{1} << 40); }
+  Tensor matrix(int64_t height, int64_t width) const {
+    return floats({height, width + 8}).to(dtype).slice(1, 0, width);
+  }
+  Tensor matrix() const { return matrix(rows, columns); }
+  Tensor fp8(int64_t height, int64_t width) const {
+    return at::randn({height, width}, generator).to(at::kFloat8_e4m3fn).to(device);
+  }
+  Operand operand(int64_t width) const { return {matrix(rows, width), fp8(rows, width), floats({rows})}; }
+
+  // Marks a tensor or an operand to be compared when the case has ended.
+  template <typename Output>
+  Output checked(Output output) {
+    outputs.emplace_back(output);
+    return output;
+  }
+  Tensor output(int64_t height, int64_t width) { return checked(matrix(height, width)); }
+  Tensor output() { return output(rows, columns); }
+};
+
+void norm_case(Inputs& in) {
+  const Norm norm{in.floats({in.columns}), in.columns, 1e-5};
+  const Tensor x = in.matrix();
+  add_rms_norm(x, in.matrix(), norm, in.output(), in.checked(in.operand(in.columns)));
+  rms_norm_backward(in.matrix(), x, norm, Write::Accumulate, in.checked(in.operand(in.columns)));
+}
+
+void head_norm_case(Inputs& in) {
+  const Norm norm{in.floats({3 * in.columns}), in.columns, 1e-5};
+  const Tensor x = in.output(in.rows, 3 * in.columns);
+  const Tensor before = in.output(in.rows, 3 * in.columns);
+  const Tensor gradient = in.output(in.rows, 3 * in.columns);
+  add_rms_norm(x, {}, norm, before, x);
+  rms_norm_backward(gradient, before, norm, Write::Replace, gradient);
+}
+
+void rope_case(Inputs& in) {
+  const Tensor angle = in.floats({in.rows, in.columns / 2});
+  const Angles angles{angle.cos(), angle.sin()};
+  rope(in.output(in.rows, 4 * in.columns), angles, 3, in.columns, Direction::Forward);
+  rope(in.checked(in.operand(4 * in.columns)), angles, 3, in.columns, Direction::Backward);
+}
+
+template <Activation Kind>
+void glu_case(Inputs& in) {
+  const Tensor gate_up = in.matrix(in.rows, 2 * in.columns).mul_(4);
+  const Tensor dy = in.output();
+  glu(Kind, gate_up, in.checked(in.operand(in.columns)));
+  glu_backward(Kind, dy, gate_up, in.checked(in.operand(2 * in.columns)), dy);
+}
+
+void lora_case(Inputs& in) {
+  const std::vector<LoraModule> modules = {{in.floats({3, in.columns}), in.floats({7, 3}), 2, 0, 0},
+                                           {in.floats({2, in.columns}), in.floats({5, 2}), 0.5, 3, 12}};
+  const Dropout mask{in.token_keys(in.rows), 7, 0.3};
+  place_lora(modules, in.output(8, in.columns), in.output(17, 8));
+  dropout(in.matrix(), mask, in.output());
+}
+
+// The softmax and merging kernels, with a shared prefix, a window and a soft cap.
+void plain_attention_case(Inputs& in) {
+  const AttentionSetup setup{4, 2, std::min<int64_t>(in.columns, 40), AttentionMethod::Plain, false, in.device.type()};
+  const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2};
+  const int64_t tokens = 7 + in.rows + 30;
+  const Tensor qkv = in.matrix(tokens, 2 * setup.query_width());
+  const Tensor out = in.output(tokens, setup.query_width());
+  const Tensor d_qkv = in.output(tokens, qkv.size(1));
+  const Tensor log_sum = in.floats({tokens, setup.heads});
+  Attention attention(setup, {std::vector<int64_t>{7, in.rows, 30}, std::vector<int64_t>{-1, 0, 0}}, tokens, in.device);
+  attention.forward(qkv, style, out, log_sum);
+  attention.backward(in.matrix(tokens, setup.query_width()).contiguous(), qkv, out, log_sum, style, d_qkv);
+}
+
+FourBit four_bit_of(const Tensor& values, bool double_quant, const kernels::Codebook& codebook = nf4_codebook()) {
+  Arena arena(values.device(), 1 << 20);  // the weight's views keep the memory alive
+  FourBit weight = FourBit::take(arena, values.numel(), codebook, double_quant);
+  quantize(values.contiguous(), weight);
+  return weight;
+}
+
+void four_bit_case(Inputs& in) {
+  const int64_t rows = in.columns > 1000 ? 16 : 3;  // 16 long rows fill more than one group of scales
+  for (const bool nf4 : {true, false}) {
+    const Tensor values = in.matrix(rows, in.columns).contiguous();
+    values.view(-1).slice(0, 0, values.numel() > 128 ? 64 : 1).zero_();
+    const FourBit weight = four_bit_of(values, /*double_quant=*/nf4, nf4 ? nf4_codebook() : fp4_codebook());
+    in.outputs.insert(in.outputs.end(), {weight.codes, weight.absmax});
+    dequantise(weight, in.output(rows, in.columns));
+  }
+}
+
+void eight_bit_case(Inputs& in) {
+  Arena arena(in.device, 1 << 20);
+  const EightBit weight = EightBit::take(arena, in.rows + 1, in.columns);
+  const Tensor values = in.matrix(in.rows + 1, in.columns);
+  values[0].zero_();
+  quantize(values, {in.checked(weight.codes), in.checked(weight.scales)});
+  dequantise(weight, in.output(in.rows + 1, in.columns));
+}
+
+void noise_case(Inputs& in) { add_noise(in.token_keys(in.rows), in.integers(in.rows, 9) + 1, 7, 50, in.output()); }
+
+void fp8_weight_case(Inputs& in) {
+  const int64_t columns = round_up(in.columns % 100, 16);
+  const FourBit weight = four_bit_of(in.matrix(272, columns), /*double_quant=*/false);
+  dequantise(weight, in.checked(in.fp8(272, columns)), 64);
+  dequantise(weight, in.checked(in.fp8(columns, 288).narrow(1, 16, 272).t()), 64);
+}
+
+// Each combination of transposes, with a result that is wider than a block of the CPU's matmul.
+void wide_matmul_case(Inputs& in) {
+  const int64_t width = std::min<int64_t>(in.columns, 216);
+  const Tensor x = in.matrix();
+  const std::array out = {in.output(in.rows, width), in.output(in.rows, width), in.floats({in.columns, width})};
+  matmul(x, in.matrix(width, in.columns).t(), out[0], out[0], 0.5);
+  matmul(x, in.matrix(in.columns, width), out[1]);
+  matmul(x.t(), in.matrix(in.rows, width), in.checked(out[2]), out[2]);
+}
+
+void fp8_matmul_case(Inputs& in) {
+  const Operand x = in.operand(48);
+  const Tensor weight = in.fp8(32, 48);
+  const Tensor residual = in.matrix(in.rows, 32);
+  for (const bool scales_within : {true, false}) {
+    const Tensor y = in.output(in.rows, 32);
+    if (scales_within && try_scaled_matmul(x, weight.t(), y, residual, 0.25)) continue;
+    matmul(x.fp8, weight.t(), y, {}, 0.25);
+    add_lora({}, x.scales, residual, y);
+  }
+}
+
+template <kernels::Rule Kind>
+void optimizer_case(Inputs& in) {
+  const int64_t count = in.rows * in.columns;
+  const auto buffer = [&] { return in.checked(in.floats({count})); };
+  const OptimizerBuffers buffers{buffer(), in.floats({count}), buffer(), buffer().abs_(), buffer()};
+  const OptimizerStep step{Kind,  0.5F, 1,     0.05F, 0.01F,     0.01F, 0.9F, 0.2F, 0.8F, in.rows % 2 == 0,
+                           0.95F, 0.5F, 1e-6F, 0.1F,  count / 2, 3};
+  optimize(buffers, step, in.checked(in.floats({1})));
+  const Tensor infinite_norm = in.floats({1});
+  buffers.gradients[count - 1].fill_(INFINITY);
+  optimize(buffers, step, infinite_norm);
+  in.outputs.insert(in.outputs.end(), {buffers.gradients + 1, infinite_norm.isinf()});
+}
+
+void four_bit_matmul_case(Inputs& in) {
+  const FourBit weight = four_bit_of(in.matrix(19, in.columns), /*double_quant=*/true);
+  multiply(in.matrix(), weight, in.output(in.rows, 19));
+}
+
+// Each tile size, with modules that end inside a tile. The second module has no adapter.
+void four_bit_projection_case(Inputs& in) {
+  const int64_t columns = round_up(in.columns, kernels::kProjectionMultiple);
+  const std::vector<LoraModule> lora = {{in.floats({16, 1}), in.floats({70, 16}), 2, 0, 0},
+                                        {in.floats({3, 1}), in.floats({8, 3}), 0.5, 16, 89}};
+  std::vector<FourBit> weights;
+  for (const int64_t outs : {70, 19, 8}) weights.push_back(four_bit_of(in.matrix(outs, columns), in.rows % 2 == 0));
+  const std::array<FourBitModule, 3> modules = {
+      {{weights.data(), 70, lora.data()}, {&weights[1], 19, nullptr}, {&weights[2], 8, &lora[1]}}};
+  for (const int64_t tokens : {in.rows, 3 * in.rows, (6 * in.rows) + 4}) {
+    const Tensor x = in.matrix(tokens, columns);
+    const Tensor u = in.matrix(tokens, 24);
+    const Tensor residual = tokens % 2 == 0 ? in.matrix(tokens, 97) : Tensor();
+    four_bit_projection(x, modules, u, residual, in.output(tokens, 97));
+  }
+}
+
+// Decoding multiplies by the float32 A itself.
+void lora_down_case(Inputs& in) {
+  const std::vector<LoraModule> modules = {{in.floats({19, in.columns}), in.floats({1, 19})}};
+  const DroppedModules lora{modules};
+  multiply(in.matrix(), LoraProduct{modules[0].a.t(), lora, in.output(in.rows, 19)});
+}
+
+// Groups of query heads that fill a block, underfill a block, or need two blocks; and rows long enough to be split.
+void cached_attention_case(Inputs& in) {
+  const int64_t size = std::min<int64_t>(in.columns, 256);
+  const int64_t tokens = std::min<int64_t>(in.rows, 2);
+  for (const auto& [group, longest] : {std::pair<int64_t, int64_t>{1, 50}, {2, 50}, {4, 400}, {7, 150}, {11, 20}}) {
+    const int64_t capacity = longest + 40;
+    const CachedKeys keys{in.matrix(capacity, 4 * size).contiguous(), in.integers(capacity, capacity),
+                          in.integers(tokens, 40) + longest, in.integers(tokens, longest)};
+    keys.positions[0].fill_(longest - 1);
+    const Tensor q = in.matrix(tokens, 2 * group * size);
+    const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, longest / 3, 2};
+    attend_to_cache(q, keys, size, style, in.output(tokens, q.size(1)));
+  }
+}
+
+// A fused op's arguments. The number of rows decides whether a case has dropout, FP8, and one module or three.
+class FusedInputs {
+ public:
+  explicit FusedInputs(Inputs& in) : tokens((4 * in.rows) - 3), width(round_up(in.columns, 16)), in_(in) {}
+
+  Tensor matrix(int64_t columns) const { return in_.matrix(tokens, columns); }
+  Operand output(int64_t columns) {
+    const Tensor values = matrix(columns);
+    return in_.checked(fp8() ? Operand{values, in_.fp8(tokens, columns), in_.floats({tokens})} : values);
+  }
+
+  // A matmul's result that still lacks u b', or in the backward pass du a.
+  Unfinished unfinished(int64_t columns, Direction direction) {
+    const bool forward = direction == Direction::Forward;
+    const auto& [modules, a, b] = place(columns);
+    const Tensor values = matrix(columns);
+    const LoraTerm term{matrix(a.size(0)), forward ? b.t() : a, {modules, forward ? Dropout{} : dropout()}};
+    return {values, fp8() ? in_.floats({tokens}) : Tensor(), term};
+  }
+
+  // u = x a', or in the backward pass du = dy b.
+  LoraProduct product(int64_t columns, Direction direction) {
+    const bool forward = direction == Direction::Forward;
+    const auto& [modules, a, b] = place(columns);
+    return {forward ? a.t() : b, {modules, forward ? dropout() : Dropout{}}, in_.output(tokens, a.size(0))};
+  }
+
+  int64_t tokens;
+  int64_t width;
+
+ private:
+  struct Placed {
+    std::vector<LoraModule> modules;
+    Tensor a;
+    Tensor b;
+  };
+
+  bool fp8() const { return in_.rows > 2; }
+  Dropout dropout() const { return {in_.token_keys(tokens), 7, in_.rows % 2 == 0 ? 0.3 : 0}; }
+
+  // The adapters of a square projection. Some outputs have no adapter, and one module has more ranks than a group.
+  const Placed& place(int64_t columns) {
+    Placed& placed = placed_.emplace_back();
+    int64_t lora_ranks = 0;
+    for (const int64_t lora_rank : in_.rows == 1 ? std::vector<int64_t>{8} : std::vector<int64_t>{16, 4, 20}) {
+      placed.modules.push_back({in_.floats({lora_rank, columns}), in_.floats({columns / 4, lora_rank}), 0.5, lora_ranks,
+                                std::ssize(placed.modules) * 3 * columns / 8});
+      lora_ranks += lora_rank;
+    }
+    placed.a = in_.matrix(lora_ranks, columns);
+    placed.b = in_.matrix(columns, lora_ranks);
+    place_lora(placed.modules, placed.a, placed.b);
+    return placed;
+  }
+
+  Inputs& in_;
+  std::deque<Placed> placed_;  // owns the modules that the ops' arguments refer to
+  fused::WithPolicy always_{fused::Policy::Always};
+};
+
+void fused_norm_case(Inputs& inputs) {
+  FusedInputs in(inputs);
+  const Norm norm{inputs.floats({in.width}), in.width, 1e-5};
+  const Tensor x = in.matrix(in.width);
+  const Tensor sum = inputs.output(in.tokens, in.width);
+  for (const Unfinished& branch : {Unfinished{}, in.unfinished(in.width, Direction::Forward)}) {
+    const Operand out = in.output(in.width);
+    fused::add_rms_norm(x, branch, norm, sum, out, in.product(in.width, Direction::Forward));
+  }
+  const Unfinished dy = in.unfinished(in.width, Direction::Backward);
+  const Operand dx = in.output(in.width);
+  fused::rms_norm_backward(dy, x, norm, dx, in.product(in.width, Direction::Backward));
+  inputs.checked(dy.values);
+}
+
+template <Activation Kind>
+void fused_glu_case(Inputs& inputs) {
+  FusedInputs in(inputs);
+  const Unfinished gate_up = in.unfinished(2 * in.width, Direction::Forward);
+  const Operand out = in.output(in.width);
+  fused::glu(Kind, gate_up, out, in.product(in.width, Direction::Forward));
+  inputs.checked(gate_up.values);
+
+  const Unfinished dy = in.unfinished(in.width, Direction::Backward);
+  const Operand gradient = in.output(2 * in.width);
+  const LoraProduct du = in.product(2 * in.width, Direction::Backward);
+  fused::glu_backward(Kind, dy, in.matrix(2 * in.width), gradient, inputs.checked(dy.values), du);
+}
+
+// Three query heads, and one head each of keys and values.
+void fused_rope_case(Inputs& inputs) {
+  FusedInputs in(inputs);
+  const int64_t size = std::min<int64_t>(in.width, 256);
+  const Tensor angle = inputs.floats({in.tokens, size / 2});
+  const Angles angles{angle.cos(), angle.sin()};
+  const Unfinished qkv = in.unfinished(5 * size, Direction::Forward);
+  fused::rope(qkv, angles, 4, size);
+  inputs.checked(qkv.values);
+
+  std::vector<Tensor> parts;
+  for (const int64_t heads : {3, 1, 1}) parts.push_back(in.matrix(heads * size).unflatten(1, {heads, size}));
+  const Operand d_qkv = in.output(5 * size);
+  fused::rope_backward(parts[0], parts[1], parts[2], angles, d_qkv, in.product(5 * size, Direction::Backward));
+}
+
+void cross_entropy_case(Inputs& in) {
+  for (const LossSettings settings : {LossSettings{in.columns - 3, 0, 0.5}, {in.columns, 5, 2}, {in.columns, 0, 0}}) {
+    const Tensor logits = in.output().mul_(8);
+    const Tensor losses = in.checked(in.floats({in.rows}));
+    cross_entropy(logits, in.integers(in.rows, settings.vocabulary), settings, losses);
+  }
+}
+
+// Modules whose ranks start inside a pack; and, on small shapes, a module with more ranks than one block takes.
+void lora_matmuls_case(Inputs& in) {
+  std::vector<LoraModule> modules;
+  int64_t lora_ranks = 0;
+  for (const int64_t lora_rank : {16, 3, in.columns < 200 && in.rows < 200 ? 70 : 8}) {
+    modules.push_back({in.floats({lora_rank, 1}), in.floats({1, lora_rank}), 1, lora_ranks, std::ssize(modules)});
+    lora_ranks += lora_rank;
+  }
+  const DroppedModules lora{modules, {in.token_keys(in.rows), 7, 0.3}};
+  const Tensor x = in.matrix();
+  const Tensor a = in.matrix(lora_ranks, in.columns);
+  const Tensor du = in.matrix(in.rows, lora_ranks);
+  Arena scratch(in.device, 32 << 20);
+  dropped_down(x, a, lora, in.output(in.rows, lora_ranks));
+  add_dropped_a_gradient(du, x, lora, scratch, in.checked(in.floats({lora_ranks, in.columns})));
+  add_lora({du, a, lora}, {}, {}, in.output());
+  add_lora({du, in.matrix(in.columns, lora_ranks).t(), {modules}}, in.floats({in.rows}), x, in.output());
+  add_lora({}, in.floats({in.rows}), {}, in.output());
+}
+
+void matmul_case(Inputs& in) {
+  const Tensor x = in.matrix();
+  const Tensor weight = in.matrix(24, in.columns);
+  const Tensor dy = in.matrix(in.rows, 24);
+  const std::array out = {in.output(in.rows, 24), in.output(), in.floats({3, in.columns}), in.output(in.rows, 1)};
+  matmul(x, weight.t(), out[0], in.matrix(in.rows, 24));
+  matmul(dy, weight, out[1]);
+  matmul(dy.narrow(1, 5, 3).t(), x, in.checked(out[2]), out[2], 0.5);
+  matmul(x, weight.narrow(0, 3, 1).t(), out[3]);
+}
+
+struct KernelCase {
+  const char* name;
+  void (*run)(Inputs&);
+  std::vector<at::ScalarType> types = {at::kFloat, at::kHalf, at::kBFloat16};
+  int capability = 0;  // the least that a GPU needs
+  bool gpu_only = false;
+};
+
+std::vector<KernelCase> kernel_cases() {
+  const std::vector halves = {at::kHalf, at::kBFloat16};
+  return {{"rms_norm", norm_case},
+          {"rms_norm by head", head_norm_case},
+          {"rope", rope_case},
+          {"swiglu", glu_case<Activation::Silu>},
+          {"geglu", glu_case<Activation::GeluTanh>},
+          {"fp8 cast", [](Inputs& in) { cast_to_fp8(in.checked(in.operand(in.columns))); }},
+          {"cross_entropy", cross_entropy_case},
+          {"lora and dropout", lora_case},
+          {"lora's matmuls", lora_matmuls_case},
+          {"plain attention", plain_attention_case},
+          {"4-bit weights", four_bit_case},
+          {"4-bit weights to fp8", fp8_weight_case},
+          {"matmul", matmul_case},
+          {"wide matmul", wide_matmul_case},
+          {"fp8 matmul", fp8_matmul_case, {at::kBFloat16}, 89},
+          {"8-bit weights", eight_bit_case},
+          {"noise", noise_case},
+          {"adam", optimizer_case<kernels::Rule::Adam>},
+          {"sgd", optimizer_case<kernels::Rule::Sgd>},
+          {"lion", optimizer_case<kernels::Rule::Lion>},
+          {"4-bit matmul", four_bit_matmul_case},
+          {"4-bit projection", four_bit_projection_case, halves},
+          {"lora down", lora_down_case},
+          {"cached attention", cached_attention_case},
+          {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
+          {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true},
+          {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
+          {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
+}
+
+// Two units in the last place. float32 also allows for the fast exponential and for sums in another order.
+double tolerance_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return 1e-5;
+  return dtype == at::kHalf || dtype == at::kBFloat16 ? tolerance_in_a_run(dtype) : 0;
+}
+
+// Runs a case, and returns the tensors to compare. The kernel's values may differ from the reference's by a rounding,
+// so an FP8 copy is checked against the values beside it, through two tensors that are all ones for an exact cast.
+std::vector<Tensor> outputs_of(void (*run)(Inputs&), Inputs inputs) {
+  run(inputs);
+  std::vector<Tensor> outputs;
+  for (const auto& [values, fp8, scales] : inputs.outputs) {
+    outputs.push_back(values.cpu());
+    if (!fp8.defined()) continue;
+    const Tensor wide = values.cpu().to(at::kFloat);
+    const Tensor largest = wide.abs().amax(1);
+    const Tensor cast = (wide * (448 / largest.to(at::kDouble)).to(at::kFloat).unsqueeze(1)).to(at::kFloat8_e4m3fn);
+    outputs.insert(outputs.end(), {scales.cpu() * 448 / largest, fp8.cpu().to(at::kFloat).eq(cast.to(at::kFloat))});
+  }
+  return outputs;
+}
+
+std::vector<at::ScalarType> types_of(int capability) {
+  if (capability < 80) return {at::kFloat, at::kHalf};
+  return {at::kFloat, at::kHalf, at::kBFloat16};
+}
+
+// Returns the first output's result that fails, or else the result with the largest error.
+CheckResult check(const char* op, void (*run)(Inputs&), const Inputs& inputs, std::optional<double> tolerance = {}) {
+  const std::vector<Tensor> expected = [&] {
+    const ReferencesOnly references;
+    return outputs_of(run, {at::kCPU, inputs.dtype, inputs.rows, inputs.columns});
+  }();
+  CheckResult worst{fmt::format("{} ({}, {} x {})", op, c10::toString(inputs.dtype), inputs.rows, inputs.columns)};
+  try {
+    const std::vector<Tensor> actual = outputs_of(run, inputs);
+    for (size_t i = 0; i < expected.size() && worst.passed(); ++i) {
+      const Tensor wanted = expected[i].to(at::kDouble);
+      const auto error = ((actual[i].to(at::kDouble) - wanted).abs().max() / wanted.abs().max()).item<double>();
+      const CheckResult result{worst.name, error, tolerance.value_or(tolerance_of(expected[i].scalar_type()))};
+      if (!result.passed() || error > worst.error) worst = result;
+    }
+    return worst;
+  } catch (const std::runtime_error& error) {  // a launch or a matmul that is refused should not hide the other results
+    if (!fatal_gpu_error().empty()) throw;
+    return {worst.name, NAN, 0, error.what()};
+  }
+}
+
+}  // namespace
+
+std::vector<CheckResult> check_kernels(at::Device device, int capability) {
+  // One row; widths that are not and that are multiples of a pack; and rows longer than one sweep of a block.
+  std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
+  // For the CPU: whole blocks of codes with one, two and four tokens at a time, and a matmul of many blocks.
+  if (runs_cpu_kernels(device)) shapes.insert(shapes.end(), {{7, 192}, {301, 709}});
+
+  std::vector<CheckResult> results;
+  for (const auto& [name, run, types, least_capability, gpu_only] : kernel_cases()) {
+    if (gpu_only && runs_cpu_kernels(device)) continue;
+    for (const at::ScalarType dtype : types_of(capability)) {
+      if (capability < least_capability || std::ranges::count(types, dtype) == 0) continue;
+      for (const auto& [rows, columns] : shapes) results.push_back(check(name, run, {device, dtype, rows, columns}));
+    }
+  }
+  return results;
+}
+
+// cuBLASLt splits long sums, and tensor cores round them towards zero, so these checks have a run's wider tolerance.
+std::vector<CheckResult> check_long_sums(at::Device device, int capability) {
+  std::vector<CheckResult> results;
+  for (const at::ScalarType dtype : types_of(capability)) {
+    const double tolerance = tolerance_in_a_run(dtype);
+    results.push_back(check("matmul over tokens", matmul_case, {device, dtype, 16384, 256}, tolerance));
+    results.push_back(check("matmul over a vocabulary", matmul_case, {device, dtype, 16, 131072}, tolerance));
+    results.push_back(check("lora's matmuls", lora_matmuls_case, {device, dtype, 4099, 136}, tolerance));
+    results.push_back(check("cross_entropy", cross_entropy_case, {device, dtype, 2, 262208}, tolerance));
+  }
+  return results;
+}
+
+std::vector<CheckResult> check_attention(at::Device device, int capability) {
+  std::vector<CheckResult> results;
+  for (const at::ScalarType dtype : types_of(capability)) {
+    for (const int64_t size : {64, 96, 128, 256}) {
+      AttentionCheck check(dtype, {1 / std::sqrt(size), /*window=*/1}, device);
+      const auto add = [&](AttentionMethod method, bool cudnn = false) {
+        const AttentionSetup setup{4, 2, size, method, cudnn, device.type(), dtype == at::kFloat ? 4 : 2};
+        // These methods round the attention weights to the stored type too.
+        std::ranges::move(check.compare(setup, 2 * tolerance_of(dtype)), std::back_inserter(results));
+      };
+      add(AttentionMethod::Plain);
+      add(device.is_cpu() ? AttentionMethod::Cpu : AttentionMethod::Efficient);
+      if (device.is_cpu() || dtype == at::kFloat) continue;
+      if (capability >= 80) add(AttentionMethod::Flash);
+      if (capability >= 90 && size <= 128) add(AttentionMethod::Flash, /*cudnn=*/true);
+    }
+  }
+  return results;
+}
+
+}  // namespace finetune::ops

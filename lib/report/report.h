@@ -1,0 +1,109 @@
+#pragma once
+
+#include "base/json.h"
+
+namespace finetune {
+
+// Reads what a run records (metrics.jsonl, summary.json, its config and the scores of `evaluate`), and converts the
+// records for TensorBoard and MLflow.
+
+// The metrics that an event may have besides the loss.
+inline constexpr std::array kObjectiveMetrics = {
+    "accuracy",   "f1_macro", "preference_accuracy", "likelihood_accuracy",  "margin", "reward",
+    "reward_std", "kl",       "response_tokens",     "groups_without_spread"};
+
+// The events of metrics.jsonl, without a last line that was cut short.
+std::vector<Json> read_metrics(const fs::path& run);
+
+// A run keeps the scores of `evaluate` in one file for each set of rows.
+constexpr const char* kFirstEvaluation = "evaluation.json";
+constexpr const char* kLaterEvaluations = "evaluations";
+// The file, relative to the run, for any set of rows but the first to be evaluated.
+fs::path later_evaluation_file(std::string_view data_hash);
+// The run's evaluation files, with kFirstEvaluation in front. The user's own files are not listed.
+std::vector<fs::path> evaluation_files(const fs::path& run);
+
+using Scalars = std::vector<std::pair<std::string, double>>;
+// The numbers of a line of metrics.jsonl, with names such as train/loss.
+Scalars scalars_of(const Json& event);
+// The numbers of summary.json, with names such as test_loss and test_accuracy.
+Scalars scores_of(const Json& summary);
+
+// A config's settings by dotted key. A list of scalars is one value.
+std::vector<std::pair<std::string, OrderedJson>> flatten_settings(const OrderedJson& config,
+                                                                  const std::string& section = "");
+
+// An event file for TensorBoard, which mirrors metrics.jsonl.
+class TensorBoardLog {
+ public:
+  // Starts with the events so far. Older event files are deleted, since they may hold steps that a resumed run repeats.
+  TensorBoardLog(const fs::path& folder, const std::vector<Json>& events);
+
+  void add(const Json& event);
+
+ private:
+  AppendedFile file_;
+};
+
+using TextRows = std::vector<std::vector<std::string>>;  // the first is the header
+
+// A value for people to read: a dash for null, and a fraction to four digits.
+std::string show(const Json& value);
+// In aligned columns, for a terminal.
+std::string format_table(const TextRows& rows);
+// A cell that a spreadsheet would take for a formula gets an apostrophe before it. A number is no formula.
+std::string format_csv(const TextRows& rows);
+// Writes objects that have the same keys: as JSON Lines if the file's name ends in .jsonl, else as CSV.
+void write_records(const fs::path& path, const std::vector<OrderedJson>& records);
+
+struct Series {
+  std::string name;
+  std::vector<std::pair<double, double>> points;
+};
+
+struct Chart {
+  std::string title;
+  std::string x_label;
+  std::vector<Series> series;
+  bool from_zero = true;
+  double bar_width = 0;  // above 0, each point is the left corner of a bar
+};
+
+// One self-contained HTML file, with no script. Every argument is plain text, and is escaped.
+class Page {
+ public:
+  Page(const std::string& title, const std::string& subtitle);
+
+  void heading(const std::string& text);
+  void figures(const std::vector<std::pair<std::string, std::string>>& labelled);
+  // Charts without points are left out.
+  void charts(const std::vector<Chart>& charts);
+  // `links` are relative addresses for the first cells of the rows below the header.
+  void table(const TextRows& rows, const std::vector<std::string>& links = {});
+  // Counts by row and then by column, each shaded by its share of its row. The columns are named as the rows are, and
+  // a count that is left out is 0.
+  void heat_map(const std::string& corner, const Json& counts);
+  void code(const std::string& text);
+  void save(const fs::path& path) const;
+
+ private:
+  std::string html_;
+};
+
+// Reports for people, made from the files of a run directory.
+
+// Each chart has one curve for each run. A run is given as its name and its directory.
+std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::path>>& runs);
+
+// The base's and the adapter's scores side by side, from the content of evaluation.json.
+TextRows score_table(const Json& evaluation);
+// Each label's precision, recall and F1.
+TextRows class_table(const Json& scores);
+
+// report.html, with whatever the run has written so far.
+void write_run_report(const fs::path& run);
+
+// README.md in the adapter's folder, once there is a summary.
+void write_model_card(const fs::path& run, const fs::path& adapter);
+
+}  // namespace finetune
