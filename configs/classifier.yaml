@@ -1,4 +1,4 @@
-# Says which meal a booking is for. Every answer is one of the labels, with its probability.
+# A classifier that says which meal a booking is for. Every prediction is one of the labels, with its probability.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: quickstart.jsonl
 

@@ -1,4 +1,4 @@
-# Learns whole documents: here, this project's manual.
+# Continued pretraining on whole documents: here, this project's manual.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: ../docs
 

@@ -1,4 +1,5 @@
-# Prefers a booking's right JSON to one with a mistake. For another loss, set trainer.type to simpo, orpo or kto.
+# DPO, which teaches the model to prefer a booking's correct JSON to JSON with a mistake.
+# For another preference loss, set trainer.type to simpo, orpo or kto.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: quickstart.jsonl
 

@@ -29,7 +29,7 @@ adapter:
 trainer:
   type: finetune
   epochs: 3
-  effective_batch_size: 32  # rows in an update, on any number of GPUs
+  effective_batch_size: 32  # rows in an optimizer step, on any number of GPUs
   learning_rate: 0.0002
   learning_rate_scheduler:
     warmup_fraction: 0.03

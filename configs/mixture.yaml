@@ -1,4 +1,4 @@
-# Bookings as conversations, with some documents among them. Each source has its own held-out loss.
+# A mixture of two datasets: bookings as conversations, and some documents. Each gets its own held-out loss.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 
 datasets:
@@ -11,7 +11,7 @@ datasets:
         assistant: "{booking}"
   - name: manual
     path: ../docs
-    weight: 0.1  # a tenth of its rows, drawn anew each epoch
+    weight: 0.1  # each epoch draws a new tenth of this dataset's rows
     prompt:
       text: {column: text}
 

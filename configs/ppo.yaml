@@ -6,7 +6,7 @@ dataset: quickstart.jsonl
 
 input_features: [{name: request}]
 prompt:
-  # PPO learns only from answers that it samples, so the example has the base write bookings from the start.
+  # PPO learns only from answers that it samples, so the prompt has an example that gets the base model started.
   template: |
     Write the request as JSON, with guests, day and time.
     Request: Twelve of us on Monday at 3 pm.
@@ -23,13 +23,13 @@ adapter: {type: lora, r: 8, target_modules: all-linear}
 
 backend:
   type: pipeline
-  device_map: {0: 0-17, 1: 18-29}  # the value head is on the last
+  device_map: {0: 0-17, 1: 18-29}  # the last device also holds the value head
   max_memory: {0: 10GiB, 1: 10GiB}
 
 trainer:
   type: ppo
   rewards:
-    - {type: model, path: ../results/reward, weight: 0.03}  # lightly: it overrates text that is no booking
+    - {type: model, path: ../results/reward, weight: 0.03}  # small, as this model overrates non-bookings
     - {type: json, keys: [guests, day, time]}
   epochs: 1
   effective_batch_size: 16

@@ -1,4 +1,4 @@
-# Teaches a small model, held in 4 bits, to turn table bookings into JSON. A laptop's CPU is enough.
+# QLoRA that teaches a small model to turn restaurant bookings into JSON. A laptop's CPU is enough.
 #   scripts/finetune --config configs/quickstart.yaml
 model_type: llm
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct

@@ -1,4 +1,4 @@
-# A reward model, which scores a booking's JSON. configs/ppo.yaml can train on its scores.
+# A reward model, which scores a booking's JSON. configs/ppo.yaml uses those scores as its reward.
 base_model: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset: quickstart.jsonl
 

@@ -16,7 +16,7 @@ metadata:
   name: finetune
 spec:
   completionMode: Indexed
-  completions: 2  # these two and PET_NNODES are the number of pods
+  completions: 2  # completions, parallelism and PET_NNODES must all equal the number of pods
   parallelism: 2
   backoffLimit: 6
   podFailurePolicy:
@@ -27,7 +27,7 @@ spec:
     spec:
       subdomain: finetune
       restartPolicy: Never
-      terminationGracePeriodSeconds: 60  # SIGTERM makes the run save
+      terminationGracePeriodSeconds: 60  # SIGTERM makes the run save a checkpoint
       automountServiceAccountToken: false
       securityContext:
         runAsNonRoot: true

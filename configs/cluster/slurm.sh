@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # From the checkout:  sbatch configs/cluster/slurm.sh --config configs/qlora.yaml --dataset data.jsonl
-# Before that, where there is a network, run `scripts/finetune download` with the same arguments: it builds the program
-# too. The nodes must see the checkout and the caches.
+# First run `scripts/finetune download` with the same arguments, on a machine with a network. That command also builds
+# the program. The nodes must see the checkout and the caches.
 #SBATCH --job-name=finetune
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
@@ -15,7 +15,7 @@
 
 set -euo pipefail
 
-# Each node's one task starts a worker for each GPU. SIGUSR1 makes the run save two minutes before the time limit.
-# A requeued job keeps its id, and so resumes; to continue in a new job, set RUN_DIRECTORY to the old one's.
+# Each node's one task starts a rank for each GPU. SIGUSR1 saves a checkpoint two minutes before the time limit.
+# A requeued job keeps its id, and so resumes; to continue in a new job, set RUN_DIRECTORY to the old job's.
 exec srun --cpus-per-task="$SLURM_CPUS_PER_TASK" build/bin/finetune train \
   --run_directory "${RUN_DIRECTORY:-results/job_$SLURM_JOB_ID}" --resume --max_restarts 3 "$@"
