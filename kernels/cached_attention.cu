@@ -157,11 +157,11 @@ __global__ void __launch_bounds__(kCacheThreads)
 
   // Cache rows are looked up one iteration ahead of their keys. Keys past the end repeat the last key.
   const int64_t* own_entry = attention.table + attention.entries[token];
-  int places[kKeysInFlight];
+  int positions[kKeysInFlight];
   const auto look_up = [&](int back) {
 #pragma unroll
     for (int key = 0; key < kKeysInFlight; ++key) {
-      places[key] = static_cast<int>(*(own_entry - at_most(back + (key * teams) + own_key, end - 1)));
+      positions[key] = static_cast<int>(*(own_entry - at_most(back + (key * teams) + own_key, end - 1)));
     }
   };
   look_up(first);
@@ -172,7 +172,7 @@ __global__ void __launch_bounds__(kCacheThreads)
     PackBits<T> value_bits[kKeysInFlight];
 #pragma unroll
     for (int key = 0; key < kKeysInFlight; ++key) {
-      const T* entry = row_of<T>(attention.cache, places[key]) + (int64_t{kv_head} * size);
+      const T* entry = row_of<T>(attention.cache, positions[key]) + (int64_t{kv_head} * size);
       key_bits[key] = read_channels<T, Packed>(entry, channel, size);
       value_bits[key] = read_channels<T, Packed>(entry + (attention.cache.columns / 2), channel, size);
     }

@@ -71,7 +71,7 @@ Footprint DryRun::measure(const ModelSetup& setup, bool training) {
           parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
 }
 
-int64_t bytes_per_place(const ModelSetup& setup) {
+int64_t bytes_per_cached_token(const ModelSetup& setup) {
   return setup.layers.size() * 2 * setup.attention.kv_width() * setup.attention.element_size;
 }
 
@@ -80,31 +80,32 @@ int64_t bytes_per_place(const ModelSetup& setup) {
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache) {
   constexpr int64_t kBytesPerLogit = 48;
   const int64_t logits =
-      setup.has_head() ? std::min(cache.slots, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
-  return (cache.slots * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.micro_batch_tokens) +
+      setup.has_head() ? std::min(cache.sequences, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
+  return (cache.sequences * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.micro_batch_tokens) +
          (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
 }
 
-Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots) {
+Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int in_flight) {
   const AdapterLayout& adapter = dry_run.adapter();
   const Architecture& model = setup.architecture;
   const bool gpu = setup.target == at::kCUDA;
   const int64_t adapter_bytes = 4 * adapter.size();
   Budget budget{.model = dry_run.measure(setup, setup.trains),
-                .slots = slots,
+                .in_flight = in_flight,
                 .optimizer = setup.trains ? ((gpu ? 3 : 4) + (!gpu && workload.removes ? 1 : 0)) * adapter_bytes : 0,
                 .loading = std::max(BaseWeights::loading_bytes(setup), gpu ? 0 : adapter_bytes)};
   if (workload.has_reference) budget.optimizer += adapter_bytes;
-  if (workload.cache.slots > 0) {
+  if (workload.cache.sequences > 0) {
     const Footprint generating = dry_run.measure(setup, /*training=*/false);
     budget.model.scratch = std::max(budget.model.scratch, generating.scratch);
     budget.model.forward_only = generating.kept;
-    budget.model.cache = workload.cache.capacity * bytes_per_place(setup);
+    budget.model.cache = workload.cache.capacity * bytes_per_cached_token(setup);
     budget.others = generator_bytes(setup, workload.cache);
   }
   budget.others += workload.other_models;
-  budget.activations = budget.model.scratch + budget.model.activations(slots) + (gpu ? 0 : slots * budget.model.parked);
-  budget.pinned = gpu ? slots * budget.model.parked : 0;
+  budget.activations =
+      budget.model.scratch + budget.model.activations(in_flight) + (gpu ? 0 : in_flight * budget.model.parked);
+  budget.pinned = gpu ? in_flight * budget.model.parked : 0;
 
   const bool windowed = std::ranges::any_of(model.blocks_of<AttentionSpec>(), [&](const AttentionSpec& spec) {
     return spec.window > 0 && spec.window < workload.longest_row;
@@ -118,7 +119,7 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
   // Each micro-batch also has attention's indices. Shared prefixes usually need far fewer than this allows.
   const int64_t index_bytes = workload.longest_prefix > 0 ? 256 : 32;
-  budget.slack = (index_bytes * slots * setup.micro_batch_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
+  budget.slack = (index_bytes * in_flight * setup.micro_batch_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
   return budget;
 }
 

@@ -20,15 +20,15 @@ class DryRun {
   Model model_;
 };
 
-// A KV cache, whose sequences draw on one pool of places. Each place holds a token's keys and values.
+// The size of a KV cache. Its sequences share one pool, which may be too small for all of them at full length.
 struct CacheSize {
-  int64_t slots = 0;     // sequences at once
-  int64_t capacity = 0;  // tokens in one
-  int64_t places = 0;
+  int64_t sequences = 0;  // the most that run at once
+  int64_t capacity = 0;   // the most tokens in one sequence
+  int64_t tokens = 0;     // in the pool
 };
 
-int64_t bytes_per_place(const ModelSetup& setup);
-// What a generator takes besides its places.
+int64_t bytes_per_cached_token(const ModelSetup& setup);
+// The memory that a generator takes besides its KV cache.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache);
 
 // The rows that a plan must serve.
@@ -42,14 +42,14 @@ struct Workload {
   std::function<double(int64_t)> repeated_tokens;
   bool removes = false;        // the adapter's initialisation takes a part out of the base, which the host keeps
   bool has_reference = false;  // the adapter as the run began stays on the device
-  CacheSize cache;             // the most that generation could use, if training generates; one sequence's is enough
+  CacheSize cache;             // if training generates: the most that it could use. The plan may shrink the pool
   int64_t other_models = 0;    // bytes
 };
 
 // All that one rank takes of its device, in bytes.
 struct Budget {
   Footprint model;
-  int slots = 1;          // micro-batches in flight
+  int in_flight = 1;      // micro-batches, of which a pipeline stage has several
   int64_t optimizer = 0;  // Adam's moments and the last good adapter; on a CPU also the best adapter
   int64_t workspace = 0;  // that cuBLAS keeps
   int64_t library = 0;    // a bound on what attention and the reference implementations allocate for themselves
@@ -71,6 +71,6 @@ inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 
 
 constexpr int64_t kRowsSampledAtOnce = 32;
 
-Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int slots);
+Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int in_flight);
 
 }  // namespace finetune

@@ -23,7 +23,7 @@ MicroBatchRunner::MicroBatchRunner(Model& model, Group& group, const Plan& plan,
       group_(group),
       stages_(static_cast<int>(plan.stages.size())),
       least_micro_batches_(stages_ > 1 ? std::max<int64_t>(plan.micro_batches, stages_) : 1),
-      slots_(plan.stage_of(group.rank()).budget.slots),
+      slots_(plan.stage_of(group.rank()).budget.in_flight),
       interrupted_(std::move(interrupted)) {
   model.skip_work_while(interrupted_);
 }

@@ -24,11 +24,11 @@ constexpr int64_t kIdleShare = 6;  // a limit is tight if the leanest plan leave
 
 int64_t mode_index(Recompute mode) { return std::ranges::find(kModes, mode) - kModes.begin(); }
 
-void set_cache(Stage& stage, int64_t places) {
+void set_cache(Stage& stage, int64_t tokens) {
   Budget& budget = stage.budget;
-  budget.activations -= budget.model.activations(budget.slots);
-  budget.model.cache = places * bytes_per_place(stage.setup);
-  budget.activations += budget.model.activations(budget.slots);
+  budget.activations -= budget.model.activations(budget.in_flight);
+  budget.model.cache = tokens * bytes_per_cached_token(stage.setup);
+  budget.activations += budget.model.activations(budget.in_flight);
 }
 
 bool is_within_limit(const Stage& stage) { return stage.budget.peak() <= stage.limit; }
@@ -86,7 +86,7 @@ class Planner {
 
   // Dequantised layers come first, as each byte of them saves more work than a byte of activations does. Shards are
   // never kept, which would undo the sharding. A run that replays matmuls is short of memory, or was told to save it.
-  void spend_idle_memory(Stage& stage, size_t index, int64_t cache_places) const {
+  void spend_idle_memory(Stage& stage, size_t index, int64_t cache_tokens) const {
     const ModelSetup lean = stage.setup;
     const int64_t idle = stage.limit - stage.budget.peak();
     if (!on_gpu() || request_.shares_gpu || !lean.trains || lean.replays(lean.layers.first) ||
@@ -96,7 +96,7 @@ class Planner {
     const int64_t dequantised = lean.shards > 1 ? 0 : std::min(idle / layer_bytes, lean.layers.size());
     const auto at = [&](int64_t rung) {
       Stage faster = at_rung(index, lean.micro_batch_tokens, lean.chunk_tokens, rung);
-      if (cache_places > 0) set_cache(faster, cache_places);
+      if (cache_tokens > 0) set_cache(faster, cache_tokens);
       faster.setup.dequantised_layers = dequantised;
       faster.budget.model.dequantised = dequantised * layer_bytes;
       return faster;
@@ -302,15 +302,16 @@ Plan make_plan(const PlanRequest& request) {
   const Planner planner(request);
   Plan plan = planner.best();
   plan.cache = request.workload.cache;
-  if (plan.cache.slots > 0) {
+  if (plan.cache.sequences > 0) {
     for (const auto& [setup, budget, limit] : plan.stages) {
-      const int64_t room = budget.model.activations(budget.slots) - budget.model.forward_only + (limit - budget.peak());
-      plan.cache.places = std::min(plan.cache.places, room / bytes_per_place(setup));
+      const int64_t room =
+          budget.model.activations(budget.in_flight) - budget.model.forward_only + (limit - budget.peak());
+      plan.cache.tokens = std::min(plan.cache.tokens, room / bytes_per_cached_token(setup));
     }
-    for (Stage& stage : plan.stages) set_cache(stage, plan.cache.places);
+    for (Stage& stage : plan.stages) set_cache(stage, plan.cache.tokens);
   }
   for (size_t index = 0; index < plan.stages.size(); ++index) {
-    planner.spend_idle_memory(plan.stages[index], index, plan.cache.places);
+    planner.spend_idle_memory(plan.stages[index], index, plan.cache.tokens);
   }
   return plan;
 }
@@ -344,7 +345,7 @@ OrderedJson plan_to_json(const Plan& plan) {
     stages.push_back({{"layers", {setup.layers.first, setup.layers.end - 1}},
                       {"recompute", modes},
                       {"dequantised_layers", setup.dequantised_layers},
-                      {"passes_in_flight", budget.slots},
+                      {"passes_in_flight", budget.in_flight},
                       {"weights_gib", gibibytes(budget.model.weights)},
                       {"activations_gib", gibibytes(budget.activations)},
                       {"pinned_host_gib", gibibytes(budget.pinned)},
@@ -356,7 +357,7 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
                       {"peak_memory_gib", gibibytes(plan.peak())},
                       {"stages", stages}};
-  if (plan.cache.slots > 0) json["kv_cache_tokens"] = plan.cache.places;
+  if (plan.cache.sequences > 0) json["kv_cache_tokens"] = plan.cache.tokens;
   return json;
 }
 
@@ -380,10 +381,10 @@ std::string describe_plan(const Plan& plan) {
     if (budget.pinned > 0 && budget.model.parked > 0)
       text += fmt::format("; {} offloaded to host memory", format_bytes(budget.pinned));
   }
-  if (plan.cache.slots > 0) {
+  if (plan.cache.sequences > 0) {
     text += fmt::format(
         "\n  sampling: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
-        plan.cache.slots, plan.cache.places);
+        plan.cache.sequences, plan.cache.tokens);
   }
   return text;
 }

@@ -34,8 +34,8 @@ int64_t bytes_within_process_limits() {
 
 KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares) {
   const ModelSetup& own = borrowed.model.setup();
-  if (borrowed.plan.cache.slots > 0) return {own, borrowed.plan.cache, borrowed.model.cache_bytes()};
-  size.places = size.slots * size.capacity;
+  if (borrowed.plan.cache.sequences > 0) return {own, borrowed.plan.cache, borrowed.model.cache_bytes()};
+  size.tokens = size.sequences * size.capacity;
   // `ulimit` counts all of a cache in host memory, though most of its pages may never be touched.
   int64_t allowed = borrowed.place.device.is_cpu() ? bytes_within_process_limits() : INT64_MAX;
   if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.group->gather(allowed));
@@ -43,17 +43,18 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
     const bool by_ulimit = allowed / 4 * 3 < limit - budget.peak();  // the rest is for threads and requests
     const int64_t spare =
         ((by_ulimit ? allowed / 4 * 3 : limit - budget.peak()) / shares) - generator_bytes(setup, size);
-    size.places = std::min(size.places, spare / bytes_per_place(setup));
-    if (size.places >= size.capacity) continue;
+    size.tokens = std::min(size.tokens, spare / bytes_per_cached_token(setup));
+    if (size.tokens >= size.capacity) continue;
     throw MachineError(
         "the KV cache for one row of {} tokens takes {}, and {} is left beside the model. Lower "
         "generation.max_new_tokens or `serve`'s --max_length, {}.",
-        size.capacity, format_bytes(size.capacity * bytes_per_place(setup)), format_bytes(std::max<int64_t>(spare, 0)),
+        size.capacity, format_bytes(size.capacity * bytes_per_cached_token(setup)),
+        format_bytes(std::max<int64_t>(spare, 0)),
         by_ulimit ? "or raise `ulimit -d` and `ulimit -v`"
                   : "raise trainer.memory_limit, or use more GPUs with --nproc");
   }
   return {own, size,
-          at::empty({size.places * bytes_per_place(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
+          at::empty({size.tokens * bytes_per_cached_token(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
 }
 
 }  // namespace
@@ -71,7 +72,7 @@ Generator::Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const Cac
       cache_(make_cache(borrowed, wanted, shares)),
       stepper_(borrowed, cache_),
       refill_length_(refill_length(borrowed.model.setup().architecture, cache_.size().capacity)),
-      slots_(cache_.size().slots) {
+      slots_(cache_.size().sequences) {
   for (const Rope& rope : borrowed.model.setup().architecture.ropes)
     longest_sharer_ = std::min(longest_sharer_, rope.usual_length);
 }

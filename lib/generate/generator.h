@@ -28,7 +28,7 @@ class Generator {
   };
 
   // If the plan has a KV cache, the generator uses that cache, and no request may outlive the next training step.
-  // Otherwise the cache has the wanted slots and capacity, in at most 1 / `shares` of the memory that the plan leaves.
+  // Otherwise the cache has the wanted size, in at most 1 / `shares` of the memory that the plan leaves.
   Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const CacheSize& wanted, int64_t shares = 1);
 
   void submit(Request request);

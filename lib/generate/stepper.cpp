@@ -29,11 +29,11 @@ int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
 
 KvCache::KvCache(const ModelSetup& setup, const CacheSize& size, const Tensor& bytes)
     : size_(size),
-      layers_(bytes.view(setup.dtype).view({setup.layers.size(), size.places, 2 * setup.attention.kv_width()})),
-      table_(at::zeros({size.slots * size.capacity}, bytes.options().dtype(at::kLong))),
-      slots_(size.slots),
-      users_(size.places),
-      free_(size.places) {
+      layers_(bytes.view(setup.dtype).view({setup.layers.size(), size.tokens, 2 * setup.attention.kv_width()})),
+      table_(at::zeros({size.sequences * size.capacity}, bytes.options().dtype(at::kLong))),
+      slots_(size.sequences),
+      users_(size.tokens),
+      free_(size.tokens) {
   std::iota(free_.rbegin(), free_.rend(), 0);
 }
 
@@ -91,15 +91,15 @@ Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
       cache_(cache),
       cache_positions_(device_, {borrowed.plan.micro_batch_tokens()}, at::kLong),
       table_entries_(device_, {borrowed.plan.micro_batch_tokens()}, at::kLong),
-      numbers_(device_, {cache.size().slots, count_sampling_numbers(setup_.architecture.vocabulary)}, at::kFloat),
-      seen_(device_, {cache.size().slots, cache.size().capacity}, at::kLong),
-      ids_(device_, {cache.size().slots, 1 + kMostAlternatives}, at::kLong),
+      numbers_(device_, {cache.size().sequences, count_sampling_numbers(setup_.architecture.vocabulary)}, at::kFloat),
+      seen_(device_, {cache.size().sequences, cache.size().capacity}, at::kLong),
+      ids_(device_, {cache.size().sequences, 1 + kMostAlternatives}, at::kLong),
       log_probabilities_(device_, ids_.host.sizes(), at::kFloat) {
   // A graph cannot hold the reference implementations or LibTorch's deterministic scatters, which make the host wait,
   // nor NCCL's gathers of shards. A profile cannot see into a graph.
   if (ops::runs_gpu_kernels(device_) && !borrowed.deterministic && setup_.shards == 1 &&
       borrowed.model.decoding().by_graph && !ops::Profile::wanted()) {
-    input_image_ = ops::host_bytes(device_, count_image_bytes(setup_, cache.size().slots));
+    input_image_ = ops::host_bytes(device_, count_image_bytes(setup_, cache.size().sequences));
   }
 }
 
@@ -125,7 +125,7 @@ void Stepper::decode_by_graph(std::span<const Row> rows, const SamplingSteps& st
   // To keep the graphs few, the last row is repeated up to a multiple of what the 4-bit kernel takes at once.
   // Repeats are not possible with a recurrent layer, which would advance the row's state once for each copy.
   std::vector<Row> padded(rows.begin(), rows.end());
-  const int64_t most = std::min(cache_.size().slots, borrowed_.plan.micro_batch_tokens());
+  const int64_t most = std::min(cache_.size().sequences, borrowed_.plan.micro_batch_tokens());
   if (rows.size() > 1 && !setup_.architecture.is_recurrent())
     padded.resize(std::min(ops::round_up(std::ssize(rows), kernels::kFusedTokens), most), rows.back());
   const MicroBatch micro_batch = pack(padded, steps);
@@ -178,7 +178,7 @@ void Stepper::compute(ActiveMicroBatch& active, bool decoding, const SamplingSte
   const int64_t tokens = active.input.tokens();
   const CacheUse use{cache_.layers(), cache_positions_.upload(tokens), cache_.table(), table_entries_.upload(tokens),
                      decoding};
-  ops::scatter_rows(use.places, use.entries, use.table);
+  ops::scatter_rows(use.positions, use.entries, use.table);
   active.input.cache = use;
   model.forward(active);
   if (!setup_.has_head()) return;

@@ -10,10 +10,10 @@ AdaptedEmbeddings::AdaptedEmbeddings(const ModelSetup& setup, const AdapterLayou
     : layout_(layout), base_(base), parameters_(std::move(parameters)), gradients_(std::move(gradients)) {
   const Architecture& model = setup.architecture;
   if (const std::vector<int64_t>& ids = layout.style().embedding_ids; !ids.empty() && setup.embeds()) {
-    std::vector<int64_t> places(model.vocabulary, std::ssize(ids));
-    for (int64_t place = 0; place < std::ssize(ids); ++place) places[ids[place]] = place;
+    std::vector<int64_t> rows(model.vocabulary, std::ssize(ids));
+    for (int64_t row = 0; row < std::ssize(ids); ++row) rows[ids[row]] = row;
     row_ids_ = place_integers(ids, arena);
-    places_ = place_integers(places, arena);
+    row_of_token_ = place_integers(rows, arena);
   }
   if (!setup.has_head()) return;
   head_.gradient = layout.head().in(gradients_);
@@ -50,11 +50,11 @@ void AdaptedEmbeddings::add_gradient(const Tensor& d_embedded, const Tensor& ids
   if (layout_.style().embedding) ops::add_to_rows(d_embedded, ids, scale, buffer, layout_.embedding().in(gradients_));
   if (!row_ids_.defined()) return;
   // All the other tokens add to one spare row, so that the host need not find the trained ones.
-  const Tensor places = scratch.take(ids.sizes(), at::kLong);
+  const Tensor rows = scratch.take(ids.sizes(), at::kLong);
   const Tensor sums = scratch.take({row_ids_.size(0) + 1, d_embedded.size(1)}, at::kFloat);
-  ops::gather_rows(places_, ids, places);
+  ops::gather_rows(row_of_token_, ids, rows);
   ops::clear(sums);
-  ops::add_to_rows(d_embedded, places, scale, buffer, sums);
+  ops::add_to_rows(d_embedded, rows, scale, buffer, sums);
   ops::add(sums.narrow(0, 0, row_ids_.size(0)), layout_.embedding_rows().in(gradients_));
 }
 

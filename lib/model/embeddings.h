@@ -37,8 +37,8 @@ class AdaptedEmbeddings {
   const BaseWeights& base_;
   Tensor parameters_;
   Tensor gradients_;
-  Tensor row_ids_;  // of the embedding's trained rows
-  Tensor places_;   // [vocabulary]: each token's index in row_ids_, or one past the last
+  Tensor row_ids_;       // of the embedding's trained rows
+  Tensor row_of_token_;  // [vocabulary]: each token's index in row_ids_, or one past the last
   HeadAdapter head_;
 };
 

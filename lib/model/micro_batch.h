@@ -14,9 +14,9 @@ namespace finetune {
 
 // In generation: where a micro-batch's keys and values are kept.
 struct CacheUse {
-  Tensor layers;  // [this rank's layers, places, k and v]
-  Tensor places;  // int64 [tokens]
-  Tensor table;   // `table` and `entries` are as in ops::CachedKeys
+  Tensor layers;     // [this rank's layers, cache positions, k and v]
+  Tensor positions;  // int64 [tokens]: where in the cache each token goes
+  Tensor table;      // `table` and `entries` are as in ops::CachedKeys
   Tensor entries;
   bool decoding;  // the rows' earlier tokens are in the cache, and attention reads them there
 };

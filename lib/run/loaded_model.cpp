@@ -62,7 +62,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   bases.keep(model);
   if (adapter_.weights) model.parameters().copy_(adapter_.layout.read(SafetensorsFile(*adapter_.weights)));
   model.refresh_embeddings();
-  model.prepare(stage.budget.slots);
+  model.prepare(stage.budget.in_flight);
   check_layer(place, config_.trainer, model, adapter_.layout,
               /*generates=*/adapter_.layout.style().scalar != ScalarUse::Reward);
   place.group->barrier();

@@ -161,10 +161,10 @@ std::unique_ptr<Model> allocate_model(const Job& job, const ModelSetup& setup, c
 void warm_up(const Job& job, const Plan& plan, const Placement& place, Model& model) {
   const Stage& stage = plan.stage_of(place.world.rank);
   place.group->barrier();
-  model.prepare(stage.budget.slots);
+  model.prepare(stage.budget.in_flight);
   // This block is freed at once, but stays in the allocator's cache to serve the libraries' temporaries.
   if (place.device.is_cuda()) at::empty({stage.budget.library}, at::device(place.device).dtype(at::kByte));
-  check_layer(place, job.config.trainer, model, job.adapter.layout, /*generates=*/plan.cache.slots > 0);
+  check_layer(place, job.config.trainer, model, job.adapter.layout, /*generates=*/plan.cache.sequences > 0);
   arm_stop();
   place.group->barrier();
 }

@@ -44,7 +44,7 @@ class AttentionBlock final : public Block {
     const Tensor qkv = project(hidden, kept_or_new_operand(kept_normed_, all_, hidden_), Run::First).values;
     if (const std::optional<CacheUse>& use = layer_.input.cache) {
       const Tensor cache = use->layers[layer_.index - layer_.setup.layers.first];
-      ops::scatter_rows(qkv.slice(1, o_proj_.in), use->places, cache);
+      ops::scatter_rows(qkv.slice(1, o_proj_.in), use->positions, cache);
       if (use->decoding) {
         return ops::attend_to_cache(qkv.slice(1, 0, o_proj_.in),
                                     {cache, use->table, use->entries, layer_.input.positions}, model_.head_size,
