@@ -69,6 +69,24 @@ Blocks with_output_norms(Blocks blocks, bool keeps_input_norms) {
   return blocks;
 }
 
+Blocks gemma_blocks(const Fields& config, const Architecture& model, const AttentionSpec& attention) {
+  return with_output_norms({attention_block(model, attention, config.get<bool>("attention_bias", false)),
+                            mlp_block(model, read_activation(config, "hidden_activation", "gelu_pytorch_tanh"))},
+                           /*keeps_input_norms=*/true);
+}
+
+void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b) {
+  if (config.get<Json>("use_bidirectional_attention", Json(false)) != false)
+    refuse_key(config, "use_bidirectional_attention");
+  model.norm_offset = 1;
+  model.embedding_scale = std::sqrt(model.hidden);
+  model.logit_cap = config.get<double>("final_logit_softcapping", 0);
+  // llama.cpp has no key for attention's scale, and knows the 27B model by its depth.
+  const int64_t assumed = model.depth() == depth_of_27b ? model.hidden / model.heads : model.head_size;
+  if (std::abs((model.attention(0).scale * std::sqrt(assumed)) - 1) > 1e-6)
+    model.gguf.unsupported = "query_pre_attn_scalar";
+}
+
 Naming llava_naming() {
   return {.weight_prefix = "language_model.model.",
           .module_prefix = "model.language_model.",

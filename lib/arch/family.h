@@ -56,6 +56,9 @@ BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bi
 BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias = false);
 // Gives a layer of attention and an MLP a norm on each block's output, with the names of Gemma and OLMo.
 Blocks with_output_norms(Blocks blocks, bool keeps_input_norms);
+// What Gemma 2 and 3 share: a layer with norms on both sides of each block, and the scales outside the layers.
+Blocks gemma_blocks(const Fields& config, const Architecture& model, const AttentionSpec& attention);
+void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b);
 // A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
 Naming llava_naming();
 

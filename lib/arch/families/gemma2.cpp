@@ -19,21 +19,12 @@ Family gemma2() {
     const AttentionSpec attention{.window = read_window(config, index, [&] { return index % 2 == 0; }),
                                   .scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar")),
                                   .cap = config.get<double>("attn_logit_softcapping", 0)};
-    return with_output_norms({attention_block(model, attention, config.get<bool>("attention_bias", false)),
-                              mlp_block(model, read_activation(config, "hidden_activation", "gelu_pytorch_tanh"))},
-                             /*keeps_input_norms=*/true);
+    return gemma_blocks(config, model, attention);
   };
   family.finish = [](const Fields& config, Architecture& model) {
-    if (config.get<Json>("use_bidirectional_attention", Json(false)) != false)
-      refuse_key(config, "use_bidirectional_attention");
-    model.norm_offset = 1;
-    model.embedding_scale = std::sqrt(model.hidden);
-    model.logit_cap = config.get<double>("final_logit_softcapping", 0);
-    if (model.attention(0).cap == 0 || model.logit_cap == 0) model.gguf.unsupported = "lack of soft-capping";
-    // llama.cpp has no key for attention's scale, and knows the 27B model by its depth.
-    const int64_t assumed = model.depth() == 46 ? model.hidden / model.heads : model.head_size;
-    if (std::abs((model.attention(0).scale * std::sqrt(assumed)) - 1) > 1e-6)
-      model.gguf.unsupported = "query_pre_attn_scalar";
+    finish_gemma(config, model, /*depth_of_27b=*/46);
+    const bool capped = model.attention(0).cap != 0 && model.logit_cap != 0;
+    if (!capped && model.gguf.unsupported.empty()) model.gguf.unsupported = "lack of soft-capping";
   };
   return family;
 }

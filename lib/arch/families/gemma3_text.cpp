@@ -22,20 +22,10 @@ Family gemma3_text() {
                                   .rope = window > 0 ? 1 : 0,
                                   .qk_norms = QkNorms::ByHead,
                                   .scale = 1 / std::sqrt(config.positive("query_pre_attn_scalar"))};
-    return with_output_norms({attention_block(model, attention, config.get<bool>("attention_bias", false)),
-                              mlp_block(model, read_activation(config, "hidden_activation", "gelu_pytorch_tanh"))},
-                             /*keeps_input_norms=*/true);
+    return gemma_blocks(config, model, attention);
   };
   family.finish = [](const Fields& config, Architecture& model) {
-    if (config.get<Json>("use_bidirectional_attention", Json(false)) != false)
-      refuse_key(config, "use_bidirectional_attention");
-    model.norm_offset = 1;
-    model.embedding_scale = std::sqrt(model.hidden);
-    model.logit_cap = config.get<double>("final_logit_softcapping", 0);
-    // llama.cpp has no key for attention's scale, and knows the 27B model by its depth.
-    const int64_t assumed = model.depth() == 62 ? model.hidden / model.heads : model.head_size;
-    if (std::abs((model.attention(0).scale * std::sqrt(assumed)) - 1) > 1e-6)
-      model.gguf.unsupported = "query_pre_attn_scalar";
+    finish_gemma(config, model, /*depth_of_27b=*/62);
     model.overflows_float16 = true;
     model.naming.classifier = "TextForSequenceClassification";
     add_rope(config, find_rope_keys(config, "full_attention"), model);
