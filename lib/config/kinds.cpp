@@ -1,6 +1,5 @@
 #include "config/kinds.h"
 
-#include <charconv>
 #include <cmath>
 #include <map>
 
@@ -15,11 +14,8 @@ std::optional<double> parse_number(std::string_view text) {
   if (digits.starts_with('_')) return std::nullopt;
   std::erase(digits, '_');
   if (digits.starts_with('+')) digits.erase(0, 1);
-  double value = 0;
-  const char* end = digits.data() + digits.size();
-  const auto [stop, error] = std::from_chars(digits.data(), end, value);
-  if (error != std::errc() || stop != end || !std::isfinite(value)) return std::nullopt;
-  return value;
+  const auto value = spelled_number<double>(digits);
+  return value && std::isfinite(*value) ? value : std::nullopt;
 }
 
 std::optional<int64_t> read_byte_size(const Node& node) {

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <array>
-#include <charconv>
 #include <cmath>
 #include <fstream>
 #include <sstream>
@@ -29,12 +28,8 @@ std::optional<T> first_set(const std::optional<T>& first, const Others&... other
 }
 
 int parse_integer(std::string_view text, std::string_view source) {
-  int value = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), value);
-  if (error != std::errc() || end != text.data() + text.size()) {
-    throw ConfigError("{} must be a whole number, not '{}'.", source, text);
-  }
-  return value;
+  if (const auto value = spelled_number<int>(text)) return *value;
+  throw ConfigError("{} must be a whole number, not '{}'.", source, text);
 }
 
 void require_within(int value, int lowest, int highest, const char* what) {

@@ -112,10 +112,8 @@ std::string url_encode(const std::string& text) {
 }
 
 std::optional<int64_t> Response::number(const std::string& name) const {
-  const std::string text = header(name);
-  int64_t value = -1;
-  const char* end = std::from_chars(text.data(), text.data() + text.size(), value).ptr;
-  return value >= 0 && *end == '\0' ? std::optional(value) : std::nullopt;
+  const auto value = spelled_number<int64_t>(header(name));
+  return value && *value >= 0 ? value : std::nullopt;
 }
 
 Client::Client(Server server) : server_(std::move(server)), curl_(new_handle(), curl_easy_cleanup) {}

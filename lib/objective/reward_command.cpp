@@ -2,7 +2,6 @@
 #include <poll.h>
 #include <unistd.h>
 
-#include <charconv>
 #include <cmath>
 
 #include "base/process.h"
@@ -43,9 +42,7 @@ double parse_reward(std::string_view line, std::string_view given) {
   std::string_view text = trim(line);
   if (text == "null") return NAN;
   if (text.starts_with('+')) text.remove_prefix(1);
-  double reward = NAN;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), reward);
-  if (error == std::errc() && end == text.end() && std::isfinite(reward)) return reward;
+  if (const auto reward = spelled_number<double>(text); reward && std::isfinite(*reward)) return *reward;
   reject_reply(
       fmt::format(
           "wrote `{}`, which is not a finite number. Write null to abstain, and anything else to standard error",

@@ -1,6 +1,5 @@
 #include "telemetry/metrics_server.h"
 
-#include <charconv>
 #include <cmath>
 
 #include "base/error.h"
@@ -17,13 +16,9 @@ HttpListener listener_for(const std::string& endpoint) {
   std::string address = colon == std::string::npos ? "" : endpoint.substr(0, colon);
   if (address.starts_with('[') && address.ends_with(']')) address = address.substr(1, address.size() - 2);
   if (address.empty()) address = kLoopback;
-  const std::string_view digits = std::string_view(endpoint).substr(colon + 1);
-  uint16_t port = 0;
-  if (const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
-      error != std::errc() || end != digits.end()) {
-    throw ConfigError("--metrics_port is `{}`. Give a port from 0 to 65535, or ADDRESS:PORT.", endpoint);
-  }
-  return {address, port, "--metrics_port", {.connections = kMostScrapers}};
+  const auto port = spelled_number<uint16_t>(std::string_view(endpoint).substr(colon + 1));
+  if (!port) throw ConfigError("--metrics_port is `{}`. Give a port from 0 to 65535, or ADDRESS:PORT.", endpoint);
+  return {address, *port, "--metrics_port", {.connections = kMostScrapers}};
 }
 
 std::string escape(std::string_view text, bool quoted) {
