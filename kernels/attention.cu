@@ -104,6 +104,8 @@ __global__ void attention_weights_backward_kernel(Matrix scores, ScoreMask mask,
   });
 }
 
+__device__ float log_add_exp(float a, float b) { return fmaxf(a, b) + log1pf(__expf(-fabsf(a - b))); }
+
 // One block per token. Each attention is weighted by its share of the sum of exponentials.
 template <typename T, int N>
 __global__ void merge_attention_kernel(Matrix other, Matrix other_log_sum, Matrix out, Matrix log_sum) {
@@ -118,9 +120,22 @@ __global__ void merge_attention_kernel(Matrix other, Matrix other_log_sum, Matri
     store(row_of<T>(out, blockIdx.x) + column, values);
   });
   __syncthreads();
-  for_packs<1>(log_sum.columns, [&](int head) {
-    ours[head] = fmaxf(ours[head], theirs[head]) + log1pf(__expf(-fabsf(ours[head] - theirs[head])));
+  for_packs<1>(log_sum.columns, [&](int head) { ours[head] = log_add_exp(ours[head], theirs[head]); });
+}
+
+// A sink's value is zero, so the sink only takes its share of the softmax away.
+template <typename T, int N>
+__global__ void add_sinks_kernel(const float* sinks, Matrix out, Matrix log_sum) {
+  const int size = static_cast<int>(out.columns / log_sum.columns);
+  auto* ours = row_of<float>(log_sum, blockIdx.x);
+  for_packs<N>(out.columns, [&](int column) {
+    const float share = 1 / (1 + __expf(sinks[column / size] - ours[column / size]));
+    Floats<N> values = load<N>(row_of<T>(out, blockIdx.x) + column);
+    for (int i = 0; i < N; ++i) values[i] *= share;
+    store(row_of<T>(out, blockIdx.x) + column, values);
   });
+  __syncthreads();
+  for_packs<1>(log_sum.columns, [&](int head) { ours[head] = log_add_exp(ours[head], sinks[head]); });
 }
 
 }  // namespace
@@ -147,6 +162,12 @@ void merge_attention(const Matrix& other, const Matrix& other_log_sum, const Mat
   dispatch(out.dtype, packed, [&]<typename T, int N>() {
     launch<merge_attention_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, other, other_log_sum, out,
                                          log_sum);
+  });
+}
+
+void add_sinks(const float* sinks, const Matrix& out, const Matrix& log_sum, Stream stream) {
+  dispatch(out.dtype, packable({out}) && out.columns / log_sum.columns % kPack == 0, [&]<typename T, int N>() {
+    launch<add_sinks_kernel<T, N>>({out.rows}, threads_for(out.columns / N), stream, sinks, out, log_sum);
   });
 }
 

@@ -43,4 +43,7 @@ void attention_weights_backward(const Matrix& scores, const ScoreMask& mask, con
 void merge_attention(const Matrix& other, const Matrix& other_log_sum, const Matrix& out, const Matrix& log_sum,
                      Stream stream);
 
+// Adds one more score to each head's softmax, from float32 `sinks` [heads], with a value of zero.
+void add_sinks(const float* sinks, const Matrix& out, const Matrix& log_sum, Stream stream);
+
 }  // namespace finetune::kernels

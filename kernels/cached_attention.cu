@@ -107,9 +107,16 @@ struct RunningSoftmax {
   }
 };
 
+// A sink's share of a softmax's total, where weights are relative to the `largest` score.
+__device__ float sink_weight(const CachedAttention& attention, int64_t head, float largest) {
+  return attention.sinks != nullptr ? __expf(attention.sinks[head] - largest) : 0;
+}
+
 // Merges the teams, and writes one head's result: to `out` if there is one split, and otherwise to `partial`.
 template <typename T>
-__device__ void merge_teams(const RunningSoftmax& own, int team, int size, float* partial, T* out) {
+__device__ void merge_teams(const CachedAttention& attention, int head, const RunningSoftmax& own, int team,
+                            float* partial, T* out) {
+  const int size = static_cast<int>(attention.head_size);
   __shared__ Floats<kPack> of_thread[kCacheThreads];
   const float largest = block_reduce<Max>(own.largest);
   const float fade = __expf(own.largest - largest);
@@ -122,7 +129,7 @@ __device__ void merge_teams(const RunningSoftmax& own, int team, int size, float
     if (partial != nullptr) {
       partial[channel] = sum;
     } else {
-      out[channel] = static_cast<T>(sum / total);
+      out[channel] = static_cast<T>(sum / (total + sink_weight(attention, head, largest)));
     }
   }
   if (partial == nullptr || threadIdx.x != 0) return;
@@ -201,7 +208,7 @@ __global__ void __launch_bounds__(kCacheThreads)
   for (int head = 0; head < Heads; ++head) {
     if (first_head + head >= end_head) break;
     const int64_t index = (token * (q.columns / size)) + first_head + head;
-    merge_teams(softmax[head], work.team, size,
+    merge_teams(attention, first_head + head, softmax[head], work.team,
                 work.splits > 1 ? work.partials + (((index * work.splits) + split) * (size + 2)) : nullptr,
                 row_of<T>(out, token) + (int64_t{first_head + head} * size));
   }
@@ -220,7 +227,7 @@ __global__ void merge_splits_kernel(CachedAttention attention, CacheWork work, M
 #pragma unroll 8
   for (int split = 0; split < used; ++split) largest = fmaxf(largest, first[(split * (size + 2)) + size]);
   float sum = 0;
-  float total = 0;
+  float total = sink_weight(attention, blockIdx.y, largest);
 #pragma unroll 8
   for (int split = 0; split < used; ++split) {
     const float* partial = first + (split * (size + 2));

@@ -15,7 +15,8 @@ struct CachedAttention {
   int64_t head_size;
   int64_t window;  // 0 for none
   float scale;
-  float soft_cap;  // 0 for none
+  float soft_cap;      // 0 for none
+  const float* sinks;  // optional, by query head: one more score, whose value is zero
 };
 
 // `q` and `out` are [tokens, heads * head_size]. With few tokens, each token's keys are split over several blocks,

@@ -39,6 +39,18 @@ FAMILIES = {
     "olmo3": ("olmo3", {"num_hidden_layers": 4, "sliding_window": 7}),
     "ministral3": ("ministral3", {"head_dim": 24, "max_position_embeddings": 96, "rope_parameters": MINISTRAL}),
 }
+EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 48}
+MIXTURES = {
+    "qwen3_moe": ("qwen3_moe", QWEN_EXPERTS | {"head_dim": 24, "norm_topk_prob": True}),
+    "qwen3_moe-odd": ("qwen3_moe", QWEN_EXPERTS | {"moe_intermediate_size": 21, "mlp_only_layers": [1]}),
+    "qwen2_moe": ("qwen2_moe", QWEN_EXPERTS | {"shared_expert_intermediate_size": 80}),
+    "mixtral": ("mixtral", EXPERTS),
+    "olmoe": ("olmoe", {"num_experts": 5, "num_experts_per_tok": 2, "intermediate_size": 64, "num_key_value_heads": 4}),
+    "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"tie_word_embeddings": True}),
+    "gpt_oss": ("gpt_oss", EXPERTS | {"head_dim": 16, "sliding_window": 7, "max_position_embeddings": 131072}),
+}
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 PRODUCTS = [
     ["q_proj", "k_proj", "v_proj"],
     ["o_proj"],
@@ -71,20 +83,44 @@ def write_model(folder, family, **settings):
     for parameter in model.parameters():
         noise = torch.randn_like(parameter) * parameter.shape[-1] ** -0.5
         parameter.data = parameter.data + noise if parameter.dim() == 1 else noise
+    for name, parameter in model.named_parameters():
+        if family == "gpt_oss" and name.endswith("gate_up_proj"):
+            parameter.data *= 6  # so that the clamps matter
     model.save_pretrained(folder)
     return folder
 
 
+def write_family(folder, name, **changes):
+    family, settings = (FAMILIES | MIXTURES)[name]
+    return write_model(folder, family, **SHAPE | settings | changes)
+
+
+def quantise_experts(model, double_quant):
+    """Transformers leaves stacked experts unquantised. This rounds each expert's gate, up and down as bitsandbytes would."""
+    for name, stack in model.named_parameters():
+        if not name.endswith(tuple(STACKS)):
+            continue
+        transposed = model.config.model_type == "gpt_oss"
+        for expert in stack.data.mT if transposed else stack.data:
+            halves = (expert[::2], expert[1::2]) if transposed else expert.chunk(2)
+            for matrix in halves if name.endswith("gate_up_proj") else [expert]:
+                codes = bnb.quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=double_quant)
+                matrix.copy_(bnb.dequantize_4bit(*codes))
+    return model
+
+
 def load_base(folder, quantization=None):
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "device_map": "cpu"}
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager", "device_map": "cpu"}
     if quantization:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type=quantization.get("bnb_4bit_quant_type", "nf4"),
             bnb_4bit_use_double_quant=quantization.get("bnb_4bit_use_double_quant", True),
             bnb_4bit_compute_dtype=torch.float32,
+            llm_int8_skip_modules=["lm_head", ".*shared_expert_gate"],
         )
-    return class_for(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, **options).train()
+    model = class_for(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, **options).train()
+    return quantise_experts(model, quantization.get("bnb_4bit_use_double_quant", True)) if quantization else model
 
 
 def with_random_adapter(base, folder, **settings):
@@ -133,7 +169,7 @@ def pretrained(folder):
     return {"adapter": {"type": "lora", "pretrained_adapter_weights": folder}}
 
 
-def assert_matches(ours, model, rows=ROWS, before_row=None, logits_too=True):
+def assert_matches(ours, model, rows=ROWS, before_row=None, logits_too=True, tolerance=1e-3):
     loss, logits = loss_and_logits(model, rows, before_row)
     loss.backward()
     tiny.assert_close(ours["loss"], [loss.item()], 1e-5, "loss")
@@ -142,7 +178,7 @@ def assert_matches(ours, model, rows=ROWS, before_row=None, logits_too=True):
     expected = trained(model)
     assert {name for name in ours if name.startswith("base_model")} == set(expected)
     for name, parameter in expected.items():
-        tiny.assert_close(ours[name], parameter.grad, 1e-3, name)
+        tiny.assert_close(ours[name], parameter.grad, tolerance, name)
 
 
 def validation_loss(model):

@@ -75,7 +75,9 @@ RowChoice::Kind parse_split(const std::string& text) {
 }
 
 ExportFormat parse_format(const std::string& text) {
-  return read(kinds::enumeration<ExportFormat>({"merged", "nf4", "gguf", "gguf-adapter|gguf_adapter"}), text);
+  return read(kinds::enumeration<ExportFormat>(
+                  {"merged", "nf4", "gguf", "gguf-adapter|gguf_adapter", "vllm-adapter|vllm_adapter"}),
+              text);
 }
 
 StoredType parse_stored_type(const std::string& text) {

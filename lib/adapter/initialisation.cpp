@@ -67,8 +67,7 @@ void start_embedding(WeightReader& reader, const std::string& module, const Tens
 void copy_stored(const SafetensorsFile& file, const AdapterValues& values) {
   for (const AdapterTensor& tensor : values.layout->tensors()) {
     const auto stored = file.tensors().find(tensor.key);
-    if (stored != file.tensors().end())
-      tensor.in(values.flat).narrow(0, 0, stored->second.size(0)).copy_(stored->second);
+    if (stored != file.tensors().end()) tensor.copy_from_peft(stored->second, values.flat);
   }
 }
 
@@ -98,13 +97,13 @@ InitialAdapter initialise_adapter(const PeftAdapter& adapter, const WeightFiles&
   if (fitted || layout.style().dora) progress.emplace("starting the adapter", model.depth());
   for (const ModulePlace& place : model.places()) {
     const std::optional<ops::LoraModule> module = values.module(place);
-    if (!module) continue;
+    if (!module || (place.expert >= 0 && place.first_out > 0)) continue;  // an expert's modules share their A
     const auto remove = [&] {
       const ops::LoraModule part = removed.module(place).value();
       part.a.copy_(module->a);
       part.b.copy_(module->b);
     };
-    if (!fitted) draw_a(module->a, adapter.init, seed, model.module_path(place));
+    if (!fitted) draw_a(module->a, adapter.init, seed, model.module_path(place.layer, place.in_peft()));
     if (adapter.init == LoraInit::Pissa) {
       fit(*module, reader.original(place));
       remove();

@@ -3,8 +3,9 @@
 #include <c10/util/accumulate.h>
 
 #include <functional>
+#include <map>
 
-#include "arch/architecture.h"
+#include "adapter/targets.h"
 #include "ops/lora.h"
 #include "weights/safetensors.h"
 
@@ -40,21 +41,31 @@ struct AdapterTensor {
   std::string key;  // in PEFT's file
   std::vector<int64_t> shape;
   int64_t offset = 0;
-  double scale = 0;  // for a LoRA B, its module's scale; otherwise 0
+  double scale = 0;         // for a LoRA B, its module's scale; otherwise 0
+  int64_t interleaved = 1;  // for the experts' B: the modules whose rows alternate in PEFT
 
   int64_t size() const { return c10::multiply_integers(shape); }
   // Undefined if the adapter has no such tensor, or there is no buffer.
   Tensor in(const Tensor& flat) const {
     return key.empty() || !flat.defined() ? Tensor() : flat.narrow(0, offset, size()).view(shape);
   }
+
+  // The experts' A is [E, rank, in], which PEFT stores as [E rank, in]. Their B is [E, out, rank], so that an expert's
+  // values lie together, and PEFT stores that as [out, rank E]. Any other tensor has PEFT's shape.
+  bool is_of_experts() const { return shape.size() == 3; }
+  std::vector<int64_t> shape_in_peft() const;
+  Tensor for_peft(const Tensor& flat) const { return in_peft_order(flat).reshape(shape_in_peft()); }
+  // `stored` may lack the last rows.
+  void copy_from_peft(const Tensor& stored, const Tensor& flat) const;
+  Tensor in_peft_order(const Tensor& flat) const;  // a view, with more dimensions than PEFT's
 };
 
 // One matmul's adapters, as views of a flat buffer.
 struct LoraGroup {
   std::vector<ops::LoraModule> modules;
-  Tensor a;  // every module's A, stacked: [ranks, in]
+  Tensor a;  // every module's A, stacked: [ranks, in]. A projection of all the experts is one module
 
-  int64_t lora_ranks() const { return modules.empty() ? 0 : a.size(0); }
+  int64_t lora_ranks() const { return modules.empty() ? 0 : a.size(-2); }
 };
 
 using LayerLora = std::vector<LoraGroup>;  // by site
@@ -64,15 +75,15 @@ using LayerLora = std::vector<LoraGroup>;  // by site
 // first_boosted(), every B and DoRA's magnitudes, to which LoRA+ gives a higher learning rate.
 class AdapterLayout {
  public:
-  // Gives the LoRA shape for a module's path, or nothing for a module that stays frozen.
-  using Choice = std::function<std::optional<LoraShape>(const std::string&)>;
+  // Gives a target's LoRA shape, or nothing if the target stays frozen.
+  using Choice = std::function<std::optional<LoraShape>(const LoraTarget&)>;
 
   AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style);
 
   int64_t size() const { return size_; }
   int64_t first_trained() const { return first_trained_; }
   int64_t first_boosted() const { return first_boosted_; }
-  int64_t max_lora_rank() const { return max_lora_rank_; }  // summed over one matmul's modules
+  int64_t max_lora_rank() const { return max_lora_rank_; }  // summed over one matmul's modules, but not the experts
   const AdapterStyle& style() const { return style_; }
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
@@ -80,15 +91,19 @@ class AdapterLayout {
   const AdapterTensor& embedding_rows() const { return embedding_rows_; }
   const AdapterTensor& head_rows() const { return style_.shared_rows ? embedding_rows_ : head_rows_; }
   const AdapterTensor& scalar() const { return scalar_; }
+  std::optional<LoraShape> shape_of(const LoraTarget& target) const;
   void turn_off_dropout() { style_.dropout = 0; }
 
   LoraGroup group(int64_t layer, size_t site, const Tensor& flat) const;
   LayerLora layer(int64_t layer, const Tensor& flat) const;
   bool has_head_lora() const { return head_lora_.has_value(); }
   std::optional<ops::LoraModule> head_lora(const Tensor& flat) const;
-  NamedTensors named(const Tensor& flat, const std::string& prefix = "") const;
-  // Returns a flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
-  Tensor read(const SafetensorsFile& file, const std::string& prefix = "") const;
+  // A checkpoint has the tensors as they lie in the buffer, under a prefix.
+  NamedTensors named(const Tensor& flat, const std::string& prefix) const;
+  NamedTensors for_peft(const Tensor& flat) const;
+  // These two return a flat CPU buffer. A scalar head that the file lacks is new, and starts at zero.
+  Tensor read(const SafetensorsFile& checkpoint, const std::string& prefix) const;
+  Tensor read_peft(const SafetensorsFile& file) const;
 
  private:
   struct Adapted {
@@ -100,11 +115,13 @@ class AdapterLayout {
   };
 
   Adapted adapt(const std::string& path, const LoraShape& lora, int64_t in, const Module& module) const;
+  void adapt_layer(const Architecture& model, int64_t layer, const Choice& choose);
   void place(AdapterTensor& tensor, bool aligned = true);
   void place_embeddings(const Architecture& model);
 
   AdapterStyle style_;
   std::vector<std::vector<std::vector<Adapted>>> layers_;  // by layer and site
+  std::map<std::string, LoraShape> shapes_;                // by parameter
   AdapterTensor embedding_;
   AdapterTensor head_;
   AdapterTensor embedding_rows_;
@@ -123,6 +140,7 @@ struct AdapterValues {
   const AdapterLayout* layout = nullptr;
   Tensor flat;
 
+  // An expert's modules share their A.
   std::optional<ops::LoraModule> module(const ModulePlace& place) const;
   std::optional<ops::LoraModule> operator()(const ModulePlace& place) const { return module(place); }
   Tensor embedding() const { return flat.defined() ? layout->embedding().in(flat) : Tensor(); }

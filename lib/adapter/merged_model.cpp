@@ -86,7 +86,7 @@ void write_tensors(const fs::path& folder, MergedWeights& weights, const FolderF
   ProgressBar progress("writing the model", std::ssize(weights.names()));
   int64_t done = 0;
   for (const std::string& name : weights.names()) {
-    if (const auto place = weights.place_of(name); place && format.quantization) {
+    if (const auto place = weights.place_of(name); place && place->role == ModuleRole::Linear && format.quantization) {
       const std::string module = weights.architecture().weight_path(*place);
       for (const auto& [key, tensor] : format.quantise(*place)->tensors_to_store(module, torch_name(format.dtype))) {
         writer.add(key, tensor.cpu());
@@ -126,6 +126,9 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
   if (!format.quantization) return description;
   std::vector<std::string> plain = {weights.is_reward_model() ? "score" : "lm_head"};
   for (const std::string& tower : model.naming.towers) plain.push_back(".*" + tower);
+  for (const Projection& projection : model.projections()) {
+    if (projection.role == ModuleRole::Gate) plain.push_back(".*" + projection.modules.front().name);
+  }
   description["quantization_config"] = describe_for_transformers(*format.quantization, torch_name(format.dtype), plain);
   return description;
 }
@@ -135,7 +138,7 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
 MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeInto into)
     : reader_(reader), adapter_(std::move(adapter)), into_(into) {
   const Architecture& model = architecture();
-  for (const ModulePlace& place : model.places()) places_.emplace(model.weight_path(place) + ".weight", place);
+  for (const ModulePlace& place : model.places()) places_.emplace(files().name_of(model, place), place);
   const std::string head = model.naming.head + ".weight";
   for (const std::string& name : files().names()) {
     if (name != head && !is_side_tensor(name)) names_.push_back(name);
@@ -145,7 +148,8 @@ MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeI
 
 std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) const {
   const auto found = places_.find(name);
-  return found == places_.end() ? std::nullopt : std::optional(found->second);
+  if (found == places_.end() || files().stacks(architecture(), found->second)) return std::nullopt;
+  return found->second;
 }
 
 at::ScalarType MergedWeights::stored_type() const {
@@ -196,13 +200,22 @@ Tensor MergedWeights::dequantised(const std::string& module, at::IntArrayRef sha
   return weight.cpu();
 }
 
+Tensor MergedWeights::read(const ModulePlace& place) {
+  const Tensor weight = base_of(place);
+  merge(place, weight);
+  return weight.cpu();
+}
+
 Tensor MergedWeights::read(const std::string& name) {
   const Architecture& model = architecture();
   heed_signals();
-  if (const auto place = place_of(name)) {
-    const Tensor weight = base_of(*place);
-    merge(*place, weight);
-    return weight.cpu();
+  if (const auto place = place_of(name)) return read(*place);
+  if (const auto [first, end] = places_.equal_range(name); first != end) {
+    const Projection& projection = model.projection_of(first->second);
+    Tensor stack = at::empty(stack_shape(projection));
+    for (const auto& [same, place] : std::ranges::subrange(first, end))
+      view_in_stack(stack, projection, place).copy_(read(place));
+    return stack;
   }
   if (name == kScore && is_reward_model()) return adapter_.scalar();
   if (name == model.embedding_path() + ".weight") return embedding_matrix(/*of_head=*/false);

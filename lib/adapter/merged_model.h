@@ -22,13 +22,14 @@ class MergedWeights {
   bool is_reward_model() const { return adapter_.scalar().defined(); }
   // The tensors' names, as in the files, but without a tied head or a quantised weight's side tensors.
   const std::vector<std::string>& names() const { return names_; }
-  // Returns nothing unless the tensor is a layer's matrix.
+  // Returns nothing unless the tensor is one module's matrix.
   std::optional<ModulePlace> place_of(const std::string& name) const;
   // The type of the files' unquantised tensors.
   at::ScalarType stored_type() const;
 
   // A merged tensor, on the CPU. Throws an Error if a signal has asked the program to stop.
   Tensor read(const std::string& name);
+  Tensor read(const ModulePlace& place);
   // The weight in float32, before the merge.
   Tensor base_of(const ModulePlace& place);
   // Merges in place. `weight` is from base_of.
@@ -41,13 +42,14 @@ class MergedWeights {
   WeightReader& reader_;
   AdapterValues adapter_;
   MergeInto into_;
-  std::map<std::string, ModulePlace> places_;
+  std::multimap<std::string, ModulePlace> places_;  // by tensor, which may be a stack of experts
   std::vector<std::string> names_;
 };
 
 struct FolderFormat {
   at::ScalarType dtype;
-  // With the next two fields, the layers' matrices are stored in bitsandbytes' format.
+  // With the next two fields, the layers' linear modules are stored in bitsandbytes' format. Transformers reads
+  // experts in no such format.
   std::optional<QuantizationConfig> quantization;
   std::function<std::unique_ptr<FrozenMatrix>(const ModulePlace&)> quantise;
   std::optional<std::string> chat_template;  // replaces the config's template

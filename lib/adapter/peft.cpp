@@ -1,7 +1,6 @@
 #include "adapter/peft.h"
 
 #include <ATen/ops/cat.h>
-#include <fmt/ranges.h>
 
 #include <cmath>
 #include <numbers>
@@ -16,25 +15,6 @@ const Metadata kPeftMetadata = {{"format", "pt"}};
 
 OrderedJson whole_if_possible(double number) {
   return number == std::floor(number) ? OrderedJson(static_cast<int64_t>(number)) : OrderedJson(number);
-}
-
-// The short names of the layers' linear modules, such as q_proj.
-std::vector<std::string> module_names(const Architecture& model) {
-  std::vector<std::string> names;
-  for (const ModulePlace& place : model.places()) {
-    const std::string name = split(place.name, '.').back();
-    if (std::ranges::count(names, name) == 0) names.push_back(name);
-  }
-  return names;
-}
-
-std::vector<std::string> resolve_targets(const AdapterConfig& settings, const Architecture& model) {
-  if (std::ranges::count(settings.target_modules, "all-linear") > 0) {
-    std::vector<std::string> names = module_names(model);
-    if (std::ranges::count(settings.target_modules, "lm_head") > 0) names.emplace_back("lm_head");
-    return names;
-  }
-  return settings.target_modules.empty() ? model.default_targets : settings.target_modules;
 }
 
 OrderedJson patterns_to_json(const ModulePatterns& patterns) {
@@ -52,9 +32,9 @@ void refuse_unused(const char* key, const ModulePatterns& patterns, const std::s
 }
 
 NamedTensors tensors_to_save(const PeftAdapter& adapter, const Tensor& flat) {
-  NamedTensors tensors = adapter.layout.named(flat);
+  NamedTensors tensors = adapter.layout.for_peft(flat);
   for (const auto& [key, removed] :
-       adapter.absorbed.defined() ? adapter.layout.named(adapter.absorbed) : NamedTensors()) {
+       adapter.absorbed.defined() ? adapter.layout.for_peft(adapter.absorbed) : NamedTensors()) {
     if (key.ends_with("lora_A.weight")) tensors[key] = at::cat({tensors[key], removed});
     if (key.ends_with("lora_B.weight")) tensors[key] = at::cat({tensors[key], removed.neg()}, 1);
   }
@@ -158,11 +138,8 @@ void PeftAdapter::train_tokens(const std::vector<int64_t>& ids, const Architectu
     const bool writes = style.shared_rows || style.scalar != ScalarUse::Reward;
     if (writes && std::ranges::count(style.head_ids, id) == 0) style.head_ids.push_back(id);
   }
-  const auto as_before = [&](const std::string& path) -> std::optional<LoraShape> {
-    const auto b = std::ranges::find(layout.tensors(), peft_key(path, "lora_B.weight"), &AdapterTensor::key);
-    return b == layout.tensors().end() ? std::nullopt : std::optional(LoraShape{b->shape[1], b->scale});
-  };
-  layout = AdapterLayout(model, as_before, style);
+  layout = AdapterLayout(
+      model, [&](const LoraTarget& target) { return layout.shape_of(target); }, style);
   describe_trained_tokens(style, config);
 }
 
@@ -176,33 +153,24 @@ std::string PeftAdapter::file_sha256(const Tensor& flat) const {
   return safetensors_sha256(tensors_to_save(*this, flat), kPeftMetadata);
 }
 
-PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model, ScalarUse scalar) {
-  const std::vector<std::string> targets = resolve_targets(settings, model);
-  std::set<std::string> unmatched(targets.begin(), targets.end());
+PeftAdapter new_adapter(const AdapterConfig& given, const Architecture& model, ScalarUse scalar) {
+  const AdapterConfig settings = with_explicit_targets(given, model);
+  TargetSelector selector(settings, model);
   std::set<std::string> used_ranks;
   std::set<std::string> used_alphas;
   std::vector<std::string> paths;
-  const auto choose = [&](const std::string& path) {
-    std::optional<LoraShape> shape;
-    for (const std::string& target : targets) {
-      if (path != target && !path.ends_with("." + target)) continue;
-      unmatched.erase(target);
-      const auto lora_rank =
-          static_cast<int64_t>(by_pattern(settings.rank_pattern, path, static_cast<double>(settings.r), &used_ranks));
-      shape = {lora_rank, lora_scale(by_pattern(settings.alpha_pattern, path, settings.alpha, &used_alphas), lora_rank,
-                                     settings.use_rslora)};
-    }
-    if (shape) paths.push_back(path);
-    return shape;
+  const auto choose = [&](const LoraTarget& target) -> std::optional<LoraShape> {
+    const std::optional<std::string> path = selector.select(target);
+    if (!path) return std::nullopt;
+    if (path == target.module) paths.push_back(*path);
+    const auto lora_rank =
+        static_cast<int64_t>(by_pattern(settings.rank_pattern, *path, static_cast<double>(settings.r), &used_ranks));
+    const double alpha = by_pattern(settings.alpha_pattern, *path, settings.alpha, &used_alphas);
+    return LoraShape{lora_rank, lora_scale(alpha, lora_rank, settings.use_rslora)};
   };
   const AdapterStyle style = new_style(settings, model, scalar);
   AdapterLayout layout(model, choose, style);
-  if (!unmatched.empty()) {
-    throw ConfigError(
-        "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, lm_head, or all-linear. "
-        "adapter.modules_to_save trains embed_tokens.",
-        model.family, fmt::join(unmatched, ", "), join(module_names(model)));
-  }
+  selector.refuse_unused();
   refuse_unused("rank_pattern", settings.rank_pattern, used_ranks);
   refuse_unused("alpha_pattern", settings.alpha_pattern, used_alphas);
   PeftAdapter adapter{
@@ -213,7 +181,8 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
        {"r", settings.r},
        {"lora_alpha", whole_if_possible(settings.alpha)},
        {"lora_dropout", settings.dropout},
-       {"target_modules", model.naming.towers.empty() ? targets : paths},  // short names would match a tower too
+       {"target_modules",
+        model.naming.towers.empty() ? settings.target_modules : paths},  // short names would match a tower too
        {"use_rslora", settings.use_rslora},
        {"use_dora", settings.use_dora},
        {"rank_pattern", patterns_to_json(settings.rank_pattern)},
@@ -226,6 +195,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
       std::nullopt,
       settings.init,
       settings.loftq_iter};
+  if (!settings.target_parameters.empty()) adapter.config["target_parameters"] = settings.target_parameters;
   describe_trained_tokens(style, adapter.config);
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);
@@ -233,7 +203,7 @@ PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model
 }
 
 PeftAdapter no_adapter(const Architecture& model) {
-  return {{model, [](const std::string&) { return std::nullopt; }, {}}};
+  return {{model, [](const LoraTarget&) { return std::nullopt; }, {}}};
 }
 
 bool has_own_scales(const PeftAdapter& adapter) {

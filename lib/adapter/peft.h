@@ -37,8 +37,8 @@ struct PeftAdapter {
   std::string file_sha256(const Tensor& flat) const;
 };
 
-// A target that matches no module is a ConfigError.
-PeftAdapter new_adapter(const AdapterConfig& settings, const Architecture& model, ScalarUse scalar);
+// A target that matches nothing is a ConfigError.
+PeftAdapter new_adapter(const AdapterConfig& given, const Architecture& model, ScalarUse scalar);
 
 // An adapter that adapts nothing.
 PeftAdapter no_adapter(const Architecture& model);

@@ -10,18 +10,18 @@ namespace {
 const std::set<std::string> kKnownKeys = {
     // The keys that we obey.
     "peft_type", "r", "lora_alpha", "lora_dropout", "use_rslora", "use_dora", "rank_pattern", "alpha_pattern",
-    "target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save",
-    "trainable_token_indices", "init_lora_weights",
+    "target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern",
+    "modules_to_save", "trainable_token_indices", "init_lora_weights",
     // The keys that change nothing once an adapter has its values.
     "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode",
     "megatron_config", "megatron_core", "loftq_config", "eva_config", "corda_config", "lora_ga_config",
     "qalora_group_size", "runtime_config", "bias", "merge_weights"};
 
 // PEFT's remaining keys. A key in neither list comes from another trainer, and PEFT ignores it.
-const std::set<std::string> kUnsupportedKeys = {"fan_in_fan_out",          "lora_bias",         "use_qalora",
-                                                "ensure_weight_tying",     "layer_replication", "target_parameters",
-                                                "alora_invocation_tokens", "use_bdlora",        "arrow_config",
-                                                "velora_config",           "monteclora_config", "kasa_config"};
+const std::set<std::string> kUnsupportedKeys = {"fan_in_fan_out",      "lora_bias",         "use_qalora",
+                                                "ensure_weight_tying", "layer_replication", "alora_invocation_tokens",
+                                                "use_bdlora",          "arrow_config",      "velora_config",
+                                                "monteclora_config",   "kasa_config"};
 
 // The keys that are set, and that we do not obey.
 std::vector<std::string> other_keys(const Fields& config) {
@@ -50,6 +50,10 @@ void refuse_other_features(const Fields& config) {
     log::warning("{}: `{}` is not a key of PEFT 0.21, and is not obeyed. Check that the adapter works without it.",
                  config.source(), key);
   }
+  if (!config.get<Json>("target_parameters", Json()).empty()) {
+    if (config.get<bool>("use_dora", false)) config.fail("use_dora", "cannot be true beside target_parameters");
+    if (config.get<double>("lora_dropout", 0) != 0) config.fail("lora_dropout", "must be 0 beside target_parameters");
+  }
   const std::string init = initialisation_of(config);
   for (const char* changes_base : {"pissa", "olora", "corda", "loftq", "lora_ga"}) {
     if (!init.starts_with(changes_base)) continue;
@@ -64,7 +68,7 @@ void refuse_other_features(const Fields& config) {
 bool names_module(const Fields& config, const std::string& key, const std::string& path) {
   if (config.json()[key].is_string()) return Regex(config.get<std::string>(key)).matches_whole(path);
   return std::ranges::any_of(config.get<std::vector<std::string>>(key),
-                             [&](const std::string& end) { return path == end || path.ends_with("." + end); });
+                             [&](const std::string& end) { return names_path(end, path); });
 }
 
 // Whether PEFT would adapt the module.
@@ -127,6 +131,17 @@ AdapterStyle read_style(const Fields& fields, const SafetensorsFile& file, const
   return style;
 }
 
+// 0 if the file has no A for the target. The experts' keys do not name their parameter: see AdapterLayout::adapt_layer.
+int64_t stored_rank(const SafetensorsFile& file, const Architecture& model, const LoraTarget& target) {
+  const auto rows_of_a = [&](const std::string& path) -> int64_t {
+    const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
+    return a == file.tensors().end() || a->second.dim() != 2 ? 0 : a->second.size(0);
+  };
+  if (target.role != ModuleRole::Experts) return rows_of_a(target.module);
+  const int64_t inner = target.parameter.ends_with("gate_up_proj") ? rows_of_a(target.module + ".base_layer") : 0;
+  return (inner > 0 ? inner : rows_of_a(target.module)) / model.experts().count;
+}
+
 // A module's rank comes from its tensors, so `r` and rank_pattern are not needed.
 AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const SafetensorsFile& file,
                           const Architecture& model, ScalarUse scalar) {
@@ -137,19 +152,22 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
       fields.fail("alpha_pattern", "must map regular expressions to numbers");
     alphas.emplace_back(pattern, value.get<double>());
   }
-  const size_t layers = (model.naming.module_prefix + "layers.").size();
-  const auto choose = [&](const std::string& path) -> std::optional<LoraShape> {
-    const auto a = file.tensors().find(peft_key(path, "lora_A.weight"));
-    if (a == file.tensors().end() || a->second.dim() != 2 || a->second.size(0) == 0) return std::nullopt;
-    if (path == "lm_head" && fields.get<bool>("use_dora", false)) return std::nullopt;  // refuse_tensor follows
-    if (!is_target(fields, path, path == "lm_head" ? -1 : std::stoll(path.substr(layers)))) {
+  const auto parameters = fields.get<std::vector<std::string>>("target_parameters", std::vector<std::string>());
+  const auto choose = [&](const LoraTarget& target) -> std::optional<LoraShape> {
+    const bool as_parameter =
+        std::ranges::any_of(parameters, [&](const std::string& name) { return names_path(name, target.parameter); });
+    const int64_t lora_rank = stored_rank(file, model, target);
+    if (lora_rank == 0 || (!as_parameter && !target.is_linear())) return std::nullopt;  // refuse_tensor may follow
+    if (target.layer < 0 && fields.get<bool>("use_dora", false)) return std::nullopt;   // refuse_tensor follows
+    if (!as_parameter && !is_target(fields, target.module, target.layer)) {
       fields.fail(
           "target_modules",
           fmt::format("(with exclude_modules and layers_to_transform) leaves out {}, whose tensors PEFT would not use",
-                      path));
+                      target.module));
     }
-    const double alpha = by_pattern(alphas, path, fields.get<double>("lora_alpha", 8));
-    return LoraShape{a->second.size(0), lora_scale(alpha, a->second.size(0), fields.get<bool>("use_rslora", false))};
+    const double alpha =
+        by_pattern(alphas, as_parameter ? target.parameter : target.module, fields.get<double>("lora_alpha", 8));
+    return LoraShape{lora_rank, lora_scale(alpha, lora_rank, fields.get<bool>("use_rslora", false))};
   };
   try {
     return {model, choose, read_style(fields, file, model, scalar)};
@@ -162,6 +180,12 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
   if (key == peft_key("score", "weight")) {
     throw InputError("{}: this is a reward model or a classifier, with a `score` head. Set trainer.type to reward.",
                      file.path().string());
+  }
+  if (Regex(R"(.*\.experts\.\d+\..*)").matches_whole(key)) {
+    throw InputError(
+        "{}: tensor {} adapts one expert by itself, as vLLM and Transformers 4 do. Load the adapter in PEFT 0.21 and "
+        "save it again, which stacks the experts.",
+        file.path().string(), key);
   }
   const bool of_embedding =
       key.find(".lm_head.") != std::string::npos || key.find(".embed_tokens.") != std::string::npos;
@@ -207,7 +231,8 @@ PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, Scal
 
   NamedTensors unused = file.tensors();
   for (const AdapterTensor& tensor : adapter.layout.tensors()) {
-    if (tensor.key != adapter.layout.scalar().key || unused.contains(tensor.key)) file.floats(tensor.key, tensor.shape);
+    if (tensor.key != adapter.layout.scalar().key || unused.contains(tensor.key))
+      file.floats(tensor.key, tensor.shape_in_peft());
     unused.erase(tensor.key);
   }
   for (const auto& [key, tensor] : unused) {

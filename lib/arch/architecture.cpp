@@ -28,15 +28,13 @@ std::optional<QuantizationConfig> read_stored_quantization(const Fields& file) {
       stored.get<bool>("bnb_4bit_use_double_quant", false), Precision::Auto};
 }
 
-// The decoder's family. `text` is the decoder's part of config.json.
-const Family& find_decoder(const std::string& type, const Fields& text, const std::string& source) {
+const Family& find_decoder(const std::string& type, const std::string& source) {
   const auto found = all_families().find(type);
   if (found != all_families().end() && found->second.layer != nullptr) return found->second;
   std::vector<std::string> names;
   for (const auto& [name, family] : all_families()) names.push_back(name);
-  const bool experts = text.has("num_local_experts") || text.has("num_experts") || text.has("n_routed_experts");
-  throw InputError("{}: model_type `{}` is {}not supported. Choose a base_model of one of these types: {}.", source,
-                   type, experts ? "a mixture of experts, which is " : "", join(names));
+  throw InputError("{}: model_type `{}` is not supported. Choose a base_model of one of these types: {}.", source, type,
+                   join(names));
 }
 
 // Removes a key that Transformers ignores in this family and obeys in others.
@@ -77,7 +75,7 @@ void read_common_keys(const Fields& config, Architecture& model) {
   model.intermediate = config.count("intermediate_size", std::nullopt, 1 << 17);
   model.norm_eps = config.positive("rms_norm_eps", 1e-6);
   model.tied_head = config.get<bool>("tie_word_embeddings", false);
-  for (const char* dropout : {"attention_dropout", "resid_pdrop", "embd_pdrop"}) {
+  for (const char* dropout : {"attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise"}) {
     if (config.get<double>(dropout, 0) > 0)
       log::note("{}: `{}` is not applied to the frozen base.", config.source(), dropout);
   }
@@ -109,10 +107,16 @@ std::vector<Projection> Architecture::projections() const {
   return all;
 }
 
-int64_t Architecture::parameters_in_layers() const {
+ExpertsSpec Architecture::experts() const {
+  const std::vector<ExpertsSpec> all = blocks_of<ExpertsSpec>();
+  return all.empty() ? ExpertsSpec{} : all.front();
+}
+
+int64_t Architecture::count_parameters(int64_t experts) const {
   int64_t count = 0;
   for (const size_t kind : kind_of_layer_) {
-    for (const Projection& projection : kinds_[kind].projections) count += projection.in * projection.out;
+    for (const Projection& projection : kinds_[kind].projections)
+      count += projection.in * projection.out * (projection.role == ModuleRole::Experts ? experts : 1);
   }
   return count;
 }
@@ -121,8 +125,13 @@ std::vector<ModulePlace> Architecture::places(LayerRange range) const {
   std::vector<ModulePlace> all;
   for (int64_t index = range.first; index < range.end; ++index) {
     for (const Projection& projection : layer(index).projections) {
-      for (size_t i = 0; i < projection.modules.size(); ++i)
-        all.push_back({projection.modules[i], projection.in, index, projection.site, i});
+      size_t count = 0;
+      for (int64_t expert = projection.stack.experts > 0 ? 0 : -1; expert < projection.stack.experts; ++expert) {
+        for (const Module& module : projection.modules) {
+          all.push_back({module, projection.in, index, projection.site, count++, projection.role, expert});
+          if (expert >= 0) replace_all(all.back().name, "{}", std::to_string(expert));
+        }
+      }
     }
   }
   return all;
@@ -132,8 +141,8 @@ std::string Architecture::weight_path(int64_t layer, const std::string& name) co
   return fmt::format("{}layers.{}.{}", naming.weight_prefix, layer, name);
 }
 
-std::string Architecture::module_path(const ModulePlace& place) const {
-  return fmt::format("{}layers.{}.{}", naming.module_prefix, place.layer, place.name);
+std::string Architecture::module_path(int64_t layer, const std::string& name) const {
+  return fmt::format("{}layers.{}.{}", naming.module_prefix, layer, name);
 }
 
 Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters) {
@@ -145,7 +154,7 @@ Architecture read_architecture(const fs::path& folder, const ModelParameters& pa
   const bool multimodal = named != all_families().end() && named->second.decoder_type != nullptr;
   const Fields text = multimodal ? file.object("text_config") : file;
   if (multimodal) model.family = named->second.decoder_type(text);
-  const Family& family = find_decoder(model.family, text, file.source());
+  const Family& family = find_decoder(model.family, file.source());
 
   model.tokenizer = add_special_tokens(folder, parameters.new_tokens);
   model.stored_quantization = read_stored_quantization(file);

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "arch/rope.h"
-#include "kernels/glu.h"
+#include "kernels/routing.h"
 #include "text/tokenizer_files.h"
 
 // A model's description: its layers, their blocks, and the blocks' weights. A family (arch/family.h) fills this in from
@@ -15,13 +15,30 @@ namespace finetune {
 
 // A linear layer or a norm, as the model's files and PEFT name it.
 struct Module {
-  std::string name;       // within the layer, such as "self_attn.q_proj"
-  std::string gguf_name;  // such as "attn_q"
-  int64_t out = 0;        // output features
-  bool rotated = false;   // RoPE is applied to the output
-  int64_t first_out = 0;  // among the outputs of the modules that run with this one
+  std::string name;          // within the layer, such as "self_attn.q_proj"
+  std::string gguf_name;     // such as "attn_q"
+  int64_t out = 0;           // output features
+  bool rotated = false;      // RoPE is applied to the output
+  int64_t first_out = 0;     // among the outputs of the modules that run with this one
+  std::string name_in_peft;  // if Transformers renames the module as it loads the files
 
+  const std::string& in_peft() const { return name_in_peft.empty() ? name : name_in_peft; }
   bool operator==(const Module&) const = default;
+};
+
+// A Gate weighs a shared expert. Like a Router it is small and decides much, and so is never quantised.
+enum class ModuleRole { Linear, Gate, Router, Experts };
+
+// One projection of all the experts, which Transformers holds as one parameter, [E, out, in]. The files have either
+// such a tensor, or each expert's modules, whose names have "{}" for the expert's index.
+struct ExpertStack {
+  int64_t experts = 0;
+  std::string parameter;     // within the layer, as PEFT names it
+  std::string tensor;        // within the layer, in the files. Its bias is this name and "_bias"
+  bool transposed = false;   // Transformers and the files have [E, in, out]
+  bool interleaved = false;  // there, and in PEFT's B, the modules' outputs alternate
+
+  bool operator==(const ExpertStack&) const = default;
 };
 
 // One matmul, which joins up to three modules that share an input: q, k and v, for example.
@@ -32,6 +49,8 @@ struct Projection {
   std::vector<Module> modules;
   bool before_mixing = false;  // runs on the whole micro-batch, before tokens mix; otherwise on chunks of tokens
   size_t site = 0;             // the index among the layer's projections. Dropout's seeds hash it
+  ModuleRole role = ModuleRole::Linear;
+  ExpertStack stack;  // in the role of Experts
 
   bool operator==(const Projection&) const = default;
 };
@@ -60,8 +79,9 @@ struct AttentionSpec {
   int64_t window = 0;              // of sliding attention; 0 for none
   std::optional<size_t> rope = 0;  // an index into Architecture::ropes
   QkNorms qk_norms = QkNorms::None;
-  double scale = 0;  // of the scores. attention_block() replaces 0 by 1 / sqrt(head_size)
-  double cap = 0;    // the scores' soft cap; 0 for none
+  double scale = 0;    // of the scores. attention_block() replaces 0 by 1 / sqrt(head_size)
+  double cap = 0;      // the scores' soft cap; 0 for none
+  bool sinks = false;  // each head has one more score, a stored number, whose value is zero
 
   bool operator==(const AttentionSpec&) const = default;
 };
@@ -74,15 +94,29 @@ struct MlpSpec {
   bool operator==(const MlpSpec&) const = default;
 };
 
+struct ExpertsSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = false, .recurrent = false};
+
+  int64_t count = 0;
+  int64_t chosen = 0;        // by each token
+  int64_t width = 0;         // an expert's inner size
+  int64_t shared_width = 0;  // that of an expert that takes every token; 0 for none
+  bool renormalise = false;  // the chosen experts' weights add up to 1
+  kernels::ExpertGlu glu;
+
+  bool operator==(const ExpertsSpec&) const = default;
+};
+
 // Indices into BlockSpec::norms. A block's inner norms, such as those of q and k, come last.
 enum BlockNorm : size_t { kInputNorm, kOutputNorm, kInnerNorms };
 
 // One residual branch: x + output_scale * output_norm(f(input_norm(x))).
 struct BlockSpec {
-  std::variant<AttentionSpec, MlpSpec> kind;
+  std::variant<AttentionSpec, MlpSpec, ExpertsSpec> kind;
   std::vector<Projection> projections;  // in the order that they run; the last gives the branch
   std::vector<NormSpec> norms;
   double output_scale = 1;
+  std::vector<Module> vectors;  // the block's other tensors, with `out` values each. These names are whole
 
   BlockTraits traits() const {
     return std::visit([](const auto& spec) { return std::decay_t<decltype(spec)>::kTraits; }, kind);
@@ -105,12 +139,16 @@ struct LayerRange {
   bool contains(int64_t layer) const { return layer >= first && layer < end; }
 };
 
-// A linear module of one layer.
+// A linear module of one layer, or of one of its experts.
 struct ModulePlace : Module {
   int64_t in;
   int64_t layer;
   size_t site;   // of the module's projection
-  size_t index;  // among that projection's modules
+  size_t index;  // among that projection's modules, expert after expert
+  ModuleRole role;
+  int64_t expert;  // -1 outside the role of Experts
+
+  bool is_quantisable() const { return role == ModuleRole::Linear || role == ModuleRole::Experts; }
 };
 
 // How Transformers names the parts of the checkpoint.
@@ -120,12 +158,16 @@ struct Naming {
   std::string head = "lm_head";
   std::string classifier = "ForSequenceClassification";  // ends the class name of a model with a `score` head
   std::vector<std::string> towers;                       // modules beside the decoder, such as a vision tower
+  bool peft_rewrites_targets = false;  // PEFT takes the names of an expert's modules for all the experts' parameters
+  bool vllm_takes_stacks = false;      // vLLM reads PEFT's adapters of the experts, rather than each expert's own
 };
 
 // How llama.cpp runs the family. The GGUF export refuses a model that llama.cpp would compute differently.
 struct GgufSpec {
   enum class Head { Either, Tied, Separate };
-  enum class Scaling { Linear, Yarn, Divisors, LongRope };  // read besides linear scaling. LongRope includes Yarn
+  // What is read besides linear scaling. LongRope includes Yarn. AnyYarn is for a family whose YaRN does not round the
+  // ends of its ramp, as llama.cpp does nonetheless.
+  enum class Scaling { Linear, Yarn, AnyYarn, Divisors, LongRope };
 
   std::string name;
   bool interleaved_rope = false;  // RoPE pairs neighbouring channels, where Transformers pairs a head's halves
@@ -134,6 +176,7 @@ struct GgufSpec {
   kernels::Activation activation = kernels::Activation::Silu;
   Scaling scaling = Scaling::Yarn;
   Head head = Head::Either;
+  bool renormalises = true;                             // the chosen experts' weights
   std::vector<std::pair<std::string, double>> numbers;  // keys that only this family has
   std::string unsupported;                              // a feature of this model that llama.cpp cannot follow
   // general.name, by the tokenizer's pieces, for a family where llama.cpp acts on the name.
@@ -189,19 +232,25 @@ class Architecture {
   }
   const AttentionSpec& attention(int64_t index) const { return std::get<AttentionSpec>(layer(index).blocks[0].kind); }
   bool is_recurrent() const;
+  // The same in every layer that has experts. A dense model's count is 0.
+  ExpertsSpec experts() const;
   std::vector<Projection> projections() const;  // over all kinds of layer
-  int64_t parameters_in_layers() const;
+  int64_t parameters_in_layers() const { return count_parameters(experts().count); }
+  int64_t active_parameters_in_layers() const { return count_parameters(experts().chosen); }  // for one token
+  const Projection& projection_of(const ModulePlace& place) const { return layer(place.layer).projections[place.site]; }
   std::vector<ModulePlace> places(LayerRange range) const;
   std::vector<ModulePlace> places() const { return places({0, depth()}); }
 
   // Paths among the files' tensors, without ".weight"; but module_path is among the modules that PEFT sees.
   std::string weight_path(int64_t layer, const std::string& name) const;
   std::string weight_path(const ModulePlace& place) const { return weight_path(place.layer, place.name); }
-  std::string module_path(const ModulePlace& place) const;
+  std::string module_path(int64_t layer, const std::string& name) const;
   std::string embedding_path() const { return naming.weight_prefix + "embed_tokens"; }
   std::string head_path() const { return tied_head ? embedding_path() : naming.head; }
 
  private:
+  int64_t count_parameters(int64_t experts) const;
+
   std::vector<LayerSpec> kinds_;
   std::vector<size_t> kind_of_layer_;
 };

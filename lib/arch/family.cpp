@@ -7,13 +7,6 @@
 namespace finetune {
 namespace {
 
-Projection joined(int64_t in, bool bias, std::vector<Module> modules) {
-  Projection projection{.in = in, .bias = bias, .modules = std::move(modules)};
-  for (Module& module : projection.modules)
-    module.first_out = std::exchange(projection.out, projection.out + module.out);
-  return projection;
-}
-
 NormSpec whole_norm(const char* name, const char* gguf_name, int64_t width) {
   return {width, {{name, gguf_name, width}}};
 }
@@ -25,6 +18,13 @@ const std::map<std::string, Family>& all_families() {
   static const std::map<std::string, Family> all = {FINETUNE_FAMILIES(FINETUNE_LIST_FAMILY)};
 #undef FINETUNE_LIST_FAMILY
   return all;
+}
+
+Projection joined(int64_t in, bool bias, std::vector<Module> modules) {
+  Projection projection{.in = in, .bias = bias, .modules = std::move(modules)};
+  for (Module& module : projection.modules)
+    module.first_out = std::exchange(projection.out, projection.out + module.out);
+  return projection;
 }
 
 BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bias) {
@@ -39,6 +39,7 @@ BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bi
                    joined(q, bias, {{"self_attn.o_proj", "attn_output", model.hidden}})},
                   {whole_norm("input_layernorm", "attn_norm", model.hidden), {}}};
   block.projections[0].before_mixing = true;
+  if (spec.sinks) block.vectors = {{"self_attn.sinks", "attn_sinks.weight", model.heads}};
   const Module q_norm{"self_attn.q_norm", "attn_q_norm", q};
   Module k_norm{"self_attn.k_norm", "attn_k_norm", kv};
   if (spec.qk_norms == QkNorms::ByHead) {  // one kernel then norms both

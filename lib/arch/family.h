@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 #include <map>
 
@@ -14,16 +15,22 @@ namespace finetune {
   FAMILY(gemma2)                  \
   FAMILY(gemma3)                  \
   FAMILY(gemma3_text)             \
+  FAMILY(gpt_oss)                 \
   FAMILY(granite)                 \
+  FAMILY(granitemoe)              \
   FAMILY(llama)                   \
   FAMILY(ministral3)              \
   FAMILY(mistral)                 \
   FAMILY(mistral3)                \
+  FAMILY(mixtral)                 \
   FAMILY(olmo2)                   \
   FAMILY(olmo3)                   \
+  FAMILY(olmoe)                   \
   FAMILY(phi3)                    \
   FAMILY(qwen2)                   \
+  FAMILY(qwen2_moe)               \
   FAMILY(qwen3)                   \
+  FAMILY(qwen3_moe)               \
   FAMILY(smollm3)
 
 using Blocks = std::vector<BlockSpec>;
@@ -52,6 +59,7 @@ FINETUNE_FAMILIES(FINETUNE_DECLARE_FAMILY)
 
 // The parts that families are made of. The blocks have Llama's names, and a norm on their input.
 
+Projection joined(int64_t in, bool bias, std::vector<Module> modules);
 BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bias = false);
 BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias = false);
 // Gives a layer of attention and an MLP a norm on each block's output, with the names of Gemma and OLMo.
@@ -61,6 +69,23 @@ Blocks gemma_blocks(const Fields& config, const Architecture& model, const Atten
 void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b);
 // A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
 Naming llava_naming();
+
+// The names of a block of experts. The defaults are Qwen's.
+struct ExpertNames {
+  std::string block = "mlp";  // in the files. The other names lie within the block
+  std::string block_in_peft = "mlp";
+  std::string router = "gate";
+  std::string router_in_peft = "gate";
+  std::array<std::string, 3> modules = {"gate_proj", "up_proj",
+                                        "down_proj"};  // of each expert, in the files and in vLLM
+  std::array<std::string, 2> stacks = {"experts.gate_up_proj", "experts.down_proj"};  // in files that stack the experts
+};
+
+// These three are in experts.cpp.
+ExpertsSpec read_experts(const Fields& config, const char* width_key, bool renormalise);
+BlockSpec experts_block(const Architecture& model, const ExpertsSpec& spec, const ExpertNames& names = {});
+// The second block of a Qwen layer: experts, or an MLP in a layer that config.json makes dense.
+BlockSpec qwen_feed_forward(const Fields& config, const Architecture& model, int64_t index, int64_t shared_width);
 
 kernels::Activation read_activation(const Fields& config, const std::string& key = "hidden_act",
                                     const std::string& fallback = "silu");

@@ -47,7 +47,8 @@ void scale_yarn(Rope& rope, const Fields& parameters, double trained, double fac
   slow_down(rope.usual.frequencies, factor,
             [&](double index, double) { return (index - low) / (high == low ? 0.001 : high - low); });
 
-  if (truncate && parameters.positive("beta_fast", 32) == 32 && parameters.positive("beta_slow", 1) == 1) {
+  rope.yarn_truncates = truncate;
+  if (parameters.positive("beta_fast", 32) == 32 && parameters.positive("beta_slow", 1) == 1) {
     rope.yarn_factor = factor;
     rope.yarn_length = static_cast<int64_t>(trained);
   }

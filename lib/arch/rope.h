@@ -23,6 +23,7 @@ struct Rope {
   double theta = 0;
   double yarn_factor = 0;  // set only for YaRN with the default ramp, which a factor and a length describe fully
   int64_t yarn_length = 0;
+  bool yarn_truncates = true;  // the ends of that ramp are rounded to whole pairs
 
   int64_t pairs() const { return std::ssize(usual.frequencies); }
   Speeds speeds(int64_t row_length) const;

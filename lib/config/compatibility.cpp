@@ -84,6 +84,17 @@ void check_hardware(const Config& config, const Hardware& hardware) {
   if (!lines.empty()) throw ConfigError("the config does not suit this machine:{}", lines);
 }
 
+// PEFT adds such an adapter into its parameter, and so never sees the adapter's input or the base by itself.
+Conflicts conflicts_with_parameters(const AdapterConfig& adapter) {
+  Conflicts conflicts;
+  if (adapter.target_parameters.empty()) return conflicts;
+  if (adapter.dropout > 0) conflicts.emplace_back("adapter.dropout", "Set adapter.dropout: 0");
+  if (adapter.use_dora) conflicts.emplace_back("adapter.use_dora", "Set adapter.use_dora: false");
+  if (adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ)
+    conflicts.emplace_back("adapter.init_lora_weights", "Remove adapter.init_lora_weights");
+  return conflicts;
+}
+
 Precision resolve_precision(const Config& config, const Hardware& hardware) {
   if (config.trainer.precision != Precision::Auto) return config.trainer.precision;
   if (!hardware.gpu) return Precision::Float32;

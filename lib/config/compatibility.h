@@ -18,6 +18,9 @@ Conflicts find_conflicts(const Config& config, const std::optional<Hardware>& ha
 // Throws a ConfigError that lists the conflicts, if there are any.
 void check_hardware(const Config& config, const Hardware& hardware);
 
+// The settings that rule out an adapter's target_parameters, if it has any, each as a key and a fix.
+Conflicts conflicts_with_parameters(const AdapterConfig& adapter);
+
 // Never Precision::Auto.
 Precision resolve_precision(const Config& config, const Hardware& hardware);
 

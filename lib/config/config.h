@@ -121,6 +121,7 @@ struct AdapterConfig {
   double dropout;
   bool use_rslora;
   std::vector<std::string> target_modules;  // suffixes of module paths, or {"all-linear"}; empty: the family's default
+  std::vector<std::string> target_parameters;  // suffixes of parameter paths
   bool use_dora;
   ModulePatterns rank_pattern;
   ModulePatterns alpha_pattern;
@@ -285,6 +286,7 @@ struct TrainerConfig {
   std::optional<double> memory_fraction;  // of the device; resolve_memory_limit applies both
   AutoCount pass_tokens;                  // the most tokens in a micro-batch
   bool share_prefix;
+  double router_aux_loss_coef;
   bool portable_attention;  // a T4's attention method, on any GPU
   bool plain_kernels;       // a GPU runs the reference implementations
   double initial_loss_scale;

@@ -283,6 +283,11 @@ Kind<ModuleNames> target_modules() {
           any_list_of(name()).write};
 }
 
+Kind<ModuleNames> target_parameters() {
+  return {"a list of parameter names such as `[experts.gate_up_proj, experts.down_proj]`, or `null`", read_modules,
+          any_list_of(name()).write};
+}
+
 Kind<ModuleNames> saved_modules() {
   const auto read = [](const Node& node) {
     const std::optional<ModuleNames> names = read_modules(node);

@@ -48,6 +48,7 @@ Kind<std::string> folder_or_hub_id(const fs::path& folder);
 Kind<std::string> model_name(const fs::path& folder);  // or one of Ludwig's presets
 
 Kind<std::vector<std::string>> target_modules();
+Kind<std::vector<std::string>> target_parameters();
 Kind<std::vector<std::string>> saved_modules();
 template <typename T>  // double or int64_t
 Kind<ModulePatterns> module_patterns(const Kind<T>& values);

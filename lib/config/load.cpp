@@ -102,6 +102,14 @@ void add_sampling_defaults(Node& root, Findings& findings) {
   if (root.has("input_features")) add("output_features", "[{name: answer}]");
 }
 
+// An adapter on parameters can have no dropout.
+void add_parameter_defaults(Node& root, Findings& findings) {
+  const Node* parameters = root.find("adapter.target_parameters");
+  constexpr const char* kDropout = "adapter.dropout";
+  if (parameters != nullptr && !parameters->is_null() && !root.has(kDropout))
+    root.put(kDropout, parse_yaml("0", {.key = kDropout}, findings));
+}
+
 // Fills in the settings that follow from other settings.
 void settle(Config& config) {
   // `predict`, validation_set and test_set use the top-level layout, which defaults to the first dataset's.
@@ -150,6 +158,7 @@ CheckedConfig check_config(const ConfigSource& source) {
   apply_feature_defaults(root, findings);
   name_beta(root, findings);
   add_sampling_defaults(root, findings);
+  add_parameter_defaults(root, findings);
   check_keys(root, source.allow_unknown_keys, findings);
 
   Config config{};

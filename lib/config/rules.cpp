@@ -194,6 +194,12 @@ void check_embeddings(const Config& config, const Rules& rules) {
   refuse_with_head(adapter.init == LoraInit::Pissa || adapter.init == LoraInit::LoftQ, "this init_lora_weights");
 }
 
+void check_parameters(const AdapterConfig& adapter, const Rules& rules) {
+  if (adapter.pretrained_adapter_weights) return;
+  for (const auto& [key, fix] : conflicts_with_parameters(adapter))
+    rules.refuse(true, key, fmt::format("cannot be combined with adapter.target_parameters. {}.", fix));
+}
+
 void check_preprocessing(const Config& config, const Rules& rules) {
   const PreprocessingConfig& data = config.preprocessing;
   rules.refuse(data.sample_size && data.sample_ratio < 1, "preprocessing.sample_size",
@@ -331,6 +337,7 @@ void check_rules(const Config& config, const Node& root, bool trained, Findings&
     check_layout(config, rules);
   check_objective(config, rules);
   check_embeddings(config, rules);
+  check_parameters(config.adapter, rules);
   check_preprocessing(config, rules);
   check_loop(config, rules);
   check_optimizer(config.trainer, rules);

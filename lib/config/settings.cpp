@@ -186,6 +186,9 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add("target_modules", adapter.target_modules, "null", target_modules(),
       "The linear layers to adapt, which may include `lm_head`; `null` means the model family's default, such as "
       "`q_proj` and `v_proj` for Llama.");
+  add("target_parameters", adapter.target_parameters, "null", target_parameters(),
+      "The weights to adapt that are not linear layers: a mixture of experts' `experts.gate_up_proj` and "
+      "`experts.down_proj`, and its router. With these, `dropout` defaults to 0.");
   add("use_dora", adapter.use_dora, "false", boolean(), "DoRA: also learns a magnitude for each row of a weight.");
   add("rank_pattern", adapter.rank_pattern, "null", module_patterns(integer(1, 4096)),
       "Overrides `r` for the modules that match.");

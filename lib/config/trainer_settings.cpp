@@ -152,6 +152,8 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
   add("pass_tokens", trainer.pass_tokens, "auto", auto_count(), "The most tokens in a micro-batch, on each rank.");
   add("share_prefix", trainer.share_prefix, "true", boolean(),
       "Computes a prefix that several rows share once per micro-batch, not once per row.");
+  add("router_aux_loss_coef", trainer.router_aux_loss_coef, "0", number(from(0)),
+      "The weight of the loss that evens out the use of a mixture's experts. Above 0, each step runs forward twice.");
   add("portable_attention", trainer.portable_attention, "false", boolean(),
       "Uses the attention method of a T4 on any GPU.");
   add("kernels", trainer.plain_kernels, "auto", enumeration<bool>({"auto", "plain"}),

@@ -233,6 +233,7 @@ MicroBatch Packer::pack(std::span<const int64_t> members) const {
       add_label(node, previous, node.end - 1,
                 [&](int64_t each) { return std::ssize(examples()[each].input_ids) == node.end; });
     }
+    micro_batch.token_counts.resize(micro_batch.tokens(), std::ssize(node.rows));
     micro_batch.lengths.push_back(node.tokens());
     micro_batch.parents.push_back(node.parent);
     last_tokens.push_back(previous);
@@ -241,6 +242,7 @@ MicroBatch Packer::pack(std::span<const int64_t> members) const {
   for (const int64_t example : members) micro_batch.labels_of.push_back(std::move(labels_of[example]));
   if (micro_batch.parents.back() < 0) micro_batch.parents.clear();
   if (std::ranges::max(micro_batch.label_counts) == 1) micro_batch.label_counts.clear();
+  if (std::ranges::max(micro_batch.token_counts) == 1) micro_batch.token_counts.clear();
   return micro_batch;
 }
 

@@ -23,6 +23,7 @@ struct MicroBatch {
   // By example. Scoring by example needs a micro-batch in which no example is repeated.
   RowList examples;
   std::vector<std::vector<int64_t>> labels_of;  // the example's labels in order, as indices into `labels`
+  std::vector<int64_t> token_counts;            // by token: how many examples have it; empty if always one
 
   int64_t tokens() const { return std::ssize(input_ids); }
 };

@@ -121,7 +121,7 @@ LayerTrial::LayerTrial(Model& model) : model_(model) {
     for (const LoraGroup& group : model.lora_of(layer)) {
       for (const ops::LoraModule& module : group.modules) {
         saved_.insert(saved_.end(), {{module.a, module.a.cpu()}, {module.b, module.b.cpu()}});
-        module.a.normal_(0, 1 / std::sqrt(module.a.size(1)));
+        module.a.normal_(0, 1 / std::sqrt(module.a.size(-1)));
         module.b.normal_(0, 0.25 / std::sqrt(module.lora_rank()) / std::max(module.scale, 1.0));
       }
     }

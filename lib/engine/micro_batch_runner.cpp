@@ -16,6 +16,10 @@ struct RankValues {
   NLOHMANN_DEFINE_TYPE_INTRUSIVE(RankValues, interrupted, values)
 };
 
+struct NoLoss final : LossFunction {
+  void score(const LossInput& /*output*/) const override {}
+};
+
 }  // namespace
 
 MicroBatchRunner::MicroBatchRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
@@ -58,6 +62,7 @@ Work MicroBatchRunner::prepare(const Packer& packer, std::span<const int64_t> ro
 // an earlier micro-batch backward, and then both have something to send. The gradient goes first: its receive is posted
 // before the forward pass, so it arrives during that, and the activations follow.
 void MicroBatchRunner::run(const Work& work, ForwardMode mode, const LossFunction& loss) {
+  if (mode.training && model_.setup().balances_experts()) count_experts(work, mode);
   model_.refresh_embeddings();
   if (model_.setup().shards > 1) return run_sharded(work, mode, loss);
   const int64_t micro_batches = std::ssize(work.micro_batches);
@@ -92,6 +97,13 @@ std::optional<ValuesByExample> MicroBatchRunner::score(const Packer& packer, std
     all.merge(scores.values);
   }
   return all;
+}
+
+// See ExpertBalance.
+void MicroBatchRunner::count_experts(const Work& work, ForwardMode mode) {
+  run(work, mode.forward_only(), NoLoss());
+  group_.all_reduce(model_.balance().sums());
+  model_.balance().set_slopes();
 }
 
 void MicroBatchRunner::run_sharded(const Work& work, ForwardMode mode, const LossFunction& loss) {

@@ -45,6 +45,7 @@ class MicroBatchRunner {
   void forward(const MicroBatch& micro_batch, int64_t slot, const LossFunction& loss);
   Group::Wait receive_gradient(int64_t slot);
   void backward(int64_t slot);
+  void count_experts(const Work& work, ForwardMode mode);
   void run_sharded(const Work& work, ForwardMode mode, const LossFunction& loss);
 
   Model& model_;

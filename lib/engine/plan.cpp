@@ -24,6 +24,15 @@ constexpr int64_t kIdleShare = 6;  // a limit is tight if the leanest plan leave
 
 int64_t mode_index(Recompute mode) { return std::ranges::find(kModes, mode) - kModes.begin(); }
 
+// Every chunk dequantises every expert, and leaves each one's last tile half empty. That is put at the work of so many
+// slots for each expert, and returned in tokens.
+double expert_overhead(const ModelSetup& setup) {
+  const Architecture& model = setup.architecture;
+  const double slots = setup.target == at::kCUDA ? 64 : 32;
+  const auto active = static_cast<double>(model.active_parameters_in_layers());
+  return slots * (static_cast<double>(model.parameters_in_layers()) - active) / active;
+}
+
 void set_cache(Stage& stage, int64_t tokens) {
   Budget& budget = stage.budget;
   budget.activations -= budget.model.activations(budget.in_flight);
@@ -62,7 +71,7 @@ class Planner {
     const Architecture& model = setup.architecture;
     gathered_bytes_ = static_cast<double>(FrozenLayer::mean_size(setup) * model.depth()) * (1 - (1.0 / setup.shards));
     // A token costs 2 operations a weight in each direction.
-    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.parameters_in_layers());
+    tokens_per_byte_ = request.gather_cost / static_cast<double>(2 * model.active_parameters_in_layers());
   }
 
   Plan best() const {
@@ -155,7 +164,8 @@ class Planner {
     const double chunks = std::ceil(static_cast<double>(tokens) / static_cast<double>(chunk));
     const auto [repeated, is_new] = repeated_tokens_.try_emplace(tokens);
     if (is_new && work.repeated_tokens) repeated->second = work.repeated_tokens(tokens);
-    const double overhead = (count * overhead_tokens() * (1 + ((chunks - 1) / 4))) + repeated->second;
+    const double per_chunk = std::max(overhead_tokens() / 4, expert_overhead(request_.setup));
+    const double overhead = (count * (overhead_tokens() + ((chunks - 1) * per_chunk))) + repeated->second;
     const double bubble = static_cast<double>(stages_.size() - 1) / count;
     return (1 + (overhead / (static_cast<double>(work.rows) * work.mean_row))) * (1 + bubble);
   }
@@ -331,10 +341,10 @@ double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optio
 // Whatever its size, a micro-batch dequantises the weights and launches kernels.
 RowCost row_cost(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const auto layer = static_cast<double>(model.parameters_in_layers()) / static_cast<double>(model.depth());
+  const auto layer = static_cast<double>(model.active_parameters_in_layers()) / static_cast<double>(model.depth());
   return {static_cast<double>(model.vocabulary * model.hidden) / (layer * static_cast<double>(model.depth())),
           7.0 * static_cast<double>(model.heads * model.head_size) / layer,
-          setup.target == at::kCUDA ? 1e6 / static_cast<double>(model.hidden) : 40};
+          (setup.target == at::kCUDA ? 1e6 / static_cast<double>(model.hidden) : 40) + expert_overhead(setup)};
 }
 
 OrderedJson plan_to_json(const Plan& plan) {

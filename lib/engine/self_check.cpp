@@ -169,6 +169,7 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
   std::set<std::vector<int64_t>> adapter_shapes;
   for (const AdapterTensor& tensor : adapter.tensors()) adapter_shapes.insert(tensor.shape);
   return {{"layer", {model.family, model.hidden, model.heads, model.kv_heads, model.head_size, model.intermediate}},
+          {"experts", {model.experts().count, model.experts().chosen, model.experts().width, setup.balances_experts()}},
           {"head", setup.has_head() ? model.vocabulary : 0},
           {"base", {describe_quantization(setup.quantization), setup.quantization && setup.quantization->double_quant}},
           {"precision", {c10::toString(setup.dtype), setup.fp8}},

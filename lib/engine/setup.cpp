@@ -38,13 +38,15 @@ Precision choose_precision(const Architecture& model, const Config& config, cons
 }
 
 void check_fp8(const ModelSetup& setup) {
+  if (setup.architecture.experts().count > 0)
+    log::note("fp8 applies outside the experts. The experts' own matmuls and the routers' stay in bfloat16.");
   if (!setup.plain_modules.empty() || (setup.quantization && !setup.format().to_fp8)) {
     throw ConfigError(
         "trainer.precision: fp8 is dequantised from 4-bit weights, and the model's files hold others. Use bfloat16.");
   }
   for (const Projection& shape : setup.architecture.projections()) {
     for (const Module& module : shape.modules) {
-      if (shape.in % 16 == 0 && module.out % 16 == 0) continue;
+      if (shape.role != ModuleRole::Linear || (shape.in % 16 == 0 && module.out % 16 == 0)) continue;
       throw ConfigError("trainer.precision: fp8 needs sizes that are multiples of 16, and {} is {} x {}. Use bfloat16.",
                         module.name, module.out, shape.in);
     }
@@ -75,8 +77,17 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
   }
   if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
   const WeightFiles files(folder);
+  bool first_is_quantised = false;  // of the projection's modules
   for (const ModulePlace& place : model.places()) {
-    if (!is_quantised(files, model.weight_path(place))) setup.plain_modules.insert(model.weight_path(place));
+    const std::string module = model.weight_path(place);
+    const bool quantised = is_quantised(files, module);
+    if (!quantised && place.is_quantisable()) setup.plain_modules.insert(module);
+    if (place.index == 0) first_is_quantised = quantised;
+    if (place.expert < 0 || quantised == first_is_quantised) continue;
+    throw InputError(
+        "{}: only some of a layer's experts are quantised, as {} shows. Name the original 16-bit model as base_model, "
+        "with a `quantization` section.",
+        folder.string(), module);
   }
 }
 
@@ -133,10 +144,13 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
                    .dtype = precision == Precision::Float32 ? at::kFloat : at::kBFloat16,
                    .fp8 = precision == Precision::Fp8,
                    .noise_alpha = config.model_parameters.neftune_noise_alpha,
+                   .router_aux_loss_coef = config.trainer.router_aux_loss_coef,
                    .target = hardware.gpu ? at::kCUDA : at::kCPU,
                    .plain_kernels = config.trainer.plain_kernels,
                    .layers = {0, model.depth()}};
   if (precision == Precision::Float16) setup.dtype = at::kHalf;
+  if (setup.router_aux_loss_coef > 0 && model.experts().count == 0)
+    throw ConfigError("trainer.router_aux_loss_coef: a {} model has no router. Remove the key.", model.family);
   choose_quantization(folder, config, setup);
   if (setup.fp8) check_fp8(setup);
   const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);

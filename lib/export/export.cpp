@@ -6,6 +6,7 @@
 #include "engine/setup.h"
 #include "export/gguf_file.h"
 #include "export/gguf_model.h"
+#include "export/vllm_adapter.h"
 #include "run/run_directory.h"
 
 namespace finetune {
@@ -35,6 +36,7 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   if (request.is_gguf()) {
     throw ConfigError("--output: {} is a folder, which a GGUF file never replaces. Name the file.", output.string());
   }
+  if (is_vllm_adapter(output)) return;
   if (const std::optional<std::string> reason = why_not_a_written_model(output)) {
     throw ConfigError("--output: {} is not replaced, since {}. Choose another path.", output.string(), *reason);
   }
@@ -58,7 +60,7 @@ class Exporter {
         setup_(setup_in_float32(files_, config_)),
         adapter_(run.adapter(request.variant, setup_.architecture)),
         values_{&adapter_.layout,
-                adapter_.weights ? adapter_.layout.read(SafetensorsFile(*adapter_.weights)) : Tensor()},
+                adapter_.weights ? adapter_.layout.read_peft(SafetensorsFile(*adapter_.weights)) : Tensor()},
         reader_(files_, setup_, at::kCPU),
         text_(run.text()),
         prompter_(run.config(), text_, run.taught_tokens()) {
@@ -71,6 +73,8 @@ class Exporter {
     std::optional<PromptFormat> format;
     if (request_.format == ExportFormat::GgufAdapter) {
       write_gguf_adapter(output.path(), setup_.architecture, values_, result.type);
+    } else if (request_.format == ExportFormat::VllmAdapter) {
+      write_vllm_adapter(output.path(), setup_.architecture, adapter_, values_.flat, traits_of(result.type).dtype);
     } else if (request_.format == ExportFormat::Gguf) {
       // A GGUF base has the run's prompt format too, since its purpose is to take the run's gguf-adapter.
       format = prompt_format(prompter_, Runtime::LlamaCpp);
@@ -121,10 +125,10 @@ class Exporter {
   }
 
   std::optional<double> measure(StoredType type, MergeInto into) {
-    if (request_.format == ExportFormat::GgufAdapter)
-      return measure_kept_in_factors(setup_.architecture, values_, type);
+    if (request_.is_adapter()) return measure_kept_in_factors(setup_.architecture, values_, type);
     return measure_kept(reader_, values_, into, [&](const ChangedRows& rows) {
-      const bool quantised = request_.format == ExportFormat::Nf4 && rows.place;
+      const bool quantised =
+          request_.format == ExportFormat::Nf4 && rows.place && rows.place->role == ModuleRole::Linear;
       const auto stored = [&](const Tensor& weight) {
         return quantised ? in_nf4(weight)->dequantised() : as_stored(weight, type);
       };
@@ -202,9 +206,11 @@ class Exporter {
                         .chat_template = format ? format->chat_template : std::nullopt};
     if (request_.format == ExportFormat::Nf4) {
       folder.quantization = kNf4;
-      folder.quantise = [&](const ModulePlace& place) {
-        return in_nf4(weights.read(setup_.architecture.weight_path(place) + ".weight"));
-      };
+      folder.quantise = [&](const ModulePlace& place) { return in_nf4(weights.read(place)); };
+      if (setup_.architecture.experts().count > 0)
+        log::note(
+            "the experts stay unquantised, as Transformers cannot read them in NF4. --format gguf makes a smaller "
+            "file.");
     }
     write_model_folder(path, weights, folder, config_);
     if (format) fit_text_files(path, prompter_);
@@ -227,18 +233,20 @@ class Exporter {
 const char* name_of(StoredType type) { return traits_of(type).name; }
 
 void check_request(const TrainedRun& run, const ExportRequest& request) {
+  const char* of_base = request.is_gguf() ? "gguf" : "merged";
   if ((request.type == StoredType::Q8 || request.llama_type) && request.format != ExportFormat::Gguf) {
     throw ConfigError("--dtype: {} is for --format gguf. Choose float32, float16 or bfloat16.",
                       request.llama_type.value_or("q8_0"));
   }
-  if (request.format == ExportFormat::GgufAdapter && !run.has_adapter()) {
-    throw ConfigError("--format: {} is a base model, with no adapter. Pass --format gguf.", run.name());
+  if (request.is_adapter() && !run.has_adapter()) {
+    throw ConfigError("--format: {} is a base model, with no adapter. Pass --format {}.", run.name(), of_base);
   }
   if (request.is_gguf() && request.variant == Variant::Tuned && run.config().trainer.objective().reward_model()) {
     throw ConfigError("--format: llama.cpp has no place for a reward model's `score` head. Choose merged or nf4.");
   }
-  if (request.format == ExportFormat::GgufAdapter && request.variant == Variant::Base) {
-    throw ConfigError("--no_adapter leaves nothing for gguf-adapter. Pass --format gguf to write the base.");
+  if (request.is_adapter() && request.variant == Variant::Base) {
+    throw ConfigError("--no_adapter leaves nothing for an adapter's format. Pass --format {} to write the base.",
+                      of_base);
   }
   if (request.into == MergeInto::Original && request.variant == Variant::Tuned && run.fits_only_quantised_base()) {
     throw ConfigError(

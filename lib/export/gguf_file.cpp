@@ -96,7 +96,7 @@ Tensor as_stored(const Tensor& matrix, StoredType type) {
   return (stored.slice(1, 2) * scales).view(matrix.sizes());
 }
 
-Tensor read_gguf_matrix(std::string_view file, const std::string& name) {
+Tensor read_gguf_matrix(std::string_view file, const std::string& name, int64_t expert) {
   HeaderReader header(file);
   header.number<uint64_t>();  // "GGUF" and the version
   const auto tensors = header.number<uint64_t>();
@@ -116,7 +116,9 @@ Tensor read_gguf_matrix(std::string_view file, const std::string& name) {
   }
   const bool half = type == traits_of(StoredType::Float16).ggml_type;
   offset += ops::round_up(static_cast<int64_t>(file.size() - header.left()), kAlignment);
+  if (expert >= 0 && shape.size() == 3) shape.erase(shape.begin());
   const Tensor matrix = at::empty(shape, half ? at::kHalf : at::kFloat);
+  offset += std::max<int64_t>(expert, 0) * matrix.nbytes();
   if (shape.size() != 2 || (!half && type != traits_of(StoredType::Float32).ggml_type) ||
       offset + matrix.nbytes() > file.size())
     throw MachineError("llama-quantize did not write {} in float16.", name);
@@ -155,8 +157,9 @@ void GgufFile::write(const fs::path& path) const {
   for (const Entry& entry : entries_) {
     const Tensor tensor = entry.make();
     ensure(tensor.sizes() == entry.shape, "a tensor has the shape that the header gave it");
-    ops::for_chunks(tensor.size(0), kRowsAtOnce,
-                    [&](ops::RowRange rows) { file.append(bytes_of(encode(rows(tensor), entry.type))); });
+    const Tensor matrix = tensor.reshape({-1, tensor.size(-1)});
+    ops::for_chunks(matrix.size(0), kRowsAtOnce,
+                    [&](ops::RowRange rows) { file.append(bytes_of(encode(rows(matrix), entry.type))); });
     file.append(padding_after(size_in_bytes(tensor.numel(), entry.type)));
     progress.update(++done);
   }

@@ -1,6 +1,7 @@
 #include "export/gguf_model.h"
 
 #include <ATen/TensorOperators.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/tensor.h>
 
 #include <cmath>
@@ -34,6 +35,11 @@ void check_fixed_parts(const Architecture& model) {
   const GgufSpec& gguf = model.gguf;
   for (const MlpSpec& mlp : model.blocks_of<MlpSpec>()) {
     if (mlp.activation != gguf.activation) refuse_gguf(model, "activation");
+  }
+  if (const ExpertsSpec experts = model.experts(); experts.count > 0) {
+    if (!experts.glu.clamped && experts.glu.activation != gguf.activation) refuse_gguf(model, "activation");
+    if (experts.renormalise != gguf.renormalises) refuse_gguf(model, "norm_topk_prob");
+    if (!model.blocks_of<MlpSpec>().empty()) refuse_gguf(model, "layers without experts");
   }
   if (!gguf.biases && std::ranges::any_of(model.projections(), &Projection::bias)) refuse_gguf(model, "biases");
   if (!gguf.unsupported.empty()) refuse_gguf(model, gguf.unsupported);
@@ -93,7 +99,9 @@ std::optional<int64_t> add_rope_scaling(const ArchitectureKeys& keys, const Arch
     keys.number("rope.scaling.attn_factor", rope.usual.amplitude);
     return std::nullopt;
   }
-  if (rope.yarn_factor <= 1 || model.gguf.scaling == Linear) refuse_gguf(model, "RoPE scaling");
+  if (rope.yarn_factor <= 1 || model.gguf.scaling == Linear || (!rope.yarn_truncates && model.gguf.scaling != AnyYarn))
+    refuse_gguf(model, "RoPE scaling");
+  if (!rope.yarn_truncates) log::note("llama.cpp rounds the ends of YaRN's ramp, so its results differ slightly.");
   keys.text("rope.scaling.type", "yarn");
   keys.number("rope.scaling.factor", rope.yarn_factor);
   // llama.cpp multiplies attn_factor by YaRN's usual amplitude.
@@ -113,6 +121,12 @@ void add_hyperparameters(GgufFile& file, const Architecture& model, const Config
   keys.count("attention.head_count_kv", model.kv_heads);
   keys.count("attention.key_length", model.head_size);
   keys.count("attention.value_length", model.head_size);
+  if (const ExpertsSpec experts = model.experts(); experts.count > 0) {
+    keys.count("expert_count", experts.count);
+    keys.count("expert_used_count", experts.chosen);
+    keys.count("expert_feed_forward_length", experts.width);
+    if (experts.shared_width > 0) keys.count("expert_shared_feed_forward_length", experts.shared_width);
+  }
   if (model.gguf.window_period > 0) keys.count("attention.sliding_window", model.attention(0).window);
   keys.number("attention.layer_norm_rms_epsilon", model.norm_eps);
   if (const double cap = model.attention(0).cap; cap != 0) keys.number("attn_logit_softcapping", cap);
@@ -220,25 +234,50 @@ Tensor in_llama_cpp_order(const Tensor& rows, const Module& module, const Archit
   return rows.unflatten(0, {-1, 2, model.head_size / 2}).transpose(1, 2).reshape(rows.sizes());
 }
 
-// A layer's linear modules and norms, sorted by name.
-std::vector<Module> modules_of(const LayerSpec& layer) {
-  std::vector<Module> all;
-  for (const BlockSpec& block : layer.blocks) {
-    for (const Projection& matmul : block.projections) std::ranges::copy(matmul.modules, std::back_inserter(all));
-    for (const NormSpec& norm : block.norms) std::ranges::copy(norm.modules, std::back_inserter(all));
-  }
-  std::ranges::sort(all, {}, &Module::name);
-  return all;
+std::string gguf_name_of(const ModulePlace& place) { return fmt::format("blk.{}.{}", place.layer, place.gguf_name); }
+
+// Calls body(places) for each of the layer's linear modules in llama.cpp, where one tensor has a module of all experts.
+template <typename Body>
+void for_gguf_modules(const Architecture& model, int64_t layer, const Body& body) {
+  std::map<std::string, std::vector<ModulePlace>> modules;
+  for (const ModulePlace& place : model.places({layer, layer + 1})) modules[place.gguf_name].push_back(place);
+  for (const auto& [name, places] : modules) body(places);
+}
+
+// Adds a tensor with the values of each place, which have that shape. The experts' values are stacked.
+void add_module(GgufFile& file, const std::string& suffix, const std::vector<ModulePlace>& places,
+                std::vector<int64_t> shape, StoredType type, const std::function<Tensor(const ModulePlace&)>& values) {
+  const std::string name = gguf_name_of(places[0]) + suffix;
+  if (places[0].expert < 0) return file.add(name, shape, type, [=] { return values(places[0]); });
+  shape.insert(shape.begin(), std::ssize(places));
+  file.add(name, shape, type, [=] {
+    Tensor stack = at::empty(shape);
+    for (const ModulePlace& place : places) stack[place.expert].copy_(values(place));
+    return stack;
+  });
+}
+
+// llama.cpp takes routers and biases only in float32.
+void add_linear_modules(GgufFile& file, MergedWeights& weights, int64_t layer, StoredType type) {
+  const Architecture& model = weights.architecture();
+  for_gguf_modules(model, layer, [&](const std::vector<ModulePlace>& places) {
+    const ModulePlace& first = places[0];
+    add_module(file, ".weight", places, {first.out, first.in}, first.is_quantisable() ? type : StoredType::Float32,
+               [&](const ModulePlace& place) { return in_llama_cpp_order(weights.read(place), place, model); });
+    if (!model.projection_of(first).bias) return;
+    add_module(file, ".bias", places, {first.out}, StoredType::Float32, [&](const ModulePlace& place) {
+      return in_llama_cpp_order(weights.files().floats(model, place, WeightFiles::Part::Bias), place, model);
+    });
+  });
 }
 
 void add_tensors(GgufFile& file, MergedWeights& weights, StoredType type) {
   const Architecture& model = weights.architecture();
-  const auto add = [&](const std::string& name, const std::string& source, const std::vector<int64_t>& shape,
-                       const Module& module = {}) {
+  const auto add = [&](const std::string& name, const std::string& source, const std::vector<int64_t>& shape) {
     const bool is_norm = shape.size() == 1 && source.ends_with(".weight");
-    file.add(name, shape, type, [&weights, &model, source, module, is_norm] {
+    file.add(name, shape, type, [&weights, &model, source, is_norm] {
       const Tensor values = weights.read(source);
-      return is_norm ? values.to(at::kFloat) + model.norm_offset : in_llama_cpp_order(values, module, model);
+      return is_norm ? values.to(at::kFloat) + model.norm_offset : values;
     });
   };
   const std::string embedding = model.embedding_path() + ".weight";
@@ -248,15 +287,16 @@ void add_tensors(GgufFile& file, MergedWeights& weights, StoredType type) {
   if (!weights.tied() || model.gguf.head == GgufSpec::Head::Separate)
     add("output.weight", weights.tied() ? embedding : model.naming.head + ".weight", {model.vocabulary, model.hidden});
   for (int64_t layer = 0; layer < model.depth(); ++layer) {
-    for (const Module& module : modules_of(model.layer(layer))) {
-      for (const char* kind : {".weight", ".bias"}) {
-        const std::string source = model.weight_path(layer, module.name + kind);
-        if (!weights.files().has(source)) continue;
-        const std::optional<ModulePlace> place = weights.place_of(source);
-        add(fmt::format("blk.{}.{}{}", layer, module.gguf_name, kind), source,
-            place ? std::vector{place->out, place->in} : weights.files().tensor(source).sizes().vec(), module);
+    const std::string prefix = fmt::format("blk.{}.", layer);
+    for (const BlockSpec& block : model.layer(layer).blocks) {
+      for (const NormSpec& norm : block.norms) {
+        for (const Module& module : norm.modules)
+          add(prefix + module.gguf_name + ".weight", model.weight_path(layer, module.name + ".weight"), {norm.width});
       }
+      for (const Module& other : block.vectors)
+        add(prefix + other.gguf_name, model.weight_path(layer, other.name), {other.out});
     }
+    add_linear_modules(file, weights, layer, type);
   }
 }
 
@@ -282,7 +322,7 @@ Tensor read_gguf_rows(std::string_view file, const Architecture& model, const Ch
     return read_gguf_matrix(file, embedding ? "token_embd.weight" : "output.weight").index_select(0, rows.indices);
   }
   const ModulePlace& place = *rows.place;
-  const Tensor stored = read_gguf_matrix(file, fmt::format("blk.{}.{}.weight", place.layer, place.gguf_name));
+  const Tensor stored = read_gguf_matrix(file, gguf_name_of(place) + ".weight", place.expert);
   return stored.index_select(0, in_llama_cpp_order(rows.indices, place, model).argsort());
 }
 
@@ -300,13 +340,18 @@ void write_gguf_adapter(const fs::path& path, const Architecture& model, const A
   file.set<std::string>("general.type", "adapter");
   file.set<std::string>("adapter.type", "lora");
   file.set("adapter.lora.alpha", 0.0F);
-  for (const ModulePlace& place : model.places()) {
-    const std::optional<ops::LoraModule> module = adapter.module(place);
-    if (!module) continue;
-    const std::string name = fmt::format("blk.{}.{}.weight.lora_", place.layer, place.gguf_name);
-    file.add(name + "a", module->a.sizes().vec(), type, [a = module->a] { return a; });
-    file.add(name + "b", module->b.sizes().vec(), type,
-             [&model, lora = *module, place] { return in_llama_cpp_order(lora.b * lora.scale, place, model); });
+  const auto a_of = [&](const ModulePlace& place) { return adapter.module(place).value().a; };
+  const auto b_of = [&](const ModulePlace& place) {
+    const ops::LoraModule module = adapter.module(place).value();
+    return in_llama_cpp_order(module.b * module.scale, place, model);
+  };
+  for (int64_t layer = 0; layer < model.depth(); ++layer) {
+    for_gguf_modules(model, layer, [&](const std::vector<ModulePlace>& places) {
+      const std::optional<ops::LoraModule> module = adapter.module(places[0]);
+      if (!module) return;
+      add_module(file, ".weight.lora_a", places, module->a.sizes().vec(), type, a_of);
+      add_module(file, ".weight.lora_b", places, module->b.sizes().vec(), type, b_of);
+    });
   }
   file.write(path);
 }

@@ -12,6 +12,7 @@ namespace finetune {
 namespace {
 
 constexpr size_t kMostLayers = 8;
+constexpr int64_t kMostExperts = 8;  // of a layer
 constexpr int64_t kMostTokenRows = 4096;
 
 struct InnerProducts {
@@ -33,7 +34,10 @@ struct InnerProducts {
 
 std::vector<ModulePlace> sample_places(const Architecture& model, const AdapterValues& adapter) {
   std::vector<ModulePlace> places = model.places();
-  std::erase_if(places, [&](const ModulePlace& place) { return !adapter.module(place); });
+  const int64_t expert_stride = ops::ceil_div(model.experts().count, kMostExperts);
+  std::erase_if(places, [&](const ModulePlace& place) {
+    return (place.expert > 0 && place.expert % expert_stride != 0) || !adapter.module(place);
+  });
   std::set<int64_t> layers;
   for (const ModulePlace& place : places) layers.insert(place.layer);
   const auto stride = static_cast<ptrdiff_t>((layers.size() + kMostLayers - 1) / kMostLayers);

@@ -29,12 +29,14 @@ Block::Block(const LayerContext& layer, size_t position, ops::Arena& kept)
     : layer_(layer),
       spec_(layer.setup.architecture.layer(layer.index).blocks[position]),
       norms_(layer.base.vectors(layer.index).norms[position]),
+      vectors_(layer.base.vectors(layer.index).others[position]),
       hidden_(layer.setup.architecture.hidden),
       ends_layer_(position + 1 == layer.setup.architecture.layer(layer.index).blocks.size()) {
   const ModelSetup& setup = layer.setup;
   for (const Projection& projection : spec_.projections) {
     const int64_t lora_ranks = ops::round_up(layer.gradients[projection.site].lora_ranks(), setup.lora_rank_multiple());
-    kept_lora_down_.push_back(lora_ranks > 0 ? kept.take({rows_of(projection), lora_ranks}, setup.dtype) : Tensor());
+    const bool has_one = lora_ranks > 0 && projection.role != ModuleRole::Experts;
+    kept_lora_down_.push_back(has_one ? kept.take({rows_of(projection), lora_ranks}, setup.dtype) : Tensor());
   }
   const Projection& first = spec_.projections.front();
   if (first.before_mixing || keeps_matmul_outputs()) kept_input_ = kept.take({rows_of(first), hidden_}, setup.dtype);
@@ -70,7 +72,8 @@ Tensor Block::kept_or_new_operand(const Tensor& kept, RowRange rows, int64_t col
 // backward pass draws the mask again rather than storing it, and masks do not depend on how rows were packed.
 Linear Block::linear(const Projection& projection, RowRange rows) const {
   const MicroBatchInput& input = layer_.input;
-  const Tensor& keys = !projection.before_mixing && layer_.is_last() ? input.label_dropout_keys : input.dropout_keys;
+  const Tensor& keys =
+      !projection.before_mixing && layer_.runs_on_labels() ? input.label_dropout_keys : input.dropout_keys;
   return {layer_.dequantiser[projection],
           layer_.gradients[projection.site],
           layer_.base.vectors(layer_.index).biases[projection.site],
@@ -147,6 +150,24 @@ void Layer::forward(const Tensor& hidden) const {
     for (const auto& block : blocks_) block->open_chunk(rows);
     run_chunk(Block::Run::First, rows(hidden));
   });
+  if (layer_.is_last() && !layer_.runs_on_labels()) move_to_labels(hidden);
+}
+
+void Layer::move_to_labels(const Tensor& hidden) const {
+  const Scope scope(layer_.scratch);
+  const RowRange labels{0, layer_.input.labels.size(0)};
+  const Tensor by_label = layer_.scratch.take({labels.count, hidden.size(1)}, layer_.setup.dtype);
+  ops::gather_rows(hidden, layer_.input.label_tokens, by_label);
+  ops::copy(by_label, labels(hidden));
+}
+
+void Layer::move_from_labels(const Tensor& gradient) const {
+  const Scope scope(layer_.scratch);
+  const RowRange labels{0, layer_.input.labels.size(0)};
+  const Tensor by_label = layer_.scratch.take({labels.count, gradient.size(1)}, layer_.setup.dtype);
+  ops::copy(labels(gradient), by_label);
+  ops::clear(gradient);
+  layer_.scatter_from_labels(by_label, labels, gradient);
 }
 
 void Layer::run_chunk(Block::Run run, const Tensor& output) const {
@@ -158,6 +179,10 @@ void Layer::run_chunk(Block::Run run, const Tensor& output) const {
 // A residual connection passes the gradient on unchanged, so each block just adds its share in place.
 void Layer::backward(const Operand& gradient) const {
   const Scope scope(layer_.scratch);
+  if (layer_.is_last() && !layer_.runs_on_labels()) {
+    move_from_labels(gradient.values);
+    ops::cast_to_fp8(gradient);
+  }
   blocks_.front()->begin_backward();
   layer_.dequantiser.advance(layer_.index, Dequantiser::Phase::PerToken, Direction::Backward);
   ops::for_chunks(layer_.output_tokens(), layer_.setup.chunk_tokens, [&](RowRange rows) {
@@ -168,14 +193,7 @@ void Layer::backward(const Operand& gradient) const {
     for (size_t i = blocks_.size(); i-- > 0;)
       blocks_[i]->backward(chunk, i > 0 ? blocks_[i - 1]->lora_gradient_from_next_block(chunk) : ops::LoraProduct{});
   });
-  if (layer_.is_last()) {  // the gradient moves from the first N rows to the rows of the tokens that predict labels
-    const Scope moving(layer_.scratch);
-    const RowRange labels{0, layer_.output_tokens()};
-    const Tensor by_label = layer_.scratch.take({labels.count, gradient.values.size(1)}, layer_.setup.dtype);
-    ops::copy(labels(gradient.values), by_label);
-    ops::clear(gradient.values);
-    layer_.scatter_from_labels(by_label, labels, gradient.values);
-  }
+  if (layer_.runs_on_labels()) move_from_labels(gradient.values);
   layer_.dequantiser.advance(layer_.index, Dequantiser::Phase::Mixing, Direction::Backward);
   blocks_.front()->mix_backward(gradient);
 }

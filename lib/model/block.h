@@ -1,5 +1,6 @@
 #pragma once
 
+#include "model/expert_balance.h"
 #include "model/linear.h"
 #include "model/micro_batch.h"
 
@@ -34,11 +35,14 @@ struct LayerContext : RankContext {
   int64_t index;
   const LayerLora& gradients;
   MicroBatchInput& input;
-  uint64_t seed;   // of the layer's dropout masks
-  double dropout;  // the probability; 0 outside training
+  uint64_t seed;                 // of the layer's dropout masks
+  double dropout;                // the probability; 0 outside training
+  const ExpertBalance* balance;  // null outside training
 
   bool is_last() const { return index + 1 == setup.architecture.depth(); }
-  int64_t output_tokens() const { return is_last() ? input.labels.size(0) : input.tokens(); }
+  // Whether the per-token work skips the tokens that predict no label. The routers' auxiliary loss needs every token.
+  bool runs_on_labels() const { return is_last() && !setup.balances_experts(); }
+  int64_t output_tokens() const { return runs_on_labels() ? input.labels.size(0) : input.tokens(); }
   // Writes those rows of the N tokens' gradient to the T tokens' own, which start as zeros.
   void scatter_from_labels(const Tensor& by_label, ops::RowRange rows, const Tensor& by_token) const;
 };
@@ -107,6 +111,7 @@ class Block {
   LayerContext layer_;
   const BlockSpec& spec_;
   const std::vector<ops::Norm>& norms_;
+  const std::vector<Tensor>& vectors_;
   int64_t hidden_;
   ops::RowRange rows_{};  // of the open chunk
   Tensor kept_input_;     // [T or N, C]: the residual stream before this block. A mixing block always keeps it
@@ -117,7 +122,7 @@ class Block {
   int64_t rows_of(const Projection& projection) const;
 
   bool ends_layer_;
-  std::vector<Tensor> kept_lora_down_;  // [T or N, R]: dropout(x) A' of each projection; undefined if not adapted
+  std::vector<Tensor> kept_lora_down_;  // [T or N, R]: dropout(x) A' of each adapted projection but the experts'
   Tensor kept_branch_;                  // [N, C], before the output norm
   Tensor branch_;                       // the same, for the open chunk
 };
@@ -126,6 +131,8 @@ class Block {
 std::unique_ptr<Block> make_block(const AttentionSpec& spec, const LayerContext& layer, size_t position,
                                   ops::Arena& kept);
 std::unique_ptr<Block> make_block(const MlpSpec& spec, const LayerContext& layer, size_t position, ops::Arena& kept);
+std::unique_ptr<Block> make_block(const ExpertsSpec& spec, const LayerContext& layer, size_t position,
+                                  ops::Arena& kept);
 
 // A decoder layer on one micro-batch: a list of blocks, run in two phases. In the mixing phase the first block lets
 // tokens see each other. The per-token phase then runs in chunks, so that its wide temporaries have a chunk's size.
@@ -139,6 +146,9 @@ class Layer {
 
  private:
   void run_chunk(Block::Run run, const Tensor& output) const;
+  // Moves [T, C] values from the tokens that predict labels to the first rows; and their gradient back.
+  void move_to_labels(const Tensor& hidden) const;
+  void move_from_labels(const Tensor& gradient) const;
 
   LayerContext layer_;
   std::vector<std::unique_ptr<Block>> blocks_;

@@ -35,7 +35,13 @@ void fill(const MatmulWeights& target, const FrozenMatrices& frozen, bool plain,
 // Each phase has one buffer, as large as any kind of layer needs.
 Dequantiser::Dequantiser(const ModelSetup& setup, BaseWeights& base, const std::vector<LayerLora>& lora, int64_t spare,
                          bool dora, ops::Arena& arena)
-    : setup_(setup), base_(base), lora_(lora), spare_(spare), stream_(arena.device()), fp8_scales_(lora.size()) {
+    : setup_(setup),
+      base_(base),
+      lora_(lora),
+      spare_(spare),
+      has_experts_(setup.architecture.experts().count > 0),
+      stream_(arena.device()),
+      fp8_scales_(lora.size()) {
   std::array<int64_t, 2> sizes{};
   int64_t largest = 0;
   size_t sites = 0;
@@ -45,7 +51,7 @@ Dequantiser::Dequantiser(const ModelSetup& setup, BaseWeights& base, const std::
       const size_t phase = projection.before_mixing;
       take_scratch(projection, dora, measures[phase]);
       sizes[phase] = std::max(sizes[phase], measures[phase].peak());
-      largest = std::max(largest, projection.out * projection.in);
+      if (projection.role != ModuleRole::Experts) largest = std::max(largest, projection.out * projection.in);
     }
     sites = std::max(sites, kind.projections.size());
   }
@@ -61,6 +67,7 @@ Dequantiser::Dequantiser(const ModelSetup& setup, BaseWeights& base, const std::
 }
 
 MatmulWeights Dequantiser::take_wide(const Projection& projection, ops::Arena& arena) const {
+  if (projection.role == ModuleRole::Experts) return {};
   const int64_t in = projection.in;
   const int64_t out = projection.out;
   const Tensor whole = arena.take({out + spare_, in + spare_}, setup_.dtype);
@@ -73,7 +80,7 @@ Dequantiser::Scratch Dequantiser::take_scratch(const Projection& projection, boo
   const int64_t in = projection.in;
   const int64_t out = projection.out;
   Scratch scratch{take_wide(projection, arena)};
-  if (setup_.fp8) {
+  if (takes_fp8(projection)) {
     ops::Arena bytes(scratch.wide.weight.as_strided({(out + spare_) * (in + spare_)}, {1}).view(at::kByte));
     scratch.fp8 = {bytes.take({out, in}, at::kFloat8_e4m3fn), bytes.take({in, out}, at::kFloat8_e4m3fn), 1,
                    arena.take({spare_, in}, setup_.dtype), arena.take({out, spare_}, setup_.dtype)};
@@ -89,9 +96,9 @@ Dequantiser::Scratch Dequantiser::take_scratch(const Projection& projection, boo
 std::vector<Dequantiser::Kept> Dequantiser::take_kept(size_t kind, ops::Arena& arena) const {
   std::vector<Kept> kept;
   for (const Projection& projection : setup_.architecture.kinds()[kind].projections) {
-    MatmulWeights weights = setup_.fp8 ? scratch_[kind][projection.site].fp8 : take_wide(projection, arena);
+    MatmulWeights weights = takes_fp8(projection) ? scratch_[kind][projection.site].fp8 : take_wide(projection, arena);
     for (Tensor* weight : {&weights.weight, &weights.transposed}) {
-      if (setup_.fp8) *weight = arena.take(weight->sizes(), at::kFloat8_e4m3fn);
+      if (takes_fp8(projection)) *weight = arena.take(weight->sizes(), at::kFloat8_e4m3fn);
     }
     kept.push_back({weights});
   }
@@ -123,9 +130,12 @@ void Dequantiser::forget_kept_layers() {
 void Dequantiser::measure_fp8_scales() {
   for (int64_t layer = setup_.layers.first; setup_.fp8 && layer < setup_.layers.end; ++layer) {
     std::vector<double>& scales = fp8_scales_[layer - setup_.layers.first] = {};
-    for (const FrozenMatrices& matrices : base_.layer(layer).matrices) {
+    const FrozenLayer& frozen = base_.layer(layer);
+    for (const Projection& projection : setup_.architecture.layer(layer).projections) {
       double largest = 1e-20;
-      for (const auto& matrix : matrices) largest = std::max(largest, ops::magnitude_bound(*matrix->four_bit()));
+      for (const auto& matrix : frozen.matrices[projection.site]) {
+        if (takes_fp8(projection)) largest = std::max(largest, ops::magnitude_bound(*matrix->four_bit()));
+      }
       scales.push_back(largest / kernels::kLargestFp8);
     }
   }
@@ -156,26 +166,34 @@ void Dequantiser::start(const Turn& turn) {
   started_ = turn;
 }
 
+// A gather overwrites the layer before this one. Going forward, that layer's experts are still being read while this
+// layer's first phase is prepared.
 void Dequantiser::prepare(const Turn& turn) {
   const FrozenLayer& frozen = base_.layer(turn.layer);
-  base_.prefetch(turn.layer + (turn.direction == Direction::Forward ? 1 : -1));
+  const bool forward = turn.direction == Direction::Forward;
+  if (!forward || turn.phase == Phase::PerToken || !has_experts_) base_.prefetch(turn.layer + (forward ? 1 : -1));
   for (const Projection& projection : setup_.architecture.layer(turn.layer).projections) {
-    if (belongs_to(projection, turn.phase)) prepare(turn, projection, frozen.matrices[projection.site]);
+    if (belongs_to(projection, turn.phase)) prepare(turn, projection, frozen);
   }
 }
 
-void Dequantiser::prepare(const Turn& turn, const Projection& projection, const FrozenMatrices& frozen) {
+void Dequantiser::prepare(const Turn& turn, const Projection& projection, const FrozenLayer& layer) {
   const int64_t local = turn.layer - setup_.layers.first;
   const size_t site = projection.site;
-  const bool fp8 = form_ == Form::Fp8;
+  const LoraGroup& lora = lora_[local][site];
+  MatmulWeights& result = current_[projection.before_mixing][site];
+  if (projection.role == ModuleRole::Experts) {
+    result = {.lora = &lora, .experts = &layer.experts[site]};
+    return;
+  }
+  const FrozenMatrices& frozen = layer.matrices[site];
+  const bool fp8 = form_ == Form::Fp8 && takes_fp8(projection);
   const bool is_kept = local < std::ssize(kept_) && form_ == (setup_.fp8 ? Form::Fp8 : Form::Wide);
   const Scratch& scratch = scratch_[setup_.architecture.kind_of(turn.layer)][site];
   const MatmulWeights& target = is_kept ? kept_[local][site].weights : (fp8 ? scratch.fp8 : scratch.wide);
-  MatmulWeights& result = current_[projection.before_mixing][site];
   const bool scaled = fp8 && !fp8_scales_[local].empty();  // a dry run measures no scales
   result = {target.weight, target.transposed, scaled ? fp8_scales_[local][site] : 1};
 
-  const LoraGroup& lora = lora_[local][site];
   const bool transposes = fp8 && turn.direction == Direction::Backward;
   if (form_ == Form::Frozen) {
     result.frozen = &frozen;

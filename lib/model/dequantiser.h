@@ -23,11 +23,13 @@ struct MatmulWeights {
   const LoraGroup* lora =
       nullptr;              // if the matmul also reads the float32 adapter: `a` is not padded, and `b` undefined
   bool one_kernel = false;  // four_bit_projection reads both
+  const ops::ExpertWeights* experts = nullptr;  // in the role of Experts: a grouped matmul reads these, and `lora`
 };
 
 // Dequantises frozen weights into scratch matrices, on a side stream, one phase ahead of their use: while one phase of
 // a layer multiplies, the other phase's matrices are free to be filled.
 // Where memory is idle, a layer has matrices of its own. Those are filled once, and then only the adapter is copied in.
+// Experts are never dequantised here, and routers and gates never to FP8.
 class Dequantiser {
  public:
   enum class Phase { Mixing, PerToken };  // of a layer: see Layer
@@ -78,18 +80,20 @@ class Dequantiser {
     bool filled = false;
   };
 
+  bool takes_fp8(const Projection& projection) const { return setup_.fp8 && projection.role == ModuleRole::Linear; }
   MatmulWeights take_wide(const Projection& projection, ops::Arena& arena) const;
   Scratch take_scratch(const Projection& projection, bool dora, ops::Arena& arena) const;
   std::vector<Kept> take_kept(size_t kind, ops::Arena& arena) const;
   void start(const Turn& turn);
   void prepare(const Turn& turn);
-  void prepare(const Turn& turn, const Projection& projection, const FrozenMatrices& frozen);
+  void prepare(const Turn& turn, const Projection& projection, const FrozenLayer& layer);
   void measure_gains(int64_t layer, const Projection& projection);
 
   const ModelSetup& setup_;
   BaseWeights& base_;
   const std::vector<LayerLora>& lora_;
   int64_t spare_;
+  bool has_experts_;
   ops::SideStream stream_;
   std::vector<std::vector<Scratch>> scratch_;          // by kind of layer, and site. The kinds share their bytes
   std::vector<std::vector<Kept>> kept_;                // of this rank's first layers, by site

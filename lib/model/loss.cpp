@@ -15,7 +15,9 @@ constexpr double kUnitScale = 64;  // keeps a label's unweighted gradient out of
 // The logits reuse the memory of the MLP's temporaries, and so are no larger; but a chunk is enough for a fast matmul.
 int64_t VocabularyHead::chunk_tokens(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const int64_t tokens = setup.chunk_tokens * 3 * model.intermediate / model.vocabulary;
+  const ExpertsSpec experts = model.experts();
+  const int64_t width = experts.count > 0 ? experts.chosen * experts.width : model.intermediate;
+  const int64_t tokens = setup.chunk_tokens * 3 * width / model.vocabulary;
   return std::min(std::max<int64_t>(tokens / 128 * 128, 256), setup.chunk_tokens);
 }
 

@@ -57,6 +57,8 @@ MicroBatchInput::MicroBatchInput(const MicroBatch& micro_batch, const ModelSetup
       label_counts(micro_batch.label_counts.empty() ? Tensor() : place_integers(micro_batch.label_counts, arena)),
       branches(!micro_batch.parents.empty()),
       attention(setup.attention, {micro_batch.lengths, micro_batch.parents}, setup.micro_batch_tokens, arena.device()) {
+  if (!micro_batch.token_counts.empty() && setup.architecture.experts().count > 0)
+    token_counts = place_integers(micro_batch.token_counts, arena);
   ops::gather_rows(dropout_keys, label_tokens, label_dropout_keys);
   if (const Architecture& model = setup.architecture; model.query_gain != 0) {
     query_scales = arena.take({micro_batch.tokens()}, at::kFloat);

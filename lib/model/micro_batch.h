@@ -27,7 +27,7 @@ struct MicroBatchInput {
 
   int64_t tokens() const { return input_ids.size(0); }
 
-  Tensor input_ids;  // int64, like the next seven
+  Tensor input_ids;  // int64, like the next eight
   Tensor positions;
   Tensor row_lengths;  // by token, for NEFTune alone
   Tensor dropout_keys;
@@ -35,6 +35,7 @@ struct MicroBatchInput {
   Tensor labels;
   Tensor label_dropout_keys;
   Tensor label_counts;              // undefined if all are 1
+  Tensor token_counts;              // likewise, and undefined in a model without experts
   bool branches;                    // some token may predict several labels
   Tensor query_scales;              // float32, if the architecture has a query_gain
   std::vector<ops::Angles> angles;  // for each of the architecture's ropes

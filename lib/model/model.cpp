@@ -40,7 +40,9 @@ Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, 
       decoding_{usual_rows_from_codes(setup_)},
       base_(setup_, adapter.style().unties(), frozen_, group),
       parameters_(fixed_.take({adapter.size()}, at::kFloat)),
-      gradients_(fixed_.take({(setup_.trains ? adapter.size() : 0) + kTallies}, at::kFloat)),
+      gradients_(
+          fixed_.take({(setup_.trains ? adapter.size() : 0) + kTallies + ExpertBalance::size(setup_)}, at::kFloat)),
+      balance_(setup_, tallies().slice(0, kTallies), fixed_),
       embeddings_(setup_, adapter, base_, parameters_, setup_.trains ? gradients_ : Tensor(), fixed_),
       lora_(lora_groups(adapter, setup_.layers, parameters_)),
       lora_gradients_(setup_.trains ? lora_groups(adapter, setup_.layers, gradients_) : lora_),  // or just their shapes
@@ -174,7 +176,8 @@ void Model::idle(Direction direction) {
 
 Layer Model::layer(int64_t index, ActiveMicroBatch& active, ops::Arena& kept) const {
   return {{context_, index, lora_gradients_[index - setup_.layers.first], active.input,
-           kernels::hash_combine(active.mode.seed, index), active.mode.training ? adapter_.style().dropout : 0},
+           kernels::hash_combine(active.mode.seed, index), active.mode.of_step ? adapter_.style().dropout : 0,
+           active.mode.of_step ? &balance_ : nullptr},
           kept};
 }
 
@@ -187,7 +190,7 @@ void Model::embed(const ActiveMicroBatch& active) const {
   const MicroBatchInput& input = active.input;
   ops::gather_rows(base_.embedding, input.input_ids, active.hidden);
   ops::scale(active.hidden, embedding_scale());
-  if (!active.mode.training || setup_.noise_alpha == 0) return;
+  if (!active.mode.of_step || setup_.noise_alpha == 0) return;
   const uint64_t seed =
       kernels::hash_combine(active.mode.seed, setup_.architecture.depth());  // unlike any layer's seed
   ops::add_noise(input.dropout_keys, input.row_lengths, seed, setup_.noise_alpha, active.hidden);

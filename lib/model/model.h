@@ -28,13 +28,16 @@ struct Footprint {
 // In training a forward pass keeps its activations, applies dropout and NEFTune's noise, and may use FP8.
 struct ForwardMode {
   bool training;
-  uint64_t seed;        // of the masks and the noise: the same for all the micro-batches of a step
-  bool fp8 = training;  // if the run uses FP8
+  uint64_t seed;            // of the masks and the noise: the same for all the micro-batches of a step
+  bool fp8 = training;      // if the run uses FP8
+  bool of_step = training;  // the pass has the step's masks and noise, and counts its choices of experts
 
   static ForwardMode evaluation() { return {false, 0}; }
   // For values that will be compared with training's, and so must be rounded alike.
   static ForwardMode like_training() { return {false, 0, true}; }
   static ForwardMode training_with(uint64_t seed) { return {true, seed}; }
+  // The same forward pass, with no backward pass to follow.
+  ForwardMode forward_only() const { return {false, seed, fp8, of_step}; }
 };
 
 // How a model decodes. The self-check may restrict either choice.
@@ -59,7 +62,7 @@ struct ActiveMicroBatch {
 // One rank's part of the model: its stack of layers, and all the memory that they compute in.
 class Model {
  public:
-  // The gradient buffer ends in this many spare values, which can share its all-reduce.
+  // The gradient is followed by this many spare values, and by the ExpertBalance's sums. All share its all-reduce.
   static constexpr int64_t kTallies = 16;
 
   // `group` gathers shards, and may be null without them. `loaded` is the base_bytes() of an earlier model with the
@@ -75,6 +78,8 @@ class Model {
   const ModelSetup& setup() const { return setup_; }
   const Tensor& parameters() const { return parameters_; }
   const Tensor& gradients() const { return gradients_; }
+  Tensor tallies() const { return gradients_.slice(0, setup_.trains ? adapter_.size() : 0); }  // all that follows it
+  ExpertBalance& balance() { return balance_; }
   const BaseWeights& base() const { return base_; }
   const Tensor& base_bytes() const { return frozen_.bytes(); }
   // The activations' memory, which is free between training's micro-batches.
@@ -133,6 +138,7 @@ class Model {
   BaseWeights base_;
   Tensor parameters_;
   Tensor gradients_;
+  ExpertBalance balance_;
   AdaptedEmbeddings embeddings_;
   std::vector<LayerLora> lora_;
   std::vector<LayerLora> lora_gradients_;

@@ -279,6 +279,14 @@ int64_t Attention::workspace_bytes(const AttentionSetup& setup, const Workload& 
   return most;
 }
 
+void add_sinks(const Tensor& sinks, const Tensor& out, const Tensor& log_sum) {
+  const auto reference = [&](RowRange rows) {
+    rows(out).unflatten(1, {sinks.size(0), -1}).mul_((rows(log_sum) - sinks).sigmoid_().unsqueeze(2));
+    rows(log_sum).copy_(rows(log_sum).logaddexp(sinks));
+  };
+  dispatch_rows("attention's sinks", out, bind_kernel(kernels::add_sinks, sinks, out, log_sum), {}, reference, log_sum);
+}
+
 void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size, const AttentionStyle& style,
                      const Tensor& out) {
   ensure_alike(q, {out});
@@ -286,7 +294,8 @@ void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size,
     const auto scale = static_cast<float>(style.scale);
     const auto cap = static_cast<float>(style.soft_cap);
     return {
-        raw(keys.cache), raw(keys.table), raw(keys.entries), raw(keys.positions), head_size, style.window, scale, cap};
+        raw(keys.cache), raw(keys.table), raw(keys.entries), raw(keys.positions), head_size, style.window, scale, cap,
+        raw(keys.sinks)};
   };
   const auto kernel = [&](kernels::Stream stream) {
     if (head_size > kernels::kLargestCachedHead) {
@@ -311,7 +320,9 @@ void attend_to_cache(const Tensor& q, const CachedKeys& keys, int64_t head_size,
       const Tensor queries = q[token].to(at::kFloat).view({kv.size(1), -1, head_size});  // by key head
       const Tensor scores = queries.bmm(kv[0].transpose(1, 2)).mul_(style.scale);
       if (style.soft_cap > 0) scores.div_(style.soft_cap).tanh_().mul_(style.soft_cap);
-      out[token].copy_(scores.softmax(2).bmm(kv[1]).flatten());
+      const Tensor attended = scores.softmax(2).bmm(kv[1]).flatten(0, 1);
+      if (keys.sinks.defined()) attended.mul_((scores.logsumexp(2).flatten() - keys.sinks).sigmoid_().unsqueeze(1));
+      out[token].copy_(attended.flatten());
     }
   });
 }

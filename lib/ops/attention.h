@@ -202,12 +202,17 @@ class Attention {
   std::map<int64_t, std::vector<AncestorCall>> ancestor_calls_;  // by window, or 0 for none; made on first use
 };
 
+// Gives each head's softmax one more score, from float32 `sinks` [heads], whose value is zero. The backward pass needs
+// no change, since it takes each key's share from the new `log_sum`.
+void add_sinks(const Tensor& sinks, const Tensor& out, const Tensor& log_sum);
+
 // A token's keys are the cache's rows table[entry - position] to table[entry], so sequences can share keys.
 struct CachedKeys {
   Tensor cache;      // a row is [k, v], head after head
   Tensor table;      // int64
   Tensor entries;    // int64 [tokens]
   Tensor positions;  // int64 [tokens]
+  Tensor sinks;      // may be undefined
 };
 
 // `q` and `out` are [tokens, heads * head_size].

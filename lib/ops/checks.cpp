@@ -1,50 +1,14 @@
 #include "ops/checks.h"
 
-#include <ATen/CPUGeneratorImpl.h>
-#include <ATen/ops/randint.h>
-#include <ATen/ops/randn.h>
-
 #include <deque>
 
+#include "ops/check_cases.h"
 #include "ops/fused.h"
 #include "ops/matmul.h"
 #include "ops/quantised.h"
 
 namespace finetune::ops {
 namespace {
-
-// Makes the same seeded inputs on any device, and collects a case's outputs. Matrices are strided, as in the model.
-struct Inputs {
-  at::Device device;
-  at::ScalarType dtype;
-  int64_t rows;
-  int64_t columns;
-  at::Generator generator = at::detail::createCPUGenerator(1);
-  std::vector<Operand> outputs;
-
-  Tensor floats(at::IntArrayRef shape) const { return at::randn(shape, generator).to(device); }
-  Tensor integers(int64_t count, int64_t end) const {
-    return at::randint(end, {count}, generator, at::kLong).to(device);
-  }
-  Tensor token_keys(int64_t count) const { return integers(count, int64_t{1} << 40); }
-  Tensor matrix(int64_t height, int64_t width) const {
-    return floats({height, width + 8}).to(dtype).slice(1, 0, width);
-  }
-  Tensor matrix() const { return matrix(rows, columns); }
-  Tensor fp8(int64_t height, int64_t width) const {
-    return at::randn({height, width}, generator).to(at::kFloat8_e4m3fn).to(device);
-  }
-  Operand operand(int64_t width) const { return {matrix(rows, width), fp8(rows, width), floats({rows})}; }
-
-  // Marks a tensor or an operand to be compared when the case has ended.
-  template <typename Output>
-  Output checked(Output output) {
-    outputs.emplace_back(output);
-    return output;
-  }
-  Tensor output(int64_t height, int64_t width) { return checked(matrix(height, width)); }
-  Tensor output() { return output(rows, columns); }
-};
 
 void norm_case(Inputs& in) {
   const Norm norm{in.floats({in.columns}), in.columns, 1e-5};
@@ -85,7 +49,7 @@ void lora_case(Inputs& in) {
   dropout(in.matrix(), mask, in.output());
 }
 
-// The softmax and merging kernels, with a shared prefix, a window and a soft cap.
+// The softmax and merging kernels, with a shared prefix, a window, a soft cap and sinks.
 void plain_attention_case(Inputs& in) {
   const AttentionSetup setup{4, 2, std::min<int64_t>(in.columns, 40), AttentionMethod::Plain, false, in.device.type()};
   const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, 5, 2};
@@ -96,6 +60,7 @@ void plain_attention_case(Inputs& in) {
   const Tensor log_sum = in.floats({tokens, setup.heads});
   Attention attention(setup, {std::vector<int64_t>{7, in.rows, 30}, std::vector<int64_t>{-1, 0, 0}}, tokens, in.device);
   attention.forward(qkv, style, out, log_sum);
+  if (in.rows > 2) add_sinks(in.floats({setup.heads}), out, log_sum);
   attention.backward(in.matrix(tokens, setup.query_width()).contiguous(), qkv, out, log_sum, style, d_qkv);
 }
 
@@ -207,7 +172,8 @@ void cached_attention_case(Inputs& in) {
   for (const auto& [group, longest] : {std::pair<int64_t, int64_t>{1, 50}, {2, 50}, {4, 400}, {7, 150}, {11, 20}}) {
     const int64_t capacity = longest + 40;
     const CachedKeys keys{in.matrix(capacity, 4 * size).contiguous(), in.integers(capacity, capacity),
-                          in.integers(tokens, 40) + longest, in.integers(tokens, longest)};
+                          in.integers(tokens, 40) + longest, in.integers(tokens, longest),
+                          in.rows > 2 ? in.floats({2 * group}) + 2 : Tensor()};
     keys.positions[0].fill_(longest - 1);
     const Tensor q = in.matrix(tokens, 2 * group * size);
     const AttentionStyle style = in.rows % 2 == 0 ? AttentionStyle{0.2} : AttentionStyle{0.2, longest / 3, 2};
@@ -359,44 +325,38 @@ void matmul_case(Inputs& in) {
   matmul(x, weight.narrow(0, 3, 1).t(), out[3]);
 }
 
-struct KernelCase {
-  const char* name;
-  void (*run)(Inputs&);
-  std::vector<at::ScalarType> types = {at::kFloat, at::kHalf, at::kBFloat16};
-  int capability = 0;  // the least that a GPU needs
-  bool gpu_only = false;
-};
-
 std::vector<KernelCase> kernel_cases() {
   const std::vector halves = {at::kHalf, at::kBFloat16};
-  return {{"rms_norm", norm_case},
-          {"rms_norm by head", head_norm_case},
-          {"rope", rope_case},
-          {"swiglu", glu_case<Activation::Silu>},
-          {"geglu", glu_case<Activation::GeluTanh>},
-          {"fp8 cast", [](Inputs& in) { cast_to_fp8(in.checked(in.operand(in.columns))); }},
-          {"cross_entropy", cross_entropy_case},
-          {"lora and dropout", lora_case},
-          {"lora's matmuls", lora_matmuls_case},
-          {"plain attention", plain_attention_case},
-          {"4-bit weights", four_bit_case},
-          {"4-bit weights to fp8", fp8_weight_case},
-          {"matmul", matmul_case},
-          {"wide matmul", wide_matmul_case},
-          {"fp8 matmul", fp8_matmul_case, {at::kBFloat16}, 89},
-          {"8-bit weights", eight_bit_case},
-          {"noise", noise_case},
-          {"adam", optimizer_case<kernels::Rule::Adam>},
-          {"sgd", optimizer_case<kernels::Rule::Sgd>},
-          {"lion", optimizer_case<kernels::Rule::Lion>},
-          {"4-bit matmul", four_bit_matmul_case},
-          {"4-bit projection", four_bit_projection_case, halves},
-          {"lora down", lora_down_case},
-          {"cached attention", cached_attention_case},
-          {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
-          {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true},
-          {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
-          {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
+  std::vector<KernelCase> cases = {{"rms_norm", norm_case},
+                                   {"rms_norm by head", head_norm_case},
+                                   {"rope", rope_case},
+                                   {"swiglu", glu_case<Activation::Silu>},
+                                   {"geglu", glu_case<Activation::GeluTanh>},
+                                   {"fp8 cast", [](Inputs& in) { cast_to_fp8(in.checked(in.operand(in.columns))); }},
+                                   {"cross_entropy", cross_entropy_case},
+                                   {"lora and dropout", lora_case},
+                                   {"lora's matmuls", lora_matmuls_case},
+                                   {"plain attention", plain_attention_case},
+                                   {"4-bit weights", four_bit_case},
+                                   {"4-bit weights to fp8", fp8_weight_case},
+                                   {"matmul", matmul_case},
+                                   {"wide matmul", wide_matmul_case},
+                                   {"fp8 matmul", fp8_matmul_case, {at::kBFloat16}, 89},
+                                   {"8-bit weights", eight_bit_case},
+                                   {"noise", noise_case},
+                                   {"adam", optimizer_case<kernels::Rule::Adam>},
+                                   {"sgd", optimizer_case<kernels::Rule::Sgd>},
+                                   {"lion", optimizer_case<kernels::Rule::Lion>},
+                                   {"4-bit matmul", four_bit_matmul_case},
+                                   {"4-bit projection", four_bit_projection_case, halves},
+                                   {"lora down", lora_down_case},
+                                   {"cached attention", cached_attention_case},
+                                   {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
+                                   {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true},
+                                   {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
+                                   {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
+  std::ranges::copy(expert_cases(), std::back_inserter(cases));
+  return cases;
 }
 
 // Two units in the last place. float32 also allows for the fast exponential and for sums in another order.

@@ -7,16 +7,16 @@ namespace finetune::ops {
 
 // One module's float32 adapter, and its place in a matmul that joins up to three modules.
 struct LoraModule {
-  Tensor a;  // [rank, in]
-  Tensor b;  // [out, rank]
+  Tensor a;  // [rank, in]; for experts, with E before that
+  Tensor b;  // [out, rank]; likewise
   double scale = 1;
   int64_t first_lora_rank = 0;
   int64_t first_out = 0;
   Tensor magnitudes;  // DoRA only: [out]
 
-  int64_t lora_rank() const { return a.size(0); }
+  int64_t lora_rank() const { return a.size(-2); }
   RowRange ranks() const { return {first_lora_rank, lora_rank()}; }
-  int64_t out() const { return b.size(0); }
+  int64_t out() const { return b.size(-2); }
   kernels::LoraModule for_kernel() const;
 };
 

@@ -119,8 +119,8 @@ void dequantise_on_cpu(const FourBit& weight, const Tensor& out, double factor) 
   });
 }
 
-// The reference implementation on a GPU: `rows` of a weight with `columns` columns, in float32.
-Tensor dequantise_on_gpu(const FourBit& weight, RowRange rows, int64_t columns, double factor) {
+// The reference implementation in ATen alone, as a GPU needs: `rows` of a weight with `columns` columns, in float32.
+Tensor dequantise_in_aten(const FourBit& weight, RowRange rows, int64_t columns, double factor) {
   constexpr int64_t kGroupWeights = int64_t{kBlockSize} * kScaleGroup;
   const int64_t first = rows.first * columns / kGroupWeights * kGroupWeights;  // whole groups of scales
   const int64_t end = (rows.first + rows.count) * columns;
@@ -142,7 +142,7 @@ Tensor dequantise_on_gpu(const FourBit& weight, RowRange rows, int64_t columns, 
 void multiply_reference(const Tensor& x, const FourBit& weight, const Tensor& y) {
   if (y.is_cuda()) {
     return for_chunks(y.size(1), reference_block_rows(at::kCUDA, x.size(1)), [&](RowRange outs) {
-      outs(y.t()).copy_(dequantise_on_gpu(weight, outs, x.size(1), 1).mm(x.to(at::kFloat).t()));
+      outs(y.t()).copy_(dequantise_in_aten(weight, outs, x.size(1), 1).mm(x.to(at::kFloat).t()));
     });
   }
   const Tensor values = at::empty({y.size(1), x.size(1)});
@@ -225,7 +225,7 @@ void dequantise(const FourBit& weight, const Tensor& out, double factor) {
   dispatch("4-bit dequantisation", {out}, kernel, fp8 ? CpuKernel() : cpu, [&] {
     if (out.is_cuda()) {
       return for_chunks(out.size(0), reference_block_rows(at::kCUDA, 4 * out.size(1)),
-                        [&](RowRange rows) { rows(out).copy_(dequantise_on_gpu(weight, rows, out.size(1), factor)); });
+                        [&](RowRange rows) { rows(out).copy_(dequantise_in_aten(weight, rows, out.size(1), factor)); });
     }
     const Tensor values = out.scalar_type() == at::kFloat ? out : at::empty(out.sizes(), at::kFloat);
     dequantise_on_cpu(weight, values, factor);
@@ -298,9 +298,16 @@ void dequantise(const EightBit& weight, const Tensor& out) {
   ensure(weight.codes.sizes() == out.sizes(), "a weight fills its dequantised matrix");
   const auto kernel = bind_kernel(kernels::dequantise_eight_bit, weight.codes, weight.scales, out);
   const auto cpu = bind_kernel(simd::cpu().dequantise_eight_bit, weight.codes, weight.scales, out);
-  dispatch_rows("8-bit dequantisation", out, kernel, cpu, [&](RowRange rows) {
-    rows(out).copy_(rows(weight.codes) * (rows(weight.scales) / kLargestInt8).unsqueeze(1));
-  });
+  dispatch_rows("8-bit dequantisation", out, kernel, cpu,
+                [&](RowRange rows) { rows(out).copy_(dequantised_rows(&weight, rows, out.size(1))); });
+}
+
+Tensor dequantised_rows(const HeldWeight& weight, RowRange rows, int64_t columns) {
+  if (const auto* const* dense = std::get_if<const Tensor*>(&weight)) return rows(**dense).to(at::kFloat);
+  if (const auto* const* four_bit = std::get_if<const FourBit*>(&weight))
+    return dequantise_in_aten(**four_bit, rows, columns, 1);
+  const EightBit& eight_bit = *std::get<const EightBit*>(weight);
+  return rows(eight_bit.codes) * (rows(eight_bit.scales) / kLargestInt8).unsqueeze(1);
 }
 
 }  // namespace finetune::ops

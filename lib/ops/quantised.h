@@ -1,5 +1,7 @@
 #pragma once
 
+#include <variant>
+
 #include "kernels/four_bit.h"
 #include "ops/lora.h"
 
@@ -61,5 +63,11 @@ struct EightBit {
 
 void quantize(const Tensor& weight, const EightBit& out);
 void dequantise(const EightBit& weight, const Tensor& out);
+
+// A matrix in any format. A dense one is contiguous.
+using HeldWeight = std::variant<const Tensor*, const FourBit*, const EightBit*>;
+
+// For reference implementations: those rows of a weight with `columns` columns, in float32, on any device.
+Tensor dequantised_rows(const HeldWeight& weight, RowRange rows, int64_t columns);
 
 }  // namespace finetune::ops

@@ -60,7 +60,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   Model& model = model_.emplace(stage.setup, adapter_.layout, place.device, stage.budget.model, nullptr, loaded);
   if (!loaded.defined()) model.load(files);
   bases.keep(model);
-  if (adapter_.weights) model.parameters().copy_(adapter_.layout.read(SafetensorsFile(*adapter_.weights)));
+  if (adapter_.weights) model.parameters().copy_(adapter_.layout.read_peft(SafetensorsFile(*adapter_.weights)));
   model.refresh_embeddings();
   model.prepare(stage.budget.in_flight);
   check_layer(place, config_.trainer, model, adapter_.layout,

@@ -288,7 +288,7 @@ Tensor TrainedRun::reference(const AdapterLayout& layout) const {
         "simpo or finetune.",
         name());
   }
-  return layout.read(SafetensorsFile(*path_.run / RunDirectory::kReference / "adapter_model.safetensors"));
+  return layout.read_peft(SafetensorsFile(*path_.run / RunDirectory::kReference / "adapter_model.safetensors"));
 }
 
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {

@@ -6,6 +6,7 @@
 #include "kernels/cross_entropy.h"
 #include "kernels/four_bit.h"
 #include "kernels/glu.h"
+#include "kernels/grouped_matmul.h"
 #include "kernels/lora_matmuls.h"
 #include "kernels/norm.h"
 #include "kernels/optimizer.h"
@@ -83,6 +84,14 @@ struct Kernels {
   void (*optimize)(const kernels::OptimizerBuffers&, const kernels::OptimizerStep&, float* norm);
   // to[to_rows[i]] = from[from_rows[i]], converting the type. A null index stands for i itself.
   void (*copy_rows)(const Matrix& from, const int64_t* from_rows, const Matrix& to, const int64_t* to_rows);
+  void (*route)(const kernels::Routing&);
+  void (*sort_slots)(const int32_t* choices, const kernels::ExpertSlots&);
+  void (*sum_slots)(const Matrix& by_slot, float scale, const Matrix& residual, const Matrix& out);
+  void (*weighted_glu)(kernels::ExpertGlu, const Matrix& gate_up, const float* weights, const Matrix& out);
+  void (*weighted_glu_backward)(kernels::ExpertGlu, const Matrix& gate_up, const float* weights, const Matrix& values,
+                                const Matrix& d_gate_up, float* d_weights);
+  void (*grouped_matmul)(const kernels::GroupedMatmul&);
+  void (*add_grouped_gradient)(const kernels::GroupedGradient&);
 };
 
 // The kernels for the widest instruction set that LibTorch would use, which ATEN_CPU_CAPABILITY can lower.

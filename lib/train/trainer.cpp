@@ -124,8 +124,9 @@ Ending Trainer::loop() {
 bool Trainer::step() {
   while (true) {
     const ops::Profile profile(ops::Profile::Of::Step, place_.device, group_.rank());
-    const Tensor on_device = model_.gradients().slice(0, -Model::kTallies).zero_();
+    const Tensor on_device = model_.tallies().zero_();
     const double loss_scale = scales_loss_ ? state_.loss_scale : 1;
+    model_.balance().set_loss_scale(loss_scale);
     const std::optional<Effort> effort = objective_->accumulate(state_.step, schedule_.rows(state_.step), loss_scale,
                                                                 on_device.slice(0, 0, Objective::kSums));
     if (!effort) return false;
@@ -140,7 +141,7 @@ bool Trainer::step() {
       continue;
     }
     profile.write();
-    record_step(*effort, tally);
+    record_step(*effort, tallies);
     if (tally[kGpuReportDue] > 0) report_gpus();
     if (tally[kCheckpointDue] > 0) checkpoint();
     return true;
@@ -165,15 +166,20 @@ Tensor Trainer::finish_step(const Tensor& tallies, double loss_scale) {
   return tallies.cpu();
 }
 
-void Trainer::record_step(const Effort& effort, std::span<const double> tallies) {
+void Trainer::record_step(const Effort& effort, const Tensor& tallies) {
   const double seconds = since_step_.seconds();
   since_step_.restart();
   std::array<double, Objective::kSums> means{};
-  for (size_t i = 0; i < means.size(); ++i) means.at(i) = tallies[i] / static_cast<double>(effort.terms);
+  const std::span tally(tallies.const_data_ptr<double>(), Model::kTallies);
+  for (size_t i = 0; i < means.size(); ++i) means.at(i) = tally[i] / static_cast<double>(effort.terms);
+  const Tensor of_experts = tallies.slice(0, Model::kTallies);
+  means[kLoss] += model_.balance().loss(of_experts);
   if (reporter_ != nullptr) {
-    reporter_->step({state_.step + 1, (state_.step / schedule_.steps_per_epoch()) + 1, means[kLoss], tallies[kNorm],
+    Json metrics = objective_->metrics(means);
+    metrics.update(model_.balance().metrics(of_experts));
+    reporter_->step({state_.step + 1, (state_.step / schedule_.steps_per_epoch()) + 1, means[kLoss], tally[kNorm],
                      learning_rate(), effort.tokens, effort.computed_tokens, seconds,
-                     ops::peak_memory(model_.parameters().device()), objective_->metrics(means)});
+                     ops::peak_memory(model_.parameters().device()), metrics});
   }
   ++state_.step;
   state_.loss_sum += means[kLoss] * static_cast<double>(effort.terms);

@@ -42,7 +42,7 @@ class Trainer {
   Ending loop();
   bool step();
   Tensor finish_step(const Tensor& tallies, double loss_scale);
-  void record_step(const Effort& effort, std::span<const double> tallies);
+  void record_step(const Effort& effort, const Tensor& tallies);
   void lower_loss_scale();
   [[noreturn]] void diverge(const std::string& what, const Tensor& last_good);
 

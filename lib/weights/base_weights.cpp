@@ -18,9 +18,15 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup, int64_t la
       norms.emplace_back();
       if (norm.channels() > 0) norms.back() = {arena.take({norm.channels()}, at::kFloat), norm.width, model.norm_eps};
     }
+    std::vector<Tensor>& others = vectors.others.emplace_back();
+    for (const Module& other : block.vectors) others.push_back(arena.take({other.out}, at::kFloat));
   }
-  for (const Projection& projection : model.layer(layer).projections)
-    vectors.biases.push_back(projection.bias ? arena.take({projection.out}, setup.dtype) : Tensor());
+  for (const Projection& projection : model.layer(layer).projections) {
+    Tensor& bias = vectors.biases.emplace_back();
+    if (!projection.bias) continue;
+    bias = projection.role == ModuleRole::Experts ? arena.take({projection.stack.experts, projection.out}, at::kFloat)
+                                                  : arena.take({projection.out}, setup.dtype);
+  }
   return vectors;
 }
 
@@ -60,10 +66,13 @@ int64_t FrozenLayer::mean_size(const ModelSetup& setup) {
 
 FrozenLayer::FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t layer)
     : bytes(arena.bytes()), matrices(setup.architecture.layer(layer).projections.size()) {
+  for (const Projection& projection : setup.architecture.layer(layer).projections)
+    experts.push_back({{}, projection.stack.experts, projection.out, projection.in});
   for (const ModulePlace& place : setup.architecture.places({layer, layer + 1})) {
     const MatrixSpec spec{setup.quantization_of(place), setup.dtype, place.out, place.in};
     const int64_t first = arena.peak();
     matrices[place.site].push_back(format_of(spec.quantization).take(arena, spec));
+    if (place.expert >= 0) experts[place.site].parts.push_back(matrices[place.site].back()->held());
     extents.push_back({first, arena.peak() - first});
   }
 }
@@ -157,12 +166,15 @@ void BaseWeights::load_vectors(WeightReader& reader, int64_t layer, std::set<std
       for (const Module& module : norm.modules)
         load_norm(read(module.name + ".weight", norm.width), setup_, weight.narrow(0, module.first_out, module.out));
     }
+    for (size_t i = 0; const Module& other : spec.blocks[block].vectors)
+      reader.transfer(read(other.name, other.out), vectors(layer).others[block][i++]);
   }
-  for (const Projection& projection : spec.projections) {
-    if (!projection.bias) continue;
-    const Tensor& bias = vectors(layer).biases[projection.site];
-    for (const Module& module : projection.modules)
-      reader.transfer(read(module.name + ".bias", module.out), bias.narrow(0, module.first_out, module.out));
+  for (const ModulePlace& place : setup_.architecture.places({layer, layer + 1})) {
+    const Tensor& bias = vectors(layer).biases[place.site];
+    if (!bias.defined()) continue;
+    known.insert(reader.files().name_of(setup_.architecture, place, WeightFiles::Part::Bias));
+    reader.transfer(reader.files().floats(setup_.architecture, place, WeightFiles::Part::Bias).contiguous(),
+                    (place.expert < 0 ? bias : bias[place.expert]).narrow(0, place.first_out, place.out));
   }
 }
 
@@ -175,11 +187,14 @@ void BaseWeights::load_matrices(WeightReader& reader, int64_t layer, std::set<st
   const int64_t share = frozen.bytes.numel() / setup_.shards;
   const ops::RowRange own{share * setup_.shard, share};
   for (size_t i = 0; const ModulePlace& place : model.places({layer, layer + 1})) {
-    known.insert(model.weight_path(place) + ".weight");
+    known.insert(files.name_of(model, place));
     const auto [first, count] = frozen.extents[i++];
     if (first >= own.first + own.count || first + count <= own.first) continue;
-    const std::string next = model.weight_path(layer + 1, place.name) + ".weight";
-    if (layer + 1 < setup_.layers.end && files.has(next)) MappedFile::prefetch(bytes_of(files.tensor(next)));
+    const bool stacked = files.stacks(model, place);
+    const std::string next =
+        model.weight_path(layer + 1, stacked ? model.projection_of(place).stack.tensor : place.name + ".weight");
+    if (layer + 1 < setup_.layers.end && files.has(next) && (!stacked || place.index == 0))
+      MappedFile::prefetch(bytes_of(files.tensor(next)));
     reader.fill(place, *frozen.matrices[place.site][place.index]);
   }
   if (setup_.shards > 1) shards_[local].copy_(own(frozen.bytes));

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "dist/group.h"
-#include "ops/rowwise.h"
+#include "ops/grouped_matmul.h"
 #include "weights/weight_reader.h"
 
 namespace finetune {
@@ -19,14 +19,16 @@ struct FrozenLayer {
   FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t layer);
 
   Tensor bytes;
-  std::vector<FrozenMatrices> matrices;  // by site
-  std::vector<ops::RowRange> extents;    // of each matrix within `bytes`, in the order of Architecture::places
+  std::vector<FrozenMatrices> matrices;     // by site
+  std::vector<ops::ExpertWeights> experts;  // by site: the same matrices, in the role of Experts
+  std::vector<ops::RowRange> extents;       // of each matrix within `bytes`, in the order of Architecture::places
 };
 
 // A layer's weights besides its matrices. Every rank that runs the layer holds these whole.
 struct LayerVectors {
   std::vector<std::vector<ops::Norm>> norms;  // by block, then as in BlockSpec. An absent norm has no weight
-  std::vector<Tensor> biases;                 // by site; undefined without a bias
+  std::vector<std::vector<Tensor>> others;    // by block, then as in BlockSpec::vectors: float32
+  std::vector<Tensor> biases;                 // by site; undefined without a bias. Experts have float32 [E, out]
 };
 
 // The part of the frozen base that one rank holds: a range of layers, or a shard of each.

@@ -53,6 +53,7 @@ class DenseMatrix final : public FrozenMatrix {
   void quantise(const Tensor& weight) const override { ops::copy(weight, values_); }
   void dequantise(const Tensor& out, double /*factor*/) const override { ops::copy(values_, out); }
   void multiply(const Tensor& x, const Tensor& y) const override { ops::matmul(x, values_.t(), y); }
+  ops::HeldWeight held() const override { return &values_; }
 
   Parts stored_parts(const WeightFiles& files, const std::string& module) const override {
     if (is_quantised(files, module)) StoredModule{files, module}.refuse("has no quantization_config in config.json");
@@ -79,7 +80,7 @@ class FourBitMatrix final : public FrozenMatrix {
   void quantise(const Tensor& weight) const override { ops::quantize(weight, weight_); }
   void dequantise(const Tensor& out, double factor) const override { ops::dequantise(weight_, out, factor); }
   void multiply(const Tensor& x, const Tensor& y) const override { ops::multiply(x, weight_, y); }
-  const ops::FourBit* four_bit() const override { return &weight_; }
+  ops::HeldWeight held() const override { return &weight_; }
 
   Parts stored_parts(const WeightFiles& files, const std::string& module) const override {
     const StoredModule stored{files, module};
@@ -136,6 +137,7 @@ class EightBitMatrix final : public FrozenMatrix {
 
   void quantise(const Tensor& weight) const override { ops::quantize(weight, weight_); }
   void dequantise(const Tensor& out, double /*factor*/) const override { ops::dequantise(weight_, out); }
+  ops::HeldWeight held() const override { return &weight_; }
 
   Parts stored_parts(const WeightFiles& files, const std::string& module) const override {
     const StoredModule stored{files, module};
@@ -167,6 +169,11 @@ constexpr std::array<WeightFormat, 3> kFormats = {{
 
 void FrozenMatrix::multiply(const Tensor& /*x*/, const Tensor& /*y*/) const {
   ensure(false, "only a format with a direct matmul multiplies");
+}
+
+const ops::FourBit* FrozenMatrix::four_bit() const {
+  const ops::HeldWeight weight = held();
+  return std::holds_alternative<const ops::FourBit*>(weight) ? std::get<const ops::FourBit*>(weight) : nullptr;
 }
 
 Tensor FrozenMatrix::dequantised() const {

@@ -31,8 +31,9 @@ class FrozenMatrix {
   virtual void dequantise(const Tensor& out, double factor) const = 0;
   // y = x weight', without dequantising, if the format has a DirectMatmul.
   virtual void multiply(const Tensor& x, const Tensor& y) const;
-  // The codes, for the kernels that read 4 bits; null in any other format.
-  virtual const ops::FourBit* four_bit() const { return nullptr; }
+  // For the kernels that read the matrix as it is held.
+  virtual ops::HeldWeight held() const = 0;
+  const ops::FourBit* four_bit() const;  // null in any other format
 
   // The module's stored tensors, each beside the part of this matrix that it fills. A mismatch is an InputError.
   virtual Parts stored_parts(const WeightFiles& files, const std::string& module) const = 0;

@@ -21,6 +21,7 @@ struct ModelSetup {
   at::ScalarType dtype = at::kFloat;
   bool fp8 = false;        // the base's matmuls run in FP8 during training
   double noise_alpha = 0;  // NEFTune's
+  double router_aux_loss_coef = 0;
 
   at::DeviceType target = at::kCPU;               // the real device, even during a dry run on the meta device
   bool plain_kernels = false;                     // ops run their reference implementations
@@ -36,14 +37,15 @@ struct ModelSetup {
   int64_t chunk_tokens = 0;          // the per-token work after attention runs on this many at a time
 
   std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
-    return !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place)) ? std::nullopt
-                                                                                             : quantization;
+    const bool plain = !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place));
+    return plain || !place.is_quantisable() ? std::nullopt : quantization;
   }
   const WeightFormat& format() const { return format_of(quantization); }
   Precision precision() const {
     if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
     return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;
   }
+  bool balances_experts() const { return trains && router_aux_loss_coef > 0; }
   bool embeds() const { return layers.first == 0; }
   bool has_head() const { return layers.end == architecture.depth(); }
   // Whether the layer's backward pass runs its matmuls again.

@@ -39,6 +39,36 @@ Tensor WeightFiles::floats(const std::string& name, at::IntArrayRef shape) const
                    listing_.string(), name);
 }
 
+bool WeightFiles::stacks(const Architecture& model, const ModulePlace& place) const {
+  return place.expert >= 0 && has(model.weight_path(place.layer, model.projection_of(place).stack.tensor));
+}
+
+std::string WeightFiles::name_of(const Architecture& model, const ModulePlace& place, Part part) const {
+  if (!stacks(model, place)) return model.weight_path(place) + (part == Part::Bias ? ".bias" : ".weight");
+  return model.weight_path(place.layer, model.projection_of(place).stack.tensor) + (part == Part::Bias ? "_bias" : "");
+}
+
+Tensor WeightFiles::floats(const Architecture& model, const ModulePlace& place, Part part) const {
+  const std::string name = name_of(model, place, part);
+  if (!stacks(model, place))
+    return part == Part::Bias ? floats(name, {place.out}) : floats(name, {place.out, place.in});
+  const Projection& projection = model.projection_of(place);
+  const std::vector<int64_t> shape =
+      part == Part::Bias ? std::vector{projection.stack.experts, projection.out} : stack_shape(projection);
+  return view_in_stack(floats(name, shape), projection, place);
+}
+
+std::vector<int64_t> stack_shape(const Projection& projection) {
+  if (projection.stack.transposed) return {projection.stack.experts, projection.in, projection.out};
+  return {projection.stack.experts, projection.out, projection.in};
+}
+
+Tensor view_in_stack(const Tensor& stack, const Projection& projection, const ModulePlace& place) {
+  const Tensor rows = projection.stack.transposed ? stack[place.expert].t() : stack[place.expert];
+  if (!projection.stack.interleaved) return rows.narrow(0, place.first_out, place.out);
+  return rows.slice(0, place.first_out / place.out, std::nullopt, std::ssize(projection.modules));
+}
+
 void WeightFiles::release(const Tensor& part) const {
   for (const auto& shard : shards_) {
     if (shard->holds(part)) MappedFile::release(bytes_of(part));

@@ -22,6 +22,13 @@ class WeightFiles {
   Tensor floats(const std::string& name, at::IntArrayRef shape) const;
   std::vector<std::string> names() const;
 
+  // The name of the tensor with a module's weight or bias. For an expert's module, that may be a stack of all experts.
+  enum class Part { Weight, Bias };
+  std::string name_of(const Architecture& model, const ModulePlace& place, Part part = Part::Weight) const;
+  bool stacks(const Architecture& model, const ModulePlace& place) const;
+  // The module's unquantised [out, in] weight or [out] bias: a view of that tensor, which may be strided.
+  Tensor floats(const Architecture& model, const ModulePlace& place, Part part = Part::Weight) const;
+
   // Drops `part` from this process's resident memory, if `part` is a view of the files.
   void release(const Tensor& part) const;
 
@@ -38,5 +45,9 @@ class WeightFiles {
   std::map<std::string, std::shared_ptr<const SafetensorsFile>> files_;  // by tensor
   std::vector<std::shared_ptr<const SafetensorsFile>> shards_;
 };
+
+// The shape in which the files stack a projection of all the experts, and one module's view of such weights or biases.
+std::vector<int64_t> stack_shape(const Projection& projection);
+Tensor view_in_stack(const Tensor& stack, const Projection& projection, const ModulePlace& place);
 
 }  // namespace finetune

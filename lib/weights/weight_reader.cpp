@@ -49,9 +49,16 @@ void WeightReader::read_embedding(const std::string& module, const Tensor& targe
   target.slice(0, stored).zero_();
 }
 
+void WeightReader::read_unquantised(const ModulePlace& place, const Tensor& target) {
+  const Tensor mapped = files_.floats(setup_.architecture, place);
+  transfer(mapped.contiguous(), target);
+  if (!mapped.is_contiguous()) files_.release(files_.tensor(files_.name_of(setup_.architecture, place))[place.expert]);
+}
+
 Tensor WeightReader::original(const ModulePlace& place) {
+  const std::string module = setup_.architecture.weight_path(place);
   Tensor weight = at::empty({place.out, place.in}, device_);
-  read(setup_.architecture.weight_path(place), weight);
+  is_quantised(files_, module) ? read(module, weight) : read_unquantised(place, weight);
   return weight;
 }
 
@@ -62,12 +69,14 @@ void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
     add_low_rank(*removed, -1, weight);
     return matrix.quantise(weight);
   }
-  if (is_quantised(files_, module) || !setup_.quantization_of(place)) return read_stored(module, matrix);
-  const Tensor mapped = files_.floats(module + ".weight", matrix.shape());
+  if (!place.is_quantisable() && setup_.architecture.stored_quantization) return matrix.quantise(original(place));
+  const bool as_stored = is_quantised(files_, module) || !setup_.quantization_of(place);
+  if (as_stored && !files_.stacks(setup_.architecture, place)) return read_stored(module, matrix);
+  const Tensor mapped = files_.floats(setup_.architecture, place);
   const bool narrow = device_.is_cuda() && mapped.element_size() == 2;  // a CPU quantises from float32
   const Tensor weight =
       at::empty(matrix.shape(), at::device(device_).dtype(narrow ? mapped.scalar_type() : at::kFloat));
-  transfer(mapped, weight);
+  read_unquantised(place, weight);
   matrix.quantise(weight);
 }
 

@@ -39,6 +39,7 @@ class WeightReader {
     c10::Event copied{at::kCUDA};
   };
 
+  void read_unquantised(const ModulePlace& place, const Tensor& target);
   void read_stored(const std::string& module, const FrozenMatrix& matrix);
 
   const WeightFiles& files_;

@@ -67,6 +67,7 @@ def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
         "recompute": summary["plan"]["stages"][0]["recompute"],
         "computed_share": summary["computed_tokens"] / summary["tokens"],
         "ready_s": float(re.findall(r"ready to train after (\S+) s", log)[0]),
+        "first_loss": steps[0]["loss"],
         "loss": steps[-1]["loss"],
         "grad_norm": steps[-1]["grad_norm"],
     }
@@ -223,7 +224,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="show the program's log as it runs")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
     parser.add_argument("--program", type=Path, required=True)
-    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 33 GiB")
+    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 90 GiB")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no such workload: {', '.join(unknown)}")

@@ -128,6 +128,8 @@ SIMULATED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-prefixed": of_workload("prefixed", "l4"),
     "simulated-documents": of_workload("documents"),
     "simulated-gemma2": of_workload("gemma2"),
+    "simulated-experts": of_workload("experts"),
+    "simulated-experts-24GB": of_workload("experts-24GB", "l4"),
     "simulated-dropout": Counts.dropout,
     "simulated-fp8": Counts.fp8,
     "simulated-decode": Counts.decode,

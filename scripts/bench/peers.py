@@ -27,7 +27,10 @@ def time_peer(name: str, workload: Workload, model: Path) -> Figures:
 
 def peers_of(workload: Workload, model: Path) -> dict[str, Callable[[], Figures]]:
     names = ["peft", "liger"] if workload.on_gpu else ["peft"]
-    return {name: partial(time_peer, name, workload, model) for name in names}
+    peers: dict[str, Callable[[], Figures]] = {name: partial(time_peer, name, workload, model) for name in names}
+    if workload.parameters and not workload.on_gpu:
+        peers["matmul_limit"] = partial(own_process.call, "limit:measure", workload, model)
+    return peers
 
 
 def estimate_unsloth(dense: dict[str, Figures]) -> Figures | None:

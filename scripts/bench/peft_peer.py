@@ -28,7 +28,7 @@ def device_of(workload: Workload) -> str:
 
 def lora_for(workload: Workload) -> LoraConfig:
     rank, dropout, targets = workload.rank, workload.dropout, workload.targets
-    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=targets)
+    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=targets, target_parameters=workload.parameters)
 
 
 def load_base(workload: Workload, folder: Path) -> Any:
@@ -60,7 +60,7 @@ def time_steps(workload: Workload, folder: Path, liger: bool, recompute: bool) -
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
 
-    rows, rates = make_rows(workload), []
+    rows, rates, losses = make_rows(workload), [], []
     for first in range(0, len(rows), workload.rows):
         step_rows, started = rows[first : first + workload.rows], time.perf_counter()
         labels = sum(label != -100 for row in step_rows for label in row["labels"][1:])
@@ -75,7 +75,8 @@ def time_steps(workload: Workload, folder: Path, liger: bool, recompute: bool) -
         norm = torch.nn.utils.clip_grad_norm_(parameters, 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        figures = {"loss": loss.item(), "grad_norm": norm.item()}  # item() waits for the device
+        losses.append(loss.item())  # which waits for the device
+        figures = {"first_loss": losses[0], "loss": losses[-1], "grad_norm": norm.item()}
         rates.append(sum(len(row["input_ids"]) for row in step_rows) / (time.perf_counter() - started))
     memory = {"peak_gib": torch.cuda.max_memory_reserved() / 2**30} if device == "cuda" else {}
     return {"tokens_per_s": statistics.median(rates[1:]), "recompute": recompute} | memory | figures

@@ -63,14 +63,20 @@ class Simulator:
 
 
 def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
-    """For Llama, Mistral and Gemma 2: the tensors outside the layers, and then each layer's."""
+    """For Llama, Mistral, Gemma 2 and Qwen3 with experts: the tensors outside the layers, and then each layer's."""
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
     norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (config["model_type"] == "gemma2")
-    layer = {f"{name}_layernorm": [hidden] for name in norms} | {"mlp.down_proj": [hidden, inner]}
+    layer = {f"{name}_layernorm": [hidden] for name in norms}
     layer |= {f"self_attn.{name}_proj": [queries if name == "q" else keys, hidden] for name in "qkv"}
-    layer |= {"self_attn.o_proj": [hidden, queries]} | {f"mlp.{name}_proj": [inner, hidden] for name in ("gate", "up")}
+    layer |= {"self_attn.o_proj": [hidden, queries]}
+    mlps = ["mlp"]
+    if experts := config.get("num_experts"):
+        mlps, inner = [f"mlp.experts.{index}" for index in range(experts)], config["moe_intermediate_size"]
+        layer |= {"mlp.gate": [experts, hidden], "self_attn.q_norm": [head], "self_attn.k_norm": [head]}
+    for mlp in mlps:
+        layer |= {f"{mlp}.{name}_proj": [inner, hidden] for name in ("gate", "up")} | {f"{mlp}.down_proj": [hidden, inner]}
     tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
     groups = [{name: [vocabulary, hidden] for name in tables} | {"model.norm": [hidden]}]
     for index in range(config["num_hidden_layers"]):

@@ -6,25 +6,32 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import snapshot_download
 from random_model import write_random_model
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODEL_FILES = ["config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"]
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MODEL_FILES = ["config.json", "model*.safetensors*", "tokenizer.json", "tokenizer_config.json"]
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
 GEMMA2 = {"model_type": "gemma2", "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
 GEMMA2 |= {"vocab_size": 256000, "tie_word_embeddings": True, "query_pre_attn_scalar": 256, "sliding_window": 4096}
 GEMMA2 |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "max_position_embeddings": 8192}
+QWEN3_MOE = {"model_type": "qwen3_moe", "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
+QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "moe_intermediate_size": 768}
+QWEN3_MOE |= {"vocab_size": 151936, "max_position_embeddings": 40960, "intermediate_size": 6144}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama3-8b": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
     "llama2-7b": LLAMA | {"intermediate_size": 11008, "num_key_value_heads": 32, "vocab_size": 32000},
     "gemma2-2b": GEMMA2 | {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
+    "qwen3-30b-a3b": QWEN3_MOE | {"hidden_size": 2048, "num_hidden_layers": 48},
 }
 TINY = LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 32000}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+TINY_EXPERTS = QWEN3_MOE | TINY | {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 12, "moe_intermediate_size": 32}
 TINY_PROMPT_TOKENS = 8
 EVERY_PROJECTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+EVERY_EXPERT = ["experts.gate_up_proj", "experts.down_proj"]
 TEMPLATE_TOKENS = 37  # the start of every row under an Alpaca template
 
 
@@ -41,6 +48,7 @@ class Workload:
     rank: int = 16
     dropout: float = 0
     targets: list[str] = field(default_factory=lambda: EVERY_PROJECTION)
+    parameters: list[str] | None = None  # target_parameters
     quantised: bool = True
     busy: bool = False  # run beside one busy process per core
     trainer: dict[str, Any] = field(default_factory=dict)
@@ -56,6 +64,10 @@ class Workload:
 DENSE = Workload("llama3-8b", rows=4, length=2048, steps=8, batch=4)
 SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targets=["q_proj", "v_proj"])
 CPU = Workload(SMOL, rows=4, length=128, steps=6, batch=4, rank=8, trainer={"use_gpu": False})
+EXPERTS = replace(DENSE, model="qwen3-30b-a3b", targets=EVERY_PROJECTION[:4], parameters=EVERY_EXPERT)
+CPU_EXPERTS = replace(CPU, model=GRANITE, length=512, steps=4, targets=EXPERTS.targets, parameters=EVERY_EXPERT)
+if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
+    CPU_EXPERTS = CPU_EXPERTS.under(precision="bfloat16")
 GPU_WORKLOADS = {
     "dense": DENSE,
     "dense-dropout": replace(DENSE, dropout=0.05),
@@ -68,6 +80,8 @@ GPU_WORKLOADS = {
     "prefixed": Workload("llama3-8b", 64, 60, 11, batch=4, shortest=3, prefix=1000, dropout=0.05),
     "documents": Workload("llama3-8b", 32, 102, 6, batch=4, prefix=922, questions=8),
     "gemma2": Workload("gemma2-2b", 16, 1988, 11, batch=2, shortest=40, prefix=60, dropout=0.05),
+    "experts": EXPERTS,
+    "experts-24GB": replace(EXPERTS, rank=4).under(memory_limit="21GiB"),
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,
@@ -77,12 +91,16 @@ CPU_WORKLOADS = {
     "cpu-300MiB": CPU.under(memory_limit="300MiB"),
     "cpu-float32": replace(CPU, quantised=False),
     "cpu-short": replace(CPU, rows=8, batch=8, length=None, steps=4, dropout=0.05),
+    "cpu-experts": CPU_EXPERTS,
+    "cpu-experts-short": replace(CPU_EXPERTS, length=128),
+    "cpu-experts-unquantised": replace(CPU_EXPERTS, quantised=False),
 }
 
 
 def shrunk(workload: Workload) -> Workload:
     """A tiny version of the workload for a rehearsal, which runs the same code in seconds."""
-    return replace(workload, model="tiny", length=16, shortest=None, prefix=min(workload.prefix, 16), steps=3)
+    model = "tiny-experts" if workload.parameters else "tiny"
+    return replace(workload, model=model, length=16, shortest=None, prefix=min(workload.prefix, 16), steps=3)
 
 
 def make_rows(workload: Workload) -> list[dict[str, list[int]]]:
@@ -111,7 +129,7 @@ def write_config(workload: Workload, model: Path, folder: Path) -> Path:
         "input_features": [{"name": "prompt"}],
         "output_features": [{"name": "answer"}],
         "quantization": {"bits": 4} if workload.quantised else None,
-        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets},
+        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets, "target_parameters": workload.parameters},
         "trainer": trainer | {"optimizer": {"type": "adamw"}} | workload.trainer,
     }
     (folder / "config.yaml").write_text(json.dumps(config))
@@ -119,10 +137,9 @@ def write_config(workload: Workload, model: Path, folder: Path) -> Path:
 
 
 def model_folder(name: str, cache: Path, with_weights: bool) -> Path:
-    shape = TINY if name == "tiny" else SHAPES.get(name)
+    shape = (SHAPES | {"tiny": TINY, "tiny-experts": TINY_EXPERTS}).get(name)
     if not shape:
-        files = [hf_hub_download(name, file) for file in MODEL_FILES]
-        return Path(files[0]).parent
+        return Path(snapshot_download(name, allow_patterns=MODEL_FILES))
     folder = cache / name
     if with_weights and not (folder / "model.safetensors").exists():
         write_random_model(shape, folder)

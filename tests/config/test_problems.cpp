@@ -42,6 +42,8 @@ TEST_CASE("each rule names its cause") {
       {{"adapter.lora_alpha=1"}, "Did you mean `alpha`"},
       {{"adapter.target_modules='.*proj'"}, "a list of module names"},
       {{"adapter.target_modules=[all-linear, q_proj]"}, "Give it alone"},
+      {{"adapter.target_parameters=[experts.down_proj]", "adapter.dropout=0.1"}, "adapter.dropout: cannot be combined"},
+      {{"adapter.target_parameters=[experts.down_proj]", "adapter.use_dora=true"}, "adapter.use_dora: cannot be"},
       {{"dataset=a", "training_set=b"}, "Give only one"},
       {{"prompt.template={question}"}, "Put it in quotes"},
       {{"prompt.template=fixed {{text}}"}, "names no column"},

@@ -69,7 +69,8 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   const MicroBatch micro_batch = job.training.pack(ascending(rows.size()));
   const Tensor order = labels_in_row_order(job.training, micro_batch);
   const auto labels = static_cast<double>(order.size(0));
-  NamedTensors results = job.adapter.layout.named(start.values, "start/");
+  NamedTensors results;
+  for (const auto& [key, values] : job.adapter.layout.for_peft(start.values)) results["start/" + key] = values;
   results.merge(first_matrix(files, stage.setup, device));
   ActiveMicroBatch active =
       model.begin(micro_batch, 0, ForwardMode::training_with(kernels::hash_combine(config.random_seed, 0)));
@@ -88,7 +89,7 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   const Tensor gradients = model.gradients().cpu();
   for (const AdapterTensor& tensor : job.adapter.layout.tensors()) {
     // PEFT saves the frozen matrix beside LoRA on lm_head.
-    if (tensor.offset >= job.adapter.layout.first_trained()) results[tensor.key] = tensor.in(gradients);
+    if (tensor.offset >= job.adapter.layout.first_trained()) results[tensor.key] = tensor.for_peft(gradients);
   }
   write_safetensors(output, results, {});
 }

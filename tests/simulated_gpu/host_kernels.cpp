@@ -12,6 +12,7 @@
 #include "kernels/cached_attention.h"
 #include "kernels/four_bit.h"
 #include "kernels/fused.h"
+#include "kernels/grouped_matmul.h"
 
 namespace simulated {
 namespace {
@@ -63,6 +64,29 @@ int64_t checked_bytes(const FusedResult& out) {
 int64_t checked_bytes(const CachedAttention& attention) {
   checked_bytes(attention.cache);
   return checked_bytes(attention.table) + checked_bytes(attention.entries) + checked_bytes(attention.positions);
+}
+
+int64_t checked_bytes(const Routing& routing) {
+  return checked_bytes(routing.logits) + checked_bytes(routing.choices) + checked_bytes(routing.weights) +
+         checked_bytes(routing.log_sums);
+}
+
+int64_t checked_bytes(const ExpertSlots& sorted) { return checked_bytes(sorted.slots) + checked_bytes(sorted.offsets); }
+
+// No more experts are read than there are slots.
+int64_t checked_bytes(const ExpertMatrices& matrices, const ExpertSlots& sorted) {
+  return checked_bytes(matrices.values) + (matrices.stride * matrices.parts * std::min(sorted.experts, sorted.count));
+}
+
+int64_t checked_bytes(const GroupedMatmul& matmul) {
+  return checked_bytes(matmul.sorted) + checked_bytes(matmul.x) + checked_bytes(matmul.weights, matmul.sorted) +
+         checked_bytes(matmul.u) + checked_bytes(matmul.factor, matmul.sorted) + checked_bytes(matmul.bias) +
+         checked_bytes(matmul.bias_weights) + checked_bytes(matmul.out);
+}
+
+int64_t checked_bytes(const GroupedGradient& gradient) {
+  return checked_bytes(gradient.sorted) + checked_bytes(gradient.wide) + checked_bytes(gradient.thin) +
+         checked_bytes(gradient.out);
 }
 
 template <typename... Arguments>

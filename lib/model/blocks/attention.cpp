@@ -3,7 +3,7 @@
 //   normed    = rms_norm(input)                       [T, C], if the block has an input norm
 //   q, k, v   = linear(normed)                        [T, (H + 2 K) D], in one matmul
 //   q, k      = rope(rms_norm(q, k))                  the norms and RoPE are each optional
-//   attended  = softmax(scale q k' + causal mask) v   [T, H D], within each row
+//   attended  = softmax(scale q k' + causal mask) v   [T, H D], within each row. A sink may join each softmax
 //   branch    = linear(attended)                      [N, C]: the per-token part
 
 #include "ops/attention.h"
@@ -47,11 +47,12 @@ class AttentionBlock final : public Block {
       ops::scatter_rows(qkv.slice(1, o_proj_.in), use->positions, cache);
       if (use->decoding) {
         return ops::attend_to_cache(qkv.slice(1, 0, o_proj_.in),
-                                    {cache, use->table, use->entries, layer_.input.positions}, model_.head_size,
-                                    style(), attended_);
+                                    {cache, use->table, use->entries, layer_.input.positions, sinks()},
+                                    model_.head_size, style(), attended_);
       }
     }
     layer_.input.attention.forward(qkv, style(), attended_, log_sum_);
+    if (attention_.sinks) ops::add_sinks(sinks(), attended_, log_sum_);
   }
 
   void open_chunk(ops::RowRange rows) override {
@@ -68,17 +69,17 @@ class AttentionBlock final : public Block {
 
   void begin_backward() override {
     d_attended_ = kept_or_new({}, all_, o_proj_.in);
-    if (layer_.is_last()) ops::clear(d_attended_);  // a token that predicts no label gets no gradient
+    if (layer_.runs_on_labels()) ops::clear(d_attended_);  // a token that predicts no label gets no gradient
   }
 
   // d_attended = d_branch W_o. Attention mixes tokens, so its own backward pass waits for all the chunks.
   void backward(const ops::Operand& gradient, const ops::LoraProduct& /*next*/) override {
     const Linear o_proj = linear(o_proj_, rows_);
     const ops::Operand d_branch = branch_gradient(gradient);
-    const Tensor d_chunk = layer_.is_last() ? kept_or_new({}, rows_, o_proj_.in) : rows_(d_attended_);
+    const Tensor d_chunk = layer_.runs_on_labels() ? kept_or_new({}, rows_, o_proj_.in) : rows_(d_attended_);
     ops::finish(o_proj.input_gradient(d_branch, d_chunk));
     o_proj.adapter_gradient(chunk_attended_, kept_lora_down(o_proj_, rows_), d_branch.values);
-    if (layer_.is_last()) layer_.scatter_from_labels(d_chunk, rows_, d_attended_);
+    if (layer_.runs_on_labels()) layer_.scatter_from_labels(d_chunk, rows_, d_attended_);
   }
 
   // gradient += rms_norm_backward(d_qkv W_qkv)
@@ -163,7 +164,7 @@ class AttentionBlock final : public Block {
 
   // The open chunk's rows of a tensor that has all T tokens.
   Tensor chunk_of(const Tensor& by_token) const {
-    if (!layer_.is_last()) return rows_(by_token);
+    if (!layer_.runs_on_labels()) return rows_(by_token);
     Tensor gathered = kept_or_new_operand({}, rows_, by_token.size(1));
     ops::gather_rows(by_token, rows_(layer_.input.label_tokens), gathered);
     return gathered;
@@ -172,6 +173,7 @@ class AttentionBlock final : public Block {
   bool has_qk_norms() const { return norms_.size() > kInnerNorms; }
   // Whether RoPE is all that lies between the q, k, v matmul and attention, so that its fused kernel serves.
   bool only_rotates() const { return attention_.rope && !has_qk_norms() && !layer_.input.query_scales.defined(); }
+  Tensor sinks() const { return attention_.sinks ? vectors_.front() : Tensor(); }
   const ops::Angles& angles() const { return layer_.input.angles[*attention_.rope]; }
   int64_t qk_heads() const { return model_.heads + model_.kv_heads; }
   ops::AttentionStyle style() const { return {attention_.scale, attention_.window, attention_.cap}; }

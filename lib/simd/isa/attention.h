@@ -208,6 +208,8 @@ inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& att
     copy_row({block_of(q, {token, 1}, columns), 0}, {queries, DType::Float32}, columns.count);
     clear_row({sums, DType::Float32}, columns.count);
     RunningSoftmax softmax[kHeadsAtOnce];
+    for (int64_t head = 0; attention.sinks != nullptr && head < heads.count; ++head)
+      softmax[head] = {attention.sinks[(columns.first / size) + head], 1};
     for (int64_t first = end - seen; first < end; first += kKeysAtOnce) {
       const int64_t count = std::min(kKeysAtOnce, end - first);
       with_type(attention.cache.dtype, [&](auto type) {

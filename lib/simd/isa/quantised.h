@@ -25,40 +25,49 @@ inline Pair decode(const Codebook& book, const uint8_t* codes) {
   return {look_up(book, bytes >> 4U), look_up(book, bytes)};
 }
 
+// Dequantises `count` weights, from the one at `index` in the flattened matrix.
+[[gnu::always_inline]] inline void dequantise_run(const kernels::FourBitWeight& weight, float factor, int64_t index,
+                                                  const Row& to, int64_t count) {
+  const kernels::BlockScales scales = weight.scales;
+  for (int64_t column = 0; column < count;) {
+    const float scale = block_scale(scales, index / kBlockSize) * factor;
+    const uint8_t* codes = weight.codes + (index / 2);
+    const bool whole = index % kBlockSize == 0 && column + kBlockSize <= count;  // blocks ignore row ends
+    if (whole) {
+      const Codebook book = scaled(weight.codebook, scale);
+      for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
+        const auto [even, odd] = decode(book, codes + (i / 2));
+        const auto [first, second] = zip(even, odd);
+        to.store(first, column + i);
+        to.store(second, column + i + kLanes);
+      }
+    } else {
+      to.store(splat(scale * weight.codebook.values[index % 2 == 0 ? *codes / 16 : *codes % 16]), column, 1);
+    }
+    column += whole ? kBlockSize : 1;
+    index += whole ? kBlockSize : 1;
+  }
+}
+
+// The same for 8-bit codes, of one row whose largest magnitude is `absmax`.
+inline void dequantise_run(const int8_t* codes, float absmax, const Row& to, int64_t count) {
+  const float scale = absmax / kernels::kLargestInt8;
+  for_vectors(count, [&](int64_t i, int64_t n) {
+    uint8_t bytes[kLanes] = {};
+    std::memcpy(bytes, codes + i, n);
+    to.store(scale * __builtin_convertvector(cast<Ints>(widen(bytes) << 24U) >> 24, Floats), i, n);
+  });
+}
+
 inline void dequantise_four_bit(const kernels::FourBitWeight& weight, float factor, const Matrix& out) {
   for_rows(out.rows, out.columns, [&](int64_t row) {
-    const Row to(out, row);
-    const kernels::BlockScales scales = weight.scales;
-    for (int64_t column = 0, index = row * out.columns; column < out.columns;) {
-      const float scale = block_scale(scales, index / kBlockSize) * factor;
-      const uint8_t* codes = weight.codes + (index / 2);
-      const bool whole = index % kBlockSize == 0 && column + kBlockSize <= out.columns;  // blocks ignore row ends
-      if (whole) {
-        const Codebook book = scaled(weight.codebook, scale);
-        for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
-          const auto [even, odd] = decode(book, codes + (i / 2));
-          const auto [first, second] = zip(even, odd);
-          to.store(first, column + i);
-          to.store(second, column + i + kLanes);
-        }
-      } else {
-        to.store(splat(scale * weight.codebook.values[index % 2 == 0 ? *codes / 16 : *codes % 16]), column, 1);
-      }
-      column += whole ? kBlockSize : 1;
-      index += whole ? kBlockSize : 1;
-    }
+    dequantise_run(weight, factor, row * out.columns, {out, row}, out.columns);
   });
 }
 
 inline void dequantise_eight_bit(const int8_t* codes, const float* scales, const Matrix& out) {
   for_rows(out.rows, out.columns, [&](int64_t row) {
-    const Row to(out, row);
-    const float scale = scales[row] / kernels::kLargestInt8;
-    for_vectors(out.columns, [&](int64_t i, int64_t n) {
-      uint8_t bytes[kLanes] = {};
-      std::memcpy(bytes, codes + (row * out.columns) + i, n);
-      to.store(scale * __builtin_convertvector(cast<Ints>(widen(bytes) << 24U) >> 24, Floats), i, n);
-    });
+    dequantise_run(codes + (row * out.columns), scales[row], {out, row}, out.columns);
   });
 }
 
@@ -117,17 +126,20 @@ void multiply_codes(const float* inputs, int64_t width, const kernels::FourBitWe
   }
 }
 
-inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weight, const Matrix& y) {
-  // Reorders the inputs into evens and odds, as `decode` orders the weights. log2(kLanes) zips undo one zip.
-  float* inputs = workspace(Workspace::Shared, x.rows * x.columns);
-  for (int64_t token = 0; token < x.rows; ++token) {
-    for (int64_t i = 0; i < x.columns; i += 2 * kLanes) {
-      Pair pair{Row(x, token).load(i), Row(x, token).load(i + kLanes)};
-      for (int round = 1; round < kLanes; round *= 2) pair = zip(pair.first, pair.second);
-      store(pair.first, inputs + (token * x.columns) + i);
-      store(pair.second, inputs + (token * x.columns) + i + kLanes);
-    }
+// Reorders an input into evens and odds, as `decode` orders the weights. log2(kLanes) zips undo one zip.
+inline void order_like_codes(const Row& x, float* ordered, int64_t width) {
+  for (int64_t i = 0; i < width; i += 2 * kLanes) {
+    Pair pair{x.load(i), x.load(i + kLanes)};
+    for (int round = 1; round < kLanes; round *= 2) pair = zip(pair.first, pair.second);
+    store(pair.first, ordered + i);
+    store(pair.second, ordered + i + kLanes);
   }
+}
+
+inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weight, const Matrix& y) {
+  float* inputs = workspace(Workspace::Shared, x.rows * x.columns);
+  for (int64_t token = 0; token < x.rows; ++token)
+    order_like_codes({x, token}, inputs + (token * x.columns), x.columns);
   for_output_vectors(y.columns, x.rows * x.columns, [&](Range outputs) {
     const int64_t blocks = x.columns / kBlockSize;  // in a row
     const float* scales = scales_of(weight.scales, outputs.first * blocks, outputs.count * blocks);

@@ -1,6 +1,6 @@
 #include "simd/isa/attention.h"
-#include "simd/isa/quantised.h"
-#include "simd/isa/rowwise.h"
+#include "simd/isa/grouped_matmul.h"
+#include "simd/isa/routing.h"
 
 namespace finetune::simd {
 
@@ -20,6 +20,13 @@ extern constinit const Kernels ISA_TABLE = {.matmul = ISA::matmul,
                                             .glu_backward = ISA::glu_backward,
                                             .cross_entropy = ISA::cross_entropy,
                                             .optimize = ISA::optimize,
-                                            .copy_rows = ISA::copy_rows};
+                                            .copy_rows = ISA::copy_rows,
+                                            .route = ISA::route,
+                                            .sort_slots = ISA::sort_slots,
+                                            .sum_slots = ISA::sum_slots,
+                                            .weighted_glu = ISA::weighted_glu,
+                                            .weighted_glu_backward = ISA::weighted_glu_backward,
+                                            .grouped_matmul = ISA::grouped_matmul,
+                                            .add_grouped_gradient = ISA::add_grouped_gradient};
 
 }  // namespace finetune::simd

@@ -1,0 +1,251 @@
+#pragma once
+
+#include "simd/isa/quantised.h"
+
+// The experts' matmuls: see kernels/grouped_matmul.h. A task has one expert, and works within its core's cache: the
+// task gathers a block of the expert's slots, and dequantises one piece of the expert's matrix at a time.
+namespace finetune::simd::ISA {
+
+using kernels::ExpertMatrices;
+
+constexpr int64_t kMostSlotsByDots = 4;  // for an average expert; with more, dequantising first is faster
+
+// One expert's slots, and the columns of the result that a task computes for them.
+struct ExpertShare {
+  int64_t expert;
+  const int32_t* slots;
+  int64_t count;
+  Range columns;
+};
+
+// Calls body(ExpertShare) on all threads. Columns are divided only as far as the threads need more tasks.
+template <typename Body>
+void for_expert_shares(const kernels::ExpertSlots& sorted, int64_t columns, Body body) {
+  const int64_t wanted = count_pieces(8 * int64_t{thread_count()}, std::min(sorted.experts, sorted.count));
+  const int64_t size = padded(count_pieces(columns, wanted), kBlockSize);
+  const int64_t pieces = count_pieces(columns, size);
+  parallel(sorted.experts * pieces, [&](int64_t task) {
+    const int64_t expert = task / pieces;
+    const int64_t count = sorted.offsets[expert + 1] - sorted.offsets[expert];
+    if (count > 0)
+      body(ExpertShare{expert, sorted.slots + sorted.offsets[expert], count, piece(task % pieces, size, columns)});
+  });
+}
+
+// Takes matrices from the task's workspace, one after another.
+class TaskSpace {
+ public:
+  // An odd number of cache lines, so that a column uses all the cache's sets.
+  static int64_t stride_for(int64_t columns) { return padded(columns, 64) + 32; }
+
+  explicit TaskSpace(int64_t floats) : next_(workspace(Workspace::OfTask, floats)) {}
+
+  Matrix take(DType dtype, int64_t rows, int64_t columns) {
+    const Matrix matrix{next_, dtype, rows, columns, stride_for(columns)};
+    next_ += rows * matrix.stride * size_of(dtype) / 4;
+    return matrix;
+  }
+
+ private:
+  float* next_;
+};
+
+// `x` has a row for each of `all` slots, or for each token.
+inline Row row_of_slot(const Matrix& x, int64_t all, int64_t slot) { return {x, slot / (all / x.rows)}; }
+
+inline void gather_slots(const Matrix& x, int64_t all, const int32_t* slots, const Matrix& to) {
+  const int64_t bytes = to.columns * size_of(to.dtype);
+  for (int64_t row = 0; row < to.rows; ++row)
+    std::memcpy(Row(to, row).data, row_of_slot(x, all, slots[row]).data, bytes);
+}
+
+// One part of an expert's matrix, unless it is quantised.
+inline Matrix dense_part(const ExpertMatrices& matrices, int64_t part, DType dtype) {
+  return {const_cast<void*>(matrices.of_part(matrices.values, part)),
+          matrices.format == ExpertMatrices::Format::Float32 ? DType::Float32 : dtype, matrices.rows, matrices.columns,
+          matrices.columns};
+}
+
+inline kernels::FourBitWeight four_bit_part(const kernels::GroupedMatmul& call, int64_t part) {
+  return {static_cast<const uint8_t*>(call.weights.of_part(call.weights.values, part)),
+          call.weights.scales_of_part(part), call.codebook};
+}
+
+// Fills `to` with the block of an expert's weights that starts at that row and column.
+inline void load_weights(const kernels::GroupedMatmul& call, int64_t expert, int64_t first_row, int64_t column,
+                         const Matrix& to) {
+  const ExpertMatrices& weights = call.weights;
+  for (int64_t done = 0; done < to.rows;) {
+    const int64_t part = (expert * weights.parts) + ((first_row + done) / weights.rows);
+    const int64_t first = (first_row + done) % weights.rows;
+    const Range rows{first, std::min(weights.rows - first, to.rows - done)};
+    const Matrix target = block_of(to, {done, rows.count}, {0, to.columns});
+    const kernels::FourBitWeight four_bit = four_bit_part(call, part);
+    for (int64_t row = 0; row < rows.count; ++row) {
+      const int64_t index = ((first + row) * weights.columns) + column;
+      if (weights.format == ExpertMatrices::Format::FourBit) {
+        dequantise_run(four_bit, 1, index, {target, row}, to.columns);
+      } else if (weights.format == ExpertMatrices::Format::EightBit) {
+        dequantise_run(static_cast<const int8_t*>(weights.of_part(weights.values, part)) + index,
+                       four_bit.scales.absmax[first + row], {target, row}, to.columns);
+      } else {
+        copy_row({block_of(dense_part(weights, part, to.dtype), rows, {column, to.columns}), row}, {target, row},
+                 to.columns);
+      }
+    }
+    done += rows.count;
+  }
+}
+
+inline void load_factor(const kernels::GroupedMatmul& call, int64_t expert, int64_t first_row, int64_t column,
+                        const Matrix& to) {
+  const Matrix from = block_of(dense_part(call.factor, expert, to.dtype), {first_row, to.rows}, {column, to.columns});
+  for (int64_t row = 0; row < to.rows; ++row) {
+    for_vectors(to.columns,
+                [&](int64_t i, int64_t n) { Row(to, row).store(call.scale * Row(from, row).load(i, n), i, n); });
+  }
+}
+
+// Adds the bias to `count` sums of one slot, and stores them from that column on.
+inline void write_slot(const kernels::GroupedMatmul& call, int64_t expert, int64_t slot, const float* sums,
+                       Range columns) {
+  const Row to(call.out, slot);
+  const float* bias = call.bias != nullptr ? call.bias + (expert * call.out.columns) + columns.first : nullptr;
+  const float weight = call.bias_weights != nullptr ? call.bias_weights[slot] : 1;
+  for_vectors(columns.count, [&](int64_t i, int64_t n) {
+    to.store(bias != nullptr ? load(sums + i, n) + (weight * load(bias + i, n)) : load(sums + i, n), columns.first + i,
+             n);
+  });
+}
+
+// The slots in one block: as many as keep the gathered rows near the cache, in blocks of equal size.
+inline int64_t slots_at_once(int64_t count, int64_t width) {
+  const int64_t most = std::clamp<int64_t>((int64_t{1} << 20) / width, kBlockRows, 4 * kBlockRows);
+  return count_pieces(count, count_pieces(count, most));
+}
+
+// As in a dense layer, one matmul computes the base and the adapter: [x, u] [W, scale F]'.
+inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const ExpertShare& share) {
+  const DType dtype = call.out.dtype;
+  const Range of_x{0, call.x.columns};
+  const Range of_u{of_x.end(), call.u.columns};
+  const int64_t depth = of_u.end();
+  const int64_t most = slots_at_once(share.count, depth);
+  TaskSpace space(((most + kBlockColumns) * TaskSpace::stride_for(depth)) +
+                  ((most + depth) * TaskSpace::stride_for(kBlockColumns)));
+  const Matrix all_inputs = space.take(dtype, most, depth);
+  const Matrix all_sums = space.take(DType::Float32, most, kBlockColumns);
+  const Matrix matrices =
+      call.backward ? space.take(dtype, depth, kBlockColumns) : space.take(dtype, kBlockColumns, depth);
+  const auto part = [&](Range terms, int64_t columns) {
+    return call.backward ? block_of(matrices, terms, {0, columns}) : block_of(matrices, {0, columns}, terms);
+  };
+
+  for (int64_t first = 0; first < share.count; first += most) {
+    const Range rows{0, std::min(most, share.count - first)};
+    const int32_t* slots = share.slots + first;
+    if (of_x.count > 0) gather_slots(call.x, call.sorted.count, slots, block_of(all_inputs, rows, of_x));
+    if (of_u.count > 0) gather_slots(call.u, call.sorted.count, slots, block_of(all_inputs, rows, of_u));
+    for (int64_t column = share.columns.first; column < share.columns.end(); column += kBlockColumns) {
+      const Range columns{column, std::min(kBlockColumns, share.columns.end() - column)};
+      const int64_t stored_row = call.backward ? 0 : column;
+      const int64_t stored_column = call.backward ? column : 0;
+      if (of_x.count > 0) load_weights(call, share.expert, stored_row, stored_column, part(of_x, columns.count));
+      if (of_u.count > 0) load_factor(call, share.expert, stored_row, stored_column, part(of_u, columns.count));
+      const Matrix sums = block_of(all_sums, rows, {0, columns.count});
+      matmul_by_blocks(
+          {{block_of(all_inputs, rows, {0, depth})}, {part({0, depth}, columns.count), !call.backward}, sums},
+          /*threads=*/1);
+      for (int64_t row = 0; row < rows.count; ++row)
+        write_slot(call, share.expert, slots[row], reinterpret_cast<const float*>(Row(sums, row).data), columns);
+    }
+  }
+}
+
+// For decoding: dot products with the weights as they are held.
+inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const ExpertShare& share) {
+  const ExpertMatrices& weights = call.weights;
+  const bool four_bit = weights.format == ExpertMatrices::Format::FourBit;
+  const int64_t width = call.x.columns;
+  const int64_t stride = width + call.u.columns;
+  float* sums = workspace(Workspace::OfMatmul, kLanes + (share.count * stride));
+  float* inputs = sums + kLanes;
+  for (int64_t row = 0; row < share.count; ++row) {
+    const auto input = [&](const Matrix& x) { return row_of_slot(x, call.sorted.count, share.slots[row]); };
+    float* own = inputs + (row * stride);
+    if (four_bit) {
+      order_like_codes(input(call.x), own, width);
+    } else if (width > 0) {
+      copy_row(input(call.x), {own, DType::Float32}, width);
+    }
+    if (call.u.columns > 0) copy_row(input(call.u), {own + width, DType::Float32}, call.u.columns);
+  }
+  const int64_t part_rows = width > 0 ? weights.rows : call.out.columns;
+  for (int64_t column = share.columns.first; column < share.columns.end();) {
+    const int64_t part = (share.expert * weights.parts) + (column / part_rows);
+    const int64_t first = column % part_rows;
+    const Range outputs{first, std::min({int64_t{kLanes}, part_rows - first, share.columns.end() - column})};
+    kernels::FourBitWeight codes = four_bit_part(call, part);
+    const int64_t blocks = width / kBlockSize;
+    const float* scales = four_bit ? scales_of(codes.scales, first * blocks, outputs.count * blocks) : nullptr;
+    if (four_bit) codes.codes += first * width / 2;
+    for (int64_t row = 0; row < share.count; ++row) {
+      const float* own = inputs + (row * stride);
+      store(Floats{}, sums);
+      if (four_bit) {
+        multiply_codes<1>(own, width, codes, scales, {0, outputs.count}, floats_in(sums, 1, kLanes, kLanes), 0);
+      } else if (width > 0) {
+        store(dots(own, block_of(dense_part(weights, part, call.out.dtype), outputs, {0, width})), sums);
+      }
+      if (call.u.columns > 0) {
+        const Matrix factor = dense_part(call.factor, share.expert, DType::Float32);
+        store(load(sums) +
+                  (call.scale * dots(own + width, block_of(factor, {column, outputs.count}, {0, factor.columns}))),
+              sums);
+      }
+      write_slot(call, share.expert, share.slots[row], sums, {column, outputs.count});
+    }
+    column += outputs.count;
+  }
+}
+
+inline void grouped_matmul(const kernels::GroupedMatmul& call) {
+  const ExpertMatrices::Format format = call.weights.format;
+  const bool by_dots = !call.backward && call.sorted.count <= kMostSlotsByDots * call.sorted.experts &&
+                       format != ExpertMatrices::Format::EightBit &&
+                       (format != ExpertMatrices::Format::FourBit || call.x.columns % kBlockSize == 0);
+  for_expert_shares(call.sorted, call.out.columns, [&](const ExpertShare& share) {
+    by_dots ? multiply_share_by_dots(call, share) : multiply_share_by_blocks(call, share);
+  });
+}
+
+// The product is always thin' wide, whose rows fill the vectors.
+inline void add_grouped_gradient(const kernels::GroupedGradient& call) {
+  const int64_t ranks = call.thin.columns;
+  const int64_t width = call.wide.columns;
+  for_expert_shares(call.sorted, width, [&](const ExpertShare& share) {
+    const Range columns = share.columns;
+    const int64_t most = slots_at_once(share.count, 4 * columns.count);
+    TaskSpace space(((most + ranks) * TaskSpace::stride_for(columns.count)) + (most * TaskSpace::stride_for(ranks)));
+    const Matrix sums = space.take(DType::Float32, ranks, columns.count);
+    Matrix wide = space.take(call.wide.dtype, most, columns.count);
+    Matrix thin = space.take(call.thin.dtype, most, ranks);
+    for (int64_t first = 0; first < share.count; first += most) {
+      wide.rows = thin.rows = std::min(most, share.count - first);
+      gather_slots(block_of(call.wide, {0, call.wide.rows}, columns), call.sorted.count, share.slots + first, wide);
+      gather_slots(call.thin, call.sorted.count, share.slots + first, thin);
+      matmul_by_blocks({{thin, /*transposed=*/true}, {wide}, sums, first > 0 ? sums : Matrix{}, call.scale},
+                       /*threads=*/1);
+    }
+    float* out = call.out + (share.expert * width * ranks);
+    const int64_t rank_step = call.transposed ? width : 1;
+    const int64_t column_step = call.transposed ? 1 : ranks;
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      const auto* own = reinterpret_cast<const float*>(Row(sums, rank).data);
+      for (int64_t i = 0; i < columns.count; ++i)
+        out[(rank * rank_step) + ((columns.first + i) * column_step)] += own[i];
+    }
+  });
+}
+
+}  // namespace finetune::simd::ISA
