@@ -106,7 +106,6 @@ def quantise_experts(model, double_quant):
             for matrix in halves if name.endswith("gate_up_proj") else [expert]:
                 codes = bnb.quantize_4bit(matrix.contiguous(), quant_type="nf4", compress_statistics=double_quant)
                 matrix.copy_(bnb.dequantize_4bit(*codes))
-    return model
 
 
 def load_base(folder, quantization=None):
@@ -120,7 +119,9 @@ def load_base(folder, quantization=None):
             llm_int8_skip_modules=["lm_head", ".*shared_expert_gate"],
         )
     model = class_for(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, **options).train()
-    return quantise_experts(model, quantization.get("bnb_4bit_use_double_quant", True)) if quantization else model
+    if quantization:
+        quantise_experts(model, quantization.get("bnb_4bit_use_double_quant", True))
+    return model
 
 
 def with_random_adapter(base, folder, **settings):

@@ -33,8 +33,7 @@ int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
     const int64_t tokens = projection.before_mixing ? setup.micro_batch_tokens : setup.chunk_tokens;
     most = std::max(most, product(tokens, projection.in, projection.out));
     if (projection.role != ModuleRole::Experts || !setup.plain_kernels) continue;
-    most = std::max(most,
-                    2 * ops::reference_workspace_bytes(at::kCPU, INT32_MAX, std::max(projection.in, projection.out)));
+    most = std::max(most, ops::reference_workspace_bytes(at::kCPU, INT32_MAX, std::max(projection.in, projection.out)));
   }
   return std::max(most, saving);
 }

@@ -221,6 +221,25 @@ class LayerChecker {
   LayerChecker(Model& model, bool times)
       : model_(model), setup_(model.setup()), device_(model.parameters().device()), times_(times), trial_(model) {}
 
+  // Later kernels take these kernels' results as addresses, so no layer may run until they are known to be sound.
+  bool check_routing() {
+    const ExpertsSpec experts = setup_.architecture.experts();
+    if (experts.count == 0) return true;
+    ops::ReferenceComparison comparison(setup_.dtype);
+    const auto zeros = [&](at::IntArrayRef shape, at::ScalarType dtype) {
+      return at::zeros(shape, at::device(device_).dtype(dtype));
+    };
+    const int64_t tokens = setup_.chunk_tokens;
+    const ops::Routing routing{zeros({tokens, experts.count}, setup_.dtype).normal_(),
+                               zeros({tokens, experts.chosen}, at::kInt), zeros({tokens, experts.chosen}, at::kFloat),
+                               zeros({tokens}, at::kFloat), experts.renormalise};
+    ops::route(routing);
+    ops::sort_slots(routing.choices,
+                    {zeros({tokens * experts.chosen}, at::kInt), zeros({experts.count + 1}, at::kInt)});
+    condemn(comparison.take_failures());
+    return verdict_.faults.empty();
+  }
+
   void tune_matmuls() {
     const ops::MatmulTuner tuner(times_ ? kSecondsOfTimingMatmuls : 0);
     run_every_size(Fusing::Never);
@@ -364,6 +383,7 @@ class LayerChecker {
 
 LayerVerdict try_layer(Model& model, const LayerCheck& check) {
   LayerChecker checker(model, check.times);
+  if (!checker.check_routing()) return checker.finish();
   checker.tune_matmuls();
   checker.compare_with_references();
   checker.time_fusions();

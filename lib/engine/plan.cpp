@@ -28,7 +28,7 @@ int64_t mode_index(Recompute mode) { return std::ranges::find(kModes, mode) - kM
 // slots for each expert, and returned in tokens.
 double expert_overhead(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const double slots = setup.target == at::kCUDA ? 64 : 32;
+  const double slots = setup.target == at::kCUDA ? 64 : 16;
   const auto active = static_cast<double>(model.active_parameters_in_layers());
   return slots * (static_cast<double>(model.parameters_in_layers()) - active) / active;
 }

@@ -64,7 +64,7 @@ class MadeUpExperts {
   std::deque<EightBit> eight_bit_;
 };
 
-// The middle expert gets no slot. With 9 or 10 rows, the others get more than a tile of slots.
+// The middle expert gets no slot. With 10 rows, the others get more than a tile of slots.
 ExpertSlots made_up_slots(const Inputs& in, int64_t count) {
   const Tensor choices = in.integers(count, 2).mul_(2).to(at::kInt);
   ExpertSlots sorted{choices.clone(), choices.new_empty({4})};
@@ -72,14 +72,14 @@ ExpertSlots made_up_slots(const Inputs& in, int64_t count) {
   return sorted;
 }
 
-int64_t made_up_tokens(const Inputs& in) { return in.rows == 9 || in.rows == 10 ? 14 * in.rows : in.rows; }
+int64_t made_up_tokens(const Inputs& in) { return in.rows >= 7 && in.rows <= 10 ? 14 * in.rows : in.rows; }
 
 template <int64_t Bits>
 void grouped_matmul_case(Inputs& in) {
   const int64_t tokens = made_up_tokens(in);
   const int64_t slots = 2 * tokens;
   const int64_t width = in.columns > 1000 ? 320 : in.columns;
-  const int64_t out = in.rows == 9 ? 38 : 208;
+  const int64_t out = in.rows == 9 ? 38 : (width % 64 == 0 ? 256 : 208);
   const int64_t rank = in.rows % 2 == 0 ? 16 : 3;
   const MadeUpExperts experts(in, Bits, out, width);
   const ExpertSlots sorted = made_up_slots(in, slots);

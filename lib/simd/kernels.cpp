@@ -103,9 +103,11 @@ const Kernels& cpu() {
   return chosen;
 }
 bool has_bfloat16_matmul() { return &cpu() == &kAvx512 && __builtin_cpu_supports("avx512bf16"); }
+int64_t bfloat16_multiple() { return __builtin_cpu_supports("amx-bf16") ? 32 : 8; }
 #else
 const Kernels& cpu() { return kGeneric; }
 bool has_bfloat16_matmul() { return false; }
+int64_t bfloat16_multiple() { return 8; }
 #endif
 
 // LibTorch links oneDNN statically, and exports only this entry to its microkernel.

@@ -99,6 +99,8 @@ const Kernels& cpu();
 
 // Whether the processor multiplies in bfloat16, with AMX or AVX-512.
 bool has_bfloat16_matmul();
+// The multiple to which multiply_bfloat16's sizes are best padded: AMX's tile, or else much less.
+int64_t bfloat16_multiple();
 
 // c (+)= a b, by oneDNN's microkernel, which is compiled for each new shape. `b` is [depth / 2, columns, 2].
 void multiply_bfloat16(int64_t rows, int64_t columns, int64_t depth, const void* a, int64_t a_stride, const void* b,

@@ -260,6 +260,7 @@ void axolotl_adapter(Translation& theirs) {
   theirs.carry({{"lora_r", "adapter.r"},
                 {"lora_alpha", "adapter.alpha"},
                 {"lora_dropout", "adapter.dropout"},
+                {"lora_target_parameters", "adapter.target_parameters"},
                 {"lora_modules_to_save", "adapter.modules_to_save"},
                 {"peft_use_dora", "adapter.use_dora"},
                 {"peft_use_rslora", "adapter.use_rslora"},

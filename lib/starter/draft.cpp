@@ -146,18 +146,24 @@ double choose_split(Draft& draft, const Config& config, const DataSurvey& data) 
   return training;
 }
 
-void choose_adapter(Draft& draft, int64_t parameters, bool stored_quantised) {
+void choose_adapter(Draft& draft, int64_t parameters, const Architecture& model) {
   const std::string size = fmt::format("The base has {:.2g} billion parameters", static_cast<double>(parameters) / 1e9);
   const char* choice = ", and is not quantised. For less memory, add `quantization: {bits: 4}`.";
-  if (stored_quantised) {
+  if (model.stored_quantization) {
     choice = ", and is quantised already.";
   } else if (parameters >= kLargeModel) {
     choice = ", and is held in 4 bits.";
     draft.set("quantization.bits", 4);
   }
   draft.comments["quantization"] = {size + choice};
+  const bool many_experts = model.experts().count > 16;
+  const int64_t lora_rank = many_experts ? 4 : 16;
   draft.keys["adapter"] = {
-      {"type", "lora"}, {"r", 16}, {"alpha", 32}, {"dropout", 0}, {"target_modules", "all-linear"}};
+      {"type", "lora"}, {"r", lora_rank}, {"alpha", 2 * lora_rank}, {"dropout", 0}, {"target_modules", "all-linear"}};
+  if (many_experts) {
+    draft.comments["adapter"] = {fmt::format(
+        "Each of a layer's {} experts gets an adapter of its own, so the rank is low.", model.experts().count)};
+  }
 }
 
 // Small data gets small batches and more epochs, so that there are enough steps to learn from.
@@ -235,7 +241,7 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
       model.parameters_in_layers() + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
   choose_lengths(draft, config, examples, config.max_length(model.context));
   const double share = choose_split(draft, config, data);
-  choose_adapter(draft, parameters, model.stored_quantization.has_value());
+  choose_adapter(draft, parameters, model);
   choose_schedule(draft, config, std::llround(share * static_cast<double>(examples.count_rows())), parameters);
   draft.header = {"From `finetune init`. To see the rows as the model will: finetune preview --config THIS_FILE"};
   draft.apply(flags);

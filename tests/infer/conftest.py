@@ -4,6 +4,7 @@ import functools
 import json
 import os
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ def text_model(tmp_path_factory):
     def make(name):
         """A name that starts with "whole-" has no sliding window, which llama.cpp lacks."""
         plain = (name.removeprefix("whole-"), {"sliding_window": None})
-        family, settings = (reference.FAMILIES | PUBLISHED).get(name, plain)
+        family, settings = (reference.FAMILIES | reference.MIXTURES | PUBLISHED).get(name, plain)
         tokenizer = tokenizer_samples.family(TOKENIZERS.get(name, "smollm2"))
         ids = {f"{role}_token_id": tokenizer.token_to_id(token) for role, token in [("bos", "<s>"), ("eos", "</s>")]}
         shape = reference.SHAPE | ids | {"vocab_size": tokenizer.get_vocab_size() + 3, "intermediate_size": 128}
@@ -49,6 +50,23 @@ def llama_cpp_programs():
     if not program:
         pytest.skip("llama.cpp is not installed")
     return Path(program).parent
+
+
+@pytest.fixture(scope="session")
+def llama_cpp(llama_cpp_programs):
+    program = llama_cpp_programs / "llama-completion"
+
+    def complete(model, row, *args):
+        exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
+        command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
+        for _ in range(5):  # on a busy machine, llama.cpp may exit before its logging thread has finished
+            result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
+            assert result.returncode == 0, result.stderr.decode(errors="replace")
+            if result.stdout.endswith(b"\n\n"):
+                break
+        return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
+
+    return complete
 
 
 @pytest.fixture(scope="session")

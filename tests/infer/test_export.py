@@ -3,7 +3,6 @@
 import json
 import resource
 import shutil
-import subprocess
 
 import bitsandbytes.functional as bnb
 import gguf
@@ -12,32 +11,11 @@ import reference
 import tiny
 import torch
 from safetensors.torch import load_file
-from text_runs import PUBLISHED, ROWS, TEMPLATE, answers, base_of, prompt_ids, tuned
+from text_runs import PUBLISHED, ROWS, answers, base_of, logits, tuned
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 VARIED = {"adapter.use_rslora": True, "adapter.rank_pattern": {"k_proj": 2}}
 WEIGHT = "model.layers.1.self_attn.k_proj.weight"
-
-
-@pytest.fixture(scope="module")
-def llama_cpp(llama_cpp_programs):
-    program = llama_cpp_programs / "llama-completion"
-
-    def complete(model, row, *args):
-        exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
-        command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
-        for _ in range(5):  # on a busy machine, llama.cpp may exit before its logging thread has finished
-            result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
-            assert result.returncode == 0, result.stderr.decode(errors="replace")
-            if result.stdout.endswith(b"\n\n"):
-                break
-        return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
-
-    return complete
-
-
-def logits(model, run):
-    return model(input_ids=torch.tensor([prompt_ids(run, ROWS[1])])).logits.detach()
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ def tokenizer_of(run):
     return Tokenizer.from_file(f"{config_of(run)['base_model']}/tokenizer.json")
 
 
-def base_of(run):
-    return reference.load_base(config_of(run)["base_model"], config_of(run).get("quantization"))
+def base_of(run, quantised=True):
+    return reference.load_base(config_of(run)["base_model"], config_of(run).get("quantization") if quantised else None)
 
 
 def tuned(run):
@@ -49,6 +49,10 @@ def tuned(run):
 
 def prompt_ids(run, row):
     return tokenizer_of(run).encode(TEMPLATE.format(**row)).ids
+
+
+def logits(model, run):
+    return model(input_ids=torch.tensor([prompt_ids(run, ROWS[1])])).logits.detach()
 
 
 def generate(model, run, ids, max_new_tokens=16, **settings):

@@ -78,7 +78,6 @@ def family(tmp_path_factory):
 
     @functools.cache
     def make(name):
-        kind, settings = reference.FAMILIES[name]
-        return {"base_model": reference.write_model(tmp_path_factory.mktemp(name), kind, **reference.SHAPE | settings)}
+        return {"base_model": reference.write_family(tmp_path_factory.mktemp(name), name)}
 
     return make

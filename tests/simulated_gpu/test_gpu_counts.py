@@ -4,6 +4,7 @@ import json
 import os
 import random
 from dataclasses import replace
+from dataclasses import replace
 
 import pytest
 import tiny
@@ -12,7 +13,7 @@ from simulator import write_hollow_model
 from workloads import GPU_WORKLOADS, SHAPES
 
 LLAMA = SHAPES["llama3-8b"]
-MODELS = SHAPES | {
+MODELS = {name: shape for name, shape in SHAPES.items() if "num_experts" not in shape} | {
     "mistral-7b": LLAMA | {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 1024},
     "heads-of-96": LLAMA
     | {"hidden_size": 3072, "intermediate_size": 8192, "num_key_value_heads": 32, "vocab_size": 32064},
@@ -92,6 +93,12 @@ def counts(program, environment, tmp_path, monkeypatch):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     return Counts(program, tmp_path)
+
+
+def test_a_mixture_of_experts_fits_its_plan_and_never_waits_for_the_router(counts):
+    figures = counts.training_step(replace(GPU_WORKLOADS["experts-24GB"], steps=3), "l4")
+    assert figures["peak_gib"] <= figures["planned_gib"] <= 21
+    assert figures["launches"] <= 15000 and figures["host_waits"] == 1
 
 
 @pytest.mark.parametrize(("workload", "name", "most"), [("prefixed", "l4", 7000), ("gemma2", "h100", 12000)])

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import byte_model
 import pytest
+import reference
 import tiny
 import yaml
 
@@ -124,6 +125,16 @@ def test_layouts(init, first_row, row, prompt, objective):
     config = init([row])
     assert first_row(config) == (f"{USER}{prompt}{ANSWER}A</s>", "A</s>")
     assert yaml.safe_load(config.read_text())["trainer"].get("type", "finetune") == objective
+
+
+def test_a_mixture_of_experts_trains_with_no_edit(finetune, init, tmp_path):
+    ids = {"vocab_size": byte_model.EOS + 1, "bos_token_id": byte_model.BOS, "eos_token_id": byte_model.EOS}
+    model = reference.write_family(tmp_path / "model", "granitemoe", num_local_experts=20, **ids)
+    byte_model.write_byte_tokenizer(model)
+    config = init([{"question": f"Q{index}", "answer": "A"} for index in range(20)], model=model)
+    assert yaml.safe_load(config.read_text())["adapter"]["r"] == 4
+    run = tiny.Run(tmp_path / "run", finetune("--config", config, "--run_directory", tmp_path / "run").stderr)
+    assert run.column("loss")[-1] < run.column("loss")[0] and any("experts" in key for key in run.adapter)
 
 
 def test_other_rows(init, first_row, plain_model):

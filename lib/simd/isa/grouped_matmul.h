@@ -1,74 +1,15 @@
 #pragma once
 
-#include "simd/isa/quantised.h"
+#include "simd/isa/expert_panels.h"
 
 // The experts' matmuls: see kernels/grouped_matmul.h. A task has one expert, and works within its core's cache: the
 // task gathers a block of the expert's slots, and dequantises one piece of the expert's matrix at a time.
 namespace finetune::simd::ISA {
 
-using kernels::ExpertMatrices;
-
 constexpr int64_t kMostSlotsByDots = 4;  // for an average expert; with more, dequantising first is faster
 
-// One expert's slots, and the columns of the result that a task computes for them.
-struct ExpertShare {
-  int64_t expert;
-  const int32_t* slots;
-  int64_t count;
-  Range columns;
-};
-
-// Calls body(ExpertShare) on all threads. Columns are divided only as far as the threads need more tasks.
-template <typename Body>
-void for_expert_shares(const kernels::ExpertSlots& sorted, int64_t columns, Body body) {
-  const int64_t wanted = count_pieces(8 * int64_t{thread_count()}, std::min(sorted.experts, sorted.count));
-  const int64_t size = padded(count_pieces(columns, wanted), kBlockSize);
-  const int64_t pieces = count_pieces(columns, size);
-  parallel(sorted.experts * pieces, [&](int64_t task) {
-    const int64_t expert = task / pieces;
-    const int64_t count = sorted.offsets[expert + 1] - sorted.offsets[expert];
-    if (count > 0)
-      body(ExpertShare{expert, sorted.slots + sorted.offsets[expert], count, piece(task % pieces, size, columns)});
-  });
-}
-
-// Takes matrices from the task's workspace, one after another.
-class TaskSpace {
- public:
-  // An odd number of cache lines, so that a column uses all the cache's sets.
-  static int64_t stride_for(int64_t columns) { return padded(columns, 64) + 32; }
-
-  explicit TaskSpace(int64_t floats) : next_(workspace(Workspace::OfTask, floats)) {}
-
-  Matrix take(DType dtype, int64_t rows, int64_t columns) {
-    const Matrix matrix{next_, dtype, rows, columns, stride_for(columns)};
-    next_ += rows * matrix.stride * size_of(dtype) / 4;
-    return matrix;
-  }
-
- private:
-  float* next_;
-};
-
-// `x` has a row for each of `all` slots, or for each token.
-inline Row row_of_slot(const Matrix& x, int64_t all, int64_t slot) { return {x, slot / (all / x.rows)}; }
-
 inline void gather_slots(const Matrix& x, int64_t all, const int32_t* slots, const Matrix& to) {
-  const int64_t bytes = to.columns * size_of(to.dtype);
-  for (int64_t row = 0; row < to.rows; ++row)
-    std::memcpy(Row(to, row).data, row_of_slot(x, all, slots[row]).data, bytes);
-}
-
-// One part of an expert's matrix, unless it is quantised.
-inline Matrix dense_part(const ExpertMatrices& matrices, int64_t part, DType dtype) {
-  return {const_cast<void*>(matrices.of_part(matrices.values, part)),
-          matrices.format == ExpertMatrices::Format::Float32 ? DType::Float32 : dtype, matrices.rows, matrices.columns,
-          matrices.columns};
-}
-
-inline kernels::FourBitWeight four_bit_part(const kernels::GroupedMatmul& call, int64_t part) {
-  return {static_cast<const uint8_t*>(call.weights.of_part(call.weights.values, part)),
-          call.weights.scales_of_part(part), call.codebook};
+  for (int64_t row = 0; row < to.rows; ++row) copy_slot(x, all, slots, row, to.rows, Row(to, row).data);
 }
 
 // Fills `to` with the block of an expert's weights that starts at that row and column.
@@ -94,15 +35,6 @@ inline void load_weights(const kernels::GroupedMatmul& call, int64_t expert, int
       }
     }
     done += rows.count;
-  }
-}
-
-inline void load_factor(const kernels::GroupedMatmul& call, int64_t expert, int64_t first_row, int64_t column,
-                        const Matrix& to) {
-  const Matrix from = block_of(dense_part(call.factor, expert, to.dtype), {first_row, to.rows}, {column, to.columns});
-  for (int64_t row = 0; row < to.rows; ++row) {
-    for_vectors(to.columns,
-                [&](int64_t i, int64_t n) { Row(to, row).store(call.scale * Row(from, row).load(i, n), i, n); });
   }
 }
 
@@ -215,37 +147,66 @@ inline void grouped_matmul(const kernels::GroupedMatmul& call) {
                        format != ExpertMatrices::Format::EightBit &&
                        (format != ExpertMatrices::Format::FourBit || call.x.columns % kBlockSize == 0);
   for_expert_shares(call.sorted, call.out.columns, [&](const ExpertShare& share) {
-    by_dots ? multiply_share_by_dots(call, share) : multiply_share_by_blocks(call, share);
+    if (by_dots) return multiply_share_by_dots(call, share);
+    suits_panels(call) ? multiply_share_by_panels(call, share) : multiply_share_by_blocks(call, share);
   });
 }
 
-// The product is always thin' wide, whose rows fill the vectors.
+// The sums are always thin' wide, whose rows fill the vectors. The wide rows are read in place, a few at a time, so
+// that a load and a store of the sums serve several multiply-adds.
 inline void add_grouped_gradient(const kernels::GroupedGradient& call) {
+  constexpr int kAtOnce = 8;
   const int64_t ranks = call.thin.columns;
   const int64_t width = call.wide.columns;
-  for_expert_shares(call.sorted, width, [&](const ExpertShare& share) {
-    const Range columns = share.columns;
-    const int64_t most = slots_at_once(share.count, 4 * columns.count);
-    TaskSpace space(((most + ranks) * TaskSpace::stride_for(columns.count)) + (most * TaskSpace::stride_for(ranks)));
-    const Matrix sums = space.take(DType::Float32, ranks, columns.count);
-    Matrix wide = space.take(call.wide.dtype, most, columns.count);
-    Matrix thin = space.take(call.thin.dtype, most, ranks);
-    for (int64_t first = 0; first < share.count; first += most) {
-      wide.rows = thin.rows = std::min(most, share.count - first);
-      gather_slots(block_of(call.wide, {0, call.wide.rows}, columns), call.sorted.count, share.slots + first, wide);
-      gather_slots(call.thin, call.sorted.count, share.slots + first, thin);
-      matmul_by_blocks({{thin, /*transposed=*/true}, {wide}, sums, first > 0 ? sums : Matrix{}, call.scale},
-                       /*threads=*/1);
-    }
-    float* out = call.out + (share.expert * width * ranks);
-    const int64_t rank_step = call.transposed ? width : 1;
-    const int64_t column_step = call.transposed ? 1 : ranks;
-    for (int64_t rank = 0; rank < ranks; ++rank) {
-      const auto* own = reinterpret_cast<const float*>(Row(sums, rank).data);
-      for (int64_t i = 0; i < columns.count; ++i)
-        out[(rank * rank_step) + ((columns.first + i) * column_step)] += own[i];
-    }
-  });
+  for_expert_shares(
+      call.sorted, width, [&](const ExpertShare& share) __attribute__((flatten)) {
+        const Range columns = share.columns;
+        const Matrix wide = block_of(call.wide, {0, call.wide.rows}, columns);
+        const int64_t count = padded(columns.count, kLanes) * ranks;
+        float* sums = workspace(Workspace::OfTask, count + (kAtOnce * ranks));  // [vectors, ranks, lanes]
+        float* thin = sums + count;
+        clear_row({sums, DType::Float32}, count);
+        for (int64_t first = 0; first < share.count; first += kAtOnce) {
+          const auto row = [&](int64_t index) {
+            return row_of_slot(wide, call.sorted.count, share.slots[std::min(index, share.count - 1)]).data;
+          };
+          char* rows[kAtOnce];
+          char* coming[kAtOnce];
+          for (int i = 0; i < kAtOnce; ++i) {
+            rows[i] = row(first + i);
+            coming[i] = row(first + kAtOnce + i);
+            const Row to(thin + (i * ranks), DType::Float32);
+            first + i < share.count ? copy_row({call.thin, share.slots[first + i]}, to, ranks) : clear_row(to, ranks);
+          }
+          with_type(wide.dtype, [&](auto type) {
+            for_vectors(columns.count, [&](int64_t column, int64_t n) {
+              Floats values[kAtOnce];
+#pragma GCC unroll 8
+              for (int i = 0; i < kAtOnce; ++i) {
+                values[i] = Row(rows[i], type).load(column, n);
+                __builtin_prefetch(coming[i] + (column * size_of(type)), 0, 2);
+              }
+              for (int64_t rank = 0; rank < ranks; ++rank) {
+                float* to = sums + (column * ranks) + (rank * kLanes);
+                Floats sum = load(to);
+#pragma GCC unroll 8
+                for (int i = 0; i < kAtOnce; ++i) sum = multiply_add(splat(thin[(i * ranks) + rank]), values[i], sum);
+                store(sum, to);
+              }
+            });
+          });
+        }
+        float* out = call.out + (share.expert * width * ranks);
+        const int64_t rank_step = call.transposed ? width : 1;
+        const int64_t column_step = call.transposed ? 1 : ranks;
+        for_vectors(columns.count, [&](int64_t column, int64_t n) {
+          for (int64_t rank = 0; rank < ranks; ++rank) {
+            const float* own = sums + (column * ranks) + (rank * kLanes);
+            for (int64_t i = 0; i < n; ++i)
+              out[(rank * rank_step) + ((columns.first + column + i) * column_step)] += call.scale * own[i];
+          }
+        });
+      });
 }
 
 }  // namespace finetune::simd::ISA

@@ -1,12 +1,11 @@
 #pragma once
 
-#include "simd/isa/vectors.h"
+#include "simd/isa/panels.h"
 
 // Matmuls. With few tokens, as in decoding, the time is that of reading the weights, so dot products read them once and
 // in order. With more tokens, BlockMatmul works on blocks that fit the caches.
 namespace finetune::simd::ISA {
 
-constexpr int64_t kCacheLine = 64;
 // The hardware's prefetcher stops at the end of each page, and alone would leave a third of the bandwidth unused.
 constexpr int64_t kPrefetchDistance = 4096;
 
@@ -85,14 +84,8 @@ inline void matmul_by_dots(const Matmul& call) {
 // steps. Each step copies a panel of b into the order that the microkernel reads, and multiplies all rows of a by the
 // panel. The copy also converts types, transposes and applies dropout, so one microkernel serves every case.
 
-constexpr int kTileRows = 6;
-constexpr int kTileVectors = kLanes == 16 ? 4 : 2;  // the sums fill three quarters of the registers
-constexpr int64_t kPanelColumns = kTileVectors * kLanes;
 constexpr int64_t kFloatDepth = 128;  // a panel of AVX-512's width then fits the L1 cache
 
-// AMX takes 16 rows by 32 terms at once, and keeps four such sums. Padding to these also keeps oneDNN's shapes few.
-constexpr int64_t kBfloat16Tile = 32;
-constexpr int64_t kBfloat16Depth = 640;
 constexpr int64_t kBfloat16Stride = kBfloat16Depth + 32;
 
 constexpr int64_t kBlockRows = 288;
@@ -122,6 +115,11 @@ inline Matrix stored_block(const Factor& factor, Range rows, Range columns) {
   return factor.transposed ? block_of(factor.stored, columns, rows) : block_of(factor.stored, rows, columns);
 }
 
+inline bool runs_in_bfloat16(const Matmul& call) {
+  const auto suits = [](const Factor& x) { return x.stored.dtype == DType::BFloat16 && x.mask.probability == 0; };
+  return suits(call.a) && suits(call.b) && !call.a.transposed && has_bfloat16_matmul();
+}
+
 // A block of the stored matrix as float32, under its mask. Each row is padded with zeros to whole vectors.
 inline void load_block(const Factor& factor, Range rows, Range columns, float* to, int64_t stride) {
   const Matrix block = block_of(factor.stored, rows, columns);
@@ -133,22 +131,6 @@ inline void load_block(const Factor& factor, Range rows, Range columns, float* t
       if (factor.mask.probability > 0) drop(factor.mask, rows.first + row, columns.first, target, block.columns);
     }
   });
-}
-
-// Fills a panel with the transpose of `rows` rows. read(row, i) gives the vector of 32-bit values from i on.
-template <typename Read>
-[[gnu::always_inline]] inline void transpose_into(float* panel, int64_t rows, int64_t padded_rows, int64_t columns,
-                                                  Read read) {
-  for (int64_t first = 0; first < padded_rows; first += kLanes) {
-    for (int64_t i = 0; i < columns; i += kLanes) {
-      Floats square[kLanes];
-#pragma GCC unroll 16
-      for (int row = 0; row < kLanes; ++row) square[row] = first + row < rows ? read(first + row, i) : Floats{};
-      transpose(square);
-#pragma GCC unroll 16
-      for (int row = 0; row < kLanes; ++row) store(square[row], panel + ((i + row) * kPanelColumns) + first);
-    }
-  }
 }
 
 // sums[6 rows, Vectors] (+)= a panel. The rows of `a` are anywhere, and their terms `step` apart.
@@ -182,8 +164,7 @@ class BlockMatmul {
   BlockMatmul(const Matmul& call, Range rows, Range columns) : call_(call), rows_(rows), columns_(columns) {}
 
   void run() const {
-    const auto suits = [](const Factor& x) { return x.stored.dtype == DType::BFloat16 && x.mask.probability == 0; };
-    const bool bfloat16 = suits(call_.a) && suits(call_.b) && !call_.a.transposed && has_bfloat16_matmul();
+    const bool bfloat16 = runs_in_bfloat16(call_);
     const int64_t depth = call_.a.transposed ? call_.a.stored.rows : call_.a.stored.columns;
     const int64_t steps = count_pieces(depth, bfloat16 ? kBfloat16Depth : kFloatDepth);
     const int64_t size = padded(count_pieces(depth, steps), bfloat16 ? kBfloat16Tile : 16);
@@ -262,29 +243,6 @@ class BlockMatmul {
     }
   }
 
-  // Each 32 bits of the panel are two consecutive terms of one column.
-  void pack_bfloat16(Range terms, Range columns) const {
-    const Matrix b = stored_block(call_.b, terms, columns);
-    const auto* values = static_cast<const uint16_t*>(b.data);
-    const int64_t pairs = padded(terms.count, kBfloat16Tile) / 2;
-    const int64_t width = padded(columns.count, kBfloat16Tile);
-    if (call_.b.transposed) {
-      return transpose_into(panel_, b.rows, width, pairs, [&](int64_t row, int64_t i) {
-        return load_bytes<Floats>(values + (row * b.stride) + (2 * i),
-                                  2 * std::clamp<int64_t>(b.columns - (2 * i), 0, 2 * kLanes));
-      });
-    }
-    const auto read = [&](int64_t row, int64_t i) {
-      const int64_t count = row < b.rows ? std::clamp<int64_t>(b.columns - i, 0, kLanes) : 0;
-      return widen(load_bytes<Shorts>(values + (row * b.stride) + i, 2 * count));
-    };
-    for (int64_t pair = 0; pair < pairs; ++pair) {
-      for (int64_t i = 0; i < width; i += kLanes) {
-        store(cast<Floats>(read(2 * pair, i) | (read((2 * pair) + 1, i) << 16U)), panel_ + (pair * kPanelColumns) + i);
-      }
-    }
-  }
-
   void add_in_bfloat16(Range terms, Range next) const {
     const Matrix a = stored_block(call_.a, rows_, terms);
     const int64_t depth = padded(terms.count, kBfloat16Tile);
@@ -296,13 +254,14 @@ class BlockMatmul {
       }
     }
     for (int64_t panel = 0; panel < panels(); ++panel) {
-      pack_bfloat16(terms, columns_of(panel));
-      Upcoming upcoming = after(panel, terms, next, count_pieces(a.rows, kBfloat16Tile));
-      for (int64_t row = 0; row < a.rows; row += kBfloat16Tile) {
+      pack_pairs(stored_block(call_.b, terms, columns_of(panel)), call_.b.transposed, depth,
+                 padded(columns_of(panel).count, kBfloat16Tile), panel_);
+      Upcoming upcoming = after(panel, terms, next, count_pieces(a.rows, kBfloat16Rows));
+      for (int64_t row = 0; row < a.rows; row += kBfloat16Rows) {
         upcoming.fetch_part();
-        multiply_bfloat16(kBfloat16Tile, padded(columns_of(panel).count, kBfloat16Tile), depth,
-                          copy + (row * kBfloat16Stride), kBfloat16Stride, panel_, sums_of(panel, row), kPanelColumns,
-                          terms.first > 0);
+        multiply_bfloat16(std::min(kBfloat16Rows, padded(a.rows - row, kBfloat16Tile)),
+                          padded(columns_of(panel).count, kBfloat16Tile), depth, copy + (row * kBfloat16Stride),
+                          kBfloat16Stride, panel_, sums_of(panel, row), kPanelColumns, terms.first > 0);
       }
     }
   }
@@ -331,9 +290,37 @@ class BlockMatmul {
   float* panel_ = copy_of_a_ + kCopyOfA;
 };
 
+// As matmul_by_blocks, for bfloat16 of a moderate depth.
+inline void matmul_by_panels(const Matmul& call, int64_t threads) {
+  const Matrix& out = call.out;
+  const int64_t depth = call.a.stored.columns;
+  const int64_t rows = rows_to_a_block(out.rows, depth);
+  const int64_t down = count_pieces(out.rows, rows);
+  const int64_t columns =
+      padded(count_pieces(out.columns, count_pieces(threads > 1 ? 3 * threads : 1, down)), kPanelColumns);
+  const auto multiply = [&](int64_t index) {
+    const Range own = piece(index % down, rows, out.rows);
+    multiply_by_panels(
+        own.count, piece(index / down, columns, out.columns), depth,
+        [&](int64_t row, uint16_t* to) { std::memcpy(to, Row(call.a.stored, own.first + row).data, 2 * depth); },
+        [&](Range terms, Range part, int64_t count, int64_t width, float* panel) {
+          pack_pairs(stored_block(call.b, terms, part), call.b.transposed, count, width, panel);
+        },
+        [&](int64_t row) { return Row(out, own.first + row); },
+        [&](int64_t row, int64_t column, int64_t count, Floats sums) {
+          const bool adds = call.addend.data != nullptr;
+          return adds ? (call.alpha * sums) + Row(call.addend, own.first + row).load(column, count) : call.alpha * sums;
+        });
+  };
+  const int64_t count = down * count_pieces(out.columns, columns);
+  if (threads > 1) return parallel(count, multiply);
+  for (int64_t index = 0; index < count; ++index) multiply(index);
+}
+
 // Cuts the result into the largest blocks that fit the caches, or into smaller blocks if the threads need more tasks.
 // Within another kernel's task, `threads` is 1.
 inline void matmul_by_blocks(const Matmul& call, int64_t threads) {
+  if (runs_in_bfloat16(call) && call.a.stored.columns <= kMostPanelDepth) return matmul_by_panels(call, threads);
   const Matrix& out = call.out;
   int64_t rows = padded(count_pieces(out.rows, count_pieces(out.rows, kBlockRows)), kBfloat16Tile);
   int64_t columns = kBlockColumns;

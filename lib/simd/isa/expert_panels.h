@@ -1,0 +1,130 @@
+#pragma once
+
+#include "simd/isa/expert_shares.h"
+
+// The grouped matmul in bfloat16, which dequantises 4-bit codes straight into the microkernel's panels.
+namespace finetune::simd::ISA {
+
+// Finite numbers as bfloat16, rounded to nearest even, in the upper half of each lane.
+inline Words upper_half(Floats x) {
+  const auto bits = cast<Words>(x);
+  return (bits + 0x7FFFU + ((bits >> 16U) & 1U)) & 0xFFFF0000U;
+}
+
+// The forward direction: a panel's columns are rows of the weight. The codes are transposed rather than their values,
+// which are four times as large. A lane then has eight codes of one row, and its own scale.
+inline void pack_codes_transposed(const kernels::FourBitWeight& weight, int64_t width, Range rows, Range terms,
+                                  float* panel) {
+  constexpr int64_t kTermsAtOnce = int64_t{8} * kLanes;
+  const Codebook book = scaled(weight.codebook, 1);
+  for (int64_t first = 0; first < rows.count; first += kLanes) {
+    for (int64_t term = 0; term < terms.count; term += kTermsAtOnce) {
+      const int64_t index = ((rows.first + first) * width) + terms.first + term;
+      const int64_t count = std::min(kTermsAtOnce, terms.count - term);
+      Floats codes[kLanes];
+      for (int row = 0; row < kLanes; ++row) {
+        const uint8_t* from = weight.codes + ((index + (row * width)) / 2);
+        codes[row] = load_bytes<Floats>(from, count / 2);
+        __builtin_prefetch(from + (rows.count * width / 2), 0, 2);  // the next panel's
+      }
+      transpose(codes);
+      Floats scales{};
+      for (int64_t word = 0; word < count / 8; ++word) {
+        for (int row = 0; row < kLanes && (word == 0 || (term + (8 * word)) % kBlockSize == 0); ++row)
+          scales[row] = block_scale(weight.scales, (index + (row * width) + (8 * word)) / kBlockSize);
+        const auto bytes = cast<Words>(codes[word]);
+#pragma GCC unroll 4
+        for (unsigned byte = 0; byte < 4; ++byte) {
+          const Words even = upper_half(scales * look_up(book, bytes >> ((8 * byte) + 4)));
+          const Words odd = upper_half(scales * look_up(book, bytes >> (8 * byte)));
+          store(cast<Floats>((even >> 16U) | odd), panel + (((term / 2) + (4 * word) + byte) * kPanelColumns) + first);
+        }
+      }
+    }
+  }
+}
+
+// The backward direction: a panel's terms are rows of the weight, and each row's columns lie in one block of codes. So
+// the 16 values of a row are rounded once, and then looked up.
+inline void pack_codes(const kernels::FourBitWeight& weight, int64_t width, Range rows, Range columns, float* panel) {
+  for (int64_t row = 0; row < rows.count; row += 2) {
+    const int64_t index = ((rows.first + row) * width) + columns.first;
+    Codebook first = scaled(weight.codebook, block_scale(weight.scales, index / kBlockSize));
+    Codebook second = scaled(weight.codebook, block_scale(weight.scales, (index + width) / kBlockSize));
+    for (Floats& part : first.parts) part = cast<Floats>(upper_half(part) >> 16U);
+    for (Floats& part : second.parts) part = cast<Floats>(upper_half(part));
+    const auto joined = [](Floats low, Floats high) { return cast<Floats>(cast<Words>(low) | cast<Words>(high)); };
+    for (const int64_t own : {index, index + width}) __builtin_prefetch(weight.codes + (own / 2) + kCacheLine, 0, 2);
+    for (int64_t i = 0; i < columns.count; i += 2 * kLanes) {
+      const Pair low = decode(first, weight.codes + ((index + i) / 2));
+      const Pair high = decode(second, weight.codes + ((index + width + i) / 2));
+      const auto [left, right] = zip(joined(low.first, high.first), joined(low.second, high.second));
+      store(left, panel + (row / 2 * kPanelColumns) + i);
+      store(right, panel + (row / 2 * kPanelColumns) + i + kLanes);
+    }
+  }
+}
+
+// Whether the weights can go straight into bfloat16 panels, with no panel or block of codes across a part's edge.
+inline bool suits_panels(const kernels::GroupedMatmul& call) {
+  return call.out.dtype == DType::BFloat16 && has_bfloat16_matmul() &&
+         call.weights.format != ExpertMatrices::Format::EightBit && call.weights.rows % kBlockSize == 0 &&
+         call.weights.columns % kBlockSize == 0 && call.x.columns + call.u.columns <= kMostPanelDepth;
+}
+
+// Packs some terms of an expert's weights, within one part.
+inline void pack_weights(const kernels::GroupedMatmul& call, int64_t expert, Range terms, Range columns, float* panel) {
+  const ExpertMatrices& weights = call.weights;
+  const Range outs = call.backward ? terms : columns;
+  const Range ins = call.backward ? columns : terms;
+  const int64_t part = (expert * weights.parts) + (outs.first / weights.rows);
+  const Range rows{outs.first % weights.rows, outs.count};
+  if (weights.format == ExpertMatrices::Format::FourBit)
+    return (call.backward ? pack_codes : pack_codes_transposed)(four_bit_part(call, part), weights.columns, rows, ins,
+                                                                panel);
+  pack_pairs(block_of(dense_part(weights, part, DType::BFloat16), rows, ins), !call.backward, terms.count,
+             columns.count, panel);
+}
+
+// One matmul computes the base and the adapter: [x, u] [W, scale F]'.
+inline void multiply_share_by_panels(const kernels::GroupedMatmul& call, const ExpertShare& share) {
+  const int64_t of_x = call.x.columns;
+  const int64_t depth = of_x + call.u.columns;
+  const auto pack = [&](Range terms, Range columns, int64_t count, int64_t width, float* panel) {
+    int64_t term = terms.first;
+    for (const int64_t end = std::min(terms.end(), of_x); term < end;) {
+      const int64_t in_part = call.backward ? call.weights.rows - (term % call.weights.rows) : end - term;
+      const Range run{term, std::min(in_part, end - term)};
+      pack_weights(call, share.expert, run, columns, panel + ((term - terms.first) / 2 * kPanelColumns));
+      term = run.end();
+    }
+    if (term == terms.end()) return;
+    const int64_t ranks = terms.end() - term;
+    TaskSpace space(TaskSpace::stride_for(ranks) * TaskSpace::stride_for(columns.count));
+    const Matrix factor = call.backward ? space.take(DType::BFloat16, ranks, columns.count)
+                                        : space.take(DType::BFloat16, columns.count, ranks);
+    load_factor(call, share.expert, call.backward ? term - of_x : columns.first,
+                call.backward ? columns.first : term - of_x, factor);
+    pack_pairs(factor, !call.backward, count - (term - terms.first), width,
+               panel + ((term - terms.first) / 2 * kPanelColumns));
+  };
+  const float* bias = call.bias != nullptr ? call.bias + (share.expert * call.out.columns) : nullptr;
+  const int64_t most = rows_to_a_block(share.count, depth);
+  for (int64_t first = 0; first < share.count; first += most) {
+    const int32_t* slots = share.slots + first;
+    const int64_t rows = std::min(most, share.count - first);
+    const auto copy = [&](int64_t row, uint16_t* to) {
+      if (of_x > 0) copy_slot(call.x, call.sorted.count, slots, row, rows, to);
+      if (depth > of_x) copy_slot(call.u, call.sorted.count, slots, row, rows, to + of_x);
+    };
+    multiply_by_panels(
+        rows, share.columns, depth, copy, pack, [&](int64_t row) { return Row(call.out, slots[row]); },
+        [&](int64_t row, int64_t column, int64_t count, Floats sums) {
+          if (bias == nullptr) return sums;
+          return sums +
+                 ((call.bias_weights != nullptr ? call.bias_weights[slots[row]] : 1) * load(bias + column, count));
+        });
+  }
+}
+
+}  // namespace finetune::simd::ISA
