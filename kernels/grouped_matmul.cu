@@ -1,4 +1,5 @@
-#include "kernels/common/expert_readers.cuh"
+#include "kernels/common/expert_runs.cuh"
+#include "kernels/common/ptx.cuh"
 
 // A block computes one tile of the result, for slots of one expert. The block gathers those slots' rows and dequantises
 // the expert's weights on their way into shared memory, so neither is ever written out, and an expert that no token
@@ -15,44 +16,30 @@ struct Tiling {
   static constexpr int kAcross = WarpColumns / kTile;
   static constexpr int kThreads = Rows / WarpRows * (Columns / WarpColumns) * kWarp;
 
-  __device__ static int warp_row() {
-    return static_cast<int>(threadIdx.x / kWarp) / (Columns / WarpColumns) * WarpRows;
-  }
-  __device__ static int warp_column() {
-    return static_cast<int>(threadIdx.x / kWarp) % (Columns / WarpColumns) * WarpColumns;
-  }
+  __device__ static int warp() { return static_cast<int>(threadIdx.x / kWarp); }
+  __device__ static int warp_row() { return warp() / (Columns / WarpColumns) * WarpRows; }
+  __device__ static int warp_column() { return warp() % (Columns / WarpColumns) * WarpColumns; }
 };
 
 using TrainingTiling = Tiling<128, 128, 32, 64, 32>;
-using DecodingTiling = Tiling<16, 64, 128, 16, 16>;  // few slots, so the time is that of reading the weights
+using DecodingTiling = Tiling<kFewSlots, 64, 128, 16, 16>;  // few slots, so the time is that of reading the weights
 using LoraTiling = Tiling<64, 16, 64, 16, 16>;       // few columns, so the time is that of reading the input
-using FloatTiling = Tiling<32, 32, 32, 16, 16>;      // without tensor cores
+using PlainTiling = Tiling<32, 32, 32, 16, 16>;      // for float32, and for odd shapes
+
+template <typename T>
+struct NoRun;  // in a matmul that has only LoRA's factor
 
 namespace {
 
-// A thread's share of one step's part of an operand.
-template <typename T, int Rows, int Columns, int Threads, typename Reader>
-class InFlight {
- public:
-  __device__ void read(const Reader& reader, int row, int column) {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) raw_[round] = reader.read(row + down(round), column + across());
-  }
-  __device__ void write(const Reader& reader, int row, Staged<T, Rows, Columns>& staged) const {
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round)
-      reader.write(raw_[round], row + down(round), staged.at(down(round), across()));
-  }
+// How a block's threads divide a staged matrix into pieces of `Width` values. A thread has one piece in each round.
+template <int Rows, int Columns, int Width, int Threads>
+struct Pieces {
+  static constexpr int kAcross = Columns / Width;
+  static constexpr int kRounds = static_cast<int>(ceil_div(Rows * kAcross, Threads));
 
- private:
-  static constexpr int kPacksAcross = Columns / kPack;
-  static constexpr int kRounds = Rows * kPacksAcross / Threads;
-  static_assert(Threads % kPacksAcross == 0 && kRounds * Threads == Rows * kPacksAcross);
-
-  __device__ static int down(int round) { return ((round * Threads) + static_cast<int>(threadIdx.x)) / kPacksAcross; }
-  __device__ static int across() { return static_cast<int>(threadIdx.x) % kPacksAcross * kPack; }
-
-  typename Reader::Raw raw_[kRounds];
+  __device__ static bool is_idle() { return Rows * kAcross < Threads && threadIdx.x >= Rows * kAcross; }
+  __device__ static int row(int round) { return ((round * Threads) + static_cast<int>(threadIdx.x)) / kAcross; }
+  __device__ static int column() { return static_cast<int>(threadIdx.x % kAcross) * Width; }
 };
 
 template <typename T, typename Size, bool Backward>
@@ -65,104 +52,149 @@ class GroupedTile {
   struct Shared {
     Staged<T, Size::kRows, Size::kDepth> inputs[2];
     Staged<T, kWeightRows, kWeightColumns> weights[2];
-    int rows[Size::kRows];  // of the input
   };
 
-  __device__ GroupedTile(const GroupedMatmul& matmul, Shared& shared, int first, int count)
-      : matmul_(matmul), shared_(shared), slots_(matmul.sorted.slots + first), count_(count) {}
+  // `count` of the expert's slots are left, from `first` on.
+  __device__ GroupedTile(const GroupedMatmul& matmul, Shared& shared, int expert, int first, int count)
+      : matmul_(matmul), shared_(shared), expert_(expert), slots_(matmul.sorted.slots + first), count_(count) {}
 
-  // Adds the product of x's gathered rows and the reader's matrix.
-  template <typename Reader>
-  __device__ void add(const Matrix& x, const Reader& reader) {
+  // Adds the product of x's gathered rows and the source's matrix. With `Packed`, x's rows are whole, aligned packs.
+  // Beyond the last term the input is zero. Beyond the last slot or column, anything finite serves.
+  template <typename Run, bool Packed>
+  __device__ void add(const Matrix& x, const RunSource& source) {
+    using OfInput = Pieces<Size::kRows, Size::kDepth, kPack, Size::kThreads>;
+    using OfWeights = Pieces<kWeightRows, kWeightColumns, kRun, Size::kThreads>;
+    const int depth = static_cast<int>(x.columns);
     const int slots_to_a_row = matmul_.sorted.count / static_cast<int>(x.rows);
-    if (const int row = static_cast<int>(threadIdx.x); row < Size::kRows)
-      shared_.rows[row] = row < count_ ? slots_[row] / slots_to_a_row : static_cast<int>(x.rows);
-    __syncthreads();
-    const InputReader<T> input{x, shared_.rows};
-    InFlight<T, Size::kRows, Size::kDepth, Size::kThreads, InputReader<T>> inputs;
-    InFlight<T, kWeightRows, kWeightColumns, Size::kThreads, Reader> weights;
+    const T* rows[OfInput::kRounds];
+    for (int round = 0; round < OfInput::kRounds; ++round)
+      rows[round] = row_of<T>(x, slots_[at_most(OfInput::row(round), count_ - 1)] / slots_to_a_row) + OfInput::column();
+    PackBits<T> inputs[OfInput::kRounds];
+    Run runs[OfWeights::kRounds] = {};
+
     const auto read = [&](int term) {
-      inputs.read(input, 0, term);
-      weights.read(reader, Backward ? term : first_column(), Backward ? first_column() : term);
+      const int left = depth - term - OfInput::column();
+#pragma unroll
+      for (int round = 0; round < OfInput::kRounds; ++round) {
+        if constexpr (Packed) {
+          inputs[round] = left > 0 ? PackBits<T>::at(rows[round] + term) : PackBits<T>{};
+        } else {
+          inputs[round] = read_any_pack(rows[round] + term, left);
+        }
+      }
+#pragma unroll
+      for (int round = 0; round < OfWeights::kRounds && !OfWeights::is_idle(); ++round) {
+        read_run(source, (Backward ? term : first_column()) + OfWeights::row(round),
+                 (Backward ? first_column() : term) + OfWeights::column(), runs[round]);
+      }
     };
     read(0);
 #pragma unroll 1
-    for (int term = 0, buffer = 0; term < x.columns; term += Size::kDepth, buffer ^= 1) {
-      inputs.write(input, 0, shared_.inputs[buffer]);
-      weights.write(reader, Backward ? term : first_column(), shared_.weights[buffer]);
+    for (int term = 0, buffer = 0; term < depth; term += Size::kDepth, buffer ^= 1) {
+#pragma unroll
+      for (int round = 0; round < OfInput::kRounds; ++round)
+        *reinterpret_cast<PackBits<T>*>(shared_.inputs[buffer].at(OfInput::row(round), OfInput::column())) =
+            inputs[round];
+#pragma unroll
+      for (int round = 0; round < OfWeights::kRounds && !OfWeights::is_idle(); ++round)
+        runs[round].write(source, shared_.weights[buffer].at(OfWeights::row(round), OfWeights::column()));
       __syncthreads();  // also shows that every warp has finished with the other buffer
-      if (term + Size::kDepth < x.columns) read(term + Size::kDepth);
-      if (Size::warp_row() < count_) multiply(buffer);
+      if (term + Size::kDepth < depth) read(term + Size::kDepth);
+#pragma unroll
+      for (int first = 0; first < Size::kDepth; first += kTile) multiply(buffer, first);
     }
     __syncthreads();
   }
 
-  // Each warp passes its sums through shared memory, 16 x 16 at a time, so that a thread has a pack of one row.
-  __device__ void write(int expert) {
-    using Sums = Staged<float, kTile, kTile>;
-    static_assert(sizeof(Sums) * Size::kThreads / kWarp <= sizeof(shared_.inputs));
-    Sums& sums = reinterpret_cast<Sums*>(shared_.inputs)[threadIdx.x / kWarp];
-    const int own_row = static_cast<int>(threadIdx.x % kWarp / 2);
-    const int own_column = static_cast<int>(threadIdx.x % 2 * kPack);
+  // A thread has pairs of neighbouring sums, as add_mma lays them out.
+  __device__ void write() const {
+    const Matrix& out = matmul_.out;
+    const bool paired =
+        out.columns % 2 == 0 && out.stride % 2 == 0 && reinterpret_cast<uintptr_t>(out.data) % sizeof(Pack<T, 2>) == 0;
+    const float* bias = matmul_.bias + (matmul_.bias != nullptr ? expert_ * out.columns : 0);
 #pragma unroll
-    for (int tile = 0; tile < Size::kDown * Size::kAcross; ++tile) {
-      const int row = Size::warp_row() + (tile / Size::kAcross * kTile);
+    for (int strip = 0; strip < 2 * Size::kDown; ++strip) {
+      const int row = Size::warp_row() + (strip * 8) + quad();
       if (row >= count_) break;
-      tiles_[tile / Size::kAcross][tile % Size::kAcross].store(sums.values, Sums::kStride);
-      __syncwarp();
-      const Floats<kPack> values = load<kPack>(sums.at(own_row, own_column));
-      __syncwarp();
-      const int column = first_column() + Size::warp_column() + (tile % Size::kAcross * kTile) + own_column;
-      if (row + own_row < count_) write_with_bias(values, expert, slots_[row + own_row], column);
+      const int slot = slots_[row];
+      const float bias_weight = matmul_.bias_weights != nullptr ? matmul_.bias_weights[slot] : 1;
+#pragma unroll
+      for (int across = 0; across < 2 * Size::kAcross; ++across) {
+        const int column = first_column() + Size::warp_column() + (across * 8) + (2 * place_in_quad());
+        T* to = row_of<T>(out, slot) + column;
+        Floats<2> values;
+        for (int i = 0; i < 2 && column + i < out.columns; ++i) {
+          values[i] = sums_[strip / 2][across][(strip % 2 * 2) + i];
+          if (bias != nullptr) values[i] += bias_weight * bias[column + i];
+          if (!paired) to[i] = static_cast<T>(values[i]);
+        }
+        if (paired && column < out.columns) store(to, values);
+      }
     }
   }
 
  private:
   __device__ static int first_column() { return static_cast<int>(blockIdx.x) * Size::kColumns; }
 
-  __device__ void multiply(int buffer) {
+  // An expert's rows run through its one or two parts.
+  template <typename Run>
+  __device__ void read_run(const RunSource& source, int row, int column, Run& run) const {
+    const ExpertMatrices& all = source.matrices;
+    if (row >= all.parts * all.rows || column >= all.columns) return;
+    const int second = row >= all.rows ? 1 : 0;
+    const auto index = (static_cast<uint32_t>(row - (second * all.rows)) * all.columns) + column;
+    run.read(source, {(expert_ * all.parts) + second, index, all.columns - column});
+  }
+
+  // Adds 16 terms.
+  __device__ void multiply(int buffer, int term) {
     auto& inputs = shared_.inputs[buffer];
     auto& weights = shared_.weights[buffer];
+    if constexpr (std::is_same_v<T, float>) {
+      static_assert(Size::kDown == 1 && Size::kAcross == 1);
 #pragma unroll
-    for (int term = 0; term < Size::kDepth; term += kTile) {
-      typename Tile<T>::template Right<!Backward> right[Size::kAcross];
+      for (int i = 0; i < 8; ++i) {
+        const int row = Size::warp_row() + (i % 4 / 2 * 8) + quad();
+        const int column = Size::warp_column() + (i / 4 * 8) + (2 * place_in_quad()) + (i % 2);
+        for (int k = term; k < term + kTile; ++k)
+          sums_[0][i / 4][i % 4] += *inputs.at(row, k) * *(Backward ? weights.at(k, column) : weights.at(column, k));
+      }
+    } else {
+      // A 16 x 16 tile is four matrices. add_mma takes the input's by rows first, and the weights' by terms first.
+      const int lane = static_cast<int>(threadIdx.x % kWarp);
+      const int first_half = lane / 8 % 2 * 8;
+      const int second_half = lane / 16 * 8;
+      Words<4> right[Size::kAcross];
 #pragma unroll
       for (int across = 0; across < Size::kAcross; ++across) {
-        const int column = Size::warp_column() + (across * kTile);
-        right[across].load(Backward ? weights.at(term, column) : weights.at(column, term), weights.kStride);
+        const int column = Size::warp_column() + (across * kTile) + second_half;
+        right[across] = load_matrices<Backward>(Backward ? weights.at(term + first_half + (lane % 8), column)
+                                                         : weights.at(column + (lane % 8), term + first_half));
       }
 #pragma unroll
       for (int down = 0; down < Size::kDown; ++down) {
-        typename Tile<T>::template Left<false> left;
-        left.load(inputs.at(Size::warp_row() + (down * kTile), term), inputs.kStride);
+        const int row = Size::warp_row() + (down * kTile) + first_half + (lane % 8);
+        const Words<4> left = load_matrices<false>(inputs.at(row, term + second_half));
 #pragma unroll
-        for (int across = 0; across < Size::kAcross; ++across) tiles_[down][across].add_product(left, right[across]);
+        for (int across = 0; across < 2 * Size::kAcross; ++across)
+          add_mma<T>(sums_[down][across], left, right[across / 2][across % 2 * 2],
+                     right[across / 2][(across % 2 * 2) + 1]);
       }
     }
-  }
-
-  __device__ void write_with_bias(Floats<kPack> values, int expert, int slot, int column) const {
-    const Matrix& out = matmul_.out;
-    if (matmul_.bias != nullptr) {
-      const float weight = matmul_.bias_weights != nullptr ? matmul_.bias_weights[slot] : 1;
-      const float* bias = matmul_.bias + (expert * out.columns) + column;
-      for (int i = 0; i < kPack; ++i) values[i] += column + i < out.columns ? weight * bias[i] : 0;
-    }
-    write_pack<T>(out, slot, column, values);
   }
 
   const GroupedMatmul& matmul_;
   Shared& shared_;
+  int expert_;
   const int32_t* slots_;
-  int count_;  // of the tile's rows that have slots
-  Tile<T> tiles_[Size::kDown][Size::kAcross];
+  int count_;
+  float sums_[Size::kDown][2 * Size::kAcross][4] = {};
 };
 
 // Expert e's tiles are numbered from offsets[e] / rows + e. That leaves every expert enough numbers, and needs no
 // table. A block whose number is a spare one does nothing.
-template <typename T, typename Size, bool Backward>
+template <typename T, typename Run, typename Size, bool Backward>
 __global__ void __launch_bounds__(Size::kThreads, 2) grouped_matmul_kernel(GroupedMatmul matmul) {
-  using Format = ExpertMatrices::Format;
   const int32_t* offsets = matmul.sorted.offsets;
   const auto first_tile = [&](int of) { return (offsets[of] / Size::kRows) + of; };
   const int number = static_cast<int>(blockIdx.y);
@@ -179,44 +211,51 @@ __global__ void __launch_bounds__(Size::kThreads, 2) grouped_matmul_kernel(Group
   if (first >= offsets[expert + 1]) return;
 
   __shared__ typename GroupedTile<T, Size, Backward>::Shared shared;
-  GroupedTile<T, Size, Backward> tile(matmul, shared, first, offsets[expert + 1] - first);
-  if constexpr (!std::is_same_v<Size, LoraTiling>) {
-    const ExpertMatrix weights{matmul.weights, expert};
-    const float* code_values = share_values(matmul.codebook);
-    if (matmul.weights.format == Format::FourBit && matmul.weights.columns % kPack == 0) {
-      tile.add(matmul.x, CodeReader<T>{weights, code_values});
-    } else if (matmul.weights.format == Format::Dense) {
-      tile.add(matmul.x, DenseReader<T, false>{weights});
-    } else if (matmul.weights.format != Format::Absent) {
-      tile.add(matmul.x, QuantisedReader<T>{weights, code_values});
-    }
+  GroupedTile<T, Size, Backward> tile(matmul, shared, expert, first, offsets[expert + 1] - first);
+  if constexpr (!std::is_same_v<Run, NoRun<T>>) {
+    constexpr bool kPacked = !std::is_same_v<Run, AnyRun<T>>;
+    tile.template add<Run, kPacked>(matmul.x, {matmul.weights, share_values(matmul.codebook), 1});
   }
-  if (matmul.factor.format != Format::Absent)
-    tile.add(matmul.u, DenseReader<T, true>{{matmul.factor, expert}, matmul.scale});
-  tile.write(expert);
+  if (matmul.factor.format != ExpertMatrices::Format::Absent)
+    tile.template add<FactorRun<T>, false>(matmul.u, {matmul.factor, nullptr, matmul.scale});
+  tile.write();
 }
 
-template <typename T, typename Size, bool Backward>
+template <typename T, typename Run, typename Size, bool Backward>
 void launch_grouped(const GroupedMatmul& matmul, Stream stream) {
   const Grid grid{ceil_div(matmul.out.columns, Size::kColumns),
                   (matmul.sorted.count / Size::kRows) + matmul.sorted.experts};
-  launch<grouped_matmul_kernel<T, Size, Backward>>(grid, Size::kThreads, stream, matmul);
+  launch<grouped_matmul_kernel<T, Run, Size, Backward>>(grid, Size::kThreads, stream, matmul);
 }
 
-template <typename T, typename Size>
+template <typename T, typename Run, typename Size>
 void launch_either_way(const GroupedMatmul& matmul, Stream stream) {
-  (matmul.backward ? launch_grouped<T, Size, true> : launch_grouped<T, Size, false>)(matmul, stream);
+  (matmul.backward ? launch_grouped<T, Run, Size, true> : launch_grouped<T, Run, Size, false>)(matmul, stream);
+}
+
+template <typename T, typename Run>
+void launch_packed(const GroupedMatmul& matmul, Stream stream) {
+  const bool few = !matmul.backward && matmul.sorted.count <= kFewSlots * matmul.sorted.experts;
+  (few ? launch_grouped<T, Run, DecodingTiling, false> : launch_either_way<T, Run, TrainingTiling>)(matmul, stream);
 }
 
 }  // namespace
 
 void grouped_matmul(const GroupedMatmul& matmul, Stream stream) {
-  if (matmul.out.dtype == DType::Float32) return launch_either_way<float, FloatTiling>(matmul, stream);
-  dispatch_16_bit(matmul.out.dtype, [&]<typename T>() {
-    if (matmul.weights.format == ExpertMatrices::Format::Absent)
-      return launch_either_way<T, LoraTiling>(matmul, stream);
-    const bool few = !matmul.backward && matmul.sorted.count <= DecodingTiling::kRows * matmul.sorted.experts;
-    (few ? launch_grouped<T, DecodingTiling, false> : launch_either_way<T, TrainingTiling>)(matmul, stream);
+  using Format = ExpertMatrices::Format;
+  const Format format = matmul.weights.format;
+  dispatch(matmul.out.dtype, [&]<typename T>() {
+    if (format == Format::Absent)
+      return launch_either_way<T, NoRun<T>, std::conditional_t<sizeof(T) == 2, LoraTiling, PlainTiling>>(matmul,
+                                                                                                         stream);
+    if constexpr (sizeof(T) == 2) {
+      if (packable({matmul.x}) && matmul.weights.columns % kRun == 0) {
+        if (format == Format::FourBit) return launch_packed<T, FourBitRun<T>>(matmul, stream);
+        if (format == Format::EightBit) return launch_packed<T, EightBitRun<T>>(matmul, stream);
+        return launch_packed<T, DenseRun<T>>(matmul, stream);
+      }
+    }
+    launch_either_way<T, AnyRun<T>, PlainTiling>(matmul, stream);
   });
 }
 

@@ -8,6 +8,8 @@
 // all of the token's slots.
 namespace finetune::kernels {
 
+constexpr int kFewSlots = 16;  // up to this many for an average expert, a GPU's forward matmul uses small tiles
+
 // Every expert's matrix. An expert's rows are those of one or two parts, such as gate and up, which are quantised
 // separately. The pointers are the first part's, and each further part lies `stride` bytes beyond the last.
 struct ExpertMatrices {
@@ -24,12 +26,13 @@ struct ExpertMatrices {
   template <typename T>
   constexpr const T* of_part(const T* first, int64_t part) const {
     const void* bytes = first;
-    bytes = static_cast<const char*>(bytes) + (first == nullptr ? 0 : part * stride);
+    bytes = static_cast<const char*>(bytes) + (part * stride);
     return static_cast<const T*>(bytes);
   }
   constexpr BlockScales scales_of_part(int64_t part) const {
-    return {of_part(scales.absmax, part), of_part(scales.quantised, part), of_part(scales.levels, part),
-            of_part(scales.group_absmax, part), of_part(scales.offset, part)};
+    if (scales.quantised == nullptr) return {scales.absmax == nullptr ? nullptr : of_part(scales.absmax, part)};
+    return {nullptr, of_part(scales.quantised, part), of_part(scales.levels, part), of_part(scales.group_absmax, part),
+            of_part(scales.offset, part)};
   }
 };
 

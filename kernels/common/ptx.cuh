@@ -91,6 +91,26 @@ __device__ void add_mma(float (&sums)[4], const Words<4>& a, uint32_t b_upper, u
 #undef FINETUNE_SUMS
 }
 
+// Loads four 8 x 8 matrices from shared memory, or their transposes. Lane 8 m + r gives the address of row r of matrix
+// m.
+template <bool Transposed, typename T>
+__device__ Words<4> load_matrices(const T* row) {
+  const auto address = static_cast<uint32_t>(__cvta_generic_to_shared(row));
+  Words<4> pairs;
+#define FINETUNE_LOAD(form)                                                            \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])        \
+               : "r"(address)                                                          \
+               : "memory")
+  if constexpr (Transposed) {
+    FINETUNE_LOAD(".trans");
+  } else {
+    FINETUNE_LOAD("");
+  }
+#undef FINETUNE_LOAD
+  return pairs;
+}
+
 // Transposes an 8 x 8 matrix that is spread over a warp.
 __device__ inline uint32_t transposed(uint32_t pair) {
   uint32_t result = 0;

@@ -105,33 +105,17 @@ constexpr bool kOnTensorCores = !std::is_same_v<T, float>;
 template <typename T, bool = kOnTensorCores<T>>
 class Tile {
  public:
-  // A factor of a product: a row-major tile in shared memory, or its transpose. One load can serve several products.
-  template <typename Side, bool Transposed>
-  struct Factor {
-    using Layout = std::conditional_t<Transposed, nvcuda::wmma::col_major, nvcuda::wmma::row_major>;
-
-    nvcuda::wmma::fragment<Side, kTile, kTile, kTile, T, Layout> values;
-
-    __device__ void load(const T* address, int stride) { nvcuda::wmma::load_matrix_sync(values, address, stride); }
-  };
-  template <bool Transposed>
-  using Left = Factor<nvcuda::wmma::matrix_a, Transposed>;
-  template <bool Transposed>
-  using Right = Factor<nvcuda::wmma::matrix_b, Transposed>;
-
   __device__ Tile() { nvcuda::wmma::fill_fragment(sums_, 0.0F); }
 
-  template <typename A, typename B>
-  __device__ void add_product(const A& a, const B& b) {
-    nvcuda::wmma::mma_sync(sums_, a.values, b.values, sums_);
-  }
+  // Adds op(a) op(b), for row-major tiles in shared memory.
   template <bool TransposeA, bool TransposeB>
   __device__ void add_product(const T* a, int a_stride, const T* b, int b_stride) {
-    Left<TransposeA> left;
-    Right<TransposeB> right;
-    left.load(a, a_stride);
-    right.load(b, b_stride);
-    add_product(left, right);
+    namespace wmma = nvcuda::wmma;
+    wmma::fragment<wmma::matrix_a, kTile, kTile, kTile, T, Layout<TransposeA>> left;
+    wmma::fragment<wmma::matrix_b, kTile, kTile, kTile, T, Layout<TransposeB>> right;
+    wmma::load_matrix_sync(left, a, a_stride);
+    wmma::load_matrix_sync(right, b, b_stride);
+    wmma::mma_sync(sums_, left, right, sums_);
   }
 
   __device__ void store(float* out, int stride) const {
@@ -139,6 +123,9 @@ class Tile {
   }
 
  private:
+  template <bool Transposed>
+  using Layout = std::conditional_t<Transposed, nvcuda::wmma::col_major, nvcuda::wmma::row_major>;
+
   nvcuda::wmma::fragment<nvcuda::wmma::accumulator, kTile, kTile, kTile, float> sums_;
 };
 
@@ -146,31 +133,17 @@ class Tile {
 template <typename T>
 class Tile<T, false> {
  public:
-  template <bool Transposed>
-  struct Left {
-    const T* values;
-    int stride;
-
-    __device__ void load(const T* address, int row_stride) { *this = {address, row_stride}; }
-    __device__ float at(int row, int column) const {
-      return static_cast<float>(Transposed ? values[(column * stride) + row] : values[(row * stride) + column]);
-    }
-  };
-  template <bool Transposed>
-  using Right = Left<Transposed>;
-
-  template <typename A, typename B>
-  __device__ void add_product(const A& a, const B& b) {
-#pragma unroll 1
-    for (int k = 0; k < kTile; ++k) {
-      const float left = a.at(row(), k);
-#pragma unroll
-      for (int i = 0; i < kPack; ++i) sums_[i] += left * b.at(k, first_column() + i);
-    }
-  }
   template <bool TransposeA, bool TransposeB>
   __device__ void add_product(const T* a, int a_stride, const T* b, int b_stride) {
-    add_product(Left<TransposeA>{a, a_stride}, Right<TransposeB>{b, b_stride});
+#pragma unroll 1
+    for (int k = 0; k < kTile; ++k) {
+      const auto left = static_cast<float>(TransposeA ? a[(k * a_stride) + row()] : a[(row() * a_stride) + k]);
+#pragma unroll
+      for (int i = 0; i < kPack; ++i) {
+        const int j = first_column() + i;
+        sums_[i] += left * static_cast<float>(TransposeB ? b[(j * b_stride) + k] : b[(k * b_stride) + j]);
+      }
+    }
   }
 
   __device__ void store(float* out, int stride) const {

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <stdexcept>
 
 // The instructions of kernels/common/ptx.cuh, with the layouts that the PTX manual gives for their registers.
 // The manual calls a lane's quad its groupID, and the lane's place in the quad its threadID_in_group.
@@ -46,6 +47,25 @@ void add_mma(float (&sums)[4], const Pack<uint32_t, 4>& a, uint32_t b_upper, uin
                  lanes[(column * 4) + (k % 8 / 2)][8 + (k / 8 * 2) + (k % 2)];
     }
   }
+}
+
+// ldmatrix.m8n8.x4. Lanes 8 m to 8 m + 7 give the rows of matrix m, each 16 aligned bytes. In register m, lane 4 r + c
+// / 2 gets the element (r, c); or with .trans, the element (c, r).
+template <bool Transposed, typename T>
+Pack<uint32_t, 4> load_matrices(const T* row) {
+  if (reinterpret_cast<uintptr_t>(row) % 16 != 0) throw std::logic_error("a matrix's row is not aligned");
+  Offer own{};
+  for (size_t i = 0; i < 8; ++i) own[i] = std::bit_cast<uint16_t>(row[i]);
+  const Offer* lanes = exchange_in_warp(own);
+  const unsigned lane = threadIdx.x % 32;
+  Pack<uint32_t, 4> pairs{};
+  for (unsigned i = 0; i < 8; ++i) {
+    const unsigned column = (lane % 4 * 2) + (i % 2);
+    const Offer* rows = lanes + (size_t{i / 2} * 8);
+    pairs.values[i / 2] |= static_cast<uint32_t>(Transposed ? rows[column][lane / 4] : rows[lane / 4][column])
+                           << (i % 2 * 16);
+  }
+  return pairs;
 }
 
 // movmatrix. Lane 4 r + c / 2 holds the element (r, c).

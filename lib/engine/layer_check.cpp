@@ -252,6 +252,10 @@ class LayerChecker {
     const int64_t tokens = std::min(kComparedTokens, setup_.micro_batch_tokens);
     exercise_other_kernels(setup_, device_);
     run(tokens, Fusing::Never);
+    if (const ExpertsSpec experts = setup_.architecture.experts(); experts.count > 0) {  // the other tiles need more
+      const int64_t more = tokens + (kernels::kFewSlots * experts.count / experts.chosen);
+      run(std::min(more, setup_.micro_batch_tokens), Fusing::Never);
+    }
     condemn(comparison.take_failures());
     run(tokens, Fusing::Always);
     for (const ops::CheckResult& failure : comparison.take_failures()) {

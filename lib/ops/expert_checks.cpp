@@ -79,7 +79,8 @@ void grouped_matmul_case(Inputs& in) {
   const int64_t tokens = made_up_tokens(in);
   const int64_t slots = 2 * tokens;
   const int64_t width = in.columns > 1000 ? 320 : in.columns;
-  const int64_t out = in.rows == 9 ? 38 : (width % 64 == 0 ? 256 : 208);
+  const int64_t even_out = width % 64 == 0 ? 256 : 208;  // whole blocks of codes, as the CPU's panels need, or not
+  const int64_t out = in.rows == 9 ? 38 : even_out;
   const int64_t rank = in.rows % 2 == 0 ? 16 : 3;
   const MadeUpExperts experts(in, Bits, out, width);
   const ExpertSlots sorted = made_up_slots(in, slots);
