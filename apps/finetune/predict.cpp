@@ -26,9 +26,10 @@ class Printer {
       : options_(options), prompter_(prompter), streams_(!options.json && isatty(STDOUT_FILENO) != 0) {}
 
   void add(int64_t row, std::span<const int32_t> answer, bool done) {
-    if (done) finished_[row] = prompter_->decode(answer);
+    if (done) finished_[row] = prompter_->decode_answer(answer);
     if (!done && row == next_ && streams_) {
-      const std::string text = prompter_->decode(answer);  // its last character may be incomplete
+      const std::string text =
+          prompter_->decode_answer(answer, /*whole=*/false);  // its last character may be incomplete
       show(unicode::strip_right(text, [](char32_t code) { return code == unicode::kReplacement; }));
     }
     for (; finished_.contains(next_); ++next_) {
@@ -185,7 +186,7 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     for_prompts([&](std::span<const TokenIds> prompts, int64_t first_row) {
       answerer.run(prompts, first_row, [&](int64_t row, std::span<const int32_t> answer, bool done) {
         if (group.rank() == 0) printer.add(row, answer, done);
-        if (typed && done) dialogue.add_answer(prompter.decode(answer));
+        if (typed && done) dialogue.add_answer(prompter.decode_answer(answer));
         ++tokens;
       });
     });

@@ -89,7 +89,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
     const Example example = rows[firsts[row]];
     for (auto& [prompt, answer] : request.every_turn ? questions_of(example) : std::vector{question_of(example)}) {
       if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
-      samples.push_back({row, prompter.decode(prompt), prompter.decode(answer)});
+      samples.push_back({row, prompter.decode(prompt), prompter.decode_answer(answer)});
       if (run.config().trainer.samples_answers())
         samples.back().expected = PromptRow::of(rows, row).target.value_or("");
       // The bound allows for white space around the expected text, and for another tokenisation of the text.
@@ -113,7 +113,7 @@ std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, con
     int64_t answered = 0;
     const auto listen = [&](int64_t index, std::span<const int32_t> answer, bool done) {
       if (!done) return;
-      samples[index].*answer_of(variant) = prompter.decode(answer);
+      samples[index].*answer_of(variant) = prompter.decode_answer(answer);
       progress.update(++answered);
     };
     answerer.run(prompts, 0, listen, bounds);

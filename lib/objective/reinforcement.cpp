@@ -198,7 +198,7 @@ class ReinforcementObjective final : public Objective {
       const int64_t row = rows[responses.size() / group];
       const std::span text = std::span(answer).first(answer.size() - std::ranges::count(stop_ids_, answer.back()));
       responses.push_back({PromptRow::of(prompts, row), prompter_.decode(prompt_of(prompts[row])),
-                           prompter_.decode(text), std::ssize(text)});
+                           prompter_.decode_answer(text), std::ssize(text)});
       tokens += static_cast<double>(answer.size());
       truncated += text.size() == answer.size() ? 1 : 0;
       batch.rollouts.push_back({row, std::move(answer)});

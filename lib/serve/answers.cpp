@@ -152,6 +152,8 @@ Answers::Answers(Service& service, const ServedModel& model, const Prompter& pro
       rules_(std::move(rules)),
       answers_(requests.size()),
       detokenisers_(detokenisers_for(requests)),
+      readers_(prompter.speaks_harmony() && !rules_.continues_prompt ? requests.size() : 0,
+               harmony::Reader(prompter.tokenizer())),
       ticket_(service, model, std::move(requests)) {}
 
 bool Answers::shows(int32_t token) const {
@@ -192,10 +194,17 @@ void Answers::add(Service::Event event) {
 
   ++answer.generated;
   Detokeniser& detokeniser = detokenisers_[event.id];
+  const auto show = [&](const TokenIds& tokens) {
+    for (const int32_t token : tokens) {
+      if (shows(token)) detokeniser.add(token);
+    }
+  };
   if (event.status != Stopped) {
-    if (shows(event.choice.chosen.token)) detokeniser.add(event.choice.chosen.token);
+    const int32_t token = event.choice.chosen.token;
+    show(readers_.empty() ? TokenIds{token} : readers_[event.id].add(token));
     answer.tokens.push_back(std::move(event.choice));
   }
+  if (answer.ended() && !readers_.empty()) show(readers_[event.id].finish());
   const auto may_end = [&](const std::string& stop) { return detokeniser.may_end_with(stop); };
   if (answer.ended() || detokeniser.is_settled() || std::ranges::any_of(rules_.stop_strings, may_end))
     add_text(answer, detokeniser.take());

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "serve/service.h"
+#include "text/harmony.h"
 #include "text/tokenizer.h"
 
 namespace finetune {
@@ -107,6 +108,7 @@ class Answers {
   TextRules rules_;
   std::vector<Answer> answers_;
   std::vector<Detokeniser> detokenisers_;
+  std::vector<harmony::Reader> readers_;  // if the answers are in that format
   Service::Ticket ticket_;
 };
 

@@ -4,6 +4,7 @@
 
 #include "base/sha256.h"
 #include "text/chat/format.h"
+#include "text/harmony.h"
 #include "text/jinja/builtins.h"
 #include "text/tokenizer_files.h"
 
@@ -24,6 +25,7 @@ tokenizers::TemplateSource main_source(const tokenizers::Settings& settings, con
 
 // EOS if EOS is among the special tokens that follow an answer, else the first of those tokens.
 std::optional<int32_t> find_end_of_turn(const Format& format, const Tokenizer& tokenizer) {
+  if (format.is_harmony()) return harmony::id_of(harmony::kReturn, tokenizer);
   for (const std::string& ending : format.endings()) {
     std::vector<int32_t> ids = tokenizer.encode(ending, Tokenizer::Specials::Omit);
     std::erase_if(ids, [&](int32_t id) { return !tokenizer.is_special(id); });
@@ -76,6 +78,7 @@ ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& opti
   for (const Format& format : formats_) {
     const std::string& source = format.source().text;
     hash.add(sha256(source)).add(source.find("strftime_now") == std::string::npos ? "" : today);
+    if (format.is_harmony()) hash.add("harmony");
   }
   fingerprint_ = hash.finish();
 }
@@ -111,9 +114,14 @@ EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokeniz
     const bool learned = span < answers;
     const size_t end = learned ? answer_end(ids, spans[span], end_of_turn, tokenizer) : spans[span].end;
     for (size_t i = spans[span].begin; i < end; ++i) labels[i] = learned ? ids[i] : EncodedChat::kIgnored;
+    // A model that learned this token after an answer would not stop there.
+    if (format.is_harmony() && end > 0 && ids[end - 1] == harmony::id_of(harmony::kEnd, tokenizer))
+      labels[end - 1] = EncodedChat::kIgnored;
   }
   return {std::move(ids), std::move(labels), std::move(adapted.remarks)};
 }
+
+bool ChatTemplate::is_harmony() const { return formats_.front().is_harmony(); }
 
 std::optional<std::string> ChatTemplate::sole_source() const {
   return formats_.size() == 1 ? std::optional(formats_[0].source().text) : std::nullopt;

@@ -49,6 +49,7 @@ class ChatTemplate {
   // The token that ends an assistant's turn, at which generation should stop.
   std::optional<int32_t> end_of_turn_id(const Tokenizer& tokenizer) const;
 
+  bool is_harmony() const;
   // The template's text, unless the model has a second template for tool use.
   std::optional<std::string> sole_source() const;
   // A hash of everything in the model's files that affects the text.

@@ -6,6 +6,7 @@
 #include "base/unicode.h"
 #include "data/encode/raw_rows.h"
 #include "data/read/sources.h"
+#include "text/harmony.h"
 
 namespace finetune {
 namespace {
@@ -215,6 +216,7 @@ TokenIds Prompter::stop_ids() const {
     if (id && std::ranges::count(ids, *id) == 0) ids.push_back(*id);
   };
   if (recipe_.config().prompt.chat) add(recipe_.chat_template().end_of_turn_id(tokenizer()));
+  if (speaks_harmony()) add(harmony::id_of(harmony::kCall, tokenizer()));
   add(tokenizer().eos_id());
   for (const char* file : {"generation_config.json", "config.json"})
     std::ranges::for_each(eos_ids_in(recipe_.model().folder / file), add);
@@ -227,6 +229,15 @@ std::set<int32_t> Prompter::answer_tokens() const {
     for (const int32_t id : markers) ids.erase(id);
   }
   return ids;
+}
+
+std::string Prompter::decode_answer(std::span<const int32_t> ids, bool whole) const {
+  if (!speaks_harmony()) return decode(ids);
+  harmony::Reader reader(tokenizer());
+  TokenIds usual;
+  for (const int32_t id : ids) std::ranges::copy(reader.add(id), std::back_inserter(usual));
+  if (whole) std::ranges::copy(reader.finish(), std::back_inserter(usual));
+  return decode(usual);
 }
 
 std::string Prompter::decode(std::span<const int32_t> ids) const {

@@ -122,7 +122,8 @@ class Probe {
   std::vector<size_t> wanted_;  // by part: a bit for each of its markers
 };
 
-Remark remark_on(const Omission& omission, const std::string& source) {
+Remark remark_on(const Omission& omission, const Format& format) {
+  const std::string& source = format.source().name;
   const auto leaves_out = [&](std::string_view what, bool of_turn = true) -> Remark {
     return {fmt::format("{} leaves out {}", source, what),
             "If the model should see it, name another chat template in prompt.chat.template_file.", of_turn};
@@ -141,6 +142,10 @@ Remark remark_on(const Omission& omission, const std::string& source) {
       return {fmt::format("Nothing reads the key {}", quoted_name(omission.name)),
               R"(Move its text into "content", or remove it. "weight": 0 keeps a turn from being learned.)"};
     default:
+      if (format.is_harmony()) {
+        return {fmt::format("{} leaves out the reasoning of all but the last answer", source),
+                "To learn the rest, add rows that end at those turns."};
+      }
       return {fmt::format(R"({} leaves out the reasoning ("<think>" or "reasoning_content"))", source),
               "prompt.chat.keep_reasoning chooses that."};
   }
@@ -148,7 +153,7 @@ Remark remark_on(const Omission& omission, const std::string& source) {
 
 [[noreturn]] void refuse_omission(const Format& format, const Omission& omission) {
   const bool reasoning = omission.kind == Kind::InlineReasoning || omission.kind == Kind::KeyedReasoning;
-  const Remark remark = remark_on(omission, format.source().name);
+  const Remark remark = remark_on(omission, format);
   throw InputError("{}{}. Name a chat template that can write that, in prompt.chat.template_file, or {}.",
                    remark.of_turn ? fmt::format("turn {}: ", omission.turn + 1) : "", remark.what,
                    reasoning ? "set prompt.chat.keep_reasoning to false" : "move it into a question or an answer");
@@ -157,7 +162,7 @@ Remark remark_on(const Omission& omission, const std::string& source) {
 // Remarks on the omissions, and on the roles and variables that the template does not know.
 void add_remarks(const Format& format, const std::vector<Omission>& omissions, Conversation& conversation) {
   std::set<std::pair<size_t, Remark>> by_turn;
-  for (const Omission& omission : omissions) by_turn.emplace(omission.turn, remark_on(omission, format.source().name));
+  for (const Omission& omission : omissions) by_turn.emplace(omission.turn, remark_on(omission, format));
   std::vector<Remark>& remarks = conversation.remarks;
   for (const auto& [turn, remark] : by_turn) remarks.push_back(remark);
 
@@ -244,6 +249,24 @@ void protect_reasoning(const std::vector<Omission>& omissions, Conversation& con
   }
 }
 
+// Harmony has a channel for reasoning, which its template fills from the key `thinking`.
+void move_reasoning_to_its_channel(Conversation& conversation) {
+  constexpr std::string_view kOpen = "<think>";
+  constexpr std::string_view kClose = "</think>";
+  for (OrderedJson& message : conversation.messages) {
+    if (message["role"] != "assistant") continue;
+    const std::string content = message["content"].is_string() ? message["content"].get<std::string>() : "";
+    const size_t close = content.find(kClose);
+    if (trim(content).starts_with(kOpen) && close != std::string::npos && !message.contains(kReasoningKeys[0])) {
+      const std::string_view reasoning = trim(Span{content.find(kOpen) + kOpen.size(), close}.of(content));
+      if (!reasoning.empty()) message[kReasoningKeys[0]] = reasoning;
+      message["content"] =
+          content.substr(std::min(content.find_first_not_of('\n', close + kClose.size()), content.size()));
+    }
+    if (message.contains(kReasoningKeys[0])) message["thinking"] = OrderedJson(message[kReasoningKeys[0]]);
+  }
+}
+
 bool matters(const Omission& omission, const Conversation& conversation, bool keep_reasoning, bool learned) {
   const auto& [kind, turn, name] = omission;
   if (kind == Kind::Tools || (kind == Kind::Content && name == "system")) return true;
@@ -257,6 +280,10 @@ bool matters(const Omission& omission, const Conversation& conversation, bool ke
 
 Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning, bool learned) {
   remove_doubled_tokens(format, conversation);
+  if (format.is_harmony()) {
+    move_reasoning_to_its_channel(conversation);
+    keep_reasoning = false;  // <think> tags would land in the channel of the answer
+  }
   std::vector<Omission> omissions = Probe(format, conversation).missing();
   if (count(omissions, Kind::Unknown) > 0) refuse_rejected_system(format, conversation);
   if (count(omissions, Kind::Call) > 0) try_null_content(format, conversation, omissions);

@@ -4,6 +4,7 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "text/harmony.h"
 #include "text/jinja/builtins.h"
 
 namespace finetune::chat {
@@ -64,7 +65,11 @@ std::string hide_think_tags(std::string text) {
 }
 
 Format::Format(tokenizers::TemplateSource source, jinja::Dict variables)
-    : source_(std::move(source)), template_(source_.text, source_.name), variables_(std::move(variables)) {
+    : source_(std::move(source)),
+      template_(source_.text, source_.name),
+      variables_(std::move(variables)),
+      is_harmony_(source_.text.find(harmony::kChannel) != std::string::npos &&
+                  source_.text.find(harmony::kReturn) != std::string::npos) {
   std::string spaced = source_.text;
   std::ranges::replace_if(
       spaced, [](uint8_t letter) { return std::isalnum(letter) == 0 && letter != '_'; }, ' ');

@@ -39,6 +39,7 @@ class Format {
   // Whether the word occurs in the template's source, as a name or inside a string.
   bool mentions(std::string_view word) const { return words_.contains(word); }
 
+  bool is_harmony() const { return is_harmony_; }  // see text/harmony.h
   Answers answers(const Dialogue& dialogue, const jinja::Rendering& rendering,
                   const std::map<size_t, std::vector<Piece>>& pieces) const;
   // What comes before the first question. Empty if unknown.
@@ -61,6 +62,7 @@ class Format {
   jinja::Template template_;
   jinja::Dict variables_;
   std::set<std::string, std::less<>> words_;
+  bool is_harmony_;
   std::string opening_;
   std::string sample_header_;
   std::vector<std::string> endings_;
