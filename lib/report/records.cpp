@@ -108,7 +108,10 @@ std::vector<fs::path> evaluation_files(const fs::path& run) {
 
 Scalars scalars_of(const Json& event) {
   const std::string kind = event.value("event", "");
-  if (kind == "update") return numbers_in(event, "train/", {"loss", "grad_norm", "learning_rate", "tokens_per_s"});
+  if (kind == "update")
+    return numbers_in(
+        event, "train/",
+        {"loss", "grad_norm", "learning_rate", "tokens_per_s", "expert_imbalance", "idle_experts", "router_aux_loss"});
   if (kind == "evaluation") return numbers_in(event, event.value("split", "") + "/", {"loss"});
   if (kind == "gpu")
     return numbers_in(event, "gpu" + event["rank"].dump() + "/", {"utilization_percent", "memory_bytes"});

@@ -94,6 +94,7 @@ CPU_WORKLOADS = {
     "cpu-experts": CPU_EXPERTS,
     "cpu-experts-short": replace(CPU_EXPERTS, length=128),
     "cpu-experts-unquantised": replace(CPU_EXPERTS, quantised=False),
+    "cpu-experts-float32": replace(CPU_EXPERTS, length=128, quantised=False).under(precision="float32"),
 }
 
 

@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+import reference
 import tiny
 from jobs import Job, free_port
 
@@ -187,7 +188,7 @@ def test_workers_that_share_a_card_leave_its_idle_memory(card, finetune, prepare
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "fp8"])
-@pytest.mark.parametrize("model", ["llama3-tied", "mistral", "gemma2"])
+@pytest.mark.parametrize("model", ["llama3-tied", "mistral", "gemma2", "qwen2_moe", "gpt_oss"])
 def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     capabilities = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout.split()
@@ -196,4 +197,6 @@ def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
     if float(capabilities[0]) < {"bfloat16": 8.0, "fp8": 8.9}.get(precision, 0):
         pytest.skip(f"this GPU has no {precision}")
     changes = family(model) | {"trainer.precision": precision} | STEADY
+    if model in reference.MIXTURES:  # a low rate, so that a near tie of the router is not magnified
+        changes |= {"adapter.dropout": 0, "trainer.learning_rate": 0.001}
     assert_as_on_cpu(train({"trainer.epochs": 1} | changes), changes)
