@@ -29,10 +29,13 @@ __device__ void gather_slots(const Matrix& x, const int32_t* slots, int count, i
 }
 
 template <typename T>
-__global__ void __launch_bounds__(kGroupedThreads) grouped_gradient_kernel(GroupedGradient gradient) {
-  __shared__ Staged<T, kGroupedSlots, kGroupedColumns> wide;
-  __shared__ Staged<T, kGroupedSlots, kTile> thin;
-  __shared__ Staged<float, kGroupedColumns, kTile> sums;
+__global__ void __launch_bounds__(kGroupedThreads, 4) grouped_gradient_kernel(GroupedGradient gradient) {
+  using Wide = Staged<T, kGroupedSlots, kGroupedColumns>;
+  using Thin = Staged<T, kGroupedSlots, kTile>;
+  using Sums = Staged<float, kGroupedColumns, kTile>;
+  __shared__ Wide wide;
+  __shared__ Thin thin;
+  __shared__ Sums sums;
   const int columns = static_cast<int>(gradient.wide.columns);
   const int ranks = static_cast<int>(gradient.thin.columns);
   const int groups = static_cast<int>(ceil_div(ranks, kTile));
@@ -51,10 +54,11 @@ __global__ void __launch_bounds__(kGroupedThreads) grouped_gradient_kernel(Group
     __syncthreads();
 #pragma unroll
     for (int slot = 0; slot < kGroupedSlots; slot += kTile)
-      tile.template add_product<true, false>(wide.at(slot, warp_column), wide.kStride, thin.at(slot, 0), thin.kStride);
+      tile.template add_product<true, false>(wide.at(slot, warp_column), Wide::kStride, thin.at(slot, 0),
+                                             Thin::kStride);
     __syncthreads();
   }
-  tile.store(sums.at(warp_column, 0), sums.kStride);
+  tile.store(sums.at(warp_column, 0), Sums::kStride);
   __syncthreads();
 
   float* out = gradient.out + (static_cast<int64_t>(blockIdx.y) * columns * ranks);

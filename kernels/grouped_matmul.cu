@@ -23,8 +23,8 @@ struct Tiling {
 
 using TrainingTiling = Tiling<128, 128, 32, 64, 32>;
 using DecodingTiling = Tiling<kFewSlots, 64, 128, 16, 16>;  // few slots, so the time is that of reading the weights
-using LoraTiling = Tiling<64, 16, 64, 16, 16>;       // few columns, so the time is that of reading the input
-using PlainTiling = Tiling<32, 32, 32, 16, 16>;      // for float32, and for odd shapes
+using LoraTiling = Tiling<64, 16, 64, 16, 16>;              // few columns, so the time is that of reading the input
+using PlainTiling = Tiling<32, 32, 32, 16, 16>;             // for float32, and for odd shapes
 
 template <typename T>
 struct NoRun;  // in a matmul that has only LoRA's factor

@@ -96,7 +96,7 @@ def write_family(folder, name, **changes):
 
 
 def quantise_experts(model, double_quant):
-    """Transformers leaves stacked experts unquantised. This rounds each expert's gate, up and down as bitsandbytes would."""
+    """Transformers leaves stacked experts unquantised. This rounds each expert's matrices as bitsandbytes would."""
     for name, stack in model.named_parameters():
         if not name.endswith(tuple(STACKS)):
             continue
@@ -109,7 +109,12 @@ def quantise_experts(model, double_quant):
 
 
 def load_base(folder, quantization=None):
-    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager", "device_map": "cpu"}
+    options = {
+        "dtype": torch.float32,
+        "attn_implementation": "eager",
+        "experts_implementation": "eager",
+        "device_map": "cpu",
+    }
     if quantization:
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,

@@ -23,19 +23,19 @@ int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
          converts ? 4 * (((in + spare) * (out + spare)) + (tokens * (in + out + spare + std::min(in, out)))) : 0,
          ops::reference_workspace_bytes(at::kCPU, tokens, std::max(in, out))});
   };
-  int64_t saving = 0;  // the experts' B in PEFT's order
   int64_t most =
       std::max(converts ? product(VocabularyHead::chunk_tokens(setup), model.hidden, model.vocabulary + 64) : 0,
                ops::reference_workspace_bytes(at::kCPU, setup.chunk_tokens, model.vocabulary) / 2);
-  for (const AdapterTensor& tensor : adapter.tensors())
-    saving += tensor.is_of_experts() && tensor.scale != 0 ? 4 * tensor.size() : 0;
   for (const Projection& projection : model.projections()) {
     const int64_t tokens = projection.before_mixing ? setup.micro_batch_tokens : setup.chunk_tokens;
     most = std::max(most, product(tokens, projection.in, projection.out));
     if (projection.role != ModuleRole::Experts || !setup.plain_kernels) continue;
     most = std::max(most, ops::reference_workspace_bytes(at::kCPU, INT32_MAX, std::max(projection.in, projection.out)));
   }
-  return std::max(most, saving);
+  int64_t to_save = 0;  // a copy of the experts' B in PEFT's order
+  for (const AdapterTensor& tensor : adapter.tensors())
+    to_save += tensor.is_of_experts() && tensor.scale != 0 ? 4 * tensor.size() : 0;
+  return std::max(most, to_save);
 }
 
 }  // namespace

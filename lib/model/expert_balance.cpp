@@ -8,11 +8,11 @@ int64_t ExpertBalance::size(const ModelSetup& setup) {
   return setup.trains ? (setup.architecture.depth() + 1) * setup.architecture.experts().count : 0;
 }
 
-ExpertBalance::ExpertBalance(const ModelSetup& setup, const Tensor& sums, ops::Arena& arena)
+ExpertBalance::ExpertBalance(const ModelSetup& setup, Tensor sums, ops::Arena& arena)
     : experts_(setup.architecture.experts()),
       depth_(setup.architecture.depth()),
       coefficient_(setup.router_aux_loss_coef),
-      sums_(sums) {
+      sums_(std::move(sums)) {
   if (!setup.balances_experts()) return;
   slopes_ = arena.take({experts_.count}, at::kFloat);
   ops::clear(slopes_);

@@ -16,7 +16,7 @@ class ExpertBalance {
   static int64_t size(const ModelSetup& setup);
 
   // `sums` is float32 [size].
-  ExpertBalance(const ModelSetup& setup, const Tensor& sums, ops::Arena& arena);
+  ExpertBalance(const ModelSetup& setup, Tensor sums, ops::Arena& arena);
 
   const Tensor& sums() const { return sums_; }
   Tensor counts(int64_t layer) const { return sums_.narrow(0, layer * experts_.count, experts_.count); }

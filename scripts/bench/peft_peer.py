@@ -28,7 +28,14 @@ def device_of(workload: Workload) -> str:
 
 def lora_for(workload: Workload) -> LoraConfig:
     rank, dropout, targets = workload.rank, workload.dropout, workload.targets
-    return LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, lora_dropout=dropout, target_modules=targets, target_parameters=workload.parameters)
+    return LoraConfig(
+        task_type="CAUSAL_LM",
+        r=rank,
+        lora_alpha=2 * rank,
+        lora_dropout=dropout,
+        target_modules=targets,
+        target_parameters=workload.parameters,
+    )
 
 
 def load_base(workload: Workload, folder: Path) -> Any:

@@ -76,7 +76,9 @@ def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
         mlps, inner = [f"mlp.experts.{index}" for index in range(experts)], config["moe_intermediate_size"]
         layer |= {"mlp.gate": [experts, hidden], "self_attn.q_norm": [head], "self_attn.k_norm": [head]}
     for mlp in mlps:
-        layer |= {f"{mlp}.{name}_proj": [inner, hidden] for name in ("gate", "up")} | {f"{mlp}.down_proj": [hidden, inner]}
+        layer |= {f"{mlp}.{name}_proj": [inner, hidden] for name in ("gate", "up")} | {
+            f"{mlp}.down_proj": [hidden, inner]
+        }
     tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
     groups = [{name: [vocabulary, hidden] for name in tables} | {"model.norm": [hidden]}]
     for index in range(config["num_hidden_layers"]):

@@ -28,7 +28,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 TINY = LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 32000}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
-TINY_EXPERTS = QWEN3_MOE | TINY | {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 12, "moe_intermediate_size": 32}
+TINY_EXPERTS = (
+    QWEN3_MOE | TINY | {"model_type": "qwen3_moe", "head_dim": 32, "num_experts": 12, "moe_intermediate_size": 32}
+)
 TINY_PROMPT_TOKENS = 8
 EVERY_PROJECTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EVERY_EXPERT = ["experts.gate_up_proj", "experts.down_proj"]
@@ -130,7 +132,12 @@ def write_config(workload: Workload, model: Path, folder: Path) -> Path:
         "input_features": [{"name": "prompt"}],
         "output_features": [{"name": "answer"}],
         "quantization": {"bits": 4} if workload.quantised else None,
-        "adapter": {"r": workload.rank, "dropout": workload.dropout, "target_modules": workload.targets, "target_parameters": workload.parameters},
+        "adapter": {
+            "r": workload.rank,
+            "dropout": workload.dropout,
+            "target_modules": workload.targets,
+            "target_parameters": workload.parameters,
+        },
         "trainer": trainer | {"optimizer": {"type": "adamw"}} | workload.trainer,
     }
     (folder / "config.yaml").write_text(json.dumps(config))

@@ -52,7 +52,9 @@ def test_merged_and_nf4_load_in_transformers(export, mixture_run, name):
     packed = dict(reference.load_base(export(run, "nf4")).named_parameters())
     for key, weight in reference.load_base(merged).named_parameters():
         if re.search(r"(self_attn|shared_expert)\.\w+_proj\.weight", key):
-            assert torch.dist(bnb.dequantize_4bit(packed[key].data, packed[key].quant_state), weight) < 0.1 * weight.norm()
+            assert (
+                torch.dist(bnb.dequantize_4bit(packed[key].data, packed[key].quant_state), weight) < 0.1 * weight.norm()
+            )
         else:
             assert torch.equal(packed[key], weight), key
 
@@ -92,7 +94,10 @@ def test_vllms_layout_has_each_experts_change(export, mixture_run, name):
     """vLLM adds lora_alpha / r times B A to the module that a key names."""
     run = mixture_run(name)
     folder = export(run, "vllm-adapter")
-    config, tensors = json.loads((folder / "adapter_config.json").read_text()), load_file(folder / "adapter_model.safetensors")
+    config, tensors = (
+        json.loads((folder / "adapter_config.json").read_text()),
+        load_file(folder / "adapter_model.safetensors"),
+    )
     assert config["r"] == max(len(a) for key, a in tensors.items() if "lora_A" in key)
     model = base_of(run, quantised=False)
     block, gate, up, down = VLLM[name]
@@ -135,5 +140,7 @@ def test_serving(mixture_run, programs, environment, tmp_path_factory):
     run = mixture_run("gpt_oss")
     with starter(programs, environment, tmp_path_factory, run.directory)() as server:
         model = server.client.models.list().data[0].id
-        answer = server.client.completions.create(model=model, prompt=TEMPLATE.format(**ROWS[0]), temperature=0, max_tokens=8)
+        answer = server.client.completions.create(
+            model=model, prompt=TEMPLATE.format(**ROWS[0]), temperature=0, max_tokens=8
+        )
     assert answer.choices[0].text == answers(tuned(run), run, ROWS[:1], max_new_tokens=8)[0]

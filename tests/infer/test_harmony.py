@@ -14,14 +14,21 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 MARKERS = ["<|return|>", "<|call|>", "<|start|>", "<|end|>", "<|channel|>", "<|message|>", "<|constrain|>"]
-TOOLS = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": {"properties": {"a": {"type": "integer"}}}}}]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {"name": "f", "description": "F.", "parameters": {"properties": {"a": {"type": "integer"}}}},
+    }
+]
 
 
 def answer(content, **more):
     return {"role": "assistant", "content": content, **more}
 
 
-CALL = answer("", thinking="Ask f.", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}])
+CALL = answer(
+    "", thinking="Ask f.", tool_calls=[{"type": "function", "function": {"name": "f", "arguments": {"a": 1}}}]
+)
 ROWS = [
     {"messages": [*user("Why?"), answer("So.", thinking="Hm.")]},
     {"messages": [*user("Hi!"), answer("Yo."), *user("And?"), answer("No.")]},
@@ -81,7 +88,9 @@ def test_text_and_labels(learned, model):
         (ROWS[2] | {"messages": ROWS[2]["messages"] + result}, [called, f"{final}Two.<|return|>"]),
     ]
     for row, runs in expected:
-        theirs = AutoTokenizer.from_pretrained(model).apply_chat_template(row["messages"], row.get("tools"), tokenize=False)
+        theirs = AutoTokenizer.from_pretrained(model).apply_chat_template(
+            row["messages"], row.get("tools"), tokenize=False
+        )
         assert learned(row["messages"], row.get("tools"))[:2] == (theirs, runs)
 
 
@@ -97,7 +106,9 @@ def test_what_the_template_leaves_out_is_said(learned):
     assert 'leaves out "tool_calls"' in learned([*user("Use f"), twice], TOOLS, code=3)
 
 
-def test_answers_come_in_the_usual_form(train, finetune, export, model, programs, environment, tmp_path_factory, tmp_path):
+def test_answers_come_in_the_usual_form(
+    train, finetune, export, model, programs, environment, tmp_path_factory, tmp_path
+):
     changes = settings(model, tiny.write_rows(tmp_path / "rows.jsonl", ROWS)) | {"trainer.epochs": 150, "adapter.r": 16}
     changes |= {"adapter.target_modules": ["all-linear", "lm_head"], "trainer.learning_rate": 0.004}
     changes |= {"trainer.steps_per_checkpoint": 150, "generation": {"do_sample": False, "max_new_tokens": 80}}
@@ -108,7 +119,9 @@ def test_answers_come_in_the_usual_form(train, finetune, export, model, programs
         name = server.client.models.list().data[0].id
         chunks = server.client.chat.completions.create(model=name, messages=user("Why?"), stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reasoned
-        assert server.client.chat.completions.create(model=name, messages=user("Hi!")).choices[0].message.content == "Yo."
+        assert (
+            server.client.chat.completions.create(model=name, messages=user("Hi!")).choices[0].message.content == "Yo."
+        )
         (choice,) = server.client.chat.completions.create(model=name, messages=user("Use f"), tools=TOOLS).choices
     (call,) = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"a": 1})

@@ -59,7 +59,9 @@ def test_losses_and_gradients(probe, folder_of, tmp_path, name):
 )
 def test_the_gpus_kernels_and_the_references(probe, folder_of, tmp_path, name, program, changes):
     model = reference.with_random_adapter(reference.load_base(folder_of(name), NF4), tmp_path, **everything(name))
-    ours = probe(pretrained(tmp_path) | {"base_model": folder_of(name), "quantization": NF4} | changes, ROWS[:2], program)
+    ours = probe(
+        pretrained(tmp_path) | {"base_model": folder_of(name), "quantization": NF4} | changes, ROWS[:2], program
+    )
     assert_matches(ours, model, ROWS[:2], tolerance=1e-4)
 
 
@@ -68,7 +70,11 @@ def test_the_gpus_kernels_and_the_references(probe, folder_of, tmp_path, name, p
     [
         {"target_modules": [], "target_parameters": STACKS[:1]},
         {"target_modules": ["v_proj"], "target_parameters": STACKS[1:], "use_rslora": True},
-        {"target_modules": [], "target_parameters": [*STACKS, "o_proj.weight"], "rank_pattern": {"1.mlp.experts.down_proj": 7}},
+        {
+            "target_modules": [],
+            "target_parameters": [*STACKS, "o_proj.weight"],
+            "rank_pattern": {"1.mlp.experts.down_proj": 7},
+        },
         {"target_modules": "all-linear"},  # which PEFT rewrites, with the router and a doubled rank
         {"target_modules": ["q_proj"], "use_dora": True},
     ],
@@ -118,7 +124,11 @@ def test_target_parameters_alone_needs_no_other_key(train, folder_of):
         ("mixtral", {"adapter.use_dora": True}, r"adapter\.use_dora.*target_parameters"),
         ("mixtral", {"adapter.init_lora_weights": "pissa"}, r"adapter\.init_lora_weights.*target_parameters"),
         ("olmoe", {"adapter.target_modules": ["up_proj"]}, "gate_proj and up_proj are one weight"),
-        ("gpt_oss", {"adapter.target_modules": ["up_proj"]}, r"no module up_proj.*takes mlp\.router\.weight, mlp\.experts"),
+        (
+            "gpt_oss",
+            {"adapter.target_modules": ["up_proj"]},
+            r"no module up_proj.*takes mlp\.router\.weight, mlp\.experts",
+        ),
         ("gpt_oss", {"adapter.target_parameters": ["gate.weight"]}, r"no parameter gate\.weight.*mlp\.router\.weight"),
         ("gpt_oss", {"adapter.target_parameters": ["q_proj.weight"]}, "also adapted by target_modules"),
         ("qwen3", {"adapter.target_parameters": STACKS}, r"no parameter experts\.gate_up_proj"),

@@ -4,7 +4,6 @@ import json
 import os
 import random
 from dataclasses import replace
-from dataclasses import replace
 
 import pytest
 import tiny

@@ -62,7 +62,9 @@ def test_decoding_by_graphs_gives_the_cpus_answers(card, train, finetune, tmp_pa
     ids = {"vocab_size": EOS + 1, "bos_token_id": BOS, "eos_token_id": EOS}
     model = reference.write_family(tmp_path / "model", "gpt_oss", **ids)
     write_byte_tokenizer(model)
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": p["prompt"], "answer": p["chosen"]} for p in make_pairs(5)])
+    rows = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": p["prompt"], "answer": p["chosen"]} for p in make_pairs(5)]
+    )
     changes = {"base_model": model, "training_set": rows, "validation_set": None, "adapter.dropout": 0}
     run = train(changes | {"generation": {"do_sample": False, "max_new_tokens": 6}}, "--device", "cpu")
     arguments = ["predict", "--model_path", run.directory, "--dataset", rows, "--json"]

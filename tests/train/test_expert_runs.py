@@ -51,7 +51,7 @@ def test_backends_and_micro_batches(mixture, whole, name, balanced, backend, npr
 
 
 def test_the_auxiliary_loss_counts_under_the_steps_dropout_and_noise(mixture):
-    """The counting pass must choose the experts that the real one does. Otherwise the gradient would have other counts."""
+    """The counting pass must choose the same experts as the training pass, or the gradient has the wrong counts."""
     noisy = BALANCED | {"adapter.target_parameters": None, "adapter.target_modules": ["v_proj", "up_proj"]}
     noisy |= {"adapter.dropout": 0.3, "model_parameters.neftune_noise_alpha": 20}
     tiny.assert_same_training(mixture("qwen2_moe", noisy | SMALL, nproc=2), mixture("qwen2_moe", noisy))

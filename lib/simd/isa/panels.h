@@ -60,6 +60,11 @@ inline int64_t rows_to_a_block(int64_t rows, int64_t depth) {
   return padded(count_pieces(rows, count_pieces(rows, most)), kBfloat16Rows);
 }
 
+[[gnu::always_inline]] inline void prefetch_to_write(const Row& row, Range columns) {
+  for (int64_t byte = 0; byte <= columns.count * size_of(row.dtype); byte += kCacheLine)
+    __builtin_prefetch(row.data + (columns.first * size_of(row.dtype)) + byte, 1, 2);
+}
+
 // One task's block of a bfloat16 matmul. The left factor's rows are copied once, and then stream past each panel.
 //
 //   copy(row, to)                            copies the `depth` terms of a row of the left factor
@@ -92,11 +97,7 @@ void multiply_by_panels(int64_t rows, Range columns, int64_t depth, Copy copy, P
       pack(terms, part, padded(terms.count, multiple), width, panel);
       for (int64_t first = 0; first < rows; first += kBfloat16Rows) {
         const int64_t end = is_last ? std::min(first + kBfloat16Rows, rows) : first;  // of the rows to write
-        for (int64_t row = first; row < end; ++row) {
-          const Row to = result(row);
-          for (int64_t byte = 0; byte <= part.count * size_of(to.dtype); byte += kCacheLine)
-            __builtin_prefetch(to.data + (column * size_of(to.dtype)) + byte, 1, 2);
-        }
+        for (int64_t row = first; row < end; ++row) prefetch_to_write(result(row), part);
         float* sums = all_sums + (depth > step ? first * kPanelColumns : 0);
         multiply_bfloat16(std::min(kBfloat16Rows, all_rows - first), width, padded(terms.count, multiple),
                           left + (first * stride) + term, stride, panel, sums, kPanelColumns, term > 0);

@@ -1,4 +1,5 @@
 #include "simd/isa/attention.h"
+#include "simd/isa/grouped_gradient.h"
 #include "simd/isa/grouped_matmul.h"
 #include "simd/isa/routing.h"
 
