@@ -15,8 +15,12 @@ if(FINETUNE_BACKEND STREQUAL cuda)
   file(GLOB sources CONFIGURE_DEPENDS *.cu)
   add_library(finetune_kernels STATIC ${sources})
   target_include_directories(finetune_kernels PUBLIC ${PROJECT_SOURCE_DIR})
-  target_compile_options(finetune_kernels PRIVATE --expt-relaxed-constexpr -lineinfo -Xfatbin=-compress-all
+  target_compile_options(finetune_kernels PRIVATE --expt-relaxed-constexpr -Xfatbin=-compress-all
                          "$<$<BOOL:${FINETUNE_WERROR}>:--Werror=all-warnings>")
+  # Profilers show source lines with -lineinfo. It triples the kernels' size, so only a build for one card has it.
+  if(NOT CMAKE_CUDA_ARCHITECTURES MATCHES ";")
+    target_compile_options(finetune_kernels PRIVATE -lineinfo)
+  endif()
 else()
   finetune_host_kernels(finetune_kernels STATIC)
 endif()
