@@ -63,7 +63,7 @@ FAULTS = {
 REFUSED = {
     "gptq": {"quantization_config": {"quant_method": "gptq"}},
     "awq": {"quantization_config": {"quant_method": "awq"}},
-    "mixture of experts": {"model_type": "mixtral", "num_local_experts": 8},
+    "`deepseek_v3`": {"model_type": "deepseek_v3", "n_routed_experts": 8},
     "`gpt_neox`": {"model_type": "gpt_neox"},
     "`sideways`": {"rope_scaling": {"rope_type": "sideways"}},
 }

@@ -77,7 +77,7 @@ def family(tmp_path_factory):
     """The changes for a tiny model of that family."""
 
     @functools.cache
-    def make(name):
-        return {"base_model": reference.write_family(tmp_path_factory.mktemp(name), name)}
+    def make(name, **settings):
+        return {"base_model": reference.write_family(tmp_path_factory.mktemp(name), name, **settings)}
 
     return make

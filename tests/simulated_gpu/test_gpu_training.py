@@ -196,7 +196,10 @@ def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
         pytest.skip("there is no GPU")
     if float(capabilities[0]) < {"bfloat16": 8.0, "fp8": 8.9}.get(precision, 0):
         pytest.skip(f"this GPU has no {precision}")
-    changes = family(model) | {"trainer.precision": precision} | STEADY
-    if model in reference.MIXTURES:  # a low rate, so that a near tie of the router is not magnified
+    # In 16 bits, rounding flips near ties of the router, and the gradient jumps. So there a token takes all 6 experts.
+    has_experts = model in reference.MIXTURES
+    settings = {"num_experts_per_tok": 6} if has_experts and precision != "float32" else {}
+    changes = family(model, **settings) | {"trainer.precision": precision} | STEADY
+    if has_experts:
         changes |= {"adapter.dropout": 0, "trainer.learning_rate": 0.001}
     assert_as_on_cpu(train({"trainer.epochs": 1} | changes), changes)
