@@ -35,14 +35,7 @@ struct RunSource {
 template <typename Stored>
 __device__ PackBits<Stored> read_any_pack(const Stored* address, int count) {
   if (is_whole_pack(address, count)) return PackBits<Stored>::at(address);
-  Pack<Stored, kPack> pack = {};
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) {
-    if (i < count) pack[i] = address[i];
-  }
-  PackBits<Stored> bits;
-  memcpy(bits.words, &pack, sizeof(pack));
-  return bits;
+  return pack_elements(address, count);
 }
 
 __device__ inline Floats<kPack> times(Floats<kPack> values, float factor) {

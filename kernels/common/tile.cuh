@@ -17,16 +17,23 @@ __device__ bool is_whole_pack(const T* address, int64_t count) {
   return count >= kPack && reinterpret_cast<uintptr_t>(address) % sizeof(PackBits<T>) == 0;
 }
 
-// These two functions handle edges and odd shapes. Inlining them would double the usual path's registers.
-template <typename T>
-__device__ __attribute__((noinline)) PackBits<T> read_elements(const T* address, int64_t count) {
+// The first `count` values as a pack, and then zeros.
+template <typename T, typename Count>
+__device__ PackBits<T> pack_elements(const T* address, Count count) {
   Pack<T, kPack> pack = {};
+#pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if (i < count) pack[i] = address[i];
   }
   PackBits<T> bits;
   memcpy(bits.words, &pack, sizeof(pack));
   return bits;
+}
+
+// These two functions handle edges and odd shapes. Inlining them would double the usual path's registers.
+template <typename T>
+__device__ __attribute__((noinline)) PackBits<T> read_elements(const T* address, int64_t count) {
+  return pack_elements(address, count);
 }
 
 template <typename T>

@@ -5,12 +5,6 @@
 // The grouped matmul in bfloat16, which dequantises 4-bit codes straight into the microkernel's panels.
 namespace finetune::simd::ISA {
 
-// Finite numbers as bfloat16, rounded to nearest even, in the upper half of each lane.
-inline Words upper_half(Floats x) {
-  const auto bits = cast<Words>(x);
-  return (bits + 0x7FFFU + ((bits >> 16U) & 1U)) & 0xFFFF0000U;
-}
-
 // The forward direction: a panel's columns are rows of the weight. The codes are transposed rather than their values,
 // which are four times as large. A lane then has eight codes of one row, and its own scale.
 inline void pack_codes_transposed(const kernels::FourBitWeight& weight, int64_t width, Range rows, Range terms,
@@ -100,7 +94,7 @@ inline void multiply_share_by_panels(const kernels::GroupedMatmul& call, const E
     }
     if (term == terms.end()) return;
     const int64_t ranks = terms.end() - term;
-    TaskSpace space(TaskSpace::stride_for(ranks) * TaskSpace::stride_for(columns.count));
+    TaskSpace space(stride_for(ranks) * stride_for(columns.count));
     const Matrix factor = call.backward ? space.take(DType::BFloat16, ranks, columns.count)
                                         : space.take(DType::BFloat16, columns.count, ranks);
     load_factor(call, share.expert, call.backward ? term - of_x : columns.first,

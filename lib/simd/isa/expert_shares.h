@@ -32,9 +32,6 @@ void for_expert_shares(const kernels::ExpertSlots& sorted, int64_t columns, Body
 // Takes matrices from the task's workspace, one after another.
 class TaskSpace {
  public:
-  // An odd number of cache lines, so that a column uses all the cache's sets.
-  static int64_t stride_for(int64_t columns) { return padded(columns, 64) + 32; }
-
   explicit TaskSpace(int64_t floats) : next_(workspace(Workspace::OfTask, floats)) {}
 
   Matrix take(DType dtype, int64_t rows, int64_t columns) {

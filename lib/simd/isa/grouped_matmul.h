@@ -63,8 +63,7 @@ inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const E
   const Range of_u{of_x.end(), call.u.columns};
   const int64_t depth = of_u.end();
   const int64_t most = slots_at_once(share.count, depth);
-  TaskSpace space(((most + kBlockColumns) * TaskSpace::stride_for(depth)) +
-                  ((most + depth) * TaskSpace::stride_for(kBlockColumns)));
+  TaskSpace space(((most + kBlockColumns) * stride_for(depth)) + ((most + depth) * stride_for(kBlockColumns)));
   const Matrix all_inputs = space.take(dtype, most, depth);
   const Matrix all_sums = space.take(DType::Float32, most, kBlockColumns);
   const Matrix matrices =

@@ -18,6 +18,9 @@ constexpr int64_t kBfloat16Depth = 640;
 constexpr int64_t kBfloat16Rows = 96;      // in one call. Without AMX, the microkernel takes six rows at a time
 constexpr int64_t kMostPanelDepth = 8320;  // for multiply_by_panels, which copies whole rows
 
+// An odd number of cache lines of bfloat16, so that a column uses all the cache's sets.
+inline int64_t stride_for(int64_t columns) { return padded(columns, 64) + 32; }
+
 // Fills a panel with the transpose of `rows` rows. read(row, i) gives the vector of 32-bit values from i on.
 template <typename Read>
 [[gnu::always_inline]] inline void transpose_into(float* panel, int64_t rows, int64_t padded_rows, int64_t columns,
@@ -76,7 +79,7 @@ void multiply_by_panels(int64_t rows, Range columns, int64_t depth, Copy copy, P
                         Finish finish) {
   const int64_t multiple = bfloat16_multiple();
   const int64_t all_terms = padded(depth, multiple);
-  const int64_t stride = padded(all_terms, 64) + 32;  // odd in cache lines, to use all sets
+  const int64_t stride = stride_for(all_terms);
   const int64_t step = padded(count_pieces(depth, count_pieces(depth, 2 * kBfloat16Depth)), 128);
   const int64_t all_rows = padded(rows, multiple);
   float* panel = workspace(Workspace::OfMatmul, ((step / 2) + all_rows) * kPanelColumns + (all_rows * stride / 2));

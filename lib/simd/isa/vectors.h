@@ -55,11 +55,14 @@ inline Ints lane_numbers() {
 inline Floats load(const float* from, int64_t count = kLanes) { return load_bytes<Floats>(from, 4 * count); }
 inline void store(Floats values, float* to, int64_t count = kLanes) { store_bytes(values, to, 4 * count); }
 
-// Rounds to nearest, ties to even.
-inline Shorts to_bfloat16(Floats x) {
+// Finite numbers as bfloat16, rounded to nearest even, in the upper half of each lane.
+inline Words upper_half(Floats x) {
   const auto bits = cast<Words>(x);
-  const Words rounded = (bits + 0x7FFFU + ((bits >> 16U) & 1U)) >> 16U;
-  return narrow((bits & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FC0U + Words{} : rounded);
+  return (bits + 0x7FFFU + ((bits >> 16U) & 1U)) & 0xFFFF0000U;
+}
+
+inline Shorts to_bfloat16(Floats x) {
+  return narrow((cast<Words>(x) & 0x7FFFFFFFU) > 0x7F800000U ? 0x7FC0U + Words{} : upper_half(x) >> 16U);
 }
 
 // One row of a matrix. Its type is tested at each use, which costs little beside the memory that it moves.
