@@ -11,8 +11,8 @@ namespace finetune::kernels {
 namespace {
 
 constexpr int kCacheThreads = 128;
-constexpr int kKeysInFlight = 4;    // a team loads this many keys and values before using any
-constexpr int kCacheBlocks = 1024;  // enough to fill the largest GPU
+constexpr int kKeysInFlight = 4;   // a team loads this many keys and values before using any
+constexpr int kCacheBlocks = 512;  // one wave on an H100
 constexpr int kMostSplits = 32;
 constexpr int kLeastSplitKeys = 64;
 
@@ -138,7 +138,7 @@ __device__ void merge_teams(const CachedAttention& attention, int head, const Ru
 }
 
 template <typename T, bool Packed, int Heads>
-__global__ void __launch_bounds__(kCacheThreads)
+__global__ void __launch_bounds__(kCacheThreads, Heads == 8 ? 2 : 4)
     cached_attention_kernel(Matrix q, CachedAttention attention, CacheWork work, Matrix out) {
   const int64_t token = blockIdx.x / work.splits;
   const auto split = static_cast<int>(blockIdx.x % work.splits);

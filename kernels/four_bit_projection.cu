@@ -206,33 +206,25 @@ class ProjectionBlock {
   float sums_[RowTiles][TokenTiles][4] = {};
 };
 
-// A thread always has four or eight loads of codes in flight, from before the tables are filled.
+// A thread's codes are loaded an iteration ahead, and the first before the tables are filled.
 template <typename T, int RowTiles, int TokenTiles>
-__global__ void __launch_bounds__(kProjectionThreads, RowTiles == 2 ? 2 : 1)
+__global__ void __launch_bounds__(kProjectionThreads, 4 / RowTiles)
     four_bit_projection_kernel(Matrix x, FourBitProjection projection, Matrix u, Matrix residual, Matrix y) {
   using Block = ProjectionBlock<T, RowTiles, TokenTiles>;
-  constexpr int kAhead = TokenTiles == 1 ? 2 : 1;
   constexpr int kStride = kProjectionWarps * kStepColumns;
   __shared__ ProjectionMemory<Block::kRows> memory;
   Block block(x, projection, memory);
 
   const int first = static_cast<int>(threadIdx.x / kWarp) * kStepColumns;
   const auto end = static_cast<int>(x.columns);
-  typename Block::Step steps[kAhead];
-#pragma unroll
-  for (int i = 0; i < kAhead; ++i) steps[i] = block.read(first + (i * kStride));
+  typename Block::Step next = block.read(first);
   block.add_adapter(u);
   block.fill_tables(projection.codebook);
 #pragma unroll 1
-  for (int start = first; start < end; start += kAhead * kStride) {
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      const int column = start + (i * kStride);
-      if (column >= end) break;
-      const typename Block::Step step = steps[i];
-      if (column + (kAhead * kStride) < end) steps[i] = block.read(column + (kAhead * kStride));
-      block.multiply(step, column);
-    }
+  for (int column = first; column < end; column += kStride) {
+    const typename Block::Step step = next;
+    if (column + kStride < end) next = block.read(column + kStride);
+    block.multiply(step, column);
   }
   block.write(residual, y);
 }
@@ -249,7 +241,7 @@ void four_bit_projection(const Matrix& x, const FourBitProjection& projection, c
                                                                 residual, y);
   };
   dispatch_16_bit(x.dtype, [&]<typename T>() {
-    if (x.rows <= 8) return run.template operator()<T, 2, 1>();
+    if (x.rows <= 8) return run.template operator()<T, 1, 1>();
     if (x.rows <= 32) return run.template operator()<T, 2, 2>();
     run.template operator()<T, 4, 4>();
   });

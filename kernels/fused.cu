@@ -1,18 +1,44 @@
-#include "kernels/common/activation.cuh"
 #include "kernels/common/strip_lora.cuh"
+#include "kernels/lora.h"
 
 // Each block has a strip, and each multiprocessor runs one block. So few enough strips are active that a second sweep
-// finds its rows in the L2 cache. norm.cu, glu.cu and rope.cu compute the same functions without LoRA.
+// finds its rows in the L2 cache. norm.cu and rope.cu compute the same functions without LoRA.
 namespace finetune::kernels {
 namespace {
 
-// What a sweep reads for a tile.
-template <typename T, int Count>
-struct Reads {
-  TileBits<T> of_matrix[Count];
-
-  __device__ const TileBits<T>& operator[](int index) const { return of_matrix[index]; }
+template <typename First, typename Second>
+struct Both {
+  First first;
+  Second second;
 };
+
+template <typename First, typename Second>
+__device__ Both<First, Second> both(const First& first, const Second& second) {
+  return {first, second};
+}
+
+// The factors of a tile, and of the tile `apart` columns later.
+template <typename Side>
+__device__ auto fetch_two(const Side& side, const StripTile& tile, int apart) {
+  return both(side.fetch(tile), side.fetch(tile.shifted(apart)));
+}
+
+template <typename T, Factor Kind>
+__global__ void __launch_bounds__(kStripThreads, 1) fused_finish_kernel(Unfinished in, Matrix residual) {
+  const Strip<T> strip(in.values.rows);
+  const StripReader<T, Kind> reader(strip, in);
+  const auto read = [&](const StripTile& tile) {
+    return Reads<T, 2>{strip.read_last(in.values, tile.column),
+                       residual.data != nullptr ? strip.read_last(residual, tile.column) : TileBits<T>{}};
+  };
+  const auto fetch = [&](const StripTile& tile) { return reader.fetch(tile); };
+  strip.sweep(in.values.columns, read, fetch, [&](const StripTile& tile, const Reads<T, 2>& bits, const auto& factors) {
+    TileValues values = reader.finish(tile, bits[0], factors);
+    const TileValues added = strip.floats(bits[1]);
+    for_elements([&](int half, int i) { values[half][i] += added[half][i]; });
+    strip.write(in.values, tile, strip.round(tile, values));
+  });
+}
 
 template <typename T>
 __global__ void __launch_bounds__(kStripThreads, 1)
@@ -20,14 +46,17 @@ __global__ void __launch_bounds__(kStripThreads, 1)
   const Strip<T> strip(x.rows);
   const bool adds = branch.values.data != nullptr;
   const bool keeps = sum.data != nullptr;
+  const StripReader<T, Factor::B> reader(strip, branch);
+  StripWriter<T, Factor::A, LoraModules::kMost> writer(strip, out);
   TwoRows<float> squares = {};
   const auto read_terms = [&](const StripTile& tile) {
     return Reads<T, 2>{keeps ? strip.read_last(x, tile.column) : strip.read(x, tile.column),
                        adds ? strip.read_last(branch.values, tile.column) : TileBits<T>{}};
   };
-  strip.sweep(x.columns, read_terms, [&](const StripTile& tile, const Reads<T, 2>& bits) {
+  const auto fetch_b = [&](const StripTile& tile) { return reader.fetch(tile); };
+  strip.sweep(x.columns, read_terms, fetch_b, [&](const StripTile& tile, const Reads<T, 2>& bits, const auto& b) {
     TileValues values = strip.floats(bits[0]);
-    const TileValues added = finish_tile<T, Factor::B>(strip, branch, tile, bits[1]);
+    const TileValues added = reader.finish(tile, bits[1], b);
     for_elements([&](int half, int i) { values[half][i] += added[half][i]; });
     const auto rounded = strip.round(tile, values);  // so that normalising `sum` again gives the same result
     strip.write(sum, tile, rounded);
@@ -37,14 +66,16 @@ __global__ void __launch_bounds__(kStripThreads, 1)
   TwoRows<float> inverse_rms = strip.sum_rows(squares);
   for (float& value : inverse_rms.rows) value = rsqrtf((value / static_cast<float>(norm.width)) + norm.eps);
 
-  StripWriter<T, Factor::A> writer(strip, out);
   const Matrix source = keeps ? sum : x;
   const auto read_sum = [&](const StripTile& tile) { return strip.read_last(source, tile.column); };
-  strip.sweep(x.columns, read_sum, [&](const StripTile& tile, const TileBits<T>& bits) {
+  const auto fetch = [&](const StripTile& tile) {
+    return both(load<kPack>(norm.weight + tile.column), writer.fetch(tile));
+  };
+  strip.sweep(x.columns, read_sum, fetch, [&](const StripTile& tile, const TileBits<T>& bits, const auto& fetched) {
+    const Floats<kPack>& weight = fetched.first;
     TileValues values = strip.floats(bits);
-    const Floats<kPack> weight = load<kPack>(norm.weight + tile.column);
     for_elements([&](int half, int i) { values[half][i] = values[half][i] * inverse_rms[half] * weight[i]; });
-    writer.write(tile, strip.round(tile, values));
+    writer.write(tile, strip.round(tile, values), fetched.second);
   });
   writer.finish();
 }
@@ -53,21 +84,26 @@ template <typename T>
 __global__ void __launch_bounds__(kStripThreads, 1)
     fused_rms_norm_backward_kernel(Unfinished dy, Matrix x, Norm norm, FusedResult dx) {
   const Strip<T> strip(x.rows);
+  const StripReader<T, Factor::A, LoraModules::kMost> reader(strip, dy);
+  const auto weight_and = [&](const auto& side) {
+    return [&](const StripTile& tile) { return both(load<kPack>(norm.weight + tile.column), side.fetch(tile)); };
+  };
   TwoRows<float> squares = {};
   TwoRows<float> dots = {};
   const auto read_two = [&](const StripTile& tile) {
     return Reads<T, 2>{strip.read(dy.values, tile.column), strip.read(x, tile.column)};
   };
-  strip.sweep(x.columns, read_two, [&](const StripTile& tile, const Reads<T, 2>& bits) {
-    const TileValues gradient = strip.floats(finish_in_place<T, Factor::A>(strip, dy, tile, bits[0]));
+  const auto add_sums = [&](const StripTile& tile, const Reads<T, 2>& bits, const auto& fetched) {
+    const Floats<kPack>& weight = fetched.first;
+    const TileValues gradient = strip.floats(reader.finish_in_place(tile, bits[0], fetched.second));
     if (!tile.exists) return;
     const TileValues input = strip.floats(bits[1]);
-    const Floats<kPack> weight = load<kPack>(norm.weight + tile.column);
     for_elements([&](int half, int i) {
       squares[half] += input[half][i] * input[half][i];
       dots[half] += gradient[half][i] * weight[i] * input[half][i];
     });
-  });
+  };
+  strip.sweep(x.columns, read_two, weight_and(reader), add_sums);
   const auto width = static_cast<float>(norm.width);
   TwoRows<float> inverse_rms = strip.sum_rows(squares);
   TwoRows<float> projection = strip.sum_rows(dots);
@@ -82,91 +118,40 @@ __global__ void __launch_bounds__(kStripThreads, 1)
     return Reads<T, 3>{strip.read_last(dy.values, tile.column), strip.read_last(x, tile.column),
                        strip.read_last(dx.values, tile.column)};
   };
-  strip.sweep(x.columns, read_three, [&](const StripTile& tile, const Reads<T, 3>& bits) {
+  const auto add_gradient = [&](const StripTile& tile, const Reads<T, 3>& bits, const auto& fetched) {
+    const Floats<kPack>& weight = fetched.first;
     const TileValues gradient = strip.floats(bits[0]);
     const TileValues input = strip.floats(bits[1]);
     TileValues result = strip.floats(bits[2]);
-    const Floats<kPack> weight = load<kPack>(norm.weight + tile.column);
     for_elements([&](int half, int i) {
       result[half][i] += inverse_rms[half] * ((gradient[half][i] * weight[i]) - (input[half][i] * projection[half]));
     });
-    writer.write(tile, strip.round(tile, result));
-  });
-  writer.finish();
-}
-
-template <typename T>
-__global__ void __launch_bounds__(kStripThreads, 1)
-    fused_glu_kernel(Activation activation, Unfinished gate_up, FusedResult out) {
-  const Strip<T> strip(out.values.rows);
-  const auto inner = static_cast<int>(out.values.columns);
-  StripWriter<T, Factor::A> writer(strip, out);
-  const auto read = [&](const StripTile& tile) {
-    return Reads<T, 2>{strip.read_last(gate_up.values, tile.column),
-                       strip.read_last(gate_up.values, inner + tile.column)};
+    writer.write(tile, strip.round(tile, result), fetched.second);
   };
-  strip.sweep(inner, read, [&](const StripTile& tile, const Reads<T, 2>& bits) {
-    const Reads<T, 2> both = {finish_in_place<T, Factor::B>(strip, gate_up, tile, bits[0]),
-                              finish_in_place<T, Factor::B>(strip, gate_up, tile.shifted(inner), bits[1])};
-    const TileValues gate = strip.floats(both[0]);
-    TileValues up = strip.floats(both[1]);
-    for_elements([&](int half, int i) { up[half][i] *= activate(activation, gate[half][i]).value; });
-    writer.write(tile, strip.round(tile, up));
-  });
-  writer.finish();
-}
-
-template <typename T>
-__global__ void __launch_bounds__(kStripThreads, 1)
-    fused_glu_backward_kernel(Activation activation, Unfinished dy, Matrix gate_up, FusedResult d_gate_up, Matrix out) {
-  const Strip<T> strip(gate_up.rows);
-  const auto inner = static_cast<int>(dy.values.columns);
-  StripWriter<T, Factor::B> writer(strip, d_gate_up);
-  const auto read = [&](const StripTile& tile) {
-    return Reads<T, 3>{strip.read_last(dy.values, tile.column), strip.read_last(gate_up, tile.column),
-                       strip.read_last(gate_up, inner + tile.column)};
-  };
-  strip.template sweep<Reading::InTurn>(inner, read, [&](const StripTile& tile, const Reads<T, 3>& bits) {
-    // Each result reuses the registers of an input.
-    TileValues d_up = finish_tile<T, Factor::A>(strip, dy, tile, bits[0]);
-    TileValues d_gate = strip.floats(bits[1]);
-    TileValues result = strip.floats(bits[2]);
-    for_elements([&](int half, int i) {
-      const float gradient = d_up[half][i];
-      const float up = result[half][i];
-      const Activated activated = activate(activation, d_gate[half][i]);
-      d_gate[half][i] = gradient * up * activated.slope;
-      d_up[half][i] = gradient * activated.value;
-      result[half][i] = up * activated.value;
-    });
-    strip.write(out, tile, strip.round(tile, result));
-    const Reads<T, 2> rounded = {strip.round(tile, d_gate), strip.round(tile, d_up)};
-    writer.write(tile, rounded[0]);
-    writer.write(tile.shifted(inner), rounded[1]);
-  });
+  strip.sweep(x.columns, read_three, weight_and(writer), add_gradient);
   writer.finish();
 }
 
 // Sweeps the first half of every head, including v's, and takes each tile together with the tile it is rotated with.
-// read(column) gives a tile's bits, and value(tile, bits) its values.
-template <typename T, Factor Kind, typename Read, typename Value>
-__device__ void turn_heads(const Strip<T>& strip, const Rotation& rotation, const FusedResult& out, Read read,
-                           Value value) {
+// read(column) gives a tile's bits; value(tile, bits, factors) its values; and write(tile, bits, factors) stores the
+// result. The factors are those of `side`, a reader or a writer.
+template <Reading When, typename T, typename Side, typename Read, typename Value, typename Write>
+__device__ void turn_heads(const Strip<T>& strip, const Rotation& rotation, int64_t columns, const Side& side,
+                           Read read, Value value, Write write) {
   const auto pairs = static_cast<int>(rotation.pairs);
   const float sign = rotation.inverse ? -1 : 1;
-  StripWriter<T, Kind> writer(strip, out);
   const auto column_of = [&](int pack) { return (pack * kPack) + (pack * kPack / pairs * pairs); };
   const auto read_both = [&](const StripTile& tile) {
     return Reads<T, 2>{read(tile.column), read(tile.column + pairs)};
   };
-  const auto packs = static_cast<int>(out.values.columns / 2 / kPack);
-  strip.sweep(packs, column_of, read_both, [&](const StripTile& tile, const Reads<T, 2>& bits) {
-    TileValues low = value(tile, bits[0]);
-    TileValues high = value(tile.shifted(pairs), bits[1]);
+  const auto fetch = [&](const StripTile& tile) { return fetch_two(side, tile, pairs); };
+  const auto turn = [&](const StripTile& tile, const Reads<T, 2>& bits, const auto& factors) {
+    TileValues low = value(tile, bits[0], factors.first);
+    TileValues high = value(tile.shifted(pairs), bits[1], factors.second);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (tile.column >= rotation.heads * rotation.head_size) break;
-      const int64_t angle = (strip.token(half) * pairs) + (tile.column % pairs);
+      const int64_t angle = (strip.token(half) * pairs) + (tile.column % pairs);  // which the L1 cache holds
       const Floats<kPack> cos = load<kPack>(rotation.cos + angle);
       const Floats<kPack> sin = load<kPack>(rotation.sin + angle);
       for (int i = 0; i < kPack; ++i) {
@@ -175,32 +160,38 @@ __device__ void turn_heads(const Strip<T>& strip, const Rotation& rotation, cons
         low[half][i] = turned_low;
       }
     }
-    writer.write(tile, strip.round(tile, low));
-    writer.write(tile.shifted(pairs), strip.round(tile, high));
-  });
-  writer.finish();
+    write(tile, strip.round(tile, low), factors.first);
+    write(tile.shifted(pairs), strip.round(tile, high), factors.second);
+  };
+  strip.template sweep<When>(static_cast<int>(columns / 2 / kPack), column_of, read_both, fetch, turn);
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kStripThreads, 1) fused_rope_kernel(Unfinished qkv, Rotation rotation, Matrix out) {
   const Strip<T> strip(out.rows);
-  turn_heads<T, Factor::A>(
-      strip, rotation, {.values = out}, [&](int column) { return strip.read_last(qkv.values, column); },
-      [&](const StripTile& tile, const auto& bits) { return finish_tile<T, Factor::B>(strip, qkv, tile, bits); });
+  const StripReader<T, Factor::B> reader(strip, qkv);
+  turn_heads<Reading::Ahead>(
+      strip, rotation, out.columns, reader, [&](int column) { return strip.read_last(qkv.values, column); },
+      [&](const StripTile& tile, const auto& bits, const auto& b) { return reader.finish(tile, bits, b); },
+      [&](const StripTile& tile, const auto& bits, const auto& /*b*/) { strip.write(out, tile, bits); });
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kStripThreads, 1)
     fused_rope_backward_kernel(Matrix dq, Matrix dk, Matrix dv, Rotation rotation, FusedResult d_qkv) {
   const Strip<T> strip(dq.rows);
+  StripWriter<T, Factor::B> writer(strip, d_qkv);
   const auto first_k = static_cast<int>(dq.columns);
   const auto first_v = static_cast<int>(dq.columns + dk.columns);
   const auto read = [&](int column) {
     if (column < first_k) return strip.read_last(dq, column);
     return column < first_v ? strip.read_last(dk, column - first_k) : strip.read_last(dv, column - first_v);
   };
-  turn_heads<T, Factor::B>(strip, rotation, d_qkv, read,
-                           [&](const StripTile& /*tile*/, const auto& bits) { return strip.floats(bits); });
+  turn_heads<Reading::InTurn>(
+      strip, rotation, d_qkv.values.columns, writer, read,
+      [&](const StripTile& /*tile*/, const auto& bits, const auto& /*b*/) { return strip.floats(bits); },
+      [&](const StripTile& tile, const auto& bits, const auto& b) { writer.write(tile, bits, b); });
+  writer.finish();
 }
 
 template <auto Kernel, typename... Arguments>
@@ -209,6 +200,13 @@ void launch_on_strips(const Matrix& result, Stream stream, Arguments... argument
 }
 
 }  // namespace
+
+void fused::finish(const Unfinished& in, bool backward, const Matrix& residual, Stream stream) {
+  dispatch_16_bit(in.values.dtype, [&]<typename T>() {
+    if (backward) return launch_on_strips<fused_finish_kernel<T, Factor::A>>(in.values, stream, in, residual);
+    launch_on_strips<fused_finish_kernel<T, Factor::B>>(in.values, stream, in, residual);
+  });
+}
 
 void fused::add_rms_norm(const Matrix& x, const Unfinished& branch, const Norm& norm, const Matrix& sum,
                          const FusedResult& out, Stream stream) {
@@ -220,19 +218,6 @@ void fused::rms_norm_backward(const Unfinished& dy, const Matrix& x, const Norm&
                               Stream stream) {
   dispatch_16_bit(
       x.dtype, [&]<typename T>() { launch_on_strips<fused_rms_norm_backward_kernel<T>>(x, stream, dy, x, norm, dx); });
-}
-
-void fused::glu(Activation activation, const Unfinished& gate_up, const FusedResult& out, Stream stream) {
-  dispatch_16_bit(out.values.dtype, [&]<typename T>() {
-    launch_on_strips<fused_glu_kernel<T>>(out.values, stream, activation, gate_up, out);
-  });
-}
-
-void fused::glu_backward(Activation activation, const Unfinished& dy, const Matrix& gate_up,
-                         const FusedResult& d_gate_up, const Matrix& out, Stream stream) {
-  dispatch_16_bit(gate_up.dtype, [&]<typename T>() {
-    launch_on_strips<fused_glu_backward_kernel<T>>(gate_up, stream, activation, dy, gate_up, d_gate_up, out);
-  });
 }
 
 void fused::rope(const Unfinished& qkv, const Rotation& rotation, const Matrix& out, Stream stream) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "kernels/glu.h"
 #include "kernels/norm.h"
 #include "kernels/random.h"
 #include "kernels/rope.h"
@@ -14,12 +13,15 @@ namespace finetune::kernels {
 
 constexpr int kGroupRanks = 16;
 
+// Up to 16 ranks of one module.
+struct RankGroup {
+  int first_lora_rank;
+  int lora_ranks;
+};
+
 // One of LoRA's two factors, as place_lora lays it out: a is [ranks, columns], and b is [columns, ranks].
 struct LoraFactor {
-  // Some ranks of one module.
-  struct Group {
-    int first_lora_rank;
-    int lora_ranks;
+  struct Group : RankGroup {
     DropoutMask mask;  // a only: over its columns
     int first_column;  // b only: the module's diagonal block; b is zero elsewhere
     int end_column;
@@ -50,18 +52,16 @@ struct FusedResult {
   Matrix product;    // [tokens, ranks]. Ranks outside every group become zero
 };
 
-// These kernels otherwise match norm.h, glu.h and rope.h. A norm has a single group, and RoPE rotates whole heads.
+// These kernels otherwise match norm.h and rope.h. A norm has a single group, and RoPE rotates whole heads.
 namespace fused {
+
+// Finishes `in` in place, and adds the optional residual, with one rounding.
+void finish(const Unfinished& in, bool backward, const Matrix& residual, Stream stream);
 
 void add_rms_norm(const Matrix& x, const Unfinished& branch, const Norm& norm, const Matrix& sum,
                   const FusedResult& out, Stream stream);
 // Writes dy back, and adds to dx.
 void rms_norm_backward(const Unfinished& dy, const Matrix& x, const Norm& norm, const FusedResult& dx, Stream stream);
-
-// Writes gate_up back.
-void glu(Activation activation, const Unfinished& gate_up, const FusedResult& out, Stream stream);
-void glu_backward(Activation activation, const Unfinished& dy, const Matrix& gate_up, const FusedResult& d_gate_up,
-                  const Matrix& out, Stream stream);
 
 // `out` may be `qkv`.
 void rope(const Unfinished& qkv, const Rotation& rotation, const Matrix& out, Stream stream);

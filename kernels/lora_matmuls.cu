@@ -1,3 +1,4 @@
+#include "kernels/common/dropout.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/lora_matmuls.h"
 
@@ -5,8 +6,6 @@ namespace finetune::kernels {
 namespace {
 
 constexpr int kSliceTiles = 4;  // a block sums up to this many tiles of one module's ranks: a slice
-
-constexpr int kLeastBlocks = 3;  // blocks of four warps per multiprocessor; a fourth block would spill registers
 
 constexpr int kDownWarps = 4;
 constexpr int kGradientWarps = 8;
@@ -72,38 +71,43 @@ __device__ Matrix columns_before(Matrix matrix, int64_t end) {
   return matrix;
 }
 
-// Zeroes the dropped channels. The kept channels are scaled once, in the float32 sums.
-template <typename T>
-struct Drop {
-  DropoutMask mask;
-
-  __device__ void operator()(PackBits<T>& pack, int64_t token, int64_t channel) const {
-    pack.keep(mask.kept_of_eight(mask.row_key(token), static_cast<uint32_t>(channel)));
-  }
-};
-
 // A block has 16 tokens and one slice. Its warps take the channels in turn, and their sums are added at the end.
 // The slices of the same tokens are neighbouring blocks, so all but the first find x in the L2 cache.
 template <typename T>
-__global__ void __launch_bounds__(kDownWarps* kWarp, kLeastBlocks)
+__global__ void __launch_bounds__(kDownWarps* kWarp, 4)
     dropped_down_kernel(Matrix x, Matrix a, MaskedModules lora, int slices, Matrix u) {
   using Part = Staged<T, kTile, kDepth<T>>;
   using Sums = Staged<float, kTile, kTile>;
   __shared__ Part x_parts[kDownWarps];
   __shared__ Part a_parts[kDownWarps];
   __shared__ Sums of_warp[kDownWarps];
+  __shared__ uint64_t row_keys[kTile];
   const int warp = static_cast<int>(threadIdx.x / kWarp);
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.x % slices));
   const int64_t first_token = static_cast<int64_t>(blockIdx.x / slices) * kTile;
   const Matrix own_a = rows_before(a, slice.first_lora_rank + slice.lora_ranks);
 
+  typename Part::template Share<kWarp> x_share;
+  typename Part::template Share<kWarp> a_share;  // of the first tile of ranks
+  const auto read = [&](int channel) {
+    x_share.read(x, first_token, channel);
+    a_share.read(own_a, slice.first_lora_rank, channel);
+  };
+  read(warp * kDepth<T>);
+  if (threadIdx.x < kTile) row_keys[threadIdx.x] = slice.mask.row_key(at_most(first_token + threadIdx.x, x.rows - 1));
+  __syncthreads();
+
   Tile<T> sums[kSliceTiles];
   for (int channel = warp * kDepth<T>; channel < x.columns; channel += kDownWarps * kDepth<T>) {
-    x_parts[warp].template fill<kWarp>(x, first_token, channel, Drop<T>{slice.mask});
+    a_share.write(a_parts[warp]);
+    x_share.write(x_parts[warp], [&](PackBits<T>& pack, int row, int column) {
+      pack = PackMask(slice.mask, row_keys[row], channel + column).drop(pack);
+    });
+    read(channel + (kDownWarps * kDepth<T>));
 #pragma unroll
     for (int tile = 0; tile < kSliceTiles; ++tile) {
       if (tile >= tiles_of(slice.lora_ranks)) break;
-      a_parts[warp].template fill<kWarp>(own_a, slice.first_lora_rank + (tile * kTile), channel);
+      if (tile > 0) a_parts[warp].template fill<kWarp>(own_a, slice.first_lora_rank + (tile * kTile), channel);
       __syncwarp();
       for (int k = 0; k < kDepth<T>; k += kTile) {
         sums[tile].template add_product<false, true>(x_parts[warp].at(0, k), Part::kStride, a_parts[warp].at(0, k),
@@ -147,39 +151,52 @@ Partials lay_out_partials(const MaskedModules& lora, int64_t in) {
   return {nullptr, static_cast<int>(splits), total(lora, tiles_of), static_cast<int>(across * kGradientColumns)};
 }
 
-// A block has 128 channels, 16 for each warp, of one slice; and every `splits`-th run of tokens.
-template <typename T>
-__global__ void __launch_bounds__(kGradientWarps* kWarp, 2)
+// A block has 128 channels, 16 for each warp, of one slice; and every `splits`-th run of tokens. A run is loaded while
+// the previous run is multiplied. With one tile of ranks, more blocks fit on a multiprocessor.
+template <typename T, int Tiles>
+__global__ void __launch_bounds__(kGradientWarps* kWarp, Tiles == 1 ? 4 : 2)
     a_gradient_kernel(Matrix du, Matrix x, MaskedModules lora, int slices, Partials partials) {
   constexpr int kThreads = kGradientWarps * kWarp;
   using XPart = Staged<T, kDepth<T>, kGradientColumns>;
-  using DuPart = Staged<T, kDepth<T>, kTile>;
+  using DuPart = Staged<T, kDepth<T>, Tiles * kTile>;
   __shared__ XPart x_part;
-  __shared__ DuPart du_parts[kSliceTiles];
+  __shared__ DuPart du_part;
+  __shared__ uint64_t row_keys[kDepth<T>];
   const int own_channel = static_cast<int>(threadIdx.x / kWarp * kTile);
   const Slice slice = slice_at(lora, static_cast<int>(blockIdx.x % slices));
   const int64_t first_channel = static_cast<int64_t>(blockIdx.x / slices) * kGradientColumns;
   const Matrix own_du = columns_before(du, slice.first_lora_rank + slice.lora_ranks);
   const int tiles = tiles_of(slice.lora_ranks);
 
-  Tile<T> sums[kSliceTiles];
+  typename XPart::template Share<kThreads> x_share;
+  typename DuPart::template Share<kThreads> du_share;
+  int64_t token_key = 0;
+  const auto read = [&](int64_t token) {
+    if (threadIdx.x < kDepth<T> && token + threadIdx.x < x.rows) token_key = slice.mask.token_keys[token + threadIdx.x];
+    du_share.read(own_du, token, slice.first_lora_rank);
+    x_share.read(x, token, first_channel);
+  };
+  Tile<T> sums[Tiles];
+  read(blockIdx.y * kDepth<T>);
   for (int64_t token = blockIdx.y * kDepth<T>; token < x.rows; token += gridDim.y * kDepth<T>) {
-    x_part.template fill<kThreads>(x, token, first_channel, Drop<T>{slice.mask});
-    for (int tile = 0; tile < tiles; ++tile) {
-      du_parts[tile].template fill<kThreads>(own_du, token, slice.first_lora_rank + (tile * kTile));
-    }
+    if (threadIdx.x < kDepth<T>) row_keys[threadIdx.x] = hash_combine(slice.mask.seed, token_key);
+    __syncthreads();
+    du_share.write(du_part);
+    x_share.write(x_part, [&](PackBits<T>& pack, int row, int column) {
+      pack = PackMask(slice.mask, row_keys[row], first_channel + column).drop(pack);
+    });
+    read(token + (gridDim.y * kDepth<T>));
     __syncthreads();
 #pragma unroll
-    for (int tile = 0; tile < kSliceTiles; ++tile) {
+    for (int tile = 0; tile < Tiles; ++tile) {
       for (int k = 0; tile < tiles && k < kDepth<T>; k += kTile) {
-        sums[tile].template add_product<true, false>(du_parts[tile].at(k, 0), DuPart::kStride,
+        sums[tile].template add_product<true, false>(du_part.at(k, tile * kTile), DuPart::kStride,
                                                      x_part.at(k, own_channel), XPart::kStride);
       }
     }
-    __syncthreads();
   }
 #pragma unroll
-  for (int tile = 0; tile < kSliceTiles; ++tile) {
+  for (int tile = 0; tile < Tiles; ++tile) {
     if (tile >= tiles) break;
     float* row = partials.data + partials.offset(static_cast<int>(blockIdx.y), (slice.first_tile + tile) * kTile);
     sums[tile].store(row + first_channel + own_channel, partials.columns);
@@ -193,6 +210,7 @@ __global__ void add_partials_kernel(MaskedModules lora, Partials partials, Matri
   const unsigned channel = (blockIdx.x * blockDim.x) + threadIdx.x;
   if (lora_rank >= slice.lora_ranks || channel >= da.columns) return;
   float sum = 0;
+#pragma unroll 8
   for (int split = 0; split < partials.splits; ++split) {
     sum += partials.data[partials.offset(split, (slice.first_tile * kTile) + lora_rank) + channel];
   }
@@ -238,7 +256,7 @@ __device__ void multiply_ranks(const Matrix& left, const Matrix& right, int firs
 
 // `base` and `y` are the same matrix, which is read once and written once. A thread keeps four packs in float32.
 template <typename T, bool TransposeRight>
-__global__ void __launch_bounds__(kSumWarps* kWarp, kLeastBlocks)
+__global__ void __launch_bounds__(kSumWarps* kWarp, 3)
     add_lora_kernel(Matrix base, const float* row_scales, Matrix left, Matrix right, MaskedModules lora,
                     Matrix residual, Matrix y) {
   constexpr int kAcross = kSumSide / kPack;
@@ -263,9 +281,9 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, kLeastBlocks)
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       const bool masked = mask.probability > 0 && token_of(pack) < y.rows;
-      const uint32_t kept = masked ? mask.kept_of_eight(mask.row_key(token_of(pack)), column) : 0xFFU;
+      const PackMask kept = masked ? PackMask(mask, mask.row_key(token_of(pack)), column) : PackMask();
       const Floats<kPack> term = load<kPack>(product.at(own_row(pack), own_column));
-      for (int i = 0; i < kPack; ++i) sums[pack][i] += (kept >> i) % 2 != 0 ? term[i] * mask.scale() : 0;
+      for (int i = 0; i < kPack; ++i) sums[pack][i] += kept.keeps(i) ? term[i] * mask.scale() : 0;
     }
   }
 
@@ -277,6 +295,13 @@ __global__ void __launch_bounds__(kSumWarps* kWarp, kLeastBlocks)
     for (int i = 0; i < kPack; ++i) sums[pack][i] += (values[i] * scale) + added[i];
     write_pack<T>(y, token_of(pack), column, sums[pack]);
   }
+}
+
+template <typename T, int Tiles>
+void launch_a_gradient(const Matrix& du, const Matrix& x, const MaskedModules& lora, int slices, const Partials& sums,
+                       Stream stream) {
+  launch<a_gradient_kernel<T, Tiles>>({sums.columns / kGradientColumns * slices, sums.splits}, kGradientWarps * kWarp,
+                                      stream, du, x, lora, slices, sums);
 }
 
 }  // namespace
@@ -302,8 +327,8 @@ void add_a_gradient(const Matrix& du, const Matrix& x, const MaskedModules& lora
   sums.data = partials;
   dispatch(x.dtype, [&]<typename T>() {
     sums.splits = static_cast<int>(std::min<int64_t>(sums.splits, ceil_div(x.rows, kDepth<T>)));
-    launch<a_gradient_kernel<T>>({sums.columns / kGradientColumns * slices, sums.splits}, kGradientWarps * kWarp,
-                                 stream, du, x, lora, slices, sums);
+    const auto run = sums.tiles == slices ? launch_a_gradient<T, 1> : launch_a_gradient<T, kSliceTiles>;
+    run(du, x, lora, slices, sums, stream);
   });
   launch<add_partials_kernel>({ceil_div(da.columns, kThreads), slices * kSliceTiles * kTile},
                               threads_for(da.columns, kThreads), stream, lora, sums, da);

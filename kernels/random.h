@@ -37,16 +37,6 @@ struct DropoutMask {
     const auto draw = static_cast<uint32_t>(hash_combine(row, channel / 4) >> (channel % 4 * 16)) & 0xFFFFU;
     return draw < threshold() ? 0 : scale();
   }
-
-  // Bit i says whether channel first + i is kept, for a `first` that is a multiple of 8.
-  constexpr uint32_t kept_of_eight(uint64_t row, uint32_t first) const {
-    const uint64_t draws[] = {hash_combine(row, first / 4), hash_combine(row, (first / 4) + 1)};
-    uint32_t kept = 0;
-    for (uint32_t i = 0; i < 8; ++i) {
-      kept |= ((static_cast<uint32_t>(draws[i / 4] >> (i % 4 * 16)) & 0xFFFFU) < threshold() ? 0U : 1U) << i;
-    }
-    return kept;
-  }
 };
 
 }  // namespace finetune::kernels

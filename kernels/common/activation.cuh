@@ -1,7 +1,6 @@
 #pragma once
 
-#include <cuda_runtime.h>
-
+#include "kernels/common/ptx.cuh"
 #include "kernels/glu.h"
 
 namespace finetune::kernels {
@@ -16,7 +15,7 @@ __device__ inline Activated activate(Activation activation, float x) {
   const bool silu = activation == Activation::Silu;
   const float linear = silu ? 1 : 1.5957691216F;
   const float cubic = silu ? 0 : 0.0713548163F;
-  const float sigmoid = __fdividef(1, 1 + __expf(-x * (linear + (cubic * x * x))));
+  const float sigmoid = sigmoid_of(x * (linear + (cubic * x * x)));
   return {x * sigmoid, sigmoid * (1 + (x * (1 - sigmoid) * (linear + (3 * cubic * x * x))))};
 }
 

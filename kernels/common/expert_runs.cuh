@@ -1,13 +1,14 @@
 #pragma once
 
 #include "kernels/common/codes.cuh"
+#include "kernels/common/ptx.cuh"
 #include "kernels/common/tile.cuh"
 #include "kernels/eight_bit.h"
 #include "kernels/grouped_matmul.h"
 
-// A *run* is 16 consecutive values of an expert's matrix, on their way into shared memory. Each format has two steps,
+// A *run* is a few consecutive packs of an expert's matrix, on their way into shared memory. Each format has two steps,
 // so that the tensor cores can work while memory answers: read() only starts the loads, and write() turns what they
-// brought into two packs of T. A run that was never read has finite values.
+// brought into packs of T, at the addresses to(pack). A run that was never read has finite values.
 namespace finetune::kernels {
 
 constexpr int kRun = 2 * kPack;
@@ -19,11 +20,49 @@ struct RunPlace {
   int count;
 };
 
+// What one expert's 4-bit weights are looked up in, in shared memory.
+struct FourBitTables {
+  float code_values[16];          // for AnyRun
+  float levels[2][kScaleLevels];  // by part, like the offsets. Without double quantisation, 1 and 0
+  float offsets[2];
+
+  // All the block's threads call this function, and a barrier must follow.
+  __device__ void fill(const ExpertMatrices& all, const Codebook& codebook, int expert) {
+    if (threadIdx.x == 0) {
+#pragma unroll
+      for (int code = 0; code < 16; ++code) code_values[code] = codebook.values[code];
+    }
+    const auto thread = static_cast<int>(threadIdx.x);
+    const bool twice = all.scales.quantised != nullptr;
+    for (int part = 0; part < all.parts; ++part) {
+      const BlockScales scales = twice ? all.scales_of_part((expert * all.parts) + part) : BlockScales{};
+      for (int level = thread; level < kScaleLevels; level += static_cast<int>(blockDim.x))
+        levels[part][level] = twice ? scales.levels[level] : 1;
+      if (thread == 0) offsets[part] = twice ? *scales.offset : 0;
+    }
+  }
+};
+
 // What a run needs besides its own loads.
 struct RunSource {
   const ExpertMatrices& matrices;
-  const float* code_values;  // in shared memory
+  int expert;
+  const FourBitTables* tables;
   float scale;
+  const Codebook* codebook;
+
+  // An expert's rows run through its one or two parts.
+  __device__ RunPlace place_of(int row, int column) const {
+    const int second = row >= matrices.rows ? 1 : 0;
+    const auto index = (static_cast<uint32_t>(row - (second * matrices.rows)) * matrices.columns) + column;
+    return {(expert * matrices.parts) + second, index, matrices.columns - column};
+  }
+
+  // Reads nothing beyond the matrix.
+  template <typename Run>
+  __device__ void read(int row, int column, Run& run) const {
+    if (row < matrices.parts * matrices.rows && column < matrices.columns) run.read(*this, place_of(row, column));
+  }
 
   template <typename Stored>
   __device__ const Stored* values_of(int part) const {
@@ -45,68 +84,101 @@ __device__ inline Floats<kPack> times(Floats<kPack> values, float factor) {
 
 // The next three need rows of whole runs.
 
-template <typename T>
+template <typename T, int Packs = kRun / kPack>
 struct DenseRun {
-  PackBits<T> packs[2];
+  PackBits<T> packs[Packs];
 
   __device__ void read(const RunSource& source, RunPlace place) {
-    for (int half = 0; half < 2; ++half)
-      packs[half] = PackBits<T>::at(source.values_of<T>(place.part) + place.index + (half * kPack));
+    for (int pack = 0; pack < Packs; ++pack)
+      packs[pack] = PackBits<T>::at(source.values_of<T>(place.part) + place.index + (pack * kPack));
   }
-  __device__ void write(const RunSource& /*source*/, T* to) const {
-    for (int half = 0; half < 2; ++half) reinterpret_cast<PackBits<T>*>(to)[half] = packs[half];
+  template <typename To>
+  __device__ void write(const RunSource& /*source*/, To to) const {
+    for (int pack = 0; pack < Packs; ++pack) *reinterpret_cast<PackBits<T>*>(to(pack)) = packs[pack];
   }
 };
 
-// A quantised scale is looked up in the second step, since that load depends on another.
+// The 16 values of one block of codes, scaled and rounded, as a table of their low bytes and one of their high bytes.
+// Looking codes up in registers leaves shared memory's bandwidth to the tensor cores.
 template <typename T>
+class BlockValues {
+ public:
+  __device__ BlockValues(const Codebook& codebook, float scale) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t first = round_to_pair<T>(codebook.values[4 * i] * scale, codebook.values[(4 * i) + 1] * scale);
+      const uint32_t second =
+          round_to_pair<T>(codebook.values[(4 * i) + 2] * scale, codebook.values[(4 * i) + 3] * scale);
+      bytes_[0][i] = pick_bytes(first, second, 0x6420);
+      bytes_[1][i] = pick_bytes(first, second, 0x7531);
+    }
+  }
+
+  // One pick takes four codes, but sees only 8 entries: so a code's top bit chooses between two picks.
+  __device__ PackBits<T> look_up(uint32_t codes) const {
+    const uint32_t entries = codes & 0x77777777U;
+    const uint32_t halves = ((codes >> 1U) & 0x44444444U) | 0x32103210U;
+    PackBits<T> pack;
+#pragma unroll
+    for (unsigned i = 0; i < 2; ++i) {
+      const auto pick = [&](const uint32_t(&table)[4]) {
+        return pick_bytes(pick_bytes(table[0], table[1], entries >> (16 * i)),
+                          pick_bytes(table[2], table[3], entries >> (16 * i)), halves >> (16 * i));
+      };
+      const uint32_t low = pick(bytes_[0]);
+      const uint32_t high = pick(bytes_[1]);
+      pack.words[2 * i] = pick_bytes(low, high, 0x4051);  // a byte's high nibble comes first
+      pack.words[(2 * i) + 1] = pick_bytes(low, high, 0x6273);
+    }
+    return pack;
+  }
+
+ private:
+  uint32_t bytes_[2][4];
+};
+
+// A quantised scale is looked up in the second step, since that load depends on another.
+template <typename T, int Packs = kRun / kPack>
 struct FourBitRun {
-  Pack<uint32_t, 2> codes;
+  Words<Packs> codes;
   float absmax;  // of the block, or of its group
   uint32_t level;
-  int part;
+  int own_part;  // among the expert's parts
 
   __device__ void read(const RunSource& source, RunPlace place) {
     const ExpertMatrices& all = source.matrices;
     const uint32_t block = place.index / kBlockSize;
-    part = place.part;
-    codes = *reinterpret_cast<const Pack<uint32_t, 2>*>(source.values_of<uint8_t>(part) + (place.index / 2));
-    if (all.scales.quantised == nullptr) {
-      absmax = all.of_part(all.scales.absmax, part)[block];
-    } else {
-      absmax = all.of_part(all.scales.group_absmax, part)[block / kScaleGroup];
-      level = all.of_part(all.scales.quantised, part)[block];
-    }
+    const bool twice = all.scales.quantised != nullptr;
+    own_part = place.part - (source.expert * all.parts);
+    codes = *reinterpret_cast<const Words<Packs>*>(source.values_of<uint8_t>(place.part) + (place.index / 2));
+    absmax = all.of_part(twice ? all.scales.group_absmax : all.scales.absmax,
+                         place.part)[twice ? block / kScaleGroup : block];
+    level = twice ? all.of_part(all.scales.quantised, place.part)[block] : 0;
   }
-  __device__ void write(const RunSource& source, T* to) const {
-    const ExpertMatrices& all = source.matrices;
-    float scale = absmax;
-    if (all.scales.quantised != nullptr) {
-      scale = __fadd_rn(__fmul_rn(all.of_part(all.scales.levels, part)[level], absmax),
-                        *all.of_part(all.scales.offset, part));
-    }
+  template <typename To>
+  __device__ void write(const RunSource& source, To to) const {
+    const FourBitTables& tables = *source.tables;
+    const float scale = __fadd_rn(__fmul_rn(tables.levels[own_part][level], absmax), tables.offsets[own_part]);
+    const BlockValues<T> values(*source.codebook, scale);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      Floats<kPack> values;
-      for (int i = 0; i < kPack; ++i) values[i] = source.code_values[code_at(codes[half], i)];
-      store(to + (half * kPack), times(values, scale));
-    }
+    for (int pack = 0; pack < Packs; ++pack) *reinterpret_cast<PackBits<T>*>(to(pack)) = values.look_up(codes[pack]);
   }
 };
 
-template <typename T>
+template <typename T, int Packs = kRun / kPack>
 struct EightBitRun {
-  PackBits<int8_t> packs[2];
+  PackBits<int8_t> packs[Packs];
   float absmax;
 
   __device__ void read(const RunSource& source, RunPlace place) {
     const ExpertMatrices& all = source.matrices;
-    for (int half = 0; half < 2; ++half)
-      packs[half] = PackBits<int8_t>::at(source.values_of<int8_t>(place.part) + place.index + (half * kPack));
+    for (int pack = 0; pack < Packs; ++pack)
+      packs[pack] = PackBits<int8_t>::at(source.values_of<int8_t>(place.part) + place.index + (pack * kPack));
     absmax = all.of_part(all.scales.absmax, place.part)[place.index / all.columns];
   }
-  __device__ void write(const RunSource& /*source*/, T* to) const {
-    for (int half = 0; half < 2; ++half) store(to + (half * kPack), times(packs[half].floats(), absmax / kLargestInt8));
+  template <typename To>
+  __device__ void write(const RunSource& /*source*/, To to) const {
+    for (int pack = 0; pack < Packs; ++pack) store(to(pack), times(packs[pack].floats(), absmax / kLargestInt8));
   }
 };
 
@@ -120,8 +192,9 @@ struct FactorRun {
     for (int half = 0; half < 2; ++half)
       packs[half] = read_any_pack(first + (half * kPack), place.count - (half * kPack));
   }
-  __device__ void write(const RunSource& source, T* to) const {
-    for (int half = 0; half < 2; ++half) store(to + (half * kPack), times(packs[half].floats(), source.scale));
+  template <typename To>
+  __device__ void write(const RunSource& source, To to) const {
+    for (int half = 0; half < 2; ++half) store(to(half), times(packs[half].floats(), source.scale));
   }
 };
 
@@ -131,9 +204,11 @@ struct AnyRun {
   RunPlace place;
 
   __device__ void read(const RunSource& /*source*/, RunPlace start) { place = start; }
-  __device__ void write(const RunSource& source, T* to) const {
+  template <typename To>
+  __device__ void write(const RunSource& source, To to) const {
 #pragma unroll 1
-    for (int i = 0; i < kRun; ++i) to[i] = static_cast<T>(i < place.count ? value_at(source, place.index + i) : 0.0F);
+    for (int i = 0; i < kRun; ++i)
+      to(i / kPack)[i % kPack] = static_cast<T>(i < place.count ? value_at(source, place.index + i) : 0.0F);
   }
 
  private:
@@ -144,7 +219,7 @@ struct AnyRun {
     if (all.format == ExpertMatrices::Format::EightBit)
       return source.values_of<int8_t>(place.part)[index] * (scales.absmax[index / all.columns] / kLargestInt8);
     const uint32_t codes = load_codes<1>(source.values_of<uint8_t>(place.part), index);
-    return source.code_values[code_at(codes, 0)] * scale_of(scales, index);
+    return source.tables->code_values[code_at(codes, 0)] * scale_of(scales, index);
   }
 };
 

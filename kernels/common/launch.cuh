@@ -35,10 +35,24 @@ struct Grid {
   int64_t y = 1;
 };
 
-template <auto Kernel, typename... Arguments>
+// Whether the card has compute capability 9.0. A process drives one card.
+inline bool is_hopper() {
+  static const bool answer = [] {
+    int device = 0;
+    int major = 0;
+    return cudaGetDevice(&device) == cudaSuccess &&
+           cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device) == cudaSuccess && major == 9;
+  }();
+  return answer;
+}
+
+// `SharedBytes` is the size of the kernel's large_shared. If the card refuses that much, the launch fails.
+template <auto Kernel, size_t SharedBytes = 0, typename... Arguments>
 void launch(Grid grid, int threads, Stream stream, Arguments... arguments) {
   if (grid.x == 0 || grid.y == 0) return;
+  if constexpr (SharedBytes > 0) cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SharedBytes);
   cudaLaunchConfig_t config{};
+  config.dynamicSmemBytes = SharedBytes;
   config.gridDim = dim3(static_cast<unsigned>(grid.x), static_cast<unsigned>(grid.y));
   config.blockDim = dim3(static_cast<unsigned>(threads));
   config.stream = stream;

@@ -7,8 +7,8 @@
 namespace finetune::kernels {
 
 // N neighbouring elements, aligned so that they move in one instruction.
-template <typename T, int N>
-struct alignas(sizeof(T) * N) Pack {
+template <typename T, int N, size_t Alignment = sizeof(T) * N>
+struct alignas(Alignment) Pack {
   T values[N];
 
   __device__ T& operator[](int index) { return values[index]; }

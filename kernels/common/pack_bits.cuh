@@ -20,15 +20,6 @@ struct alignas(sizeof(T) * kPack) PackBits {
     memcpy(static_cast<void*>(&pack), words, sizeof(words));
     return load<kPack>(pack.values);
   }
-
-  // Zeroes element i unless bit i is set.
-  __device__ void keep(uint32_t bits) {
-#pragma unroll
-    for (unsigned i = 0; i < kPack; ++i) {
-      const uint32_t element = sizeof(T) == 4 ? ~0U : 0xFFFFU << (i % 2 * 16);
-      words[i * sizeof(T) / 4] &= (bits >> i) % 2 != 0 ? ~0U : ~element;
-    }
-  }
 };
 
 }  // namespace finetune::kernels

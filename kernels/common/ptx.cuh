@@ -15,6 +15,7 @@ namespace finetune::kernels {
 template <int N>
 using Words = Pack<uint32_t, N>;
 
+__device__ inline int warp_in_block() { return static_cast<int>(threadIdx.x / kWarp); }
 __device__ inline int quad() { return static_cast<int>(threadIdx.x % kWarp / 4); }
 __device__ inline int place_in_quad() { return static_cast<int>(threadIdx.x % 4); }
 
@@ -127,6 +128,30 @@ __device__ uint32_t look_up_byte(const uint32_t* table, uint32_t word, int byte)
       : "r"(__byte_perm(word, 0, 0x4440 + byte)), "n"(4 * Stride),
         "r"(static_cast<uint32_t>(__cvta_generic_to_shared(table))));
   return *static_cast<const uint32_t*>(__cvta_shared_to_generic(address));
+}
+
+// __expf and __fdividef would spend five more instructions on subnormal numbers.
+__device__ inline float sigmoid_of(float x) {
+  float result = 0;
+  asm("ex2.approx.ftz.f32 %0, %1;\nadd.f32 %0, %0, 1.0;\nrcp.approx.ftz.f32 %0, %0;"
+      : "=f"(result)
+      : "f"(x * -1.442695041F));
+  return result;
+}
+
+// Byte i of the result is the byte of (low, high) that nibble i of the selector names. The nibbles are below 8, which
+// __byte_perm would spend an instruction to ensure.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t picked = 0;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(selector));
+  return picked;
+}
+
+// A kernel's only shared memory, where that may exceed the 48 KiB that __shared__ variables can have.
+template <typename Memory>
+__device__ Memory& large_shared() {
+  extern __shared__ __align__(1024) char bytes[];
+  return *reinterpret_cast<Memory*>(bytes);
 }
 
 // Loads 16 bytes that will not be read again, and marks them to be evicted first.

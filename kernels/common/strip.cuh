@@ -4,7 +4,7 @@
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/reduce.cuh"
 
-// A *strip* is the 16 whole rows of a matrix that one block processes. Its warps take *tiles* of four packs in turn.
+// A *strip* is 16 rows of a matrix, and a *tile* is four packs of each of those rows, which one warp processes.
 //
 // A thread holds one pack from each of two rows: its quad's row, and the row 8 below. Each pack moves in one 16-byte
 // access, and the tensor cores read the same registers, bypassing shared memory: a pack's four pairs count as the
@@ -21,16 +21,24 @@ struct StripTile {
   int partner;  // where the pack of the threads at place quad() / 2 starts: see LoraFragments
   int first;    // all four packs lie from here to `end`
   int end;
-  bool exists;  // a pack past the row's end repeats the last pack, and is ignored
+  bool exists;   // a pack past the row's end repeats the last pack, and is ignored
+  bool has_any;  // of its packs that exists
 
-  __device__ StripTile shifted(int by) const { return {column + by, partner + by, first + by, end + by, exists}; }
+  // The tile that starts at pack `first`, of a row's `packs`. column_of(pack) must ascend.
+  template <typename ColumnOf>
+  __device__ static StripTile at(int first, int packs, ColumnOf column_of) {
+    const auto column = [&](int place) { return column_of(at_most(first + place, packs - 1)); };
+    return {column(place_in_quad()),         column(quad() / 2), column(0), column(3) + kPack,
+            first + place_in_quad() < packs, first < packs};
+  }
+  __device__ static StripTile at(int first, int packs) {
+    return at(first, packs, [](int pack) { return pack * kPack; });
+  }
+
+  __device__ StripTile shifted(int by) const {
+    return {column + by, partner + by, first + by, end + by, exists, has_any};
+  }
 };
-
-// The offset has 32 bits, which halves the instructions and the registers that an address takes.
-template <typename T>
-__device__ T* element_at(T* first_row, int64_t stride, int row, int column) {
-  return first_row + ((static_cast<uint32_t>(stride) * row) + column);
-}
 
 // One value for each of a thread's two rows.
 template <typename Value>
@@ -45,6 +53,10 @@ using TileValues = TwoRows<Floats<kPack>>;
 template <typename T>
 using TileBits = TwoRows<PackBits<T>>;
 
+// One tile of each of several matrices.
+template <typename T, int Count>
+using Reads = Pack<TileBits<T>, Count, alignof(TileBits<T>)>;
+
 // A tile is read one iteration ahead to hide latency, unless the extra tile would not fit in a thread's registers.
 enum class Reading { Ahead, InTurn };
 
@@ -53,41 +65,43 @@ class Strip {
  public:
   using Bits = TileBits<T>;
 
+  __device__ Strip(int first_token, int tokens) : first_token_(first_token), tokens_(tokens) {}
+  // The block's own strip.
   __device__ explicit Strip(int64_t tokens)
-      : rows_(static_cast<int>(at_most<int64_t>(tokens - first_token(), kStripRows))) {}
+      : Strip(static_cast<int>(blockIdx.x) * kStripRows, static_cast<int>(tokens)) {}
 
-  __device__ static int64_t first_token() { return int64_t{blockIdx.x} * kStripRows; }
+  __device__ int first_token() const { return first_token_; }
   // Rows past the end repeat the last, and are not stored. No row's result depends on another's.
-  __device__ int row(int half) const { return at_most((half * 8) + quad(), rows_ - 1); }
-  __device__ int64_t token(int half) const { return first_token() + row(half); }
+  __device__ uint32_t token(int half) const { return at_most(first_token_ + (half * 8) + quad(), tokens_ - 1); }
+  // One 32-bit multiplication gives the row's offset.
   __device__ T* at(const Matrix& matrix, int half, int column) const {
-    return element_at(row_of<T>(matrix, first_token()), matrix.stride, row(half), column);
+    const uint64_t bytes = uint64_t{token(half)} * static_cast<uint32_t>(matrix.stride * sizeof(T));
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(static_cast<T*>(matrix.data) + column) + bytes);
   }
 
-  // Calls body(tile, read(tile)) for this warp's tiles. column_of(pack) must ascend.
-  template <Reading When = Reading::Ahead, typename ColumnOf, typename Read, typename Body>
-  __device__ static void sweep(int packs, ColumnOf column_of, Read read, Body body) {
+  // Calls body(tile, read(tile), fetch(tile)) for this warp's tiles. `read` loads what
+  // streams from memory, and `fetch` what the cache holds: weights and factors. The body should load nothing, since
+  // under load any trip to the cache takes about as long as one to memory.
+  template <Reading When = Reading::Ahead, typename ColumnOf, typename Read, typename Fetch, typename Body>
+  __device__ static void sweep(int packs, ColumnOf column_of, Read read, Fetch fetch, Body body) {
     constexpr int kTurn = kStripWarps * 4;
-    const auto tile_at = [&](int first) {
-      const auto column = [&](int place) { return column_of(at_most(first + place, packs - 1)); };
-      return StripTile{column(place_in_quad()), column(quad() / 2), column(0), column(3) + kPack,
-                       first + place_in_quad() < packs};
-    };
+    const auto tile_at = [&](int first) { return StripTile::at(first, packs, column_of); };
     int first = static_cast<int>(threadIdx.x / kWarp) * 4;
     decltype(read(StripTile{})) next = {};
     if (When == Reading::Ahead && first < packs) next = read(tile_at(first));
 #pragma unroll 1
     for (; first < packs; first += kTurn) {
       const auto current = When == Reading::Ahead ? next : read(tile_at(first));
+      const auto fetched = fetch(tile_at(first));
       if (When == Reading::Ahead && first + kTurn < packs) next = read(tile_at(first + kTurn));
-      body(tile_at(first), current);
+      body(tile_at(first), current, fetched);
     }
   }
 
-  template <Reading When = Reading::Ahead, typename Read, typename Body>
-  __device__ static void sweep(int64_t columns, Read read, Body body) {
+  template <Reading When = Reading::Ahead, typename Read, typename Fetch, typename Body>
+  __device__ static void sweep(int64_t columns, Read read, Fetch fetch, Body body) {
     sweep<When>(
-        static_cast<int>(columns / kPack), [](int pack) { return pack * kPack; }, read, body);
+        static_cast<int>(columns / kPack), [](int pack) { return pack * kPack; }, read, fetch, body);
   }
 
   __device__ Bits read(const Matrix& matrix, int column) const {
@@ -103,7 +117,7 @@ class Strip {
   __device__ void write(const Matrix& matrix, const StripTile& tile, const Bits& bits) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (matrix.data == nullptr || !tile.exists || (half * 8) + quad() >= rows_) continue;
+      if (matrix.data == nullptr || !tile.exists || first_token_ + (half * 8) + quad() >= tokens_) continue;
       *reinterpret_cast<PackBits<T>*>(at(matrix, half, tile.column)) = bits[half];
     }
   }
@@ -151,7 +165,8 @@ class Strip {
   }
 
  private:
-  int rows_;
+  int first_token_;
+  int tokens_;
 };
 
 // Calls body(half, i) for each of a thread's 16 elements of a tile.

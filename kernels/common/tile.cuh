@@ -69,32 +69,49 @@ struct alignas(32) Staged {
 
   __device__ T* at(int row, int column) { return &values[(row * kStride) + column]; }
 
-  // `Threads` threads copy the part that starts at (row, column), each calling change(pack, its row, its column).
-  // All of a thread's reads come before its first write, so that their latencies overlap.
-  template <int Threads, typename Change>
-  __device__ void fill(const Matrix& matrix, int64_t row, int64_t column, Change change) {
-    constexpr int kAcross = Columns / kPack;
-    constexpr int kRounds = static_cast<int>(ceil_div(Rows * kAcross, Threads));
-    const auto index = [](int round) { return (round * Threads) + static_cast<int>(threadIdx.x % Threads); };
-    PackBits<T> packs[kRounds];
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (index(round) >= Rows * kAcross) break;
-      packs[round] = read_pack<T>(matrix, row + (index(round) / kAcross), column + (index(round) % kAcross * kPack));
+  // One thread's packs of the part, when `Threads` threads copy the part. Reading only starts the loads.
+  template <int Threads>
+  class Share {
+   public:
+    // The part starts at (row, column).
+    __device__ void read(const Matrix& matrix, int64_t row, int64_t column) {
+      for_own(
+          [&](PackBits<T>& pack, int down, int across) { pack = read_pack<T>(matrix, row + down, column + across); });
     }
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      if (index(round) >= Rows * kAcross) break;
-      const int down = index(round) / kAcross;
-      const int across = index(round) % kAcross * kPack;
-      if (row + down < matrix.rows) change(packs[round], row + down, column + across);
-      *reinterpret_cast<PackBits<T>*>(at(down, across)) = packs[round];
+
+    // First calls change(pack, its row, its column), with the pack's place in the part.
+    template <typename Change>
+    __device__ void write(Staged& part, Change change) {
+      for_own([&](PackBits<T>& pack, int down, int across) {
+        change(pack, down, across);
+        *reinterpret_cast<PackBits<T>*>(part.at(down, across)) = pack;
+      });
     }
-  }
+    __device__ void write(Staged& part) {
+      write(part, [](PackBits<T>& /*pack*/, int /*row*/, int /*column*/) {});
+    }
+
+   private:
+    static constexpr int kAcross = Columns / kPack;
+    static constexpr int kRounds = static_cast<int>(ceil_div(Rows * kAcross, Threads));
+
+    template <typename Body>
+    __device__ void for_own(Body body) {
+#pragma unroll
+      for (int round = 0; round < kRounds; ++round) {
+        const int index = (round * Threads) + static_cast<int>(threadIdx.x % Threads);
+        if (index < Rows * kAcross) body(packs_[round], index / kAcross, index % kAcross * kPack);
+      }
+    }
+
+    PackBits<T> packs_[kRounds];
+  };
 
   template <int Threads>
   __device__ void fill(const Matrix& matrix, int64_t row, int64_t column) {
-    fill<Threads>(matrix, row, column, [](PackBits<T>& /*pack*/, int64_t /*row*/, int64_t /*column*/) {});
+    Share<Threads> share;
+    share.read(matrix, row, column);
+    share.write(*this);
   }
 };
 

@@ -39,6 +39,9 @@ inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline uint32_t __vcmpgeu2(uint32_t a, uint32_t b) {
+  return ((a & 0xFFFFU) >= (b & 0xFFFFU) ? 0xFFFFU : 0) | (a >> 16U >= b >> 16U ? 0xFFFF0000U : 0);
+}
 
 enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
 inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "invalid configuration"; }
@@ -46,8 +49,23 @@ inline const char* cudaGetErrorString(cudaError_t /*status*/) { return "invalid 
 struct cudaLaunchConfig_t {
   dim3 gridDim;
   dim3 blockDim;
+  size_t dynamicSmemBytes = 0;
   CUstream_st* stream = nullptr;
 };
+
+// The host claims to be an H100, so that every kernel can be reached.
+enum cudaDeviceAttr { cudaDevAttrComputeCapabilityMajor };
+enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize };
+inline cudaError_t host_get_device(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t host_get_attribute(int* value, cudaDeviceAttr /*attribute*/, int /*device*/) {
+  return *value = 9, cudaSuccess;
+}
+#define cudaGetDevice host_get_device
+#define cudaDeviceGetAttribute host_get_attribute
+template <typename Kernel>
+cudaError_t cudaFuncSetAttribute(Kernel /*kernel*/, cudaFuncAttribute /*attribute*/, int /*value*/) {
+  return cudaSuccess;
+}
 
 cudaError_t run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& thread);
 

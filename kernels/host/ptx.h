@@ -83,6 +83,22 @@ uint32_t look_up_byte(const uint32_t* table, uint32_t word, int byte) {
   return table[size_t{Stride} * (word >> (8 * byte) & 255U)];
 }
 
+inline float sigmoid_of(float x) { return 1 / (1 + expf(-x)); }
+
+// prmt, in its default mode.
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  if ((selector & 0x8888U) != 0) throw std::logic_error("a selector asks for a byte's sign");
+  const auto bytes = std::bit_cast<std::array<uint8_t, 8>>(std::array{low, high});
+  const auto pick = [&](unsigned i) { return bytes[selector >> (4 * i) & 7U]; };
+  return std::bit_cast<uint32_t>(std::array{pick(0), pick(1), pick(2), pick(3)});
+}
+
+template <typename Memory>
+Memory& large_shared() {
+  static Memory memory;
+  return memory;
+}
+
 template <typename Bits>
 Bits read_once(const void* address) {
   return *static_cast<const Bits*>(address);

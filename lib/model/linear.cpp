@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ops/fused.h"
 #include "ops/matmul.h"
 #include "ops/tensors.h"
 
@@ -172,13 +173,13 @@ ops::LoraProduct Linear::lora_down_gradient(const Tensor& dy) const {
 
 void Linear::forward(const ops::Operand& x, const Tensor& u, const Tensor& y, const Tensor& residual) const {
   const Started started = multiply(*this, x, u, y, residual);
-  ops::finish(started.result, started.residual);
-  if (weights.gains.defined()) add_dora(*this, x.values, u, y);
+  ops::fused::finish(started.result, started.residual);
+  if (has_dora()) add_dora(*this, x.values, u, y);
   if (bias.defined()) ops::add(bias, y);
 }
 
 ops::Unfinished Linear::start_forward(const ops::Operand& x, const Tensor& u, const Tensor& y) const {
-  if (!weights.gains.defined() && !bias.defined()) return multiply(*this, x, u, y, {}).result;
+  if (!has_dora() && !bias.defined()) return multiply(*this, x, u, y, {}).result;
   forward(x, u, y);
   return y;
 }
@@ -190,23 +191,26 @@ ops::Unfinished Linear::input_gradient(const ops::Operand& dy, const Tensor& dx)
     return dx.defined() ? multiply_fp8(dy, weights.transposed, weights.scale, term, {}, dx).result : dx;
   }
   // The base's matmul can include du only if nothing is still to change or mask du.
-  const bool separate = adapted() && (dropout.probability > 0 || weights.gains.defined());
+  const bool separate = adapted() && (dropout.probability > 0 || has_dora());
   const int64_t included = separate ? 0 : du.size(1);
   if (dx.defined()) ops::matmul(grown(dy.values, 0, included), grown(weights.weight, included, 0), dx);
-  if (weights.gains.defined()) add_dora_input_gradient(*this, dy.values, du, dx);
+  if (has_dora()) add_dora_input_gradient(*this, dy.values, du, dx);
   return dx.defined() && separate ? ops::Unfinished{dx, {}, term} : dx;
 }
 
-void Linear::adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy) const {
-  if (!adapted()) return;
-  for (const ops::LoraModule& module : gradients.modules) {
-    ops::matmul(dy.narrow(1, module.first_out, module.out()).t(),
-                u.narrow(1, module.first_lora_rank, module.lora_rank()), module.b, module.b, module.scale);
-  }
-  if (weights.gains.defined()) add_dora_adapter_gradient(*this, x, u, dy);
-  const Tensor du = spare_columns(dy, gradients.lora_ranks());
-  if (dropout.probability == 0) return ops::matmul(du.t(), x, gradients.a, gradients.a);
-  ops::add_dropped_a_gradient(du, x, {gradients.modules, dropout}, scratch, gradients.a);
+void Linear::adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy, Done done) const {
+  if (done != Done::B) ops::add_gradient(dy, b_gradient(u));
+  if (has_dora()) add_dora_adapter_gradient(*this, x, u, dy);
+  if (done != Done::A) ops::add_gradient(x, a_gradient(dy));
+}
+
+ops::AGradient Linear::a_gradient(const Tensor& dy) const {
+  if (!adapted()) return {};
+  return {spare_columns(dy, gradients.lora_ranks()), {gradients.modules, dropout}, gradients.a, &scratch};
+}
+
+ops::BGradient Linear::b_gradient(const Tensor& u) const {
+  return adapted() ? ops::BGradient{u, gradients.modules} : ops::BGradient{};
 }
 
 }  // namespace finetune

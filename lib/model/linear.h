@@ -19,6 +19,7 @@ struct Linear {
   ops::Arena& scratch;
 
   bool adapted() const { return weights.a.defined(); }
+  bool has_dora() const { return weights.gains.defined(); }
 
   // The thin products, u = x a' and du = dy b, for the op that writes x or dy to compute.
   ops::LoraProduct lora_down(const Tensor& u) const;
@@ -31,7 +32,11 @@ struct Linear {
 
   // `dx` may be undefined. Under DoRA input_gradient adds to du, and so must come before adapter_gradient.
   [[nodiscard]] ops::Unfinished input_gradient(const ops::Operand& dy, const Tensor& dx) const;
-  void adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy) const;
+  enum class Done { Nothing, A, B };
+  void adapter_gradient(const Tensor& x, const Tensor& u, const Tensor& dy, Done done = Done::Nothing) const;
+  // The gradient of one factor, for the op that writes x or dy to add. That factor is then `done`.
+  ops::AGradient a_gradient(const Tensor& dy) const;
+  ops::BGradient b_gradient(const Tensor& u) const;
 };
 
 }  // namespace finetune

@@ -42,12 +42,15 @@ struct Inputs {
   Tensor output() { return output(rows, columns); }
 };
 
+using Shapes = std::vector<std::pair<int64_t, int64_t>>;  // rows and columns
+
 struct KernelCase {
   const char* name;
   void (*run)(Inputs&);
   std::vector<at::ScalarType> types = {at::kFloat, at::kHalf, at::kBFloat16};
   int capability = 0;  // the least that a GPU needs
   bool gpu_only = false;
+  Shapes more_shapes;  // than those that every case gets
 };
 
 // In expert_checks.cpp.

@@ -192,42 +192,24 @@ class FusedInputs {
     return in_.checked(fp8() ? Operand{values, in_.fp8(tokens, columns), in_.floats({tokens})} : values);
   }
 
-  // A matmul's result that still lacks u b', or in the backward pass du a.
-  Unfinished unfinished(int64_t columns, Direction direction) {
-    const bool forward = direction == Direction::Forward;
-    const auto& [modules, a, b] = place(columns);
-    const Tensor values = matrix(columns);
-    const LoraTerm term{matrix(a.size(0)), forward ? b.t() : a, {modules, forward ? Dropout{} : dropout()}};
-    return {values, fp8() ? in_.floats({tokens}) : Tensor(), term};
-  }
-
-  // u = x a', or in the backward pass du = dy b.
-  LoraProduct product(int64_t columns, Direction direction) {
-    const bool forward = direction == Direction::Forward;
-    const auto& [modules, a, b] = place(columns);
-    return {forward ? a.t() : b, {modules, forward ? dropout() : Dropout{}}, in_.output(tokens, a.size(0))};
-  }
-
-  int64_t tokens;
-  int64_t width;
-
- private:
+  struct Module {
+    int64_t lora_rank;
+    int64_t first_out;
+    int64_t outs;
+  };
   struct Placed {
     std::vector<LoraModule> modules;
     Tensor a;
     Tensor b;
   };
 
-  bool fp8() const { return in_.rows > 2; }
-  Dropout dropout() const { return {in_.token_keys(tokens), 7, in_.rows % 2 == 0 ? 0.3 : 0}; }
-
-  // The adapters of a square projection. Some outputs have no adapter, and one module has more ranks than a group.
-  const Placed& place(int64_t columns) {
+  // The adapters of a square projection.
+  const Placed& place(int64_t columns, const std::vector<Module>& modules) {
     Placed& placed = placed_.emplace_back();
     int64_t lora_ranks = 0;
-    for (const int64_t lora_rank : in_.rows == 1 ? std::vector<int64_t>{8} : std::vector<int64_t>{16, 4, 20}) {
-      placed.modules.push_back({in_.floats({lora_rank, columns}), in_.floats({columns / 4, lora_rank}), 0.5, lora_ranks,
-                                std::ssize(placed.modules) * 3 * columns / 8});
+    for (const auto& [lora_rank, first_out, outs] : modules) {
+      placed.modules.push_back(
+          {in_.floats({lora_rank, columns}), in_.floats({outs, lora_rank}), 0.5, lora_ranks, first_out});
       lora_ranks += lora_rank;
     }
     placed.a = in_.matrix(lora_ranks, columns);
@@ -235,6 +217,36 @@ class FusedInputs {
     place_lora(placed.modules, placed.a, placed.b);
     return placed;
   }
+
+  // Some outputs have no adapter, and one module has more ranks than a group.
+  const Placed& place(int64_t columns) {
+    const int64_t outs = columns / 4;
+    if (in_.rows == 1) return place(columns, {{8, 0, outs}});
+    return place(columns, {{16, 0, outs}, {4, 3 * columns / 8, outs}, {20, 6 * columns / 8, outs}});
+  }
+
+  // A matmul's result that still lacks u b', or in the backward pass du a.
+  Unfinished unfinished(const Placed& placed, Direction direction) const {
+    const bool forward = direction == Direction::Forward;
+    const auto& [modules, a, b] = placed;
+    const Tensor values = matrix(a.size(1));
+    const LoraTerm term{matrix(a.size(0)), forward ? b.t() : a, {modules, forward ? Dropout{} : dropout()}};
+    return {values, fp8() ? in_.floats({tokens}) : Tensor(), term};
+  }
+
+  // u = x a', or in the backward pass du = dy b.
+  LoraProduct product(const Placed& placed, Direction direction) {
+    const bool forward = direction == Direction::Forward;
+    const auto& [modules, a, b] = placed;
+    return {forward ? a.t() : b, {modules, forward ? dropout() : Dropout{}}, in_.output(tokens, a.size(0))};
+  }
+
+  int64_t tokens;
+  int64_t width;
+
+ private:
+  bool fp8() const { return in_.rows > 2; }
+  Dropout dropout() const { return {in_.token_keys(tokens), 7, in_.rows % 2 == 0 ? 0.3 : 0}; }
 
   Inputs& in_;
   std::deque<Placed> placed_;  // owns the modules that the ops' arguments refer to
@@ -246,28 +258,49 @@ void fused_norm_case(Inputs& inputs) {
   const Norm norm{inputs.floats({in.width}), in.width, 1e-5};
   const Tensor x = in.matrix(in.width);
   const Tensor sum = inputs.output(in.tokens, in.width);
-  for (const Unfinished& branch : {Unfinished{}, in.unfinished(in.width, Direction::Forward)}) {
+  for (const Unfinished& branch : {Unfinished{}, in.unfinished(in.place(in.width), Direction::Forward)}) {
     const Operand out = in.output(in.width);
-    fused::add_rms_norm(x, branch, norm, sum, out, in.product(in.width, Direction::Forward));
+    fused::add_rms_norm(x, branch, norm, sum, out, in.product(in.place(in.width), Direction::Forward));
   }
-  const Unfinished dy = in.unfinished(in.width, Direction::Backward);
+  const Unfinished dy = in.unfinished(in.place(in.width), Direction::Backward);
   const Operand dx = in.output(in.width);
-  fused::rms_norm_backward(dy, x, norm, dx, in.product(in.width, Direction::Backward));
+  fused::rms_norm_backward(dy, x, norm, dx, in.product(in.place(in.width), Direction::Backward));
   inputs.checked(dy.values);
+}
+
+void fused_finish_case(Inputs& inputs) {
+  FusedInputs in(inputs);
+  for (const Direction direction : {Direction::Forward, Direction::Backward}) {
+    const Unfinished result = in.unfinished(in.place(in.width), direction);
+    fused::finish(result, direction == Direction::Forward ? in.matrix(in.width) : Tensor());
+    inputs.checked(result.values);
+  }
 }
 
 template <Activation Kind>
 void fused_glu_case(Inputs& inputs) {
   FusedInputs in(inputs);
-  const Unfinished gate_up = in.unfinished(2 * in.width, Direction::Forward);
-  const Operand out = in.output(in.width);
-  fused::glu(Kind, gate_up, out, in.product(in.width, Direction::Forward));
-  inputs.checked(gate_up.values);
+  Arena scratch(inputs.device, 16 << 20);
+  // Up alone; one module for both halves; or gate and up, with more ranks than a group.
+  std::vector<FusedInputs::Module> halves = {{20, 0, in.width}, {4, in.width, in.width}};
+  if (inputs.rows <= 2) halves = {{8, inputs.rows == 1 ? in.width : 0, inputs.rows * in.width}};
+  const FusedInputs::Placed& gate_up = in.place(2 * in.width, halves);
+  const FusedInputs::Placed& down = in.place(in.width, {{inputs.rows == 9 ? 32 : 16, 0, in.width}});
 
-  const Unfinished dy = in.unfinished(in.width, Direction::Backward);
+  const Unfinished both = in.unfinished(gate_up, Direction::Forward);
+  const Operand out = in.output(in.width);
+  fused::glu(Kind, both, out, in.product(down, Direction::Forward), &scratch);
+  inputs.checked(both.values);
+
+  const Unfinished dy = in.unfinished(down, Direction::Backward);
   const Operand gradient = in.output(2 * in.width);
-  const LoraProduct du = in.product(2 * in.width, Direction::Backward);
-  fused::glu_backward(Kind, dy, in.matrix(2 * in.width), gradient, inputs.checked(dy.values), du);
+  const LoraProduct du = in.product(gate_up, Direction::Backward);
+  const AGradient da{dy.term.left, dy.term.lora, down.modules[0].a, &scratch};
+  fused::glu_backward(Kind, dy, in.matrix(2 * in.width), gradient, du,
+                      {da, {both.term.left, gate_up.modules}, dy.values}, &scratch);
+  // These sums are in float32, but of rounded terms.
+  inputs.checked(da.sum.to(inputs.dtype));
+  for (const LoraModule& module : gate_up.modules) inputs.checked(module.b.to(inputs.dtype));
 }
 
 // Three query heads, and one head each of keys and values.
@@ -276,14 +309,15 @@ void fused_rope_case(Inputs& inputs) {
   const int64_t size = std::min<int64_t>(in.width, 256);
   const Tensor angle = inputs.floats({in.tokens, size / 2});
   const Angles angles{angle.cos(), angle.sin()};
-  const Unfinished qkv = in.unfinished(5 * size, Direction::Forward);
+  const Unfinished qkv = in.unfinished(in.place(5 * size), Direction::Forward);
   fused::rope(qkv, angles, 4, size);
   inputs.checked(qkv.values);
 
   std::vector<Tensor> parts;
   for (const int64_t heads : {3, 1, 1}) parts.push_back(in.matrix(heads * size).unflatten(1, {heads, size}));
   const Operand d_qkv = in.output(5 * size);
-  fused::rope_backward(parts[0], parts[1], parts[2], angles, d_qkv, in.product(5 * size, Direction::Backward));
+  fused::rope_backward(parts[0], parts[1], parts[2], angles, d_qkv,
+                       in.product(in.place(5 * size), Direction::Backward));
 }
 
 void cross_entropy_case(Inputs& in) {
@@ -327,34 +361,36 @@ void matmul_case(Inputs& in) {
 
 std::vector<KernelCase> kernel_cases() {
   const std::vector halves = {at::kHalf, at::kBFloat16};
-  std::vector<KernelCase> cases = {{"rms_norm", norm_case},
-                                   {"rms_norm by head", head_norm_case},
-                                   {"rope", rope_case},
-                                   {"swiglu", glu_case<Activation::Silu>},
-                                   {"geglu", glu_case<Activation::GeluTanh>},
-                                   {"fp8 cast", [](Inputs& in) { cast_to_fp8(in.checked(in.operand(in.columns))); }},
-                                   {"cross_entropy", cross_entropy_case},
-                                   {"lora and dropout", lora_case},
-                                   {"lora's matmuls", lora_matmuls_case},
-                                   {"plain attention", plain_attention_case},
-                                   {"4-bit weights", four_bit_case},
-                                   {"4-bit weights to fp8", fp8_weight_case},
-                                   {"matmul", matmul_case},
-                                   {"wide matmul", wide_matmul_case},
-                                   {"fp8 matmul", fp8_matmul_case, {at::kBFloat16}, 89},
-                                   {"8-bit weights", eight_bit_case},
-                                   {"noise", noise_case},
-                                   {"adam", optimizer_case<kernels::Rule::Adam>},
-                                   {"sgd", optimizer_case<kernels::Rule::Sgd>},
-                                   {"lion", optimizer_case<kernels::Rule::Lion>},
-                                   {"4-bit matmul", four_bit_matmul_case},
-                                   {"4-bit projection", four_bit_projection_case, halves},
-                                   {"lora down", lora_down_case},
-                                   {"cached attention", cached_attention_case},
-                                   {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
-                                   {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true},
-                                   {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
-                                   {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
+  std::vector<KernelCase> cases = {
+      {"rms_norm", norm_case},
+      {"rms_norm by head", head_norm_case},
+      {"rope", rope_case},
+      {"swiglu", glu_case<Activation::Silu>},
+      {"geglu", glu_case<Activation::GeluTanh>},
+      {"fp8 cast", [](Inputs& in) { cast_to_fp8(in.checked(in.operand(in.columns))); }},
+      {"cross_entropy", cross_entropy_case},
+      {"lora and dropout", lora_case},
+      {"lora's matmuls", lora_matmuls_case},
+      {"plain attention", plain_attention_case},
+      {"4-bit weights", four_bit_case},
+      {"4-bit weights to fp8", fp8_weight_case},
+      {"matmul", matmul_case},
+      {"wide matmul", wide_matmul_case},
+      {"fp8 matmul", fp8_matmul_case, {at::kBFloat16}, 89},
+      {"8-bit weights", eight_bit_case},
+      {"noise", noise_case},
+      {"adam", optimizer_case<kernels::Rule::Adam>},
+      {"sgd", optimizer_case<kernels::Rule::Sgd>},
+      {"lion", optimizer_case<kernels::Rule::Lion>},
+      {"4-bit matmul", four_bit_matmul_case},
+      {"4-bit projection", four_bit_projection_case, halves},
+      {"lora down", lora_down_case},
+      {"cached attention", cached_attention_case},
+      {"fused addition", fused_finish_case, halves, 0, /*gpu_only=*/true},
+      {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
+      {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true, {{140, 48}}},
+      {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
+      {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
   std::ranges::copy(expert_cases(), std::back_inserter(cases));
   return cases;
 }
@@ -412,16 +448,18 @@ CheckResult check(const char* op, void (*run)(Inputs&), const Inputs& inputs, st
 
 std::vector<CheckResult> check_kernels(at::Device device, int capability) {
   // One row; widths that are not and that are multiples of a pack; and rows longer than one sweep of a block.
-  std::vector<std::pair<int64_t, int64_t>> shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
+  Shapes shapes = {{1, 6}, {9, 111}, {10, 48}, {2, 4176}};
   // For the CPU: whole blocks of codes with one, two and four tokens at a time, and a matmul of many blocks.
   if (runs_cpu_kernels(device)) shapes.insert(shapes.end(), {{7, 192}, {301, 709}});
 
   std::vector<CheckResult> results;
-  for (const auto& [name, run, types, least_capability, gpu_only] : kernel_cases()) {
+  for (const auto& [name, run, types, least_capability, gpu_only, more_shapes] : kernel_cases()) {
     if (gpu_only && runs_cpu_kernels(device)) continue;
     for (const at::ScalarType dtype : types_of(capability)) {
       if (capability < least_capability || std::ranges::count(types, dtype) == 0) continue;
-      for (const auto& [rows, columns] : shapes) results.push_back(check(name, run, {device, dtype, rows, columns}));
+      for (const Shapes& some : {shapes, more_shapes}) {
+        for (const auto& [rows, columns] : some) results.push_back(check(name, run, {device, dtype, rows, columns}));
+      }
     }
   }
   return results;

@@ -79,9 +79,11 @@ void grouped_matmul_case(Inputs& in) {
   const int64_t tokens = made_up_tokens(in);
   const int64_t slots = 2 * tokens;
   const int64_t width = in.columns > 1000 ? 320 : in.columns;
-  const int64_t even_out = width % 64 == 0 ? 256 : 208;  // whole blocks of codes, as the CPU's panels need, or not
+  const int64_t even_out =
+      width % 64 == 0 ? 256 : 208;  // whole blocks of codes, as the CPU's panels and an H100's tiles need, or not
   const int64_t out = in.rows == 9 ? 38 : even_out;
-  const int64_t rank = in.rows % 2 == 0 ? 16 : 3;
+  const int64_t even_rank = in.columns == 320 ? 20 : 16;
+  const int64_t rank = in.rows % 2 == 0 ? even_rank : 3;
   const MadeUpExperts experts(in, Bits, out, width);
   const ExpertSlots sorted = made_up_slots(in, slots);
   grouped_matmul(sorted,
@@ -114,11 +116,12 @@ void grouped_lora_case(Inputs& in) {
 }  // namespace
 
 std::vector<KernelCase> expert_cases() {
+  const Shapes whole_steps = {{9, 320}, {10, 320}};  // which an H100 has its own kernel for
   return {{"routing", routing_case},
           {"experts' glu and sum", slots_case},
-          {"grouped matmul", grouped_matmul_case<0>},
-          {"4-bit grouped matmul", grouped_matmul_case<4>},
-          {"8-bit grouped matmul", grouped_matmul_case<8>},
+          {.name = "grouped matmul", .run = grouped_matmul_case<0>, .more_shapes = whole_steps},
+          {.name = "4-bit grouped matmul", .run = grouped_matmul_case<4>, .more_shapes = whole_steps},
+          {.name = "8-bit grouped matmul", .run = grouped_matmul_case<8>, .more_shapes = whole_steps},
           {"experts' lora", grouped_lora_case}};
 }
 

@@ -28,6 +28,9 @@ struct WithPolicy : ScopedValue<Policy> {
   explicit WithPolicy(Policy policy) : ScopedValue(Choices::of_process().policy, policy) {}
 };
 
+// As ops::finish.
+void finish(const Unfinished& result, const Tensor& residual = {});
+
 // `branch` here, and `dy` in glu_backward, hold unspecified values afterwards. Other inputs are finished in place.
 void add_rms_norm(const Tensor& x, const Unfinished& branch, const Norm& norm, const Tensor& sum, const Operand& out,
                   const LoraProduct& next);
@@ -35,9 +38,18 @@ void add_rms_norm(const Tensor& x, const Unfinished& branch, const Norm& norm, c
 void rms_norm_backward(const Unfinished& dy, const Tensor& x, const Norm& norm, const Operand& dx,
                        const LoraProduct& next);
 
-void glu(Activation activation, const Unfinished& gate_up, const Operand& out, const LoraProduct& next);
+// The kernels of the next two need `scratch`. If that is null, the separate ops run.
+void glu(Activation activation, const Unfinished& gate_up, const Operand& out, const LoraProduct& next, Arena* scratch);
+
+// The gradients that are made from the MLP's widest matrices, which glu_backward also adds.
+struct GluGradients {
+  AGradient down;
+  BGradient gate_up;
+  Tensor activated;  // glu's result, or else space for it, which may be dy's. Only the separate ops fill that space
+  bool was_kept = false;
+};
 void glu_backward(Activation activation, const Unfinished& dy, const Tensor& gate_up, const Operand& d_gate_up,
-                  const Tensor& out, const LoraProduct& next);
+                  const LoraProduct& next, const GluGradients& gradients, Arena* scratch);
 
 void rope(const Unfinished& qkv, const Angles& angles, int64_t heads, int64_t head_size);
 // dq, dk and dv are [tokens, heads, head size]. They are copied into d_qkv unless they are already views of d_qkv.

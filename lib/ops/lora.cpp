@@ -181,4 +181,17 @@ void multiply(const Tensor& x, const LoraProduct& product) {
            [&] { call.run_reference(); });
 }
 
+void add_gradient(const Tensor& x, const AGradient& gradient) {
+  const auto& [du, lora, sum, scratch] = gradient;
+  if (lora.modules.empty()) return;
+  if (lora.dropout.probability == 0) return matmul(du.t(), x, sum, sum);
+  add_dropped_a_gradient(du, x, lora, *scratch, sum);
+}
+
+void add_gradient(const Tensor& dy, const BGradient& gradient) {
+  for (const LoraModule& module : gradient.modules)
+    matmul(dy.narrow(1, module.first_out, module.out()).t(), module.ranks().columns(gradient.u), module.b, module.b,
+           module.scale);
+}
+
 }  // namespace finetune::ops

@@ -89,4 +89,22 @@ struct LoraProduct {
 
 void multiply(const Tensor& x, const LoraProduct& product);
 
+// The float32 gradients of a projection's adapter, with the thin matrices that they are made from. A
+// default-constructed gradient is skipped.
+struct AGradient {
+  Tensor du;            // [tokens, ranks]
+  DroppedModules lora;  // the modules' `a` are the rows of `sum`
+  Tensor sum;           // [ranks, in]
+  Arena* scratch = nullptr;
+};
+struct BGradient {
+  Tensor u;                             // [tokens, ranks or more]
+  std::span<const LoraModule> modules;  // whose `b` hold the gradients
+};
+
+// dA += du' (x * mask)
+void add_gradient(const Tensor& x, const AGradient& gradient);
+// dB += scale dy' u
+void add_gradient(const Tensor& dy, const BGradient& gradient);
+
 }  // namespace finetune::ops

@@ -12,6 +12,7 @@
 #include "kernels/cached_attention.h"
 #include "kernels/four_bit.h"
 #include "kernels/fused.h"
+#include "kernels/fused_glu.h"
 #include "kernels/grouped_matmul.h"
 
 namespace simulated {
@@ -58,6 +59,14 @@ int64_t checked_bytes(const Unfinished& in) {
 
 int64_t checked_bytes(const FusedResult& out) {
   return checked_bytes(out.values) + checked_bytes(out.right) + checked_bytes(out.product);
+}
+
+int64_t checked_bytes(const fused::Glu& glu) {
+  int64_t bytes = checked_bytes(glu.gate_up) + checked_bytes(glu.row_scales) + checked_bytes(glu.product) +
+                  checked_bytes(glu.partials);
+  for (const fused::GluModule& module : glu.modules)
+    bytes += checked_bytes(module.factor) + checked_bytes(module.thin) + checked_bytes(module.gradient);
+  return bytes;
 }
 
 // Only the rows' own keys are read, so the cache's size says nothing.

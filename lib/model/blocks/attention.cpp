@@ -77,7 +77,7 @@ class AttentionBlock final : public Block {
     const Linear o_proj = linear(o_proj_, rows_);
     const ops::Operand d_branch = branch_gradient(gradient);
     const Tensor d_chunk = layer_.runs_on_labels() ? kept_or_new({}, rows_, o_proj_.in) : rows_(d_attended_);
-    ops::finish(o_proj.input_gradient(d_branch, d_chunk));
+    ops::fused::finish(o_proj.input_gradient(d_branch, d_chunk));
     o_proj.adapter_gradient(chunk_attended_, kept_lora_down(o_proj_, rows_), d_branch.values);
     if (layer_.runs_on_labels()) layer_.scatter_from_labels(d_chunk, rows_, d_attended_);
   }
@@ -120,7 +120,7 @@ class AttentionBlock final : public Block {
       ops::fused::rope(projected, angles(), qk_heads(), model_.head_size);
       return qkv;
     }
-    ops::finish(projected);
+    ops::fused::finish(projected);
     for_qk_norms([&](const ops::Norm& norm, const auto& columns) {
       ops::add_rms_norm(columns(qkv.values), {}, norm, columns(qkv.raw_qk), columns(qkv.values));
     });

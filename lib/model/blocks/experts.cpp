@@ -143,7 +143,7 @@ class ExpertsBlock final : public Block {
                         const std::function<void()>& restore_x = {}) const {
     const Linear own = linear(projection(part), rows_);
     ops::multiply(dy.values, own.lora_down_gradient(dy.values));
-    ops::finish(own.input_gradient(dy, dx));
+    ops::fused::finish(own.input_gradient(dy, dx));
     if (restore_x) restore_x();
     own.adapter_gradient(x, kept_lora_down(projection(part), rows_), dy.values);
   }

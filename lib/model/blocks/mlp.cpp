@@ -39,11 +39,11 @@ class MlpBlock final : public Block {
     const ops::Unfinished gate_up =
         linear(gate_up_proj_, rows_).start_forward(normed, kept_lora_down(gate_up_proj_, rows_), gate_up_);
     if (stops_early(run)) {
-      ops::finish(gate_up);
+      ops::fused::finish(gate_up);
       return {};
     }
     const ops::Operand activated = layer_.with_fp8(activated_);
-    ops::fused::glu(activation_, gate_up, activated, lora_down(down_proj_, rows_, run));
+    ops::fused::glu(activation_, gate_up, activated, lora_down(down_proj_, rows_, run), fusing_space());
     return add_branch(activated, input_, run, output);
   }
 
@@ -59,18 +59,22 @@ class MlpBlock final : public Block {
     const ops::Operand d_branch = branch_gradient(gradient);
     const Tensor d_activated = was_kept ? kept_or_new({}, rows_, down_proj_.in) : activated_;
     const ops::Operand d_gate_up = layer_.with_fp8(kept_or_new_operand({}, rows_, gate_up_proj_.out));
+    const Tensor gate_up_u = kept_lora_down(gate_up_proj_, rows_);
     ops::fused::glu_backward(activation_, down.input_gradient(d_branch, d_activated), gate_up_, d_gate_up,
-                             down.adapted() && !was_kept ? activated_ : Tensor(),
-                             gate_up.lora_down_gradient(d_gate_up.values));
-    down.adapter_gradient(activated_, kept_lora_down(down_proj_, rows_), d_branch.values);
+                             gate_up.lora_down_gradient(d_gate_up.values),
+                             {down.a_gradient(d_branch.values), gate_up.b_gradient(gate_up_u), activated_, was_kept},
+                             down.has_dora() ? nullptr : fusing_space());  // DoRA's gradients read `activated`
+    down.adapter_gradient(activated_, kept_lora_down(down_proj_, rows_), d_branch.values, Linear::Done::A);
 
     // gradient += rms_norm_backward(d_gate_up W_gate_up)
     const ops::Unfinished d_normed = gate_up.input_gradient(d_gate_up, kept_or_new({}, rows_, hidden_));
-    gate_up.adapter_gradient(normed_, kept_lora_down(gate_up_proj_, rows_), d_gate_up.values);
+    gate_up.adapter_gradient(normed_, gate_up_u, d_gate_up.values, Linear::Done::B);
     ops::fused::rms_norm_backward(d_normed, input_, norms_[kInputNorm], gradient, next);
   }
 
  private:
+  ops::Arena* fusing_space() const { return layer_.setup.target == at::kCUDA ? &layer_.scratch : nullptr; }
+
   kernels::Activation activation_;
   const Projection& gate_up_proj_;
   const Projection& down_proj_;
