@@ -1,10 +1,11 @@
 #include "kernels/cached_attention.h"
-#include "kernels/common/pack_bits.cuh"
 #include "kernels/common/reduce.cuh"
+#include "kernels/common/tile.cuh"
 
 // A block has one token, one key head with the query heads that share it, and one split of the token's keys.
 //
-// A *team* is the threads that together hold one key, a pack each: 16 threads for a head of 128. The block's teams take
+// A *team* is the threads that together hold one key, a pack each: 16 threads for a head of 128. Beyond a head of 256,
+// each thread has two packs: `Width` channels. The block's teams take
 // the keys in turn, each with an online softmax for every query head, and are merged at the end. A second kernel merges
 // the splits. CUDA graphs need a fixed number of splits, so a short sequence leaves the later splits empty.
 namespace finetune::kernels {
@@ -30,7 +31,8 @@ CacheWork divide_work(const Matrix& q, const CachedAttention& attention) {
   const int64_t kv_width = attention.cache.columns / 2;
   CacheWork work{.group = static_cast<int>(q.columns / kv_width), .heads = 8, .team = 1};
   if (work.group <= 4) work.heads = work.group == 1 ? 1 : 4;
-  while (int64_t{work.team} * kPack < attention.head_size) work.team *= 2;
+  while (work.team < kWarp && int64_t{work.team} * kPack < attention.head_size) work.team *= 2;
+  if (attention.head_size > kWarp * kPack) work.heads = 4;
   const int64_t blocks = q.rows * (kv_width / attention.head_size) * work.blocks_to_a_group();
   work.splits = static_cast<int>(std::min<int64_t>(ceil_div(kCacheBlocks, blocks), kMostSplits));
   return work;
@@ -48,33 +50,45 @@ struct KeyCount {
   int in_split;
 };
 
-// The pack of a head that starts at `channel`, with zeros after the head's end.
-template <typename T, bool Packed>
-__device__ PackBits<T> read_channels(const T* head, int channel, int size) {
-  if constexpr (Packed) {
-    return channel < size ? PackBits<T>::at(head + channel) : PackBits<T>{};
-  } else {
-    Pack<T, kPack> pack = {};
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      if (channel + i < size) pack[i] = head[channel + i];
-    }
-    PackBits<T> bits;
-    memcpy(bits.words, &pack, sizeof(pack));
-    return bits;
-  }
-}
+// A thread's channels of a head, as they are stored.
+template <typename T, int Width>
+struct Channels {
+  PackBits<T> packs[Width / kPack];
 
-// The dot product of each query with each key. A thread has one pack of each, and the whole team gets the sums.
-template <typename T, int Heads>
-__device__ void add_dot_products(const Floats<kPack> (&queries)[Heads], const PackBits<T> (&keys)[kKeysInFlight],
+  // From `channel` on, with zeros after the head's end.
+  template <bool Packed>
+  __device__ static Channels read(const T* head, int channel, int size) {
+    Channels read;
+#pragma unroll
+    for (int i = 0; i < Width / kPack; ++i) {
+      const int first = channel + (i * kPack);
+      if constexpr (Packed) {
+        read.packs[i] = first < size ? PackBits<T>::at(head + first) : PackBits<T>{};
+      } else {
+        read.packs[i] = pack_elements(head + first, size - first);
+      }
+    }
+    return read;
+  }
+
+  __device__ Floats<Width> floats() const {
+    Floats<Width> values;
+#pragma unroll
+    for (int i = 0; i < Width; ++i) values[i] = packs[i / kPack].floats()[i % kPack];
+    return values;
+  }
+};
+
+// The dot product of each query with each key. A thread has some channels of each, and the whole team gets the sums.
+template <typename T, int Width, int Heads>
+__device__ void add_dot_products(const Floats<Width> (&queries)[Heads], const Channels<T, Width> (&keys)[kKeysInFlight],
                                  int team, float (&scores)[Heads][kKeysInFlight]) {
 #pragma unroll
   for (int key = 0; key < kKeysInFlight; ++key) {
-    const Floats<kPack> channels = keys[key].floats();
+    const Floats<Width> channels = keys[key].floats();
 #pragma unroll
     for (int head = 0; head < Heads; ++head) {
-      for (int i = 0; i < kPack; ++i) scores[head][key] += queries[head][i] * channels[i];
+      for (int i = 0; i < Width; ++i) scores[head][key] += queries[head][i] * channels[i];
     }
   }
   for (int distance = team / 2; distance > 0; distance /= 2) {
@@ -85,24 +99,25 @@ __device__ void add_dot_products(const Floats<kPack> (&queries)[Heads], const Pa
   }
 }
 
-// One query head's softmax over the keys so far, and this thread's pack of the weighted values.
+// One query head's softmax over the keys so far, and this thread's channels of the weighted values.
+template <int Width>
 struct RunningSoftmax {
   float largest = Max::kIdentity;
   float total = 0;
-  Floats<kPack> sum = {};
+  Floats<Width> sum = {};
 
   // A key that does not exist has a score of minus infinity.
-  __device__ void add(const float (&scores)[kKeysInFlight], const Floats<kPack> (&values)[kKeysInFlight]) {
+  __device__ void add(const float (&scores)[kKeysInFlight], const Floats<Width> (&values)[kKeysInFlight]) {
     const float before = largest;
     for (const float score : scores) largest = fmaxf(largest, score);
     const float fade = __expf(before - largest);
     total *= fade;
-    for (int i = 0; i < kPack; ++i) sum[i] *= fade;
+    for (int i = 0; i < Width; ++i) sum[i] *= fade;
 #pragma unroll
     for (int key = 0; key < kKeysInFlight; ++key) {
       const float weight = __expf(scores[key] - largest);
       total += weight;
-      for (int i = 0; i < kPack; ++i) sum[i] += weight * values[key][i];
+      for (int i = 0; i < Width; ++i) sum[i] += weight * values[key][i];
     }
   }
 };
@@ -113,19 +128,19 @@ __device__ float sink_weight(const CachedAttention& attention, int64_t head, flo
 }
 
 // Merges the teams, and writes one head's result: to `out` if there is one split, and otherwise to `partial`.
-template <typename T>
-__device__ void merge_teams(const CachedAttention& attention, int head, const RunningSoftmax& own, int team,
+template <typename T, int Width>
+__device__ void merge_teams(const CachedAttention& attention, int head, const RunningSoftmax<Width>& own, int team,
                             float* partial, T* out) {
   const int size = static_cast<int>(attention.head_size);
-  __shared__ Floats<kPack> of_thread[kCacheThreads];
+  __shared__ Floats<Width> of_thread[kCacheThreads];
   const float largest = block_reduce<Max>(own.largest);
   const float fade = __expf(own.largest - largest);
-  for (int i = 0; i < kPack; ++i) of_thread[threadIdx.x][i] = own.sum[i] * fade;
+  for (int i = 0; i < Width; ++i) of_thread[threadIdx.x][i] = own.sum[i] * fade;
   const float total = block_reduce<Sum>(threadIdx.x % team == 0 ? own.total * fade : 0);
   for (int channel = static_cast<int>(threadIdx.x); channel < size; channel += kCacheThreads) {
     float sum = 0;
-    for (int thread = channel / kPack; thread < kCacheThreads; thread += team)
-      sum += of_thread[thread][channel % kPack];
+    for (int thread = channel / Width; thread < kCacheThreads; thread += team)
+      sum += of_thread[thread][channel % Width];
     if (partial != nullptr) {
       partial[channel] = sum;
     } else {
@@ -137,8 +152,8 @@ __device__ void merge_teams(const CachedAttention& attention, int head, const Ru
   partial[size + 1] = total;
 }
 
-template <typename T, bool Packed, int Heads>
-__global__ void __launch_bounds__(kCacheThreads, Heads == 8 ? 2 : 4)
+template <typename T, bool Packed, int Heads, int Width>
+__global__ void __launch_bounds__(kCacheThreads, Heads* Width > 32 ? 2 : 4)
     cached_attention_kernel(Matrix q, CachedAttention attention, CacheWork work, Matrix out) {
   const int64_t token = blockIdx.x / work.splits;
   const auto split = static_cast<int>(blockIdx.x % work.splits);
@@ -151,15 +166,15 @@ __global__ void __launch_bounds__(kCacheThreads, Heads == 8 ? 2 : 4)
   const auto kv_head = static_cast<int>(blockIdx.y / work.blocks_to_a_group());
   const int first_head = (kv_head * work.group) + (static_cast<int>(blockIdx.y % work.blocks_to_a_group()) * Heads);
   const int end_head = (kv_head + 1) * work.group;  // later heads repeat the last, and are not stored
-  const int channel = static_cast<int>(threadIdx.x % work.team) * kPack;
+  const int channel = static_cast<int>(threadIdx.x % work.team) * Width;
   const int own_key = static_cast<int>(threadIdx.x / work.team);
   const int teams = kCacheThreads / work.team;
 
-  Floats<kPack> queries[Heads];
+  Floats<Width> queries[Heads];
 #pragma unroll
   for (int head = 0; head < Heads; ++head) {
     const int64_t column = int64_t{at_most(first_head + head, end_head - 1)} * size;
-    queries[head] = read_channels<T, Packed>(row_of<T>(q, token) + column, channel, size).floats();
+    queries[head] = Channels<T, Width>::template read<Packed>(row_of<T>(q, token) + column, channel, size).floats();
   }
 
   // Cache rows are looked up one iteration ahead of their keys. Keys past the end repeat the last key.
@@ -173,22 +188,22 @@ __global__ void __launch_bounds__(kCacheThreads, Heads == 8 ? 2 : 4)
   };
   look_up(first);
 
-  RunningSoftmax softmax[Heads];
+  RunningSoftmax<Width> softmax[Heads];
   for (int back = first; back < end; back += kKeysInFlight * teams) {
-    PackBits<T> key_bits[kKeysInFlight];
-    PackBits<T> value_bits[kKeysInFlight];
+    Channels<T, Width> key_bits[kKeysInFlight];
+    Channels<T, Width> value_bits[kKeysInFlight];
 #pragma unroll
     for (int key = 0; key < kKeysInFlight; ++key) {
       const T* entry = row_of<T>(attention.cache, positions[key]) + (int64_t{kv_head} * size);
-      key_bits[key] = read_channels<T, Packed>(entry, channel, size);
-      value_bits[key] = read_channels<T, Packed>(entry + (attention.cache.columns / 2), channel, size);
+      key_bits[key] = Channels<T, Width>::template read<Packed>(entry, channel, size);
+      value_bits[key] = Channels<T, Width>::template read<Packed>(entry + (attention.cache.columns / 2), channel, size);
     }
     look_up(back + (kKeysInFlight * teams));
 
     float scores[Heads][kKeysInFlight] = {};
     add_dot_products(queries, key_bits, work.team, scores);
 
-    Floats<kPack> values[kKeysInFlight];
+    Floats<Width> values[kKeysInFlight];
 #pragma unroll
     for (int key = 0; key < kKeysInFlight; ++key) values[key] = value_bits[key].floats();
 #pragma unroll
@@ -250,14 +265,17 @@ void attend_to_cache(const Matrix& q, const CachedAttention& attention, float* p
   CacheWork work = divide_work(q, attention);
   work.partials = partials;
   const int64_t heads = q.columns / attention.head_size;
-  const auto run = [&]<typename T, bool Packed, int Heads>() {
+  const auto run = [&]<typename T, bool Packed, int Heads, int Width = kPack>() {
     work.heads = Heads;
-    launch<cached_attention_kernel<T, Packed, Heads>>(
+    launch<cached_attention_kernel<T, Packed, Heads, Width>>(
         {q.rows * work.splits, heads / work.group * work.blocks_to_a_group()}, kCacheThreads, stream, q, attention,
         work, out);
   };
   dispatch(q.dtype, [&]<typename T>() {
-    if (!packable({q, attention.cache}) || attention.head_size % kPack != 0) {
+    const bool packed = packable({q, attention.cache}) && attention.head_size % kPack == 0;
+    if (attention.head_size > kWarp * kPack) {
+      packed ? run.template operator()<T, true, 4, 2 * kPack>() : run.template operator()<T, false, 1, 2 * kPack>();
+    } else if (!packed) {
       run.template operator()<T, false, 1>();
     } else if (work.heads == 1) {
       run.template operator()<T, true, 1>();
@@ -267,7 +285,8 @@ void attend_to_cache(const Matrix& q, const CachedAttention& attention, float* p
       run.template operator()<T, true, 8>();
     }
     if (work.splits == 1) return;
-    launch<merge_splits_kernel<T>>({q.rows, heads}, threads_for(attention.head_size), stream, attention, work, out);
+    launch<merge_splits_kernel<T>>({q.rows, heads}, threads_for(attention.head_size, kLargestCachedHead), stream,
+                                   attention, work, out);
   });
 }
 

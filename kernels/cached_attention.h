@@ -4,7 +4,7 @@
 
 namespace finetune::kernels {
 
-constexpr int kLargestCachedHead = 256;
+constexpr int kLargestCachedHead = 512;
 
 // A token's keys are the cache's rows table[entry - position] to table[entry], so sequences can share keys.
 struct CachedAttention {

@@ -1,10 +1,11 @@
 #include "kernels/common/strip_lora.cuh"
-#include "kernels/lora.h"
 
 // Each block has a strip, and each multiprocessor runs one block. So few enough strips are active that a second sweep
 // finds its rows in the L2 cache. norm.cu and rope.cu compute the same functions without LoRA.
 namespace finetune::kernels {
 namespace {
+
+constexpr int kEarlyGroups = 3;  // one each for q, k and v
 
 template <typename First, typename Second>
 struct Both {
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kStripThreads, 1)
   const bool adds = branch.values.data != nullptr;
   const bool keeps = sum.data != nullptr;
   const StripReader<T, Factor::B> reader(strip, branch);
-  StripWriter<T, Factor::A, LoraModules::kMost> writer(strip, out);
+  StripWriter<T, Factor::A, kEarlyGroups> writer(strip, out);
   TwoRows<float> squares = {};
   const auto read_terms = [&](const StripTile& tile) {
     return Reads<T, 2>{keeps ? strip.read_last(x, tile.column) : strip.read(x, tile.column),
@@ -84,7 +85,7 @@ template <typename T>
 __global__ void __launch_bounds__(kStripThreads, 1)
     fused_rms_norm_backward_kernel(Unfinished dy, Matrix x, Norm norm, FusedResult dx) {
   const Strip<T> strip(x.rows);
-  const StripReader<T, Factor::A, LoraModules::kMost> reader(strip, dy);
+  const StripReader<T, Factor::A, kEarlyGroups> reader(strip, dy);
   const auto weight_and = [&](const auto& side) {
     return [&](const StripTile& tile) { return both(load<kPack>(norm.weight + tile.column), side.fetch(tile)); };
   };

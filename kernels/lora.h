@@ -17,7 +17,7 @@ struct LoraModule {
 };
 
 struct LoraModules {
-  static constexpr int kMost = 3;
+  static constexpr int kMost = 4;
   LoraModule modules[kMost];
   int count;
 };

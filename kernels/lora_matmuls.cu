@@ -38,10 +38,11 @@ int total(const MaskedModules& lora, int (*of)(int)) {
 
 // These two functions index by constants. A variable index would copy the kernel's arguments to local memory.
 __device__ MaskedModules::Module module_at(const MaskedModules& lora, int index) {
-  static_assert(LoraModules::kMost == 3);
+  static_assert(LoraModules::kMost == 4);
   MaskedModules::Module module = lora.modules[0];
   if (index == 1) module = lora.modules[1];
   if (index == 2) module = lora.modules[2];
+  if (index == 3) module = lora.modules[3];
   return module;
 }
 

@@ -50,6 +50,33 @@ MIXTURES = {
     "granitemoe": ("granitemoe", EXPERTS | GRANITE | {"tie_word_embeddings": True}),
     "gpt_oss": ("gpt_oss", EXPERTS | {"head_dim": 16, "sliding_window": 7, "max_position_embeddings": 131072}),
 }
+DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
+DELTA |= {"num_hidden_layers": 4, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"] * 2}
+DELTA_EXPERTS = DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 80}
+ODD_DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_key_head_dim": 12}
+ODD_DELTA |= {"linear_value_head_dim": 21, "linear_conv_kernel_dim": 2, "attention_bias": True}
+GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "tie_word_embeddings": True}
+GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 2000}
+GEMMA4_SMALL |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA4_SMALL |= {"num_kv_shared_layers": 4, "use_double_wide_mlp": True}
+GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 48}
+LFM2 = {"layer_types": ["conv", "full_attention", "conv"], "block_multiple_of": 32, "tie_word_embeddings": True}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", DELTA),
+    "qwen3_5-odd": ("qwen3_5_text", DELTA | ODD_DELTA),
+    "qwen3_5_moe": ("qwen3_5_moe_text", DELTA_EXPERTS),
+    "qwen3_next": ("qwen3_next", DELTA_EXPERTS),
+    "gemma4-small": ("gemma4_text", GEMMA4_SMALL),
+    "gemma4-large": ("gemma4_text", GEMMA4_LARGE | {"global_head_dim": 512}),
+    "gemma4-experts": ("gemma4_text", GEMMA4_LARGE | GEMMA4_EXPERTS),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_LARGE),
+    "lfm2": ("lfm2", LFM2),
+    "lfm2-biases": ("lfm2", LFM2 | {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}),
+}
+MODELS = FAMILIES | MIXTURES | HYBRIDS
 STACKS = ["experts.gate_up_proj", "experts.down_proj"]
 PRODUCTS = [
     ["q_proj", "k_proj", "v_proj"],
@@ -73,7 +100,7 @@ BITSANDBYTES.impl("dequantize_4bit", dequantize_4bit, "CPU", allow_override=True
 
 
 def class_for(family):
-    return AutoModelForImageTextToText if family == "mistral3" else AutoModelForCausalLM
+    return AutoModelForImageTextToText if family in ("mistral3", "qwen3_5", "qwen3_5_moe") else AutoModelForCausalLM
 
 
 def write_model(folder, family, **settings):
@@ -86,12 +113,19 @@ def write_model(folder, family, **settings):
     for name, parameter in model.named_parameters():
         if family == "gpt_oss" and name.endswith("gate_up_proj"):
             parameter.data *= 6  # so that the clamps matter
+        if family.startswith("gemma4") and name.endswith("k_norm.weight"):
+            parameter.data *= len(parameter) ** -0.5  # attention has no scale of its own
+        if name.endswith("A_log"):
+            parameter.data = torch.linspace(-5, 1, len(parameter))  # heads that remember for long, and for a token
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1)
     model.save_pretrained(folder)
     return folder
 
 
 def write_family(folder, name, **changes):
-    family, settings = (FAMILIES | MIXTURES)[name]
+    family, settings = MODELS[name]
     return write_model(folder, family, **SHAPE | settings | changes)
 
 
@@ -121,7 +155,7 @@ def load_base(folder, quantization=None):
             bnb_4bit_quant_type=quantization.get("bnb_4bit_quant_type", "nf4"),
             bnb_4bit_use_double_quant=quantization.get("bnb_4bit_use_double_quant", True),
             bnb_4bit_compute_dtype=torch.float32,
-            llm_int8_skip_modules=["lm_head", ".*shared_expert_gate"],
+            llm_int8_skip_modules=["lm_head", ".*shared_expert_gate", ".*router.proj", ".*per_layer_model_projection"],
         )
     model = class_for(AutoConfig.from_pretrained(folder).model_type).from_pretrained(folder, **options).train()
     if quantization:

@@ -71,17 +71,18 @@ def make_rows(count, seed=0, prefix=6, shortest=5, longest=30):
     return rows
 
 
-def make_tree_rows(seed=0):
+def make_tree_rows(seed=0, stretch=1):
     """24 rows. Each twelve have a system prompt and two documents; under each, in turn: two answers to one question,
-    the first again, a conversation that goes on from it, the same with its history learned, and another question."""
+    the first again, a conversation that goes on from it, the same with its history learned, and another question.
+    `stretch` multiplies the lengths of the system prompts and the documents."""
     random = np.random.default_rng(seed)
 
     def tokens(count):
         return random.integers(3, VOCABULARY, count).tolist()
 
     rows = []
-    for system in (tokens(7), tokens(4)):
-        for document in (tokens(13), tokens(9)):
+    for system in (tokens(7 * stretch), tokens(4 * stretch)):
+        for document in (tokens(13 * stretch), tokens(9 * stretch)):
             start, answer, turn = system + document, tokens(4), tokens(6)
             asked = start + tokens(3)
             parts = [(asked, answer), (asked, tokens(1)), (asked, answer), (asked + answer, turn)]

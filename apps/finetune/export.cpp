@@ -11,7 +11,8 @@ namespace finetune {
 
 int run_export(const Options& options) {
   if (!options.format || !options.output) {
-    throw ConfigError("export needs --format (merged, nf4, gguf, gguf-adapter or vllm-adapter) and --output PATH.");
+    throw ConfigError(
+        "export needs --format (merged, nf4, gguf, gguf-adapter, vllm-adapter or text-adapter) and --output PATH.");
   }
   const TrainedRun run = open_run(options);
   const std::optional<MergeInto> into =

@@ -75,8 +75,8 @@ RowChoice::Kind parse_split(const std::string& text) {
 }
 
 ExportFormat parse_format(const std::string& text) {
-  return read(kinds::enumeration<ExportFormat>(
-                  {"merged", "nf4", "gguf", "gguf-adapter|gguf_adapter", "vllm-adapter|vllm_adapter"}),
+  return read(kinds::enumeration<ExportFormat>({"merged", "nf4", "gguf", "gguf-adapter|gguf_adapter",
+                                                "vllm-adapter|vllm_adapter", "text-adapter|text_adapter"}),
               text);
 }
 

@@ -237,7 +237,7 @@ void declare_inference(FlagTable& add, Options& o) {
 
   add.group("Export", {Export});
   add("--format", "NAME", into(o.format, parse_format),
-      "The format to write: merged, nf4, gguf, gguf-adapter or vllm-adapter");
+      "The format to write: merged, nf4, gguf, gguf-adapter, vllm-adapter or text-adapter");
   add("--dtype", "TYPE", calls(choose_dtype, o),
       "The weights' type: float32, float16 or bfloat16; for gguf also q8_0, or a type of llama-quantize such as "
       "q4_k_m. Default: the base's type (float16 for gguf), or float32 if rounding would lose the adapter's effect");

@@ -30,7 +30,7 @@ void AdapterTensor::copy_from_peft(const Tensor& stored, const Tensor& flat) con
 }
 
 AdapterLayout::AdapterLayout(const Architecture& model, const Choice& choose, const AdapterStyle& style)
-    : style_(style), layers_(model.depth()) {
+    : style_(style), module_prefix_(model.naming.module_prefix), layers_(model.depth()) {
   place_embeddings(model);
   if (style.scalar != ScalarUse::None) {
     place(scalar_ = {peft_key(style.scalar == ScalarUse::Reward ? "score" : "v_head", "weight"), {1, model.hidden}});

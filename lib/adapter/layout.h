@@ -85,6 +85,7 @@ class AdapterLayout {
   int64_t first_boosted() const { return first_boosted_; }
   int64_t max_lora_rank() const { return max_lora_rank_; }  // summed over one matmul's modules, but not the experts
   const AdapterStyle& style() const { return style_; }
+  const std::string& module_prefix() const { return module_prefix_; }
   const std::vector<AdapterTensor>& tensors() const { return tensors_; }
   const AdapterTensor& embedding() const { return embedding_; }
   const AdapterTensor& head() const { return head_; }
@@ -120,6 +121,7 @@ class AdapterLayout {
   void place_embeddings(const Architecture& model);
 
   AdapterStyle style_;
+  std::string module_prefix_;
   std::vector<std::vector<std::vector<Adapted>>> layers_;  // by layer and site
   std::map<std::string, LoraShape> shapes_;                // by parameter
   AdapterTensor embedding_;

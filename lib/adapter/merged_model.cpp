@@ -5,6 +5,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "dist/rank.h"
 #include "text/tokenizer_files.h"
 
@@ -84,6 +85,7 @@ void write_tensors(const fs::path& folder, MergedWeights& weights, const FolderF
   }
   ShardWriter writer(folder, header_room);
   ProgressBar progress("writing the model", std::ssize(weights.names()));
+  const bool is_16_bit = weights.stored_type() != at::kFloat;
   int64_t done = 0;
   for (const std::string& name : weights.names()) {
     if (const auto place = weights.place_of(name); place && place->role == ModuleRole::Linear && format.quantization) {
@@ -93,7 +95,9 @@ void write_tensors(const fs::path& folder, MergedWeights& weights, const FolderF
       }
     } else {
       const Tensor tensor = weights.read(name);
-      writer.add(name, tensor.is_floating_point() ? tensor.to(format.dtype) : tensor);
+      // A 16-bit model has a few vectors in float32, such as the delta rule's A_log, since they need the precision.
+      const bool is_precise = tensor.dim() == 1 && tensor.scalar_type() == at::kFloat && is_16_bit;
+      writer.add(name, tensor.is_floating_point() && !is_precise ? tensor.to(format.dtype) : tensor);
       weights.files().release(tensor);
     }
     progress.update(++done);
@@ -126,6 +130,7 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
   if (!format.quantization) return description;
   std::vector<std::string> plain = {weights.is_reward_model() ? "score" : "lm_head"};
   for (const std::string& tower : model.naming.towers) plain.push_back(".*" + tower);
+  if (model.layer_input_size > 0) plain.push_back(".*" + split(model.layer_input_projection_path(), '.').back());
   for (const Projection& projection : model.projections()) {
     if (projection.role == ModuleRole::Gate) plain.push_back(".*" + projection.modules.front().name);
   }

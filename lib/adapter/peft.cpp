@@ -139,7 +139,8 @@ void PeftAdapter::train_tokens(const std::vector<int64_t>& ids, const Architectu
     if (writes && std::ranges::count(style.head_ids, id) == 0) style.head_ids.push_back(id);
   }
   layout = AdapterLayout(
-      model, [&](const LoraTarget& target) { return layout.shape_of(target); }, style);
+      model.with_module_prefix(layout.module_prefix()),
+      [&](const LoraTarget& target) { return layout.shape_of(target); }, style);
   describe_trained_tokens(style, config);
 }
 
@@ -181,8 +182,8 @@ PeftAdapter new_adapter(const AdapterConfig& given, const Architecture& model, S
        {"r", settings.r},
        {"lora_alpha", whole_if_possible(settings.alpha)},
        {"lora_dropout", settings.dropout},
-       {"target_modules",
-        model.naming.towers.empty() ? settings.target_modules : paths},  // short names would match a tower too
+       // Short names would match a tower too, and let PEFT load nothing, in silence, into the decoder's own class.
+       {"target_modules", model.naming.towers.empty() ? settings.target_modules : paths},
        {"use_rslora", settings.use_rslora},
        {"use_dora", settings.use_dora},
        {"rank_pattern", patterns_to_json(settings.rank_pattern)},

@@ -176,6 +176,16 @@ AdapterLayout read_layout(const OrderedJson& config, const Fields& fields, const
   }
 }
 
+// An adapter's keys follow the class that trained it, which for a multimodal checkpoint may be the decoder's alone.
+Architecture as_named_in(const SafetensorsFile& file, const Architecture& model) {
+  for (const std::string_view prefix : {kNestedPrefix, kPlainPrefix}) {
+    const std::string start = peft_key(std::string(prefix) + "layers", "");
+    if (std::ranges::any_of(file.tensors(), [&](const auto& tensor) { return tensor.first.starts_with(start); }))
+      return model.with_module_prefix(prefix);
+  }
+  return model;
+}
+
 [[noreturn]] void refuse_tensor(const SafetensorsFile& file, const std::string& key) {
   if (key == peft_key("score", "weight")) {
     throw InputError("{}: this is a reward model or a classifier, with a `score` head. Set trainer.type to reward.",
@@ -226,7 +236,7 @@ PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, Scal
   fields.count("r", 8);
   const OrderedJson config = OrderedJson::parse(text);  // patterns apply in their order
   const SafetensorsFile file(folder / kAdapterWeightsFile);
-  PeftAdapter adapter{read_layout(config, fields, file, model, scalar), config, file.path()};
+  PeftAdapter adapter{read_layout(config, fields, file, as_named_in(file, model), scalar), config, file.path()};
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
 
   NamedTensors unused = file.tensors();
@@ -247,7 +257,7 @@ PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, Scal
                      file.path().string());
   }
   if (!unused.empty()) {
-    log::note("{}: the vision tower's {} tensors stay in the adapter, but are neither trained nor merged.",
+    log::note("{}: {} tensors of a tower stay in the adapter, but are neither trained nor merged.",
               file.path().string(), unused.size());
   }
   return adapter;

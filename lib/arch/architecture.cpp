@@ -48,6 +48,7 @@ void drop_ignored_key(Json& object, const char* key, const Json& neutral, const 
 Json complete_config(const Fields& text, const Family& family, const ModelParameters& parameters) {
   Json values = Json::parse(family.defaults);
   values.update(text.json());
+  if (family.rewrite != nullptr) family.rewrite({values, text.source()}, values);
   override_rope_scaling(parameters, values);
   if (family.partial_rope) return values;
   drop_ignored_key(values, "partial_rotary_factor", 1, text.source());
@@ -58,11 +59,11 @@ Json complete_config(const Fields& text, const Family& family, const ModelParame
 }
 
 // The keys that mean the same in every family.
-void read_common_keys(const Fields& config, Architecture& model) {
+void read_common_keys(const Fields& config, const Family& family, Architecture& model) {
   if (!config.get<bool>("is_causal", true)) refuse_key(config, "is_causal");
   if (!config.get<Json>("per_layer_config", Json()).empty()) refuse_key(config, "per_layer_config");
   for (const std::string& type : config.get<std::vector<std::string>>("layer_types", std::vector<std::string>())) {
-    if (type != "full_attention" && type != "sliding_attention") refuse_key(config, "layer_types");
+    if (std::ranges::count(family.layer_types, type) == 0) refuse_key(config, "layer_types");
   }
   model.stored_vocabulary = config.count("vocab_size");
   model.vocabulary = model.tokenizer.vocabulary(model.stored_vocabulary);
@@ -99,6 +100,14 @@ void Architecture::add_layer(std::vector<BlockSpec> blocks) {
 
 bool Architecture::is_recurrent() const {
   return std::ranges::any_of(kinds_, [](const LayerSpec& kind) { return kind.blocks[0].traits().recurrent; });
+}
+
+int64_t Architecture::shared_key_width() const {
+  int64_t width = 0;
+  for (const AttentionSpec& spec : blocks_of<AttentionSpec>()) {
+    if (spec.keys == AttentionSpec::Keys::Given) width = std::max(width, spec.first_shared + spec.key_value_width());
+  }
+  return width;
 }
 
 std::vector<Projection> Architecture::projections() const {
@@ -145,6 +154,12 @@ std::string Architecture::module_path(int64_t layer, const std::string& name) co
   return fmt::format("{}layers.{}.{}", naming.module_prefix, layer, name);
 }
 
+Architecture Architecture::with_module_prefix(std::string_view prefix) const {
+  Architecture renamed = *this;
+  renamed.naming.module_prefix = prefix;
+  return renamed;
+}
+
 Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters) {
   const fs::path path = folder / "config.json";
   const Fields file(read_json(path), path.string());
@@ -161,11 +176,15 @@ Architecture read_architecture(const fs::path& folder, const ModelParameters& pa
   model.gguf = family.gguf;
   Json values = complete_config(text, family, parameters);
   if (multimodal) {  // the outer class computes the logits
-    drop_ignored_key(values, "final_logit_softcapping", 0, text.source());
-    values["tie_word_embeddings"] = file.get<bool>("tie_word_embeddings", text.get<bool>("tie_word_embeddings", true));
+    const Family& outer = named->second;
+    if (!outer.caps_logits) drop_ignored_key(values, "final_logit_softcapping", 0, text.source());
+    const bool usually = Json::parse(outer.defaults).value("tie_word_embeddings", true);
+    values["tie_word_embeddings"] =
+        file.get<bool>("tie_word_embeddings", text.get<bool>("tie_word_embeddings", usually));
   }
   const Fields config(values, text.source());
-  read_common_keys(config, model);
+  read_common_keys(config, family, model);
+  if (family.begin != nullptr) family.begin(config, model);
   const int64_t depth = config.count("num_hidden_layers", std::nullopt, 1 << 10);
   for (int64_t index = 0; index < depth; ++index) model.add_layer(family.layer(config, model, index));
   if (family.finish != nullptr) family.finish(config, model);

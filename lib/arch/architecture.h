@@ -15,12 +15,13 @@ namespace finetune {
 
 // A linear layer or a norm, as the model's files and PEFT name it.
 struct Module {
-  std::string name;          // within the layer, such as "self_attn.q_proj"
-  std::string gguf_name;     // such as "attn_q"
-  int64_t out = 0;           // output features
-  bool rotated = false;      // RoPE is applied to the output
-  int64_t first_out = 0;     // among the outputs of the modules that run with this one
-  std::string name_in_peft;  // if Transformers renames the module as it loads the files
+  std::string name;            // within the layer, such as "self_attn.q_proj"
+  std::string gguf_name;       // such as "attn_q"
+  int64_t out = 0;             // output features
+  bool rotated = false;        // RoPE is applied to the output
+  int64_t first_out = 0;       // among the outputs of the modules that run with this one
+  std::string name_in_peft;    // if Transformers renames the module as it loads the files
+  std::vector<int64_t> shape;  // of a block's vector in the files, if that is not [out]
 
   const std::string& in_peft() const { return name_in_peft.empty() ? name : name_in_peft; }
   bool operator==(const Module&) const = default;
@@ -41,7 +42,7 @@ struct ExpertStack {
   bool operator==(const ExpertStack&) const = default;
 };
 
-// One matmul, which joins up to three modules that share an input: q, k and v, for example.
+// One matmul, which joins up to four modules that share an input: q, k and v, for example.
 struct Projection {
   int64_t in = 0;
   int64_t out = 0;
@@ -55,10 +56,15 @@ struct Projection {
   bool operator==(const Projection&) const = default;
 };
 
-// An RMS norm over each group of `width` channels. A module stores `width` values, which repeat over its outputs.
+// An RMS norm over each group of `width` channels. A module stores `width` values, which repeat over its outputs. A
+// module with no name stores nothing, and has ones.
 struct NormSpec {
   int64_t width = 0;
-  std::vector<Module> modules;  // none: the block has no such norm
+  std::vector<Module> modules;     // none: the block has no such norm
+  std::string suffix = ".weight";  // of a module's tensor
+  bool has_offset = true;          // the architecture's norm_offset is added to the stored values
+  double factor = 1;               // and then they are multiplied by this
+  double eps = 0;                  // if not the architecture's
 
   int64_t channels() const { return modules.empty() ? 0 : modules.back().first_out + modules.back().out; }
   bool operator==(const NormSpec&) const = default;
@@ -70,8 +76,8 @@ struct BlockTraits {
   bool recurrent;     // decoding advances a state, so no token may be decoded twice
 };
 
-// q and k are normalised head by head, or each as a whole.
-enum class QkNorms { None, ByHead, Whole };
+// q and k are normalised head by head, or each as a whole. With the values, v has a norm with no weight.
+enum class QkNorms { None, ByHead, ByHeadWithValues, Whole };
 
 struct AttentionSpec {
   static constexpr BlockTraits kTraits{.mixes_tokens = true, .recurrent = false};
@@ -82,8 +88,47 @@ struct AttentionSpec {
   double scale = 0;    // of the scores. attention_block() replaces 0 by 1 / sqrt(head_size)
   double cap = 0;      // the scores' soft cap; 0 for none
   bool sinks = false;  // each head has one more score, a stored number, whose value is zero
+  bool gated = false;  // q_proj also gives each head a gate for its result
 
+  int64_t kv_heads = 0;  // attention_block() replaces 0 by the architecture's, like the next
+  int64_t head_size = 0;
+  bool values_are_keys = false;  // there is no v_proj, and v starts from k_proj's result
+
+  // A layer may give its finished k and v to later layers, which take them in place of their own.
+  enum class Keys { Own, Given, Taken };
+  Keys keys = Keys::Own;
+  int64_t first_shared = 0;  // their first column among all that are shared
+
+  int64_t key_value_width() const { return 2 * kv_heads * head_size; }
   bool operator==(const AttentionSpec&) const = default;
+};
+
+// The block's first vector holds the convolution's taps, and a second may hold its bias.
+struct ConvolutionSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = true, .recurrent = true};
+
+  bool operator==(const ConvolutionSpec&) const = default;
+};
+
+// The block's vectors are its convolution's taps, A_log and dt_bias. Its inner norms are those of q, k and the result.
+struct DeltaRuleSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = true, .recurrent = true};
+
+  int64_t key_heads = 0;
+  int64_t value_heads = 0;
+  int64_t key_size = 0;
+  int64_t value_size = 0;
+  bool grouped = false;  // the projection's outputs go key head by key head
+
+  bool operator==(const DeltaRuleSpec&) const = default;
+};
+
+struct LayerInputSpec {
+  static constexpr BlockTraits kTraits{.mixes_tokens = false, .recurrent = false};
+
+  kernels::Activation activation = kernels::Activation::GeluTanh;
+
+  bool operator==(const LayerInputSpec&) const = default;
 };
 
 struct MlpSpec {
@@ -103,6 +148,9 @@ struct ExpertsSpec {
   int64_t shared_width = 0;  // that of an expert that takes every token; 0 for none
   bool renormalise = false;  // the chosen experts' weights add up to 1
   kernels::ExpertGlu glu;
+  // The block also has an MLP, whose projections come last. Its inner norms are those of the router's input, the
+  // experts' input, their result and the MLP's result. Its first vector scales each expert.
+  bool beside_mlp = false;
 
   bool operator==(const ExpertsSpec&) const = default;
 };
@@ -112,11 +160,12 @@ enum BlockNorm : size_t { kInputNorm, kOutputNorm, kInnerNorms };
 
 // One residual branch: x + output_scale * output_norm(f(input_norm(x))).
 struct BlockSpec {
-  std::variant<AttentionSpec, MlpSpec, ExpertsSpec> kind;
+  std::variant<AttentionSpec, ConvolutionSpec, DeltaRuleSpec, MlpSpec, ExpertsSpec, LayerInputSpec> kind;
   std::vector<Projection> projections;  // in the order that they run; the last gives the branch
   std::vector<NormSpec> norms;
   double output_scale = 1;
-  std::vector<Module> vectors;  // the block's other tensors, with `out` values each. These names are whole
+  std::vector<Module> vectors;      // the block's other tensors, with `out` values each. These names are whole
+  std::vector<std::string> unused;  // modules that the files may hold, and that nothing reads
 
   BlockTraits traits() const {
     return std::visit([](const auto& spec) { return std::decay_t<decltype(spec)>::kTraits; }, kind);
@@ -151,11 +200,17 @@ struct ModulePlace : Module {
   bool is_quantisable() const { return role == ModuleRole::Linear || role == ModuleRole::Experts; }
 };
 
+// The decoder's prefix in a model of its own, and within a multimodal model. Transformers takes a checkpoint of the
+// second kind for the first, but PEFT does not so take an adapter.
+constexpr std::string_view kPlainPrefix = "model.";
+constexpr std::string_view kNestedPrefix = "model.language_model.";
+
 // How Transformers names the parts of the checkpoint.
 struct Naming {
   std::string weight_prefix = "model.";  // of the decoder's tensors in the files
   std::string module_prefix = "model.";  // of the decoder's modules, as PEFT sees them
   std::string head = "lm_head";
+  std::string final_norm = "norm";
   std::string classifier = "ForSequenceClassification";  // ends the class name of a model with a `score` head
   std::vector<std::string> towers;                       // modules beside the decoder, such as a vision tower
   bool peft_rewrites_targets = false;  // PEFT takes the names of an expert's modules for all the experts' parameters
@@ -176,7 +231,10 @@ struct GgufSpec {
   kernels::Activation activation = kernels::Activation::Silu;
   Scaling scaling = Scaling::Yarn;
   Head head = Head::Either;
-  bool renormalises = true;                             // the chosen experts' weights
+  std::string final_norm = "output_norm";
+  bool multimodal_rope = false;  // RoPE has sections for a picture's rows and columns, which text does not tell apart
+  bool lists_layers = false;     // keys list each layer's heads, width and window
+  bool renormalises = true;      // the chosen experts' weights
   std::vector<std::pair<std::string, double>> numbers;  // keys that only this family has
   std::string unsupported;                              // a feature of this model that llama.cpp cannot follow
   // general.name, by the tokenizer's pieces, for a family where llama.cpp acts on the name.
@@ -192,10 +250,14 @@ class Architecture {
   int64_t context = 0;
   int64_t hidden = 0;
   int64_t intermediate = 0;
-  int64_t heads = 0;  // every attention block has these heads
-  int64_t kv_heads = 0;
+  int64_t heads = 0;     // every attention block has these query heads
+  int64_t kv_heads = 0;  // a block may differ in this and the next
   int64_t head_size = 0;
   std::vector<Rope> ropes;
+  int64_t taps = 0;              // of every convolution
+  int64_t layer_input_size = 0;  // of each layer's own input; 0 for none
+  int64_t layer_input_vocabulary = 0;
+  bool scales_layers = false;  // a layer's output is multiplied by the last vector of its last block
 
   double norm_eps = 0;
   double norm_offset = 0;  // added to every norm's weight
@@ -230,7 +292,11 @@ class Architecture {
     }
     return found;
   }
-  const AttentionSpec& attention(int64_t index) const { return std::get<AttentionSpec>(layer(index).blocks[0].kind); }
+  // Null in a recurrent layer.
+  const AttentionSpec* attention(int64_t index) const {
+    return std::get_if<AttentionSpec>(&layer(index).blocks[0].kind);
+  }
+  int64_t shared_key_width() const;  // of all the keys and values that layers share
   bool is_recurrent() const;
   // The same in every layer that has experts. A dense model's count is 0.
   ExpertsSpec experts() const;
@@ -245,7 +311,13 @@ class Architecture {
   std::string weight_path(int64_t layer, const std::string& name) const;
   std::string weight_path(const ModulePlace& place) const { return weight_path(place.layer, place.name); }
   std::string module_path(int64_t layer, const std::string& name) const;
+  Architecture with_module_prefix(std::string_view prefix) const;
   std::string embedding_path() const { return naming.weight_prefix + "embed_tokens"; }
+  std::string final_norm_path() const { return naming.weight_prefix + naming.final_norm; }
+  // The three tensors that the layers' own inputs are made from.
+  std::string layer_input_table_path() const { return naming.weight_prefix + "embed_tokens_per_layer"; }
+  std::string layer_input_projection_path() const { return naming.weight_prefix + "per_layer_model_projection"; }
+  std::string layer_input_norm_path() const { return naming.weight_prefix + "per_layer_projection_norm"; }
   std::string head_path() const { return tied_head ? embedding_path() : naming.head; }
 
  private:

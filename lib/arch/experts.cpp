@@ -16,8 +16,11 @@ ExpertsSpec read_experts(const Fields& config, const char* width_key, bool renor
 }
 
 BlockSpec experts_block(const Architecture& model, const ExpertsSpec& spec, const ExpertNames& names) {
-  const auto in_files = [&](const std::string& name) { return names.block + "." + name; };
-  const auto in_peft = [&](const std::string& name) { return names.block_in_peft + "." + name; };
+  const auto within = [](const std::string& block, const std::string& name) {
+    return block.empty() ? name : block + "." + name;
+  };
+  const auto in_files = [&](const std::string& name) { return within(names.block, name); };
+  const auto in_peft = [&](const std::string& name) { return within(names.block_in_peft, name); };
   const auto expert = [&](size_t index) { return in_files("experts.{}." + names.modules.at(index)); };
   const auto with_role = [](ModuleRole role, Projection projection, ExpertStack stack = {}) {
     projection.role = role;

@@ -3,15 +3,9 @@
 #include <cmath>
 
 #include "base/strings.h"
+#include "kernels/convolution.h"
 
 namespace finetune {
-namespace {
-
-NormSpec whole_norm(const char* name, const char* gguf_name, int64_t width) {
-  return {width, {{name, gguf_name, width}}};
-}
-
-}  // namespace
 
 const std::map<std::string, Family>& all_families() {
 #define FINETUNE_LIST_FAMILY(type) {#type, families::type()},
@@ -27,32 +21,54 @@ Projection joined(int64_t in, bool bias, std::vector<Module> modules) {
   return projection;
 }
 
+NormSpec whole_norm(const char* name, const char* gguf_name, int64_t width) {
+  return {width, {{name, gguf_name, width}}};
+}
+
+BlockSpec mixing_block(const decltype(BlockSpec::kind)& kind, const Architecture& model, Projection in,
+                       Projection out) {
+  in.before_mixing = true;
+  return {kind, {std::move(in), std::move(out)}, {whole_norm("input_layernorm", "attn_norm", model.hidden), {}}};
+}
+
 BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bias) {
-  const int64_t q = model.heads * model.head_size;
-  const int64_t kv = model.kv_heads * model.head_size;
-  if (spec.scale == 0) spec.scale = 1 / std::sqrt(model.head_size);
-  BlockSpec block{spec,
-                  {joined(model.hidden, bias,
-                          {{"self_attn.q_proj", "attn_q", q, /*rotated=*/true},
-                           {"self_attn.k_proj", "attn_k", kv, /*rotated=*/true},
-                           {"self_attn.v_proj", "attn_v", kv}}),
-                   joined(q, bias, {{"self_attn.o_proj", "attn_output", model.hidden}})},
-                  {whole_norm("input_layernorm", "attn_norm", model.hidden), {}}};
-  block.projections[0].before_mixing = true;
+  if (spec.head_size == 0) spec.head_size = model.head_size;
+  if (spec.kv_heads == 0) spec.kv_heads = model.kv_heads;
+  if (spec.scale == 0) spec.scale = 1 / std::sqrt(spec.head_size);
+  const int64_t q = model.heads * spec.head_size;
+  const int64_t kv = spec.kv_heads * spec.head_size;
+  const bool takes_keys = spec.keys == AttentionSpec::Keys::Taken;
+  std::vector<Module> modules = {{"self_attn.q_proj", "attn_q", spec.gated ? 2 * q : q, /*rotated=*/true}};
+  if (!takes_keys) modules.push_back({"self_attn.k_proj", "attn_k", kv, /*rotated=*/true});
+  if (!takes_keys && !spec.values_are_keys) modules.push_back({"self_attn.v_proj", "attn_v", kv});
+  BlockSpec block = mixing_block(spec, model, joined(model.hidden, bias, modules),
+                                 joined(q, bias, {{"self_attn.o_proj", "attn_output", model.hidden}}));
   if (spec.sinks) block.vectors = {{"self_attn.sinks", "attn_sinks.weight", model.heads}};
-  const Module q_norm{"self_attn.q_norm", "attn_q_norm", q};
-  Module k_norm{"self_attn.k_norm", "attn_k_norm", kv};
-  if (spec.qk_norms == QkNorms::ByHead) {  // one kernel then norms both
-    k_norm.first_out = q;
-    block.norms.push_back({model.head_size, {q_norm, k_norm}});
-  } else if (spec.qk_norms == QkNorms::Whole) {
-    block.norms.insert(block.norms.end(), {{q, {q_norm}}, {kv, {k_norm}}});
+  if (takes_keys) block.unused = {"self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"};
+
+  std::vector<Module> norms = {{"self_attn.q_norm", "attn_q_norm", q}};
+  if (!takes_keys) norms.push_back({"self_attn.k_norm", "attn_k_norm", kv});
+  if (!takes_keys && spec.qk_norms == QkNorms::ByHeadWithValues) norms.push_back({.out = kv});
+  if (spec.qk_norms == QkNorms::Whole) {
+    for (const Module& norm : norms) block.norms.push_back({norm.out, {norm}});
+  } else if (spec.qk_norms != QkNorms::None) {  // one kernel then norms them all
+    block.norms.push_back({spec.head_size, joined(0, false, norms).modules});
   }
   return block;
 }
 
-BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias) {
-  const int64_t inner = model.intermediate;
+Module taps_of(const Architecture& model, const char* name, const char* gguf_name, int64_t channels) {
+  return {.name = name, .gguf_name = gguf_name, .out = channels * model.taps, .shape = {channels, 1, model.taps}};
+}
+
+int64_t read_taps(const Fields& config, const char* key) {
+  const int64_t taps = config.count(key, std::nullopt, kernels::kMostTaps);
+  if (taps < 2) config.fail(key, "must be at least 2");
+  return taps;
+}
+
+BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias, int64_t width) {
+  const int64_t inner = width > 0 ? width : model.intermediate;
   return {MlpSpec{activation},
           {joined(model.hidden, bias, {{"mlp.gate_proj", "ffn_gate", inner}, {"mlp.up_proj", "ffn_up", inner}}),
            joined(inner, bias, {{"mlp.down_proj", "ffn_down", model.hidden}})},
@@ -84,7 +100,7 @@ void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27
   model.logit_cap = config.get<double>("final_logit_softcapping", 0);
   // llama.cpp has no key for attention's scale, and knows the 27B model by its depth.
   const int64_t assumed = model.depth() == depth_of_27b ? model.hidden / model.heads : model.head_size;
-  if (std::abs((model.attention(0).scale * std::sqrt(assumed)) - 1) > 1e-6)
+  if (std::abs((model.attention(0)->scale * std::sqrt(assumed)) - 1) > 1e-6)
     model.gguf.unsupported = "query_pre_attn_scalar";
 }
 
@@ -93,6 +109,12 @@ Naming llava_naming() {
           .module_prefix = "model.language_model.",
           .head = "language_model.lm_head",
           .towers = {"vision_tower", "multi_modal_projector"}};
+}
+
+Naming nested_naming(std::vector<std::string> towers) {
+  return {.weight_prefix = std::string(kNestedPrefix),
+          .module_prefix = std::string(kNestedPrefix),
+          .towers = std::move(towers)};
 }
 
 kernels::Activation read_activation(const Fields& config, const std::string& key, const std::string& fallback) {

@@ -15,9 +15,14 @@ namespace finetune {
   FAMILY(gemma2)                  \
   FAMILY(gemma3)                  \
   FAMILY(gemma3_text)             \
+  FAMILY(gemma4)                  \
+  FAMILY(gemma4_text)             \
+  FAMILY(gemma4_unified)          \
+  FAMILY(gemma4_unified_text)     \
   FAMILY(gpt_oss)                 \
   FAMILY(granite)                 \
   FAMILY(granitemoe)              \
+  FAMILY(lfm2)                    \
   FAMILY(llama)                   \
   FAMILY(ministral3)              \
   FAMILY(mistral)                 \
@@ -30,7 +35,12 @@ namespace finetune {
   FAMILY(qwen2)                   \
   FAMILY(qwen2_moe)               \
   FAMILY(qwen3)                   \
+  FAMILY(qwen3_5)                 \
+  FAMILY(qwen3_5_moe)             \
+  FAMILY(qwen3_5_moe_text)        \
+  FAMILY(qwen3_5_text)            \
   FAMILY(qwen3_moe)               \
+  FAMILY(qwen3_next)              \
   FAMILY(smollm3)
 
 using Blocks = std::vector<BlockSpec>;
@@ -39,14 +49,21 @@ struct Family {
   const char* defaults = "{}";  // JSON: the values that Transformers gives the keys that a config.json leaves out
   GgufSpec gguf;
   bool partial_rope = false;  // Transformers obeys partial_rotary_factor
+  std::vector<std::string> layer_types = {"full_attention", "sliding_attention"};  // that config.json may list
+  // Optional: turns the family's own keys into the usual ones.
+  void (*rewrite)(const Fields& config, Json& values) = nullptr;
+  // Optional: the sizes that the layers need besides the usual ones.
+  void (*begin)(const Fields& config, Architecture& model) = nullptr;
   // The blocks of the layer `index`. `model` has its sizes by then.
   Blocks (*layer)(const Fields& config, const Architecture& model, int64_t index) = nullptr;
   // Optional: what differs from Llama outside the layers. A family that adds no RoPE here gets config.json's.
   void (*finish)(const Fields& config, Architecture& model) = nullptr;
 
-  // A multimodal family has only these: its decoder's model_type, from text_config, and the checkpoint's names.
+  // A multimodal family has only its defaults and these: its decoder's model_type, from text_config; the checkpoint's
+  // names; and whether the outer class obeys the decoder's soft cap.
   std::string (*decoder_type)(const Fields& text_config) = nullptr;
   Naming naming;
+  bool caps_logits = false;
 };
 
 const std::map<std::string, Family>& all_families();
@@ -60,8 +77,14 @@ FINETUNE_FAMILIES(FINETUNE_DECLARE_FAMILY)
 // The parts that families are made of. The blocks have Llama's names, and a norm on their input.
 
 Projection joined(int64_t in, bool bias, std::vector<Module> modules);
+NormSpec whole_norm(const char* name, const char* gguf_name, int64_t width);
+BlockSpec mixing_block(const decltype(BlockSpec::kind)& kind, const Architecture& model, Projection in, Projection out);
 BlockSpec attention_block(const Architecture& model, AttentionSpec spec, bool bias = false);
-BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias = false);
+// A `width` of 0 stands for the architecture's.
+BlockSpec mlp_block(const Architecture& model, kernels::Activation activation, bool bias = false, int64_t width = 0);
+// A convolution's weight, as a block's vector.
+Module taps_of(const Architecture& model, const char* name, const char* gguf_name, int64_t channels);
+int64_t read_taps(const Fields& config, const char* key);
 // Gives a layer of attention and an MLP a norm on each block's output, with the names of Gemma and OLMo.
 Blocks with_output_norms(Blocks blocks, bool keeps_input_norms);
 // What Gemma 2 and 3 share: a layer with norms on both sides of each block, and the scales outside the layers.
@@ -69,10 +92,17 @@ Blocks gemma_blocks(const Fields& config, const Architecture& model, const Atten
 void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b);
 // A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
 Naming llava_naming();
+// The same, in the layout that Transformers has in memory.
+Naming nested_naming(std::vector<std::string> towers);
+
+// These two are in hybrids.cpp: what Qwen3.5 and Qwen3-Next share, and one of their layers around its `second` block.
+Family hybrid_qwen();
+Blocks hybrid_qwen_layer(const Fields& config, const Architecture& model, int64_t index, bool grouped,
+                         BlockSpec second);
 
 // The names of a block of experts. The defaults are Qwen's.
 struct ExpertNames {
-  std::string block = "mlp";  // in the files. The other names lie within the block
+  std::string block = "mlp";  // in the files. The other names lie within the block, unless this is empty
   std::string block_in_peft = "mlp";
   std::string router = "gate";
   std::string router_in_peft = "gate";

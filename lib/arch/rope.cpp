@@ -104,6 +104,10 @@ Rope read_rope(const Fields& config, const RopeKeys& keys, int64_t head_size, in
   const auto type = parameters.get<std::string>("rope_type", parameters.get<std::string>("type", "default"));
   if (type == "linear") {
     slow_down(rope.usual.frequencies, parameters.positive("factor"), [](double, double) { return 1; });
+  } else if (type == "proportional") {  // the pairs span the whole head, and only the first turn
+    rope.usual.frequencies = base_frequencies(rope.theta, head_size / 2);
+    std::fill(rope.usual.frequencies.begin() + pairs, rope.usual.frequencies.end(), 0);
+    slow_down(rope.usual.frequencies, parameters.positive("factor", 1), [](double, double) { return 1; });
   } else if (type == "dynamic") {
     rope.usual_length = context;
     rope.dynamic_factor = parameters.positive("factor");
@@ -115,7 +119,8 @@ Rope read_rope(const Fields& config, const RopeKeys& keys, int64_t head_size, in
     scale_longrope(rope, parameters, trained, factor);
   } else if (type != "default") {
     throw InputError(
-        "{}: RoPE scaling `{}` is not supported. The supported types: linear, dynamic, llama3, yarn, longrope.",
+        "{}: RoPE scaling `{}` is not supported. The supported types: linear, dynamic, llama3, yarn, longrope, "
+        "proportional.",
         parameters.source(), type);
   }
   return rope;

@@ -74,10 +74,13 @@ Packer::Packer(const Examples& examples, Sharing sharing, RowCost cost, Readout 
       cost_(cost),
       readout_(readout),
       common_(sharing.keys_by_row ? common_prefix_length(examples) : 0),
-      prefixes_(examples, [&](const Example& example) -> int64_t {
-        if (std::ssize(example.input_ids) > sharing.longest_row) return 0;
-        return sharing.keys_by_row ? common_ : tokens_labelled_as_themselves(example);
-      }) {}
+      prefixes_(
+          examples,
+          [&](const Example& example) -> int64_t {
+            if (std::ssize(example.input_ids) > sharing.longest_row) return 0;
+            return sharing.keys_by_row ? common_ : tokens_labelled_as_themselves(example);
+          },
+          sharing.shortest_prefix) {}
 
 int64_t Packer::tokens(std::span<const int64_t> examples) const {
   int64_t total = 0;

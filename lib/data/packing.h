@@ -24,6 +24,7 @@ struct MicroBatch {
   RowList examples;
   std::vector<std::vector<int64_t>> labels_of;  // the example's labels in order, as indices into `labels`
   std::vector<int64_t> token_counts;            // by token: how many examples have it; empty if always one
+  std::vector<int64_t> cache_slots;             // by node, in generation
 
   int64_t tokens() const { return std::ssize(input_ids); }
 };
@@ -40,6 +41,7 @@ struct Sharing {
   // A token's dropout key is usually a hash of its row so far, which is the same whether or not the token is shared.
   // With this flag, the key is the row's index and the position, and only the prefix common to all rows can be shared.
   bool keys_by_row = false;
+  int64_t shortest_prefix = 1;  // the fewest tokens in a shared node
 };
 
 // What the model gives for an example: a value for each label, or one for the last token, as a reward model does.

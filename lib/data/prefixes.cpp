@@ -51,6 +51,7 @@ struct Trie {
 
   std::vector<int64_t> lengths;  // by row
   std::vector<int64_t> shared;   // by row: the tokens in common with the row before
+  int64_t shortest_node;         // that is shared
 
   // Longest first, so that attention can batch nodes of similar lengths.
   std::vector<Branch> children(const Branch& parent) const {
@@ -60,7 +61,7 @@ struct Trie {
       pending.pop_back();
       node.begin = parent.end;
       const std::vector<Branch> branches = branches_of(node);
-      if (branches.size() > 1 && !is_worth_sharing(node, branches)) {
+      if (branches.size() > 1 && (node.tokens() < shortest_node || !is_worth_sharing(node, branches))) {
         extend(pending, branches);
       } else if (node.tokens() > 0) {  // else it is a row that ends with its parent
         nodes.push_back(node);
@@ -91,7 +92,8 @@ struct Trie {
 
 }  // namespace
 
-Prefixes::Prefixes(Examples examples, const Limit& limit) : examples_(std::move(examples)), places_(examples_.size()) {
+Prefixes::Prefixes(Examples examples, const Limit& limit, int64_t shortest_node)
+    : examples_(std::move(examples)), places_(examples_.size()), shortest_node_(shortest_node) {
   int64_t common = examples_.size() > 0 ? length(0) : 0;
   for (int64_t row = 0; row < examples_.size(); ++row) {
     limits_.push_back(limit(examples_[row]));
@@ -128,7 +130,7 @@ RowList Prefixes::sorted(std::span<const int64_t> rows) const {
 
 std::vector<PrefixNode> Prefixes::tree(std::span<const int64_t> rows) const {
   const RowList order = sorted(rows);
-  Trie trie{transformed(order, [&](int64_t row) { return length(row); }), {0}};
+  Trie trie{transformed(order, [&](int64_t row) { return length(row); }), {0}, shortest_node_};
   for (size_t i = 1; i < order.size(); ++i) trie.shared.push_back(shared(order[i - 1], order[i]));
   std::vector<PrefixNode> nodes;
   std::vector<Trie::Branch> branches = {{0, order.size(), 0, 0}};  // of all rows, and then of each node

@@ -24,7 +24,7 @@ class Prefixes {
   using Limit = std::function<int64_t(const Example&)>;  // how many of a row's first tokens may be shared
 
   Prefixes() = default;
-  Prefixes(Examples examples, const Limit& limit);
+  Prefixes(Examples examples, const Limit& limit, int64_t shortest_node = 1);
 
   const Examples& examples() const { return examples_; }
   RowList sorted(std::span<const int64_t> rows) const;
@@ -33,7 +33,7 @@ class Prefixes {
   int64_t longest() const { return longest_; }
 
   // The trie of these rows, breadth first, so that a node's children are adjacent. A node that would cost more to share
-  // than it saves is left out, and its tokens go to each of its children.
+  // than it saves, or is too short, is left out, and its tokens go to each of its children.
   std::vector<PrefixNode> tree(std::span<const int64_t> rows) const;
 
   // Cuts sorted rows into runs that have a long prefix in common, beyond the prefix of all the rows. Ignores `Limit`.
@@ -50,6 +50,7 @@ class Prefixes {
   std::vector<int64_t> limits_;
   std::vector<int64_t> places_;  // of each row, in sorted order
   int64_t longest_ = 0;
+  int64_t shortest_node_ = 1;
 };
 
 }  // namespace finetune

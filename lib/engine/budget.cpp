@@ -32,6 +32,8 @@ int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
     if (projection.role != ModuleRole::Experts || !setup.plain_kernels) continue;
     most = std::max(most, ops::reference_workspace_bytes(at::kCPU, INT32_MAX, std::max(projection.in, projection.out)));
   }
+  if (setup.plain_kernels && !model.blocks_of<DeltaRuleSpec>().empty())
+    most = std::max(most, ops::kDeltaReferenceBytes);
   int64_t to_save = 0;  // a copy of the experts' B in PEFT's order
   for (const AdapterTensor& tensor : adapter.tensors())
     to_save += tensor.is_of_experts() && tensor.scale != 0 ? 4 * tensor.size() : 0;
@@ -76,8 +78,20 @@ Footprint DryRun::measure(const ModelSetup& setup, bool training) {
           parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
 }
 
-int64_t bytes_per_cached_token(const ModelSetup& setup) {
-  return setup.layers.size() * 2 * setup.attention.kv_width() * setup.attention.element_size;
+int64_t cache_bytes(const ModelSetup& setup, const CacheSize& cache) {
+  return recurrent_state_bytes(setup, cache.sequences) + (cache.tokens * bytes_per_cached_token(setup));
+}
+
+// The sequences' states may take half of what one full sequence leaves.
+CacheSize fit_cache(const ModelSetup& setup, CacheSize cache, int64_t bytes) {
+  const int64_t spare = bytes - cache_bytes(setup, {1, cache.capacity, cache.capacity});
+  while (cache.sequences > 1 && recurrent_state_bytes(setup, cache.sequences) - recurrent_state_bytes(setup, 1) >
+                                    std::max<int64_t>(spare, 0) / 2)
+    cache.sequences = (cache.sequences + 1) / 2;
+  const int64_t for_keys = bytes - recurrent_state_bytes(setup, cache.sequences);
+  const int64_t per_token = bytes_per_cached_token(setup);
+  if (per_token > 0 || for_keys < 0) cache.tokens = std::min(cache.tokens, for_keys / std::max<int64_t>(per_token, 1));
+  return cache;
 }
 
 // Each sequence has its cache indices and its tokens as int64, and a row of random numbers. A sort's temporaries bound
@@ -104,7 +118,7 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
     const Footprint generating = dry_run.measure(setup, /*training=*/false);
     budget.model.scratch = std::max(budget.model.scratch, generating.scratch);
     budget.model.forward_only = generating.kept;
-    budget.model.cache = workload.cache.capacity * bytes_per_cached_token(setup);
+    budget.model.cache = cache_bytes(setup, {1, workload.cache.capacity, workload.cache.capacity});
     budget.others = generator_bytes(setup, workload.cache);
   }
   budget.others += workload.other_models;
@@ -115,16 +129,21 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   const bool windowed = std::ranges::any_of(model.blocks_of<AttentionSpec>(), [&](const AttentionSpec& spec) {
     return spec.window > 0 && spec.window < workload.longest_row;
   });
-  const int64_t attention = ops::Attention::workspace_bytes(
-      setup.attention, {setup.micro_batch_tokens, workload.longest_row, workload.longest_prefix, windowed});
+  int64_t attention = 0;
+  for (const ops::AttentionSetup& each : setup.attention) {
+    attention = std::max(
+        attention, ops::Attention::workspace_bytes(
+                       each, {setup.micro_batch_tokens, workload.longest_row, workload.longest_prefix, windowed}));
+    if (gpu && !setup.plain_kernels) budget.checking = std::max(budget.checking, ops::AttentionCheck::bytes(each));
+  }
   // On a GPU, reference implementations run in the self-check, in blocks of a fixed size.
   budget.library = std::max(
       attention, gpu ? ops::reference_workspace_bytes(at::kCUDA, INT32_MAX, 1) : cpu_workspace(setup, adapter));
   budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
-  budget.checking = gpu && !setup.plain_kernels ? ops::AttentionCheck::bytes(setup.attention) : 0;
   // Each micro-batch also has attention's indices. Shared prefixes usually need far fewer than this allows.
   const int64_t index_bytes = workload.longest_prefix > 0 ? 256 : 32;
-  budget.slack = (index_bytes * in_flight * setup.micro_batch_tokens) + (gpu ? int64_t{128} << 20 : 64 << 10);
+  budget.slack = (index_bytes * std::ssize(setup.attention) * in_flight * setup.micro_batch_tokens) +
+                 (gpu ? int64_t{128} << 20 : 64 << 10);
   return budget;
 }
 

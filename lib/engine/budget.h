@@ -27,7 +27,9 @@ struct CacheSize {
   int64_t tokens = 0;     // in the pool
 };
 
-int64_t bytes_per_cached_token(const ModelSetup& setup);
+int64_t cache_bytes(const ModelSetup& setup, const CacheSize& cache);
+// Shrinks the cache to that many bytes. If one sequence does not fit, the result has fewer tokens than its capacity.
+CacheSize fit_cache(const ModelSetup& setup, CacheSize cache, int64_t bytes);
 // The memory that a generator takes besides its KV cache.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache);
 

@@ -49,6 +49,7 @@ class LayerTrial {
     std::vector<int64_t> layers_;
     ActiveMicroBatch active_;
     Tensor input_;
+    std::vector<LayerCache> cache_;
   };
 
  private:
@@ -88,8 +89,18 @@ MicroBatch made_up_decoding(int64_t rows) {
   for (int64_t row = 0; row < rows; ++row) {
     micro_batch.positions.push_back(kCachedTokens - (row * 37 % kCachedTokens));
     micro_batch.label_tokens.push_back(row);
+    micro_batch.cache_slots.push_back(row);
   }
   return micro_batch;
+}
+
+LayerCache made_up_cache(ModelSetup setup, int64_t layer, int64_t rows, const Tensor& table) {
+  setup.layers = {layer, layer + 1};
+  const int64_t bytes = recurrent_state_bytes(setup, rows) + (table.size(0) * bytes_per_cached_token(setup));
+  LayerCache cache =
+      lay_out_cache(setup, rows, table.size(0), at::empty({bytes}, table.options().dtype(at::kByte))).front();
+  if (cache.keys.defined()) cache.keys.normal_();
+  return cache;
 }
 
 }  // namespace
@@ -139,7 +150,7 @@ void LayerTrial::run(int64_t tokens, bool trains) {
 void LayerTrial::run(int64_t index, int64_t tokens, bool trains) {
   const ModelSetup& setup = model_.setup_;
   ActiveMicroBatch active = model_.begin(made_up_micro_batch(setup, tokens), 0, {.training = trains});
-  active.hidden.normal_();
+  active.buffer.normal_();
   ops::clear(model_.gradients_);  // a faulty kernel may have left NaN, which would look like the model's own
   model_.dequantiser_.set_form(model_.form_for(active));
   ops::Arena arena = trains && setup.offloads(index) ? active.offload->open(index) : active.kept;
@@ -168,16 +179,21 @@ LayerTrial::DecodingStep::DecodingStep(LayerTrial& trial, int64_t rows)
     : model_(trial.model_),
       layers_(trial.by_kind_),
       active_(model_.begin(made_up_decoding(rows), 0, ForwardMode::evaluation())),
-      input_(at::empty(active_.hidden.sizes(), active_.hidden.options()).normal_()) {
+      input_(at::empty(active_.buffer.sizes(), active_.buffer.options()).normal_()) {
   const ModelSetup& setup = model_.setup_;
   const Tensor table = at::arange(kCachedTokens + rows, active_.input.positions.options());
   const Tensor own = table.narrow(0, kCachedTokens, rows);
-  const Tensor cache = at::empty({1, table.size(0), 2 * setup.attention.kv_width()}, input_.options()).normal_();
-  active_.input.cache = {cache.expand({setup.layers.size(), -1, -1}), own, table, own, /*decoding=*/true};
+  cache_.resize(setup.layers.size());
+  for (const int64_t layer : layers_) cache_[layer - setup.layers.first] = made_up_cache(setup, layer, rows, table);
+  active_.input.cache = {cache_, own, table, own, /*decoding=*/true};
 }
 
 void LayerTrial::DecodingStep::run() {
-  ops::copy(input_, active_.hidden);
+  ops::copy(input_, active_.buffer);
+  for (const LayerCache& cache : cache_) {  // so that every run starts from the same recurrent states
+    if (cache.history.defined()) cache.history.fill_(0.5);
+    if (cache.states.defined()) cache.states.fill_(0.01);
+  }
   model_.dequantiser_.set_form(model_.form_for(active_));
   for (const int64_t layer : layers_) {
     const ops::Arena::Scope scope(active_.kept);
@@ -200,6 +216,7 @@ using Fusing = ops::fused::Policy;
 constexpr double kSecondsOfTimingMatmuls = 4;
 constexpr double kSecondsOfTimingDecoding = 1;
 constexpr int64_t kComparedTokens = 77;  // few enough for the reference implementations; fills no tile
+constexpr int64_t kMostMadeUpStateValues = 8 << 20;
 constexpr int64_t kLeastTunedTokens = 16;
 constexpr std::array<int64_t, 5> kDecodedRows = {1, 8, 16, 32, 64};  // at which the decoding kernels change their tiles
 
@@ -274,7 +291,8 @@ class LayerChecker {
 
   // Decoding can multiply by the 4-bit codes directly. If those kernels are faulty, weights are dequantised first.
   void check_decoding() {
-    if (setup_.architecture.head_size > kernels::kLargestCachedHead) return;  // which generation refuses
+    const auto too_wide = [](const ops::AttentionSetup& each) { return each.head_size > kernels::kLargestCachedHead; };
+    if (std::ranges::any_of(setup_.attention, too_wide)) return;  // which generation refuses
     const int64_t usual = model_.decoding().most_rows_from_codes;
     {
       const ops::MatmulTuner tuner(times_ ? kSecondsOfTimingDecoding : 0);
@@ -308,10 +326,19 @@ class LayerChecker {
     }
   }
 
+  // The made-up states must fit in the memory that the plan leaves for the libraries.
+  int64_t most_decoded_rows() const {
+    int64_t rows = setup_.micro_batch_tokens;
+    for (const DeltaRuleSpec& rule : setup_.architecture.blocks_of<DeltaRuleSpec>())
+      rows =
+          std::clamp<int64_t>(kMostMadeUpStateValues / (rule.value_heads * rule.key_size * rule.value_size), 1, rows);
+    return rows;
+  }
+
   void decode_every_size(int64_t most_rows_from_codes) {
     model_.decoding().most_rows_from_codes = most_rows_from_codes;
     for (const int64_t rows : kDecodedRows) {
-      if (rows > setup_.micro_batch_tokens) break;
+      if (rows > most_decoded_rows()) break;
       LayerTrial::DecodingStep step(trial_, rows);
       step.run();
       step.run_head();
@@ -351,7 +378,7 @@ class LayerChecker {
     if (setup_.format().direct != DirectMatmul::FewTokens) return most;
     int64_t gaining = 0;
     for (const int64_t rows : kDecodedRows) {
-      if (rows > std::min(most, setup_.micro_batch_tokens)) break;
+      if (rows > std::min(most, most_decoded_rows())) break;
       LayerTrial::DecodingStep step(trial_, rows);
       ops::Graphs graphs;
       std::vector<ops::Graphs::Replay> ways;

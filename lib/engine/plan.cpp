@@ -33,10 +33,10 @@ double expert_overhead(const ModelSetup& setup) {
   return slots * (static_cast<double>(model.parameters_in_layers()) - active) / active;
 }
 
-void set_cache(Stage& stage, int64_t tokens) {
+void set_cache(Stage& stage, const CacheSize& cache) {
   Budget& budget = stage.budget;
   budget.activations -= budget.model.activations(budget.in_flight);
-  budget.model.cache = tokens * bytes_per_cached_token(stage.setup);
+  budget.model.cache = cache_bytes(stage.setup, cache);
   budget.activations += budget.model.activations(budget.in_flight);
 }
 
@@ -95,7 +95,7 @@ class Planner {
 
   // Dequantised layers come first, as each byte of them saves more work than a byte of activations does. Shards are
   // never kept, which would undo the sharding. A run that replays matmuls is short of memory, or was told to save it.
-  void spend_idle_memory(Stage& stage, size_t index, int64_t cache_tokens) const {
+  void spend_idle_memory(Stage& stage, size_t index, const CacheSize& cache) const {
     const ModelSetup lean = stage.setup;
     const int64_t idle = stage.limit - stage.budget.peak();
     if (!on_gpu() || request_.shares_gpu || !lean.trains || lean.replays(lean.layers.first) ||
@@ -105,7 +105,7 @@ class Planner {
     const int64_t dequantised = lean.shards > 1 ? 0 : std::min(idle / layer_bytes, lean.layers.size());
     const auto at = [&](int64_t rung) {
       Stage faster = at_rung(index, lean.micro_batch_tokens, lean.chunk_tokens, rung);
-      if (cache_tokens > 0) set_cache(faster, cache_tokens);
+      if (cache.sequences > 0) set_cache(faster, cache);
       faster.setup.dequantised_layers = dequantised;
       faster.budget.model.dequantised = dequantised * layer_bytes;
       return faster;
@@ -316,12 +316,12 @@ Plan make_plan(const PlanRequest& request) {
     for (const auto& [setup, budget, limit] : plan.stages) {
       const int64_t room =
           budget.model.activations(budget.in_flight) - budget.model.forward_only + (limit - budget.peak());
-      plan.cache.tokens = std::min(plan.cache.tokens, room / bytes_per_cached_token(setup));
+      plan.cache = fit_cache(setup, plan.cache, room);
     }
-    for (Stage& stage : plan.stages) set_cache(stage, plan.cache.tokens);
+    for (Stage& stage : plan.stages) set_cache(stage, plan.cache);
   }
   for (size_t index = 0; index < plan.stages.size(); ++index) {
-    planner.spend_idle_memory(plan.stages[index], index, plan.cache.tokens);
+    planner.spend_idle_memory(plan.stages[index], index, plan.cache);
   }
   return plan;
 }
@@ -342,8 +342,12 @@ double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optio
 RowCost row_cost(const ModelSetup& setup) {
   const Architecture& model = setup.architecture;
   const auto layer = static_cast<double>(model.active_parameters_in_layers()) / static_cast<double>(model.depth());
+  int64_t query_widths = 0;
+  for (int64_t index = 0; index < model.depth(); ++index) {
+    if (const AttentionSpec* attention = model.attention(index)) query_widths += model.heads * attention->head_size;
+  }
   return {static_cast<double>(model.vocabulary * model.hidden) / (layer * static_cast<double>(model.depth())),
-          7.0 * static_cast<double>(model.heads * model.head_size) / layer,
+          7.0 * static_cast<double>(query_widths) / (layer * static_cast<double>(model.depth())),
           (setup.target == at::kCUDA ? 1e6 / static_cast<double>(model.hidden) : 40) + expert_overhead(setup)};
 }
 

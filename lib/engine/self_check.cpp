@@ -132,9 +132,10 @@ std::vector<AttentionSetup> candidates_for(const AttentionSetup& usual) {
 }
 
 // For each candidate, its microseconds on ragged and on equal rows; or its failures.
-Json try_attention(const Placement& place, const ModelSetup& setup, const ops::AttentionStyle& style) {
+Json try_attention(const Placement& place, const ModelSetup& setup, const AttentionSetup& usual,
+                   const ops::AttentionStyle& style) {
   ops::AttentionCheck check(setup.dtype, style, place.device);
-  const std::vector<AttentionSetup> candidates = candidates_for(setup.attention);
+  const std::vector<AttentionSetup> candidates = candidates_for(usual);
   Json findings = Json::array();
   for (const AttentionSetup& candidate : candidates) {
     ops::release_gpu_memory();
@@ -157,10 +158,19 @@ Json try_attention(const Placement& place, const ModelSetup& setup, const ops::A
       }
     };
     time("ragged_us", candidates.size() > 1 && !candidate.cudnn, false);
-    time("equal_us", setup.attention.cudnn, true);
+    time("equal_us", usual.cudnn, true);
   }
   ops::release_gpu_memory();
   return findings;
+}
+
+// A model's shapes of heads may each have their own method.
+std::string describe_attention(const ModelSetup& setup) {
+  std::vector<std::string> methods;
+  for (const AttentionSetup& each : setup.attention)
+    methods.push_back(
+        fmt::format("{} attention{}", name_of(each.method), each.cudnn ? ", and cuDNN for equal or long rows" : ""));
+  return methods.empty() ? "no attention" : join(methods, "; ");
 }
 
 // All that decides which kernels and matmuls a layer runs.
@@ -168,13 +178,16 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
   const Architecture& model = setup.architecture;
   std::set<std::vector<int64_t>> adapter_shapes;
   for (const AdapterTensor& tensor : adapter.tensors()) adapter_shapes.insert(tensor.shape);
+  std::set<std::vector<int64_t>> projections;
+  for (const Projection& projection : model.projections()) projections.insert({projection.in, projection.out});
   return {{"layer", {model.family, model.hidden, model.heads, model.kv_heads, model.head_size, model.intermediate}},
           {"experts", {model.experts().count, model.experts().chosen, model.experts().width, setup.balances_experts()}},
           {"head", setup.has_head() ? model.vocabulary : 0},
           {"base", {describe_quantization(setup.quantization), setup.quantization && setup.quantization->double_quant}},
           {"precision", {c10::toString(setup.dtype), setup.fp8}},
           {"adapter", {adapter_shapes, adapter.tensors().size(), adapter.style().dropout > 0, adapter.style().dora}},
-          {"attention", name_of(setup.attention.method)},
+          {"attention", describe_attention(setup)},
+          {"projections", projections},
           {"dequantised", setup.dequantised_layers == setup.layers.size()},
           {"use", {setup.trains, check.generates, check.times, setup.shards > 1}}};
 }
@@ -198,8 +211,7 @@ void restore_choices(const Json& choices, Model& model) {
 
 std::string describe_choices(Model& model, const LayerCheck& check) {
   const ModelSetup& setup = model.setup();
-  std::string text = fmt::format("{} attention{}", name_of(setup.attention.method),
-                                 setup.attention.cudnn ? ", and cuDNN for equal or long rows" : "");
+  std::string text = describe_attention(setup);
   if (const auto& faster = ops::fused::Choices::of_process().faster; !faster.empty()) {
     const auto count = std::ranges::count_if(faster, [](const auto& kind) { return kind.second; });
     text += fmt::format("; {} of {} fusions are faster", count, faster.size());
@@ -209,22 +221,9 @@ std::string describe_choices(Model& model, const LayerCheck& check) {
   return text;
 }
 
-}  // namespace
-
-void choose_attention(const Placement& place, const TrainerConfig& trainer, ModelSetup& setup) {
-  if (!place.device.is_cuda()) return;
-  ops::MatmulAlgorithms::of_process() = {};
-  ops::fused::Choices::of_process() = {};
-  if (trainer.plain_kernels) {
-    return log::note(
-        "trainer.kernels is plain: the GPU runs LibTorch's own ops in float32, which is many times slower.");
-  }
-  if (is_skipped(place)) {
-    return log::note(
-        "FINETUNE_SKIP_SELF_CHECK is set, so the kernels are neither checked on this GPU nor tuned for it.");
-  }
-
-  const AttentionSetup usual = setup.attention;
+void choose_method(const Placement& place, const TrainerConfig& trainer, const ModelSetup& setup,
+                   AttentionSetup& attention) {
+  const AttentionSetup usual = attention;
   const ops::AttentionStyle style = hardest_attention(setup.architecture);
   const Json subject = {{"attention", {usual.heads, usual.kv_heads, usual.head_size, style.window > 0, style.soft_cap}},
                         {"precision", c10::toString(setup.dtype)},
@@ -234,7 +233,7 @@ void choose_attention(const Placement& place, const TrainerConfig& trainer, Mode
   const bool is_new = findings.is_null();
   if (is_new) {
     log::info("self-check: trying the attention methods, once for this GPU and model");
-    findings = try_attention(place, setup, style);
+    findings = try_attention(place, setup, usual, style);
   }
 
   // All ranks need one plan, and so one method. The slowest rank's time counts, and a failure on any rank.
@@ -256,10 +255,27 @@ void choose_attention(const Placement& place, const TrainerConfig& trainer, Mode
   }
   if (!best) refuse(place, failures.empty() ? std::vector<std::string>{"attention, on another rank's GPU"} : failures);
   warn_of(failures);
-  setup.attention.method = candidates[*best].method;
-  setup.attention.cudnn =
+  attention.method = candidates[*best].method;
+  attention.cudnn =
       usual.cudnn && kClearlyFaster * time_of(candidates.size() - 1, "equal_us") < time_of(*best, "equal_us");
   if (is_new) record.store(subject, findings);
+}
+
+}  // namespace
+
+void choose_attention(const Placement& place, const TrainerConfig& trainer, ModelSetup& setup) {
+  if (!place.device.is_cuda()) return;
+  ops::MatmulAlgorithms::of_process() = {};
+  ops::fused::Choices::of_process() = {};
+  if (trainer.plain_kernels) {
+    return log::note(
+        "trainer.kernels is plain: the GPU runs LibTorch's own ops in float32, which is many times slower.");
+  }
+  if (is_skipped(place)) {
+    return log::note(
+        "FINETUNE_SKIP_SELF_CHECK is set, so the kernels are neither checked on this GPU nor tuned for it.");
+  }
+  for (AttentionSetup& attention : setup.attention) choose_method(place, trainer, setup, attention);
 }
 
 void check_layer(const Placement& place, const TrainerConfig& trainer, Model& model, const AdapterLayout& adapter,

@@ -7,19 +7,19 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "config/config.h"
+#include "ops/recurrence.h"
 
 namespace finetune {
 
 namespace {
 
-ops::AttentionMethod attention_method(const ModelSetup& setup, const Hardware& hardware, bool portable) {
+ops::AttentionMethod attention_method(const ModelSetup& setup, int64_t head_size, const Hardware& hardware,
+                                      bool portable) {
   using ops::AttentionMethod;
-  const Architecture& model = setup.architecture;
   if (setup.plain_kernels) return AttentionMethod::Plain;
   if (!hardware.gpu) return portable ? AttentionMethod::Plain : AttentionMethod::Cpu;
-  if (hardest_attention(model).soft_cap > 0 || model.head_size % 8 != 0) return AttentionMethod::Plain;
-  const bool flash =
-      !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && model.head_size <= 256;
+  if (hardest_attention(setup.architecture).soft_cap > 0 || head_size % 8 != 0) return AttentionMethod::Plain;
+  const bool flash = !portable && hardware.compute_capability >= 80 && setup.dtype != at::kFloat && head_size <= 256;
   return flash ? AttentionMethod::Flash : AttentionMethod::Efficient;
 }
 
@@ -53,6 +53,12 @@ void check_fp8(const ModelSetup& setup) {
   }
 }
 
+// Transformers saves the decoder of a multimodal model under its old prefix, even as a model of its own.
+void find_decoder_in(const WeightFiles& files, Naming& naming) {
+  if (naming.weight_prefix == kPlainPrefix && files.has(std::string(kNestedPrefix) + "embed_tokens.weight"))
+    naming.weight_prefix = kNestedPrefix;
+}
+
 // Files that are already quantised are taken as they are.
 void choose_quantization(const fs::path& folder, const Config& config, ModelSetup& setup) {
   const Architecture& model = setup.architecture;
@@ -77,6 +83,7 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
   }
   if (!WeightFiles::exist(folder)) return;  // only a plan is asked for
   const WeightFiles files(folder);
+  find_decoder_in(files, setup.architecture.naming);
   bool first_is_quantised = false;  // of the projection's modules
   for (const ModulePlace& place : model.places()) {
     const std::string module = model.weight_path(place);
@@ -111,7 +118,8 @@ SharingLimit sharing_limit(const Config& config, const ModelSetup& setup) {
 
 Packer packer_for(const Examples& examples, const Config& config, const ModelSetup& setup) {
   return {examples,
-          {sharing_limit(config, setup).longest_row, setup.noise_alpha > 0},
+          {sharing_limit(config, setup).longest_row, setup.noise_alpha > 0,
+           setup.architecture.is_recurrent() ? ops::kShortestRecurrentPrefix : 1},
           row_cost(setup),
           config.trainer.objective().reward_model() ? Readout::LastToken : Readout::Labels};
 }
@@ -129,8 +137,15 @@ void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const A
   }
 }
 
-bool untie_head(ModelSetup& setup, const WeightFiles& files) {
-  if (!files.unties_head(setup.architecture)) return false;
+bool follow_files(ModelSetup& setup, const WeightFiles& files) {
+  const Architecture& model = setup.architecture;
+  const std::string expected_prefix = model.naming.weight_prefix;
+  find_decoder_in(files, setup.architecture.naming);
+  if (model.layer_input_size > 0) {
+    setup.layer_input_table = files.floats(model.layer_input_table_path() + ".weight",
+                                           {model.layer_input_vocabulary, model.depth() * model.layer_input_size});
+  }
+  if (!files.unties_head(model)) return model.layer_input_size > 0 || model.naming.weight_prefix != expected_prefix;
   log::note("{}: config.json ties lm_head to the embedding, but the two differ, so both are used, as in Transformers.",
             files.folder().string());
   setup.architecture.tied_head = false;
@@ -153,17 +168,16 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
     throw ConfigError("trainer.router_aux_loss_coef: a {} model has no router. Remove the key.", model.family);
   choose_quantization(folder, config, setup);
   if (setup.fp8) check_fp8(setup);
-  const ops::AttentionMethod method = attention_method(setup, hardware, config.trainer.portable_attention);
-  const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
-                     model.head_size <= 128 && !config.trainer.deterministic;
-  setup.attention = {model.heads,
-                     model.kv_heads,
-                     model.head_size,
-                     method,
-                     cudnn,
-                     setup.target,
-                     static_cast<int64_t>(c10::elementSize(setup.dtype)),
-                     hardware.gpu && config.trainer.deterministic};
+  for (const AttentionSpec& spec : model.blocks_of<AttentionSpec>()) {
+    if (setup.attention_of(spec) < setup.attention.size()) continue;
+    const ops::AttentionMethod method =
+        attention_method(setup, spec.head_size, hardware, config.trainer.portable_attention);
+    const bool cudnn = method == ops::AttentionMethod::Flash && hardware.compute_capability >= 90 &&
+                       spec.head_size <= 128 && !config.trainer.deterministic;
+    setup.attention.push_back({model.heads, spec.kv_heads, spec.head_size, method, cudnn, setup.target,
+                               static_cast<int64_t>(c10::elementSize(setup.dtype)),
+                               hardware.gpu && config.trainer.deterministic});
+  }
   return setup;
 }
 

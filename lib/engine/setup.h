@@ -29,8 +29,9 @@ Packer packer_for(const Examples& examples, const Config& config, const ModelSet
 // The results are the same, and reading the head is half of what decoding a token costs a small model.
 void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const AdapterLayout& adapter);
 
-// Unties the head if the files hold a different one although config.json ties it. Returns whether they do.
-bool untie_head(ModelSetup& setup, const WeightFiles& files);
+// Completes the setup by what only the files tell: where the decoder's tensors are, the table of layer inputs, and
+// whether they hold another head although config.json ties it. Returns true if the setup has changed.
+bool follow_files(ModelSetup& setup, const WeightFiles& files);
 
 // Keeps a loaded base for the next model in this process.
 class BaseCache {

@@ -4,9 +4,9 @@
 
 #include "base/log.h"
 #include "engine/setup.h"
+#include "export/adapter_folders.h"
 #include "export/gguf_file.h"
 #include "export/gguf_model.h"
-#include "export/vllm_adapter.h"
 #include "run/run_directory.h"
 
 namespace finetune {
@@ -36,7 +36,7 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   if (request.is_gguf()) {
     throw ConfigError("--output: {} is a folder, which a GGUF file never replaces. Name the file.", output.string());
   }
-  if (is_vllm_adapter(output)) return;
+  if (is_exported_adapter(output)) return;
   if (const std::optional<std::string> reason = why_not_a_written_model(output)) {
     throw ConfigError("--output: {} is not replaced, since {}. Choose another path.", output.string(), *reason);
   }
@@ -64,7 +64,7 @@ class Exporter {
         reader_(files_, setup_, at::kCPU),
         text_(run.text()),
         prompter_(run.config(), text_, run.taught_tokens()) {
-    untie_head(setup_, files_);
+    follow_files(setup_, files_);
   }
 
   ExportResult write() {
@@ -75,6 +75,8 @@ class Exporter {
       write_gguf_adapter(output.path(), setup_.architecture, values_, result.type);
     } else if (request_.format == ExportFormat::VllmAdapter) {
       write_vllm_adapter(output.path(), setup_.architecture, adapter_, values_.flat, traits_of(result.type).dtype);
+    } else if (request_.format == ExportFormat::TextAdapter) {
+      write_text_adapter(output.path(), adapter_, traits_of(result.type).dtype);
     } else if (request_.format == ExportFormat::Gguf) {
       // A GGUF base has the run's prompt format too, since its purpose is to take the run's gguf-adapter.
       format = prompt_format(prompter_, Runtime::LlamaCpp);

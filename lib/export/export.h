@@ -15,7 +15,10 @@ struct ExportRequest {
   bool overwrite = false;
   std::optional<std::string> llama_type;  // such as Q4_K_M, which llama-quantize makes from `type`
 
-  bool is_adapter() const { return format == ExportFormat::GgufAdapter || format == ExportFormat::VllmAdapter; }
+  bool is_adapter() const {
+    return format == ExportFormat::GgufAdapter || format == ExportFormat::VllmAdapter ||
+           format == ExportFormat::TextAdapter;
+  }
   bool is_gguf() const { return format == ExportFormat::Gguf || format == ExportFormat::GgufAdapter; }
 };
 

@@ -43,18 +43,17 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
     const bool by_ulimit = allowed / 4 * 3 < limit - budget.peak();  // the rest is for threads and requests
     const int64_t spare =
         ((by_ulimit ? allowed / 4 * 3 : limit - budget.peak()) / shares) - generator_bytes(setup, size);
-    size.tokens = std::min(size.tokens, spare / bytes_per_cached_token(setup));
+    size = fit_cache(setup, size, spare);
     if (size.tokens >= size.capacity) continue;
     throw MachineError(
         "the KV cache for one row of {} tokens takes {}, and {} is left beside the model. Lower "
         "generation.max_new_tokens or `serve`'s --max_length, {}.",
-        size.capacity, format_bytes(size.capacity * bytes_per_cached_token(setup)),
+        size.capacity, format_bytes(cache_bytes(setup, {1, size.capacity, size.capacity})),
         format_bytes(std::max<int64_t>(spare, 0)),
         by_ulimit ? "or raise `ulimit -d` and `ulimit -v`"
                   : "raise trainer.memory_limit, or use more GPUs with --nproc");
   }
-  return {own, size,
-          at::empty({size.tokens * bytes_per_cached_token(own)}, at::device(borrowed.place.device).dtype(at::kByte))};
+  return {own, size, at::empty({cache_bytes(own, size)}, at::device(borrowed.place.device).dtype(at::kByte))};
 }
 
 }  // namespace
@@ -81,6 +80,8 @@ Generator::Generator(const BorrowedModel& borrowed, TokenIds stop_ids, const Cac
 // logits are needed. The rest of the prompt then attends through the cache, which must cost less than sharing saves.
 Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_length) const {
   Donor best;
+  // The cache has a sequence's recurrent state only as of its latest token, and so none for a prefix.
+  if (borrowed_.model.setup().architecture.is_recurrent()) return best;
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     const std::optional<Sequence>& other = slots_[slot];
     if (!other || std::max(max_length, other->max_length) > longest_sharer_) continue;

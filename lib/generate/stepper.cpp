@@ -29,7 +29,7 @@ int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
 
 KvCache::KvCache(const ModelSetup& setup, const CacheSize& size, const Tensor& bytes)
     : size_(size),
-      layers_(bytes.view(setup.dtype).view({setup.layers.size(), size.tokens, 2 * setup.attention.kv_width()})),
+      layers_(lay_out_cache(setup, size.sequences, size.tokens, bytes)),
       table_(at::zeros({size.sequences * size.capacity}, bytes.options().dtype(at::kLong))),
       slots_(size.sequences),
       users_(size.tokens),
@@ -130,6 +130,7 @@ void Stepper::decode_by_graph(std::span<const Row> rows, const SamplingSteps& st
     padded.resize(std::min(ops::round_up(std::ssize(rows), kernels::kFusedTokens), most), rows.back());
   const MicroBatch micro_batch = pack(padded, steps);
   if (const auto known = recorded_.find({padded.size(), steps}); known != recorded_.end()) {
+    const simd::SerialLibTorch serial;  // waking OpenMP's threads for RoPE's few angles can take milliseconds
     ops::Arena image(input_image_);
     const MicroBatchInput written(micro_batch, setup_, image);
     return run_stage(known->second.buffer, known->second.replay);
@@ -155,6 +156,7 @@ MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) 
   auto* seen = seen_.host.data_ptr<int64_t>();
   for (const auto& [slot, ids, cached, sampling, seed] : rows) {
     micro_batch.lengths.push_back(std::ssize(ids) - cached);
+    micro_batch.cache_slots.push_back(slot);
     for (int64_t position = cached; position < std::ssize(ids); ++position) {
       micro_batch.input_ids.push_back(ids[position]);
       micro_batch.positions.push_back(position);

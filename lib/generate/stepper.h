@@ -28,16 +28,17 @@ struct Choice {
   std::vector<TokenChance> alternatives;  // the likeliest first; only if Sampling asks for log_probabilities
 };
 
-// The keys and values of several sequences. Each running sequence has a slot. All the slots draw on one pool of cache
-// positions, each of which holds one token, and a table on the device maps a sequence's tokens to cache positions. So
-// sequences with a common prefix share its cache positions, which are freed when the last of those sequences ends.
+// The keys, values and recurrent states of several sequences. Each running sequence has a slot. All the slots draw on
+// one pool of cache positions, each of which holds one token, and a table on the device maps a sequence's tokens to
+// cache positions. So sequences with a common prefix share its cache positions, which are freed when the last of those
+// sequences ends.
 class KvCache {
  public:
   // `bytes` is the pool's memory.
   KvCache(const ModelSetup& setup, const CacheSize& size, const Tensor& bytes);
 
   const CacheSize& size() const { return size_; }
-  const Tensor& layers() const { return layers_; }  // `layers` and `table` are as in CacheUse
+  std::span<const LayerCache> layers() const { return layers_; }  // `layers` and `table` are as in CacheUse
   const Tensor& table() const { return table_; }
   int64_t table_entry(int64_t slot, int64_t token) const { return (slot * size_.capacity) + token; }
 
@@ -56,7 +57,7 @@ class KvCache {
   };
 
   CacheSize size_;
-  Tensor layers_;
+  std::vector<LayerCache> layers_;
   Tensor table_;
   std::vector<Slot> slots_;
   std::vector<int32_t> users_;  // how many sequences share each cache position

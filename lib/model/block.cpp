@@ -68,6 +68,13 @@ Tensor Block::kept_or_new_operand(const Tensor& kept, RowRange rows, int64_t col
   return kept.defined() ? rows(kept) : layer_.take_operand(layer_.scratch, rows.count, columns);
 }
 
+Tensor Block::chunk_of(const Tensor& by_token) const {
+  if (!layer_.runs_on_labels()) return rows_(by_token);
+  Tensor gathered = kept_or_new_operand({}, rows_, by_token.size(1));
+  ops::gather_rows(by_token, rows_(layer_.input.label_tokens), gathered);
+  return gathered;
+}
+
 // A dropout mask is a hash of the seed, the layer, the site, the module, the token's key and the channel. So the
 // backward pass draws the mask again rather than storing it, and masks do not depend on how rows were packed.
 Linear Block::linear(const Projection& projection, RowRange rows) const {
@@ -98,15 +105,28 @@ Residual Block::add_branch(const Operand& x, const Tensor& residual, Run run, co
   if (stops_early(run)) return {};
   const Linear last = linear(spec_.projections.back(), rows_);
   const Tensor u = kept_lora_down(spec_.projections.back(), rows_);
-  const Tensor branch = ends_layer_ ? output : kept_or_new({}, rows_, hidden_);
-  if (has_plain_output()) {
-    if (!ends_layer_) return {residual, last.start_forward(x, u, branch)};
-    last.forward(x, u, output, residual);  // the matmul adds the residual as it writes
-    return {output};
+  if (!has_plain_output()) {
+    const Tensor raw = raw_branch(output);
+    last.forward(x, u, raw);
+    return finish_branch(raw, residual, run, output);
   }
-  last.forward(x, u, has_output_norm() ? branch_ : branch);
+  if (!ends_layer_) return {residual, last.start_forward(x, u, kept_or_new({}, rows_, hidden_))};
+  last.forward(x, u, output, residual);  // the matmul adds the residual as it writes
+  return {output};
+}
+
+Tensor Block::raw_branch(const Tensor& output) const {
+  if (has_output_norm()) return branch_;
+  return ends_layer_ ? output : kept_or_new({}, rows_, hidden_);
+}
+
+Residual Block::finish_branch(const Tensor& raw, const Tensor& residual, Run run, const Tensor& output) const {
   if (ends_layer_ && run == Run::Replay) return {};  // the norm's backward pass needs only its input
-  if (has_output_norm()) ops::rms_norm(branch_, norms_[kOutputNorm], branch);
+  Tensor branch = raw;
+  if (has_output_norm()) {
+    branch = ends_layer_ ? output : kept_or_new({}, rows_, hidden_);
+    ops::rms_norm(raw, norms_[kOutputNorm], branch);
+  }
   ops::scale(branch, spec_.output_scale);
   if (!ends_layer_) return {residual, branch};
   ops::add(residual, output);
@@ -118,17 +138,20 @@ ops::LoraProduct Block::lora_gradient_from_next_block(const Operand& gradient) c
   return linear(spec_.projections.back(), rows_).lora_down_gradient(gradient.values);
 }
 
+void Block::raw_branch_gradient(const Tensor& gradient, const Operand& result) const {
+  if (has_output_norm()) {
+    ensure(spec_.output_scale == 1, "a block does not both norm and scale its output");
+    return ops::rms_norm_backward(gradient, branch_, norms_[kOutputNorm], ops::Write::Replace, result);
+  }
+  ops::copy(gradient, result.values);
+  ops::scale(result.values, spec_.output_scale);
+  ops::cast_to_fp8(result);
+}
+
 Operand Block::branch_gradient(const Operand& gradient) const {
   if (has_plain_output() && !ends_layer_) return gradient;  // the next block has computed the product
   Operand result = has_plain_output() ? gradient : layer_.with_fp8(kept_or_new_operand({}, rows_, hidden_));
-  if (has_output_norm()) {
-    ensure(spec_.output_scale == 1, "a block does not both norm and scale its output");
-    ops::rms_norm_backward(gradient.values, branch_, norms_[kOutputNorm], ops::Write::Replace, result);
-  } else if (spec_.output_scale != 1) {
-    ops::copy(gradient.values, result.values);
-    ops::scale(result.values, spec_.output_scale);
-    ops::cast_to_fp8(result);
-  }
+  if (!has_plain_output()) raw_branch_gradient(gradient.values, result);
   ops::multiply(result.values, linear(spec_.projections.back(), rows_).lora_down_gradient(result.values));
   return result;
 }
@@ -149,8 +172,14 @@ void Layer::forward(const Tensor& hidden) const {
     const Scope scope(layer_.scratch);
     for (const auto& block : blocks_) block->open_chunk(rows);
     run_chunk(Block::Run::First, rows(hidden));
+    scale_output(rows(hidden));
   });
   if (layer_.is_last() && !layer_.runs_on_labels()) move_to_labels(hidden);
+}
+
+void Layer::scale_output(const Tensor& values) const {
+  if (layer_.setup.architecture.scales_layers)
+    ops::scale_columns(values, layer_.base.vectors(layer_.index).others.back().back(), values);
 }
 
 void Layer::move_to_labels(const Tensor& hidden) const {
@@ -188,6 +217,8 @@ void Layer::backward(const Operand& gradient) const {
   ops::for_chunks(layer_.output_tokens(), layer_.setup.chunk_tokens, [&](RowRange rows) {
     const Scope one_chunk(layer_.scratch);
     const Operand chunk = rows(gradient);
+    scale_output(chunk.values);
+    if (layer_.setup.architecture.scales_layers) ops::cast_to_fp8(chunk);
     for (const auto& block : blocks_) block->open_chunk(rows);
     if (layer_.setup.replays(layer_.index)) run_chunk(Block::Run::Replay, {});
     for (size_t i = blocks_.size(); i-- > 0;)

@@ -91,6 +91,9 @@ class Block {
   Tensor kept_or_new(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
   Tensor kept_or_new_operand(const Tensor& kept, ops::RowRange rows, int64_t columns) const;
 
+  // The open chunk's rows of a tensor that has all T tokens.
+  Tensor chunk_of(const Tensor& by_token) const;
+
   // A projection on some rows, and its x A'.
   Linear linear(const Projection& projection, ops::RowRange rows) const;
   Tensor kept_lora_down(const Projection& projection, ops::RowRange rows) const;
@@ -105,6 +108,11 @@ class Block {
   bool stops_early(Run run) const { return run == Run::Replay && ends_layer_ && !has_output_norm(); }
   // Runs the last projection on x, then the output's norm and scale, and adds the branch to `residual`.
   Residual add_branch(const ops::Operand& x, const Tensor& residual, Run run, const Tensor& output) const;
+  // The steps of add_branch that follow the projection. Its result is in raw_branch(output).
+  Tensor raw_branch(const Tensor& output) const;
+  Residual finish_branch(const Tensor& raw, const Tensor& residual, Run run, const Tensor& output) const;
+  // Writes the gradient of that result.
+  void raw_branch_gradient(const Tensor& gradient, const ops::Operand& result) const;
   // The gradient of the last projection's result, with its LoRA product computed.
   ops::Operand branch_gradient(const ops::Operand& gradient) const;
 
@@ -130,6 +138,12 @@ class Block {
 // Each kind of block has a file of its own, which defines its overload.
 std::unique_ptr<Block> make_block(const AttentionSpec& spec, const LayerContext& layer, size_t position,
                                   ops::Arena& kept);
+std::unique_ptr<Block> make_block(const ConvolutionSpec& spec, const LayerContext& layer, size_t position,
+                                  ops::Arena& kept);
+std::unique_ptr<Block> make_block(const DeltaRuleSpec& spec, const LayerContext& layer, size_t position,
+                                  ops::Arena& kept);
+std::unique_ptr<Block> make_block(const LayerInputSpec& spec, const LayerContext& layer, size_t position,
+                                  ops::Arena& kept);
 std::unique_ptr<Block> make_block(const MlpSpec& spec, const LayerContext& layer, size_t position, ops::Arena& kept);
 std::unique_ptr<Block> make_block(const ExpertsSpec& spec, const LayerContext& layer, size_t position,
                                   ops::Arena& kept);
@@ -145,6 +159,8 @@ class Layer {
   void backward(const ops::Operand& gradient) const;
 
  private:
+  // In a family that scales each layer's output; and so also that output's gradient.
+  void scale_output(const Tensor& values) const;
   void run_chunk(Block::Run run, const Tensor& output) const;
   // Moves [T, C] values from the tokens that predict labels to the first rows; and their gradient back.
   void move_to_labels(const Tensor& hidden) const;

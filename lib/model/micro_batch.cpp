@@ -1,6 +1,7 @@
 #include "model/micro_batch.h"
 
 #include <ATen/ops/cos.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/mul.h>
 #include <ATen/ops/tensor.h>
 
@@ -32,6 +33,17 @@ ops::Angles place_angles(const MicroBatch& micro_batch, const Tensor& positions,
   return angles;
 }
 
+Tensor look_up(const MicroBatch& micro_batch, const ModelSetup& setup, ops::Arena& arena) {
+  const Architecture& model = setup.architecture;
+  Tensor rows = arena.take({micro_batch.tokens(), model.depth() * model.layer_input_size}, setup.dtype);
+  if (rows.is_meta()) return rows;
+  const Tensor on_host = rows.is_cuda() ? at::empty(rows.sizes(), at::dtype(setup.dtype).pinned_memory(true)) : rows;
+  for (int64_t token = 0; token < micro_batch.tokens(); ++token)
+    on_host[token].copy_(setup.layer_input_table[micro_batch.input_ids[token]]);
+  if (rows.is_cuda()) ops::copy(on_host, rows);
+  return rows;
+}
+
 std::vector<int64_t> lengths_by_token(const MicroBatch& micro_batch) {
   std::vector<int64_t> lengths;
   for (const int64_t length : micro_batch.lengths) lengths.insert(lengths.end(), length, length);
@@ -55,8 +67,14 @@ MicroBatchInput::MicroBatchInput(const MicroBatch& micro_batch, const ModelSetup
       labels(place_integers(micro_batch.labels, arena)),
       label_dropout_keys(arena.take(labels.sizes(), at::kLong)),
       label_counts(micro_batch.label_counts.empty() ? Tensor() : place_integers(micro_batch.label_counts, arena)),
-      branches(!micro_batch.parents.empty()),
-      attention(setup.attention, {micro_batch.lengths, micro_batch.parents}, setup.micro_batch_tokens, arena.device()) {
+      branches(!micro_batch.parents.empty()) {
+  const ops::TokenTree tree{micro_batch.lengths, micro_batch.parents};
+  for (const ops::AttentionSetup& each : setup.attention)
+    attention.emplace_back(each, tree, setup.micro_batch_tokens, arena.device());
+  if (setup.architecture.is_recurrent())
+    order.emplace(tree, ops::TokenOrder::Continued{micro_batch.cache_slots, micro_batch.positions},
+                  setup.architecture.taps, arena);
+  if (setup.architecture.layer_input_size > 0 && setup.embeds()) looked_up = look_up(micro_batch, setup, arena);
   if (!micro_batch.token_counts.empty() && setup.architecture.experts().count > 0)
     token_counts = place_integers(micro_batch.token_counts, arena);
   ops::gather_rows(dropout_keys, label_tokens, label_dropout_keys);

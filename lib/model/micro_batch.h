@@ -5,6 +5,8 @@
 #include <optional>
 
 #include "data/packing.h"
+#include "model/layer_cache.h"
+#include "ops/recurrence.h"
 #include "ops/rowwise.h"
 #include "ops/streams.h"
 #include "ops/tensors.h"
@@ -14,11 +16,20 @@ namespace finetune {
 
 // In generation: where a micro-batch's keys and values are kept.
 struct CacheUse {
-  Tensor layers;     // [this rank's layers, cache positions, k and v]
-  Tensor positions;  // int64 [tokens]: where in the cache each token goes
-  Tensor table;      // `table` and `entries` are as in ops::CachedKeys
+  std::span<const LayerCache> layers;  // this rank's
+  Tensor positions;                    // int64 [tokens]: where in the cache each token goes
+  Tensor table;                        // `table` and `entries` are as in ops::CachedKeys
   Tensor entries;
   bool decoding;  // the rows' earlier tokens are in the cache, and attention reads them there
+};
+
+// What flows between layers beside the residual stream, with a row for each token. Each is undefined in a model without
+// it. A gradient starts as zeros on the last stage.
+struct SharedValues {
+  Tensor keys;  // the k and v that some layers give to later layers
+  Tensor d_keys;
+  Tensor layer_inputs;
+  Tensor d_layer_inputs;  // only if the embedding trains
 };
 
 // A micro-batch's inputs on the device, which all the layers share.
@@ -34,12 +45,15 @@ struct MicroBatchInput {
   Tensor label_tokens;
   Tensor labels;
   Tensor label_dropout_keys;
-  Tensor label_counts;              // undefined if all are 1
-  Tensor token_counts;              // likewise, and undefined in a model without experts
-  bool branches;                    // some token may predict several labels
-  Tensor query_scales;              // float32, if the architecture has a query_gain
-  std::vector<ops::Angles> angles;  // for each of the architecture's ropes
-  ops::Attention attention;
+  Tensor label_counts;                    // undefined if all are 1
+  Tensor token_counts;                    // likewise, and undefined in a model without experts
+  bool branches;                          // some token may predict several labels
+  Tensor query_scales;                    // float32, if the architecture has a query_gain
+  std::vector<ops::Angles> angles;        // for each of the architecture's ropes
+  Tensor looked_up;                       // on the first stage: the tokens' rows of the table of layer inputs
+  std::vector<ops::Attention> attention;  // for each of the setup's
+  std::optional<ops::TokenOrder> order;   // in a recurrent model
+  SharedValues shared;
   std::optional<CacheUse> cache;
 };
 

@@ -2,7 +2,10 @@
 
 #include <ATen/ops/scalar_tensor.h>
 
+#include <numeric>
+
 #include "kernels/random.h"
+#include "model/layer_inputs.h"
 #include "ops/device.h"
 #include "ops/dispatch.h"
 #include "ops/rowwise.h"
@@ -94,9 +97,21 @@ ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMo
   kept.clear();
   parked.clear();
   const int64_t width = setup_.architecture.hidden;
-  ActiveMicroBatch active{
-      {micro_batch, setup_, kept}, mode, kept, kept.take({micro_batch.tokens(), width + spare_}, setup_.dtype)};
-  active.hidden = active.buffer.narrow(1, 0, width);
+  const int64_t keys = setup_.architecture.shared_key_width();
+  const int64_t inputs = setup_.architecture.depth() * setup_.architecture.layer_input_size;
+  const std::array sizes = {
+      width, spare_, keys, inputs, mode.training ? keys : 0, mode.training && context_.embedding_trains ? inputs : 0};
+  ActiveMicroBatch active{{micro_batch, setup_, kept},
+                          mode,
+                          kept,
+                          kept.take({micro_batch.tokens(), std::reduce(sizes.begin(), sizes.end())}, setup_.dtype)};
+  std::vector<Tensor> parts;
+  for (int64_t first = 0; const int64_t size : sizes) {
+    parts.push_back(size > 0 ? ops::narrow(active.buffer, 1, first, size) : Tensor());
+    first += size;
+  }
+  active.hidden = parts[0];
+  active.input.shared = {.keys = parts[2], .d_keys = parts[4], .layer_inputs = parts[3], .d_layer_inputs = parts[5]};
 
   int64_t most_offloaded = 0;
   for (int64_t index = setup_.layers.first; mode.training && index < setup_.layers.end; ++index) {
@@ -110,7 +125,8 @@ ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMo
 }
 
 void Model::forward(ActiveMicroBatch& active) {
-  if (setup_.embeds()) embed(active);
+  if (setup_.embeds()) embed(active, {0, active.input.tokens()}, active.hidden);
+  if (active.input.looked_up.defined()) compute_layer_inputs(context_, active.input, active.hidden);
   dequantiser_.set_form(form_for(active));
   for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
     const auto run = [&](ops::Arena& kept) {
@@ -158,6 +174,9 @@ void Model::backward(ActiveMicroBatch& active) {
   const ops::Arena::Scope scope(scratch_);
   const ops::Operand gradient = context_.with_fp8(active.hidden);
   ops::cast_to_fp8(gradient);
+  for (const Tensor& shared : {active.input.shared.d_keys, active.input.shared.d_layer_inputs}) {
+    if (shared.defined() && setup_.has_head()) ops::clear(shared);
+  }
   for (int64_t index = setup_.layers.end - 1; index >= setup_.layers.first; --index) {
     if (active.offload) {
       active.offload->fetch(index);
@@ -186,18 +205,24 @@ double Model::embedding_scale() const {
   return at::scalar_tensor(setup_.architecture.embedding_scale, setup_.dtype).item<double>();
 }
 
-void Model::embed(const ActiveMicroBatch& active) const {
+void Model::embed(const ActiveMicroBatch& active, ops::RowRange rows, const Tensor& out) const {
   const MicroBatchInput& input = active.input;
-  ops::gather_rows(base_.embedding, input.input_ids, active.hidden);
-  ops::scale(active.hidden, embedding_scale());
+  ops::gather_rows(base_.embedding, rows(input.input_ids), out);
+  ops::scale(out, embedding_scale());
   if (!active.mode.of_step || setup_.noise_alpha == 0) return;
   const uint64_t seed =
       kernels::hash_combine(active.mode.seed, setup_.architecture.depth());  // unlike any layer's seed
-  ops::add_noise(input.dropout_keys, input.row_lengths, seed, setup_.noise_alpha, active.hidden);
+  ops::add_noise(rows(input.dropout_keys), rows(input.row_lengths), seed, setup_.noise_alpha, out);
 }
 
 void Model::add_embedding_gradient(const ActiveMicroBatch& active) {
   ops::for_chunks(active.input.tokens(), setup_.chunk_tokens, [&](ops::RowRange rows) {
+    if (active.input.shared.d_layer_inputs.defined()) {
+      const ops::Arena::Scope scope(scratch_);
+      const Tensor embedded = scratch_.take({rows.count, setup_.architecture.hidden}, setup_.dtype);
+      embed(active, rows, embedded);
+      add_layer_inputs_gradient(context_, active.input, rows, embedded, rows(active.hidden));
+    }
     embeddings_.add_gradient(rows(active.hidden), rows(active.input.input_ids), embedding_scale(), scratch_);
   });
 }

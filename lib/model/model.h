@@ -51,8 +51,8 @@ struct ActiveMicroBatch {
   MicroBatchInput input;
   ForwardMode mode;
   ops::Arena& kept;
-  // `hidden` is the residual stream, and then its gradient. `buffer` adds the spare columns; pipeline stages exchange
-  // it.
+  // `hidden` is the residual stream, and then its gradient. `buffer` adds the spare columns and the input's shared
+  // values; pipeline stages exchange it.
   Tensor buffer;
   Tensor hidden;
   std::vector<Layer> layers;  // with their activations, in training
@@ -120,7 +120,7 @@ class Model {
   const LayerLora& lora_of(int64_t layer) const { return lora_[layer - setup_.layers.first]; }
   Layer layer(int64_t index, ActiveMicroBatch& active, ops::Arena& kept) const;
   double embedding_scale() const;
-  void embed(const ActiveMicroBatch& active) const;
+  void embed(const ActiveMicroBatch& active, ops::RowRange rows, const Tensor& out) const;
   void add_embedding_gradient(const ActiveMicroBatch& active);
   Dequantiser::Form form_for(const ActiveMicroBatch& active) const;
   bool skipped(int64_t index, ops::Direction direction);

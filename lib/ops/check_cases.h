@@ -53,7 +53,8 @@ struct KernelCase {
   Shapes more_shapes;  // than those that every case gets
 };
 
-// In expert_checks.cpp.
+// In expert_checks.cpp and recurrence_checks.cpp.
 std::vector<KernelCase> expert_cases();
+std::vector<KernelCase> recurrence_cases();
 
 }  // namespace finetune::ops

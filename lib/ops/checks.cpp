@@ -167,7 +167,7 @@ void lora_down_case(Inputs& in) {
 
 // Groups of query heads that fill a block, underfill a block, or need two blocks; and rows long enough to be split.
 void cached_attention_case(Inputs& in) {
-  const int64_t size = std::min<int64_t>(in.columns, 256);
+  const int64_t size = in.columns > 512 ? 256 : in.columns;
   const int64_t tokens = std::min<int64_t>(in.rows, 2);
   for (const auto& [group, longest] : {std::pair<int64_t, int64_t>{1, 50}, {2, 50}, {4, 400}, {7, 150}, {11, 20}}) {
     const int64_t capacity = longest + 40;
@@ -363,7 +363,7 @@ std::vector<KernelCase> kernel_cases() {
   const std::vector halves = {at::kHalf, at::kBFloat16};
   std::vector<KernelCase> cases = {
       {"rms_norm", norm_case},
-      {"rms_norm by head", head_norm_case},
+      {.name = "rms_norm by head", .run = head_norm_case, .more_shapes = {{9, 128}, {3, 16}, {2, 256}}},
       {"rope", rope_case},
       {"swiglu", glu_case<Activation::Silu>},
       {"geglu", glu_case<Activation::GeluTanh>},
@@ -385,13 +385,13 @@ std::vector<KernelCase> kernel_cases() {
       {"4-bit matmul", four_bit_matmul_case},
       {"4-bit projection", four_bit_projection_case, halves},
       {"lora down", lora_down_case},
-      {"cached attention", cached_attention_case},
+      {.name = "cached attention", .run = cached_attention_case, .more_shapes = {{1, 512}, {1, 300}}},
       {"fused addition", fused_finish_case, halves, 0, /*gpu_only=*/true},
       {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
       {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true, {{140, 48}}},
       {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
       {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
-  std::ranges::copy(expert_cases(), std::back_inserter(cases));
+  for (const auto more : {expert_cases, recurrence_cases}) std::ranges::copy(more(), std::back_inserter(cases));
   return cases;
 }
 

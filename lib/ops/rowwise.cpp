@@ -33,6 +33,12 @@ Tensor activate(Activation activation, const Tensor& gate) {
   return activation == Activation::Silu ? at::silu(gate) : at::gelu(gate, "tanh");
 }
 
+Tensor open_gates(Gate function, const Tensor& gates) {
+  if (function == Gate::Identity) return gates;
+  return function == Gate::Sigmoid ? gates.sigmoid()
+                                   : activate(function == Gate::Silu ? Activation::Silu : Activation::GeluTanh, gates);
+}
+
 // int64 wraps like uint64, but its right shift extends the sign, which has to be masked off.
 Tensor hash_combine(const Tensor& key, const Tensor& number) {
   const auto mixed = [](const Tensor& bits, int shift, uint64_t factor) {
@@ -161,6 +167,31 @@ void glu(Activation activation, const Tensor& gate_up, const Operand& out) {
     const Tensor input = rows(gate_up).to(at::kFloat);
     rows(out.values).copy_(activate(activation, gate_of(input)).mul_(up_of(input)));
   });
+}
+
+void gate(Gate function, const Tensor& x, const Tensor& gates, const Tensor& out) {
+  ensure_alike(x, {gates, out});
+  dispatch_rows("gating", out, bind_kernel(kernels::gate, function, x, gates, out),
+                bind_kernel(simd::cpu().gate, function, x, gates, out),
+                [&](RowRange rows) { rows(out).copy_(open_gates(function, rows(gates).to(at::kFloat)) * rows(x)); });
+}
+
+void gate_backward(Gate function, const Tensor& dy, const Tensor& x, const Tensor& gates, const Tensor& dx,
+                   const Tensor& d_gates) {
+  ensure_alike(x, {dy, gates, dx, d_gates});
+  const auto reference = [&](RowRange rows) {
+    const Tensor input = rows(gates).to(at::kFloat);
+    const Tensor opened = open_gates(function, input);
+    const Tensor of_x = opened * rows(dy);
+    Tensor of_gates = rows(dy).to(at::kFloat) * rows(x);
+    if (function == Gate::Sigmoid) of_gates *= opened * (1 - opened);
+    if (function == Gate::Silu) of_gates = at::silu_backward(of_gates, input);
+    if (function == Gate::GeluTanh) of_gates = at::gelu_backward(of_gates, input, "tanh");
+    rows(d_gates).copy_(of_gates);
+    if (dx.defined()) rows(dx).copy_(of_x);
+  };
+  dispatch_rows("gating's gradient", d_gates, bind_kernel(kernels::gate_backward, function, dy, x, gates, dx, d_gates),
+                bind_kernel(simd::cpu().gate_backward, function, dy, x, gates, dx, d_gates), reference, dx);
 }
 
 void glu_backward(Activation activation, const Tensor& dy, const Tensor& gate_up, const Operand& d_gate_up,

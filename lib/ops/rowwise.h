@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/gate.h"
 #include "kernels/glu.h"
 #include "kernels/norm.h"
 #include "kernels/optimizer.h"
@@ -49,6 +50,14 @@ void glu(Activation activation, const Tensor& gate_up, const Operand& out);
 // If `out` is defined, the forward result is recomputed into `out`, which may be `dy`.
 void glu_backward(Activation activation, const Tensor& dy, const Tensor& gate_up, const Operand& d_gate_up,
                   const Tensor& out);
+
+using kernels::Gate;
+
+// out = x * function(gates). `out` may be either input.
+void gate(Gate function, const Tensor& x, const Tensor& gates, const Tensor& out);
+// `dx` may be undefined. Either result may be `dy`.
+void gate_backward(Gate function, const Tensor& dy, const Tensor& x, const Tensor& gates, const Tensor& dx,
+                   const Tensor& d_gates);
 
 struct LossSettings {
   int64_t vocabulary;     // columns beyond it are padding

@@ -16,7 +16,7 @@ struct RowChoice {
   std::optional<int64_t> limit;  // only this many rows, from the start
 };
 
-enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter, VllmAdapter };
+enum class ExportFormat { Merged, Nf4, Gguf, GgufAdapter, VllmAdapter, TextAdapter };
 enum class StoredType { Float32, Float16, BFloat16, Q8 };
 
 }  // namespace finetune

@@ -22,7 +22,8 @@ Config forward_only(Config config, const Hardware& hardware, int64_t longest_row
 Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& adapter, int64_t longest_row,
                   const std::vector<int64_t>& limits) {
   setup.trains = false;
-  setup.attention.cudnn = false;  // cuDNN's plans take longer to build than these forward passes to run
+  for (ops::AttentionSetup& attention : setup.attention)
+    attention.cudnn = false;  // cuDNN's plans take longer to build than these forward passes to run
   const Workload workload{.longest_row = longest_row,
                           .rows = 1,
                           .mean_row = static_cast<double>(longest_row),
@@ -37,7 +38,7 @@ int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int6
   const Config config = forward_only(run.config_for(Variant::Tuned), hardware, longest_row);
   ModelSetup setup = setup_for(run.base(Variant::Tuned), config, hardware);
   const PeftAdapter adapter = run.adapter(Variant::Tuned, setup.architecture);
-  untie_head(setup, WeightFiles(run.base(Variant::Tuned)));
+  follow_files(setup, WeightFiles(run.base(Variant::Tuned)));
   return plan_forward(config, setup, adapter.layout, longest_row, std::vector(hardware.ranks, int64_t{1} << 44)).peak();
 }
 
@@ -48,7 +49,7 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
   const WeightFiles files(run.base(variant));
-  untie_head(setup_, files);
+  follow_files(setup_, files);
   keep_narrow_embeddings(setup_, files, adapter_.layout);
   place.open_links(config_.backend.type);
   choose_attention(place, config_.trainer, setup_);

@@ -7,111 +7,6 @@
 #include "objective/evaluation.h"
 
 namespace finetune {
-namespace {
-
-constexpr std::string_view kCallOpen = "<tool_call>";
-constexpr std::string_view kCallClose = "</tool_call>";
-constexpr std::string_view kPythonTag = "<|python_tag|>";
-constexpr std::string_view kSpaces = " \t\r\n";
-
-// Where JSON at the text's start has surely ended: at the first `end` that is outside its strings. A backslash outside
-// a string is not JSON either, and stopping there keeps the search linear in a text of many broken calls.
-size_t json_end(std::string_view text, char end) {
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (!in_string && (text[i] == end || text[i] == '\\')) return i;
-    if (text[i] == '"') in_string = !in_string;
-    if (text[i] == '\\') ++i;
-  }
-  return text.size();
-}
-
-std::optional<ToolCall> read_tool_call(std::string_view text) try {
-  const OrderedJson call = parse_ordered_json(text, "a call");
-  const char* key = call.contains("arguments") ? "arguments" : "parameters";
-  if (!call.contains("name") || !call["name"].is_string() || !call.contains(key)) return std::nullopt;
-  return ToolCall{call["name"], json_as_text(call[key])};
-} catch (const InputError&) {
-  return std::nullopt;
-}
-
-// Llama 3's answer is nothing but {"name", "parameters"}, or several with semicolons between them.
-std::vector<ToolCall> read_bare_calls(std::string_view text) {
-  text = trim(text);
-  if (text.starts_with(kPythonTag)) text = trim(text.substr(kPythonTag.size()));
-  std::vector<ToolCall> calls;
-  while (!text.empty()) {
-    const size_t end = json_end(text, ';');
-    const std::optional<ToolCall> call = read_tool_call(text.substr(0, end));
-    if (!call) return {};
-    calls.push_back(*call);
-    text.remove_prefix(end);
-    if (text.starts_with(';')) text = trim(text.substr(1));
-  }
-  return calls;
-}
-
-struct TaggedCall {
-  ToolCall call;
-  size_t begin;
-  size_t end;
-};
-
-// The call whose opening tag is at `begin`. The answer's end may stand for its closing tag.
-std::optional<TaggedCall> read_tagged_call(std::string_view text, size_t begin) {
-  const std::string_view rest = text.substr(begin + kCallOpen.size());
-  const size_t size = json_end(rest, '<');
-  if (size < rest.size() && !rest.substr(size).starts_with(kCallClose)) return std::nullopt;
-  const std::optional<ToolCall> call = read_tool_call(rest.substr(0, size));
-  if (!call) return std::nullopt;
-  return TaggedCall{*call, begin, std::min(begin + kCallOpen.size() + size + kCallClose.size(), text.size())};
-}
-
-std::vector<TaggedCall> find_tagged_calls(std::string_view text, bool reasoning) {
-  std::vector<TaggedCall> calls;
-  for (size_t at = 0; (at = text.find('<', at)) != std::string_view::npos;) {
-    const std::string_view rest = text.substr(at);
-    if (rest.starts_with(kReasoningOpen)) reasoning = true;
-    // A closing tag with no opening one shows that the answer began with reasoning.
-    if (rest.starts_with(kReasoningClose) && !std::exchange(reasoning, false)) calls.clear();
-    const auto call = !reasoning && rest.starts_with(kCallOpen) ? read_tagged_call(text, at) : std::nullopt;
-    if (call) calls.push_back(*call);
-    at = call ? call->end : at + 1;
-  }
-  return calls;
-}
-
-}  // namespace
-
-ParsedAnswer parse_tool_calls(std::string_view text, bool starts_in_reasoning) {
-  ParsedAnswer parsed;
-  if (!starts_in_reasoning) parsed.calls = read_bare_calls(text);
-  if (!parsed.calls.empty()) return parsed;
-  size_t copied = 0;
-  for (const auto& [call, begin, end] : find_tagged_calls(text, starts_in_reasoning)) {
-    parsed.content += text.substr(copied, begin - copied);
-    parsed.calls.push_back(call);
-    copied = end;
-  }
-  parsed.content += text.substr(copied);
-  if (!parsed.calls.empty()) parsed.content.erase(parsed.content.find_last_not_of(kSpaces) + 1);
-  return parsed;
-}
-
-size_t ContentWatch::sure_bytes(std::string_view text) {
-  for (; read_ < text.size(); ++read_) {
-    const std::string_view rest = text.substr(read_);
-    const auto may_open = [&](std::string_view tag) { return rest.starts_with(tag) || tag.starts_with(rest); };
-    const bool may_be_bare_call = sure_ == 0 && (rest.starts_with('{') || may_open(kPythonTag));
-    if (!reasoning_ && (may_be_bare_call || may_open(kCallOpen))) break;
-    if (const std::string_view tag = reasoning_ ? kReasoningClose : kReasoningOpen; may_open(tag)) {
-      if (rest.size() < tag.size()) break;
-      reasoning_ = !reasoning_;
-    }
-    if (kSpaces.find(rest.front()) == std::string_view::npos) sure_ = read_ + 1;
-  }
-  return sure_;
-}
 
 void Detokeniser::add(int32_t token) {
   const TokenBytes own = tokenizer_->token_bytes(token);
@@ -152,9 +47,10 @@ Answers::Answers(Service& service, const ServedModel& model, const Prompter& pro
       rules_(std::move(rules)),
       answers_(requests.size()),
       detokenisers_(detokenisers_for(requests)),
-      readers_(prompter.speaks_harmony() && !rules_.continues_prompt ? requests.size() : 0,
-               harmony::Reader(prompter.tokenizer())),
-      ticket_(service, model, std::move(requests)) {}
+      ticket_(service, model, std::move(requests)) {
+  while (readers_.size() < answers_.size())
+    readers_.push_back(rules_.continues_prompt ? std::make_unique<AnswerReader>() : prompter.answer_reader());
+}
 
 bool Answers::shows(int32_t token) const {
   return !prompter_.tokenizer().is_special(token) || prompter_.shows(token) || rules_.also_shown.contains(token);
@@ -200,11 +96,10 @@ void Answers::add(Service::Event event) {
     }
   };
   if (event.status != Stopped) {
-    const int32_t token = event.choice.chosen.token;
-    show(readers_.empty() ? TokenIds{token} : readers_[event.id].add(token));
+    show(readers_[event.id]->add(event.choice.chosen.token));
     answer.tokens.push_back(std::move(event.choice));
   }
-  if (answer.ended() && !readers_.empty()) show(readers_[event.id].finish());
+  if (answer.ended()) show(readers_[event.id]->finish());
   const auto may_end = [&](const std::string& stop) { return detokeniser.may_end_with(stop); };
   if (answer.ended() || detokeniser.is_settled() || std::ranges::any_of(rules_.stop_strings, may_end))
     add_text(answer, detokeniser.take());

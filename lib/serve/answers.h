@@ -2,42 +2,10 @@
 
 #include "base/json.h"
 #include "serve/service.h"
-#include "text/harmony.h"
-#include "text/tokenizer.h"
+#include "serve/tool_calls.h"
+#include "text/answer_reader.h"
 
 namespace finetune {
-
-// The calls in an answer's text, in Qwen's format or in Llama 3's.
-
-constexpr std::string_view kReasoningOpen = "<think>";
-constexpr std::string_view kReasoningClose = "</think>";
-
-struct ToolCall {
-  std::string name;
-  std::string arguments;  // JSON
-};
-
-struct ParsedAnswer {
-  std::string content;
-  std::vector<ToolCall> calls;
-};
-
-// Reasoning stays in the content with any calls inside it, as does text that is not a well-formed call.
-ParsedAnswer parse_tool_calls(std::string_view text, bool starts_in_reasoning);
-
-// Follows an unfinished answer, and reads each byte once.
-class ContentWatch {
- public:
-  explicit ContentWatch(bool starts_in_reasoning) : reasoning_(starts_in_reasoning) {}
-
-  // How much of the text is surely content. `text` must extend the text of the previous call.
-  size_t sure_bytes(std::string_view text);
-
- private:
-  bool reasoning_;
-  size_t read_ = 0;
-  size_t sure_ = 0;  // without white space at the end, which a call may follow
-};
 
 inline bool starts_character(char byte) { return (byte & 0xC0) != 0x80; }
 
@@ -108,7 +76,7 @@ class Answers {
   TextRules rules_;
   std::vector<Answer> answers_;
   std::vector<Detokeniser> detokenisers_;
-  std::vector<harmony::Reader> readers_;  // if the answers are in that format
+  std::vector<std::unique_ptr<AnswerReader>> readers_;
   Service::Ticket ticket_;
 };
 
@@ -134,7 +102,7 @@ struct OpenAiRequest {
   bool streams = false;
   bool streams_usage = false;
   std::optional<int64_t> alternatives;  // for each token, if log-probabilities are asked for
-  bool has_tools = false;
+  OrderedJson tools;                    // a list, or empty
   bool one_call_only = false;
   bool starts_in_reasoning = false;  // the chat template has opened the reasoning block
 

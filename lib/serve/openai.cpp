@@ -67,7 +67,7 @@ class Completion {
       OrderedJson choice = choice_of(index, "", {});
       // An answer that is only calls has no content, not even an empty one.
       if (request_.chat)
-        choice["delta"] = {{"role", "assistant"}, {"content", request_.has_tools ? OrderedJson() : ""}};
+        choice["delta"] = {{"role", "assistant"}, {"content", request_.tools.empty() ? "" : OrderedJson()}};
       chunks += chunk_of(choice);
     }
     return chunks;
@@ -98,10 +98,10 @@ class Completion {
     sent.end = answer.ended();
     std::string_view content = std::string_view(answer.text).substr(0, answer.settled);
     ParsedAnswer parsed;
-    if (request_.has_tools && answer.ended()) {
-      parsed = parse_tool_calls(content, request_.starts_in_reasoning);
+    if (!request_.tools.empty() && answer.ended()) {
+      parsed = parse_tool_calls(content, request_.starts_in_reasoning, request_.tools);
       content = parsed.content;
-    } else if (request_.has_tools) {
+    } else if (!request_.tools.empty()) {
       content = content.substr(0, sent.content.sure_bytes(content));
     }
     const std::string_view text = content.substr(std::min(sent.bytes, content.size()));

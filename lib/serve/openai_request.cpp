@@ -123,7 +123,7 @@ ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
     Parameters::refuse("tool_choice", "must be `auto` or `none`: an answer cannot be forced to be a call");
   }
   if (choice == "none") cells.tools = nullptr;
-  request.has_tools = !cells.tools.empty();
+  request.tools = cells.tools;
   request.one_call_only = !parameters.flag("parallel_tool_calls", true);
   return cells;
 }
@@ -250,7 +250,7 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
     ChatCells cells = read_chat(parameters, *this);
     parameters.refuse_the_rest();
     add(encode_chat(std::move(cells), prompter()));
-    if (has_tools) watch_reasoning(requests.front().prompt, *this);
+    if (!tools.empty()) watch_reasoning(requests.front().prompt, *this);
     return;
   }
   const std::vector<const OrderedJson*> prompts = list_prompts(parameters.take("prompt"));

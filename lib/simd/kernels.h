@@ -3,8 +3,11 @@
 #include <c10/util/FunctionRef.h>
 
 #include "kernels/cached_attention.h"
+#include "kernels/convolution.h"
 #include "kernels/cross_entropy.h"
+#include "kernels/delta_rule.h"
 #include "kernels/four_bit.h"
+#include "kernels/gate.h"
 #include "kernels/glu.h"
 #include "kernels/grouped_matmul.h"
 #include "kernels/lora_matmuls.h"
@@ -92,6 +95,16 @@ struct Kernels {
                                 const Matrix& d_gate_up, float* d_weights);
   void (*grouped_matmul)(const kernels::GroupedMatmul&);
   void (*add_grouped_gradient)(const kernels::GroupedGradient&);
+  void (*gate)(kernels::Gate, const Matrix& x, const Matrix& gates, const Matrix& out);
+  void (*gate_backward)(kernels::Gate, const Matrix& dy, const Matrix& x, const Matrix& gates, const Matrix& dx,
+                        const Matrix& d_gates);
+  void (*convolve)(const kernels::Convolution&, const Matrix& x, const Matrix& out);
+  void (*convolve_backward)(const kernels::Convolution&, const Matrix& dy, const Matrix& x, const Matrix& dx);
+  void (*delta_rule)(const kernels::DeltaRule&, const kernels::DeltaChunks&, const Matrix& out);
+  void (*delta_rule_backward)(const kernels::DeltaRule&, const kernels::DeltaChunks&, const Matrix& d_out,
+                              const Matrix& d_states, const kernels::DeltaTokens& gradients);
+  void (*advance_delta_rule)(const kernels::DeltaRule&, const kernels::DeltaSequence*, int64_t count, float* states,
+                             const Matrix& out);
 };
 
 // The kernels for the widest instruction set that LibTorch would use, which ATEN_CPU_CAPABILITY can lower.

@@ -4,6 +4,7 @@
 
 #include "base/sha256.h"
 #include "text/chat/format.h"
+#include "text/gemma_chat.h"
 #include "text/harmony.h"
 #include "text/jinja/builtins.h"
 #include "text/tokenizer_files.h"
@@ -25,7 +26,7 @@ tokenizers::TemplateSource main_source(const tokenizers::Settings& settings, con
 
 // EOS if EOS is among the special tokens that follow an answer, else the first of those tokens.
 std::optional<int32_t> find_end_of_turn(const Format& format, const Tokenizer& tokenizer) {
-  if (format.is_harmony()) return harmony::id_of(harmony::kReturn, tokenizer);
+  if (format.is_harmony()) return marker_id(harmony::kReturn, tokenizer);
   for (const std::string& ending : format.endings()) {
     std::vector<int32_t> ids = tokenizer.encode(ending, Tokenizer::Specials::Omit);
     std::erase_if(ids, [&](int32_t id) { return !tokenizer.is_special(id); });
@@ -79,6 +80,7 @@ ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& opti
     const std::string& source = format.source().text;
     hash.add(sha256(source)).add(source.find("strftime_now") == std::string::npos ? "" : today);
     if (format.is_harmony()) hash.add("harmony");
+    if (format.is_gemma()) hash.add("gemma");
   }
   fingerprint_ = hash.finish();
 }
@@ -115,13 +117,22 @@ EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokeniz
     const size_t end = learned ? answer_end(ids, spans[span], end_of_turn, tokenizer) : spans[span].end;
     for (size_t i = spans[span].begin; i < end; ++i) labels[i] = learned ? ids[i] : EncodedChat::kIgnored;
     // A model that learned this token after an answer would not stop there.
-    if (format.is_harmony() && end > 0 && ids[end - 1] == harmony::id_of(harmony::kEnd, tokenizer))
+    if (format.is_harmony() && end > 0 && ids[end - 1] == marker_id(harmony::kEnd, tokenizer))
       labels[end - 1] = EncodedChat::kIgnored;
   }
   return {std::move(ids), std::move(labels), std::move(adapted.remarks)};
 }
 
-bool ChatTemplate::is_harmony() const { return formats_.front().is_harmony(); }
+std::optional<int32_t> ChatTemplate::end_of_call_id(const Tokenizer& tokenizer) const {
+  if (formats_.front().is_harmony()) return marker_id(harmony::kCall, tokenizer);
+  return formats_.front().is_gemma() ? marker_id(gemma_chat::kResultOpen, tokenizer) : std::nullopt;
+}
+
+std::unique_ptr<AnswerReader> ChatTemplate::answer_reader(const Tokenizer& tokenizer) const {
+  if (formats_.front().is_harmony()) return std::make_unique<harmony::Reader>(tokenizer);
+  if (formats_.front().is_gemma()) return std::make_unique<gemma_chat::Reader>(tokenizer);
+  return std::make_unique<AnswerReader>();
+}
 
 std::optional<std::string> ChatTemplate::sole_source() const {
   return formats_.size() == 1 ? std::optional(formats_[0].source().text) : std::nullopt;

@@ -3,8 +3,8 @@
 #include <ctime>
 
 #include "base/files.h"
+#include "text/answer_reader.h"
 #include "text/conversation.h"
-#include "text/tokenizer.h"
 
 namespace finetune {
 namespace chat {
@@ -49,7 +49,10 @@ class ChatTemplate {
   // The token that ends an assistant's turn, at which generation should stop.
   std::optional<int32_t> end_of_turn_id(const Tokenizer& tokenizer) const;
 
-  bool is_harmony() const;
+  // The token after which the model awaits a tool's result, in a format where a call does not end the turn.
+  std::optional<int32_t> end_of_call_id(const Tokenizer& tokenizer) const;
+  std::unique_ptr<AnswerReader> answer_reader(const Tokenizer& tokenizer) const;
+
   // The template's text, unless the model has a second template for tool use.
   std::optional<std::string> sole_source() const;
   // A hash of everything in the model's files that affects the text.

@@ -11,11 +11,6 @@ constexpr std::string_view kAfterCall = "}\n</tool_call>";
 
 }  // namespace
 
-std::optional<int32_t> id_of(std::string_view marker, const Tokenizer& tokenizer) {
-  const std::vector<int32_t> ids = tokenizer.encode(marker, Tokenizer::Specials::Omit);
-  return ids.size() == 1 ? std::optional(ids[0]) : std::nullopt;
-}
-
 std::vector<int32_t> Reader::tokens_of(std::string_view text) const {
   return tokenizer_->encode(text, Tokenizer::Specials::Omit);
 }

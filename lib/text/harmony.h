@@ -1,8 +1,6 @@
 #pragma once
 
-#include <string>
-
-#include "text/tokenizer.h"
+#include "text/answer_reader.h"
 
 // Harmony is gpt-oss's chat format. An assistant's turn is a series of messages, each with a header and a body:
 //
@@ -18,18 +16,13 @@ constexpr std::string_view kEnd = "<|end|>";
 constexpr std::string_view kReturn = "<|return|>";
 constexpr std::string_view kCall = "<|call|>";
 
-// Nothing unless the marker is one token.
-std::optional<int32_t> id_of(std::string_view marker, const Tokenizer& tokenizer);
-
-// Rewrites an answer, as its tokens come, in the form that other models write: reasoning between <think> tags, then
-// plain text, and calls between <tool_call> tags. An answer that does not start with a header is left as it is.
-class Reader {
+// An answer that does not start with a header is left as it is.
+class Reader final : public AnswerReader {
  public:
   explicit Reader(const Tokenizer& tokenizer) : tokenizer_(&tokenizer) {}
 
-  // Both return the tokens that are now known.
-  std::vector<int32_t> add(int32_t token);
-  std::vector<int32_t> finish();
+  std::vector<int32_t> add(int32_t token) override;
+  std::vector<int32_t> finish() override;
 
  private:
   std::vector<int32_t> open_body();

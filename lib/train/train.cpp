@@ -224,13 +224,13 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   check_steps_left(config.trainer, schedule, state.step);
   announce(job, schedule, state.step, plan, request.machine.describe(world.size));
 
-  // 5. Fetch the weights, which may show an untied head or untrained tokens. Either changes the plan.
+  // 5. Fetch the weights, which may change the setup or show untrained tokens. Either needs a new plan.
   const WeightFiles files(fetch_together(config, ModelFiles::All, state.identity.commit, group).folder);
   state.identity.model = check_weights(files, state.identity, group);
-  const bool untied = untie_head(job.setup, files);
+  const bool changed = follow_files(job.setup, files);
   if (state.is_new()) state.untrained_tokens = find_untrained_tokens(job, files);
   job.adapter.train_tokens(state.untrained_tokens, job.setup.architecture);
-  if (untied || !state.untrained_tokens.empty())
+  if (changed || !state.untrained_tokens.empty())
     plan = job.plan(state.size, limits, place.host_limit(), gather_rate, shares_gpu);
 
   // 6. Initialise or restore the adapter, and then load the base: PiSSA and LoftQ subtract a part from the base.

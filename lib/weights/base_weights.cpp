@@ -2,6 +2,8 @@
 
 #include <ATen/TensorOperators.h>
 
+#include <numbers>
+
 #include "base/log.h"
 
 namespace finetune {
@@ -16,10 +18,14 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup, int64_t la
     std::vector<ops::Norm>& norms = vectors.norms.emplace_back();
     for (const NormSpec& norm : block.norms) {
       norms.emplace_back();
-      if (norm.channels() > 0) norms.back() = {arena.take({norm.channels()}, at::kFloat), norm.width, model.norm_eps};
+      if (norm.channels() > 0)
+        norms.back() = {arena.take({norm.channels()}, at::kFloat), norm.width,
+                        norm.eps > 0 ? norm.eps : model.norm_eps};
     }
     std::vector<Tensor>& others = vectors.others.emplace_back();
-    for (const Module& other : block.vectors) others.push_back(arena.take({other.out}, at::kFloat));
+    for (const Module& other : block.vectors)
+      others.push_back(other.shape.empty() ? arena.take({other.out}, at::kFloat)
+                                           : arena.take({other.shape[2], other.shape[0]}, at::kFloat));
   }
   for (const Projection& projection : model.layer(layer).projections) {
     Tensor& bias = vectors.biases.emplace_back();
@@ -31,9 +37,9 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup, int64_t la
 }
 
 // The stored values are repeated to fill `weight`.
-void load_norm(const Tensor& stored, const ModelSetup& setup, const Tensor& weight) {
-  const Tensor values = stored.to(setup.dtype).to(at::kFloat) + setup.architecture.norm_offset;
-  weight.copy_(values.repeat({weight.numel() / stored.numel()}), /*non_blocking=*/true);
+void load_norm(const Tensor& stored, const NormSpec& norm, const ModelSetup& setup, const Tensor& weight) {
+  const Tensor values = stored.to(setup.dtype).to(at::kFloat) + (norm.has_offset ? setup.architecture.norm_offset : 0);
+  weight.copy_((values * norm.factor).repeat({weight.numel() / stored.numel()}), /*non_blocking=*/true);
 }
 
 // A tensor that no block reads means that config.json describes another model.
@@ -85,6 +91,10 @@ BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena
                       setup.embedding_dtype.value_or(setup.dtype));
   };
   if (setup.embeds()) embedding = take_embedding();
+  if (const int64_t width = model.depth() * model.layer_input_size; width > 0 && setup.embeds()) {
+    layer_input_projection = arena.take({width, model.hidden}, setup.dtype);
+    layer_input_norm = {arena.take({width}, at::kFloat), model.layer_input_size, model.norm_eps};
+  }
   if (setup.has_head()) {
     head = model.tied_head && !untied && embedding.defined() ? embedding : take_embedding();
     final_norm = {arena.take({model.hidden}, at::kFloat), model.hidden, model.norm_eps};
@@ -141,9 +151,14 @@ void BaseWeights::load(WeightReader& reader) {
   const Architecture& model = setup_.architecture;
   ProgressBar progress("loading", setup_.layers.size());
   if (setup_.embeds()) reader.read_embedding(model.embedding_path(), embedding);
+  if (layer_input_projection.defined()) {
+    reader.read(model.layer_input_projection_path(), layer_input_projection);
+    load_norm(reader.files().floats(model.layer_input_norm_path() + ".weight", {model.layer_input_size}),
+              {.factor = 1 / std::numbers::sqrt2}, setup_, layer_input_norm.weight);
+  }
   if (setup_.has_head()) {
     if (!head.is_same(embedding)) reader.read_embedding(model.head_path(), head);
-    load_norm(reader.files().floats(model.naming.weight_prefix + "norm.weight", {model.hidden}), setup_,
+    load_norm(reader.files().floats(model.final_norm_path() + ".weight", {model.hidden}), {}, setup_,
               final_norm.weight);
   }
   std::set<std::string> known;
@@ -157,17 +172,27 @@ void BaseWeights::load(WeightReader& reader) {
 
 void BaseWeights::load_vectors(WeightReader& reader, int64_t layer, std::set<std::string>& known) const {
   const LayerSpec& spec = setup_.architecture.layer(layer);
-  const auto read = [&](const std::string& name, int64_t size) {
-    return reader.files().floats(*known.insert(setup_.architecture.weight_path(layer, name)).first, {size});
+  const auto read = [&](const std::string& name, at::IntArrayRef shape) {
+    return reader.files().floats(*known.insert(setup_.architecture.weight_path(layer, name)).first, shape);
   };
   for (size_t block = 0; block < spec.blocks.size(); ++block) {
     for (size_t i = 0; const NormSpec& norm : spec.blocks[block].norms) {
       const Tensor& weight = vectors(layer).norms[block][i++].weight;
-      for (const Module& module : norm.modules)
-        load_norm(read(module.name + ".weight", norm.width), setup_, weight.narrow(0, module.first_out, module.out));
+      for (const Module& module : norm.modules) {
+        const Tensor own = weight.narrow(0, module.first_out, module.out);
+        if (module.name.empty()) own.fill_(norm.factor);
+        if (!module.name.empty()) load_norm(read(module.name + norm.suffix, {norm.width}), norm, setup_, own);
+      }
     }
-    for (size_t i = 0; const Module& other : spec.blocks[block].vectors)
-      reader.transfer(read(other.name, other.out), vectors(layer).others[block][i++]);
+    for (size_t i = 0; const Module& other : spec.blocks[block].vectors) {
+      const Tensor stored = other.shape.empty() ? read(other.name, {other.out})
+                                                : read(other.name, other.shape).flatten(1).t().contiguous();
+      reader.transfer(stored, vectors(layer).others[block][i++]);
+    }
+    for (const std::string& module : spec.blocks[block].unused) {
+      for (const char* suffix : {".weight", ".bias"})
+        known.insert(setup_.architecture.weight_path(layer, module + suffix));
+    }
   }
   for (const ModulePlace& place : setup_.architecture.places({layer, layer + 1})) {
     const Tensor& bias = vectors(layer).biases[place.site];

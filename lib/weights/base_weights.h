@@ -27,8 +27,9 @@ struct FrozenLayer {
 // A layer's weights besides its matrices. Every rank that runs the layer holds these whole.
 struct LayerVectors {
   std::vector<std::vector<ops::Norm>> norms;  // by block, then as in BlockSpec. An absent norm has no weight
-  std::vector<std::vector<Tensor>> others;    // by block, then as in BlockSpec::vectors: float32
-  std::vector<Tensor> biases;                 // by site; undefined without a bias. Experts have float32 [E, out]
+  std::vector<std::vector<Tensor>>
+      others;                  // by block, then as in BlockSpec::vectors: float32. Taps are [taps, channels]
+  std::vector<Tensor> biases;  // by site; undefined without a bias. Experts have float32 [E, out]
 };
 
 // The part of the frozen base that one rank holds: a range of layers, or a shard of each.
@@ -53,6 +54,8 @@ class BaseWeights {
   Tensor embedding;  // [vocabulary, padded with zero rows; hidden], on the first stage
   Tensor head;       // the same shape, on the last stage
   ops::Norm final_norm;
+  Tensor layer_input_projection;  // these two are on the first stage: see model/layer_inputs.h
+  ops::Norm layer_input_norm;
 
  private:
   struct Gather {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <set>
 #include <vector>
@@ -27,7 +28,8 @@ struct ModelSetup {
   bool plain_kernels = false;                     // ops run their reference implementations
   bool trains = true;                             // false: there is no backward pass
   std::optional<at::ScalarType> embedding_dtype;  // of the embedding and the head, where a narrower one is exact
-  ops::AttentionSetup attention{};
+  std::vector<ops::AttentionSetup> attention;     // for each shape of heads
+  Tensor layer_input_table;  // on the host, mapped from its file; undefined until the files are known
   LayerRange layers;
   int shard = 0;  // which part of each frozen layer this rank holds
   int shards = 1;
@@ -39,6 +41,12 @@ struct ModelSetup {
   std::optional<QuantizationConfig> quantization_of(const ModulePlace& place) const {
     const bool plain = !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place));
     return plain || !place.is_quantisable() ? std::nullopt : quantization;
+  }
+  size_t attention_of(const AttentionSpec& spec) const {
+    const auto serves = [&](const ops::AttentionSetup& each) {
+      return each.kv_heads == spec.kv_heads && each.head_size == spec.head_size;
+    };
+    return std::ranges::find_if(attention, serves) - attention.begin();
   }
   const WeightFormat& format() const { return format_of(quantization); }
   Precision precision() const {

@@ -224,7 +224,7 @@ def main() -> int:
     parser.add_argument("--verbose", action="store_true", help="show the program's log as it runs")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw speed against memory in")
     parser.add_argument("--program", type=Path, required=True)
-    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 90 GiB")
+    parser.add_argument("--folder", type=Path, required=True, help="for the random models, which take 110 GiB")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no such workload: {', '.join(unknown)}")

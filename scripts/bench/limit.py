@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from simulator import mixing_shapes
 from workloads import Workload
 
 SIZE = 2048
@@ -26,21 +27,26 @@ def best_rate(square: Any) -> float:
 
 
 def operations_per_token(workload: Workload, config: dict[str, Any]) -> float:
-    """Forward and backward: 4 for each active frozen weight, 6 for each of LoRA's, and 12 for a key's channel."""
-    hidden, heads = config["hidden_size"], config["num_attention_heads"]
-    head = config.get("head_dim", hidden // heads)
-    queries, keys = head * heads, head * config["num_key_value_heads"]
-    inner, chosen = config.get("moe_intermediate_size", config["intermediate_size"]), config["num_experts_per_tok"]
-    matrices = [(hidden, queries), (hidden, keys), (hidden, keys), (queries, hidden)]
-    matrices += chosen * [(hidden, 2 * inner), (inner, hidden)]
-    layer = sum(4 * ins * outs + 6 * workload.rank * (ins + outs) for ins, outs in matrices)
-    layer += 4 * hidden * config.get("num_local_experts", config.get("num_experts"))
-    layer += 12 * queries * (workload.length or 0) / 2
-    return float(layer * config["num_hidden_layers"] + 4 * hidden * config["vocab_size"])
+    """Forward and backward: 4 for each active frozen weight, 6 for each of LoRA's, 12 for a key's channel, and 18 for
+    each value in the delta rule's state, which a token reads twice and writes once."""
+    hidden, chosen = config["hidden_size"], config.get("num_experts_per_tok", 1)
+    inner = config.get("moe_intermediate_size", config["intermediate_size"])
+    total = 4.0 * hidden * config["vocab_size"]
+    for index in range(config["num_hidden_layers"]):
+        mixing = mixing_shapes(config, index)
+        matrices = [shape for shape in mixing.values() if len(shape) == 2]
+        matrices += chosen * [[2 * inner, hidden], [hidden, inner]]
+        total += sum(4 * ins * outs + 6 * workload.rank * (ins + outs) for outs, ins in matrices)
+        total += 4 * hidden * config.get("num_local_experts", config.get("num_experts", 0))
+        if output := mixing.get("self_attn.o_proj.weight"):
+            total += 12 * output[1] * (workload.length or 0) / 2
+        else:
+            total += 18 * config["linear_key_head_dim"] * mixing["linear_attn.out_proj.weight"][1]
+    return total
 
 
 def measure(workload: Workload, folder: Path) -> dict[str, float]:
-    """For a mixture of experts with every projection adapted. In float32, NumPy's OpenBLAS may beat PyTorch's MKL."""
+    """For a model with every projection adapted. In float32, NumPy's OpenBLAS may beat PyTorch's MKL."""
     square = torch.randn(SIZE, SIZE).to(getattr(torch, workload.trainer.get("precision", "float32")))
     libraries = [square] if square.dtype != torch.float32 else [square, square.numpy()]
     rate = max(map(best_rate, libraries))

@@ -62,28 +62,43 @@ class Simulator:
         return [Counter(after) - Counter(before) for before, after in pairwise(self.events("update"))]
 
 
-def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
-    """For Llama, Mistral, Gemma 2 and Qwen3 with experts: the tensors outside the layers, and then each layer's."""
-    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
+def mixing_shapes(config: dict[str, Any], index: int) -> dict[str, list[int]]:
+    """A layer's attention. Three in four of Qwen3.5's layers have the delta rule instead."""
+    hidden, is_hybrid = config["hidden_size"], "linear_num_key_heads" in config
+    if is_hybrid and (index + 1) % 4 != 0:
+        heads, size = config["linear_num_value_heads"], config["linear_value_head_dim"]
+        convolved = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + heads * size
+        outputs = {"qkv": convolved, "z": heads * size, "b": heads, "a": heads}
+        shapes = {f"in_proj_{name}.weight": [count, hidden] for name, count in outputs.items()}
+        shapes |= {"out_proj.weight": [hidden, heads * size], "norm.weight": [size]}
+        shapes |= {"conv1d.weight": [convolved, 1, 4], "A_log": [heads], "dt_bias": [heads]}
+        return {f"linear_attn.{name}": shape for name, shape in shapes.items()}
     head = config.get("head_dim", hidden // config["num_attention_heads"])
     queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
+    shapes = {"q_proj": [queries * (1 + is_hybrid), hidden], "k_proj": [keys, hidden], "v_proj": [keys, hidden]}
+    shapes |= {"o_proj": [hidden, queries]}
+    if config["model_type"].startswith("qwen3"):
+        shapes |= {"q_norm": [head], "k_norm": [head]}
+    return {f"self_attn.{name}.weight": shape for name, shape in shapes.items()}
+
+
+def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
+    """For Llama, Mistral, Gemma 2, Qwen3 with experts and Qwen3.5: the tensors outside the layers, then each layer's."""
+    hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (config["model_type"] == "gemma2")
-    layer = {f"{name}_layernorm": [hidden] for name in norms}
-    layer |= {f"self_attn.{name}_proj": [queries if name == "q" else keys, hidden] for name in "qkv"}
-    layer |= {"self_attn.o_proj": [hidden, queries]}
+    rest = {f"{name}_layernorm.weight": [hidden] for name in norms}
     mlps = ["mlp"]
     if experts := config.get("num_experts"):
         mlps, inner = [f"mlp.experts.{index}" for index in range(experts)], config["moe_intermediate_size"]
-        layer |= {"mlp.gate": [experts, hidden], "self_attn.q_norm": [head], "self_attn.k_norm": [head]}
+        rest["mlp.gate.weight"] = [experts, hidden]
     for mlp in mlps:
-        layer |= {f"{mlp}.{name}_proj": [inner, hidden] for name in ("gate", "up")} | {
-            f"{mlp}.down_proj": [hidden, inner]
-        }
+        rest |= {f"{mlp}.{name}_proj.weight": [inner, hidden] for name in ("gate", "up")}
+        rest[f"{mlp}.down_proj.weight"] = [hidden, inner]
     tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
-    groups = [{name: [vocabulary, hidden] for name in tables} | {"model.norm": [hidden]}]
+    groups = [{f"{name}.weight": [vocabulary, hidden] for name in tables} | {"model.norm.weight": [hidden]}]
     for index in range(config["num_hidden_layers"]):
-        groups.append({f"model.layers.{index}.{name}": size for name, size in layer.items()})
-    return [{f"{name}.weight": size for name, size in group.items()} for group in groups]
+        groups.append({f"model.layers.{index}.{name}": size for name, size in (mixing_shapes(config, index) | rest).items()})
+    return groups
 
 
 def write_hollow_model(config: dict[str, Any], folder: Path) -> Path:

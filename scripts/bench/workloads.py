@@ -20,11 +20,18 @@ GEMMA2 |= {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0, "max
 QWEN3_MOE = {"model_type": "qwen3_moe", "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
 QWEN3_MOE |= {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True, "moe_intermediate_size": 768}
 QWEN3_MOE |= {"vocab_size": 151936, "max_position_embeddings": 40960, "intermediate_size": 6144}
+QWEN3_5 = {"model_type": "qwen3_5_text", "head_dim": 256, "vocab_size": 248320, "max_position_embeddings": 262144}
+QWEN3_5 |= {"linear_num_key_heads": 16, "linear_key_head_dim": 128, "linear_value_head_dim": 128}
+QWEN3_5_9B = QWEN3_5 | {"num_attention_heads": 16, "num_key_value_heads": 4, "linear_num_value_heads": 32}
+QWEN3_5_08B = QWEN3_5 | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16}
+QWEN3_5_08B |= {"tie_word_embeddings": True}
 SHAPES: dict[str, dict[str, Any]] = {
     "llama3-8b": LLAMA | {"intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256},
     "llama2-7b": LLAMA | {"intermediate_size": 11008, "num_key_value_heads": 32, "vocab_size": 32000},
     "gemma2-2b": GEMMA2 | {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26},
     "qwen3-30b-a3b": QWEN3_MOE | {"hidden_size": 2048, "num_hidden_layers": 48},
+    "qwen3.5-9b": QWEN3_5_9B | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32},
+    "qwen3.5-0.8b": QWEN3_5_08B | {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24},
 }
 TINY = LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 32000}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
@@ -34,6 +41,7 @@ TINY_EXPERTS = (
 TINY_PROMPT_TOKENS = 8
 EVERY_PROJECTION = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 EVERY_EXPERT = ["experts.gate_up_proj", "experts.down_proj"]
+DELTA_RULE = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a", "out_proj"]
 TEMPLATE_TOKENS = 37  # the start of every row under an Alpaca template
 
 
@@ -68,6 +76,8 @@ SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targe
 CPU = Workload(SMOL, rows=4, length=128, steps=6, batch=4, rank=8, trainer={"use_gpu": False})
 EXPERTS = replace(DENSE, model="qwen3-30b-a3b", targets=EVERY_PROJECTION[:4], parameters=EVERY_EXPERT)
 CPU_EXPERTS = replace(CPU, model=GRANITE, length=512, steps=4, targets=EXPERTS.targets, parameters=EVERY_EXPERT)
+HYBRID = replace(DENSE, model="qwen3.5-9b", targets=EVERY_PROJECTION + DELTA_RULE)
+CPU_HYBRID = replace(CPU, model="qwen3.5-0.8b", rows=2, batch=2, length=512, steps=3, targets=HYBRID.targets)
 if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
     CPU_EXPERTS = CPU_EXPERTS.under(precision="bfloat16")
 GPU_WORKLOADS = {
@@ -84,6 +94,7 @@ GPU_WORKLOADS = {
     "gemma2": Workload("gemma2-2b", 16, 1988, 11, batch=2, shortest=40, prefix=60, dropout=0.05),
     "experts": EXPERTS,
     "experts-24GB": replace(EXPERTS, rank=4).under(memory_limit="21GiB"),
+    "hybrid": HYBRID,
 }
 CPU_WORKLOADS = {
     "cpu-dense": CPU,
@@ -97,12 +108,15 @@ CPU_WORKLOADS = {
     "cpu-experts-short": replace(CPU_EXPERTS, length=128),
     "cpu-experts-unquantised": replace(CPU_EXPERTS, quantised=False),
     "cpu-experts-float32": replace(CPU_EXPERTS, length=128, quantised=False).under(precision="float32"),
+    "cpu-hybrid": CPU_HYBRID,
+    "cpu-hybrid-bfloat16": CPU_HYBRID.under(precision="bfloat16"),
 }
 
 
 def shrunk(workload: Workload) -> Workload:
     """A tiny version of the workload for a rehearsal, which runs the same code in seconds."""
     model = "tiny-experts" if workload.parameters else "tiny"
+    workload = replace(workload, targets=[name for name in workload.targets if name not in DELTA_RULE])
     return replace(workload, model=model, length=16, shortest=None, prefix=min(workload.prefix, 16), steps=3)
 
 

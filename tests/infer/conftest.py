@@ -20,7 +20,7 @@ def text_model(tmp_path_factory):
     def make(name):
         """A name that starts with "whole-" has no sliding window, which llama.cpp lacks."""
         plain = (name.removeprefix("whole-"), {"sliding_window": None})
-        family, settings = (reference.FAMILIES | reference.MIXTURES | PUBLISHED).get(name, plain)
+        family, settings = (reference.MODELS | PUBLISHED).get(name, plain)
         tokenizer = tokenizer_samples.family(TOKENIZERS.get(name, "smollm2"))
         ids = {f"{role}_token_id": tokenizer.token_to_id(token) for role, token in [("bos", "<s>"), ("eos", "</s>")]}
         shape = reference.SHAPE | ids | {"vocab_size": tokenizer.get_vocab_size() + 3, "intermediate_size": 128}

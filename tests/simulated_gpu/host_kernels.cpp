@@ -10,6 +10,8 @@
 #include <typeinfo>
 
 #include "kernels/cached_attention.h"
+#include "kernels/convolution.h"
+#include "kernels/delta_rule.h"
 #include "kernels/four_bit.h"
 #include "kernels/fused.h"
 #include "kernels/fused_glu.h"
@@ -67,6 +69,27 @@ int64_t checked_bytes(const fused::Glu& glu) {
   for (const fused::GluModule& module : glu.modules)
     bytes += checked_bytes(module.factor) + checked_bytes(module.thin) + checked_bytes(module.gradient);
   return bytes;
+}
+
+int64_t checked_bytes(const Convolution& convolution) {
+  checked_bytes(convolution.history);
+  return checked_bytes(convolution.weights) + checked_bytes(convolution.bias) + checked_bytes(convolution.inputs) +
+         checked_bytes(convolution.offsets) + checked_bytes(convolution.readers);
+}
+
+int64_t checked_bytes(const DeltaTokens& tokens) {
+  return checked_bytes(tokens.q) + checked_bytes(tokens.k) + checked_bytes(tokens.v) + checked_bytes(tokens.b) +
+         checked_bytes(tokens.a);
+}
+
+int64_t checked_bytes(const DeltaRule& rule) {
+  return checked_bytes(static_cast<const DeltaTokens&>(rule)) + checked_bytes(rule.a_log) + checked_bytes(rule.dt_bias);
+}
+
+int64_t checked_bytes(const DeltaChunks& chunks) {
+  return checked_bytes(chunks.chunks) + checked_bytes(chunks.trees) + checked_bytes(chunks.inverses) +
+         checked_bytes(chunks.scores) + checked_bytes(chunks.decays) + checked_bytes(chunks.updates) +
+         checked_bytes(chunks.states);
 }
 
 // Only the rows' own keys are read, so the cache's size says nothing.

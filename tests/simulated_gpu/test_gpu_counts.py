@@ -9,10 +9,10 @@ import pytest
 import tiny
 from counts import Counts
 from simulator import write_hollow_model
-from workloads import GPU_WORKLOADS, SHAPES
+from workloads import DELTA_RULE, GPU_WORKLOADS, SHAPES
 
 LLAMA = SHAPES["llama3-8b"]
-MODELS = {name: shape for name, shape in SHAPES.items() if "num_experts" not in shape} | {
+MODELS = {name: shape for name, shape in SHAPES.items() if not name.startswith("qwen")} | {
     "mistral-7b": LLAMA | {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 1024},
     "heads-of-96": LLAMA
     | {"hidden_size": 3072, "intermediate_size": 8192, "num_key_value_heads": 32, "vocab_size": 32064},
@@ -98,6 +98,23 @@ def test_a_mixture_of_experts_fits_its_plan_and_never_waits_for_the_router(count
     figures = counts.training_step(replace(GPU_WORKLOADS["experts-24GB"], steps=3), "l4")
     assert figures["peak_gib"] <= figures["planned_gib"] <= 21
     assert figures["launches"] <= 15000 and figures["host_waits"] == 1
+
+
+@pytest.mark.parametrize("name", ["t4", "l4", "h100"])
+def test_a_hybrid_fits_its_plan_and_waits_once(counts, name):
+    figures = counts.training_step(replace(GPU_WORKLOADS["hybrid"], steps=2), name)
+    assert figures["peak_gib"] <= figures["planned_gib"] and figures["host_waits"] == 1
+
+
+def test_the_delta_rule_grows_in_line_with_a_row(counts, monkeypatch):
+    """The first three layers have no attention."""
+    monkeypatch.setitem(SHAPES, "recurrent", SHAPES["qwen3.5-9b"] | {"num_hidden_layers": 3, "vocab_size": 32000})
+    workload = replace(GPU_WORKLOADS["hybrid"], model="recurrent", targets=DELTA_RULE, rows=1, steps=2)
+    least, short, long = (
+        counts.training_step(replace(workload, length=length).under(recompute="none")) for length in (64, 2048, 20480)
+    )
+    for key in ("peak_gib", "matrix_bytes"):
+        assert short[key] < long[key] and long[key] - least[key] <= 10.3 * (short[key] - least[key]), key
 
 
 @pytest.mark.parametrize(("workload", "name", "most"), [("prefixed", "l4", 7000), ("gemma2", "h100", 12000)])

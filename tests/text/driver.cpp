@@ -106,7 +106,9 @@ class Driver {
   std::string load_template(const OrderedJson& request) {
     std::optional<fs::path> file;
     if (request.contains("file")) file = request["file"].get<std::string>();
-    return chat_.emplace(folder_, ChatOptions{file, request.value("now", std::time(nullptr))}).fingerprint();
+    const ChatOptions options{
+        file, request.value("now", std::time(nullptr)), {}, request.value("keep_reasoning", false)};
+    return chat_.emplace(folder_, options).fingerprint();
   }
 
   const ChatTemplate& chat() { return chat_ ? *chat_ : chat_.emplace(folder_); }

@@ -23,7 +23,7 @@ Family gemma2() {
   };
   family.finish = [](const Fields& config, Architecture& model) {
     finish_gemma(config, model, /*depth_of_27b=*/46);
-    const bool capped = model.attention(0).cap != 0 && model.logit_cap != 0;
+    const bool capped = model.attention(0)->cap != 0 && model.logit_cap != 0;
     if (!capped && model.gguf.unsupported.empty()) model.gguf.unsupported = "lack of soft-capping";
   };
   return family;

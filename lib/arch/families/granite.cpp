@@ -17,7 +17,7 @@ Family granite() {
   family.finish = [](const Fields& config, Architecture& model) {
     model.embedding_scale = config.positive("embedding_multiplier", 1);
     model.logit_scale = 1 / config.positive("logits_scaling", 1);
-    model.gguf.numbers = {{"attention.scale", model.attention(0).scale},
+    model.gguf.numbers = {{"attention.scale", model.attention(0)->scale},
                           {"embedding_scale", model.embedding_scale},
                           {"residual_scale", model.layer(0).blocks[0].output_scale},
                           {"logit_scale", 1 / model.logit_scale}};

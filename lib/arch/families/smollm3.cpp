@@ -19,7 +19,7 @@ Family smollm3() {
   };
   family.finish = [](const Fields& /*config*/, Architecture& model) {
     for (int64_t index = 0; index < model.depth(); ++index) {
-      if (model.attention(index).rope.has_value() != ((index + 1) % 4 != 0)) model.gguf.unsupported = "no_rope_layers";
+      if (model.attention(index)->rope.has_value() != ((index + 1) % 4 != 0)) model.gguf.unsupported = "no_rope_layers";
     }
   };
   return family;

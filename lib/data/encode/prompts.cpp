@@ -6,7 +6,6 @@
 #include "base/unicode.h"
 #include "data/encode/raw_rows.h"
 #include "data/read/sources.h"
-#include "text/harmony.h"
 
 namespace finetune {
 namespace {
@@ -215,8 +214,10 @@ TokenIds Prompter::stop_ids() const {
   const auto add = [&](std::optional<int32_t> id) {
     if (id && std::ranges::count(ids, *id) == 0) ids.push_back(*id);
   };
-  if (recipe_.config().prompt.chat) add(recipe_.chat_template().end_of_turn_id(tokenizer()));
-  if (speaks_harmony()) add(harmony::id_of(harmony::kCall, tokenizer()));
+  if (recipe_.config().prompt.chat) {
+    add(recipe_.chat_template().end_of_turn_id(tokenizer()));
+    add(recipe_.chat_template().end_of_call_id(tokenizer()));
+  }
   add(tokenizer().eos_id());
   for (const char* file : {"generation_config.json", "config.json"})
     std::ranges::for_each(eos_ids_in(recipe_.model().folder / file), add);
@@ -231,12 +232,16 @@ std::set<int32_t> Prompter::answer_tokens() const {
   return ids;
 }
 
+std::unique_ptr<AnswerReader> Prompter::answer_reader() const {
+  return recipe_.config().prompt.chat ? recipe_.chat_template().answer_reader(tokenizer())
+                                      : std::make_unique<AnswerReader>();
+}
+
 std::string Prompter::decode_answer(std::span<const int32_t> ids, bool whole) const {
-  if (!speaks_harmony()) return decode(ids);
-  harmony::Reader reader(tokenizer());
+  const std::unique_ptr<AnswerReader> reader = answer_reader();
   TokenIds usual;
-  for (const int32_t id : ids) std::ranges::copy(reader.add(id), std::back_inserter(usual));
-  if (whole) std::ranges::copy(reader.finish(), std::back_inserter(usual));
+  for (const int32_t id : ids) std::ranges::copy(reader->add(id), std::back_inserter(usual));
+  if (whole) std::ranges::copy(reader->finish(), std::back_inserter(usual));
   return decode(usual);
 }
 

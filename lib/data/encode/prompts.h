@@ -60,10 +60,10 @@ class Prompter {
   std::set<int32_t> answer_tokens() const;
   // Leaves out special tokens that are not shown, and gives U+FFFD for broken characters.
   std::string decode(std::span<const int32_t> ids) const;
-  // The same for an answer, which gets the usual form if the chat format is Harmony. The text of an answer that is
+  // The same for an answer, which gets the usual form whatever the chat format. The text of an answer that is
   // not yet `whole` is the start of its later text.
   std::string decode_answer(std::span<const int32_t> ids, bool whole = true) const;
-  bool speaks_harmony() const { return recipe_.config().prompt.chat && recipe_.chat_template().is_harmony(); }
+  std::unique_ptr<AnswerReader> answer_reader() const;
 
  private:
   OrderedJson cells_with(std::string_view text, const OrderedJson& variables) const;

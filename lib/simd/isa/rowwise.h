@@ -121,6 +121,36 @@ inline void glu_backward(kernels::Activation activation, const Matrix& dy, const
   });
 }
 
+// The gate's value and its slope.
+inline Pair open_gate(kernels::Gate function, Floats x) {
+  using enum kernels::Gate;
+  if (function == Identity) return {x, splat(1)};
+  if (function != Sigmoid)
+    return activate(function == Silu ? kernels::Activation::Silu : kernels::Activation::GeluTanh, x);
+  const Floats value = sigmoid(x);
+  return {value, value * (1 - value)};
+}
+
+inline void gate(kernels::Gate function, const Matrix& x, const Matrix& gates, const Matrix& out) {
+  for_rows(x.rows, x.columns, [&](int64_t row) {
+    for_vectors(x.columns, [&](int64_t i, int64_t n) {
+      Row(out, row).store(Row(x, row).load(i, n) * open_gate(function, Row(gates, row).load(i, n)).first, i, n);
+    });
+  });
+}
+
+inline void gate_backward(kernels::Gate function, const Matrix& dy, const Matrix& x, const Matrix& gates,
+                          const Matrix& dx, const Matrix& d_gates) {
+  for_rows(x.rows, x.columns, [&](int64_t row) {
+    for_vectors(x.columns, [&](int64_t i, int64_t n) {
+      const auto [value, slope] = open_gate(function, Row(gates, row).load(i, n));
+      const Floats gradient = Row(dy, row).load(i, n);
+      Row(d_gates, row).store(gradient * Row(x, row).load(i, n) * slope, i, n);
+      if (dx.data != nullptr) Row(dx, row).store(gradient * value, i, n);
+    });
+  });
+}
+
 inline void cross_entropy(const Matrix& logits, const kernels::CrossEntropy& loss, float* losses) {
   for_rows(logits.rows, logits.columns, [&](int64_t token) {
     const Row row(logits, token);

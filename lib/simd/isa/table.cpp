@@ -1,4 +1,6 @@
 #include "simd/isa/attention.h"
+#include "simd/isa/convolution.h"
+#include "simd/isa/delta_rule.h"
 #include "simd/isa/grouped_gradient.h"
 #include "simd/isa/grouped_matmul.h"
 #include "simd/isa/routing.h"
@@ -28,6 +30,13 @@ extern constinit const Kernels ISA_TABLE = {.matmul = ISA::matmul,
                                             .weighted_glu = ISA::weighted_glu,
                                             .weighted_glu_backward = ISA::weighted_glu_backward,
                                             .grouped_matmul = ISA::grouped_matmul,
-                                            .add_grouped_gradient = ISA::add_grouped_gradient};
+                                            .add_grouped_gradient = ISA::add_grouped_gradient,
+                                            .gate = ISA::gate,
+                                            .gate_backward = ISA::gate_backward,
+                                            .convolve = ISA::convolve,
+                                            .convolve_backward = ISA::convolve_backward,
+                                            .delta_rule = ISA::delta_rule,
+                                            .delta_rule_backward = ISA::delta_rule_backward,
+                                            .advance_delta_rule = ISA::advance_delta_rule};
 
 }  // namespace finetune::simd

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "text/chat/format.h"
+#include "text/gemma_chat.h"
 
 namespace finetune::chat {
 namespace {
@@ -146,6 +147,10 @@ Remark remark_on(const Omission& omission, const Format& format) {
         return {fmt::format("{} leaves out the reasoning of all but the last answer", source),
                 "To learn the rest, add rows that end at those turns."};
       }
+      if (format.is_gemma()) {
+        return {fmt::format("{} leaves out the reasoning of some turns", source),
+                "prompt.chat.keep_reasoning keeps that of answers. To learn that of calls, add rows that end at them."};
+      }
       return {fmt::format(R"({} leaves out the reasoning ("<think>" or "reasoning_content"))", source),
               "prompt.chat.keep_reasoning chooses that."};
   }
@@ -232,15 +237,24 @@ void try_null_content(const Format& format, Conversation& conversation, std::vec
   omissions = std::move(left);
 }
 
+// In Harmony, the tags would land in the channel of the answer. Gemma writes a calling turn's content after the
+// results.
+bool can_keep_reasoning(const Format& format, const OrderedJson& message) {
+  return !format.is_harmony() && !(format.is_gemma() && message.contains("tool_calls"));
+}
+
 // Moves reasoning that would be left out into the content, where the template takes it for part of the answer.
-void protect_reasoning(const std::vector<Omission>& omissions, Conversation& conversation) {
+void protect_reasoning(const Format& format, const std::vector<Omission>& omissions, Conversation& conversation) {
   for (const auto& [kind, turn, name] : omissions) {
     if (kind != Kind::InlineReasoning && kind != Kind::KeyedReasoning) continue;
     OrderedJson& message = conversation.messages[turn];
+    if (!can_keep_reasoning(format, message)) continue;
     std::string content = message["content"].is_string() ? message["content"].get<std::string>() : "";
     if (kind == Kind::KeyedReasoning) {
-      content =
-          fmt::format("<think>\n{}\n</think>\n\n{}", trim(message[kReasoningKeys[0]].get<std::string>()), content);
+      const std::string reasoning(trim(message[kReasoningKeys[0]].get<std::string>()));
+      content = format.is_gemma() ? fmt::format("{}{}\n{}{}", gemma_chat::kReasoningOpen, reasoning,
+                                                gemma_chat::kReasoningClose, trim(content))
+                                  : fmt::format("<think>\n{}\n</think>\n\n{}", reasoning, content);
       for (const char* key : kReasoningKeys) message.erase(key);
     } else if (content.find("<think>") == std::string::npos) {
       content.insert(0, "<think>\n");  // DeepSeek-R1 has the opening tag in its prompt instead
@@ -249,50 +263,49 @@ void protect_reasoning(const std::vector<Omission>& omissions, Conversation& con
   }
 }
 
-// Harmony has a channel for reasoning, which its template fills from the key `thinking`.
-void move_reasoning_to_its_channel(Conversation& conversation) {
-  constexpr std::string_view kOpen = "<think>";
-  constexpr std::string_view kClose = "</think>";
+// Harmony and Gemma have a channel for reasoning, which the template fills from a key: in Harmony, `thinking`.
+void move_reasoning_to_its_channel(Conversation& conversation, std::string_view open, std::string_view closing) {
   for (OrderedJson& message : conversation.messages) {
     if (message["role"] != "assistant") continue;
     const std::string content = message["content"].is_string() ? message["content"].get<std::string>() : "";
-    const size_t close = content.find(kClose);
-    if (trim(content).starts_with(kOpen) && close != std::string::npos && !message.contains(kReasoningKeys[0])) {
-      const std::string_view reasoning = trim(Span{content.find(kOpen) + kOpen.size(), close}.of(content));
+    const size_t close = content.find(closing);
+    if (trim(content).starts_with(open) && close != std::string::npos && !message.contains(kReasoningKeys[0])) {
+      const std::string_view reasoning = trim(Span{content.find(open) + open.size(), close}.of(content));
       if (!reasoning.empty()) message[kReasoningKeys[0]] = reasoning;
       message["content"] =
-          content.substr(std::min(content.find_first_not_of('\n', close + kClose.size()), content.size()));
+          content.substr(std::min(content.find_first_not_of('\n', close + closing.size()), content.size()));
     }
     if (message.contains(kReasoningKeys[0])) message["thinking"] = OrderedJson(message[kReasoningKeys[0]]);
   }
 }
 
-bool matters(const Omission& omission, const Conversation& conversation, bool keep_reasoning, bool learned) {
+bool matters(const Format& format, const Omission& omission, const Conversation& conversation, bool keep_reasoning,
+             bool learned) {
   const auto& [kind, turn, name] = omission;
   if (kind == Kind::Tools || (kind == Kind::Content && name == "system")) return true;
   if (!learned || kind == Kind::Key || kind == Kind::Unknown) return false;
   // In Llama 3's format and others, a turn holds either text or tool calls.
   if (kind == Kind::Content) return !conversation.messages[turn].contains("tool_calls");
-  return keep_reasoning || kind == Kind::Call || kind == Kind::Arguments;
+  if (kind == Kind::Call || kind == Kind::Arguments) return true;
+  return keep_reasoning && can_keep_reasoning(format, conversation.messages[turn]);
 }
 
 }  // namespace
 
 Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning, bool learned) {
   remove_doubled_tokens(format, conversation);
-  if (format.is_harmony()) {
-    move_reasoning_to_its_channel(conversation);
-    keep_reasoning = false;  // <think> tags would land in the channel of the answer
-  }
+  if (format.is_gemma())
+    move_reasoning_to_its_channel(conversation, gemma_chat::kReasoningOpen, gemma_chat::kReasoningClose);
+  if (format.is_harmony() || format.is_gemma()) move_reasoning_to_its_channel(conversation, "<think>", "</think>");
   std::vector<Omission> omissions = Probe(format, conversation).missing();
   if (count(omissions, Kind::Unknown) > 0) refuse_rejected_system(format, conversation);
   if (count(omissions, Kind::Call) > 0) try_null_content(format, conversation, omissions);
   if (keep_reasoning && count(omissions, Kind::InlineReasoning) + count(omissions, Kind::KeyedReasoning) > 0) {
-    protect_reasoning(omissions, conversation);
+    protect_reasoning(format, omissions, conversation);
     omissions = Probe(format, conversation).missing();
   }
   for (const Omission& omission : omissions) {
-    if (matters(omission, conversation, keep_reasoning, learned)) refuse_omission(format, omission);
+    if (matters(format, omission, conversation, keep_reasoning, learned)) refuse_omission(format, omission);
   }
   add_remarks(format, omissions, conversation);
   return conversation;

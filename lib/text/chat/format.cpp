@@ -4,6 +4,7 @@
 #include <cctype>
 #include <unordered_map>
 
+#include "text/gemma_chat.h"
 #include "text/harmony.h"
 #include "text/jinja/builtins.h"
 
@@ -13,8 +14,9 @@ namespace {
 using jinja::Rendering;
 using jinja::Value;
 
-constexpr std::string_view kThink = "think>";
-constexpr std::string_view kHiddenThink = "th\x1Ank>";  // the same length, so that no offset moves
+// Each disguise has the same length, so that no offset moves.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 3> kDisguises = {
+    {{"think>", "th\x1Ank>"}, {"<|channel>", "<|cha\x1Anel>"}, {"<channel|>", "<cha\x1Anel|>"}}};
 
 bool has(const Value& message, std::string_view key, const Value& wanted) {
   const Value* found = message.dict().find(key);
@@ -60,7 +62,7 @@ Dialogue to_dialogue(const Conversation& conversation) {
 }
 
 std::string hide_think_tags(std::string text) {
-  replace_all(text, kThink, kHiddenThink);
+  for (const auto& [tag, disguise] : kDisguises) replace_all(text, tag, disguise);
   return text;
 }
 
@@ -69,7 +71,8 @@ Format::Format(tokenizers::TemplateSource source, jinja::Dict variables)
       template_(source_.text, source_.name),
       variables_(std::move(variables)),
       is_harmony_(source_.text.find(harmony::kChannel) != std::string::npos &&
-                  source_.text.find(harmony::kReturn) != std::string::npos) {
+                  source_.text.find(harmony::kReturn) != std::string::npos),
+      is_gemma_(source_.text.find(gemma_chat::kResultClose) != std::string::npos) {
   std::string spaced = source_.text;
   std::ranges::replace_if(
       spaced, [](uint8_t letter) { return std::isalnum(letter) == 0 && letter != '_'; }, ' ');
@@ -91,7 +94,7 @@ Rendering Format::render(const Dialogue& dialogue, bool generation_prompt) const
   variables.set("messages", jinja::Sequence{dialogue.messages});
   variables.set("add_generation_prompt", generation_prompt);
   Rendering rendering = template_.render(variables);
-  replace_all(rendering.text, kHiddenThink, kThink);
+  for (const auto& [tag, disguise] : kDisguises) replace_all(rendering.text, disguise, tag);
   return rendering;
 }
 
@@ -203,8 +206,14 @@ Answers Format::answers(const Dialogue& dialogue, const Rendering& rendering,
     if (const size_t at = opens ? span.of(rendering.text).find(sample_header_) : 0; at != std::string_view::npos)
       span.begin += at;
     const std::string_view text = span.of(rendering.text);
-    span.begin += !header.empty() && text.starts_with(header) ? header.size() : shared_header(text, sample_header_);
+    if (!header.empty() && text.starts_with(header)) {
+      span.begin += header.size();
+    } else if (!is_gemma_ || text.starts_with(sample_header_)) {  // Gemma goes on after a result without a header
+      span.begin += shared_header(text, sample_header_);
+    }
     answers.learned.push_back(span);
+    if (const auto results = is_gemma_ ? gemma_chat::find_results(rendering.text, span) : std::nullopt)
+      answers.masked.push_back(*results);
     if (known && pieces.contains(turn->message))
       find_masked(rendering.text, span, pieces.at(turn->message), answers.masked);
   }

@@ -17,13 +17,13 @@ struct Dialogue {
 
 Dialogue to_dialogue(const Conversation& conversation);
 
-// Disguises `<think>` and `</think>`, so that a template keeps the reasoning. Format::render restores the tags.
+// Disguises the tags around reasoning, so that a template keeps the reasoning. Format::render restores the tags.
 std::string hide_think_tags(std::string text);
 
 // In bytes, ascending.
 struct Answers {
   std::vector<Span> learned;  // the assistant's turns, from after each role header
-  std::vector<Span> masked;   // the parts of those turns that the data marks as not learned
+  std::vector<Span> masked;   // the parts of those turns that the data marks as not learned, and any tools' results
 };
 
 // One chat template, which can also locate the assistant's turns in its output.
@@ -40,6 +40,7 @@ class Format {
   bool mentions(std::string_view word) const { return words_.contains(word); }
 
   bool is_harmony() const { return is_harmony_; }  // see text/harmony.h
+  bool is_gemma() const { return is_gemma_; }      // see text/gemma_chat.h
   Answers answers(const Dialogue& dialogue, const jinja::Rendering& rendering,
                   const std::map<size_t, std::vector<Piece>>& pieces) const;
   // What comes before the first question. Empty if unknown.
@@ -63,6 +64,7 @@ class Format {
   jinja::Dict variables_;
   std::set<std::string, std::less<>> words_;
   bool is_harmony_;
+  bool is_gemma_;
   std::string opening_;
   std::string sample_header_;
   std::vector<std::string> endings_;

@@ -1,14 +1,16 @@
-#include "export/vllm_adapter.h"
+#include "export/adapter_folders.h"
 
 #include <ATen/TensorOperators.h>
 
 #include "base/strings.h"
 
-// The names follow vLLM 0.36's lora/lora_model.py, lora/model_manager.py and model_executor/models.
+// vLLM's names follow version 0.36's lora/lora_model.py, lora/model_manager.py and model_executor/models.
 namespace finetune {
 namespace {
 
-constexpr const char* kVllmMarker = "finetune_vllm_adapter";  // its value is the version of this format
+// Each marker's value is the version of its format.
+constexpr const char* kVllmMarker = "finetune_vllm_adapter";
+constexpr const char* kTextMarker = "finetune_text_adapter";
 
 void check_for_vllm(const Architecture& model, const AdapterValues& adapter) {
   const AdapterStyle& style = adapter.layout->style();
@@ -73,12 +75,29 @@ void write_vllm_adapter(const fs::path& folder, const Architecture& model, const
   write_safetensors(folder / kAdapterWeightsFile, tensors, {{"format", "pt"}, {kVllmMarker, "1"}});
 }
 
-bool is_vllm_adapter(const fs::path& folder) {
+void write_text_adapter(const fs::path& folder, const PeftAdapter& adapter, at::ScalarType dtype) {
+  const auto renamed = [](std::string text) {
+    replace_all(text, kNestedPrefix, kPlainPrefix);
+    return text;
+  };
+  const SafetensorsFile file(adapter.weights.value());
+  NamedTensors tensors;
+  for (const auto& [key, tensor] : file.tensors()) {
+    if (!adapter.carried.contains(key)) tensors[renamed(key)] = tensor.to(dtype);
+  }
+  make_directories(folder);
+  write_json(folder / kAdapterConfigFile, OrderedJson::parse(renamed(adapter.config.dump())));
+  write_safetensors(folder / kAdapterWeightsFile, tensors, {{"format", "pt"}, {kTextMarker, "1"}});
+}
+
+bool is_exported_adapter(const fs::path& folder) {
   const auto is_own = [](const fs::path& file) {
     return file.filename() == kAdapterConfigFile || file.filename() == kAdapterWeightsFile;
   };
-  return std::ranges::all_of(fs::directory_iterator(folder), is_own) && fs::exists(folder / kAdapterWeightsFile) &&
-         SafetensorsFile(folder / kAdapterWeightsFile).metadata().contains(kVllmMarker);
+  if (!std::ranges::all_of(fs::directory_iterator(folder), is_own) || !fs::exists(folder / kAdapterWeightsFile))
+    return false;
+  const Metadata metadata = SafetensorsFile(folder / kAdapterWeightsFile).metadata();
+  return metadata.contains(kVllmMarker) || metadata.contains(kTextMarker);
 }
 
 }  // namespace finetune

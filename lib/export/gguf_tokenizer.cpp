@@ -1,0 +1,95 @@
+#include "base/strings.h"
+#include "export/gguf_parts.h"
+#include "text/tokenizer.h"
+#include "text/vocabulary.h"
+
+namespace finetune {
+namespace {
+
+// llama.cpp's name for the pre-tokenizer, which splits a text into words.
+std::string splitter_name(const Vocabulary& vocabulary, const fs::path& folder) {
+  if (!vocabulary.byte_level) return "default";
+  const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
+  const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  const auto words_with = [&](const std::string& numbers) {
+    return endings + R"(|[^\r\n\p{L}\p{N}]?\p{L}+|)" + numbers + R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + spaces;
+  };
+  const auto cased_words_with = [&](const std::string& ending, const std::string& numbers) {
+    const std::string upper = R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
+    const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
+    return fmt::format(R"({0}*{1}+{2}|{0}+{1}*{2}|{3}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{4})", upper, lower, ending,
+                       numbers, spaces);
+  };
+  const std::string splits = join(vocabulary.splits, ",");
+  if (splits == words_with(R"(\p{N}{1,3})")) return vocabulary.whole_words ? "llama-bpe" : "dbrx";
+  if (splits == words_with(R"(\p{N})")) return "qwen2";
+  if (splits == endings + R"(|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces)
+    return "qwen35";
+  if (splits == cased_words_with("", R"(\p{N})")) return "tekken";
+  if (splits == cased_words_with(endings + "?", R"(\p{N}{1,3})")) return "gpt-4o";
+  if (splits == "Digits,ByteLevel") return "smollm";
+  if (splits == "ByteLevel") return "gpt-2";
+  throw ConfigError(
+      "--format: the tokenizer in {} splits text in a way that has no GGUF name here. Export the model as "
+      "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.",
+      folder.string());
+}
+
+}  // namespace
+
+void add_tokenizer(GgufFile& file, const Architecture& model, const Prompter& prompter, const PromptFormat& format) {
+  const Config& config = prompter.recipe().config();
+  const ModelText& text = prompter.recipe().model();
+  const TokenIds around_nothing = prompter.tokenizer().encode("", Tokenizer::Specials::Add);
+  Vocabulary vocabulary = read_vocabulary(text.folder, text.vocabulary_size);
+  const auto set = [&](const char* key, const auto& value) { file.set(std::string("tokenizer.ggml.") + key, value); };
+
+  set("model", std::string(vocabulary.byte_level ? "gpt2" : "llama"));
+  set("pre", splitter_name(vocabulary, text.folder));
+  // llama.cpp prints user-defined tokens, and finds them in the raw text, where a space is not yet U+2581.
+  for (const int32_t id : prompter.answer_tokens()) vocabulary.kinds.at(id) = Vocabulary::Kind::UserDefined;
+  for (size_t id = 0; id < vocabulary.pieces.size() && !vocabulary.byte_level; ++id) {
+    if (vocabulary.kinds[id] == Vocabulary::Kind::UserDefined) replace_all(vocabulary.pieces[id], "\u2581", " ");
+  }
+  set("tokens", vocabulary.pieces);
+  std::vector<int32_t> kinds;
+  for (const Vocabulary::Kind kind : vocabulary.kinds) kinds.push_back(static_cast<int32_t>(kind));
+  set("token_type", kinds);
+  if (vocabulary.byte_level) {
+    set("merges", vocabulary.merges);
+  } else {
+    set("scores", vocabulary.scores);
+    set("add_space_prefix", vocabulary.adds_space);
+  }
+
+  const bool adds_bos = !around_nothing.empty();
+  if (adds_bos) vocabulary.named_ids["bos_token"] = around_nothing.front();
+  if (const auto eos = prompter.tokenizer().eos_id()) vocabulary.named_ids["eos_token"] = *eos;
+  set("add_bos_token", adds_bos);
+  set("add_eos_token", around_nothing.size() > 1);
+  for (const auto& [name, key] : {std::pair{"bos_token", "bos_token_id"},
+                                  {"eos_token", "eos_token_id"},
+                                  {"unk_token", "unknown_token_id"},
+                                  {"pad_token", "padding_token_id"}}) {
+    if (vocabulary.named_ids.contains(name)) set(key, static_cast<uint32_t>(vocabulary.named_ids[name]));
+  }
+  // The first stop token is the one that training put after each answer.
+  if (const TokenIds stop_ids = prompter.stop_ids(); !stop_ids.empty())
+    set("eot_token_id", static_cast<uint32_t>(stop_ids.front()));
+
+  if (const auto own = configured_chat_template(config.prompt)) vocabulary.chat_template = own;
+  if (format.chat_template) vocabulary.chat_template = format.chat_template;
+  if (vocabulary.chat_template) file.set("tokenizer.chat_template", *vocabulary.chat_template);
+
+  const GenerationConfig& generation = config.generation;  // llama.cpp's defaults for a request
+  file.set("general.sampling.temp", static_cast<float>(generation.do_sample ? generation.temperature : 0));
+  file.set("general.sampling.top_k", static_cast<int32_t>(std::min<int64_t>(generation.top_k, INT32_MAX)));
+  file.set("general.sampling.top_p", static_cast<float>(generation.top_p));
+  file.set("general.sampling.min_p", 0.0F);
+  file.set("general.sampling.penalty_repeat", static_cast<float>(generation.repetition_penalty));
+  const auto name_of_model = model.gguf.model_name;
+  file.set("general.name", name_of_model != nullptr ? name_of_model(vocabulary.pieces)
+                                                    : fs::path(config.base_model).filename().string());
+}
+
+}  // namespace finetune

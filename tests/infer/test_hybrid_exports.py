@@ -1,0 +1,65 @@
+"""Qwen3.5, Gemma 4 and LFM2 after training: their answers here, in Transformers and in llama.cpp."""
+
+import json
+
+import pytest
+import reference
+import tiny
+from servers import starter
+from text_runs import ROWS, TEMPLATE, answers, base_of, logits, responses, tuned
+
+NAMES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma4-small", "gemma4-experts", "lfm2"]
+
+
+@pytest.fixture
+def hybrid_run(text_run):
+    return lambda name: text_run(name, json.dumps({"trainer.epochs": 15}))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_answers_here_and_in_llama_cpp(finetune, export, llama_cpp, hybrid_run, tmp_path, name):
+    """With two rows at a time, a row takes the place of another's state."""
+    run = hybrid_run(name)
+    expected = answers(tuned(run), run, ROWS[:3], max_new_tokens=8)
+    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in ROWS])
+    arguments = ["predict", "-m", run.directory, "--json", "--dataset", prompts, "--set=generation.max_new_tokens=8"]
+    together = responses(finetune(*arguments))
+    assert together[:3] == expected and any(expected)
+    assert responses(finetune(*arguments, "--batch_size", 2)) == together
+
+    expected = [text.strip() for text in expected]
+    merged = export(run, "gguf")
+    assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected[:2]
+    base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
+    assert llama_cpp(base, ROWS[2], "--lora", export(run, "gguf-adapter")) == expected[2]
+    assert llama_cpp(base, ROWS[2]) == answers(base_of(run), run, ROWS[2:3], max_new_tokens=8)[0].strip() != expected[2]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_merged_and_nf4_load_in_transformers(export, hybrid_run, name):
+    run = hybrid_run(name)
+    tiny.assert_close(logits(reference.load_base(export(run, "merged")), run), logits(tuned(run), run), 1e-4)
+    assert logits(reference.load_base(export(run, "nf4")), run).isfinite().all()
+
+
+def test_llama_quantize_keeps_the_change_in_reordered_heads(finetune, llama_cpp_programs, hybrid_run, tmp_path):
+    arguments = ["-m", hybrid_run("qwen3_5").directory, "--format", "gguf", "--dtype", "q4_0", "--json"]
+    result = finetune("export", *arguments, "--output", tmp_path / "model.gguf", env={"PATH": str(llama_cpp_programs)})
+    assert 0.9 < json.loads(result.stdout)["change_kept"] < 1.1
+
+
+@pytest.mark.parametrize(("name", "cause"), [("qwen3_5-odd", "biases"), ("lfm2-biases", "biases")])
+def test_what_llama_cpp_would_compute_otherwise_is_refused(finetune, text_run, tmp_path, name, cause):
+    run = text_run(name, json.dumps({"trainer.epochs": 1}))
+    result = finetune("export", "-m", run.directory, "--format", "gguf", "--output", tmp_path / "model.gguf", code=2)
+    assert f"cannot follow this model's {cause}" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma4-small"])
+def test_serving(hybrid_run, programs, environment, tmp_path_factory, name):
+    run = hybrid_run(name)
+    with starter(programs, environment, tmp_path_factory, run.directory)() as server:
+        model, prompts = server.client.models.list().data[0].id, [TEMPLATE.format(**row) for row in ROWS[:2]]
+        answer = server.client.completions.create(model=model, prompt=prompts, n=2, temperature=0, max_tokens=8)
+    expected = answers(tuned(run), run, ROWS[:2], max_new_tokens=8)
+    assert [choice.text for choice in answer.choices] == [text for text in expected for _ in range(2)]
