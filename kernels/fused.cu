@@ -24,10 +24,10 @@ __device__ auto fetch_two(const Side& side, const StripTile& tile, int apart) {
   return both(side.fetch(tile), side.fetch(tile.shifted(apart)));
 }
 
-template <typename T, Factor Kind>
+template <typename T, bool Backward>
 __global__ void __launch_bounds__(kStripThreads, 1) fused_finish_kernel(Unfinished in, Matrix residual) {
   const Strip<T> strip(in.values.rows);
-  const StripReader<T, Kind> reader(strip, in);
+  const StripReader<T, Backward ? Factor::A : Factor::B> reader(strip, in);
   const auto read = [&](const StripTile& tile) {
     return Reads<T, 2>{strip.read_last(in.values, tile.column),
                        residual.data != nullptr ? strip.read_last(residual, tile.column) : TileBits<T>{}};
@@ -204,8 +204,8 @@ void launch_on_strips(const Matrix& result, Stream stream, Arguments... argument
 
 void fused::finish(const Unfinished& in, bool backward, const Matrix& residual, Stream stream) {
   dispatch_16_bit(in.values.dtype, [&]<typename T>() {
-    if (backward) return launch_on_strips<fused_finish_kernel<T, Factor::A>>(in.values, stream, in, residual);
-    launch_on_strips<fused_finish_kernel<T, Factor::B>>(in.values, stream, in, residual);
+    if (backward) return launch_on_strips<fused_finish_kernel<T, true>>(in.values, stream, in, residual);
+    launch_on_strips<fused_finish_kernel<T, false>>(in.values, stream, in, residual);
   });
 }
 

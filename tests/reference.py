@@ -52,13 +52,15 @@ MIXTURES = {
 }
 DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
 DELTA |= {"num_hidden_layers": 4, "head_dim": 32, "layer_types": ["linear_attention", "full_attention"] * 2}
+# The rule's result is near zero wherever q is across k, and a norm with the usual eps would magnify its rounding.
+DELTA |= {"rms_norm_eps": 1e-2}
 DELTA_EXPERTS = DELTA | QWEN_EXPERTS | {"shared_expert_intermediate_size": 80}
 ODD_DELTA = {"linear_num_key_heads": 3, "linear_num_value_heads": 3, "linear_key_head_dim": 12}
 ODD_DELTA |= {"linear_value_head_dim": 21, "linear_conv_kernel_dim": 2, "attention_bias": True}
 GEMMA4 = {"head_dim": 16, "global_head_dim": 32, "sliding_window": 7, "tie_word_embeddings": True}
 GEMMA4 |= {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4 |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 3.0}
-GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 2000}
+GEMMA4_SMALL = GEMMA4 | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 2000}
 GEMMA4_SMALL |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
 GEMMA4_SMALL |= {"num_kv_shared_layers": 4, "use_double_wide_mlp": True}
 GEMMA4_LARGE = GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}

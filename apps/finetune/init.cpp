@@ -90,7 +90,8 @@ int run_init(const Options& options) {
   if (!options.translated &&
       !(options.config.sets({"base_model"}) && options.config.sets({"dataset", "training_set"}))) {
     throw ConfigError(
-        "init needs --dataset FILE and --base_model NAME, or --from with an Axolotl or LLaMA-Factory config.");
+        "init needs --dataset FILE and --base_model NAME, or --from with an Axolotl or LLaMA-Factory config. A good "
+        "first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU.");
   }
   if (options.translated && (options.target || !options.inputs.empty()))
     throw ConfigError("--input and --target cannot be combined with --from, whose config names the columns.");

@@ -160,10 +160,11 @@ PeftAdapter new_adapter(const AdapterConfig& given, const Architecture& model, S
   std::set<std::string> used_ranks;
   std::set<std::string> used_alphas;
   std::vector<std::string> paths;
+  std::vector<std::string> parameters;
   const auto choose = [&](const LoraTarget& target) -> std::optional<LoraShape> {
     const std::optional<std::string> path = selector.select(target);
     if (!path) return std::nullopt;
-    if (path == target.module) paths.push_back(*path);
+    (path == target.module ? paths : parameters).push_back(*path);
     const auto lora_rank =
         static_cast<int64_t>(by_pattern(settings.rank_pattern, *path, static_cast<double>(settings.r), &used_ranks));
     const double alpha = by_pattern(settings.alpha_pattern, *path, settings.alpha, &used_alphas);
@@ -196,7 +197,8 @@ PeftAdapter new_adapter(const AdapterConfig& given, const Architecture& model, S
       std::nullopt,
       settings.init,
       settings.loftq_iter};
-  if (!settings.target_parameters.empty()) adapter.config["target_parameters"] = settings.target_parameters;
+  if (!parameters.empty())
+    adapter.config["target_parameters"] = model.naming.towers.empty() ? settings.target_parameters : parameters;
   describe_trained_tokens(style, adapter.config);
   if (scalar == ScalarUse::Reward) describe_as_reward_model(adapter.config);
   if (has_own_scales(adapter)) save_with_one_scale(adapter, settings);

@@ -75,7 +75,9 @@ void delta_rule_case(Inputs& in) {
   const Tensor a_log = in.floats({heads}) - 3;
   const Tensor dt_bias = in.floats({heads});
   const auto draw = [&](int64_t tokens) -> DeltaTokens {
-    const auto unit = [&] { return in.matrix(tokens, key_heads * key_size).div_(std::sqrt(key_size)); };
+    // Of about unit length. Only a power of two rounds alike on every device.
+    const double factor = std::exp2(-std::round(std::log2(key_size) / 2));
+    const auto unit = [&] { return in.matrix(tokens, key_heads * key_size).mul_(factor); };
     return {unit(), unit(), in.matrix(tokens, heads * value_size), in.matrix(tokens, heads), in.matrix(tokens, heads)};
   };
   MadeUpOrder made_up(in);

@@ -80,7 +80,7 @@ ChatTemplate::ChatTemplate(const fs::path& model_folder, const ChatOptions& opti
     const std::string& source = format.source().text;
     hash.add(sha256(source)).add(source.find("strftime_now") == std::string::npos ? "" : today);
     if (format.is_harmony()) hash.add("harmony");
-    if (format.is_gemma()) hash.add("gemma");
+    if (format.is_gemma() || format.doubles_reasoning()) hash.add("keyed reasoning");
   }
   fingerprint_ = hash.finish();
 }

@@ -97,7 +97,9 @@ def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
     tables = ["model.embed_tokens"] + ["lm_head"] * (not config.get("tie_word_embeddings"))
     groups = [{f"{name}.weight": [vocabulary, hidden] for name in tables} | {"model.norm.weight": [hidden]}]
     for index in range(config["num_hidden_layers"]):
-        groups.append({f"model.layers.{index}.{name}": size for name, size in (mixing_shapes(config, index) | rest).items()})
+        groups.append(
+            {f"model.layers.{index}.{name}": size for name, size in (mixing_shapes(config, index) | rest).items()}
+        )
     return groups
 
 

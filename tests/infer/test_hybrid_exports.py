@@ -13,7 +13,11 @@ NAMES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma4-small", "gemma4-experts
 
 @pytest.fixture
 def hybrid_run(text_run):
-    return lambda name: text_run(name, json.dumps({"trainer.epochs": 15}))
+    def make(name):
+        """PEFT reaches Qwen3-Next's shared expert only as parameters, which a 4-bit module lacks."""
+        return text_run(name, json.dumps({"trainer.epochs": 15} | ({"quantization": None} if "next" in name else {})))
+
+    return make
 
 
 @pytest.mark.parametrize("name", NAMES)

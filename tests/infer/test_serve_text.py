@@ -13,6 +13,7 @@ from text_runs import responses
 from tokenizers import Tokenizer, decoders, models
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("erase", "list")]
+TOOLS[1]["function"]["parameters"] = {"properties": {"text": {"type": "string"}}}
 ERASE = '<tool_call>{"name": "erase", "arguments": {}}</tool_call>'
 LIST = '<tool_call>{"name": "list", "arguments": {"x": "</tool_call> </think> <think> \\" ;"}}</tool_call>'
 SPECIALS = ["<s>", "</s>", "<think>", "</think>"]
@@ -25,6 +26,8 @@ SCRIPTS = {
     "e": ["<think>", f"Or {ERASE} instead?", "</think>"],
     "f": ["▁two", "▁words"],
     "g": ["▁so", "<0xF0>", "<0x9F>", "<0x98>", "<0x80>", "<0x0A>", "<0xC3>", "<0xA9>", "▁end"],
+    "h": "So <tool_call>\n<function=list>\n<parameter=text>\n12\n</parameter>\n<parameter=size>\n[3]\n</parameter>\n"
+    "<parameter=note>\na <b>\n\n</parameter>\n</function>\n</tool_call>",
 }
 
 
@@ -100,6 +103,13 @@ def test_only_calls_outside_reasoning_are_calls(client, letter, content, called)
         calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
         assert (choice.message.content, calls) == (content, [("list", arguments)] * called)
         assert choice.finish_reason == ("tool_calls" if called else "stop")
+
+
+def test_qwen3_5s_calls_take_their_types_from_the_tool(client):
+    for choice in whole_and_streamed(client, messages=user("h"), tools=TOOLS):
+        (call,) = choice.message.tool_calls
+        assert (choice.message.content, call.function.name) == ("So", "list")
+        assert json.loads(call.function.arguments) == {"text": "12", "size": [3], "note": "a <b>\n"}
 
 
 def test_reasoning_that_the_template_opens(client):

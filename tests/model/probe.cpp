@@ -52,13 +52,14 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   const Machine machine = Machine::survey(on_host ? DeviceChoice::Cpu : DeviceChoice::Auto, {});
   const at::Device device = machine.device({});
   if (device.is_cuda()) ops::activate_gpu(device);
-  const Job job(config, config.base_model, machine.hardware(1), 0);
+  Job job(config, config.base_model, machine.hardware(1), 0);
+  const WeightFiles files(config.base_model);
+  follow_files(job.setup, files);
   const Examples& rows = job.training.examples();
   const Stage stage = job.plan({.rows = rows.size()}, {int64_t{1} << 40}, int64_t{1} << 40).stages.front();
 
   std::optional<ops::KernelsOnHost> kernels;
   if (on_host) kernels.emplace();
-  const WeightFiles files(config.base_model);
   Model model(stage.setup, job.adapter.layout, device, stage.budget.model, nullptr);
   const InitialAdapter start = initialise_adapter(job.adapter, files, stage.setup, device, config.random_seed);
   model.load(files, start.removed);

@@ -27,7 +27,9 @@ def folder_of(tmp_path_factory):
 def adapted(folder, adapter, quantization=None, **settings):
     """With LoRA on every linear module of the layers, and on any experts."""
     base = reference.load_base(folder, quantization)
-    paths = [path for path, module in base.named_modules() if isinstance(module, torch.nn.Linear) and ".layers." in path]
+    paths = [
+        path for path, module in base.named_modules() if isinstance(module, torch.nn.Linear) and ".layers." in path
+    ]
     if base.config.model_type == "qwen3_next":  # PEFT would take the shared expert's modules for the others'
         paths = [path for path in paths if "shared_expert." not in path]
     has_experts = any(name.endswith(STACKS[0]) for name, _ in base.named_parameters())
@@ -103,7 +105,9 @@ def whole(tmp_path_factory):
         name, tower = WHOLE[family]
         text = SHAPE | HYBRIDS[name][1] | {"model_type": HYBRIDS[name][0], "pad_token_id": 0}
         tied = {"tie_word_embeddings": text["tie_word_embeddings"]}
-        folder = reference.write_model(tmp_path_factory.mktemp(family), family, text_config=text, vision_config=tower, **tied)
+        folder = reference.write_model(
+            tmp_path_factory.mktemp(family), family, text_config=text, vision_config=tower, **tied
+        )
         draft = {"mtp.fc.weight": torch.randn(64, 128), "mtp.layers.0.self_attn.q_proj.weight": torch.randn(256, 64)}
         if family.startswith("qwen"):
             save_file(load_file(folder / "model.safetensors") | draft, folder / "model.safetensors", {"format": "pt"})
@@ -124,11 +128,14 @@ def test_the_decoders_class_takes_a_text_adapter(train, finetune, whole, tmp_pat
     """For Gemma 4, AutoModelForCausalLM chooses the published class."""
     folder = shutil.copytree(whole(family), tmp_path / "model")
     Tokenizer(models.BPE({"a": 0, "b": 1, "</s>": 2}, [])).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
     run = train(PLAIN | {"base_model": folder, "adapter.modules_to_save": ["embed_tokens"]})
-    with pytest.raises(ValueError, match="not found in the base model"):
+    with pytest.raises(ValueError, match="No modules were targeted"):
         PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), run.summary["adapter"])
     for _ in range(2):
-        finetune("export", "-m", run.directory, "--format", "text-adapter", "--output", tmp_path / "text", "--overwrite")
+        finetune(
+            "export", "-m", run.directory, "--format", "text-adapter", "--output", tmp_path / "text", "--overwrite"
+        )
     loaded = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(folder), tmp_path / "text")
     tiny.assert_close([run.summary["validation_loss"]], [reference.validation_loss(loaded)], 1e-5)
 
@@ -142,9 +149,16 @@ def test_an_adapter_that_the_decoders_class_made(probe, whole, tmp_path):
 def test_a_merged_model_keeps_what_is_not_trained(train, whole, tmp_path, family):
     """As published: in bfloat16, but for the delta rule's A_log."""
     folder = shutil.copytree(whole(family), tmp_path / "model")
-    tensors = {key: value if key.endswith("A_log") else value.bfloat16() for key, value in load_file(folder / "model.safetensors").items()}
+    tensors = {
+        key: value if key.endswith("A_log") else value.bfloat16()
+        for key, value in load_file(folder / "model.safetensors").items()
+    }
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    changes = {"base_model": folder, "adapter.target_modules": ["up_proj"], "adapter.postprocessor.merge_adapter_into_base_model": True}
+    changes = {
+        "base_model": folder,
+        "adapter.target_modules": ["up_proj"],
+        "adapter.postprocessor.merge_adapter_into_base_model": True,
+    }
     merged = load_file(train(PLAIN | changes).directory / "model/model_weights/model.safetensors")
     assert merged.keys() == tensors.keys()
     for key, value in tensors.items():
@@ -152,7 +166,10 @@ def test_a_merged_model_keeps_what_is_not_trained(train, whole, tmp_path, family
         assert torch.equal(merged[key], value) != ("language_model" in key and ".up_proj" in key), key
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_5-27b", "qwen3_5_moe", "qwen3_next", "gemma4-e2b", "gemma4-moe", "gemma4-dense-nvfp4", "lfm2"])
+@pytest.mark.parametrize(
+    "name",
+    ["qwen3_5", "qwen3_5-27b", "qwen3_5_moe", "qwen3_next", "gemma4-e2b", "gemma4-moe", "gemma4-dense-nvfp4", "lfm2"],
+)
 def test_published_configs_are_planned(finetune, prepare, shared, tmp_path, name):
     config = json.loads((shared / "data/family-configs" / name / "config.json").read_text())
     config.pop("quantization_config", None)

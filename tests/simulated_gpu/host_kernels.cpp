@@ -126,6 +126,13 @@ int64_t bytes_of_launch(const Arguments&... arguments) {
   return (checked_bytes(arguments) + ...);
 }
 
+// The kernel that adds up the GLU's partial sums is told of the wide matrices, but does not touch them.
+template <typename Partials>
+requires(!std::is_same_v<Partials, Matrix>) int64_t
+    bytes_of_launch(const fused::Glu& glu, const Partials& /*partials*/) {
+  return checked_bytes(glu) - checked_bytes(glu.gate_up);
+}
+
 // Here the codes are the weight's matrix.
 template <typename... Others>
 int64_t bytes_of_launch(const Matrix& x, const FourBitProjection& projection, const Others&... others) {

@@ -107,14 +107,14 @@ def test_a_hybrid_fits_its_plan_and_waits_once(counts, name):
 
 
 def test_the_delta_rule_grows_in_line_with_a_row(counts, monkeypatch):
-    """The first three layers have no attention."""
+    """The first three layers have no attention. Memory is counted beyond that for 64 tokens, so tenfold is 10.3."""
     monkeypatch.setitem(SHAPES, "recurrent", SHAPES["qwen3.5-9b"] | {"num_hidden_layers": 3, "vocab_size": 32000})
     workload = replace(GPU_WORKLOADS["hybrid"], model="recurrent", targets=DELTA_RULE, rows=1, steps=2)
     least, short, long = (
         counts.training_step(replace(workload, length=length).under(recompute="none")) for length in (64, 2048, 20480)
     )
-    for key in ("peak_gib", "matrix_bytes"):
-        assert short[key] < long[key] and long[key] - least[key] <= 10.3 * (short[key] - least[key]), key
+    assert 5 < long["matrix_bytes"] / short["matrix_bytes"] <= 10
+    assert 5 < (long["peak_gib"] - least["peak_gib"]) / (short["peak_gib"] - least["peak_gib"]) <= 10.3
 
 
 @pytest.mark.parametrize(("workload", "name", "most"), [("prefixed", "l4", 7000), ("gemma2", "h100", 12000)])

@@ -188,7 +188,9 @@ def test_workers_that_share_a_card_leave_its_idle_memory(card, finetune, prepare
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16", "fp8"])
-@pytest.mark.parametrize("model", ["llama3-tied", "mistral", "gemma2", "qwen2_moe", "gpt_oss", "qwen3_5", "gemma4-small", "lfm2"])
+@pytest.mark.parametrize(
+    "model", ["llama3-tied", "mistral", "gemma2", "qwen2_moe", "gpt_oss", "qwen3_5", "gemma4-small", "lfm2"]
+)
 def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     capabilities = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout.split()

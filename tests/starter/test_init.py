@@ -137,6 +137,16 @@ def test_a_mixture_of_experts_trains_with_no_edit(finetune, init, tmp_path):
     assert run.column("loss")[-1] < run.column("loss")[0] and any("experts" in key for key in run.adapter)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_next", "gemma4-small", "lfm2"])
+def test_a_hybrid_trains_with_no_edit(finetune, init, tmp_path, name):
+    ids = {"vocab_size": byte_model.EOS + 1, "bos_token_id": byte_model.BOS, "eos_token_id": byte_model.EOS}
+    model = reference.write_family(tmp_path / "model", name, **ids)
+    byte_model.write_byte_tokenizer(model)
+    config = init([{"question": f"Q{index}", "answer": "A"} for index in range(20)], model=model)
+    run = tiny.Run(tmp_path / "run", finetune("--config", config, "--run_directory", tmp_path / "run").stderr)
+    assert run.column("loss")[-1] < run.column("loss")[0]
+
+
 def test_other_rows(init, first_row, plain_model):
     assert first_row(init([{"question": "Q", "answer": "A"}], model=plain_model)) == (
         "<s>question: Q\nanswer:\nA</s>",

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerFast
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 MARKERS = "<|im_start|> <|im_end|> <|tool_call_start|> <|tool_call_end|> <|turn> <turn|> <|channel> <channel|>"
-MARKERS += ' <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|>'
+MARKERS += ' <|tool_call> <tool_call|> <|tool_response> <tool_response|> <|"|> <think> </think>'
 PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "F.", "parameters": PARAMETERS}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": {"a": "ARGUMENT"}}}
@@ -64,14 +64,20 @@ def test_calls_are_learned_and_results_are_not(chat, name):
     theirs, ours, runs = chat(CALLING, TOOLS)
     assert ours == theirs and len(runs) == 3
     assert re.findall(r"(?:<b>)?[A-Z]{3,}\d?", " ".join(runs)) == ["ARGUMENT", "ARGUMENT", "<b>SAY1", "SAY2"]
-    if name.startswith("gemma"):
+    if name.startswith("gemma") and name not in ("gemma4_v2", "gemma4_v6"):  # which give results a turn of their own
         assert runs[0] == 2 * '<|tool_call>call:f{a:<|"|>ARGUMENT<|"|>}<tool_call|>' + "<|tool_response>"
         assert runs[1] == "<b>SAY1<turn|>"
 
 
 @pytest.mark.parametrize("name", ["qwen3_5_think", "qwen3_8", "gemma4", "gemma4_v10", "lfm2_2_5_v4"])
-@pytest.mark.parametrize("answer", [turn("assistant", "SAY", reasoning_content="HM"), turn("assistant", "<think>\nHM\n</think>\n\nSAY")])
+@pytest.mark.parametrize(
+    "answer", [turn("assistant", "SAY", reasoning_content="HM"), turn("assistant", "<think>\nHM\n</think>\n\nSAY")]
+)
 def test_reasoning_is_learned_in_the_models_own_form(chat, name, answer):
     runs = chat([turn("user", "ASK"), answer] * 2)[2]
-    own = r"<\|channel>thought\nHM\n<channel\|>SAY<turn\|>" if "gemma" in name else r"(<think>\s*)?HM\s*</think>\s*SAY<\|im_end\|>"
+    own = (
+        r"<\|channel>thought\nHM\n<channel\|>SAY<turn\|>"
+        if "gemma" in name
+        else r"(<think>\s*)?HM\s*</think>\s*SAY<\|im_end\|>"
+    )
     assert len(runs) == 2 and all(re.fullmatch(own, run) for run in runs), runs

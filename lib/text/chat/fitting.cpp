@@ -263,8 +263,8 @@ void protect_reasoning(const Format& format, const std::vector<Omission>& omissi
   }
 }
 
-// Harmony and Gemma have a channel for reasoning, which the template fills from a key: in Harmony, `thinking`.
-void move_reasoning_to_its_channel(Conversation& conversation, std::string_view open, std::string_view closing) {
+// Some templates take reasoning only from a key, which in Harmony is `thinking`.
+void move_reasoning_to_its_key(Conversation& conversation, std::string_view open, std::string_view closing) {
   for (OrderedJson& message : conversation.messages) {
     if (message["role"] != "assistant") continue;
     const std::string content = message["content"].is_string() ? message["content"].get<std::string>() : "";
@@ -295,8 +295,9 @@ bool matters(const Format& format, const Omission& omission, const Conversation&
 Conversation fit_to(const Format& format, Conversation conversation, bool keep_reasoning, bool learned) {
   remove_doubled_tokens(format, conversation);
   if (format.is_gemma())
-    move_reasoning_to_its_channel(conversation, gemma_chat::kReasoningOpen, gemma_chat::kReasoningClose);
-  if (format.is_harmony() || format.is_gemma()) move_reasoning_to_its_channel(conversation, "<think>", "</think>");
+    move_reasoning_to_its_key(conversation, gemma_chat::kReasoningOpen, gemma_chat::kReasoningClose);
+  if (format.is_harmony() || format.is_gemma() || format.doubles_reasoning())
+    move_reasoning_to_its_key(conversation, "<think>", "</think>");
   std::vector<Omission> omissions = Probe(format, conversation).missing();
   if (count(omissions, Kind::Unknown) > 0) refuse_rejected_system(format, conversation);
   if (count(omissions, Kind::Call) > 0) try_null_content(format, conversation, omissions);

@@ -130,6 +130,12 @@ void Format::study_sample() {
     const std::string_view header = Span{begin, answer}.of(text);
     if (!trim(header).empty()) sample_header_ = header;
   }
+
+  sample.messages.back() = jinja::Dict{{{"role", "assistant"}, {"content", "<think>\nHm.\n</think>\n\nSo."}}};
+  const std::string reasoned = try_render(sample).value_or("");
+  const std::string_view last_turn =
+      std::string_view(reasoned).substr(std::min(reasoned.find(kContents[2]), reasoned.size()));
+  doubles_reasoning_ = mentions(kReasoningKeys[0]) && last_turn.find("</think>") != last_turn.rfind("</think>");
 }
 
 // A turn is the text that the template's loop wrote in the iteration for that message. Comparing with the rendering of

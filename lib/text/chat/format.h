@@ -41,6 +41,8 @@ class Format {
 
   bool is_harmony() const { return is_harmony_; }  // see text/harmony.h
   bool is_gemma() const { return is_gemma_; }      // see text/gemma_chat.h
+  // Whether the template puts a reasoning block before an answer even if the answer starts with one.
+  bool doubles_reasoning() const { return doubles_reasoning_; }
   Answers answers(const Dialogue& dialogue, const jinja::Rendering& rendering,
                   const std::map<size_t, std::vector<Piece>>& pieces) const;
   // What comes before the first question. Empty if unknown.
@@ -65,6 +67,7 @@ class Format {
   std::set<std::string, std::less<>> words_;
   bool is_harmony_;
   bool is_gemma_;
+  bool doubles_reasoning_ = false;
   std::string opening_;
   std::string sample_header_;
   std::vector<std::string> endings_;
