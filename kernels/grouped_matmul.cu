@@ -125,7 +125,7 @@ class GroupedTile {
   const GroupedMatmul& matmul_;
   Shared& shared_;
   const ExpertTile<Size>& tile_;
-  typename Size::Sums sums_ = {};
+  Size::Sums sums_ = {};
 };
 
 template <typename T, typename Run, typename Size, bool Backward>

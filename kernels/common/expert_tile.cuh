@@ -79,7 +79,7 @@ struct ExpertTile {
 
   // Adds the bias, and stores the tile. `staged` turns the threads' pairs of neighbouring sums into packs.
   template <typename T>
-  __device__ void write(const GroupedMatmul& matmul, const typename Size::Sums& sums,
+  __device__ void write(const GroupedMatmul& matmul, const Size::Sums& sums,
                         Staged<T, Size::kRows, Size::kColumns>& staged) const {
     const auto columns = static_cast<int>(matmul.out.columns);
 #pragma unroll

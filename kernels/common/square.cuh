@@ -13,7 +13,7 @@ constexpr int kSquareThreads = 8 * kWarp;
 template <typename T>
 using Square = Staged<T, kSide, kSide>;
 template <typename T>
-using SquareShare = typename Square<T>::template Share<kSquareThreads>;
+using SquareShare = Square<T>::template Share<kSquareThreads>;
 
 // The part of a matrix that starts at (row, column), cut off after a square or at the given sizes.
 __device__ inline Matrix square_of(const Matrix& matrix, int64_t row, int64_t column, int rows, int columns) {

@@ -28,13 +28,6 @@ class MixingBlock : public Block {
   // Computes `projected` into the given tensor, but for what the next op is to add. Until then, scratch holds the rest.
   using Project = std::function<ops::Unfinished(const Tensor& projected)>;
 
-  // Fills mixed_. In generation, also updates the layer's cache.
-  virtual void mix_tokens(const Project& project) = 0;
-  // Takes d_mixed_, which it may overwrite, back to `d_projected` with its FP8 copy, and computes `du` from that.
-  // `replay` is empty in a mode that keeps the matmuls' outputs.
-  virtual void mix_tokens_backward(const Project& replay, const ops::Operand& d_projected,
-                                   const ops::LoraProduct& du) = 0;
-
   // [T, columns]. Undefined unless the mode keeps the matmuls' outputs.
   Tensor keep_matmul_output(ops::Arena& kept, int64_t columns) const;
   // Null outside generation.
@@ -47,6 +40,13 @@ class MixingBlock : public Block {
   Tensor d_mixed_;  // contiguous, in scratch
 
  private:
+  // Fills mixed_. In generation, also updates the layer's cache.
+  virtual void mix_tokens(const Project& project) = 0;
+  // Takes d_mixed_, which it may overwrite, back to `d_projected` with its FP8 copy, and computes `du` from that.
+  // `replay` is empty in a mode that keeps the matmuls' outputs.
+  virtual void mix_tokens_backward(const Project& replay, const ops::Operand& d_projected,
+                                   const ops::LoraProduct& du) = 0;
+
   ops::Unfinished project(const Tensor& hidden, const Tensor& normed, Run run, const Tensor& projected) const;
 
   Tensor chunk_mixed_;

@@ -42,7 +42,7 @@ def operations_per_token(workload: Workload, config: dict[str, Any]) -> float:
             total += 12 * output[1] * (workload.length or 0) / 2
         else:
             total += 18 * config["linear_key_head_dim"] * mixing["linear_attn.out_proj.weight"][1]
-    return total
+    return float(total)
 
 
 def measure(workload: Workload, folder: Path) -> dict[str, float]:

@@ -83,7 +83,7 @@ def mixing_shapes(config: dict[str, Any], index: int) -> dict[str, list[int]]:
 
 
 def tensor_shapes(config: dict[str, Any]) -> list[dict[str, list[int]]]:
-    """For Llama, Mistral, Gemma 2, Qwen3 with experts and Qwen3.5: the tensors outside the layers, then each layer's."""
+    """For the benchmark's families: the tensors outside the layers, and then each layer's."""
     hidden, inner, vocabulary = config["hidden_size"], config["intermediate_size"], config["vocab_size"]
     norms = ["input", "post_attention"] + ["pre_feedforward", "post_feedforward"] * (config["model_type"] == "gemma2")
     rest = {f"{name}_layernorm.weight": [hidden] for name in norms}

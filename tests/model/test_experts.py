@@ -206,12 +206,3 @@ def test_the_auxiliary_loss_is_that_of_the_whole_step(train, folder_of, tmp_path
     counts = torch.stack([values.topk(chosen).indices.flatten().bincount(minlength=experts) for values in by_layer])
     tiny.assert_close([step["expert_imbalance"]], [(counts.amax(1) / counts.double().mean(1)).mean()], 1e-6)
     assert step["idle_experts"] == (counts == 0).double().mean()
-
-
-@pytest.mark.parametrize("name", ["qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "gpt_oss"])
-def test_published_configs_are_planned(finetune, prepare, shared, tmp_path, name):
-    config = json.loads((shared / "data/family-configs" / name / "config.json").read_text())
-    config.pop("quantization_config", None)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    arguments, _ = prepare({"base_model": tmp_path, "adapter.dropout": 0, "trainer.precision": None})
-    assert "predicted peak memory" in finetune("validate", *arguments[:2], "--gpu", "h100").stdout

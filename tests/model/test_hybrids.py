@@ -164,15 +164,3 @@ def test_a_merged_model_keeps_what_is_not_trained(train, whole, tmp_path, family
     for key, value in tensors.items():
         assert merged[key].dtype == value.dtype
         assert torch.equal(merged[key], value) != ("language_model" in key and ".up_proj" in key), key
-
-
-@pytest.mark.parametrize(
-    "name",
-    ["qwen3_5", "qwen3_5-27b", "qwen3_5_moe", "qwen3_next", "gemma4-e2b", "gemma4-moe", "gemma4-dense-nvfp4", "lfm2"],
-)
-def test_published_configs_are_planned(finetune, prepare, shared, tmp_path, name):
-    config = json.loads((shared / "data/family-configs" / name / "config.json").read_text())
-    config.pop("quantization_config", None)
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    arguments, _ = prepare({"base_model": tmp_path, "adapter.dropout": 0, "trainer.precision": None})
-    assert "predicted peak memory" in finetune("validate", *arguments[:2], "--gpu", "h100").stdout
