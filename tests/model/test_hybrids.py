@@ -8,6 +8,7 @@ import pytest
 import reference
 import tiny
 import torch
+from byte_model import EOS, write_byte_tokenizer
 from peft import PeftModel
 from reference import HYBRIDS, ROWS, SHAPE, STACKS, assert_matches, pretrained
 from safetensors.torch import load_file, save_file
@@ -83,6 +84,17 @@ def test_the_default_targets_reach_every_layer(train, folder_of, name):
     run = train(PLAIN | {"base_model": folder_of(name), "adapter.target_modules": None})
     depth = json.loads((folder_of(name) / "config.json").read_text())["num_hidden_layers"]
     assert {int(key.split(".")[4]) for key in run.adapter} == set(range(depth))
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [("rope_scaling", {"type": "linear", "factor": 2}, "two kinds of RoPE"), ("new_tokens", ["<a>"], "cannot grow")],
+)
+def test_what_gemma_4_refuses(train, tmp_path, key, value, cause):
+    ids = {"vocab_size": EOS + 1, "vocab_size_per_layer_input": EOS + 1}
+    write_byte_tokenizer(reference.write_family(tmp_path, "gemma4-small", **ids))
+    run = train({"base_model": tmp_path, f"model_parameters.{key}": value}, code=2)
+    tiny.assert_says(run.log, f"model_parameters.{key}: .*{cause}")
 
 
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}

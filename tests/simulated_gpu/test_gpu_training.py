@@ -201,7 +201,9 @@ def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
     # In 16 bits, rounding flips near ties of the router, and the gradient jumps. So there a token takes all 6 experts.
     has_experts = model in reference.MIXTURES
     settings = {"num_experts_per_tok": 6} if has_experts and precision != "float32" else {}
+    if model == "qwen3_5":  # FP8 needs the gates' projections to have 16 outputs, as in the published models
+        settings = {"linear_num_value_heads": 16, "linear_value_head_dim": 8}
     changes = family(model, **settings) | {"trainer.precision": precision} | STEADY
-    if has_experts:
+    if has_experts or model == "qwen3_5":
         changes |= {"adapter.dropout": 0, "trainer.learning_rate": 0.001}
     assert_as_on_cpu(train({"trainer.epochs": 1} | changes), changes)

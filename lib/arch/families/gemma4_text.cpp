@@ -130,6 +130,7 @@ Family gemma4_text() {
   family.partial_rope = true;
   family.rewrite = [](const Fields& config, Json& values) {
     if (!config.get<bool>("attention_k_eq_v", false)) values.erase("num_global_key_value_heads");
+    if (config.has("rope_scaling")) refuse_key(config, "rope_scaling");
     gather_global_sizes(config, values);
   };
   family.begin = [](const Fields& config, Architecture& model) {
@@ -153,7 +154,8 @@ Family gemma4_text() {
     model.logit_cap = config.get<double>("final_logit_softcapping", 0);
     if (model.logit_cap == 0) model.gguf.numbers = {{"final_logit_softcapping", 0}};  // llama.cpp's default is 30
     model.scales_layers = model.overflows_float16 = model.naming.vllm_takes_stacks = true;
-    if (config.has("rope_scaling")) refuse_key(config, "rope_scaling");
+    if (config.has("rope_scaling"))
+      throw ConfigError("model_parameters.rope_scaling: this model's layers have two kinds of RoPE. Remove the key.");
     const Json usual = {
         {kFullLayers, {{"rope_type", "proportional"}, {"partial_rotary_factor", 0.25}, {"rope_theta", 1e6}}}};
     const Fields ropes =
