@@ -103,15 +103,9 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
     const ChunkHead<T> own(rule, chunks, index, head);
     const int count = own.count;
     const int values = own.values(slice);
-    const auto for_keys = [&](auto body) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (own.keys(half) > 0) body(half);
-      }
-    };
     if (own.chunk.is(DeltaChunk::kStarts) && own.chunk.state_in >= 0) {
       __syncthreads();  // this block stored the state
-      for_keys([&](int half) {
+      own.for_key_slices([&](int half) {
         state[half] = memory.load(own.of_state(chunks.states, own.chunk.state_in, half, slice), memory.left);
       });
     }
@@ -123,7 +117,7 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
 
     SquareSums<T> recalled;  // k S, and then what the inverse multiplies
     SquareSums<T> result;
-    for_keys([&](int half) {
+    own.for_key_slices([&](int half) {
       k[half].write(memory.left);
       q[half].write(memory.other);
       state[half].write(memory.right);
@@ -154,7 +148,7 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
     memory.store(result, memory.other, own.of_values(out, slice));
     if (own.chunk.state_out < 0) continue;
 
-    for_keys([&](int half) {
+    own.for_key_slices([&](int half) {
       k[half].write(memory.left);
       __syncthreads();
       state[half].scale([&](int /*i*/) { return memory.gates.whole(); });

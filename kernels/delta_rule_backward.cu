@@ -32,15 +32,9 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
     const ChunkHead<T> own(rule, chunks, index, head);
     const int count = own.count;
     const int values = own.values(slice);
-    const auto for_keys = [&](auto body) {
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (own.keys(half) > 0) body(half);
-      }
-    };
     if (own.chunk.is(DeltaChunk::kEnds)) {
       __syncthreads();  // this block stored the gradient
-      for_keys([&](int half) {
+      own.for_key_slices([&](int half) {
         d_state[half] = memory.load(own.of_state(d_states, own.chunk.state_out, half, slice), memory.left);
       });
     }
@@ -53,7 +47,7 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
     gradient.write(memory.other);
 
     SquareSums<T> d_updates;
-    for_keys([&](int half) {
+    own.for_key_slices([&](int half) {
       k[half].write(memory.left);
       d_state[half].write(memory.right);
       __syncthreads();
@@ -78,7 +72,7 @@ __global__ void __launch_bounds__(kSquareThreads, sizeof(T) == 2 ? 2 : 1)
     SquareSums<T> faded = SquareSums<T>::of(memory.other);
     faded.scale([&](int i) { return memory.gates.since_start(i); });
     faded.write(memory.other);
-    for_keys([&](int half) {
+    own.for_key_slices([&](int half) {
       d_state[half].scale([&](int /*i*/) { return memory.gates.whole(); });
       memory.put(k[half], memory.left);
       d_state[half].template add<true, false>(memory.left, memory.right, own.keys(half), values, count);

@@ -47,6 +47,15 @@ class ChunkHead {
   __device__ int keys(int slice) const { return rule_.key_size() - (slice * kSide); }  // may be 0 or less
   __device__ int values(int slice) const { return rule_.value_size() - (slice * kSide); }
 
+  // Calls body(slice) for each slice that the keys have. Unrolled, so that arrays by slice stay in registers.
+  template <typename Body>
+  __device__ void for_key_slices(Body body) const {
+#pragma unroll
+    for (int slice = 0; slice < 2; ++slice) {
+      if (keys(slice) > 0) body(slice);
+    }
+  }
+
   __device__ Matrix of_keys(const Matrix& matrix, int slice) const {
     return square_of(matrix, chunk.first, (head_ / rule_.group() * rule_.key_size()) + (slice * kSide), count,
                      keys(slice));

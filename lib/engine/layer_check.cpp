@@ -96,7 +96,7 @@ MicroBatch made_up_decoding(int64_t rows) {
 
 LayerCache made_up_cache(ModelSetup setup, int64_t layer, int64_t rows, const Tensor& table) {
   setup.layers = {layer, layer + 1};
-  const int64_t bytes = recurrent_state_bytes(setup, rows) + (table.size(0) * bytes_per_cached_token(setup));
+  const int64_t bytes = cache_bytes(setup, {.sequences = rows, .tokens = table.size(0)});
   LayerCache cache =
       lay_out_cache(setup, rows, table.size(0), at::empty({bytes}, table.options().dtype(at::kByte))).front();
   if (cache.keys.defined()) cache.keys.normal_();

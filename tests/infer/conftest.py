@@ -11,7 +11,7 @@ import pytest
 import reference
 import tiny
 import tokenizer_samples
-from text_runs import CHAT_TEMPLATE, PUBLISHED, ROWS, TEMPLATE, TOKENIZERS
+from text_runs import CHAT_TEMPLATE, PUBLISHED, ROWS, TEMPLATE, TOKENIZERS, answers, base_of, responses, tuned
 
 
 @pytest.fixture(scope="session")
@@ -67,6 +67,38 @@ def llama_cpp(llama_cpp_programs):
         return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
 
     return complete
+
+
+@pytest.fixture
+def assert_answers_agree(finetune, export, llama_cpp, tmp_path):
+    """Ours and llama.cpp's, against Transformers'. Returns the base's file and its last answer."""
+
+    def check(run, batch_size):
+        expected = answers(tuned(run), run, ROWS[:3], max_new_tokens=8)
+        prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in ROWS])
+        arguments = [
+            "predict",
+            "-m",
+            run.directory,
+            "--json",
+            "--dataset",
+            prompts,
+            "--set=generation.max_new_tokens=8",
+        ]
+        together = responses(finetune(*arguments))
+        assert together[:3] == expected and any(expected)
+        assert responses(finetune(*arguments, "--batch_size", batch_size)) == together
+
+        expected = [text.strip() for text in expected]
+        merged = export(run, "gguf")
+        assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected[:2]
+        base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
+        assert llama_cpp(base, ROWS[2], "--lora", export(run, "gguf-adapter")) == expected[2]
+        untuned = answers(base_of(run), run, ROWS[2:3], max_new_tokens=8)[0].strip()
+        assert untuned != expected[2]
+        return base, untuned
+
+    return check
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 from servers import starter
-from text_runs import ROWS, TEMPLATE, answers, base_of, logits, responses, tuned
+from text_runs import ROWS, TEMPLATE, answers, base_of, logits, tuned
 
 FAMILIES = ["qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "gpt_oss"]
 
@@ -27,21 +27,8 @@ def mixture_run(text_run):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_answers_here_and_in_llama_cpp(finetune, export, llama_cpp, mixture_run, tmp_path, name):
-    run = mixture_run(name)
-    expected = answers(tuned(run), run, ROWS[:3], max_new_tokens=8)
-    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in ROWS])
-    arguments = ["predict", "-m", run.directory, "--json", "--dataset", prompts, "--set=generation.max_new_tokens=8"]
-    together = responses(finetune(*arguments))
-    assert together[:3] == expected and any(expected)
-    assert responses(finetune(*arguments, "--batch_size", 1)) == together
-
-    expected = [text.strip() for text in expected]
-    merged = export(run, "gguf")
-    assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected[:2]
-    base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
-    assert llama_cpp(base, ROWS[2], "--lora", export(run, "gguf-adapter")) == expected[2]
-    assert expected[2] != answers(base_of(run), run, ROWS[2:3], max_new_tokens=8)[0].strip()
+def test_answers_here_and_in_llama_cpp(assert_answers_agree, mixture_run, name):
+    assert_answers_agree(mixture_run(name), batch_size=1)
 
 
 @pytest.mark.parametrize("name", FAMILIES)

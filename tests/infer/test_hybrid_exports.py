@@ -6,7 +6,7 @@ import pytest
 import reference
 import tiny
 from servers import starter
-from text_runs import ROWS, TEMPLATE, answers, base_of, logits, responses, tuned
+from text_runs import ROWS, TEMPLATE, answers, logits, tuned
 
 NAMES = ["qwen3_5", "qwen3_5_moe", "qwen3_next", "gemma4-small", "gemma4-experts", "lfm2"]
 
@@ -21,22 +21,10 @@ def hybrid_run(text_run):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_answers_here_and_in_llama_cpp(finetune, export, llama_cpp, hybrid_run, tmp_path, name):
+def test_answers_here_and_in_llama_cpp(assert_answers_agree, llama_cpp, hybrid_run, name):
     """With two rows at a time, a row takes the place of another's state."""
-    run = hybrid_run(name)
-    expected = answers(tuned(run), run, ROWS[:3], max_new_tokens=8)
-    prompts = tiny.write_rows(tmp_path / "prompts.jsonl", [{"prompt": row["prompt"]} for row in ROWS])
-    arguments = ["predict", "-m", run.directory, "--json", "--dataset", prompts, "--set=generation.max_new_tokens=8"]
-    together = responses(finetune(*arguments))
-    assert together[:3] == expected and any(expected)
-    assert responses(finetune(*arguments, "--batch_size", 2)) == together
-
-    expected = [text.strip() for text in expected]
-    merged = export(run, "gguf")
-    assert [llama_cpp(merged, row) for row in ROWS[:2]] == expected[:2]
-    base = export(run, "gguf", "--no_adapter", "--dtype", "f32", name="base")
-    assert llama_cpp(base, ROWS[2], "--lora", export(run, "gguf-adapter")) == expected[2]
-    assert llama_cpp(base, ROWS[2]) == answers(base_of(run), run, ROWS[2:3], max_new_tokens=8)[0].strip() != expected[2]
+    base, untuned = assert_answers_agree(hybrid_run(name), batch_size=2)
+    assert llama_cpp(base, ROWS[2]) == untuned
 
 
 @pytest.mark.parametrize("name", NAMES)

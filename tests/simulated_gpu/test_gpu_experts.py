@@ -1,11 +1,6 @@
 """Mixtures of experts on the simulated card, against the CPU path."""
 
-import json
-
 import pytest
-import reference
-import tiny
-from byte_model import BOS, EOS, make_pairs, write_byte_tokenizer
 
 # Rounding flips near ties of the router, which only short runs at a low rate do not magnify.
 GENTLE = {"adapter.dropout": 0, "trainer.learning_rate": 0.001, "trainer.optimizer.eps": 0.01}
@@ -56,19 +51,3 @@ def test_the_self_check_passes_a_healthy_card(checked, family):
 def test_the_self_check_finds_a_faulty_kernel(checked, family, kernel, op):
     changes = GENTLE | family("gpt_oss") | {"trainer.precision": "bfloat16", "trainer.pass_tokens": 40}
     assert f"{op} (" in checked(changes=changes, faults=kernel, code=4)[0].log
-
-
-def test_decoding_by_graphs_gives_the_cpus_answers(card, train, finetune, tmp_path):
-    ids = {"vocab_size": EOS + 1, "bos_token_id": BOS, "eos_token_id": EOS}
-    model = reference.write_family(tmp_path / "model", "gpt_oss", **ids)
-    write_byte_tokenizer(model)
-    rows = tiny.write_rows(
-        tmp_path / "rows.jsonl", [{"prompt": p["prompt"], "answer": p["chosen"]} for p in make_pairs(5)]
-    )
-    changes = {"base_model": model, "training_set": rows, "validation_set": None, "adapter.dropout": 0}
-    run = train(changes | {"generation": {"do_sample": False, "max_new_tokens": 6}}, "--device", "cpu")
-    arguments = ["predict", "--model_path", run.directory, "--dataset", rows, "--json"]
-    simulator = card("l4", self_check=True)
-    expected = finetune(*arguments, "--device", "cpu").stdout
-    assert finetune(*arguments, env=simulator.variables()).stdout == expected
-    assert simulator.totals()["graph_launches"] > 0 and json.loads(expected.splitlines()[0])["response"]

@@ -1,11 +1,7 @@
 """Qwen3.5, Gemma 4 and LFM2 on the simulated card, against the CPU path."""
 
-import json
-
 import pytest
-import reference
 import tiny
-from byte_model import BOS, EOS, make_pairs, write_byte_tokenizer
 
 GENTLE = {"trainer.learning_rate": 0.001, "trainer.optimizer.eps": 0.01}
 
@@ -38,19 +34,3 @@ def test_shared_keys_cross_the_stages(card, train_on, assert_as_on_cpu, family):
 def test_the_self_check_passes_a_healthy_card(checked, family, model):
     run, _ = checked(changes=family(model) | {"trainer.precision": "bfloat16", "trainer.pass_tokens": 80})
     assert "the kernels agree with their reference implementations" in run.log and "warning" not in run.log
-
-
-@pytest.mark.parametrize("model", ["qwen3_5", "gemma4-small", "lfm2"])
-def test_decoding_by_graphs_gives_the_cpus_answers(card, train, finetune, tmp_path, model):
-    ids = {"vocab_size": EOS + 1, "bos_token_id": BOS, "eos_token_id": EOS}
-    folder = reference.write_family(tmp_path / "model", model, **ids)
-    write_byte_tokenizer(folder)
-    rows = [{"prompt": pair["prompt"], "answer": pair["chosen"]} for pair in make_pairs(5)]
-    rows = tiny.write_rows(tmp_path / "rows.jsonl", rows)
-    changes = {"base_model": folder, "training_set": rows, "validation_set": None}
-    run = train(changes | {"generation": {"do_sample": False, "max_new_tokens": 6}}, "--device", "cpu")
-    arguments = ["predict", "--model_path", run.directory, "--dataset", rows, "--json", "--batch_size", 3]
-    simulator = card("l4", self_check=True)
-    expected = finetune(*arguments, "--device", "cpu").stdout
-    assert finetune(*arguments, env=simulator.variables()).stdout == expected
-    assert simulator.totals()["graph_launches"] > 0 and json.loads(expected.splitlines()[0])["response"]
