@@ -1,11 +1,10 @@
+#include "base/strings.h"
 #include "commands.h"
 #include "track/comparison.h"
 
 namespace finetune {
 
 int run_compare(const Options& options) {
-  if (options.model_paths.size() < 2)
-    throw ConfigError("compare needs two or more runs, as in `finetune compare results/*`.");
   const RunComparison comparison(options.model_paths);
   Options page = options;
   page.output = options.output.value_or("comparison.html");
@@ -21,6 +20,14 @@ int run_compare(const Options& options) {
     const TextRows settings = comparison.settings();
     fmt::print("{}\n{}", settings.size() > 1 ? format_table(settings) : "The settings are the same.\n",
                format_table(comparison.scores()));
+    for (const auto& [title, rows] : comparison.differences())
+      fmt::print("\n{}\n{}", printable(title), format_table(rows));
+  }
+  if (const std::vector<std::string> unpaired = comparison.unpaired(); !unpaired.empty()) {
+    log::note(
+        "the first run and {} have no generated answers to the same rows. To learn whether they differ by more than "
+        "chance, run `finetune evaluate --generate` on each.",
+        join(unpaired));
   }
   if (!comparison.share_held_out_rows())
     log::warning("the runs' held-out rows or tokens differ, so their validation and test losses do not compare.");

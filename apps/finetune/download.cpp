@@ -1,12 +1,13 @@
 #include "base/json.h"
 #include "commands.h"
+#include "config_source.h"
 #include "data/read/sources.h"
 #include "hub/hub.h"
 
 namespace finetune {
 
 int run_download(const Options& options) {
-  const Config config = load_config(options.config);
+  const Config config = load_config(completed(options.config, Network::Allowed));
   const LocalModel model = fetch_model(config.base_model, ModelFiles::All);
   log::info("Model: {}", model.folder.string());
   OrderedJson result = {{"model", model.folder.string()},

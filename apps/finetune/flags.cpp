@@ -4,6 +4,7 @@
 
 #include "config/kinds.h"
 #include "flag_values.h"
+#include "report/report.h"
 
 namespace finetune {
 namespace {
@@ -108,9 +109,9 @@ void resume_from(Options& o, Text directory) {
 
 // Ludwig takes a run's `model` folder; the run's directory and the adapter's own folder work too.
 void start_from(Options& o, Text directory) {
-  fs::path adapter = directory;
-  for (const char* inner : {"model", "model_weights"}) {
-    if (fs::is_directory(adapter / inner)) adapter /= inner;
+  fs::path adapter = best_run_in(directory);
+  for (const char* inner : {"model", "adapter", "model_weights"}) {
+    if (fs::is_directory(adapter / inner) && !fs::exists(adapter / "adapter_config.json")) adapter /= inner;
   }
   o.config.overrides.push_back({"adapter.pretrained_adapter_weights", Node::scalar(adapter), "--model_load_path"});
 }
@@ -175,7 +176,8 @@ void declare_files(FlagTable& add, Options& o) {
   add.group("The trained run", {Evaluate, Predict, Export, Serve, Compare});
   const auto add_model = [&o](Text path) { o.model_paths.push_back(not_empty(path)); };
   add("--model_path -m", "RUN", add_model,
-      "A run's directory or checkpoint, a PEFT adapter's folder, or a base model. `serve` and `compare` take several");
+      "A run's directory or checkpoint, a sweep, a PEFT adapter's folder, or a base model. `serve` and `compare` take "
+      "several");
 
   add.group("Results", {Evaluate, Predict, Export, Init, Compare});
   add("--output", "PATH", into(o.output, not_empty),
@@ -201,7 +203,7 @@ void declare_training(FlagTable& add, Options& o) {
   RewardCommandConfig& reward = o.config.reward_command;
   add.group("Rewards", {Train, Validate, Sweep, Evaluate});
   add("--reward_command", "CMD", into(reward.command),
-      "For grpo and ppo: a program that reads each answer as a line of JSON, and writes a line with the reward");
+      "A program that reads each answer as a line of JSON, and writes a line with its score");
   add("--reward_timeout", "TIME", into(reward.timeout, parse_duration),
       fmt::format("Stop the run when the reward command is silent for this long. Default: {} s", reward.timeout));
 
@@ -221,8 +223,14 @@ void declare_inference(FlagTable& add, Options& o) {
 
   add.group("Metrics", {Evaluate});
   add("--generate", "", turns_on(o.generate),
-      "Also generate every answer greedily, and compare it with the expected answer");
+      "Also generate every answer greedily, and score it against the expected answer");
+  add("--worst", "N", into(o.worst, parse_count, 1, kMostInt),
+      "Show the N worst answers, with their lines and what differs. Without --generate, the N rows with the highest "
+      "loss");
   add("--no_base", "", turns_on(o.no_base), "Score only the adapter, in half the time");
+
+  add.group("Schema", {Predict, Evaluate});
+  add("--schema", "FILE", into(o.schema_file, not_empty), "Hold every answer to this JSON Schema");
 
   add.group("Split", {Predict, Evaluate});
   add("--split -s", "NAME", into(o.split, parse_split),
@@ -273,7 +281,8 @@ void declare_settings(FlagTable& add, Options& o) {
       "How the GPUs divide the work: local, fsdp or pipeline");
   add("--gpu_memory_limit -gml", "SIZE", calls(limit_memory, o),
       "The memory to use on each GPU: a size such as 15GiB, or a fraction");
-  add("--model_load_path -mlp", "DIR", calls(start_from, o), "Start from the adapter of this earlier run");
+  add("--model_load_path -mlp", "DIR", calls(start_from, o),
+      "Go on from this earlier run, with its adapter, base, quantisation, chat template and new tokens");
 
   add.group("Ludwig's other flags", commands, /*hidden=*/true);
   const auto add_idle = [&](Text names, Text value_name, Text reason) {
@@ -297,7 +306,8 @@ void declare_hardware(FlagTable& add, Options& o) {
   add.group("Planning", {Validate});
   add("--plan", "", turns_on(o.plan), "Also read the model's config.json and the data, and print the memory plan");
   add("--gpu", "NAME", calls(plan_for_card, o),
-      "Plan for this card, such as T4 or H100, in place of this machine's GPUs. --nproc gives the number of cards");
+      "Plan for this card, such as T4, H100 or 24GB, in place of this machine's GPUs. --nproc gives the number of "
+      "cards");
 
   add.group("Length", {Serve, Validate});
   add("--max_length", "N", calls(set_max_length, o),

@@ -5,6 +5,7 @@
 #include "base/strings.h"
 #include "commands.h"
 #include "data/read/table.h"
+#include "run/parent.h"
 #include "starter/columns.h"
 #include "starter/draft.h"
 #include "starter/translation.h"
@@ -84,21 +85,39 @@ void ask_for_columns(const Options& options, const DataSurvey& data, const Uncle
                                {named_column(data, *choice.target, "--target").name});
 }
 
+// The layout is not known yet, so the parent's settings are found with a placeholder layout.
+ConfigSource with_parent(ConfigSource flags) {
+  if (!flags.sets({"adapter.pretrained_adapter_weights"})) return flags;
+  ConfigSource probe = flags;
+  probe.text = "{adapter: {type: lora}, prompt: {text: {column: text}}}";
+  std::erase_if(probe.overrides, [](const Override& change) {
+    return !change.key.starts_with("adapter") && !change.key.starts_with("quantization") &&
+           !change.key.starts_with("model_parameters") && change.key != "base_model";
+  });
+  const size_t given = probe.overrides.size();
+  probe = inherit_from_parent(std::move(probe), Network::Allowed);
+  flags.overrides.insert(flags.overrides.end(), probe.overrides.begin() + static_cast<ptrdiff_t>(given),
+                         probe.overrides.end());
+  std::tie(flags.notes, flags.inheritance) = std::tie(probe.notes, probe.inheritance);
+  return flags;
+}
+
 }  // namespace
 
 int run_init(const Options& options) {
-  if (!options.translated &&
-      !(options.config.sets({"base_model"}) && options.config.sets({"dataset", "training_set"}))) {
+  const ConfigSource flags = options.translated ? options.config : with_parent(options.config);
+  if (!options.translated && !(flags.sets({"base_model"}) && flags.sets({"dataset", "training_set"}))) {
     throw ConfigError(
-        "init needs --dataset FILE and --base_model NAME, or --from with an Axolotl or LLaMA-Factory config. A good "
+        "init needs --dataset FILE and --base_model NAME or --model_load_path RUN, or else --from with an Axolotl or "
+        "LLaMA-Factory config. A good "
         "first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU.");
   }
   if (options.translated && (options.target || !options.inputs.empty()))
     throw ConfigError("--input and --target cannot be combined with --from, whose config names the columns.");
   check_answers_file(options);
-  for (const std::string& note : options.config.notes) log::write(log::Level::Note, note);
+  for (const std::string& note : flags.notes) log::write(log::Level::Note, note);
   Draft draft = options.translated ? translate_config(*options.translated, options.config)
-                                   : suggest_config(options.config, {options.inputs, options.target},
+                                   : suggest_config(flags, {options.inputs, options.target},
                                                     std::bind_front(ask_for_columns, std::cref(options)));
   draft.make_paths_absolute();
   for (const std::string& warning : draft.check().warnings) log::write(log::Level::Warning, warning);

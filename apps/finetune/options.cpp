@@ -8,6 +8,7 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "flags.h"
+#include "grammar/schema.h"
 #include "track/tracker.h"
 
 namespace finetune {
@@ -175,6 +176,10 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   }
   log::set_level(options.log_level);
   check_together(options);
+  if (options.schema_file && (command.command == Command::Predict || command.command == Command::Evaluate))
+    options.schema = read_schema_file(*options.schema_file);
+  if (options.schema_file && command.command == Command::Serve)
+    throw ConfigError("--schema is not for `serve`, where each request gives its own in `response_format`.");
   for (const FlagGroup& group : groups) note_idle_flags(app, group, command);
   note_unused_names(app, options);
   return options;

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "base/log.h"
 #include "config/compatibility.h"
 #include "config/load.h"
@@ -68,10 +69,13 @@ struct Options {
   std::optional<std::string> output;
   bool overwrite = false;
 
-  std::optional<RowChoice::Kind> split;  // evaluate and predict, like the next four
+  std::optional<RowChoice::Kind> split;  // evaluate and predict, like the rest of this group
   int64_t batch_size = 128;
   bool generate = false;
   bool no_base = false;
+  std::optional<int64_t> worst;
+  std::optional<std::string> schema_file;
+  std::optional<OrderedJson> schema;  // the file's, from read_schema_file
   std::vector<std::string> prompts;
   std::map<std::string, std::string> columns;
   std::optional<std::string> system_prompt;

@@ -10,6 +10,8 @@
 #include "dist/rank.h"
 #include "evaluate/evaluate.h"
 #include "generate/answerer.h"
+#include "grammar/answer_format.h"
+#include "predictions_file.h"
 #include "prompt_input.h"
 #include "ranks.h"
 #include "report/report.h"
@@ -18,6 +20,7 @@ namespace finetune {
 namespace {
 
 constexpr int64_t kLongestTypedPrompt = 8192;  // tokens; a terminal's line holds 4,096 bytes
+constexpr int64_t kEmptyReasoningTokens = 20;  // the most that skip_reasoning adds
 
 // Prints answers in the order of their rows. On a terminal, the first unfinished answer streams as it grows.
 class Printer {
@@ -25,16 +28,18 @@ class Printer {
   Printer(const Options& options, const Prompter* prompter)
       : options_(options), prompter_(prompter), streams_(!options.json && isatty(STDOUT_FILENO) != 0) {}
 
-  void add(int64_t row, std::span<const int32_t> answer, bool done) {
-    if (done) finished_[row] = prompter_->decode_answer(answer);
+  void add(int64_t row, std::span<const int32_t> answer, Generator::Status status) {
+    const bool done = status != Generator::Status::Running;
+    if (done) finished_[row] = {{"row", row}, {"response", prompter_->decode_answer(answer)}};
+    if (options_.schema && status == Generator::Status::OutOfRoom) finished_[row]["cut_short"] = true;
     if (!done && row == next_ && streams_) {
       const std::string text =
           prompter_->decode_answer(answer, /*whole=*/false);  // its last character may be incomplete
       show(unicode::strip_right(text, [](char32_t code) { return code == unicode::kReplacement; }));
     }
     for (; finished_.contains(next_); ++next_) {
-      const std::string text = std::move(finished_.extract(next_).mapped());
-      add({{"row", next_}, {"response", text}}, text);
+      const OrderedJson prediction = std::move(finished_.extract(next_).mapped());
+      add(prediction, prediction["response"]);
     }
   }
 
@@ -45,8 +50,9 @@ class Printer {
     shown_ = 0;
   }
 
-  void finish() const {
-    if (options_.output) write_records(*options_.output, records_);
+  // `inputs` has a row for each prediction, or none.
+  void finish(const Records& inputs) const {
+    if (options_.output) write_predictions(*options_.output, records_, inputs);
   }
 
  private:
@@ -67,7 +73,7 @@ class Printer {
   bool streams_;
   int64_t next_ = 0;
   size_t shown_ = 0;
-  std::map<int64_t, std::string> finished_;
+  std::map<int64_t, OrderedJson> finished_;
   std::vector<OrderedJson> records_;
 };
 
@@ -119,6 +125,7 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
 
 // Only the output feature's answer is read, so the rows need not be pairs.
 void predict_rewards(const Options& options, const TrainedRun& run, const Placement& place) {
+  if (options.schema) throw ConfigError("--schema: a reward model does not answer. Leave the flag out.");
   if ((!options.names_dataset() && !options.split) || options.no_adapter) {
     throw ConfigError("a reward model scores answers, with its adapter. Pass --dataset FILE with prompts and answers.");
   }
@@ -130,17 +137,18 @@ void predict_rewards(const Options& options, const TrainedRun& run, const Placem
   } else {
     const Examples pairs = run.choose_rows({split_for(options), options.rows}).examples;
     ExamplesBuilder chosen;
-    for (const int64_t row : pairs.rows()) chosen.add(pairs[row]);
+    for (const int64_t row : pairs.rows()) chosen.add(pairs[row], {.origin = pairs.tag(row).origin});
     rows = {std::move(chosen).finish(), ascending(pairs.count_rows())};
   }
   if (rows.rows.empty()) throw InputError("no row has an answer to score. Check the output feature's column.");
   BaseCache bases;
   const std::vector<double> scores = reward_scores(run, rows.examples, place, bases);
   if (place.world.rank != 0) return;
+  const Records inputs = input_records(options, run, rows.examples);
   Printer printer(options, nullptr);
   for (size_t i = 0; i < scores.size(); ++i)
     printer.add({{"row", rows.rows[i]}, {"score", scores[i]}}, show(scores[i]));
-  printer.finish();
+  printer.finish(inputs);
 }
 
 // Nothing if a dataset's rows fill the prompt.
@@ -162,12 +170,21 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   const bool typed = reads_input && group.broadcast(isatty(STDIN_FILENO) != 0);
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
   std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, columns, group);
+  const Records inputs = group.rank() == 0 ? input_records(options, run) : Records();
+  if (options.schema) skip_reasoning(given, prompter);
   leave_room_to_answer(given, prompter.context());
-  const GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
-                                          : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
-                                                              std::min(options.batch_size, std::ssize(given))};
+  GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
+                                    : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
+                                                        std::min(options.batch_size, std::ssize(given))};
+  request.grammar = schema_grammar(options, prompter);
   const auto for_prompts = [&](const Respond& respond) {
-    typed ? converse(dialogue, group, request.longest_prompt, respond) : respond(given, 0);
+    if (!typed) return respond(given, 0);
+    converse(dialogue, group, request.longest_prompt - (options.schema ? kEmptyReasoningTokens : 0),
+             [&](std::span<const TokenIds> prompts, int64_t row) {
+               std::vector<TokenIds> own(prompts.begin(), prompts.end());
+               if (options.schema) skip_reasoning(own, prompter);
+               respond(own, row);
+             });
   };
 
   BaseCache bases;
@@ -184,16 +201,16 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
     const Stopwatch clock;
     int64_t tokens = 0;
     for_prompts([&](std::span<const TokenIds> prompts, int64_t first_row) {
-      answerer.run(prompts, first_row, [&](int64_t row, std::span<const int32_t> answer, bool done) {
-        if (group.rank() == 0) printer.add(row, answer, done);
-        if (typed && done) dialogue.add_answer(prompter.decode_answer(answer));
+      answerer.run(prompts, first_row, [&](int64_t row, std::span<const int32_t> answer, Generator::Status status) {
+        if (group.rank() == 0) printer.add(row, answer, status);
+        if (typed && status != Generator::Status::Running) dialogue.add_answer(prompter.decode_answer(answer));
         ++tokens;
       });
     });
     if (!typed)
       log::info("generated {} tokens at {:.1f} tokens/s", tokens, static_cast<double>(tokens) / clock.seconds());
   }
-  if (group.rank() == 0) printer.finish();
+  if (group.rank() == 0) printer.finish(inputs);
 }
 
 }  // namespace

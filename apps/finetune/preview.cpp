@@ -8,6 +8,7 @@
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "commands.h"
+#include "config_source.h"
 #include "data/dataset.h"
 #include "data/encode/classes.h"
 #include "data/encode/feedback.h"
@@ -102,7 +103,7 @@ NumberedExamples rows_to_show(const Config& config, const ModelText& model, std:
 }  // namespace
 
 int run_preview(const Options& options) {
-  const Config config = load_config(options.config);
+  const Config config = load_config(completed(options.config, Network::Allowed));
   require_data(config);
   const fs::path folder = fetch_model(config.base_model, ModelFiles::Description).folder;
   const Architecture architecture = read_architecture(folder, config.model_parameters);

@@ -5,6 +5,8 @@
 #include "data/read/sources.h"
 #include "dist/launcher.h"
 #include "dist/rank.h"
+#include "grammar/answer_format.h"
+#include "grammar/schema.h"
 
 namespace finetune {
 
@@ -17,6 +19,15 @@ TrainedRun open_run(const Options& options) {
   const bool asked = std::ranges::any_of(kSampling, [&](const char* key) { return run.overrides(key); });
   if (options.command == Command::Evaluate && !asked) run.decode_greedily();
   return run;
+}
+
+Grammar schema_grammar(const Options& options, const Prompter& prompter) try {
+  if (!options.schema) return nullptr;
+  if (prompter.recipe().config().classifies())
+    throw ConfigError("--schema: a classifier answers only with its labels. Leave the flag out.");
+  return GrammarCompiler(prompter, prompter.stop_ids()).compile(AnswerFormat{options.schema}.describe(prompter));
+} catch (const SchemaError& error) {
+  throw ConfigError("{}: {}", options.schema_file.value(), error.what());
 }
 
 void warn_if_gpu_is_unused(const Machine& machine) {

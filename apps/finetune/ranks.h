@@ -3,6 +3,7 @@
 #include <functional>
 
 #include "engine/placement.h"
+#include "grammar/grammar.h"
 #include "options.h"
 #include "run/trained_run.h"
 
@@ -10,6 +11,9 @@ namespace finetune {
 
 // The run that --model_path names, with the flags' overrides.
 TrainedRun open_run(const Options& options);
+
+// The grammar of --schema, or null without the flag.
+Grammar schema_grammar(const Options& options, const Prompter& prompter);
 
 // Calls `body` on each rank of a command that uses a trained model, and returns the exit code. By default there is one
 // rank, or one for each GPU if the model needed several to train.

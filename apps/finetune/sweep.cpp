@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "commands.h"
 #include "config/kinds.h"
+#include "config_source.h"
 #include "data/read/sources.h"
 #include "dist/launcher.h"
 #include "dist/rank.h"
@@ -36,7 +37,9 @@ std::vector<Config> check_trials(const Options& options, const SearchSpace& spac
     for (const auto& [key, value] : space.trials[index].items())
       source.overrides.push_back({key, kinds::to_node(value), "the sweep"});
     try {
-      const auto [config, warnings, notes, overridden] = check_config(source);
+      ask_for_metric(space, source);
+      const auto [config, warnings, notes, overridden] =
+          check_config(completed(source, Network::Allowed, options.run_directory));
       require_data(config);
       const Machine machine = Machine::survey(choose_device(options, config), options.gpus);
       check_hardware(config, machine.hardware(takes_all_devices(config) ? count_processes(options, machine) : 1));
@@ -87,7 +90,8 @@ std::optional<std::string> launch_trial(const Options& options, const TrialFiles
 }
 
 Config config_of(const Options& options, const TrialFiles& trial) {
-  return check_config({.file = trial.config, .reward_command = options.config.reward_command}).config;
+  const ConfigSource source{.file = trial.config, .reward_command = options.config.reward_command};
+  return check_config(completed(source, Network::Allowed, trial.run)).config;
 }
 
 // A launcher must hold no GPU context, and a process cannot release its context.

@@ -4,10 +4,11 @@
 
 #include "base/strings.h"
 #include "commands.h"
+#include "config_source.h"
 #include "data/read/sources.h"
 #include "dist/launcher.h"
 #include "dist/rank.h"
-#include "evaluate/evaluate.h"
+#include "evaluate/record.h"
 #include "export/export.h"
 #include "ranks.h"
 #include "run/run_directory.h"
@@ -26,7 +27,10 @@ void show_answers(const TrainedRun& run, const Machine& machine, const World& wo
   const Placement alone(machine, {.local_rank = world.local_rank, .local_size = world.size > 1 ? 1 : world.local_size},
                         run.config().trainer);
   const ChosenRows rows = run.choose_rows({RowChoice::Kind::HeldOut, count});
-  const std::vector<Sample> samples = answer_rows(run, rows.examples, {count}, alone, bases);
+  const ModelText text = run.text();
+  const Prompter prompter = prompter_of(run, text, rows.examples);
+  std::vector<Sample> samples = samples_of(rows.examples, prompter, Turns::Last);
+  answer_samples(run, prompter, samples, {count}, alone, bases);
   for (const Sample& sample : samples) log::info("{}", describe_sample(sample));
   record_evaluation(run, nullptr, samples);
 } catch (const Error& error) {
@@ -82,7 +86,8 @@ int run_train(const Options& options) {
 
   const std::optional<World> world = given_world(options.launch);
   const bool notes_shown = world && (world->rank > 0 || environment(kDirectoryVariable));
-  request.config = notes_shown ? check_config(options.config).config : load_config(options.config);
+  const ConfigSource source = completed(options.config, Network::Allowed, given);
+  request.config = notes_shown ? check_config(source).config : load_config(source);
   require_data(request.config);
   request.machine = Machine::survey(choose_device(options, request.config), options.gpus);
   if (world) return run_rank(*world, body);

@@ -1,9 +1,10 @@
 #include "base/resources.h"
 #include "commands.h"
 #include "config/dump.h"
+#include "config_source.h"
 #include "hub/hub.h"
 #include "ranks.h"
-#include "train/job.h"
+#include "train/speed.h"
 
 namespace finetune {
 namespace {
@@ -55,8 +56,14 @@ int run_plan(const Options& options, const Config& config) {
   json["balance"] = job.balance(size);
   const SharingForecast sharing = job.forecast_sharing(size, plan);
   json["sharing"] = sharing.json;
+  const auto is_device = [&](const std::string& name) {
+    return card ? card->is_called(name) : !elsewhere && name == device_name(machine);
+  };
+  const auto duration = options.max_length ? std::nullopt : forecast_duration(job, plan, size, is_device);
+  if (duration) json["duration_s"] = duration->seconds;
   fmt::print("{}\n", options.json ? dump_json(json)
-                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.description));
+                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.description) +
+                                        (duration ? "\n" + duration->description : ""));
   if (size.replicas > 1 && !options.max_length)
     log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
               100 * json["balance"].get<double>());
@@ -66,7 +73,7 @@ int run_plan(const Options& options, const Config& config) {
 }  // namespace
 
 int run_validate(const Options& options) {
-  Config config = load_config(options.config);
+  Config config = load_config(completed(options.config, options.plan ? Network::Allowed : Network::Forbidden));
   if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to synthetic rows
   if (options.plan) return run_plan(options, config);
   fmt::print("{}", options.json ? dump_json(config_to_json(config)) + "\n" : config_to_yaml(config));

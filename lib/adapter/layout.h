@@ -93,7 +93,7 @@ class AdapterLayout {
   const AdapterTensor& head_rows() const { return style_.shared_rows ? embedding_rows_ : head_rows_; }
   const AdapterTensor& scalar() const { return scalar_; }
   std::optional<LoraShape> shape_of(const LoraTarget& target) const;
-  void turn_off_dropout() { style_.dropout = 0; }
+  void set_dropout(double probability) { style_.dropout = probability; }
 
   LoraGroup group(int64_t layer, size_t site, const Tensor& flat) const;
   LayerLora layer(int64_t layer, const Tensor& flat) const;

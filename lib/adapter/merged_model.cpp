@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "dist/rank.h"
+#include "text/chat_sources.h"
 #include "text/tokenizer_files.h"
 
 namespace finetune {
@@ -235,8 +236,10 @@ void write_model_folder(const fs::path& folder, MergedWeights& weights, const Fo
                         const Config& config) {
   make_directories(folder);
   write_json(folder / "config.json", describe_model(weights, format, config));
-  const auto chat_template = format.chat_template ? format.chat_template : configured_chat_template(config.prompt);
-  copy_tokenizer_files(weights.architecture().tokenizer.folder, folder, chat_template);
+  const fs::path& tokenizer = weights.architecture().tokenizer.folder;
+  copy_tokenizer_files(
+      tokenizer, folder,
+      format.chat_template ? format.chat_template : configured_chat_template(config.prompt, tokenizer));
   write_tensors(folder, weights, format);
 }
 

@@ -2,7 +2,9 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -109,6 +111,34 @@ std::optional<int> Process::poll() {
   if (status_ || waitpid(id_, &status, WNOHANG | WUNTRACED | WCONTINUED) <= 0) return std::nullopt;
   if (!WIFSTOPPED(status) && !WIFCONTINUED(status)) status_ = status;
   return status;
+}
+
+std::optional<std::string> run_in_copy(const std::function<std::string()>& work, unsigned seconds, int64_t bytes) {
+  std::signal(SIGCHLD, SIG_DFL);
+  const Descriptor result(memfd_create("result", MFD_CLOEXEC));
+  const rlim_t most_bytes = (std::stoull(read_file("/proc/self/statm")) * getpagesize()) + bytes;
+  const pid_t child = result ? fork() : -1;
+  if (child < 0) throw MachineError("cannot start a process: {}. Free some memory.", std::strerror(errno));
+  if (child == 0) {
+    dup2(result.get(), STDOUT_FILENO);
+    closefrom(STDERR_FILENO);  // a socket that stayed open here would keep its client waiting
+    prctl(PR_SET_DUMPABLE, 0);
+    const rlimit memory{most_bytes, most_bytes};
+    setrlimit(RLIMIT_AS, &memory);
+    sigset_t none{};
+    sigprocmask(SIG_SETMASK, &none, nullptr);
+    std::signal(SIGALRM, SIG_DFL);
+    alarm(seconds);
+    try {
+      const std::string text = work();
+      _exit(write(STDOUT_FILENO, text.data(), text.size()) == std::ssize(text) ? 0 : 1);
+    } catch (...) {
+      _exit(1);
+    }
+  }
+  int status = 1;
+  TEMP_FAILURE_RETRY(waitpid(child, &status, 0));
+  return status == 0 ? std::optional(read_file(fmt::format("/proc/self/fd/{}", result.get()))) : std::nullopt;
 }
 
 }  // namespace finetune

@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -45,5 +46,10 @@ class Process {
   bool isolated_;
   std::optional<int> status_;
 };
+
+// Calls `work` in a copy of this process, and returns its text. So `work` can change nothing here, and can be stopped
+// at any point. No value if the copy crashes, throws, runs for `seconds` or allocates `bytes`. Only the calling thread
+// is copied, so `work` must take no lock that another thread may hold.
+std::optional<std::string> run_in_copy(const std::function<std::string()>& work, unsigned seconds, int64_t bytes);
 
 }  // namespace finetune

@@ -22,6 +22,10 @@ std::string printable(std::string_view text);
 
 // The longest prefix of at most `bytes` that does not split a character.
 std::string_view utf8_prefix(std::string_view text, size_t bytes);
+// The shortest suffix of at least `bytes` that does not.
+inline std::string_view utf8_suffix(std::string_view text, size_t bytes) {
+  return text.substr(utf8_prefix(text, text.size() > bytes ? text.size() - bytes : 0).size());
+}
 
 std::string_view trim(std::string_view text);
 std::string ascii_lower(std::string_view text);

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "config/kinds.h"
 
 namespace finetune {
 namespace {
@@ -109,15 +110,26 @@ std::optional<int64_t> resolve_memory_limit(const TrainerConfig& trainer, int64_
   return std::min(share, trainer.memory_limit.value_or(share));
 }
 
+// The driver's name has more words, as in "NVIDIA A100-SXM4-80GB" or "NVIDIA H100 80GB HBM3".
+bool Card::is_called(std::string reported) const {
+  std::ranges::replace(reported, '-', ' ');
+  const std::vector<std::string> words = split(reported, ' ');
+  return std::ranges::all_of(split(name, '-'),
+                             [&](const std::string& word) { return std::ranges::count(words, word) > 0; });
+}
+
 Card find_card(const std::string& name) {
   std::vector<std::string> names;
   for (const auto& [known, capability, mebibytes] : kKnownCards) {
     if (card_key(known) == card_key(name)) return {known, capability, mebibytes << 20};
     names.emplace_back(known);
   }
-  throw ConfigError(
-      "`{}` is not a known card. Choose from {}; for another size, name a larger card and add --gpu_memory_limit.",
-      name, join(names));
+  // Read in decimal units, the size on a card's box is a little less than any such card has.
+  constexpr int kRecentCapability = 89;
+  const std::string size = card_key(name) + (card_key(name).ends_with('g') ? "b" : "");
+  if (const auto bytes = kinds::byte_size().read(Node::scalar(size)); bytes && size.ends_with('b'))
+    return {fmt::format("a card of {}", name), kRecentCapability, *bytes};
+  throw ConfigError("`{}` is not a known card. Give a size such as 24GB, or choose from {}.", name, join(names));
 }
 
 }  // namespace finetune

@@ -32,9 +32,13 @@ struct Card {
   std::string name;
   int compute_capability;  // as in Hardware
   int64_t memory;          // bytes, as nvidia-smi gives them
+
+  // Whether the driver reports a card of this model by that name.
+  bool is_called(std::string reported) const;
 };
 
-// Takes a name such as h100, "RTX 4090" or A100-40GB. An unknown name is a ConfigError that lists the known cards.
+// Takes a name such as h100, "RTX 4090" or A100-40GB, or a size such as 24GB. Anything else is a ConfigError that
+// lists the known cards.
 Card find_card(const std::string& name);
 
 }  // namespace finetune

@@ -52,11 +52,14 @@ struct FeatureConfig {
   bool category = false;
 };
 
+constexpr const char* kChatMl = "chatml";
+
 struct ChatConfig {
   std::string column;
   std::optional<std::string> completion_column;
   std::optional<std::string> template_file;  // replaces the model's own chat template
   std::optional<std::string> template_text;  // used if there is no template_file
+  std::optional<std::string> template_from;  // `chatml` or a model; used if there is neither of the above
   std::string template_kwargs;               // a JSON object, or empty
   bool keep_reasoning = true;
   // Templates over a row's columns, which build one exchange in place of `column`.
@@ -259,6 +262,7 @@ struct TrainerConfig {
   PreferenceConfig preference;
   ReinforcementConfig reinforcement;
   std::string validation_metric;
+  std::vector<std::string> generate_on;  // splits
   double learning_rate;
   RateScaling learning_rate_scaling;
   int64_t epochs;
@@ -302,6 +306,15 @@ struct TrainerConfig {
   // Optimizer steps on each sampled batch.
   int64_t iterations() const { return samples_answers() ? policy().iterations : 1; }
   bool has_reference() const { return objective().reference; }
+  // Whether only generated answers can give this score. An objective that samples answers has rewards of its own.
+  bool needs_answers(std::string_view score) const {
+    return is_task_score(score) || (score == "reward" && !samples_answers());
+  }
+  // Whether each evaluation in training generates and scores answers to the rows of this split.
+  bool generates_on(std::string_view split) const {
+    return !skip_all_evaluation &&
+           (std::ranges::count(generate_on, split) > 0 || (split == "validation" && needs_answers(validation_metric)));
+  }
 };
 
 struct GenerationConfig {
@@ -311,6 +324,11 @@ struct GenerationConfig {
   int64_t top_k;
   double top_p;
   double repetition_penalty;
+};
+
+// Set by inherit_from_parent, in run/parent.h, and never by a setting.
+struct Inheritance {
+  std::optional<std::string> template_file;  // the parent run's own chat template, for rows that prove to be a chat
 };
 
 struct Config {
@@ -331,8 +349,10 @@ struct Config {
   BackendConfig backend;
   TrainerConfig trainer;
   GenerationConfig generation;
+  std::optional<Inheritance> inheritance;  // unset: the pretrained adapter's own config overrules `adapter`
 
   bool classifies() const { return output_feature && output_feature->category; }
+  std::optional<std::string> parent_template() const { return inheritance ? inheritance->template_file : std::nullopt; }
   int64_t split_seed() const { return preprocessing.split.seed.value_or(random_seed); }
   // The paths in `dataset`, `training_set` or `datasets`.
   Paths data_paths() const;

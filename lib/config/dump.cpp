@@ -14,6 +14,8 @@ OrderedJson config_to_json(const Config& config) {
     std::ranges::replace(pointer, '.', '/');
     whole[OrderedJson::json_pointer(pointer)] = setting.write();
   }
+  // Left out, the section would be inherited from the parent run.
+  if (config.adapter.pretrained_adapter_weights && !config.quantization) whole["quantization"] = nullptr;
   return whole;
 }
 

@@ -278,6 +278,15 @@ Kind<std::string> model_name(const fs::path& folder) {
           }};
 }
 
+Kind<std::string> score_name(const Kind<std::string>& others) {
+  return {fmt::format("{}, `{}`, `{}PATH`", others.description, join({kTaskScores.begin(), kTaskScores.end()}, "`, `"),
+                      kFieldScore),
+          [=](const Node& node) {
+            const std::string word = is_field_score(node.text) ? node.text : ascii_lower(node.text);
+            return is_task_score(word) ? std::optional(word) : others.read(node);
+          }};
+}
+
 Kind<ModuleNames> target_modules() {
   return {"a list of module names such as `[q_proj, v_proj]`, `all-linear`, or `null`", read_modules,
           any_list_of(name()).write};

@@ -47,6 +47,8 @@ Kind<Paths> file_paths(const fs::path& folder);
 Kind<std::string> folder_or_hub_id(const fs::path& folder);
 Kind<std::string> model_name(const fs::path& folder);  // or one of Ludwig's presets
 
+// One of `others`, or a score of generated answers.
+Kind<std::string> score_name(const Kind<std::string>& others);
 Kind<std::vector<std::string>> target_modules();
 Kind<std::vector<std::string>> target_parameters();
 Kind<std::vector<std::string>> saved_modules();

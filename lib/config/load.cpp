@@ -171,6 +171,7 @@ CheckedConfig check_config(const ConfigSource& source) {
     if (const Node* node = root.find(setting.key); node != nullptr && node->from_flag()) overridden.insert(setting.key);
   }
   config.trainer.reinforcement.command = source.reward_command;
+  config.inheritance = source.inheritance;
   settle(config);
   check_rules(config, root, source.trained, findings);
   findings.throw_if_errors();

@@ -30,7 +30,8 @@ struct ConfigSource {
   bool trained = false;  // the config is a finished run's, so the rules that apply only to training are skipped
   std::string name = "--config_str";  // what messages call `text`
   std::string base_model;             // from --model_path: replaces the file's value, and yields to an override
-  bool sweeps = false;                // a sweep has read the `hyperopt` section
+  std::optional<Inheritance> inheritance;
+  bool sweeps = false;  // a sweep has read the `hyperopt` section
 
   bool has_config() const { return !file.empty() || text; }
   // Whether an override gives a value to one of these keys, or to a key within one of these sections.

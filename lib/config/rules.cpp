@@ -114,6 +114,8 @@ void check_chat(const ChatConfig& chat, const Config& config, const Rules& rules
     rules.refuse(fields && fields->empty() && text != &chat.system, key,
                  R"(names no column. Write it like "{COLUMN}", with the quotes.)");
   }
+  rules.refuse(chat.template_from && (chat.template_file || chat.template_text), "prompt.chat.template_from",
+               "cannot be combined with template_file or template_text. Keep only one.");
   rules.refuse(!chat.user && (chat.system || chat.assistant), "prompt.chat.user",
                R"(is required beside `system` and `assistant`. Write it like "{question}".)");
   rules.refuse(chat.user && (chat.column != "messages" || chat.completion_column), "prompt.chat.user",
@@ -150,6 +152,28 @@ void check_datasets(const Config& config, const Rules& rules) {
                "all have a weight of 0, which leaves nothing to train on. Raise a weight.");
 }
 
+// The scores that training takes of generated answers.
+void check_generation(const Config& config, const Rules& rules) {
+  const TrainerConfig& trainer = config.trainer;
+  const bool has_command = trainer.reinforcement.command.command.has_value();
+  const bool selects = trainer.needs_answers(trainer.validation_metric);
+  const char* key = selects ? "trainer.validation_metric" : "trainer.generate_on";
+  const bool generates = selects || !trainer.generate_on.empty();
+  rules.refuse(selects && trainer.validation_metric == "reward" && !has_command, key,
+               "needs a --reward_command, or `trainer.type: grpo` or `ppo`. Add one, or use `loss`.");
+  rules.refuse(
+      generates && (config.classifies() || trainer.objective().reward_model() || config.prompt.document_column), key,
+      "needs generated answers, which classifiers, reward models and documents lack. Remove the key.");
+  rules.refuse(generates && trainer.skip_all_evaluation, key,
+               "cannot be combined with trainer.skip_all_evaluation. Remove one of the two.");
+  rules.refuse(trainer.generates_on("training") && !trainer.evaluate_training_set, "trainer.generate_on",
+               "names the training rows, which are not evaluated. Set trainer.evaluate_training_set to true.");
+  if (!has_command || generates || trainer.samples_answers()) return;
+  rules.findings.error({.flag = "--reward_command", .key = "trainer.type"},
+                       "must be `grpo` or `ppo` to learn from a reward command. To choose the best adapter by the "
+                       "command, set trainer.validation_metric to `reward`.");
+}
+
 void check_objective(const Config& config, const Rules& rules) {
   const TrainerConfig& trainer = config.trainer;
   const std::string& metric = trainer.validation_metric;
@@ -158,8 +182,6 @@ void check_objective(const Config& config, const Rules& rules) {
                "needs an output feature of `type: category`. Use `loss`.");
   rules.refuse(metric == "preference_accuracy" && !trainer.compares_answers(), kMetric,
                "needs a trainer.type for preferences. Use `loss`.");
-  rules.refuse(metric == "reward" && !trainer.samples_answers(), kMetric,
-               "needs `trainer.type: grpo` or `ppo`. Use `loss`.");
   if (trainer.objective().supervised()) return;
   for (const char* key : {"adapter.dropout", "model_parameters.neftune_noise_alpha"}) {
     rules.note(rules.written_number(key, kinds::above(0)).has_value(), key,
@@ -308,11 +330,7 @@ void check_reward(const RewardConfig& reward, const Rules& rules) {
 
 void check_reinforcement(const Config& config, bool trained, const Rules& rules) {
   const ReinforcementConfig& settings = config.trainer.reinforcement;
-  if (!config.trainer.samples_answers()) {
-    if (!settings.command.command) return;
-    return rules.findings.error({.flag = "--reward_command", .key = "trainer.type"},
-                                "must be `grpo` or `ppo` for a reward command. Set the key, or leave the flag out.");
-  }
+  if (!config.trainer.samples_answers()) return;
   for (size_t index = 0; index < settings.rewards.size(); ++index)
     check_reward(settings.rewards[index], {rules.root, rules.findings, fmt::format("trainer.rewards.{}", index)});
   const GenerationConfig& generation = config.generation;
@@ -336,6 +354,7 @@ void check_rules(const Config& config, const Node& root, bool trained, Findings&
   if (config.datasets.empty() || root.has("prompt") || root.has("input_features") || !config.input_feature)
     check_layout(config, rules);
   check_objective(config, rules);
+  if (!trained) check_generation(config, rules);
   check_embeddings(config, rules);
   check_parameters(config.adapter, rules);
   check_preprocessing(config, rules);

@@ -83,6 +83,12 @@ void declare_feature(const Section& add, FeatureConfig& feature, bool output) {
   prepare("fill_value", feature.fill_value, "<UNK>", text(), "For `fill_with_const`: the text for a missing value.");
 }
 
+Kind<std::string> template_source(const fs::path& folder) {
+  Kind<std::string> kind = or_word(model_name(folder), kChatMl, [] { return std::optional<std::string>(kChatMl); });
+  kind.description = "`chatml`, or a model's folder or Hugging Face id";
+  return kind;
+}
+
 void declare_chat(const Section& add, ChatConfig& chat, const fs::path& folder) {
   add("column", chat.column, "messages", name(),
       "Trains on the conversations in this column. The feature lists may then be left out.");
@@ -97,6 +103,8 @@ void declare_chat(const Section& add, ChatConfig& chat, const fs::path& folder) 
                    "A file with a Jinja chat template, which replaces the model's chat template.");
   add.changeable()("template_text", chat.template_text, "null", optional(text()),
                    "A Jinja chat template as text. `template_file` takes precedence.");
+  add.changeable()("template_from", chat.template_from, "null", optional(template_source(folder)),
+                   "Takes [the chat template](conversations.md#teaching-a-base-model-to-chat) from elsewhere.");
   add("template_kwargs", chat.template_kwargs, "null", variables(),
       "Variables for the chat template. A row's `chat_template_kwargs` column overrides them.");
   add("keep_reasoning", chat.keep_reasoning, "true", boolean(),
@@ -206,7 +214,8 @@ void declare_adapter(const Section& add, AdapterConfig& adapter, const fs::path&
   add("loftq_config.loftq_iter", adapter.loftq_iter, "1", integer(1, 100), "For `loftq`: the number of iterations.");
   add.changeable()("pretrained_adapter_weights", adapter.pretrained_adapter_weights, "null",
                    optional(folder_or_hub_id(folder)),
-                   "A PEFT adapter to train further. The adapter's own config replaces the keys above.");
+                   "A PEFT adapter to [train further](training.md#going-on-from-a-run). The keys above then default to "
+                   "the adapter's own.");
   add("loraplus_lr_ratio", adapter.loraplus_lr_ratio, "null", optional(number(above(0))),
       "LoRA+: the learning rate of B as a multiple of the learning rate of A.");
   add("postprocessor.merge_adapter_into_base_model", adapter.merge_into_base, "false", boolean(),

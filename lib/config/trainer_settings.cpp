@@ -118,9 +118,12 @@ void declare_evaluation(const Section& add, TrainerConfig& trainer) {
       "The batches between evaluations; 0 leaves the interval to `checkpoints_per_epoch`.");
   add("checkpoints_per_epoch", trainer.checkpoints_per_epoch, "0", integer(0), "Evaluations per epoch; 0 means one.");
   add("validation_metric", trainer.validation_metric, "loss",
-      one_word_of(
-          {"loss|null|perplexity|next_token_perplexity", "accuracy", "f1_macro|f1", "preference_accuracy", "reward"}),
-      "The metric on the validation rows that selects the best adapter.");
+      score_name(one_word_of(
+          {"loss|null|perplexity|next_token_perplexity", "accuracy", "f1_macro|f1", "preference_accuracy", "reward"})),
+      "The [score](scores.md#choosing-by-a-score) on the validation rows that selects the best adapter.");
+  add.changeable()(
+      "generate_on", trainer.generate_on, "null", any_list_of(one_word_of({"training", "validation", "test"})),
+      "The splits whose answers each evaluation generates and scores, besides any that `validation_metric` needs.");
   add("early_stop", trainer.early_stop, "5", integer(-1),
       "Stops training after this many evaluations without a better `validation_metric`; -1 or 0 never stops.");
   add("eval_steps", trainer.eval_steps, "null", optional_count(), "The most batches in one evaluation.");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <string_view>
@@ -50,6 +51,17 @@ constexpr auto kObjectives = std::to_array<ObjectiveTraits>({
 });
 
 constexpr const ObjectiveTraits& traits_of(TrainerType type) { return kObjectives[static_cast<size_t>(type)]; }
+
+// The scores of generated answers, in the order in which they are shown. A field of JSON answers has one more score,
+// named as in `fields.address.city`.
+constexpr auto kTaskScores = std::to_array<std::string_view>(
+    {"exact_match", "json_valid", "json_match", "tool_name_match", "tool_arguments_match", "chrf", "rouge_l"});
+constexpr std::string_view kFieldScore = "fields.";
+
+constexpr bool is_field_score(std::string_view name) { return name.starts_with(kFieldScore); }
+constexpr bool is_task_score(std::string_view name) {
+  return is_field_score(name) || std::ranges::count(kTaskScores, name) > 0;
+}
 
 enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 

@@ -314,6 +314,8 @@ std::string emit_yaml(const OrderedJson& value) {
 }
 
 std::string read_config_file(const std::string& file) {
+  static std::map<std::string, std::string> from_pipes;  // a config is read several times, and a pipe gives it once
+  if (from_pipes.contains(file)) return from_pipes[file];
   std::ifstream stream(file, std::ios::binary);
   std::string bytes;
   for (std::array<char, 1 << 16> block{}; stream && bytes.size() <= kMaxFileBytes;)
@@ -322,6 +324,7 @@ std::string read_config_file(const std::string& file) {
     throw ConfigError("{}: cannot read the config: {}. Check the path given to --config.", file,
                       std::generic_category().message(errno));
   }
+  if (fs::is_fifo(file)) from_pipes[file] = bytes;
   return bytes;
 }
 

@@ -39,8 +39,8 @@ class Key {
     add(name, column, max_length, lowercase, strategy, fill_value, category);
   }
   void add_one(const ChatConfig& chat) {
-    const auto& [column, completion_column, file, text, kwargs, keep_reasoning, system, user, assistant] = chat;
-    add(column, completion_column, file, text, kwargs, keep_reasoning, system, user, assistant);
+    const auto& [column, completion_column, file, text, from, kwargs, keep_reasoning, system, user, assistant] = chat;
+    add(column, completion_column, file, text, from, kwargs, keep_reasoning, system, user, assistant);
   }
   void add_one(const PromptConfig& prompt) {
     const auto& [text, task, no_input_template, chat, document_column] = prompt;
@@ -69,17 +69,19 @@ std::string content_hash(const fs::path& path) {
   return hash.finish();
 }
 
-// The file, in this machine's byte order: a Header; each split's ends, row hashes, ids, labels and tags, and then their
-// texts, which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a level digit, a
-// message and a zero; and a CRC-32 of all before it.
+// The file, in this machine's byte order: a Header; each split's ends, row hashes, ids, labels, tags and origins, and
+// then their texts and names, which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a
+// level digit, a message and a zero; and a CRC-32 of all before it.
 struct Header {
-  static constexpr int64_t kVersion = 4;
+  static constexpr int64_t kVersion = 5;
 
   int64_t version = kVersion;
   std::array<uint64_t, 3> rows{};
   std::array<uint64_t, 3> tokens{};
   std::array<uint64_t, 3> tags{};
+  std::array<uint64_t, 3> origins{};
   std::array<uint64_t, 3> texts{};
+  std::array<uint64_t, 3> names{};
 };
 
 constexpr std::array kParts = {&Splits::training, &Splits::validation, &Splits::test};
@@ -115,12 +117,16 @@ std::pair<Splits, std::string_view> map_entry(const fs::path& path) {
   std::array<Examples::Arrays, 3> arrays;
   for (size_t part = 0; part < kParts.size(); ++part) {
     const size_t tokens = header.tokens.at(part);
-    arrays.at(part) = {take<int64_t>(bytes, header.rows.at(part)), take<uint64_t>(bytes, header.rows.at(part)),
-                       take<int32_t>(bytes, tokens), take<int32_t>(bytes, tokens),
-                       take<Examples::StoredTag>(bytes, header.tags.at(part))};
+    arrays.at(part) = {take<int64_t>(bytes, header.rows.at(part)),
+                       take<uint64_t>(bytes, header.rows.at(part)),
+                       take<int32_t>(bytes, tokens),
+                       take<int32_t>(bytes, tokens),
+                       take<Examples::StoredTag>(bytes, header.tags.at(part)),
+                       take<Examples::StoredOrigin>(bytes, header.origins.at(part))};
   }
   for (size_t part = 0; part < kParts.size(); ++part) {
     arrays.at(part).texts = take<char>(bytes, header.texts.at(part));
+    arrays.at(part).names = take<char>(bytes, header.names.at(part));
     splits.*kParts.at(part) = {arrays.at(part), file};
   }
   const size_t end = bytes.find('\0');
@@ -144,7 +150,7 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   key.add(fs::file_size(program, ignored), fs::last_write_time(program, ignored).time_since_epoch().count());
   const Config& config = recipe.config();
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
-          config.split_seed());
+          config.split_seed(), config.parent_template());
   const TrainerConfig& trainer = config.trainer;
   key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column,
           trainer.preference.margin_column);
@@ -192,15 +198,18 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   Header header;
   std::vector<std::string_view> parts = {bytes_of<Header>({&header, 1})};
   for (size_t part = 0; part < kParts.size(); ++part) {
-    const auto& [ends, row_hashes, input_ids, labels, tags, texts] = (splits.*kParts.at(part)).arrays();
+    const auto& [ends, row_hashes, input_ids, labels, tags, origins, texts, names] = (splits.*kParts.at(part)).arrays();
     header.rows.at(part) = ends.size();
     header.tokens.at(part) = input_ids.size();
     header.tags.at(part) = tags.size();
+    header.origins.at(part) = origins.size();
     header.texts.at(part) = texts.size();
-    parts.insert(parts.end(),
-                 {bytes_of(ends), bytes_of(row_hashes), bytes_of(input_ids), bytes_of(labels), bytes_of(tags)});
+    header.names.at(part) = names.size();
+    parts.insert(parts.end(), {bytes_of(ends), bytes_of(row_hashes), bytes_of(input_ids), bytes_of(labels),
+                               bytes_of(tags), bytes_of(origins)});
   }
-  for (const auto part : kParts) parts.push_back(bytes_of((splits.*part).arrays().texts));
+  for (const auto part : kParts)
+    parts.insert(parts.end(), {bytes_of((splits.*part).arrays().texts), bytes_of((splits.*part).arrays().names)});
   const auto& [rows, recipe, split, drawn] = splits.provenance;
   std::string text = dump_json(OrderedJson::array({rows, recipe, split, drawn})) + '\0';
   for (const auto& [level, message] : notices.entries())

@@ -16,10 +16,16 @@ Example Examples::operator[](int64_t index) const {
 }
 
 Tag Examples::tag(int64_t index) const {
-  if (arrays_.tags.empty()) return {.row_hash = arrays_.row_hashes[index]};
+  RowOrigin origin;
+  if (!arrays_.origins.empty() && arrays_.origins[index].line > 0) {
+    const auto [name, line, in_file] = arrays_.origins[index];
+    const std::string_view file = &arrays_.names[name];
+    origin = {file, &arrays_.names[name + file.size() + 1], line, in_file};
+  }
+  if (arrays_.tags.empty()) return {.row_hash = arrays_.row_hashes[index], .origin = origin};
   const int64_t start = index == 0 ? 0 : arrays_.tags[index - 1].text_end;
   const auto [end, role, dataset] = arrays_.tags[index];
-  return {role, dataset, bytes_of(arrays_.texts.subspan(start, end - start)), arrays_.row_hashes[index]};
+  return {role, dataset, bytes_of(arrays_.texts.subspan(start, end - start)), arrays_.row_hashes[index], origin};
 }
 
 RowList Examples::rows() const {
@@ -61,6 +67,13 @@ void ExamplesBuilder::add(const Example& example, const Tag& tag) {
   extend(labels_, example.labels);
   ends_.push_back(std::ssize(input_ids_));
   row_hashes_.push_back(tag.row_hash);
+  const auto& [file, unit, line, index] = tag.origin;
+  if (line > 0 && !name_starts_.contains(file)) {
+    name_starts_.emplace(file, std::ssize(names_));
+    names_ += fmt::format("{0}{2}{1}{2}", file, unit, '\0');
+  }
+  if (line > 0 || !origins_.empty()) origins_.resize(ends_.size());
+  if (line > 0) origins_.back() = {name_starts_.find(file)->second, line, index};
   if (tags_.empty() && tag.role == Role::Answer && tag.dataset == 0 && tag.text.empty()) return;
   texts_ += tag.text;
   tags_.resize(ends_.size());
@@ -69,7 +82,9 @@ void ExamplesBuilder::add(const Example& example, const Tag& tag) {
 
 Examples ExamplesBuilder::finish() && {
   const auto owner = std::make_shared<const ExamplesBuilder>(std::move(*this));
-  return {{owner->ends_, owner->row_hashes_, owner->input_ids_, owner->labels_, owner->tags_, owner->texts_}, owner};
+  return {{owner->ends_, owner->row_hashes_, owner->input_ids_, owner->labels_, owner->tags_, owner->origins_,
+           owner->texts_, owner->names_},
+          owner};
 }
 
 int64_t common_prefix_length(const Examples& examples) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -20,12 +21,21 @@ struct Example {
 // A preference pair is one row of two examples: the chosen answer, then the rejected. Any other example is a row.
 enum class Role : int32_t { Answer, Chosen, Rejected, Desirable, Undesirable };
 
+// Where a row stands in the data files.
+struct RowOrigin {
+  std::string_view file;
+  std::string_view unit;  // what `line` counts: "line", or "row" in a format that has no lines
+  int64_t line = 0;       // from 1
+  int64_t index = 0;      // among the file's rows, from 0. One line of JSON may hold several rows
+};
+
 // What is known of an example besides its tokens.
 struct Tag {
   Role role = Role::Answer;
   int32_t dataset = 0;    // its place in the config's `datasets`, from 1; 0 without a mixture
   std::string_view text;  // a class label, a pair's margin, or for rewards a serialised PromptRow
   uint64_t row_hash = 0;  // of the row's cells; 0 if only its tokens identify the row
+  RowOrigin origin;       // no part of the row's identity
 };
 
 using RowList = std::vector<int64_t>;  // indices of examples; a pair is listed by its first example
@@ -38,13 +48,20 @@ class Examples {
     Role role;
     int32_t dataset;
   };
+  struct StoredOrigin {
+    int64_t name;  // where in `names` the file's name starts. The unit follows, and each ends with a zero
+    int64_t line;
+    int64_t index;
+  };
   struct Arrays {
     std::span<const int64_t> ends;         // [examples]: where each ends in the ids and the labels
     std::span<const uint64_t> row_hashes;  // [examples]
     std::span<const int32_t> input_ids;
     std::span<const int32_t> labels;
-    std::span<const StoredTag> tags;  // empty if every tag is the default, apart from its hash
+    std::span<const StoredTag> tags;        // empty if every tag is the default, apart from its hash and its origin
+    std::span<const StoredOrigin> origins;  // empty if no example comes from a file
     std::span<const char> texts;
+    std::span<const char> names;
   };
 
   Examples() = default;
@@ -82,7 +99,10 @@ class ExamplesBuilder {
   std::vector<int32_t> input_ids_;
   std::vector<int32_t> labels_;
   std::vector<Examples::StoredTag> tags_;
+  std::vector<Examples::StoredOrigin> origins_;
   std::string texts_;
+  std::string names_;
+  std::map<std::string, int64_t, std::less<>> name_starts_;  // by file
 };
 
 // How many tokens all rows start with, stopping before any position that predicts a label.

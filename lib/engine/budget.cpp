@@ -94,14 +94,14 @@ CacheSize fit_cache(const ModelSetup& setup, CacheSize cache, int64_t bytes) {
   return cache;
 }
 
-// Each sequence has its cache indices and its tokens as int64, and a row of random numbers. A sort's temporaries bound
-// those of sampling; on a GPU, the graphs have a second set.
+// Each sequence has its cache indices and its tokens as int64, a row of random numbers and a mask. A sort's temporaries
+// bound those of sampling; on a GPU, the graphs have a second set.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache) {
   constexpr int64_t kBytesPerLogit = 48;
   const int64_t logits =
       setup.has_head() ? std::min(cache.sequences, kRowsSampledAtOnce) * setup.architecture.vocabulary : 0;
-  return (cache.sequences * ((16 * cache.capacity) + (8 << 10))) + (16 * setup.micro_batch_tokens) +
-         (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
+  return (cache.sequences * ((16 * cache.capacity) + (8 << 10) + (setup.architecture.vocabulary / 8))) +
+         (16 * setup.micro_batch_tokens) + (logits * kBytesPerLogit * (setup.target == at::kCUDA ? 2 : 1));
 }
 
 Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& workload, int in_flight) {

@@ -90,7 +90,25 @@ class Planner {
     }
     std::erase_if(candidates, [&](const Candidate& candidate) { return candidate.time > fastest * kNearlyAsFast; });
     if (candidates.empty()) refuse();
-    return std::ranges::min(candidates, {}, [](const Candidate& candidate) { return candidate.plan.peak(); }).plan;
+    auto [plan, time] =
+        std::ranges::min(candidates, {}, [](const Candidate& candidate) { return candidate.plan.peak(); });
+    plan.relative_time = time;
+    return plan;
+  }
+
+  // The leanest mode may pin more host memory than there is, where a faster mode still fits.
+  bool fits() const {
+    const int64_t tokens = std::max(trainer_.pass_tokens.value_or(0), request_.workload.longest_row);
+    for (size_t index = 0; index < stages_.size(); ++index) {
+      for (int64_t mode = last_mode_;; --mode) {
+        if (mode < first_mode_) return false;
+        const Stage stage =
+            at_rung(index, tokens, chunk_sizes(tokens).back(), mode * stages_[index].setup.layers.size());
+        if (!is_within_limit(stage)) return false;
+        if (stage.budget.pinned <= request_.host_limit) break;
+      }
+    }
+    return true;
   }
 
   // Dequantised layers come first, as each byte of them saves more work than a byte of activations does. Shards are
@@ -256,22 +274,19 @@ class Planner {
     std::vector<std::string> fixes = {
         device_full ? fmt::format("a memory limit of {} MiB", (stage.budget.peak() >> 20) + 1)
                     : fmt::format("{} of free host memory for each rank", format_bytes(stage.budget.pinned))};
-    if (const int64_t row = longest_fitting_row(index); row > 0) {
+    if (const int64_t row = request_.advise ? 0 : longest_fitting_row(index); row > 0) {
       fixes.push_back(fmt::format("preprocessing.global_max_sequence_length: {}", row));
     }
-    std::vector<std::string> helps;
-    if (request_.setup.trains && trainer_.recompute != Recompute::Auto) helps.emplace_back("trainer.recompute: auto");
-    if (request_.setup.trains && trainer_.pass_tokens) helps.emplace_back("trainer.pass_tokens: auto");
-    if (!request_.setup.quantization) helps.emplace_back("quantization.bits: 4");
-    helps.emplace_back(request_.setup.trains && traits_of(request_.config.backend.type).axis == &Mesh::replicas
-                           ? "--backend fsdp or pipeline, on several GPUs"
-                           : "more GPUs");
+    const std::string advice = request_.advise
+                                   ? request_.advise(request_)
+                                   : fmt::format("These would lower the need: {}more GPUs.",
+                                                 request_.setup.quantization ? "" : "quantization.bits: 4; ");
     throw MachineError(
         "the run does not fit in memory{}: with rows of up to {} tokens it needs {} ({} of weights), and may use {}.\n"
-        "  It would fit with {}.\n  These would lower the need: {}.",
+        "  {}\n  It would fit with {}.",
         stages_.size() > 1 ? fmt::format(" on rank {}", index) : "", request_.workload.longest_row,
-        format_bytes(stage.budget.peak()), format_bytes(stage.budget.model.weights), format_bytes(stage.limit),
-        join(fixes, ", or with "), join(helps, "; "));
+        format_bytes(stage.budget.peak()), format_bytes(stage.budget.model.weights), format_bytes(stage.limit), advice,
+        join(fixes, ", or with "));
   }
 
   const PlanRequest& request_;
@@ -325,6 +340,8 @@ Plan make_plan(const PlanRequest& request) {
   }
   return plan;
 }
+
+bool fits(const PlanRequest& request) { return Planner(request).fits(); }
 
 // The rates of matmuls are estimates, for a usual card of each architecture. A CPU's link is its rendezvous store.
 double gather_cost(const Hardware& hardware, const ModelSetup& setup, std::optional<double> rate) {
@@ -397,7 +414,7 @@ std::string describe_plan(const Plan& plan) {
   }
   if (plan.cache.sequences > 0) {
     text += fmt::format(
-        "\n  sampling: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
+        "\n  generation: up to {} answers at once, in a KV cache of {} tokens that reuses the activations' memory",
         plan.cache.sequences, plan.cache.tokens);
   }
   return text;

@@ -15,6 +15,7 @@ struct PlanRequest {
   int64_t host_limit;           // for what one rank pins
   double gather_cost = 0;
   bool shares_gpu = false;  // with a sweep's other workers, whose plans come later and need the idle memory
+  std::function<std::string(const PlanRequest&)> advise;  // what to change if nothing fits; may be empty
 };
 
 // What the ranks of one pipeline stage do; the other backends have a single stage.
@@ -28,6 +29,7 @@ struct Plan {
   std::vector<Stage> stages;
   int64_t micro_batches = 1;  // that a step is expected to take
   CacheSize cache;            // if training generates
+  double relative_time = 1;   // of a step, to that of its tokens in one piece and without recomputing
 
   const Stage& stage_of(int rank) const { return stages[stages.size() > 1 ? rank : 0]; }
   int64_t micro_batch_tokens() const { return stages.front().setup.micro_batch_tokens; }
@@ -39,6 +41,9 @@ struct Plan {
 // On a GPU with memory to spare, that plan then keeps layers dequantised and recomputes less, up to the limit.
 // A pure function of the request, so all ranks get the same. If none fits, a MachineError says what would.
 Plan make_plan(const PlanRequest& request);
+
+// Whether make_plan would find a plan. Far quicker than finding one.
+bool fits(const PlanRequest& request);
 
 // Each stage's layers, shards and memory limit, before anything else is planned. In stages.cpp.
 std::vector<Stage> split_into_stages(const PlanRequest& request);

@@ -2,19 +2,14 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "data/lists.h"
 #include "generate/answerer.h"
+#include "grammar/answer_format.h"
 #include "objective/rewards.h"
 #include "report/report.h"
-#include "run/run_directory.h"
 
 namespace finetune {
 namespace {
-
-constexpr size_t kMostRecordedSamples = 20;
-
-const char* name_of(Variant variant) { return variant == Variant::Base ? "base" : "adapter"; }
-
-std::string Sample::*answer_of(Variant variant) { return variant == Variant::Base ? &Sample::base : &Sample::adapter; }
 
 // Orders the metrics for reading: the loss, the other numbers, and then the tables.
 OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
@@ -33,7 +28,8 @@ OrderedJson score(Objective& objective, const Packer& packer, Variant variant) {
 
 }  // namespace
 
-// If the loss has a reference model, "base" is that reference: the same model, with the adapter as the run began.
+// If the loss has a reference model, that reference stands for the parent, or else for the base: it is the same model,
+// with the adapter as the run began. A base beside a parent serves as its own reference.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases) {
   const Classes classes = run.classes();
@@ -57,115 +53,79 @@ OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Vari
     scores.erase("labels");
   }
   const bool has_reference = config.trainer.has_reference();
-  for (const Variant variant : has_reference ? Variants{Variant::Tuned} : variants) {
+  const bool has_parent = std::ranges::count(variants, Variant::Parent) > 0;
+  const Variant reference =
+      has_parent && !config.trainer.preference.base_is_reference ? Variant::Parent : Variant::Base;
+  for (const Variant variant : variants) {
+    if (has_reference && run.has_adapter() && variant == reference) continue;
     ScoringModel scoring(run, variant, place, longest, bases);
     LoadedModel& loaded = scoring.loaded;
     const Packer packer = scoring.packer(examples);
     const BorrowedModel borrowed{loaded.model(), loaded.plan(), place, config.trainer.deterministic};
     const std::unique_ptr<Objective> objective =
         make_objective({loaded.config(), scoring.runner, packer, classes, run.text(), run.taught_tokens(), borrowed});
-    if (has_reference) objective->reference().copy_(run.reference(loaded.adapter()));
+    const bool is_last = variant == variants.back();
+    if (has_reference)
+      objective->reference().copy_(is_last ? run.reference(loaded.adapter()) : loaded.model().parameters());
     const OrderedJson own = score(*objective, packer, variant);
-    if (has_reference && variants.size() > 1) {
+    if (has_reference && is_last && variants.size() > 1) {
       loaded.model().parameters().copy_(objective->reference());
-      scores["base"] = score(*objective, packer, Variant::Base);
+      scores[name_of(reference)] = score(*objective, packer, reference);
     }
     scores[name_of(variant)] = own;
   }
   return scores;
 }
 
-std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, const AnswerRequest& request,
-                                const Placement& place, BaseCache& bases) {
-  const ModelText text = run.text();
+Prompter prompter_of(const TrainedRun& run, const ModelText& text, const Examples& rows) {
   Prompter prompter(run.config(), text, run.taught_tokens());
   prompter.show_too(special_labels(rows, prompter.tokenizer()));
-  const TokenIds stop_ids = prompter.stop_ids();
-  std::vector<Sample> samples;
-  std::vector<TokenIds> prompts;
-  std::vector<int64_t> bounds;
-  const RowList firsts = rows.rows();
-  for (int64_t row = 0; row < std::ssize(firsts); ++row) {
-    const Example example = rows[firsts[row]];
-    for (auto& [prompt, answer] : request.every_turn ? questions_of(example) : std::vector{question_of(example)}) {
-      if (!answer.empty() && std::ranges::count(stop_ids, answer.back()) > 0) answer.pop_back();
-      samples.push_back({row, prompter.decode(prompt), prompter.decode_answer(answer)});
-      if (run.config().trainer.samples_answers())
-        samples.back().expected = PromptRow::of(rows, row).target.value_or("");
-      // The bound allows for white space around the expected text, and for another tokenisation of the text.
-      if (request.bounded) bounds.push_back(std::ssize(answer) + (std::ssize(answer) / 4) + 8);
-      prompts.push_back(std::move(prompt));
-    }
-  }
+  return prompter;
+}
+
+void answer_samples(const TrainedRun& run, const Prompter& prompter, std::vector<Sample>& samples,
+                    const AnswerRequest& request, const Placement& place, BaseCache& bases) {
+  std::vector<TokenIds> prompts = transformed(samples, [](const Sample& sample) { return sample.prompt_ids; });
+  if (request.grammar) skip_reasoning(prompts, prompter);
   const int64_t longest_prompt = std::ssize(std::ranges::max(prompts, {}, &TokenIds::size));
   if (run.config().classifies()) {
     for (const Variant variant : request.variants) {
       const std::vector<Classification> results = Classifier(run, variant, place, longest_prompt, bases)(prompts);
-      for (size_t i = 0; i < results.size(); ++i) samples[i].*answer_of(variant) = results[i].label;
+      for (size_t i = 0; i < results.size(); ++i) samples[i].answers[variant] = {results[i].label};
     }
-    return samples;
+    return;
   }
+  std::vector<int64_t> bounds = transformed(samples, [](const Sample& sample) { return sample.most_tokens; });
   const GenerationRequest generation{longest_prompt, std::min(request.batch_size, std::ssize(prompts)),
-                                     request.bounded ? std::optional(std::ranges::max(bounds)) : std::nullopt};
+                                     std::ranges::max(bounds), request.grammar};
+  if (run.config().generation.max_new_tokens) bounds.clear();
   for (const Variant variant : request.variants) {
     Answerer answerer(run, variant, place, prompter, generation, bases);
     ProgressBar progress(fmt::format("answering with the {}", name_of(variant)), std::ssize(prompts));
     int64_t answered = 0;
-    const auto listen = [&](int64_t index, std::span<const int32_t> answer, bool done) {
-      if (!done) return;
-      samples[index].*answer_of(variant) = prompter.decode_answer(answer);
+    const auto listen = [&](int64_t index, std::span<const int32_t> answer, Generator::Status status) {
+      if (status == Generator::Status::Running) return;
+      samples[index].answers[variant] = {prompter.decode_answer(answer), std::ssize(answer),
+                                         status != Generator::Status::Stopped};
       progress.update(++answered);
     };
     answerer.run(prompts, 0, listen, bounds);
   }
-  return samples;
 }
 
-double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer) {
-  const auto right = std::ranges::count_if(
-      samples, [&](const Sample& sample) { return trim(sample.*answer) == trim(sample.expected); });
-  return static_cast<double>(right) / static_cast<double>(samples.size());
+OrderedJson sample_to_json(const Sample& sample) {
+  OrderedJson json = {{"prompt", sample.prompt}, {"expected", sample.expected.value_or("")}};
+  for (const Variant variant : {Variant::Base, Variant::Tuned}) json[name_of(variant)] = sample.text_of(variant);
+  if (sample.answers.contains(Variant::Parent)) json["parent"] = sample.text_of(Variant::Parent);
+  return json;
 }
 
 std::string describe_sample(const Sample& sample) {
-  std::string text;
-  for (const auto& [label, value] : {std::pair{"prompt", &sample.prompt},
-                                     {"expected", &sample.expected},
-                                     {"before", &sample.base},
-                                     {"after", &sample.adapter}}) {
-    text += fmt::format("\n{:>9}  {}", label, join(split(trim(*value), '\n'), "\n           "));
-  }
-  return text;
-}
-
-void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples) {
-  const std::optional<fs::path> directory = run.directory();
-  if (!directory || run.is_checkpoint()) return;
-  const auto write = [&](const fs::path& file, OrderedJson content) {
-    content["format_version"] = RunDirectory::kVersion;
-    write_json(*directory / file, content);
-  };
-  OrderedJson shown = OrderedJson::array();
-  for (const Sample& sample : std::span(samples).first(std::min(samples.size(), kMostRecordedSamples))) {
-    shown.push_back(
-        {{"prompt", sample.prompt}, {"expected", sample.expected}, {"base", sample.base}, {"adapter", sample.adapter}});
-  }
-  try {
-    const fs::path first = *directory / kFirstEvaluation;
-    const std::string hash = scores.is_null() ? "" : scores["data_hash"];
-    if (hash.empty() || !fs::exists(first) || read_json(first).value("data_hash", "") == hash) {
-      if (!scores.is_null()) write(first.filename(), scores);
-      if (!samples.empty()) write("samples.json", {{"samples", shown}});
-    } else {
-      OrderedJson record = scores;
-      if (!samples.empty()) record["samples"] = shown;
-      make_directories(*directory / kLaterEvaluations);
-      write(later_evaluation_file(hash), record);
-    }
-    write_run_report(*directory);
-  } catch (const MachineError& error) {
-    log::warning("the run's report is not updated: {}", error.what());
-  }
+  const Variant before = sample.answers.contains(Variant::Parent) ? Variant::Parent : Variant::Base;
+  return labelled_lines({{"prompt", sample.prompt},
+                         {"expected", sample.expected.value_or("")},
+                         {"before", sample.text_of(before)},
+                         {"after", sample.text_of(Variant::Tuned)}});
 }
 
 std::vector<double> reward_scores(const TrainedRun& run, const Examples& examples, const Placement& place,

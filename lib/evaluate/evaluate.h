@@ -1,5 +1,6 @@
 #pragma once
 
+#include "objective/answers.h"
 #include "objective/evaluation.h"
 
 // Evaluates a run's base and its adapter on the same rows. All ranks make the same calls, and get the same results.
@@ -7,35 +8,26 @@ namespace finetune {
 
 using Variants = std::vector<Variant>;
 
-// {"data", "rows", "rows_left_out", "data_hash", "labels", "base": METRICS, "adapter": METRICS}.
+// {"data", "rows", "rows_left_out", "data_hash", "labels"}, and each variant's metrics under its name.
 OrderedJson score_rows(const TrainedRun& run, const ChosenRows& rows, const Variants& variants, const Placement& place,
                        BaseCache& bases);
 
-struct Sample {
-  int64_t row;
-  std::string prompt;
-  std::string expected;
-  std::string base;
-  std::string adapter;
-};
+// Shows the special tokens that the run taught, and those among the rows' labels.
+Prompter prompter_of(const TrainedRun& run, const ModelText& text, const Examples& rows);
 
 struct AnswerRequest {
   int64_t batch_size;
   Variants variants = {Variant::Base, Variant::Tuned};
-  bool every_turn = false;  // else only each row's last turn
-  bool bounded = false;     // an answer ends once it is too long to equal the expected answer
+  Grammar grammar;
 };
 
-std::vector<Sample> answer_rows(const TrainedRun& run, const Examples& rows, const AnswerRequest& request,
-                                const Placement& place, BaseCache& bases);
+// Gives each sample every variant's answer.
+void answer_samples(const TrainedRun& run, const Prompter& prompter, std::vector<Sample>& samples,
+                    const AnswerRequest& request, const Placement& place, BaseCache& bases);
 
-// The fraction of answers that equal the expected answer, ignoring white space around both.
-double exact_match(const std::vector<Sample>& samples, std::string Sample::*answer);
+// {"prompt", "expected", "base", "adapter"}, and "parent" if the parent has answered.
+OrderedJson sample_to_json(const Sample& sample);
 std::string describe_sample(const Sample& sample);
-
-// Writes into the run's directory and its report. Scores or samples may be empty. New scores replace only the scores of
-// the same tokens. A directory that cannot be written gets a warning.
-void record_evaluation(const TrainedRun& run, const OrderedJson& scores, const std::vector<Sample>& samples);
 
 // A loaded classifier, for prompts of up to `longest_prompt` tokens.
 class Classifier {

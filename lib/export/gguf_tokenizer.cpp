@@ -1,5 +1,6 @@
 #include "base/strings.h"
 #include "export/gguf_parts.h"
+#include "text/chat_sources.h"
 #include "text/tokenizer.h"
 #include "text/vocabulary.h"
 
@@ -77,7 +78,8 @@ void add_tokenizer(GgufFile& file, const Architecture& model, const Prompter& pr
   if (const TokenIds stop_ids = prompter.stop_ids(); !stop_ids.empty())
     set("eot_token_id", static_cast<uint32_t>(stop_ids.front()));
 
-  if (const auto own = configured_chat_template(config.prompt)) vocabulary.chat_template = own;
+  if (const auto own = configured_chat_template(config.prompt, prompter.recipe().model().folder))
+    vocabulary.chat_template = own;
   if (format.chat_template) vocabulary.chat_template = format.chat_template;
   if (vocabulary.chat_template) file.set("tokenizer.chat_template", *vocabulary.chat_template);
 

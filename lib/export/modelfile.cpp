@@ -4,7 +4,7 @@
 #include "base/unicode.h"
 #include "export/gguf_model.h"
 #include "text/chat.h"
-#include "text/tokenizer_files.h"
+#include "text/chat_sources.h"
 
 // Ollama runs Go's templates, not Jinja. So the Jinja template is rendered with marks in place of the turns' contents,
 // and the text between the marks goes into a Go template.
@@ -99,7 +99,8 @@ std::string ollama_template(const Prompter& prompter, const PromptFormat& format
   const Recipe& recipe = prompter.recipe();
   if (!format.chat_template && !recipe.config().prompt.chat) return "{{ .Prompt }}";
   ChatOptions options{.template_text = format.chat_template};
-  if (!options.template_text) options.template_text = configured_chat_template(recipe.config().prompt);
+  if (!options.template_text)
+    options.template_text = configured_chat_template(recipe.config().prompt, recipe.model().folder);
   const std::string bos =
       prompter.tokenizer().decode(prompter.tokenizer().encode("", Tokenizer::Specials::AddBefore), false);
   const std::optional<std::string> written = go_template(ChatTemplate(recipe.model().folder, options), bos);

@@ -1,1 +1,1 @@
-finetune_library(generate PUBLIC finetune_run)
+finetune_library(generate PUBLIC finetune_grammar finetune_run)

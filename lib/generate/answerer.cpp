@@ -29,6 +29,7 @@ Answerer::Answerer(const TrainedRun& run, Variant variant, const Placement& plac
     : max_new_tokens_(resolve_max_new_tokens(run.config(), prompter.context(), request.longest_answer)),
       capacity_(
           std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
+      grammar_(request.grammar),
       loaded_(run, variant, place, longest_micro_batch(run, request, capacity_), bases),
       generator_({loaded_.model(), loaded_.plan(), place, loaded_.config().trainer.deterministic}, prompter.stop_ids(),
                  {request.batch_size, capacity_}) {}
@@ -37,8 +38,12 @@ void Answerer::run(std::span<const TokenIds> prompts, int64_t first_row, const L
                    std::span<const int64_t> bounds) {
   const Config& config = loaded_.config();
   for (int64_t row = first_row; row < first_row + std::ssize(prompts); ++row) {
-    generator_.submit({row, prompts[row - first_row], max_new_tokens_, Sampling::of(config.generation),
-                       kernels::hash_combine(config.random_seed, row)});
+    generator_.submit({.id = row,
+                       .prompt = prompts[row - first_row],
+                       .max_new_tokens = bounds.empty() ? max_new_tokens_ : bounds[row - first_row],
+                       .sampling = Sampling::of(config.generation),
+                       .seed = kernels::hash_combine(config.random_seed, row),
+                       .grammar = grammar_});
   }
   std::vector<TokenIds> answers(prompts.size());
   int64_t cut_short = 0;
@@ -47,17 +52,20 @@ void Answerer::run(std::span<const TokenIds> prompts, int64_t first_row, const L
       if (status == Generator::Status::NotFinite) {
         throw DivergedError("the model's output is not finite. Try --set trainer.precision=bfloat16, or float32.");
       }
+      if (status == Generator::Status::Stuck) throw ConfigError("--schema: in row {}, {}", row, kStuckAnswer);
       TokenIds& answer = answers[row - first_row];
       if (status != Generator::Status::Stopped) answer.push_back(choice.chosen.token);
-      const bool at_bound = !bounds.empty() && std::ssize(answer) >= bounds[row - first_row];
-      if (at_bound && status == Generator::Status::Running) generator_.cancel(row);
-      cut_short += status == Generator::Status::OutOfRoom && !at_bound ? 1 : 0;
-      listen(row, answer, at_bound || status != Generator::Status::Running);
+      cut_short += status == Generator::Status::OutOfRoom ? 1 : 0;
+      listen(row, answer, status);
     }
   }
   if (cut_short == 0) return;
-  log::note("{} of {} answers did not end within generation.max_new_tokens ({}) or the context.", cut_short,
-            prompts.size(), max_new_tokens_);
+  log::write(
+      grammar_ ? log::Level::Warning : log::Level::Note,
+      fmt::format("{} of {} answers did not end within generation.max_new_tokens ({}) or the context{}.", cut_short,
+                  prompts.size(),
+                  bounds.empty() ? std::to_string(max_new_tokens_) : "by default, twice the expected answer and 64",
+                  grammar_ ? ", and so may not obey the schema" : ""));
 }
 
 }  // namespace finetune

@@ -173,9 +173,12 @@ std::vector<Stepper::Row> Generator::take_rows() {
   std::map<std::pair<int64_t, int64_t>, std::vector<Stepper::Row>> turns;  // by last_micro_batch and client
   for (int64_t slot = 0; slot < std::ssize(slots_); ++slot) {
     if (!slots_[slot]) continue;
-    const auto& [request, max_length, cached] = slots_[slot].value();
+    auto& [request, max_length, cached] = slots_[slot].value();
+    if (request.grammar && !request.matcher && borrowed_.model.setup().has_head())
+      request.matcher.emplace(request.grammar);
     turns[{clients_.at(request.client).last_micro_batch, request.client}].push_back(
-        {slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size())});
+        {slot, request.prompt, cached, request.sampling, kernels::hash_combine(request.seed, request.prompt.size()),
+         request.matcher ? &*request.matcher : nullptr});
   }
   ensure(!turns.empty(), "a generator that is not idle has a request in a slot");
   const auto tokens = [](const Stepper::Row& row) { return std::ssize(row.ids) - row.cached; };
@@ -215,7 +218,7 @@ std::vector<Generator::Progress> Generator::step() {
     if (std::ssize(ids) == refill_length_) cached = 0;
     Status status = std::ssize(ids) >= max_length ? Status::OutOfRoom : Status::Running;
     if (std::ranges::count(stop_ids_, token) > 0) status = Status::Stopped;
-    if (token < 0) status = Status::NotFinite;
+    if (token < 0) status = token == TokenChance::kStuck ? Status::Stuck : Status::NotFinite;
     progress.push_back({request.id, std::move(choices[i]), status});
     if (status != Status::Running) ended.push_back(slot);
   }

@@ -19,8 +19,10 @@ class Generator {
     Sampling sampling;
     uint64_t seed;
     int64_t client = 0;
+    Grammar grammar;                 // null for a free answer. Only the last stage of a pipeline needs it
+    std::optional<Matcher> matcher;  // the generator's own, which stays with a request that is evicted
   };
-  enum class Status { Running, Stopped, OutOfRoom, NotFinite };
+  enum class Status { Running, Stopped, OutOfRoom, NotFinite, Stuck };
   struct Progress {
     int64_t id;
     Choice choice;  // the next token, which is a stop token if the status is Stopped

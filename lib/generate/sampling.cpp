@@ -6,6 +6,7 @@
 
 #include <bit>
 #include <cmath>
+#include <span>
 
 #include "kernels/random.h"
 
@@ -22,6 +23,27 @@ int64_t side_of(int64_t vocabulary) { return static_cast<int64_t>(std::ceil(std:
 int64_t count_candidates(const Sampling& row, int64_t vocabulary) {
   if (row.temperature == 0 || (row.top_k == 0 && row.top_p >= 1)) return 0;
   return row.top_k > 0 ? std::min(row.top_k, vocabulary) : vocabulary;
+}
+
+void apply_mask(const int32_t* mask, std::span<float> logits) {
+  for (size_t first = 0; first < logits.size(); first += 32) {
+    const std::span part = logits.subspan(first, std::min<size_t>(32, logits.size() - first));
+    auto banned = ~static_cast<uint32_t>(*mask++) & (~0U >> (32 - part.size()));
+    if (banned == ~0U) std::ranges::fill(part, -INFINITY);
+    for (; banned != 0 && banned != ~0U; banned &= banned - 1) part[std::countr_zero(banned)] = -INFINITY;
+  }
+}
+
+// Gives each token whose bit is 0 a logit of minus infinity.
+void apply_masks(const Tensor& logits, const Tensor& masks) {
+  if (logits.is_cpu()) {  // a word at a time, since most words are all ones or all zeros
+    const std::span all(logits.data_ptr<float>(), logits.numel());
+    for (int64_t row = 0; row < logits.size(0); ++row)
+      apply_mask(masks.data_ptr<int32_t>() + (row * masks.size(1)), all.subspan(row * logits.size(1), logits.size(1)));
+    return;
+  }
+  const Tensor bits = masks.unsqueeze(2).bitwise_right_shift(at::arange(32, masks.options())).bitwise_and_(1);
+  logits.masked_fill_(bits.flatten(1).narrow(1, 0, logits.size(1)) == 0, -INFINITY);
 }
 
 void penalise_repeats(const Tensor& logits, const Tensor& seen, const Tensor& penalties) {
@@ -83,6 +105,7 @@ void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const Sampl
     all.narrow(1, first, values.size(1)).copy_(values);
   };
   const Tensor log_probabilities = steps.log_probabilities ? logits.log_softmax(1) : Tensor();
+  if (steps.masks) apply_masks(logits, buffers.masks);
   if (steps.penalises) penalise_repeats(logits, buffers.seen, setting(kPenalty));
   auto [largest, chosen] = logits.max(1, /*keepdim=*/true);
   if (steps.samples) {

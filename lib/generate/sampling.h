@@ -22,6 +22,7 @@ struct Sampling {
 
 // The parts of sampling that any of a batch's rows needs. Each combination gets its own CUDA graph.
 struct SamplingSteps {
+  bool masks = false;  // some row has a grammar
   bool penalises = false;
   bool samples = false;
   int64_t candidates = 0;  // how many of the likeliest tokens are sorted, for top-k and top-p
@@ -35,13 +36,16 @@ struct SamplingSteps {
 int64_t count_sampling_numbers(int64_t vocabulary);
 void write_sampling_numbers(const Sampling& row, uint64_t seed, int64_t vocabulary, float* numbers);
 
+inline int64_t count_mask_words(int64_t vocabulary) { return (vocabulary + 31) / 32; }
+
 struct SamplingBuffers {
   at::Tensor numbers;  // float32 [rows, count_sampling_numbers]
   at::Tensor seen;     // int64 [rows, any]: each row's tokens so far, with any repeats. Only for a repetition penalty
+  at::Tensor masks;    // int32 [rows, count_mask_words], as from Matcher::write_mask. Only if SamplingSteps::masks
   // The outputs are [rows, 1 + kMostAlternatives]: the chosen token, or -1 if the logits are not finite, and then the
   // alternatives. Without SamplingSteps::log_probabilities, only the first column of `ids` is filled.
   at::Tensor ids;
-  at::Tensor log_probabilities;  // float32, before the penalty and the temperature
+  at::Tensor log_probabilities;  // float32, before the mask, the penalty and the temperature
 };
 
 // `logits` is float32, and is overwritten. The host does not wait.

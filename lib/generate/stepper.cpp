@@ -1,5 +1,6 @@
 #include "generate/stepper.h"
 
+#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
@@ -16,6 +17,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenChance, token, log_probability)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, chosen, alternatives)
 
 namespace {
+
+constexpr int64_t kMasksToAThread = 16;
 
 // The size of the MicroBatchInput that decodes one token for each of `rows`.
 int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
@@ -93,6 +96,7 @@ Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
       table_entries_(device_, {borrowed.plan.micro_batch_tokens()}, at::kLong),
       numbers_(device_, {cache.size().sequences, count_sampling_numbers(setup_.architecture.vocabulary)}, at::kFloat),
       seen_(device_, {cache.size().sequences, cache.size().capacity}, at::kLong),
+      masks_(device_, {cache.size().sequences, count_mask_words(setup_.architecture.vocabulary)}, at::kInt),
       ids_(device_, {cache.size().sequences, 1 + kMostAlternatives}, at::kLong),
       log_probabilities_(device_, ids_.host.sizes(), at::kFloat) {
   // A graph cannot hold the reference implementations or LibTorch's deterministic scatters, which make the host wait,
@@ -106,6 +110,7 @@ Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
 std::vector<Choice> Stepper::step(std::span<const Row> rows) {
   SamplingSteps steps;
   for (const Row& row : rows) steps.add(row.sampling, setup_.architecture.vocabulary);
+  steps.masks = std::ranges::any_of(rows, [](const Row& row) { return row.matcher != nullptr; });
   const bool decoding = rows.front().cached > 0;
   const auto has_one_token = [](const Row& row) { return row.cached + 1 == std::ssize(row.ids); };
   std::optional<ops::Profile> profile;
@@ -114,7 +119,7 @@ std::vector<Choice> Stepper::step(std::span<const Row> rows) {
     decode_by_graph(rows, steps);
   } else {
     ActiveMicroBatch active = borrowed_.model.begin(pack(rows, steps), 0, ForwardMode::evaluation());
-    run_stage(active.buffer, [&] { compute(active, decoding, steps); });
+    run_stage(active.buffer, [&] { compute(active, rows, steps); });
   }
   if (profile) profile->write();
   return read_choices(rows);
@@ -133,18 +138,25 @@ void Stepper::decode_by_graph(std::span<const Row> rows, const SamplingSteps& st
     const simd::SerialLibTorch serial;  // waking OpenMP's threads for RoPE's few angles can take milliseconds
     ops::Arena image(input_image_);
     const MicroBatchInput written(micro_batch, setup_, image);
-    return run_stage(known->second.buffer, known->second.replay);
+    return run_stage(known->second.buffer, [&] {
+      known->second.replay();
+      if (!steps.masks) return;
+      write_masks(rows, std::ssize(padded));
+      known->second.after_masks();
+    });
   }
 
   // The first decoding step of this shape runs as usual, and is then recorded.
   ActiveMicroBatch active = model.begin(micro_batch, 0, ForwardMode::evaluation());
-  run_stage(active.buffer, [&] { compute(active, true, steps); });
+  run_stage(active.buffer, [&] { compute(active, rows, steps); });
   const ops::RowRange input{0, count_image_bytes(setup_, std::ssize(padded))};  // the arena starts with the input
   const auto step = [&] {
     ops::copy(input(input_image_), input(active.kept.bytes()));
-    compute(active, true, steps);
+    run_layers(active, /*decoding=*/true);
+    if (!steps.masks) run_head(active, steps);
   };
-  recorded_[{padded.size(), steps}] = {active.buffer, graphs_.record(step)};
+  Recorded& recorded = recorded_[{padded.size(), steps}] = {active.buffer, graphs_.record(step)};
+  if (steps.masks) recorded.after_masks = graphs_.record([&] { run_head(active, steps); });
 }
 
 // Also fills the host buffers. Only a row's last token is a label, so the last layer and the head skip the others.
@@ -154,7 +166,7 @@ MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) 
   auto* entries = table_entries_.host.data_ptr<int64_t>();
   auto* numbers = numbers_.host.data_ptr<float>();
   auto* seen = seen_.host.data_ptr<int64_t>();
-  for (const auto& [slot, ids, cached, sampling, seed] : rows) {
+  for (const auto& [slot, ids, cached, sampling, seed, matcher] : rows) {
     micro_batch.lengths.push_back(std::ssize(ids) - cached);
     micro_batch.cache_slots.push_back(slot);
     for (int64_t position = cached; position < std::ssize(ids); ++position) {
@@ -175,25 +187,46 @@ MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) 
 }
 
 // Runs this rank's layers and, on the last stage, chooses the tokens. The host does not wait.
-void Stepper::compute(ActiveMicroBatch& active, bool decoding, const SamplingSteps& steps) {
-  Model& model = borrowed_.model;
+void Stepper::compute(ActiveMicroBatch& active, std::span<const Row> rows, const SamplingSteps& steps) {
+  run_layers(active, /*decoding=*/rows.front().cached > 0);
+  if (steps.masks) write_masks(rows, active.input.labels.size(0));
+  run_head(active, steps);
+}
+
+// A row without a grammar may have any token, as may the rows that pad a graph's batch.
+void Stepper::write_masks(std::span<const Row> rows, int64_t padded_rows) const {
+  const int64_t words = masks_.host.size(1);
+  const std::span all(masks_.host.data_ptr<int32_t>(), padded_rows * words);
+  std::ranges::fill(all, -1);
+  at::parallel_for(0, std::ssize(rows), kMasksToAThread, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row)
+      if (rows[row].matcher != nullptr) rows[row].matcher->write_mask(all.subspan(row * words, words));
+  });
+}
+
+void Stepper::run_layers(ActiveMicroBatch& active, bool decoding) {
   const int64_t tokens = active.input.tokens();
   const CacheUse use{cache_.layers(), cache_positions_.upload(tokens), cache_.table(), table_entries_.upload(tokens),
                      decoding};
   ops::scatter_rows(use.positions, use.entries, use.table);
   active.input.cache = use;
-  model.forward(active);
-  if (!setup_.has_head()) return;
+  borrowed_.model.forward(active);
+}
 
+void Stepper::run_head(const ActiveMicroBatch& active, const SamplingSteps& steps) {
+  if (!setup_.has_head()) return;
+  Model& model = borrowed_.model;
   const int64_t count = active.input.labels.size(0);
   const Tensor numbers = numbers_.upload(count);
   const Tensor seen = steps.penalises ? seen_.upload(count) : Tensor();
+  const Tensor masks = steps.masks ? masks_.upload(count) : Tensor();
   ops::for_chunks(count, std::min(kRowsSampledAtOnce, setup_.chunk_tokens), [&](ops::RowRange rows) {
     const ops::Arena::Scope scope(model.scratch());
     const Tensor padded = model.head().logits(rows(active.hidden));
     const Tensor logits = padded.narrow(1, 0, setup_.architecture.vocabulary).to(at::kFloat).contiguous();
     if (const double cap = setup_.architecture.logit_cap; cap > 0) logits.div_(cap).tanh_().mul_(cap);
-    choose_tokens(logits, steps, {rows(numbers), rows(seen), rows(ids_.on_device), rows(log_probabilities_.on_device)});
+    choose_tokens(logits, steps,
+                  {rows(numbers), rows(seen), rows(masks), rows(ids_.on_device), rows(log_probabilities_.on_device)});
   });
   ids_.download(count);
   if (steps.log_probabilities) log_probabilities_.download(count);
@@ -219,6 +252,10 @@ std::vector<Choice> Stepper::read_choices(std::span<const Row> rows) const {
       return TokenChance{static_cast<int32_t>(ids[row][column]), asked ? log_probabilities[row][column] : 0};
     };
     choices[row].chosen = read(0);
+    if (Matcher* matcher = rows[row].matcher) {
+      if (matcher->is_stuck()) choices[row].chosen.token = TokenChance::kStuck;
+      if (choices[row].chosen.token >= 0) matcher->accept(choices[row].chosen.token);
+    }
     for (int64_t i = 1; asked && i <= std::min(kMostAlternatives, setup_.architecture.vocabulary); ++i)
       choices[row].alternatives.push_back(read(i));
   }

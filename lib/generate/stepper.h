@@ -6,6 +6,7 @@
 #include "engine/placement.h"
 #include "engine/plan.h"
 #include "generate/sampling.h"
+#include "grammar/grammar.h"
 #include "ops/device.h"
 
 namespace finetune {
@@ -19,7 +20,9 @@ struct BorrowedModel {
 };
 
 struct TokenChance {
-  int32_t token;  // -1 if the model's output is not finite
+  static constexpr int32_t kStuck = -2;
+
+  int32_t token;  // -1 if the model's output is not finite; kStuck if the row's Matcher is stuck
   float log_probability;
 };
 
@@ -69,7 +72,7 @@ class KvCache {
 //
 // On a GPU, decoding a token takes hundreds of kernels, each shorter than the time that the host needs to launch it. So
 // the whole decoding step, from reading the inputs to writing the tokens, is one CUDA graph for each batch size, and
-// the host waits once.
+// the host waits once. A step with grammars is two graphs: the host works out the masks while the layers run.
 class Stepper {
  public:
   struct Row {
@@ -77,7 +80,8 @@ class Stepper {
     std::span<const int32_t> ids;
     int64_t cached;  // how many of `ids` are in the KV cache: 0 in all of a call's rows, or in none
     Sampling sampling;
-    uint64_t seed;  // of this token's draw
+    uint64_t seed;     // of this token's draw
+    Matcher* matcher;  // null without a grammar, and on every stage but the last
   };
 
   Stepper(const BorrowedModel& borrowed, KvCache& cache);
@@ -99,10 +103,14 @@ class Stepper {
   struct Recorded {
     Tensor buffer;  // ActiveMicroBatch::buffer
     ops::Graphs::Replay replay;
+    ops::Graphs::Replay after_masks;  // the head and the choice of tokens, in a step with grammars
   };
 
   MicroBatch pack(std::span<const Row> rows, const SamplingSteps& steps);
-  void compute(ActiveMicroBatch& active, bool decoding, const SamplingSteps& steps);
+  void run_layers(ActiveMicroBatch& active, bool decoding);
+  void write_masks(std::span<const Row> rows, int64_t padded_rows) const;
+  void run_head(const ActiveMicroBatch& active, const SamplingSteps& steps);
+  void compute(ActiveMicroBatch& active, std::span<const Row> rows, const SamplingSteps& steps);
   void run_stage(const Tensor& buffer, const std::function<void()>& work) const;
   void decode_by_graph(std::span<const Row> rows, const SamplingSteps& steps);
   std::vector<Choice> read_choices(std::span<const Row> rows) const;
@@ -113,8 +121,9 @@ class Stepper {
   KvCache& cache_;
   Mirrored cache_positions_;  // by token, like table_entries_
   Mirrored table_entries_;
-  Mirrored numbers_;  // these four are as in SamplingBuffers
+  Mirrored numbers_;  // these five are as in SamplingBuffers
   Mirrored seen_;
+  Mirrored masks_;
   Mirrored ids_;
   Mirrored log_probabilities_;
   Tensor input_image_;  // the bytes of a decoding step's MicroBatchInput, on the host. Undefined without graphs

@@ -1,1 +1,1 @@
-finetune_library(objective PUBLIC finetune_generate)
+finetune_library(objective PUBLIC finetune_generate finetune_score)

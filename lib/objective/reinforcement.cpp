@@ -7,6 +7,7 @@
 #include "data/order.h"
 #include "generate/generator.h"
 #include "kernels/random.h"
+#include "objective/answers.h"
 #include "objective/evaluation.h"
 
 namespace finetune {
@@ -20,45 +21,6 @@ constexpr const char* kBatchKey = "sampled_batch";
 constexpr int64_t kMostAnswersAtOnce = 256;
 constexpr size_t kShownBytes = 1000;
 constexpr int64_t kBatchesBeforeWarning = 3;
-
-// The logged sample shows a prompt's end, which says more than its start.
-std::string shown_end(std::string_view text) {
-  return std::string(text.substr(utf8_prefix(text, text.size() - std::min(text.size(), kShownBytes)).size()));
-}
-
-// One rank's answers, by request id.
-struct RankAnswers {
-  bool interrupted;
-  std::map<int64_t, TokenIds> tokens;
-};
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankAnswers, interrupted, tokens)
-
-// Runs the generator until this rank's requests are answered, and returns all ranks' answers, with their stop tokens.
-// Pipeline stages and shards wait for one another in every forward pass, and so must stop together.
-std::optional<std::vector<TokenIds>> generate_all(Generator& generator, MicroBatchRunner& runner, bool lockstep) {
-  enum class State { Busy, Idle, Interrupted };
-  runner.model().refresh_embeddings();
-  std::map<int64_t, TokenIds> own;
-  while (true) {
-    const State state = runner.interrupted() ? State::Interrupted : generator.idle() ? State::Idle : State::Busy;
-    const std::vector<State> states = lockstep ? runner.group().gather(state) : std::vector{state};
-    if (std::ranges::count(states, State::Interrupted) > 0 || std::ranges::count(states, State::Busy) == 0) break;
-    if (generator.idle()) {
-      runner.model().idle(ops::Direction::Forward);
-    } else {
-      for (const auto& [id, choice, status] : generator.step()) own[id].push_back(choice.chosen.token);
-    }
-  }
-  std::vector<TokenIds> all;
-  for (RankAnswers& answers : runner.group().gather(RankAnswers{runner.interrupted(), std::move(own)})) {
-    if (answers.interrupted) return std::nullopt;
-    for (auto& [id, tokens] : answers.tokens) {
-      all.resize(std::max<size_t>(all.size(), id + 1));
-      all[id] = std::move(tokens);
-    }
-  }
-  return all;
-}
 
 class ReinforcementObjective final : public Objective {
  public:
@@ -187,7 +149,7 @@ class ReinforcementObjective final : public Objective {
       generator_->submit({id, TokenIds(prompt.begin(), prompt.end()), setup_.config.generation.max_new_tokens.value(),
                           sampling, kernels::hash_combine(seed, id)});
     }
-    auto answers = generate_all(*generator_, setup_.runner, pipelined || setup_.runner.model().setup().shards > 1);
+    auto answers = generate_all(*generator_, setup_.runner, setup_.borrowed.plan);
     if (!answers) return std::nullopt;
     if (std::ranges::any_of(*answers, [](const TokenIds& answer) { return answer.back() < 0; })) return batch;
 
@@ -213,7 +175,7 @@ class ReinforcementObjective final : public Objective {
                      {"response_tokens", tokens / static_cast<double>(responses.size())},
                      {"truncated_share", truncated / static_cast<double>(responses.size())},
                      {"sample",
-                      {{"prompt", shown_end(responses[0].prompt)},
+                      {{"prompt", utf8_suffix(responses[0].prompt, kShownBytes)},
                        {"response", utf8_prefix(responses[0].text, kShownBytes)},
                        {"reward", rewards->front()}}}};
     return batch;

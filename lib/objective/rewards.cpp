@@ -14,6 +14,7 @@ namespace {
 
 std::vector<RewardConfig> rewards_of(const Config& config) {
   const ReinforcementConfig& settings = config.trainer.reinforcement;
+  if (!config.trainer.samples_answers()) return {};
   if (!settings.rewards.empty() || settings.command.command) return settings.rewards;
   return {{RewardType::ExactMatch, 1}};
 }

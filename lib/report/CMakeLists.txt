@@ -1,1 +1,1 @@
-finetune_library(report PUBLIC finetune_base)
+finetune_library(report PUBLIC finetune_score)

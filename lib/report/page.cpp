@@ -1,4 +1,5 @@
 #include <cmath>
+#include <set>
 
 #include "base/regex.h"
 #include "base/strings.h"
@@ -14,16 +15,17 @@ bool is_formula(const std::string& cell) {
   return trim(cell).find_first_of("=+-@") == 0 && (cell.size() > kLongestNumber || !kNumber.matches_whole(cell));
 }
 
-// A nested value, such as a label's probability, gets a column of its own.
 TextRows tabulate_records(const std::vector<OrderedJson>& records) {
   TextRows rows(1);
+  std::set<std::string> known;
   for (const OrderedJson& record : records) {
-    std::vector<std::string>& cells = rows.emplace_back();
-    const OrderedJson flat = record.flatten();
-    for (const auto& [key, value] : flat.items()) {
-      if (rows.size() == 2) rows[0].push_back(OrderedJson::json_pointer(key).back());
-      cells.push_back(json_as_text(value));
-    }
+    for (const auto& entry : record.items())
+      if (known.insert(entry.key()).second) rows[0].push_back(entry.key());
+  }
+  for (const OrderedJson& record : records) {
+    rows.emplace_back();
+    for (const std::string& key : rows[0])
+      rows.back().push_back(record.value(key, OrderedJson()).is_null() ? "" : json_as_text(record[key]));
   }
   return rows;
 }
@@ -132,6 +134,11 @@ svg text { fill: var(--soft); font-size: 11px } svg .title { fill: currentColor;
 .grid { stroke: var(--faint) } .wide { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { padding: .35rem .6rem; text-align: left; vertical-align: top; border-bottom: 1px solid var(--faint) }
 td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 3rem }
+h3 { margin-top: 1.5rem; font-size: 1rem } .row { margin: .6rem 0; padding: .5rem .8rem; border: 1px solid var(--faint); border-radius: 6px }
+.row p { margin: 0 0 .2rem; overflow-wrap: anywhere } .row p span, .row th { color: var(--soft); font-weight: 400 }
+.row th, .row td { padding: .1rem .8rem .1rem 0; border: 0 } .row th { width: 4.5rem } .row td { font: 13px/1.5 ui-monospace, monospace }
+.row td div { max-height: 4.5em; overflow: auto; display: flex; flex-direction: column-reverse }
+del, ins { text-decoration: underline; border-radius: 2px } del { background: #2f9e6e44 } ins { background: #e0445544 }
 pre { padding: 1rem; background: #8881; overflow: auto; max-height: 30rem }
 </style>
 )";
@@ -205,9 +212,10 @@ std::string format_csv(const TextRows& rows) {
   return text;
 }
 
+bool names_json_lines(const fs::path& path) { return ascii_lower(path.extension().string()) == ".jsonl"; }
+
 void write_records(const fs::path& path, const std::vector<OrderedJson>& records) {
-  if (ascii_lower(path.extension().string()) != ".jsonl")
-    return write_file(path, format_csv(tabulate_records(records)));
+  if (!names_json_lines(path)) return write_file(path, format_csv(tabulate_records(records)));
   std::string lines;
   for (const OrderedJson& record : records) lines += dump_json(record) + "\n";
   write_file(path, lines);
@@ -217,6 +225,10 @@ Page::Page(const std::string& title, const std::string& subtitle)
     : html_(kStart + element("title", title) + element("h1", title) + element("p", subtitle)) {}
 
 void Page::heading(const std::string& text) { html_ += element("h2", text); }
+
+void Page::subheading(const std::string& text) { html_ += element("h3", text); }
+
+void Page::paragraph(const std::string& text) { html_ += element("p", text); }
 
 void Page::figures(const std::vector<std::pair<std::string, std::string>>& labelled) {
   html_ += "<dl>";
@@ -264,6 +276,21 @@ void Page::heat_map(const std::string& corner, const Json& counts) {
     }
   }
   html_ += "</tr></table></div>\n";
+}
+
+void Page::difference(const std::string& place, const std::string& faults, const std::string& prompt,
+                      const Difference& texts) {
+  const auto marked = [](const std::vector<Passage>& passages, const char* mark) {
+    std::string html;
+    for (const auto& [text, differs] : passages)
+      html += differs ? fmt::format("<{0}>{1}</{0}>", mark, escape_html(text)) : escape_html(text);
+    return html;
+  };
+  html_ += fmt::format(
+      "<div class=\"row\"><p><b>{}</b> <span>{}</span></p><table><tr><th>prompt</th><td><div>{}</div></td></tr>\n"
+      "<tr><th>expected</th><td>{}</td></tr>\n<tr><th>response</th><td>{}</td></tr></table></div>\n",
+      escape_html(place), escape_html(faults), escape_html(prompt), marked(texts.expected, "del"),
+      marked(texts.response, "ins"));
 }
 
 void Page::code(const std::string& text) { html_ += element("pre", text); }

@@ -3,6 +3,7 @@
 #include <bit>
 #include <ctime>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "report/report.h"
 
@@ -11,10 +12,28 @@ namespace {
 
 constexpr size_t kHashDigits = 16;
 
-bool is_named_by_hash(const fs::path& file) {
-  const std::string stem = file.stem();
-  return file.extension() == ".json" && stem.size() == kHashDigits &&
-         stem.find_first_not_of("0123456789abcdef") == std::string::npos;
+std::vector<fs::path> files_named_by_hash(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(folder, absent)) {
+    const std::string stem = entry.path().stem();
+    if (entry.path().extension() == ".json" && stem.size() == kHashDigits &&
+        stem.find_first_not_of("0123456789abcdef") == std::string::npos)
+      files.push_back(entry);
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+bool is_sweep(const fs::path& path) {
+  std::error_code unreachable;
+  return fs::exists(path / "sweep.json", unreachable);
+}
+
+Fields read_sweep_results(const fs::path& sweep) {
+  const fs::path file = sweep / "hyperopt_statistics.json";
+  if (fs::exists(file)) return {read_json(file), file.string()};
+  throw InputError("{}: the sweep has not ended. Resume it, or name one of its trials.", sweep.string());
 }
 
 // The numbers that `record` has under `keys` and under the objectives' metrics.
@@ -96,14 +115,33 @@ fs::path later_evaluation_file(std::string_view data_hash) {
 }
 
 std::vector<fs::path> evaluation_files(const fs::path& run) {
-  std::vector<fs::path> files;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(run / kLaterEvaluations, absent)) {
-    if (is_named_by_hash(entry)) files.push_back(entry);
-  }
-  std::ranges::sort(files);
+  std::vector<fs::path> files = files_named_by_hash(run / kLaterEvaluations);
   if (fs::exists(run / kFirstEvaluation)) files.insert(files.begin(), run / kFirstEvaluation);
   return files;
+}
+
+std::vector<fs::path> answer_score_files(const fs::path& run) { return files_named_by_hash(run / kAnswerScores); }
+
+std::vector<fs::path> runs_in(const fs::path& path) {
+  if (!is_sweep(path)) return {path};
+  std::vector<fs::path> runs;
+  const Fields results = read_sweep_results(path);
+  for (const Json& result : results.get<std::vector<Json>>("hyperopt_results")) {
+    const Fields summary = Fields(result, results.source()).object("summary");
+    const auto status = summary.get<std::string>("status");
+    if (status == "finished" || status == "stopped_early")
+      runs.push_back(path / fmt::format("trial_{}", summary.get<int64_t>("trial")));
+  }
+  return runs;
+}
+
+fs::path best_run_in(const fs::path& path) {
+  if (!is_sweep(path)) return path;
+  const std::vector<fs::path> runs = runs_in(path);
+  if (runs.empty() || !read_sweep_results(path).object("hyperopt_config").get<bool>("ranked", true))
+    throw InputError("{0}: the sweep has no best trial. Name one of its trials, as in {0}/trial_0.", path.string());
+  log::note("{} is a sweep, and its best trial is {}.", path.string(), runs.front().filename().string());
+  return runs.front();
 }
 
 Scalars scalars_of(const Json& event) {

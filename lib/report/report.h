@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "score/text_scores.h"
 
 namespace finetune {
 
@@ -8,9 +9,23 @@ namespace finetune {
 // records for TensorBoard and MLflow.
 
 // The metrics that an event may have besides the loss.
-inline constexpr std::array kObjectiveMetrics = {
-    "accuracy",   "f1_macro", "preference_accuracy", "likelihood_accuracy",  "margin", "reward",
-    "reward_std", "kl",       "response_tokens",     "groups_without_spread"};
+inline constexpr std::array kObjectiveMetrics = {"accuracy",
+                                                 "f1_macro",
+                                                 "preference_accuracy",
+                                                 "likelihood_accuracy",
+                                                 "margin",
+                                                 "reward",
+                                                 "reward_std",
+                                                 "kl",
+                                                 "response_tokens",
+                                                 "groups_without_spread",
+                                                 "exact_match",
+                                                 "json_valid",
+                                                 "json_match",
+                                                 "tool_name_match",
+                                                 "tool_arguments_match",
+                                                 "chrf",
+                                                 "rouge_l"};
 
 // The events of metrics.jsonl, without a last line that was cut short.
 std::vector<Json> read_metrics(const fs::path& run);
@@ -22,6 +37,14 @@ constexpr const char* kLaterEvaluations = "evaluations";
 fs::path later_evaluation_file(std::string_view data_hash);
 // The run's evaluation files, with kFirstEvaluation in front. The user's own files are not listed.
 std::vector<fs::path> evaluation_files(const fs::path& run);
+// The folder of the adapter's ScoredAnswers, in one file for each set of rows, and those files.
+constexpr const char* kAnswerScores = "answer_scores";
+std::vector<fs::path> answer_score_files(const fs::path& run);
+
+// The runs of a sweep's finished trials, the best first if they are ranked. Any other path gives only itself.
+std::vector<fs::path> runs_in(const fs::path& path);
+// A sweep's best trial, or else the path itself. A sweep that has no best trial is an InputError.
+fs::path best_run_in(const fs::path& path);
 
 using Scalars = std::vector<std::pair<std::string, double>>;
 // The numbers of a line of metrics.jsonl, with names such as train/loss.
@@ -53,8 +76,9 @@ std::string show(const Json& value);
 std::string format_table(const TextRows& rows);
 // A cell that a spreadsheet would take for a formula gets an apostrophe before it. A number is no formula.
 std::string format_csv(const TextRows& rows);
-// Writes objects that have the same keys: as JSON Lines if the file's name ends in .jsonl, else as CSV.
+// Writes objects: as JSON Lines if the file's name ends in .jsonl, else as CSV, with a column for each key.
 void write_records(const fs::path& path, const std::vector<OrderedJson>& records);
+bool names_json_lines(const fs::path& path);
 
 struct Series {
   std::string name;
@@ -75,6 +99,8 @@ class Page {
   Page(const std::string& title, const std::string& subtitle);
 
   void heading(const std::string& text);
+  void subheading(const std::string& text);
+  void paragraph(const std::string& text);
   void figures(const std::vector<std::pair<std::string, std::string>>& labelled);
   // Charts without points are left out.
   void charts(const std::vector<Chart>& charts);
@@ -83,6 +109,9 @@ class Page {
   // Counts by row and then by column, each shaded by its share of its row. The columns are named as the rows are, and
   // a count that is left out is 0.
   void heat_map(const std::string& corner, const Json& counts);
+  // A row whose answer is not the expected one, with what differs marked in both.
+  void difference(const std::string& place, const std::string& faults, const std::string& prompt,
+                  const Difference& texts);
   void code(const std::string& text);
   void save(const fs::path& path) const;
 
@@ -95,8 +124,14 @@ class Page {
 // Each chart has one curve for each run. A run is given as its name and its directory.
 std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::path>>& runs);
 
-// The base's and the adapter's scores side by side, from the content of evaluation.json.
+// The base's, the parent's and the adapter's scores side by side, from the content of evaluation.json.
 TextRows score_table(const Json& evaluation);
+// The evaluation's worst answers and highest losses. For a terminal, differences are marked as `git diff --word-diff`
+// does.
+void add_worst_rows(Page& page, const Json& evaluation);
+std::string describe_worst(const Json& rows);
+// Each text on its own lines, after its label.
+std::string labelled_lines(const std::vector<std::pair<std::string, std::string>>& labelled);
 // Each label's precision, recall and F1.
 TextRows class_table(const Json& scores);
 

@@ -111,10 +111,15 @@ TextRows rank_table(const Json& summary) {
 }
 
 TextRows sample_table(const Json& samples) {
-  TextRows rows = {{"Prompt", "Expected", "Base", "With the adapter"}};
+  const bool has_parent = !samples["samples"].empty() && samples["samples"][0].contains("parent");
+  TextRows rows = {{"Prompt", "Expected", "Base", "Parent", "With the adapter"}};
   for (const Json& sample : samples["samples"]) {
-    rows.push_back({show(sample["prompt"]), show(sample["expected"]), show(sample["base"]), show(sample["adapter"])});
+    rows.emplace_back();
+    for (const char* key : {"prompt", "expected", "base", "parent", "adapter"})
+      rows.back().push_back(show(sample.value(key, Json())));
   }
+  for (std::vector<std::string>& row : rows)
+    if (!has_parent) row.erase(row.end() - 2);
   return rows;
 }
 
@@ -122,7 +127,13 @@ void add_evaluation(Page& page, const Json& evaluation) {
   const int64_t left_out = evaluation.value("rows_left_out", 0);
   page.heading(fmt::format("Evaluation on {} rows of {}{}", show(evaluation["rows"]), show(evaluation["data"]),
                            left_out > 0 ? fmt::format(", without {} that were trained on", left_out) : ""));
+  if (evaluation.contains("answers")) {
+    page.paragraph(
+        fmt::format("{} answers were generated{}. Each 95% interval is in brackets.", show(evaluation["answers"]),
+                    evaluation.contains("schema") ? ", and held to the schema in " + show(evaluation["schema"]) : ""));
+  }
   page.table(score_table(evaluation));
+  add_worst_rows(page, evaluation);
   add_classes(page, "the evaluated rows", evaluation);
   if (evaluation.contains("samples")) page.table(sample_table(evaluation));
 }
@@ -191,24 +202,6 @@ std::vector<Chart> overlaid_curves(const std::vector<std::pair<std::string, fs::
   return charts;
 }
 
-TextRows score_table(const Json& evaluation) {
-  const bool adapted = evaluation.contains("adapter");
-  const Json base = evaluation.value("base", Json::object());
-  const Json& own = adapted ? evaluation["adapter"] : base;
-  TextRows rows = {{"", "base", "adapter"}};
-  std::vector<const char*> keys = {"loss", "perplexity", "token_accuracy", "exact_match"};
-  keys.insert(keys.end(), kObjectiveMetrics.begin(), kObjectiveMetrics.end());
-  for (const char* key : keys) {
-    if (own.contains(key)) rows.push_back({key, show(base.value(key, Json())), show(own[key])});
-  }
-  const Json datasets = own.value("datasets", Json::object());
-  for (const auto& [name, loss] : datasets.items()) {
-    rows.push_back({"loss on " + name, show(base.value("datasets", Json::object()).value(name, Json())), show(loss)});
-  }
-  for (std::vector<std::string>& row : rows) row.resize(adapted ? 3 : 2);
-  return rows;
-}
-
 TextRows class_table(const Json& scores) {
   TextRows rows = {{"label", "rows", "precision", "recall", "f1"}};
   for (const auto& [label, counts] : scores["confusion"].items()) {
@@ -236,11 +229,12 @@ void write_run_report(const fs::path& run) {
                   {"Tokens a second", show(summary["tokens_per_s"])},
                   {"Peak memory, GiB", show(summary["peak_memory_gib"])}});
   }
-  const std::vector<Json> events = read_metrics(run);
-  add_curves(page, events, description);
-  add_answers_over_time(page, events);
   const std::vector<fs::path> evaluations = evaluation_files(run);
   for (const fs::path& file : evaluations) add_evaluation(page, read_json(file));
+  const std::vector<Json> events = read_metrics(run);
+  if (!evaluations.empty()) page.heading("Training");
+  add_curves(page, events, description);
+  add_answers_over_time(page, events);
   if (evaluations.empty() && !summary.is_null()) {
     const std::string split = summary.contains("test_metrics") ? "test" : "validation";
     add_classes(page, fmt::format("the {} rows", split), summary.value(split + "_metrics", Json()));

@@ -6,7 +6,13 @@
 // What a user may ask of a trained run.
 namespace finetune {
 
-enum class Variant { Base, Tuned };
+// Parent is the base with the adapter that the run started from.
+enum class Variant { Base, Parent, Tuned };
+
+// In results.
+inline const char* name_of(Variant variant) {
+  return variant == Variant::Base ? "base" : variant == Variant::Parent ? "parent" : "adapter";
+}
 
 // Which of the config's rows a command uses.
 struct RowChoice {

@@ -102,7 +102,7 @@ std::vector<fs::path> RunDirectory::parts_of(const fs::path& run) {
   std::vector<fs::path> parts;
   for (const char* name :
        {"description.json", "config.yaml", "metrics.jsonl", "training_statistics.json", "summary.json", "report.html",
-        "mlflow.json", kFirstEvaluation, kLaterEvaluations, kSamplesFile}) {
+        "mlflow.json", kFirstEvaluation, kLaterEvaluations, kAnswerScores, kSamplesFile}) {
     parts.push_back(run / name);
   }
   for (const char* name : {kHyperparameters, kWeights, kAdapterIfMerged, kChangedBase, kTaughtTokens, kReference,
@@ -151,6 +151,7 @@ std::optional<Checkpoint> RunDirectory::resume_point() const {
 
 void RunDirectory::forget_results_unless(const std::function<std::string()>& new_sha256) const {
   std::vector<fs::path> results = evaluation_files(path_);
+  std::ranges::copy(answer_score_files(path_), std::back_inserter(results));
   if (is_present(path_ / kSamplesFile)) results.push_back(path_ / kSamplesFile);
   if (results.empty()) return;
   const fs::path file = adapter() / kAdapterFile;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
+#include "run/parent.h"
 #include "run/run_directory.h"
 #include "run/trained_run.h"
 
@@ -15,16 +16,6 @@ bool shapes_rows(const Override& change) {
       "random_seed model_parameters trainer.type trainer.rejected_column trainer.label_column",
       ' ');
   return std::ranges::any_of(keys, [&](const std::string& key) { return change.key.starts_with(key); });
-}
-
-// The `model` folder of the run whose adapter or merged model this is.
-std::optional<fs::path> run_that_made(const fs::path& weights) {
-  if (!fs::is_directory(weights)) return std::nullopt;
-  const fs::path folder = fs::canonical(weights);
-  const bool named = folder.filename() == RunDirectory::kWeights || folder.filename() == RunDirectory::kAdapterIfMerged;
-  return named && fs::exists(folder.parent_path() / RunDirectory::kHyperparameters)
-             ? std::optional(folder.parent_path())
-             : std::nullopt;
 }
 
 // `own` is the `model` folder of the run that has this config, which must not inherit from itself.
@@ -128,7 +119,7 @@ Splits TrainedRun::load_training_splits() const {
   std::tie(asked.validation_set, asked.test_set) = std::tie(own.validation_set, own.test_set);
   const auto template_of = [](const Config& config) {
     const ChatConfig chat = config.prompt.chat.value_or(ChatConfig());
-    return std::pair(chat.template_file, chat.template_text);
+    return std::tuple(chat.template_file, chat.template_text, chat.template_from);
   };
   if (result_settings(asked) == result_settings(own) && template_of(asked) == template_of(own)) return splits;
   Splits reshaped = load_splits(asked, text());

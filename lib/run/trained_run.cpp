@@ -7,6 +7,7 @@
 #include "data/encode/encoder.h"
 #include "engine/setup.h"
 #include "hub/hub.h"
+#include "report/report.h"
 #include "run/prompt_format.h"
 #include "run/run_directory.h"
 #include "starter/layout.h"
@@ -171,7 +172,7 @@ ModelPath::ModelPath(const std::string& given) : run(find_model_folder(given)) {
       given, RunDirectory::kHyperparameters);
 }
 
-TrainedRun::TrainedRun(const fs::path& path, ConfigSource flags, RowUse use) : path_(path) {
+TrainedRun::TrainedRun(const fs::path& path, ConfigSource flags, RowUse use) : path_(best_run_in(path)) {
   const bool given = flags.has_config();
   if (path_.run && given)
     throw ConfigError("--config: this command takes the run's own config. Change its keys with --set.");
@@ -203,7 +204,8 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource flags, RowUse use) : p
   const bool twice = given && has_adapter() && config_.prompt.chat && config_.prompt.chat->user &&
                      fs::exists(shipped) && writes_turns(read_chat_template(shipped));
   const bool was_chat = !path_.run || as_trained_.prompt.chat;
-  if (was_chat && !twice && !overrides("template_file") && !overrides("template_text")) use_kept_template(config_);
+  const bool replaced = overrides("template_file") || overrides("template_text") || overrides("template_from");
+  if (was_chat && !twice && !replaced) use_kept_template(config_);
   if (!path_.run) as_trained_ = config_;
 }
 
@@ -291,9 +293,23 @@ Tensor TrainedRun::reference(const AdapterLayout& layout) const {
   return layout.read_peft(SafetensorsFile(*path_.run / RunDirectory::kReference / "adapter_model.safetensors"));
 }
 
+std::optional<fs::path> TrainedRun::parent() const {
+  const std::optional<std::string>& name = config_.adapter.pretrained_adapter_weights;
+  if (!name || !path_.run) return std::nullopt;
+  const fs::path copy = *path_.run / RunDirectory::kReference;
+  if (is_there(copy) && !config_.trainer.preference.base_is_reference) return copy;
+  try {
+    return fetch_adapter(*name).folder;
+  } catch (const Error& error) {
+    log::note("the run's parent is not shown: {}", error.what());
+    return std::nullopt;
+  }
+}
+
 PeftAdapter TrainedRun::adapter(Variant variant, const Architecture& model) const {
   const ScalarUse scalar = config_.trainer.objective().reward_model() ? ScalarUse::Reward : ScalarUse::None;
   if (variant == Variant::Base || !path_.adapter) return no_adapter(model);
+  if (variant == Variant::Parent) return read_adapter(parent().value(), model, scalar);
   if (path_.checkpoint && !checkpoint_adapter_) {
     static int count = 0;
     checkpoint_adapter_ =

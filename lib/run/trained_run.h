@@ -35,7 +35,8 @@ struct ChosenRows {
 // A run's results, opened to be evaluated, prompted or exported. A base model or a PEFT adapter can stand in for a run.
 class TrainedRun {
  public:
-  // `path` is as for ModelPath. `flags` has the user's overrides, and a config only where `path` is not a run.
+  // `path` is as for ModelPath, or a sweep. `flags` has the user's overrides, and a config only where `path` is not a
+  // run.
   TrainedRun(const fs::path& path, ConfigSource flags, RowUse use = RowUse::Scoring);
 
   // Whether a flag sets or removes this key, given in full or by its last parts.
@@ -61,6 +62,8 @@ class TrainedRun {
   Config config_for(Variant variant) const;
   ModelText text() const;
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
+  // The folder of the adapter that the run started from, if any. One that is gone gets a note.
+  std::optional<fs::path> parent() const;
   // The adapter as the run began, for an objective that has a reference model. A flat CPU buffer.
   Tensor reference(const AdapterLayout& layout) const;
   // Empty unless the output is a category.

@@ -47,7 +47,7 @@ Answers::Answers(Service& service, const ServedModel& model, const Prompter& pro
       rules_(std::move(rules)),
       answers_(requests.size()),
       detokenisers_(detokenisers_for(requests)),
-      ticket_(service, model, std::move(requests)) {
+      ticket_(service, model, std::move(requests), rules_.format) {
   while (readers_.size() < answers_.size())
     readers_.push_back(rules_.continues_prompt ? std::make_unique<AnswerReader>() : prompter.answer_reader());
 }
@@ -77,6 +77,7 @@ void Answers::add(Service::Event event) {
   using enum Generator::Status;
   if (event.status == NotFinite)
     throw Refusal(500, "the model's output is not finite. Serve the model in bfloat16 or float32.");
+  if (event.status == Stuck) throw Refusal(400, kStuckAnswer);
   Answer& answer = answers_[event.id];
   if (event.status != Running) answer.finish_reason = event.status == Stopped ? "stop" : "length";
   answer.scores = std::move(event.scores);

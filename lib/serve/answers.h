@@ -2,8 +2,8 @@
 
 #include "base/json.h"
 #include "serve/service.h"
-#include "serve/tool_calls.h"
 #include "text/answer_reader.h"
+#include "text/tool_calls.h"
 
 namespace finetune {
 
@@ -52,6 +52,7 @@ struct TextRules {
   std::vector<std::string> stop_strings;
   bool continues_prompt = false;  // else the answer is a text of its own, whose leading space a tokenizer may drop
   std::set<int32_t> also_shown;   // special tokens, beside the prompter's
+  HeldFormat format;
 };
 
 // The answers to one client's requests.
@@ -108,6 +109,10 @@ struct OpenAiRequest {
 
   const Prompter& prompter() const { return chat ? model->chat_prompter() : model->prompter(); }
 };
+
+// The grammar that these two parameters ask for, or null for free answers. Also notes the format in the request's
+// text_rules. A format that cannot be enforced is a Refusal.
+Grammar hold_to_format(OpenAiRequest& request, const OrderedJson& response_format, const OrderedJson& tool_choice);
 
 // An unknown name is a Refusal.
 const ServedModel& find_model(const Service& service, const std::string& name);

@@ -266,7 +266,9 @@ HttpResponse HttpServer::answer_post(const HttpRequest& request) {
       std::make_shared<std::packaged_task<HttpResponse()>>([&] { return submit_request(*service_, request); });
   std::future<HttpResponse> submitted = task->get_future();
   const bool large = request.body.size() > HttpListener::kSmallBodyBytes || request.path == "/batch_predict";
-  (large ? large_requests_ : small_requests_).run([task] { (*task)(); });
+  const auto has = [&](const char* parameter) { return request.body.find(parameter) != std::string::npos; };
+  const bool may_compile = has("\"response_format\"") || has("\"tool_choice\"");
+  (large ? large_requests_ : may_compile ? schema_requests_ : small_requests_).run([task] { (*task)(); });
   HttpResponse response = submitted.get();
   response.stream = [&request, next = std::move(response.stream), events = response.content_type == kEventStream] {
     try {

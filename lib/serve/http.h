@@ -52,9 +52,10 @@ class HttpServer final : private HttpHandler {
   Service* service_ = nullptr;
   Metrics metrics_;
   // Parsing and tokenising take many times a body's size, so each pool runs one request at a time. Small requests have
-  // their own pool, and never wait for large requests.
+  // their own pool, and never wait for large requests, nor for a schema to be compiled.
   c10::ThreadPool small_requests_{1};
   c10::ThreadPool large_requests_{1};
+  c10::ThreadPool schema_requests_{1};
   HttpListener listener_;  // declared after every member that its threads use
   std::string url_;
 };

@@ -2,6 +2,7 @@
 
 #include "base/strings.h"
 #include "data/encode/encoder.h"
+#include "grammar/answer_format.h"
 #include "kernels/random.h"
 #include "serve/answers.h"
 #include "text/chat.h"
@@ -51,7 +52,7 @@ class Parameters {
   void refuse_the_rest() const {
     static const Json idle =
         Json::parse(R"({"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "echo": false,
-        "best_of": 1, "suffix": "", "store": false, "response_format": {"type": "text"}, "modalities": ["text"]})");
+        "best_of": 1, "suffix": "", "store": false, "modalities": ["text"]})");
     constexpr std::array kLabels = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"};
     for (const auto& [name, value] : object_.items()) {
       if (value.is_null() || taken_.contains(name) || std::ranges::count(kLabels, name) > 0 ||
@@ -119,9 +120,6 @@ ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
                             /*text_is_cut=*/false, cells.turns.size());
   }
   const OrderedJson& choice = parameters.take("tool_choice");
-  if (!choice.is_null() && choice != "auto" && choice != "none") {
-    Parameters::refuse("tool_choice", "must be `auto` or `none`: an answer cannot be forced to be a call");
-  }
   if (choice == "none") cells.tools = nullptr;
   request.tools = cells.tools;
   request.one_call_only = !parameters.flag("parallel_tool_calls", true);
@@ -241,15 +239,21 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
   const int64_t count = parameters.number<int64_t>("n", 1, kMostChoices).value_or(1);
   const uint64_t seed = parameters.number<int64_t>("seed", INT64_MIN, INT64_MAX).value_or(std::random_device()());
 
-  const auto add = [&](const TokenIds& prompt) {
+  const OrderedJson& response_format = parameters.take("response_format");
+  Grammar grammar;
+  const auto add = [&](TokenIds prompt) {
+    if (grammar && chat) skip_reasoning({&prompt, 1}, prompter());
     prompt_tokens += std::ssize(prompt);
     for (int64_t i = 0; i < count; ++i)
-      requests.push_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)));
+      requests.emplace_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)))
+          .grammar = grammar;
   };
   if (chat) {
     ChatCells cells = read_chat(parameters, *this);
     parameters.refuse_the_rest();
-    add(encode_chat(std::move(cells), prompter()));
+    TokenIds prompt = encode_chat(std::move(cells), prompter());
+    grammar = hold_to_format(*this, response_format, parameters.take("tool_choice"));
+    add(std::move(prompt));
     if (!tools.empty()) watch_reasoning(requests.front().prompt, *this);
     return;
   }
@@ -257,6 +261,7 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
   parameters.refuse_the_rest();
   if (std::ssize(prompts) * count > kMostChoices)
     Parameters::refuse("prompt", fmt::format("times `n` may be {} at most", kMostChoices));
+  grammar = hold_to_format(*this, response_format, nullptr);
   for (const OrderedJson* prompt : prompts) add(encode_text(*prompt, *model));
 }
 

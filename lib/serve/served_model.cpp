@@ -7,6 +7,7 @@
 #include "objective/evaluation.h"
 #include "serve/service.h"
 #include "text/tokenizer.h"
+#include "text/tool_calls.h"
 
 namespace finetune {
 namespace {
@@ -149,7 +150,7 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
       prompter_(config_, text_, run.taught_tokens()),
       chat_prompter_(chat_config_, text_, run.taught_tokens()),
       max_length_(std::min(settings.max_length, prompter_.context())) {
-  for (const char* marker : {"<tool_call>", "</tool_call>"}) {
+  for (const std::string_view marker : {kCallOpen, kCallClose}) {
     const TokenIds ids = chat_prompter_.tokenizer().encode(marker, Tokenizer::Specials::Omit);
     chat_prompter_.show_too({ids.begin(), ids.end()});
   }
@@ -165,10 +166,17 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
 
 void ServedModel::take_cache(const ServeSettings& settings, int64_t shares) {
   if (!loaded_) return;
-  TokenIds stop_ids = prompter_.stop_ids();
-  for (const int32_t id : chat_prompter_.stop_ids()) stop_ids.push_back(id);
+  stop_ids_ = prompter_.stop_ids();
+  for (const int32_t id : chat_prompter_.stop_ids()) stop_ids_.push_back(id);
   generator_.emplace(BorrowedModel{loaded_->model(), loaded_->plan(), loaded_->place(), config_.trainer.deterministic},
-                     stop_ids, CacheSize{settings.batch_size, max_length_}, shares);
+                     stop_ids_, CacheSize{settings.batch_size, max_length_}, shares);
+}
+
+GrammarCompiler& ServedModel::grammars(bool chat) const {
+  const size_t which = chat ? 1 : 0;
+  std::call_once(grammars_made_[which],
+                 [&] { grammars_[which].emplace(chat ? chat_prompter_ : prompter_, stop_ids_); });
+  return grammars_[which].value();
 }
 
 const Classes& ServedModel::classes() const { return scorer_->classes(); }

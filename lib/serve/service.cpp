@@ -6,7 +6,8 @@ namespace finetune {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Sampling, temperature, top_k, top_p, repetition_penalty, log_probabilities)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Generator::Request, id, prompt, max_new_tokens, sampling, seed, client)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Service::Order, model, client, requests, cancelled)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HeldFormat, description, chat)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Service::Order, model, client, requests, cancelled, format)
 
 namespace {
 
@@ -23,7 +24,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ServiceTurn, ends, orders, model)
 
 }  // namespace
 
-Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests)
+Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests,
+                        HeldFormat format)
     : service_(service),
       model_(std::ranges::find(service.models_, &model, &std::unique_ptr<ServedModel>::get) - service.models_.begin()),
       count_(std::ssize(requests)) {
@@ -42,7 +44,7 @@ Service::Ticket::Ticket(Service& service, const ServedModel& model, std::vector<
     service.prompt_tokens_ += std::ssize(request.prompt);
   }
   service.tickets_[first_id_] = this;
-  service.orders_.push_back({model_, first_id_, std::move(requests)});
+  service.orders_.push_back({model_, first_id_, std::move(requests), Order::kAll, std::move(format)});
   service.ordered_.notify_one();
 }
 
@@ -115,7 +117,13 @@ std::optional<std::vector<Service::Order>> Service::take_orders(bool stops) {
 void Service::obey(const std::vector<Order>& orders) {
   for (const Order& order : orders) {
     ServedModel& model = *models_[order.model];
-    for (const Generator::Request& request : order.requests) model.submit(request);
+    const auto& [format, chat] = order.format;
+    const bool compiles = !format.empty() && place_.world.rank > 0 && place_.world.rank + 1 == place_.world.size;
+    const Grammar grammar = compiles ? model.grammars(chat).compile_trusted(format) : nullptr;
+    for (Generator::Request request : order.requests) {
+      if (grammar) request.grammar = grammar;
+      model.submit(std::move(request));
+    }
     if (!order.requests.empty()) continue;
     order.cancelled == Order::kAll ? model.cancel_client(order.client) : model.cancel(order.cancelled);
   }

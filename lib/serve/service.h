@@ -43,6 +43,9 @@ class ServedModel {
   // A classifier's classes, in the order of its scores.
   const Classes& classes() const;
 
+  // For answers to chat_prompter()'s prompts, or else to prompter()'s. Made on first use, and thread-safe.
+  GrammarCompiler& grammars(bool chat) const;
+
   // Generator's interface, for every kind of model.
   void submit(Generator::Request request);
   std::vector<Progress> step();
@@ -61,6 +64,9 @@ class ServedModel {
   Prompter chat_prompter_;
   int64_t max_length_;
   size_t longest_token_ = 0;
+  TokenIds stop_ids_;
+  mutable std::array<std::once_flag, 2> grammars_made_;
+  mutable std::array<std::optional<GrammarCompiler>, 2> grammars_;
   std::optional<LoadedModel> loaded_;
   std::optional<Generator> generator_;
   std::shared_ptr<Scorer> scorer_;
@@ -79,6 +85,12 @@ void check_before_tokenising(const ServedModel& model, const OrderedJson& given,
 Generator::Request make_request(const ServedModel& model, TokenIds prompt, std::optional<int64_t> max_tokens,
                                 const Sampling& sampling, uint64_t seed);
 
+// What all of a client's answers are held to, for the ranks that have not compiled its grammar.
+struct HeldFormat {
+  std::string description;  // from AnswerFormat::describe; empty for free answers
+  bool chat = false;
+};
+
 // Runs the models on one thread of every rank, for the threads that serve clients on rank 0.
 class Service {
  public:
@@ -89,7 +101,7 @@ class Service {
   class Ticket {
    public:
     // A full queue, or a server that is stopping, is a Refusal. The requests' ids are set here.
-    Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests);
+    Ticket(Service& service, const ServedModel& model, std::vector<Generator::Request> requests, HeldFormat format);
     ~Ticket();
 
     // The events since the last call, after a short wait if there are none. A failure of the models is a Refusal.
@@ -116,6 +128,7 @@ class Service {
     int64_t client;
     std::vector<Generator::Request> requests;
     int64_t cancelled = kAll;
+    HeldFormat format;
   };
 
   // All ranks construct the service together. The models are each run's model, and then the first run's base.

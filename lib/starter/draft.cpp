@@ -13,6 +13,7 @@
 #include "hub/hub.h"
 #include "starter/layout.h"
 #include "text/chat.h"
+#include "text/chat_sources.h"
 
 namespace finetune {
 namespace {
@@ -59,7 +60,8 @@ void Draft::apply(const ConfigSource& flags) {
 
 // Copies the paths from the checked config, which has resolved them.
 void Draft::make_paths_absolute() {
-  static const Regex kPathKey(R"(/base_model|/dataset|/\w+_set|.*/(?:path|template_file|pretrained_adapter_weights))");
+  static const Regex kPathKey(
+      R"(/base_model|/dataset|/\w+_set|.*/(?:path|template_file|template_from|pretrained_adapter_weights))");
   const OrderedJson resolved = config_to_json(check().config);
   const OrderedJson leaves = keys.flatten();
   for (const auto& [key, value] : leaves.items()) {
@@ -218,10 +220,16 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
     throw ConfigError("--input and --target cannot be combined with a --set that names the columns. Remove one.");
   const DataSurvey data(named, columns);
   const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
-  const Architecture model = read_architecture(folder, named.model_parameters);
+  ModelParameters parameters_of_model = named.model_parameters;
+  const OrderedJson from = draft.keys.value("/prompt/chat/template_from"_json_pointer, OrderedJson());
+  for (const std::string& token : from.is_string() ? missing_template_tokens(from, folder) : std::vector<std::string>())
+    if (std::ranges::count(parameters_of_model.new_tokens, token) == 0) parameters_of_model.new_tokens.push_back(token);
+  const Architecture model = read_architecture(folder, parameters_of_model);
+  const std::optional<std::string> parent_template =
+      flags.inheritance ? flags.inheritance->template_file : std::nullopt;
   const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
 
-  const LayoutOptions options{draft.has("/prompt/chat") || ChatTemplate::is_in(text.folder),
+  const LayoutOptions options{draft.has("/prompt/chat") || parent_template || ChatTemplate::is_in(text.folder),
                               /*needs_answers=*/true, std::move(choice),
                               draft.keys.value("trainer", OrderedJson::object()), named.preprocessing.similar_labels};
   const RowLayout layout = has_layout(draft) ? RowLayout{OrderedJson::object()} : settle_layout(data, options, ask);
@@ -229,6 +237,8 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   draft.comments["prompt"] = layout.guesses;
   if (layout.keys.contains("output_features"))
     draft.comments["prompt"].emplace_back("For other columns, run `init` with --input COLUMN and --target COLUMN.");
+  if (parent_template && draft.has("/prompt/chat") && !from.is_string() && !draft.has("/prompt/chat/template_text"))
+    draft.set("prompt.chat.template_file", *parent_template);
   if (draft.has("/prompt/text")) draft.set("preprocessing.global_max_sequence_length", kDocumentRow);
   draft.apply(flags);
 
@@ -241,7 +251,12 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
       model.parameters_in_layers() + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
   choose_lengths(draft, config, examples, config.max_length(model.context));
   const double share = choose_split(draft, config, data);
-  choose_adapter(draft, parameters, model);
+  if (config.adapter.pretrained_adapter_weights) {
+    draft.comments["quantization"] = {
+        "The run trains this adapter further, so its base, its quantisation and its shape are the adapter's own."};
+  } else {
+    choose_adapter(draft, parameters, model);
+  }
   choose_schedule(draft, config, std::llround(share * static_cast<double>(examples.count_rows())), parameters);
   draft.header = {"From `finetune init`. To see the rows as the model will: finetune preview --config THIS_FILE"};
   draft.apply(flags);

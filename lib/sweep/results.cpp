@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "base/strings.h"
+#include "score/answer_scores.h"
 #include "sweep/sweep.h"
 
 namespace finetune {
@@ -51,7 +52,7 @@ SweepResults::SweepResults(const SearchSpace& space, const SweepDirectory& direc
   for (Trial& trial : trials_) {
     const Json loss = field(trial, loss_key(split_));
     const Json others = field(trial, split_ + "_metrics");
-    if (others.contains(space.metric)) trial.score = others[space.metric];
+    trial.score = find_score(others, space.metric);
     if (loss.is_number() && space.metric == "loss") trial.score = loss;
     if (loss.is_number() && space.metric == "perplexity") trial.score = std::exp(loss.get<double>());
     if (!trial.score) continue;

@@ -159,7 +159,7 @@ std::optional<int64_t> read_settings(const Node& section, Findings& findings, Se
   Names<std::string> metrics;
   for (const char* name : {"loss", "perplexity", "accuracy", "f1_macro", "preference_accuracy", "reward"})
     metrics.emplace_back(name, name);
-  space.metric = reader.get("metric", choice(metrics)).value_or("loss");
+  space.metric = reader.get("metric", score_name(choice(metrics))).value_or("loss");
   space.minimise = reader.get("goal", choice<bool>({{"minimize", true}, {"maximize", false}}))
                        .value_or(space.metric == "loss" || space.metric == "perplexity");
   space.split = reader.get(
@@ -223,6 +223,26 @@ std::vector<OrderedJson> list_trials(const std::vector<Parameter>& parameters, s
 }
 
 }  // namespace
+
+void ask_for_metric(const SearchSpace& space, ConfigSource& source) {
+  Findings ignored("the config");  // check_config reports these
+  const Node root = read_config_tree(source, ignored);
+  const Node* type = root.find("trainer.type");
+  const bool has_rewards = type != nullptr && std::ranges::any_of(kObjectives, [&](const ObjectiveTraits& traits) {
+                             return traits.samples() && kinds::is_word(*type, traits.name);
+                           });
+  if (!is_task_score(space.metric) && (space.metric != "reward" || has_rewards)) return;
+  const auto set = [&](const char* key, const OrderedJson& value) {
+    source.overrides.push_back({key, kinds::to_node(value), "hyperopt.metric"});
+  };
+  const std::string split = space.split.value_or("validation");
+  if (!root.has("trainer.validation_metric") && split == "validation")
+    return set("trainer.validation_metric", space.metric);
+  OrderedJson splits =
+      root.has("trainer.generate_on") ? kinds::to_json(*root.find("trainer.generate_on")) : OrderedJson::array();
+  if (splits.is_array() && std::count(splits.begin(), splits.end(), split) == 0) splits.push_back(split);
+  set("trainer.generate_on", splits);
+}
 
 SearchSpace read_space(const ConfigSource& source, const std::vector<std::string>& grid) {
   Findings findings(source.text ? source.name : source.file);

@@ -21,6 +21,10 @@ struct SearchSpace {
 // A ConfigError lists every problem.
 SearchSpace read_space(const ConfigSource& source, const std::vector<std::string>& grid);
 
+// If the sweep ranks by a score of generated answers, makes a trial's config take that score. Unless the config says
+// otherwise, the score then also selects each trial's best adapter.
+void ask_for_metric(const SearchSpace& space, ConfigSource& source);
+
 // One trial's files. The sweep's processes tell each other of their progress through these alone.
 struct TrialFiles {
   TrialFiles(const fs::path& sweep, size_t index);

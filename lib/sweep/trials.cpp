@@ -31,7 +31,8 @@ bool holds_settings(const TrialFiles& trial, const Config& config, const Json& f
 
 // Reads sweep.json, and migrates it to the current version. Version 2 added `former_defaults`, by trial.
 Json read_marker(const fs::path& file) {
-  Json marker = fs::exists(file) ? read_json(file) : Json{{"format_version", SweepDirectory::kVersion}};
+  Json marker =
+      fs::exists(file) ? read_json(file) : Json{{"format_version", SweepDirectory::kVersion}, {"inherits", true}};
   const int version = marker.value("format_version", 0);
   if (version > SweepDirectory::kVersion) {
     throw ConfigError("{}: the format is newer than version {}. Resume with a newer finetune.", file.string(),

@@ -1,1 +1,1 @@
-finetune_library(text PUBLIC finetune_base PRIVATE PkgConfig::sentencepiece)
+finetune_library(text PUBLIC finetune_base PRIVATE finetune_hub PkgConfig::sentencepiece)

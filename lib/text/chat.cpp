@@ -128,6 +128,15 @@ std::optional<int32_t> ChatTemplate::end_of_call_id(const Tokenizer& tokenizer) 
   return formats_.front().is_gemma() ? marker_id(gemma_chat::kResultOpen, tokenizer) : std::nullopt;
 }
 
+CallFormat ChatTemplate::call_format() const {
+  const Format& format = formats_.back();
+  const auto writes = [&](std::string_view text) { return format.source().text.find(text) != std::string::npos; };
+  if (format.is_harmony()) return CallFormat::Harmony;
+  if (format.is_gemma()) return CallFormat::Gemma;
+  if (writes("<tool_call>")) return writes("<function=") ? CallFormat::FunctionTags : CallFormat::Tagged;
+  return writes(R"("parameters": )") && format.mentions("ipython") ? CallFormat::BareJson : CallFormat::Tagged;
+}
+
 std::unique_ptr<AnswerReader> ChatTemplate::answer_reader(const Tokenizer& tokenizer) const {
   if (formats_.front().is_harmony()) return std::make_unique<harmony::Reader>(tokenizer);
   if (formats_.front().is_gemma()) return std::make_unique<gemma_chat::Reader>(tokenizer);

@@ -19,6 +19,10 @@ struct EncodedChat {
   std::vector<Remark> remarks;  // from reading the conversation, and on what the template left out
 };
 
+// How a template writes a tool call. `Tagged`, which is Qwen's JSON between <tool_call> tags, also stands for any
+// format that is not listed.
+enum class CallFormat { Tagged, FunctionTags, BareJson, Harmony, Gemma };
+
 struct ChatOptions {
   std::optional<fs::path> template_file;  // in place of the model folder's own
   std::time_t now = std::time(nullptr);   // some templates print the date, so a resumed run passes its first start
@@ -51,6 +55,7 @@ class ChatTemplate {
 
   // The token after which the model awaits a tool's result, in a format where a call does not end the turn.
   std::optional<int32_t> end_of_call_id(const Tokenizer& tokenizer) const;
+  CallFormat call_format() const;
   std::unique_ptr<AnswerReader> answer_reader(const Tokenizer& tokenizer) const;
 
   // The template's text, unless the model has a second template for tool use.

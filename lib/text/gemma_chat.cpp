@@ -6,8 +6,6 @@
 namespace finetune::gemma_chat {
 namespace {
 
-constexpr std::string_view kQuote = "<|\"|>";
-
 std::string json_string(std::string_view text) { return dump_json(Json(unicode::repaired(std::string(text)))); }
 
 // The arguments are JSON, except that keys are bare, texts lie between two kQuote, and null may be Python's None.
@@ -58,11 +56,11 @@ std::vector<int32_t> Reader::add(int32_t token) {
     return tokenizer_->encode(usual, Tokenizer::Specials::Omit);
   };
   if (place_ == Place::Call) {
-    if (text == "<tool_call|>") return write(Place::Text, unicode::repaired(in_usual_form(std::exchange(call_, {}))));
+    if (text == kCallClose) return write(Place::Text, unicode::repaired(in_usual_form(std::exchange(call_, {}))));
     call_ += text;
     return {};
   }
-  if (text == "<|tool_call>") return write(Place::Call, "");
+  if (text == kCallOpen) return write(Place::Call, "");
   if (text == "<|channel>") return write(Place::ChannelName, "<think>\n");
   if (text == kReasoningClose) return write(Place::Text, "</think>\n\n");
   if (place_ == Place::Text) return {token};

@@ -12,6 +12,9 @@ namespace finetune::gemma_chat {
 
 constexpr std::string_view kReasoningOpen = "<|channel>thought\n";
 constexpr std::string_view kReasoningClose = "<channel|>";
+constexpr std::string_view kCallOpen = "<|tool_call>";
+constexpr std::string_view kCallClose = "<tool_call|>";
+constexpr std::string_view kQuote = "<|\"|>";
 constexpr std::string_view kResultOpen = "<|tool_response>";
 constexpr std::string_view kResultClose = "<tool_response|>";
 

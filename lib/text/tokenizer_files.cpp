@@ -100,11 +100,6 @@ void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids) 
   }
 }
 
-std::optional<std::string> configured_chat_template(const PromptConfig& prompt) {
-  if (!prompt.chat) return std::nullopt;
-  return prompt.chat->template_file ? read_chat_template(*prompt.chat->template_file) : prompt.chat->template_text;
-}
-
 GrownTokenizer add_special_tokens(const fs::path& model, const std::vector<std::string>& tokens) {
   if (tokens.empty()) return {model};
   if (!fs::exists(model / "tokenizer.json")) {

@@ -4,7 +4,6 @@
 #include <set>
 
 #include "base/files.h"
-#include "config/config.h"
 
 namespace finetune {
 
@@ -27,9 +26,6 @@ void copy_tokenizer_files(const fs::path& from, const fs::path& to, const std::o
 
 // Marks the special tokens `ids` as ordinary added tokens, so that `skip_special_tokens` keeps them. No id changes.
 void make_tokens_ordinary(const fs::path& folder, const std::set<int32_t>& ids);
-
-// The chat template that the config puts in place of the model's, if any.
-std::optional<std::string> configured_chat_template(const PromptConfig& prompt);
 
 // A model's tokenizer, with some special tokens added.
 struct GrownTokenizer {

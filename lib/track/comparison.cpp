@@ -1,5 +1,7 @@
 #include "track/comparison.h"
 
+#include <span>
+
 #include "config/dump.h"
 #include "config/load.h"
 
@@ -40,11 +42,14 @@ OrderedJson read_scores(const fs::path& run) {
 }  // namespace
 
 RunComparison::RunComparison(const std::vector<std::string>& paths) {
-  for (const std::string& path : paths) {
+  std::vector<std::string> all;
+  for (const std::string& path : paths) std::ranges::copy(runs_in(path), std::back_inserter(all));
+  if (all.size() < 2)
+    throw ConfigError("compare needs two or more runs, or a sweep, as in `finetune compare results/*`.");
+  for (const std::string& path : all) {
     if (!fs::exists(fs::path(path) / "description.json")) {
-      throw InputError(
-          "{}: this is not a run: it has no description.json. Give the directories that training printed{}.", path,
-          fs::exists(fs::path(path) / "sweep.json") ? ", such as this sweep's trials" : "");
+      throw InputError("{}: this is not a run: it has no description.json. Give the directories that training printed.",
+                       path);
     }
     const Fields description(read_json(fs::path(path) / "description.json"), path + "/description.json");
     runs_.push_back({path, fs::canonical(path).filename(), description.get<Json>("held_out_hashes", Json()),
@@ -54,6 +59,8 @@ RunComparison::RunComparison(const std::vector<std::string>& paths) {
       std::ranges::any_of(runs_, [&](const Run& run) { return std::ranges::count(runs_, run.name, &Run::name) > 1; });
   for (Run& run : runs_) run.name = ambiguous ? run.path.string() : run.name;
 
+  pair_with_first();
+
   const std::vector<Run> whole = runs_;
   for (Run& run : runs_) {
     for (const auto& [key, value] : whole.front().settings.items()) {
@@ -61,6 +68,52 @@ RunComparison::RunComparison(const std::vector<std::string>& paths) {
       if (std::ranges::all_of(whole, agrees)) run.settings.erase(key);
     }
   }
+}
+
+// Of the sets of rows that two runs have been scored on, takes the two that have the most answers in common.
+void RunComparison::pair_with_first() {
+  const auto load_all = [](const Run& run) {
+    std::vector<ScoredAnswers> all;
+    std::ranges::transform(answer_score_files(run.path), std::back_inserter(all), ScoredAnswers::load);
+    std::ranges::stable_sort(all, {}, &ScoredAnswers::schema);
+    return all;
+  };
+  const std::vector<ScoredAnswers> firsts = load_all(runs_.front());
+  for (Run& run : std::span(runs_).subspan(1)) {
+    for (const ScoredAnswers& own : load_all(run)) {
+      for (const ScoredAnswers& first : firsts) {
+        std::vector<PairedScore> paired =
+            first.schema == own.schema ? pair_scores(first, own) : std::vector<PairedScore>();
+        if (paired.empty() || (!run.paired.empty() && paired[0].answers <= run.paired[0].answers)) continue;
+        run.paired = std::move(paired);
+        run.paired_data = own.data + (own.schema.empty() ? "" : ", under a schema");
+      }
+    }
+  }
+}
+
+std::vector<std::pair<std::string, TextRows>> RunComparison::differences() const {
+  std::vector<std::pair<std::string, TextRows>> tables;
+  const std::string& first = runs_.front().name;
+  for (const Run& run : runs_) {
+    if (run.paired.empty()) continue;
+    TextRows rows = {{"score", "answers", first, run.name, "p-value", "verdict"}};
+    for (const PairedScore& score : run.paired) {
+      const std::string verdict =
+          fmt::format("{} is better, by more than chance", score.second > score.first ? run.name : first);
+      rows.push_back({score.name, show(score.answers), show(score.first), show(score.second),
+                      fmt::format("{:.2g}", score.p_value), score.is_significant() ? verdict : "within chance"});
+    }
+    tables.emplace_back(fmt::format("{} against {}, on the same rows of {}", run.name, first, run.paired_data), rows);
+  }
+  return tables;
+}
+
+std::vector<std::string> RunComparison::unpaired() const {
+  std::vector<std::string> names;
+  for (const Run& run : std::span(runs_).subspan(1))
+    if (run.paired.empty()) names.push_back(run.name);
+  return names;
 }
 
 TextRows RunComparison::tabulate(const char* corner, OrderedJson Run::*part) const {
@@ -87,9 +140,20 @@ bool RunComparison::share_held_out_rows() const {
 
 OrderedJson RunComparison::to_json() const {
   OrderedJson runs = OrderedJson::array();
-  for (const Run& run : runs_)
+  OrderedJson differences = OrderedJson::array();
+  for (const Run& run : runs_) {
     runs.push_back({{"run_directory", run.path.string()}, {"settings", run.settings}, {"scores", run.scores}});
-  return {{"runs", runs}, {"same_held_out_rows", share_held_out_rows()}};
+    for (const PairedScore& score : run.paired) {
+      differences.push_back({{"run_directory", run.path.string()},
+                             {"data", run.paired_data},
+                             {"score", score.name},
+                             {"answers", score.answers},
+                             {"difference", score.second - score.first},
+                             {"p_value", score.p_value},
+                             {"significant", score.is_significant()}});
+    }
+  }
+  return {{"runs", runs}, {"differences", differences}, {"same_held_out_rows", share_held_out_rows()}};
 }
 
 void RunComparison::write_page(const fs::path& path) const {
@@ -98,6 +162,10 @@ void RunComparison::write_page(const fs::path& path) const {
       std::string(kSubtitle) +
           (share_held_out_rows() ? "" : " Their held-out rows or tokens differ, so those losses do not compare."));
   page.table(scores());
+  for (const auto& [title, rows] : differences()) {
+    page.heading(title);
+    page.table(rows);
+  }
   std::vector<std::pair<std::string, fs::path>> named;
   for (const Run& run : runs_) named.emplace_back(run.name, run.path);
   page.charts(overlaid_curves(named));

@@ -11,6 +11,7 @@
 #include "objective/rewards.h"
 #include "run/run_directory.h"
 #include "text/tokenizer.h"
+#include "train/answer_evaluator.h"
 
 namespace finetune {
 namespace {
@@ -30,15 +31,48 @@ PeftAdapter read_pretrained(const std::string& name, const fs::path& base, const
   return read_adapter(folder, model, scalar);
 }
 
+// Other names may select the same weights, as `all-linear` does.
+void check_targets(const Config& config, const PeftAdapter& pretrained, const Architecture& model) {
+  const AdapterConfig& given = config.adapter;
+  const auto is_stored = [&](const std::vector<std::string>& names, const char* key) {
+    const OrderedJson stored = pretrained.config.value(key, OrderedJson());
+    return names.empty() ||
+           std::is_permutation(names.begin(), names.end(), stored.begin(), stored.end(),
+                               [](const OrderedJson& one, const OrderedJson& other) { return one == other; });
+  };
+  if (is_stored(given.target_modules, "target_modules") && is_stored(given.target_parameters, "target_parameters"))
+    return;
+  const auto adapted = [](const AdapterLayout& layout) {
+    std::set<std::string> keys;
+    for (const AdapterTensor& tensor : layout.tensors())
+      if (tensor.scale != 0) keys.insert(tensor.key);
+    return keys;
+  };
+  const AdapterConfig targets{
+      .r = 1, .alpha = 1, .target_modules = given.target_modules, .target_parameters = given.target_parameters};
+  if (adapted(pretrained.layout) ==
+      adapted(
+          new_adapter(targets, model.with_module_prefix(pretrained.layout.module_prefix()), ScalarUse::None).layout))
+    return;
+  throw ConfigError(
+      "adapter.target_modules and target_parameters: the adapter that the run starts from adapts other weights, which "
+      "cannot change. Remove those keys, or train a new adapter.");
+}
+
 PeftAdapter adapter_for(const Config& config, const fs::path& base, const Architecture& model) {
   const auto& pretrained = config.adapter.pretrained_adapter_weights;
   const ScalarUse scalar = config.trainer.objective().scalar;
   PeftAdapter adapter =
       pretrained ? read_pretrained(*pretrained, base, model, scalar) : new_adapter(config.adapter, model, scalar);
+  if (pretrained && config.inheritance) check_targets(config, adapter, model);
+  if (pretrained && config.inheritance && config.trainer.objective().supervised()) {
+    adapter.layout.set_dropout(config.adapter.dropout);
+    adapter.config["lora_dropout"] = config.adapter.dropout;
+  }
   if (!config.trainer.objective().supervised() && adapter.layout.style().dropout > 0) {
     log::note("the adapter's lora_dropout has no effect: `{}` trains without it, as in TRL.",
               name_of(config.trainer.type));
-    adapter.layout.turn_off_dropout();
+    adapter.layout.set_dropout(0);
   }
   const HubName name =
       fs::is_directory(config.base_model) ? HubName{config.base_model} : split_hub_name(config.base_model);
@@ -142,6 +176,8 @@ std::string keep_special(std::vector<int64_t>& ids, const fs::path& tokenizer_fo
 Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware, std::time_t date, TrainedRows earlier,
          std::optional<int64_t> row_length)
     : config(config),
+      with_chat(config),
+      folder(folder),
       hardware(hardware),
       setup(setup_for(folder, config, hardware)),
       adapter(adapter_for(config, folder, setup.architecture)),
@@ -156,6 +192,7 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   const Architecture& model = setup.architecture;
   text = {model.tokenizer.folder, model.vocabulary, model.context, date};
   splits = as_read = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
+  if (splits.implied_chat) with_chat.prompt.chat = splits.implied_chat;
   trained.add(splits.training, rows_in_training(config, splits.training));
   for (Examples* rows : {&splits.validation, &splits.test}) *rows = trained.others_among(*rows);
   if (config.classifies() && !row_length) classes = find_classes(splits.training, config);
@@ -171,6 +208,7 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
   for (const Examples* rows : {&splits.training, &splits.validation, &splits.test})
     if (config.trainer.samples_answers()) Rewards::check_rows(config, *rows);
   check_plateau_split(config.trainer.learning_rate_scheduler, splits, !config.trainer.skip_all_evaluation);
+  evaluation_cache = cache_for_evaluation(*this);
 }
 
 void Job::report_rows_left_out(bool begun) const {
@@ -229,6 +267,10 @@ std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& fi
   const Tensor embedding = files.floats(model.embedding_path() + ".weight", {model.stored_vocabulary, model.hidden});
   ids = find_suspects(embedding, ids);
   files.release(embedding);
+  for (const int64_t id : model.tokenizer.ids) {  // new_tokens that a pretrained adapter lacks
+    if (job.config.inheritance && std::ranges::count(style.embedding_ids, id) + std::ranges::count(ids, id) == 0)
+      ids.push_back(id);
+  }
   if (ids.empty()) return {};
   const std::string names = keep_special(ids, model.tokenizer.folder);
   if (ids.empty()) return {};

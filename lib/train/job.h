@@ -39,14 +39,18 @@ struct Job {
     return config.trainer.preference.base_is_reference && config.adapter.pretrained_adapter_weights;
   }
 
-  // These three are in workload.cpp. `limits` has each rank's memory; `gather_rate` is from Placement::open_links.
+  // These four are in workload.cpp. `limits` has each rank's memory; `gather_rate` is from Placement::open_links.
   Plan plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int64_t host_limit,
             std::optional<double> gather_rate = {}, bool shares_gpu = false) const;
   // The share of their time that data-parallel ranks work rather than wait for the slowest, over the first epoch.
   double balance(const GlobalBatch& size) const;
+  // What a training row costs, in units of one token's work in the layers.
+  double mean_row_cost(const GlobalBatch& size) const;
   SharingForecast forecast_sharing(const GlobalBatch& size, const Plan& plan) const;
 
   const Config& config;
+  Config with_chat;  // with the chat settings that the data implied
+  fs::path folder;
   Hardware hardware;
   ModelSetup setup;
   PeftAdapter adapter;
@@ -59,7 +63,8 @@ struct Job {
   Packer test;
   Epochs epochs;
   Classes classes;
-  std::set<int32_t> taught;  // from find_taught_tokens
+  CacheSize evaluation_cache;  // if evaluations generate answers
+  std::set<int32_t> taught;    // from find_taught_tokens
 };
 
 // The special tokens that are part of an answer's text: the `earlier` tokens, and the tokens that this run teaches.

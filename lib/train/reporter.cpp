@@ -12,7 +12,8 @@ constexpr double kSecondsBetweenGpuLines = 300;
 // The scores that are worth a place on the terminal.
 std::string headline(const Json& metrics) {
   std::vector<std::string> parts;
-  for (const char* name : {"accuracy", "f1_macro", "preference_accuracy", "reward"}) {
+  for (const char* name : {"accuracy", "f1_macro", "preference_accuracy", "reward", "exact_match", "json_match",
+                           "tool_arguments_match", "chrf"}) {
     if (metrics.value(name, Json()).is_number())
       parts.push_back(fmt::format("{} {:.3f}", name, metrics[name].get<double>()));
   }
@@ -101,7 +102,7 @@ int64_t Reporter::sync() {
 
 void Reporter::append(OrderedJson event, const Json& metrics) {
   for (const auto& [name, value] : metrics.items())
-    if (value.is_primitive() || name == "datasets" || name == "sample") event[name] = value;
+    if (value.is_primitive() || name == "datasets" || name == "fields" || name == "sample") event[name] = value;
   event["time"] = std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
   metrics_.append(dump_json(event) + "\n");
   tensorboard_->add(event);

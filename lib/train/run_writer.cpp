@@ -46,11 +46,6 @@ OrderedJson count_rows_left_out(const Job& job) {
           {"test", job.as_read.test.count_rows() - job.splits.test.count_rows()}};
 }
 
-Config with_implied_chat(Config config, const Splits& splits) {
-  if (splits.implied_chat) config.prompt.chat = splits.implied_chat;
-  return config;
-}
-
 }  // namespace
 
 RunWriter::RunWriter(const RunDirectory& directory, const Job& job, const Plan& plan, int64_t resumed_from)
@@ -58,7 +53,7 @@ RunWriter::RunWriter(const RunDirectory& directory, const Job& job, const Plan& 
       job_(job),
       plan_(plan),
       resumed_from_(resumed_from),
-      config_(with_implied_chat(job.config, job.splits)),
+      config_(job.with_chat),
       prompter_(config_, job.text, job.taught),
       tokenizer_due_(prompter_.recipe().has_tokenizer()) {  // rows that came tokenised need no tokenizer
   if (!tokenizer_due_) return;
@@ -101,6 +96,7 @@ void RunWriter::write_description(const std::vector<std::string>& command, const
               {"rows_per_update", state.size.rows},
               {"updates", job_.schedule(state.size).steps()},
               {"reward_command", config_.trainer.reinforcement.command.command.has_value()},
+              {"inherits", config_.inheritance.has_value()},
               {"config", config}});
   write_file(directory_.path() / "config.yaml", config_to_yaml(job_.config));
   const fs::path model = directory_.model();

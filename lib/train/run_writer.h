@@ -40,7 +40,7 @@ class RunWriter {
   const Job& job_;
   const Plan& plan_;
   int64_t resumed_from_;
-  Config config_;  // with the chat settings that the data implied
+  const Config& config_;  // with the chat settings that the data implied
   Prompter prompter_;
   bool tokenizer_due_;
   std::optional<std::string> chat_template_;     // the template that rendered the rows

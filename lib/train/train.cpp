@@ -12,6 +12,7 @@
 #include "hub/hub.h"
 #include "run/trained_run.h"
 #include "simd/kernels.h"
+#include "train/speed.h"
 #include "train/trainer.h"
 
 namespace finetune {
@@ -223,6 +224,10 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   const Schedule schedule = job.schedule(state.size);
   check_steps_left(config.trainer, schedule, state.step);
   announce(job, schedule, state.step, plan, request.machine.describe(world.size));
+  const std::string device = device_name(request.machine);
+  const auto duration =
+      forecast_duration(job, plan, state.size, [&](const std::string& name) { return name == device; });
+  if (duration && state.step == 0) log::info("{}", duration->description);
 
   // 5. Fetch the weights, which may change the setup or show untrained tokens. Either needs a new plan.
   const WeightFiles files(fetch_together(config, ModelFiles::All, state.identity.commit, group).folder);
@@ -269,6 +274,8 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   if (writer && request.started) request.started(run.directory->path());
   const Ending ending = trainer.run(writer ? &*writer : nullptr, reporter ? &*reporter : nullptr);
   reporter.reset();  // closes the progress bar
+  if (writer && state.step == 0 && place.machine.ranks_to_a_device(world) == 1)
+    record_speed(job, plan, state.size, device, trainer.state().step, trainer.state().seconds);
   return conclude(ending, trainer, *model, place, writer);
 }
 

@@ -53,6 +53,8 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, const Placement
                  job.adapter.layout.first_boosted()),
       tokens_(identify(job.splits).tokens),
       scales_loss_(model.setup().dtype == at::kHalf) {
+  if (job.evaluation_cache.sequences > 0)
+    answerer_.emplace(job, runner_, BorrowedModel{model, plan, place_, settings_.deterministic});
   if (scales_loss_ && state_.loss_scale == 0) state_.loss_scale = settings_.initial_loss_scale;
   // After a resume on fewer ranks, the remaining ranks take over the row counts of the others.
   const std::vector<int64_t> earlier = std::exchange(state_.rows, std::vector<int64_t>(group_.size()));
@@ -216,6 +218,7 @@ void Trainer::diverge(const std::string& what, const Tensor& last_good) {
 
 // Adds the model's scores on each split that is evaluated. Returns false if interrupted.
 bool Trainer::score(Evaluation& evaluation) {
+  latest_answers_.clear();
   for (const auto& [name, split] : job_.named_splits()) {
     const bool wanted = split == &job_.training ? measures_training() : !settings_.skip_all_evaluation;
     if (!wanted || split->examples().size() == 0) continue;
@@ -226,6 +229,12 @@ bool Trainer::score(Evaluation& evaluation) {
     const double loss = evaluation.losses[name] = scores->at("loss");
     if (!std::isfinite(loss)) diverge(fmt::format("the {} loss is {}", name, loss), optimizer_.buffers().previous);
     scores->erase("loss");
+    if (answerer_ && settings_.generates_on(name)) {
+      std::optional<ScoredAnswers> answers = answerer_->evaluate(name, split->examples(), std::ssize(rows));
+      if (!answers) return false;
+      scores->update(Json(answers->summary()));
+      latest_answers_.push_back(*std::move(answers));
+    }
     if (!scores->empty()) evaluation.metrics[name] = *std::move(scores);
   }
   return true;
@@ -262,6 +271,7 @@ bool Trainer::evaluate() {
   if (best) {
     state_.best = std::ssize(state_.evaluations);
     best_ = copy_adapter();
+    best_answers_ = std::move(latest_answers_);
   }
   if (reporter_ != nullptr) reporter_->evaluation(evaluation, measures_training(), best);
   // A confusion matrix may be large, and reports show it only for the best and the last adapter.
@@ -279,7 +289,7 @@ bool Trainer::evaluate() {
 bool Trainer::is_best(const Evaluation& evaluation) const {
   const auto merit = [&](const Evaluation& one) {
     const std::string& metric = settings_.validation_metric;
-    return std::pair{metric == "loss" ? 0 : one.metrics.at("validation").at(metric).get<double>(),
+    return std::pair{metric == "loss" ? 0 : find_score(one.metrics.at("validation"), metric).value_or(-INFINITY),
                      -one.losses.at("validation")};
   };
   return evaluation.losses.contains("validation") &&
@@ -315,6 +325,8 @@ void Trainer::checkpoint() {
 void Trainer::publish() {
   if (writer_ == nullptr) return;
   writer_->write_adapter(kept_adapter());
+  for (const ScoredAnswers& answers : std::exchange(best_answers_, {}))
+    answers.save(writer_->directory().path() / kAnswerScores);
   writer_->write_statistics(state_);
 }
 

@@ -2,6 +2,7 @@
 
 #include "adapter/initialisation.h"
 #include "objective/objective.h"
+#include "train/answer_evaluator.h"
 #include "train/optimizer.h"
 #include "train/reporter.h"
 #include "train/run_writer.h"
@@ -67,10 +68,13 @@ class Trainer {
   Schedule schedule_;
   MicroBatchRunner runner_;
   std::unique_ptr<Objective> objective_;
+  std::optional<AnswerEvaluator> answerer_;  // if evaluations generate answers
   Optimizer optimizer_;
   std::string tokens_;  // a hash of the job's rows, to compare with TrainingState::scored_tokens
   bool scales_loss_;
   Tensor best_;
+  std::vector<ScoredAnswers> latest_answers_;
+  std::vector<ScoredAnswers> best_answers_;  // until they are saved
   Tensor removed_;
   RunWriter* writer_ = nullptr;
   Reporter* reporter_ = nullptr;

@@ -2,8 +2,9 @@
 
 #include "base/log.h"
 #include "data/order.h"
+#include "generate/generator.h"
 #include "objective/reinforcement.h"
-#include "train/job.h"
+#include "train/advice.h"
 
 namespace finetune {
 namespace {
@@ -37,6 +38,16 @@ class StepSample {
   // The part of the rows' tokens that is computed, in micro-batches of that size.
   double computed_share(int64_t micro_batch_tokens) const {
     return ratio(computed_tokens(micro_batch_tokens), tokens_);
+  }
+
+  double mean_row_cost() const {
+    double cost = 0;
+    double rows = 0;
+    for (const RowList& share : shares_) {
+      cost += packer_.cost(share);
+      rows += static_cast<double>(share.size());
+    }
+    return cost / rows;
   }
 
   // What the training rows ask of a plan. The result refers to this sample.
@@ -116,12 +127,19 @@ Plan Job::plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int6
   }
   // Classification and KTO build further examples, which may share a row's whole prompt.
   if (!classes.empty() || config.trainer.objective().verdicts()) workload.longest_prefix = workload.longest_row;
+  workload.cache = evaluation_cache;
+  workload.longest_row =
+      std::max(workload.longest_row, Generator::refill_length(setup.architecture, evaluation_cache.capacity));
   if (config.trainer.samples_answers()) add_sampling(workload, config, hardware);
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row)
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
   return make_plan({config, setup, adapter.layout, workload, limits, host_limit,
-                    gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate),
-                    shares_gpu});
+                    gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate), shares_gpu,
+                    [this](const PlanRequest& request) { return advise(*this, request); }});
+}
+
+double Job::mean_row_cost(const GlobalBatch& size) const {
+  return StepSample(training, schedule(size), config.backend.mesh(hardware.ranks).data_ranks()).mean_row_cost();
 }
 
 double Job::balance(const GlobalBatch& size) const {

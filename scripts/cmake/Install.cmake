@@ -47,6 +47,11 @@ foreach(package IN ITEMS libcli11-dev nlohmann-json3-dev)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION share/doc/finetune/notices/${package} COMPONENT program OPTIONAL)
 endforeach()
 
+foreach(notice IN ITEMS LICENSE NOTICE 3rdparty/dlpack/LICENSE 3rdparty/picojson/picojson.h)  # the header has its licence
+  cmake_path(GET notice PARENT_PATH folder)
+  install(FILES ${XGRAMMAR_SOURCE_DIR}/${notice} DESTINATION share/doc/finetune/notices/xgrammar/${folder} COMPONENT program)
+endforeach()
+
 # The build uses the same search path. CMake would otherwise pad it with empty entries, meaning the working directory.
 # Its first entry is where scripts/pack-gpu puts the system's libraries, and scripts/test-gpu links a wheel's.
 set(PACKED_LIBRARIES $ORIGIN/../${private})

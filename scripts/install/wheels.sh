@@ -11,6 +11,7 @@ declare -A WHEELS=(
     nvidia-cusparse nvidia-cusolver"
   [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
     liger-kernel gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy
+    jsonschema;python_version>='3.11' sacrebleu;python_version>='3.11' rouge-score;python_version>='3.11'
     trl;python_version>='3.11' scikit-learn;python_version>='3.11' openai;python_version>='3.11'"
 )
 
@@ -55,7 +56,8 @@ pip_install() {
   read -r -d '' -a names <<<"${WHEELS[$group]}" || true
   say "installing with pip into $venv: ${names[*]}"
   env -u PYTHONPATH PIP_USER=0 "$venv/bin/python" -m pip install --disable-pip-version-check --no-input \
-    --only-binary :all: --constraint "$PINS" "${names[@]}" | sed -u '/^Requirement already satisfied/d' ||
+    --only-binary :all: --no-binary rouge-score --constraint "$PINS" "${names[@]}" |
+    sed -u '/^Requirement already satisfied/d' ||
     fail "pip could not install ${names[*]}. Check the network and the disk space, or set FINETUNE_CACHE."
   wanted_stamp "$group" >"$(stamp_of "$group")"
 }

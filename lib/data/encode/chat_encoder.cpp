@@ -151,9 +151,10 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
   auto columns = filtered(both, [&](const std::string& column) { return first_cell_holds_turns(table, column); });
   // Beside messages, a label or one side of a pair may be plain text.
   const size_t least = config.trainer.objective().supervised() && !config.classifies() ? 2 : 1;
-  if (columns.size() >= least && config.prompt.empty() && has_chat_template(recipe.model())) {
+  if (columns.size() >= least && config.prompt.empty() &&
+      (config.parent_template() || has_chat_template(recipe.model()))) {
     notices.note("'{}' and '{}' hold messages, so they go through the chat template.", both[0], both[1]);
-    return ChatConfig{.column = both[0], .completion_column = both[1]};
+    return ChatConfig{.column = both[0], .completion_column = both[1], .template_file = config.parent_template()};
   }
   std::erase(columns, both.back());  // the encoder refuses such answers
   for (const std::string& column : columns) warn_of_json_text(column, notices);

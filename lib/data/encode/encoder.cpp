@@ -4,6 +4,7 @@
 #include "base/strings.h"
 #include "data/encode/feedback.h"
 #include "data/identity.h"
+#include "text/chat_sources.h"
 
 namespace finetune {
 namespace {
@@ -89,9 +90,15 @@ Recipe::Recipe(const Config& config, const ModelText& model) : config_(config), 
   if (const std::optional<ChatConfig>& chat = config.prompt.chat) {
     const OrderedJson variables =
         chat->template_kwargs.empty() ? OrderedJson() : OrderedJson::parse(chat->template_kwargs);
-    const auto text = chat->template_file ? std::nullopt : chat->template_text;
+    const auto text = chat->template_file ? std::nullopt : configured_chat_template(config.prompt, model.folder);
     chat_template_ = std::make_unique<ChatTemplate>(
         model.folder, ChatOptions{chat->template_file, model.date, variables, chat->keep_reasoning, text});
+    if (chat->template_from && tokenizer_ && !chat_template_->end_of_turn_id(*tokenizer_)) {
+      throw ConfigError(
+          "prompt.chat.template_from: the template of {} ends a turn with no special token of this model, so an answer "
+          "would never stop. Add the template's markers to model_parameters.new_tokens.",
+          *chat->template_from);
+    }
   }
 }
 
@@ -155,7 +162,8 @@ NumberedExamples Tokenising::run(const Rows& rows) {
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
       const auto add = [&, hash = hash_of(rows[start + i])](const Encoded& one) {
-        examples.add({one.input_ids, one.labels}, {.role = one.role, .text = one.text, .row_hash = hash});
+        examples.add({one.input_ids, one.labels},
+                     {.role = one.role, .text = one.text, .row_hash = hash, .origin = table_.origin(rows[start + i])});
         kept.push_back(rows[start + i]);
       };
       add(batch[i]);

@@ -20,18 +20,6 @@ std::string margin_text(const TrainerConfig& trainer, const Table& table, int64_
                    excerpt(text));
 }
 
-OrderedJson cells_of(const Table& table, int64_t row) {
-  OrderedJson cells = OrderedJson::object();
-  for (size_t column = 0; column < table.columns().size(); ++column) {
-    const Cell cell = table.at(row, column);
-    if (cell.missing()) continue;
-    OrderedJson& value = cells[table.columns()[column].name];
-    if (cell.kind == Cell::Kind::Json) value = OrderedJson::parse(cell.text, nullptr, /*allow_exceptions=*/false);
-    if (cell.kind == Cell::Kind::Text || value.is_discarded()) value = cell.text;
-  }
-  return cells;
-}
-
 }  // namespace
 
 void add_preference_columns(const TrainerConfig& trainer, std::vector<Table::Column>& columns) {
@@ -142,8 +130,8 @@ RowEncoder prompt_row_encoder(const RawRows& raw) {
     Encoded result = prompts(row);
     OrderedJson target = chat ? chat->answer_text(row) : OrderedJson();
     if (has_targets && target.is_null()) target = table.cell(row, output.value().column).text;
-    result.text = dump_json(
-        OrderedJson::array({cells_of(table, row), target, chat ? chat->prompt(row).messages : OrderedJson()}));
+    result.text =
+        dump_json(OrderedJson::array({table.record(row), target, chat ? chat->prompt(row).messages : OrderedJson()}));
     result.labels.assign(result.input_ids.size(), kNoLabel);
     result.input_ids.push_back(eos);
     result.labels.push_back(eos);

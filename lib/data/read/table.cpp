@@ -199,6 +199,8 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
   for (const std::string& name : names) {
     if (file.names.size() < kNamesShown && !name.empty()) file.names.insert(name);
     if (names_.size() < kNamesShown && !name.empty() && std::ranges::count(names_, name) == 0) names_.push_back(name);
+    if (all_names_.size() <= kMostNames && !name.empty() && known_names_.insert(name).second)
+      all_names_.push_back(name);
   }
   const ColumnFinder finder(names);
   Positions positions(columns_.size());
@@ -226,6 +228,7 @@ Table::Positions Table::declare(std::span<const std::string> names, int64_t plac
 void Table::add_row(const Positions& positions, std::span<const Cell> cells, int64_t place) {
   const bool wanted = window_.first <= 0 && window_.second > 0;
   window_ = {window_.first - 1, window_.second - 1};
+  const int64_t index_in_file = files_.back().rows_read++;
   if (!wanted) return;
   for (const auto& [index, name] : declared_unread_) {
     const bool empty = cells.size() == declared_ && (cells[index].text.empty() || cells[index].text == "[]");
@@ -248,6 +251,7 @@ void Table::add_row(const Positions& positions, std::span<const Cell> cells, int
     cells_.push_back(store(cell));
   }
   places_.push_back(place);
+  indices_.push_back(index_in_file);
 }
 
 size_t Table::index_of(std::string_view column) const {
@@ -282,9 +286,26 @@ std::vector<std::string_view> Table::texts(int64_t row, const std::vector<std::s
 
 void Table::set(int64_t row, size_t column, Cell cell) { cells_[row * columns_.size() + column] = store(cell); }
 
-std::string Table::where(int64_t row) const {
+OrderedJson Table::record(int64_t row) const {
+  OrderedJson cells = OrderedJson::object();
+  for (size_t column = 0; column < columns_.size(); ++column) {
+    const Cell cell = at(row, column);
+    if (cell.missing()) continue;
+    OrderedJson& value = cells[columns_[column].name];
+    if (cell.kind == Cell::Kind::Json) value = OrderedJson::parse(cell.text, nullptr, /*allow_exceptions=*/false);
+    if (cell.kind == Cell::Kind::Text || value.is_discarded()) value = cell.text;
+  }
+  return cells;
+}
+
+RowOrigin Table::origin(int64_t row) const {
   const File& file = *std::prev(std::ranges::upper_bound(files_, row, {}, &File::first_row));
-  return fmt::format("{}, {} {}", file.name, file.unit, places_[row]);
+  return {file.name, file.unit, places_[row], indices_[row]};
+}
+
+std::string Table::where(int64_t row) const {
+  const auto [file, unit, line, index] = origin(row);
+  return fmt::format("{}, {} {}", file, unit, line);
 }
 
 std::string Table::describe(const Tally& tally) const {

@@ -10,6 +10,9 @@
 #include <string_view>
 #include <vector>
 
+#include "base/json.h"
+#include "data/examples.h"
+
 namespace finetune {
 
 // A table's cells, and the values that can be read from their text.
@@ -62,6 +65,8 @@ class Table {
     int64_t falsehoods = 0;
   };
 
+  static constexpr size_t kMostNames = 1000;
+
   explicit Table(const std::vector<Column>& columns);
 
   // Of the rows that are added from now on, keeps only those from `begin` up to `end`.
@@ -88,6 +93,8 @@ class Table {
   Cell cell(int64_t row, std::string_view column) const { return at(row, index_of(column)); }
   std::vector<std::string_view> texts(int64_t row, const std::vector<std::string>& columns) const;
   void set(int64_t row, size_t column, Cell cell);
+  OrderedJson record(int64_t row) const;  // the cells that are not missing, by column
+  RowOrigin origin(int64_t row) const;
   std::string where(int64_t row) const;            // "data.csv, line 7"
   std::string describe(const Tally& tally) const;  // "3 rows (the first at data.csv, line 7)"
   std::string describe(const Rows& rows) const { return describe(Tally{std::ssize(rows), std::ranges::min(rows)}); }
@@ -95,6 +102,8 @@ class Table {
 
   // The first few of the files' column names, in file order.
   const std::vector<std::string>& names() const { return names_; }
+  // All of them, unless there are more than kMostNames.
+  const std::vector<std::string>& all_names() const { return all_names_; }
   // The first few columns that were not requested, with the rows that fill them.
   const std::map<std::string, Tally>& unread() const { return unread_; }
   // A hash of the cells, whatever files and formats they came from.
@@ -107,6 +116,7 @@ class Table {
     int64_t first_row;
     std::vector<bool> has_column;
     std::set<std::string> names;  // the first few, for messages
+    int64_t rows_read = 0;        // kept or not
   };
   struct Stored {
     size_t offset;
@@ -119,8 +129,11 @@ class Table {
   std::vector<Column> columns_;
   std::vector<File> files_;
   std::vector<std::string> names_;
+  std::vector<std::string> all_names_;
+  std::set<std::string> known_names_;
   std::vector<int64_t> places_;
-  std::vector<Stored> cells_;  // [rows, columns]
+  std::vector<int64_t> indices_;  // as in RowOrigin
+  std::vector<Stored> cells_;     // [rows, columns]
   std::string text_;
   std::map<std::string, Tally> unread_;
   std::vector<std::pair<size_t, std::string>> declared_unread_;  // by the latest declare, with their positions

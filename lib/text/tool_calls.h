@@ -2,11 +2,16 @@
 
 #include "base/json.h"
 
-// The calls in an answer's text, in one of Qwen's two formats or in Llama 3's.
+// The calls in an answer's text, in one of Qwen's two formats, or in Llama 3's, Mistral's or Granite's.
 namespace finetune {
 
 constexpr std::string_view kReasoningOpen = "<think>";
 constexpr std::string_view kReasoningClose = "</think>";
+constexpr std::string_view kCallOpen = "<tool_call>";
+constexpr std::string_view kCallClose = "</tool_call>";
+
+// The value of a model's text, if the whole text is JSON.
+std::optional<OrderedJson> read_json_answer(std::string_view text);
 
 struct ToolCall {
   std::string name;

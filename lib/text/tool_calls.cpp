@@ -1,13 +1,16 @@
-#include "serve/tool_calls.h"
+#include "text/tool_calls.h"
 
+#include "base/regex.h"
 #include "base/strings.h"
+#include "base/unicode.h"
 
 namespace finetune {
 namespace {
 
-constexpr std::string_view kCallOpen = "<tool_call>";
-constexpr std::string_view kCallClose = "</tool_call>";
-constexpr std::string_view kPythonTag = "<|python_tag|>";
+constexpr std::string_view kMistralTag = "[TOOL_CALLS]";
+constexpr std::string_view kMistralArguments = "[ARGS]";
+// Llama 3's, Mistral's and Granite's marks before an answer that is nothing but calls.
+constexpr auto kBareCallTags = std::to_array<std::string_view>({"<|python_tag|>", kMistralTag, "<|tool_call|>"});
 constexpr std::string_view kSpaces = " \t\r\n";
 
 // Where JSON at the text's start has surely ended: at the first `end` that is outside its strings. A backslash outside
@@ -22,19 +25,46 @@ size_t json_end(std::string_view text, char end) {
   return text.size();
 }
 
-std::optional<ToolCall> read_tool_call(std::string_view text) try {
-  const OrderedJson call = parse_ordered_json(text, "a call");
-  const char* key = call.contains("arguments") ? "arguments" : "parameters";
-  if (!call.contains("name") || !call["name"].is_string() || !call.contains(key)) return std::nullopt;
-  return ToolCall{call["name"], json_as_text(call[key])};
-} catch (const InputError&) {
-  return std::nullopt;
+std::optional<ToolCall> call_in(const std::optional<OrderedJson>& call) {
+  if (!call) return std::nullopt;
+  const char* key = call->contains("arguments") ? "arguments" : "parameters";
+  if (!call->contains("name") || !call->at("name").is_string() || !call->contains(key)) return std::nullopt;
+  return ToolCall{call->at("name"), json_as_text(call->at(key))};
+}
+
+std::optional<ToolCall> read_tool_call(std::string_view text) { return call_in(read_json_answer(text)); }
+
+// Mistral and Granite write a list of calls. Later Mistral models write NAME[ARGS]{...}, and their tag before the next.
+std::vector<ToolCall> read_listed_calls(std::string_view text) {
+  std::vector<ToolCall> calls;
+  if (const std::optional<OrderedJson> list = read_json_answer(text); list && list->is_array()) {
+    for (const OrderedJson& item : *list) {
+      const std::optional<ToolCall> call = call_in(item);
+      if (!call) return {};
+      calls.push_back(*call);
+    }
+    return calls;
+  }
+  while (!text.empty()) {
+    const std::string_view call = text.substr(0, text.find(kMistralTag));
+    const size_t name = call.find(kMistralArguments);
+    const auto arguments =
+        name < call.size() ? read_json_answer(call.substr(name + kMistralArguments.size())) : std::nullopt;
+    if (!arguments) return {};
+    calls.push_back({std::string(trim(call.substr(0, name))), json_as_text(*arguments)});
+    text.remove_prefix(std::min(call.size() + kMistralTag.size(), text.size()));
+  }
+  return calls;
 }
 
 // Llama 3's answer is nothing but {"name", "parameters"}, or several with semicolons between them.
 std::vector<ToolCall> read_bare_calls(std::string_view text) {
   text = trim(text);
-  if (text.starts_with(kPythonTag)) text = trim(text.substr(kPythonTag.size()));
+  for (const std::string_view tag : kBareCallTags) {
+    if (!text.starts_with(tag)) continue;
+    text = trim(text.substr(tag.size()));
+    if (!text.starts_with('{')) return read_listed_calls(text);
+  }
   std::vector<ToolCall> calls;
   while (!text.empty()) {
     const size_t end = json_end(text, ';');
@@ -72,11 +102,7 @@ OrderedJson read_parameter(std::string_view text, const std::string& function, c
   for (const OrderedJson& tool : tools) {
     if (tool.contains(name) && tool[name] == function && tool.contains(type) && tool[type] == "string") return text;
   }
-  try {
-    return parse_ordered_json(text, "a parameter");
-  } catch (const InputError&) {
-    return text;
-  }
+  return read_json_answer(text).value_or(text);
 }
 
 // Qwen3.5 writes <function=NAME>, then <parameter=KEY>VALUE</parameter> for each argument, then </function>.
@@ -123,6 +149,21 @@ std::vector<TaggedCall> find_tagged_calls(std::string_view text, bool reasoning,
 
 }  // namespace
 
+// JSON's grammar allows half of a surrogate pair, as in "\ud83d", though no UTF-8 text can hold one.
+std::optional<OrderedJson> read_json_answer(std::string_view text) try {
+  static const Regex kEscapes =
+      Regex::for_tokenizer(R"(\\u[dD][89abAB]\h\h\\u[dD][c-fC-F]\h\h|\\u[dD][89a-fA-F]\h\h|\\.)");
+  constexpr std::string_view kReplacement = R"(\ufffd)";
+  std::string whole = unicode::repaired(text);
+  for (const Span escape : whole.find("\\u") < whole.size() ? kEscapes.find_all(whole) : std::vector<Span>()) {
+    if (escape.end - escape.begin == kReplacement.size())
+      whole.replace(escape.begin, kReplacement.size(), kReplacement);
+  }
+  return parse_ordered_json(whole, "an answer");
+} catch (const InputError&) {
+  return std::nullopt;
+}
+
 ParsedAnswer parse_tool_calls(std::string_view text, bool starts_in_reasoning, const OrderedJson& tools) {
   ParsedAnswer parsed;
   if (!starts_in_reasoning) parsed.calls = read_bare_calls(text);
@@ -142,7 +183,7 @@ size_t ContentWatch::sure_bytes(std::string_view text) {
   for (; read_ < text.size(); ++read_) {
     const std::string_view rest = text.substr(read_);
     const auto may_open = [&](std::string_view tag) { return rest.starts_with(tag) || tag.starts_with(rest); };
-    const bool may_be_bare_call = sure_ == 0 && (rest.starts_with('{') || may_open(kPythonTag));
+    const bool may_be_bare_call = sure_ == 0 && (rest.starts_with('{') || std::ranges::any_of(kBareCallTags, may_open));
     if (!reasoning_ && (may_be_bare_call || may_open(kCallOpen))) break;
     if (const std::string_view tag = reasoning_ ? kReasoningClose : kReasoningOpen; may_open(tag)) {
       if (rest.size() < tag.size()) break;

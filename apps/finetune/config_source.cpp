@@ -1,0 +1,50 @@
+#include "config_source.h"
+
+#include "base/strings.h"
+#include "config/kinds.h"
+#include "hub/hub.h"
+#include "text/chat_sources.h"
+
+namespace finetune {
+namespace {
+
+// A run or a sweep that began without its parent's settings goes on without them, as do such a sweep's trials.
+bool inherits(const fs::path& directory) {
+  for (const fs::path& file :
+       {directory / "description.json", directory / "sweep.json", directory.parent_path() / "sweep.json"}) {
+    if (!fs::is_regular_file(file)) continue;
+    const Json stored = Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
+    return stored.is_object() && stored.value("inherits", false);
+  }
+  return true;
+}
+
+void add_template_tokens(ConfigSource& source, Network network) {
+  const Config config = check_config(source).config;
+  std::vector<PromptConfig> prompts = {config.prompt};
+  for (const DatasetConfig& dataset : config.datasets) prompts.push_back(dataset.prompt);
+  std::vector<std::string> tokens = config.model_parameters.new_tokens;
+  for (const PromptConfig& prompt : prompts) {
+    if (!prompt.chat || !prompt.chat->template_from) continue;
+    const std::string& from = *prompt.chat->template_from;
+    const bool is_local = fs::is_directory(config.base_model) && (from == kChatMl || fs::is_directory(from));
+    if (!is_local && network == Network::Forbidden) continue;
+    for (const std::string& token :
+         missing_template_tokens(from, fetch_model(config.base_model, ModelFiles::Description).folder))
+      if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+  }
+  if (tokens == config.model_parameters.new_tokens) return;
+  source.overrides.push_back({"model_parameters.new_tokens", kinds::to_node(tokens), "prompt.chat.template_from"});
+  source.notes.push_back(fmt::format(
+      "the base lacks some of the chat template's tokens, so model_parameters.new_tokens is {}.", join(tokens)));
+}
+
+}  // namespace
+
+ConfigSource completed(ConfigSource source, Network network, const std::optional<std::string>& resumed) {
+  if (!resumed || inherits(*resumed)) source = inherit_from_parent(std::move(source), network);
+  add_template_tokens(source, network);
+  return source;
+}
+
+}  // namespace finetune

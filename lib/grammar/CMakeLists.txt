@@ -1,0 +1,1 @@
+finetune_library(grammar PUBLIC finetune_data PRIVATE xgrammar)

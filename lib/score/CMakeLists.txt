@@ -1,0 +1,1 @@
+finetune_library(score PUBLIC finetune_config PRIVATE finetune_text)

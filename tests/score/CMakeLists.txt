@@ -1,0 +1,2 @@
+add_executable(score_driver driver.cpp)
+target_link_libraries(score_driver PRIVATE finetune_score finetune_warnings)
