@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/constant_pad_nd.h>
+#include <ATen/ops/threshold.h>
 
 #include <bit>
 #include <cmath>
@@ -44,6 +45,13 @@ void apply_masks(const Tensor& logits, const Tensor& masks) {
   }
   const Tensor bits = masks.unsqueeze(2).bitwise_right_shift(at::arange(32, masks.options())).bitwise_and_(1);
   logits.masked_fill_(bits.flatten(1).narrow(1, 0, logits.size(1)) == 0, -INFINITY);
+}
+
+// On a CPU, exp is several times slower where it underflows, as it does for masked tokens and at low temperatures.
+Tensor exponentiate(Tensor exponents) {
+  constexpr double kLeast = -80;
+  if (!exponents.is_cpu()) return exponents.exp_();
+  return at::threshold_(exponents.clamp_min_(kLeast).exp_(), 2 * std::exp(kLeast), 0);
 }
 
 void penalise_repeats(const Tensor& logits, const Tensor& seen, const Tensor& penalties) {
@@ -109,7 +117,7 @@ void choose_tokens(const Tensor& logits, const SamplingSteps& steps, const Sampl
   if (steps.penalises) penalise_repeats(logits, buffers.seen, setting(kPenalty));
   auto [largest, chosen] = logits.max(1, /*keepdim=*/true);
   if (steps.samples) {
-    const Tensor weights = logits.sub_(largest).div_(setting(kTemperature).clamp_min(1e-30)).exp_();
+    const Tensor weights = exponentiate(logits.sub_(largest).div_(setting(kTemperature).clamp_min(1e-30)));
     if (steps.candidates > 0) keep_likeliest(weights, steps.candidates, setting(kTopK), setting(kTopP));
     const Tensor drawn = race(weights, buffers.numbers.slice(1, kFirstWait)).clamp_max_(logits.size(1) - 1);
     chosen = drawn.where(setting(kTemperature) > 0, chosen);

@@ -1,6 +1,5 @@
 #include "generate/stepper.h"
 
-#include <ATen/Parallel.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
@@ -17,8 +16,6 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(TokenChance, token, log_probability)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Choice, chosen, alternatives)
 
 namespace {
-
-constexpr int64_t kMasksToAThread = 16;
 
 // The size of the MicroBatchInput that decodes one token for each of `rows`.
 int64_t count_image_bytes(const ModelSetup& setup, int64_t rows) {
@@ -198,9 +195,8 @@ void Stepper::write_masks(std::span<const Row> rows, int64_t padded_rows) const 
   const int64_t words = masks_.host.size(1);
   const std::span all(masks_.host.data_ptr<int32_t>(), padded_rows * words);
   std::ranges::fill(all, -1);
-  at::parallel_for(0, std::ssize(rows), kMasksToAThread, [&](int64_t first, int64_t end) {
-    for (int64_t row = first; row < end; ++row)
-      if (rows[row].matcher != nullptr) rows[row].matcher->write_mask(all.subspan(row * words, words));
+  simd::parallel(std::ssize(rows), [&](int64_t row) {
+    if (rows[row].matcher != nullptr) rows[row].matcher->write_mask(all.subspan(row * words, words));
   });
 }
 

@@ -18,8 +18,14 @@ Rule in_order(const std::vector<Rule>& rules) { return {{"type", "sequence"}, {"
 Rule any_of(const std::vector<Rule>& rules) { return {{"type", "or"}, {"elements", rules}}; }
 Rule at_most_once(const Rule& rule) { return {{"type", "optional"}, {"content", rule}}; }
 Rule any_number_of(const Rule& rule) { return {{"type", "star"}, {"content", rule}}; }
-Rule json_value(const OrderedJson& schema, const char* style = "json") {
-  return {{"type", "json_schema"}, {"json_schema", schema}, {"style", style}, {"max_whitespace_cnt", kMostSpaces}};
+Rule json_value(const OrderedJson& schema) {
+  return {{"type", "json_schema"}, {"json_schema", schema}, {"max_whitespace_cnt", kMostSpaces}};
+}
+// Gemma's texts have no escapes, and so may hold control characters.
+Rule gemma_value(const OrderedJson& schema) {
+  Rule rule = json_value(schema);
+  rule.update({{"style", "gemma"}, {"excludes", Rule::array({kMarkerPrefix})}});
+  return rule;
 }
 
 // Whether any of these keywords, or a property of the same name, occurs in the schema.
@@ -41,8 +47,9 @@ std::optional<Rule> parameter_tags(const OrderedJson& schema) {
       for (const std::string& choice : own.value("enum", std::vector<std::string>()))
         choices.push_back(literal_text(choice));
       if (own.size() > (choices.empty() ? 1 : 2)) return std::nullopt;
-      value = choices.empty() ? Rule{{"type", "any_text"}, {"excludes", {"</parameter>", kCallOpen, kCallClose}}}
-                              : any_of(choices);
+      value = choices.empty()
+                  ? Rule{{"type", "any_text"}, {"excludes", {"</parameter>", kCallOpen, kCallClose, kMarkerPrefix}}}
+                  : any_of(choices);
     }
     const Rule tag = in_order({literal_text("<parameter=" + key + ">\n"), value, literal_text("\n</parameter>\n")});
     tags.push_back(required.contains(key) ? tag : at_most_once(tag));
@@ -94,7 +101,7 @@ class FormatWriter {
     }
     if (format_ == CallFormat::Gemma &&
         !uses(parameters, {"minLength", "maxLength", "pattern", "format", "propertyNames"})) {
-      return in_order({marker(gemma_chat::kCallOpen), literal_text("call:" + name), json_value(parameters, "gemma"),
+      return in_order({marker(gemma_chat::kCallOpen), literal_text("call:" + name), gemma_value(parameters),
                        marker(gemma_chat::kCallClose)});
     }
     const std::optional<Rule> tags = format_ == CallFormat::FunctionTags ? parameter_tags(parameters) : std::nullopt;

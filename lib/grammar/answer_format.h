@@ -4,6 +4,9 @@
 
 namespace finetune {
 
+// In a grammar's vocabulary, this control character starts each special token that is no part of a text.
+constexpr const char* kMarkerPrefix = "\x01";
+
 // What an answer must be: JSON, or calls, or either.
 struct AnswerFormat {
   struct Function {

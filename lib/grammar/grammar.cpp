@@ -6,6 +6,7 @@
 
 #include "base/process.h"
 #include "base/sha256.h"
+#include "grammar/answer_format.h"
 #include "grammar/schema.h"
 #include "text/gemma_chat.h"
 
@@ -29,7 +30,7 @@ double thread_seconds() {
 }
 
 // A special token that is not printed, or that changes how the rest is read, must never count as part of a string. Such
-// a token gets bytes that JSON does not allow, so a grammar can ask for the token only by its id.
+// a token gets a prefix that no string allows, so a grammar can ask for the token only by its id.
 std::vector<std::string> bytes_by_token(const Prompter& prompter) {
   const Tokenizer& tokenizer = prompter.tokenizer();
   const CallFormat format =
@@ -39,7 +40,8 @@ std::vector<std::string> bytes_by_token(const Prompter& prompter) {
   std::vector<std::string> all;
   for (int32_t id = 0; id < prompter.recipe().model().vocabulary_size; ++id) {
     std::string& bytes = all.emplace_back(tokenizer.token_bytes(id).bytes);
-    if (tokenizer.is_special(id) && !printed.contains(id) && bytes != gemma_chat::kQuote) bytes.insert(0, "\x01");
+    if (tokenizer.is_special(id) && !printed.contains(id) && bytes != gemma_chat::kQuote)
+      bytes.insert(0, kMarkerPrefix);
   }
   return all;
 }

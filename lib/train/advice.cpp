@@ -24,6 +24,7 @@ using Remedy = std::vector<Change>;
 constexpr int64_t kLowestAdvisedRank = 4;
 constexpr int64_t kRowUnit = 64;
 constexpr int kMostAdvisedGpus = 64;
+constexpr std::array kDividing = {BackendType::Fsdp, BackendType::Pipeline};
 
 Change divide_model(BackendType type, int ranks, std::string description) {
   return {std::move(description), [=](Attempt& attempt) {
@@ -43,7 +44,7 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
       [](Config& own) { own.trainer.recompute = Recompute::Auto; });
   add(config.trainer.pass_tokens.has_value(), "trainer.pass_tokens: auto",
       [](Config& own) { own.trainer.pass_tokens.reset(); });
-  for (const BackendType type : {BackendType::Fsdp, BackendType::Pipeline}) {
+  for (const BackendType type : kDividing) {
     if (start.ranks > 1 && type != config.backend.type)
       remedies.push_back({divide_model(type, start.ranks, "--backend " + name_of(type))});
   }
@@ -73,8 +74,7 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
   return remedies;
 }
 
-Remedy more_gpus(const Job& job, int ranks) {
-  const BackendType type = job.config.backend.pipelined() ? BackendType::Pipeline : BackendType::Fsdp;
+Remedy more_gpus(const Job& job, BackendType type, int ranks) {
   const int64_t most = type == BackendType::Pipeline ? job.setup.architecture.depth() : kMostAdvisedGpus;
   Remedy remedy;
   for (int count = 2 * ranks; job.hardware.gpu && count <= most; count *= 2)
@@ -94,7 +94,7 @@ class Adviser {
     std::vector<std::string> ways;
     for (const Remedy& remedy : remedies) add_if_enough({remedy}, ways);
     if (ways.empty()) add_if_enough(remedies, ways);
-    if (const Remedy gpus = more_gpus(job_, start_.ranks); !gpus.empty()) add_if_enough({gpus}, ways);
+    for (const BackendType type : kDividing) add_if_enough({more_gpus(job_, type, start_.ranks)}, ways);
     if (ways.empty())
       return "No change of settings makes the run fit. Choose a smaller model, or a device with more memory.";
     const std::string others =

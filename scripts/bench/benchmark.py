@@ -29,6 +29,7 @@ from counts import COMPUTED, SIMULATED, Counts, Figures
 from generation import Generation
 from peers import estimate_unsloth, peers_of, time_peer
 from program import read_steps, run, train
+from schemas import Schemas
 from simulator import library_beside
 from workloads import (
     CPU_WORKLOADS,
@@ -176,6 +177,13 @@ def measure_serving(arguments: argparse.Namespace) -> Figures:
         return serving.soak(arguments.program, Path(folder) / "run", arguments.seconds)
 
 
+def measure_schemas(arguments: argparse.Namespace) -> Figures:
+    with tempfile.TemporaryDirectory() as folder:
+        schemas = Schemas(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
+        rates = alternate(partial(schemas.time, True), {"free": partial(schemas.time, False)}, arguments.rounds)
+        return rates | schemas.count_valid()
+
+
 OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {
     "dense-peft": partial(measure_peer, "peft"),
     "dense-liger": partial(measure_peer, "liger"),
@@ -183,6 +191,7 @@ OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {
     GENERATE: measure_generation,
     GRPO: measure_grpo,
     SERVE: measure_serving,
+    "schema": measure_schemas,
 }
 OTHERS |= {name: partial(measure_pairs, workload) for name, workload in objectives.PAIRS.items()}
 

@@ -9,8 +9,8 @@ set(XGRAMMAR_SOURCE_DIR ${folder}/xgrammar-${version})
 
 file(SHA256 ${CMAKE_CURRENT_LIST_FILE} stamp)
 
-function(xgrammar_replace old new)
-  set(path ${XGRAMMAR_SOURCE_DIR}/cpp/json_schema_converter.cc)
+function(xgrammar_replace file old new)
+  set(path ${XGRAMMAR_SOURCE_DIR}/cpp/${file})
   file(READ ${path} before)
   string(REPLACE "${old}" "${new}" after "${before}")
   if(after STREQUAL before)
@@ -39,13 +39,21 @@ if(NOT EXISTS ${XGRAMMAR_SOURCE_DIR}/${stamp})
                         "that python3 has pip, or fetch the package from PyPI and name it with -DXGRAMMAR_ARCHIVE.")
   endif()
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${folder})
-  # Three repairs, each of a way to an answer that is not JSON. A string with a length may hold no control character.
-  xgrammar_replace("{'\\r', '\\r'}, {'\\n', '\\n'}}, true)" "{0, 31}}, true)")
+
+  # Each repair closes a way to an answer that is not valid. A string with a length may hold no control character.
+  xgrammar_replace(json_schema_converter.cc [[{'\r', '\r'}, {'\n', '\n'}}, true)]] "{0, 31}}, true)")
   # An exponent of three digits may overflow, which many parsers refuse.
-  xgrammar_replace("            one_or_more_digits}"
-                   "Repeat(rule_name + \"_exponent\", builder_.AddCharacterClass({{'0', '9'}}), 1, 2)}")
+  xgrammar_replace(json_schema_converter.cc "            one_or_more_digits}"
+                   [[Repeat(rule_name + "_exponent", builder_.AddCharacterClass({{'0', '9'}}), 1, 2)}]])
   # The second regex engine, which takes the patterns that the first refuses, would let a quote into the string.
-  xgrammar_replace("// Keep regex conversion independent." "if (json_string) XGRAMMAR_LOG(WARNING) << \"pattern \" << regex; //")
+  xgrammar_replace(json_schema_converter.cc "// Keep regex conversion independent."
+                   [[if (json_string) XGRAMMAR_LOG(WARNING) << "pattern " << regex; //]])
+  # Surrogates and overlong forms are not UTF-8. Each would decode to several U+FFFD, and break a length or a pattern.
+  xgrammar_replace(fsm_builder.cc "// Step2. Divide the range into several ranges," [[
+    const uint32_t valid[][2] = {{0, 0x7F}, {0xC280, 0xDFBF}, {0xE0A080, 0xED9FBF}, {0xEE8080, 0xEFBFBF}, {0xF0908080, 0xF48FBFBF}};
+    for (const auto& [low, high] : valid)
+      if (min <= high && low <= max) AddSameLengthCharacterRange(fsm, from, to, std::max(min, low), std::min(max, high));
+    return; //]])
   file(TOUCH ${XGRAMMAR_SOURCE_DIR}/${stamp})
 endif()
 

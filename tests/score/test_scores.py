@@ -12,13 +12,32 @@ sacrebleu = pytest.importorskip("sacrebleu", reason=REASON)
 rouge_scorer = pytest.importorskip("rouge_score.rouge_scorer", reason=REASON)
 stats = pytest.importorskip("scipy.stats", reason=REASON)
 
-PIECES = ["the", "The", "cat", "sat", "on", "42", "café", "İx", "\u212aey", "日本語", "мир", "😀", "it's", ",", "..", "a_b"]
+PIECES = [
+    "the",
+    "The",
+    "cat",
+    "sat",
+    "on",
+    "42",
+    "café",
+    "İx",
+    "\u212aey",
+    "日本語",
+    "мир",
+    "😀",
+    "it's",
+    ",",
+    "..",
+    "a_b",
+]
 SPACES = [" ", " ", " ", "", "\n", "\t", "\u00a0", "\u3000", "\x1c", "\x85", "\u200b"]
 
 
 @pytest.fixture(scope="module")
 def ask(programs):
-    return lambda calls: json.loads(subprocess.check_output([programs / "score_driver"], input=json.dumps(calls).encode()))
+    return lambda calls: json.loads(
+        subprocess.check_output([programs / "score_driver"], input=json.dumps(calls).encode())
+    )
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +64,10 @@ def test_text_scores_are_the_libraries_and_differences_keep_the_texts(ask):
 
 def test_a_difference_marks_whole_words(ask):
     [result] = ask([{"expected": '{"day": "Friday", "n": 16}', "response": '{"day": "Monday", "n": 16} ok'}])
-    assert [[text for text, differs in side if differs] for side in result["difference"]] == [["Friday"], ["Monday", " ok"]]
+    assert [[text for text, differs in side if differs] for side in result["difference"]] == [
+        ["Friday"],
+        ["Monday", " ok"],
+    ]
 
 
 EXPECTED = '{"a": 1, "b": {"c": [1, 2], "d": null}, "e": true}'
