@@ -9,14 +9,16 @@ namespace finetune {
 namespace {
 
 // A run or a sweep that began without its parent's settings goes on without them, as do such a sweep's trials.
-bool inherits(const fs::path& directory) {
+bool inherits(const fs::path& directory) try {
   for (const fs::path& file :
        {directory / "description.json", directory / "sweep.json", directory.parent_path() / "sweep.json"}) {
-    if (!fs::is_regular_file(file)) continue;
+    if (std::error_code unreachable; !fs::is_regular_file(file, unreachable)) continue;
     const Json stored = Json::parse(read_file(file), nullptr, /*allow_exceptions=*/false);
     return stored.is_object() && stored.value("inherits", false);
   }
   return true;
+} catch (const InputError& error) {
+  throw MachineError("{}", error.what());  // as for any file of a run that cannot be read
 }
 
 void add_template_tokens(ConfigSource& source, Network network) {

@@ -85,6 +85,9 @@ void evaluate(const Options& options, const TrainedRun& run, const Placement& pl
   if (generating) {
     request.grammar = schema_grammar(options, prompter.emplace(prompter_of(run, text, rows.examples)));
     samples = samples_of(rows.examples, *prompter, Turns::All);
+    for (Sample& sample : samples) {  // under a schema, the model skips its reasoning
+      if (options.schema && sample.expected) sample.expected = std::string(after_reasoning(*sample.expected));
+    }
     add_cells(samples, rows.examples, run.config());
   }
 

@@ -249,8 +249,8 @@ std::vector<Choice> Stepper::read_choices(std::span<const Row> rows) const {
     };
     choices[row].chosen = read(0);
     if (Matcher* matcher = rows[row].matcher) {
-      if (matcher->is_stuck()) choices[row].chosen.token = TokenChance::kStuck;
       if (choices[row].chosen.token >= 0) matcher->accept(choices[row].chosen.token);
+      if (matcher->is_stuck()) choices[row].chosen.token = TokenChance::kStuck;
     }
     for (int64_t i = 1; asked && i <= std::min(kMostAlternatives, setup_.architecture.vocabulary); ++i)
       choices[row].alternatives.push_back(read(i));

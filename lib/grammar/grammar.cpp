@@ -87,16 +87,23 @@ Grammar GrammarCompiler::compile_trusted(const std::string& format) {
 
 Matcher::Matcher(const Grammar& grammar) : matcher_(std::make_shared<xgrammar::GrammarMatcher>(*grammar)) {}
 
-void Matcher::write_mask(std::span<int32_t> mask) {
+// XGrammar throws where a grammar is nested too deeply. That ends one answer, and must not end a server.
+void Matcher::write_mask(std::span<int32_t> mask) try {
   const double start = thread_seconds();
   int64_t words = std::ssize(mask);
   DLTensor tensor{
       .data = mask.data(), .device = {kDLCPU, 0}, .ndim = 1, .dtype = xgrammar::GetBitmaskDLType(), .shape = &words};
   matcher_->FillNextTokenBitmask(&tensor);
   stuck_ = std::ranges::all_of(mask, std::logical_not()) || thread_seconds() - start > kMostMaskSeconds;
+} catch (const std::runtime_error&) {
+  stuck_ = true;
 }
 
-void Matcher::accept(int32_t token) { ensure(matcher_->AcceptToken(token), "a grammar accepts what its mask allowed"); }
+void Matcher::accept(int32_t token) try {
+  stuck_ = stuck_ || !matcher_->AcceptToken(token);
+} catch (const std::runtime_error&) {
+  stuck_ = true;
+}
 
 }  // namespace finetune
 

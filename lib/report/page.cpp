@@ -133,10 +133,10 @@ dl { display: flex; flex-wrap: wrap; gap: 1rem 2.5rem } dt { color: var(--soft) 
 svg text { fill: var(--soft); font-size: 11px } svg .title { fill: currentColor; font-size: 13px; font-weight: 600 }
 .grid { stroke: var(--faint) } .wide { overflow-x: auto } table { border-collapse: collapse; width: 100% }
 th, td { padding: .35rem .6rem; text-align: left; vertical-align: top; border-bottom: 1px solid var(--faint) }
-td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 3rem }
+td { white-space: pre-wrap; overflow-wrap: anywhere; min-width: 3rem } .numbers td { white-space: pre }
 h3 { margin-top: 1.5rem; font-size: 1rem } .row { margin: .6rem 0; padding: .5rem .8rem; border: 1px solid var(--faint); border-radius: 6px }
 .row p { margin: 0 0 .2rem; overflow-wrap: anywhere } .row p span, .row th { color: var(--soft); font-weight: 400 }
-.row th, .row td { padding: .1rem .8rem .1rem 0; border: 0 } .row th { width: 4.5rem } .row td { font: 13px/1.5 ui-monospace, monospace }
+.row th, .row td { padding: .1rem .8rem .1rem 0; border: 0 } .row th { width: 4.5rem } .row td, .numbers td { font: 13px/1.5 ui-monospace, monospace }
 .row td div { max-height: 4.5em; overflow: auto; display: flex; flex-direction: column-reverse }
 del, ins { text-decoration: underline; border-radius: 2px } del { background: #2f9e6e44 } ins { background: #e0445544 }
 pre { padding: 1rem; background: #8881; overflow: auto; max-height: 30rem }
@@ -260,6 +260,12 @@ void Page::table(const TextRows& rows, const std::vector<std::string>& links) {
     html_ += "</tr>\n";
   }
   html_ += "</table></div>\n";
+}
+
+void Page::number_table(const TextRows& rows) {
+  html_ += R"(<div class="numbers">)";
+  table(rows);
+  html_ += "</div>\n";
 }
 
 void Page::heat_map(const std::string& corner, const Json& counts) {

@@ -106,6 +106,8 @@ class Page {
   void charts(const std::vector<Chart>& charts);
   // `links` are relative addresses for the first cells of the rows below the header.
   void table(const TextRows& rows, const std::vector<std::string>& links = {});
+  // In a fixed-width font, so that padding aligns the numbers.
+  void number_table(const TextRows& rows);
   // Counts by row and then by column, each shaded by its share of its row. The columns are named as the rows are, and
   // a count that is left out is 0.
   void heat_map(const std::string& corner, const Json& counts);

@@ -132,7 +132,7 @@ void add_evaluation(Page& page, const Json& evaluation) {
         fmt::format("{} answers were generated{}. Each 95% interval is in brackets.", show(evaluation["answers"]),
                     evaluation.contains("schema") ? ", and held to the schema in " + show(evaluation["schema"]) : ""));
   }
-  page.table(score_table(evaluation));
+  page.number_table(score_table(evaluation));
   add_worst_rows(page, evaluation);
   add_classes(page, "the evaluated rows", evaluation);
   if (evaluation.contains("samples")) page.table(sample_table(evaluation));

@@ -18,13 +18,6 @@ namespace {
 
 constexpr std::string_view kFence = "```";
 
-// The block may have been opened in the prompt.
-std::string_view after_reasoning(std::string_view text) {
-  const size_t end = text.find(kReasoningClose);
-  const bool quoted = trim(text).find_first_of("{[") == 0 && read_json_answer(text);
-  return trim(end == std::string_view::npos || quoted ? text : text.substr(end + kReasoningClose.size()));
-}
-
 std::string_view inside_fence(std::string_view text) {
   const size_t line_end = text.find('\n');
   const bool fenced = text.starts_with(kFence) && text.ends_with(kFence) && line_end < text.size();
@@ -100,6 +93,13 @@ std::map<std::string, int64_t> count_scores(const std::vector<ScoredAnswers::Ans
 }
 
 }  // namespace
+
+// The block may have been opened in the prompt.
+std::string_view after_reasoning(std::string_view text) {
+  const size_t end = text.find(kReasoningClose);
+  const bool quoted = trim(text).find_first_of("{[") == 0 && read_json_answer(text);
+  return trim(end == std::string_view::npos || quoted ? text : text.substr(end + kReasoningClose.size()));
+}
 
 NamedScores score_answer(std::string_view expected, std::string_view response) {
   NamedScores scores = {{"exact_match", trim(expected) == trim(response) ? 1 : 0},

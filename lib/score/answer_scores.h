@@ -9,6 +9,9 @@ namespace finetune {
 // One answer's scores, by the names of kTaskScores, `fields.PATH` and `reward`.
 using NamedScores = std::map<std::string, double>;
 
+// An answer without any block of reasoning, or white space around it.
+std::string_view after_reasoning(std::string_view text);
+
 // The expected answer decides which scores apply: those of text always, and those of JSON or of tool calls too.
 NamedScores score_answer(std::string_view expected, std::string_view response);
 

@@ -33,6 +33,7 @@ OrderedJson read_scores(const fs::path& run) {
   const Json own = evaluation.value("adapter", Json::object());
   scores["evaluate_data"] = evaluation.value("data", Json());
   scores["evaluate_rows"] = evaluation.value("rows", Json());
+  if (evaluation.contains("schema")) scores["evaluate_schema"] = evaluation["schema"];
   for (const auto& [name, value] : own.items()) {
     if (value.is_number()) scores["evaluate_" + name] = value;
   }

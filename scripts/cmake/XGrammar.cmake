@@ -38,6 +38,7 @@ if(NOT EXISTS ${XGRAMMAR_SOURCE_DIR}/${stamp})
     message(FATAL_ERROR "${archive} is missing, or is not XGrammar ${version}'s source package. Check the network and "
                         "that python3 has pip, or fetch the package from PyPI and name it with -DXGRAMMAR_ARCHIVE.")
   endif()
+  file(REMOVE_RECURSE ${XGRAMMAR_SOURCE_DIR})
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${folder})
 
   # Each repair closes a way to an answer that is not valid. A string with a length may hold no control character.

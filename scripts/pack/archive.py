@@ -100,6 +100,8 @@ def fill(folder: Path, build: Path) -> None:
     for name, path in bundled.items():
         copy(path, packed / "lib/finetune" / name)
     copy_system_notices([path for path in bundled.values() if path.parent.name != "pyarrow"], packed / "notices")
+    for notice in [*build.glob("xgrammar/*/LICENSE"), *build.glob("xgrammar/*/NOTICE")]:
+        copy(notice, packed / "notices/xgrammar" / notice.name)
     copy_wheel("pyarrow", r"^pyarrow/(LICENSE|NOTICE)", packed / "notices")
 
     cuda = built_with["cuda"].replace(".", "")

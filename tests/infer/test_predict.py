@@ -139,7 +139,9 @@ def test_evaluate(finetune, text_run, tmp_path, nproc):
             text.strip() == row["answer"].strip()
             for text, row in zip(answers(model, run, HELD_OUT), HELD_OUT, strict=True)
         ]
-        assert scores[name] == pytest.approx(
+        assert {
+            key: scores[name][key] for key in ("loss", "perplexity", "exact_match", "token_accuracy")
+        } == pytest.approx(
             {"loss": loss.item(), "perplexity": loss.exp().item(), "exact_match": sum(right) / len(HELD_OUT)}
             | {"token_accuracy": (logits.argmax(1) == labels).float().mean().item()},
             rel=1e-4,

@@ -66,4 +66,6 @@ def test_numbers_stay_numbers_and_json_lines_are_exact(finetune, train, text_mod
         assert [row["expected"] for row in csv.DictReader(table)] == ["-5", "+1.5e3", "'-2+3", "'- a list"]
     assert [json.loads(line)["expected"] for line in (tmp_path / "answers.jsonl").read_text().splitlines()] == labels
     printed = finetune("predict", "-m", run.directory, "--dataset", rows, "--json", "--output", tmp_path / "p.jsonl")
-    assert (tmp_path / "p.jsonl").read_text() == printed.stdout
+    inputs = [json.loads(line) for line in rows.read_text().splitlines()]
+    expected = [json.loads(line) | row for line, row in zip(printed.stdout.splitlines(), inputs, strict=True)]
+    assert [json.loads(line) for line in (tmp_path / "p.jsonl").read_text().splitlines()] == expected

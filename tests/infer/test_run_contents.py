@@ -80,7 +80,7 @@ def test_every_turn_is_answered_and_the_base_can_be_skipped(train_on, evaluate, 
 
 
 def test_answers_are_greedy_and_bounded_unless_flags_say_otherwise(train_on, evaluate):
-    run = train_on(ROWS[:2], {"generation.temperature": 5, "generation.max_new_tokens": 200, "trainer.epochs": 1})
+    run = train_on(ROWS[:2], {"generation.temperature": 5, "generation.max_new_tokens": None, "trainer.epochs": 1})
 
     def answers(*flags):
         evaluate(run, "--generate", "--split", "training", *flags)
@@ -88,7 +88,7 @@ def test_answers_are_greedy_and_bounded_unless_flags_say_otherwise(train_on, eva
 
     greedy = answers()
     assert greedy == answers("--set", "generation.do_sample=false") != answers("--set", "generation.do_sample=true")
-    assert len("".join(answers("--set", "generation.max_new_tokens=200"))) > 4 * len("".join(greedy))
+    assert len("".join(answers("--set", "generation.max_new_tokens=400"))) > 4 * len("".join(greedy))
 
 
 def test_a_changed_validation_set_is_noticed(finetune, train, tmp_path):

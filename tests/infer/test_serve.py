@@ -171,8 +171,8 @@ def test_concurrent_answers_are_those_given_alone_and_share_their_prefix(server)
     ("change", "status", "parameter"),
     [
         ({"frequency_penalty": 1}, 400, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ({"tools": TOOLS, "tool_choice": "required"}, 400, "tool_choice"),
+        ({"response_format": {"type": "xml"}}, 400, "response_format"),
+        ({"tools": TOOLS, "tool_choice": "any"}, 400, "tool_choice"),
         ({"temperature": "hot"}, 400, "temperature"),
         ({"messages": [{"content": "who?"}]}, 400, "messages"),
         ({"model": "labels", "messages": user("a") * 2}, 400, "messages"),

@@ -43,8 +43,6 @@ def settings(folder):
         "adapter.dropout": 0,
         "adapter.r": 16,
         "trainer.epochs": 24,
-        "trainer.batch_size": 6,
-        "trainer.steps_per_checkpoint": 30,
         "trainer.validation_metric": "fields.at.city",
         "generation.max_new_tokens": 48,
     }
@@ -94,9 +92,8 @@ def test_training_selects_by_the_score_that_evaluate_gives(finetune, run):
 
 @pytest.mark.parametrize("backend", ["local", "fsdp", "pipeline"])
 def test_several_ranks_score_alike(train, settings, run, backend):
-    short = settings | {"trainer.max_updates": 30, "trainer.steps_per_checkpoint": 1000, "trainer.batch_size": None}
-    other = train(short, "--backend", backend, nproc=2)
-    assert other.column("chrf", "evaluation")[-1] == pytest.approx(run.column("chrf", "evaluation")[0])
+    other = train(settings | {"trainer.epochs": 6}, "--backend", backend, nproc=2)
+    assert other.column("chrf", "evaluation") == pytest.approx(run.column("chrf", "evaluation")[:6])
 
 
 def test_a_score_that_no_row_has_is_refused_before_training(train, settings):

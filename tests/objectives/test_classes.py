@@ -39,7 +39,7 @@ def test_probabilities_are_the_labels_likelihoods(run, lines, byte_model, rows_f
         expected = torch.stack(sums).softmax(0).detach()
         tiny.assert_close([line["probabilities"][label] for label in LABELS], expected, 1e-4)
         assert line["response"] == LABELS[expected.argmax()]
-    assert next(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == ["row", "response", *LABELS]
+    assert next(csv.reader((tmp_path / "out.csv").read_text().splitlines())) == ["row", "response", *LABELS, "prompt"]
     assert (
         lines("predict", "--model_path", run.directory, "--prompt", ROWS[0]["prompt"], "--nproc", 2)[0]["response"]
         == predictions[0]["response"]

@@ -45,6 +45,28 @@ def test_graphs_give_the_cpus_answers(card, predict, cards, late, arguments):
     assert simulator.totals()["graph_launches"] > 0 and "the" in expected
 
 
+@pytest.mark.parametrize(("cards", "late"), [(1, "main"), (2, "side")])
+def test_masks_between_two_graphs_give_the_cpus_answers(card, predict, tmp_path, cards, late):
+    (tmp_path / "schema.json").write_text('{"items": {"type": "integer"}, "maxItems": 3}')
+    arguments = ["--schema", tmp_path / "schema.json", *(f"--set=generation.{key}" for key in SAMPLED)]
+    simulator = card("l4", cards=cards, late=late)
+    expected = predict(*arguments, "--device", "cpu").stdout
+    assert predict(*arguments, "--nproc", cards, env=simulator.variables()).stdout == expected
+    assert simulator.totals()["graph_launches"] > 0 and "[" in expected
+
+
+def test_an_evaluation_generates_within_the_plan(card, train_on, train, tmp_path):
+    rows = make_pairs(12)
+    changes = {"base_model": write_byte_model(tmp_path / "model"), "output_features": [{"name": "chosen"}]}
+    changes |= {"training_set": tiny.write_rows(tmp_path / "training.jsonl", rows[3:])}
+    changes |= {"validation_set": tiny.write_rows(tmp_path / "validation.jsonl", rows[:3])}
+    changes |= {"trainer.validation_metric": "chrf", "generation.max_new_tokens": 6, "trainer.epochs": 2}
+    run, expected = train_on(card("l4"), changes), train(changes, "--device", "cpu")
+    tiny.assert_same_training(run, expected)
+    assert run.column("chrf", "evaluation") == expected.column("chrf", "evaluation")
+    assert run.summary["peak_memory_gib"] <= run.summary["plan"]["peak_memory_gib"]
+
+
 @pytest.fixture
 def predict_checked(card, predict, tmp_path):
     """In float16, after the self-check. Gives the log and the card's totals, if the answers are the CPU's."""
