@@ -1,5 +1,6 @@
 #include "grammar/answer_format.h"
 
+#include "base/regex.h"
 #include "text/gemma_chat.h"
 #include "text/harmony.h"
 #include "text/tool_calls.h"
@@ -35,9 +36,20 @@ bool uses(const OrderedJson& schema, std::initializer_list<const char*> keywords
       keywords, [&](const char* keyword) { return text.find(fmt::format("\"{}\":", keyword)) < text.size(); });
 }
 
+// Gemma's and Qwen3.5's calls have no escapes, so a key must be one word, and no constant may look like a tag.
+bool needs_escapes(const OrderedJson& schema) {
+  static const Regex kWord = Regex::for_tokenizer(R"(\A[A-Za-z_$][\w$.-]*\z)");
+  if (schema.is_string()) return schema.get<std::string>().find('<') != std::string::npos;
+  if (!schema.is_structured()) return false;
+  for (const auto& [key, member] : schema.items())
+    if ((schema.is_object() && kWord.find_all(key).empty()) || needs_escapes(member)) return true;
+  return false;
+}
+
 // Qwen3.5's <parameter=KEY> tags, in which a text is written bare. Nothing where bare text cannot obey the schema.
 std::optional<Rule> parameter_tags(const OrderedJson& schema) {
-  if (!schema.contains("properties") || uses(schema, {"$ref", "maxProperties"})) return std::nullopt;
+  if (!schema.contains("properties") || needs_escapes(schema) || uses(schema, {"$ref", "maxProperties"}))
+    return std::nullopt;
   const auto required = schema.value("required", std::set<std::string>());
   std::vector<Rule> tags;
   for (const auto& [key, own] : schema["properties"].items()) {
@@ -99,7 +111,7 @@ class FormatWriter {
       return in_order({literal_text(" to=functions." + name), marker(harmony::kChannel),
                        literal_text("commentary json"), marker(harmony::kMessage), json_value(parameters)});
     }
-    if (format_ == CallFormat::Gemma &&
+    if (format_ == CallFormat::Gemma && !needs_escapes(parameters) &&
         !uses(parameters, {"minLength", "maxLength", "pattern", "format", "propertyNames"})) {
       return in_order({marker(gemma_chat::kCallOpen), literal_text("call:" + name), gemma_value(parameters),
                        marker(gemma_chat::kCallClose)});

@@ -25,11 +25,26 @@ size_t json_end(std::string_view text, char end) {
   return text.size();
 }
 
+// As dump_json, but an integer beyond 64 bits keeps its digits.
+std::string json_of(const OrderedJson& value) {
+  if (value.is_binary()) return {value.get_binary().begin(), value.get_binary().end()};
+  if (!value.is_structured()) return dump_json(value);
+  std::vector<std::string> members;
+  for (const auto& [key, member] : value.items())
+    members.push_back((value.is_object() ? dump_json(key) + ":" : "") + json_of(member));
+  return value.is_object() ? "{" + join(members, ",") + "}" : "[" + join(members, ",") + "]";
+}
+
+// Some models write their arguments' JSON as a string.
+std::string arguments_text(const OrderedJson& arguments) {
+  return arguments.is_string() ? arguments.get<std::string>() : json_of(arguments);
+}
+
 std::optional<ToolCall> call_in(const std::optional<OrderedJson>& call) {
   if (!call) return std::nullopt;
   const char* key = call->contains("arguments") ? "arguments" : "parameters";
   if (!call->contains("name") || !call->at("name").is_string() || !call->contains(key)) return std::nullopt;
-  return ToolCall{call->at("name"), json_as_text(call->at(key))};
+  return ToolCall{call->at("name"), arguments_text(call->at(key))};
 }
 
 std::optional<ToolCall> read_tool_call(std::string_view text) { return call_in(read_json_answer(text)); }
@@ -51,7 +66,7 @@ std::vector<ToolCall> read_listed_calls(std::string_view text) {
     const auto arguments =
         name < call.size() ? read_json_answer(call.substr(name + kMistralArguments.size())) : std::nullopt;
     if (!arguments) return {};
-    calls.push_back({std::string(trim(call.substr(0, name))), json_as_text(*arguments)});
+    calls.push_back({std::string(trim(call.substr(0, name))), arguments_text(*arguments)});
     text.remove_prefix(std::min(call.size() + kMistralTag.size(), text.size()));
   }
   return calls;
@@ -117,7 +132,7 @@ std::optional<ToolCall> read_function_call(std::string_view rest, const OrderedJ
     rest.remove_prefix(rest.find('>', end) + 1);
   }
   if (rest != "</function>") return std::nullopt;
-  return ToolCall{std::string(*name), json_as_text(arguments)};
+  return ToolCall{std::string(*name), json_of(arguments)};
 }
 
 // The call whose opening tag is at `begin`. The answer's end may stand for its closing tag.
@@ -159,7 +174,7 @@ std::optional<OrderedJson> read_json_answer(std::string_view text) try {
     if (escape.end - escape.begin == kReplacement.size())
       whole.replace(escape.begin, kReplacement.size(), kReplacement);
   }
-  return parse_ordered_json(whole, "an answer");
+  return parse_ordered_json(whole, "an answer", /*long_integers=*/true);
 } catch (const InputError&) {
   return std::nullopt;
 }

@@ -10,7 +10,7 @@ constexpr std::string_view kReasoningClose = "</think>";
 constexpr std::string_view kCallOpen = "<tool_call>";
 constexpr std::string_view kCallClose = "</tool_call>";
 
-// The value of a model's text, if the whole text is JSON.
+// The value of a model's text, if the whole text is JSON. An integer beyond 64 bits is a binary value of its digits.
 std::optional<OrderedJson> read_json_answer(std::string_view text);
 
 struct ToolCall {

@@ -200,6 +200,12 @@ def test_forced_calls_have_valid_arguments_in_every_format(programs, environment
             assert {call["name"] for call in calls} == names
             for call in calls:
                 jsonschema.validate(json.loads(call["arguments"]), schemas[call["name"]])
+        awkward = record(**{"<a>": {"const": "</parameter>"}, "b:c": {"type": "integer", "multipleOf": 7}})
+        for schema in (awkward, record(id={"type": "integer", "multipleOf": 7})):
+            response = ask(server, tools=[tool("f", schema)], tool_choice="required", parallel_tool_calls=False, n=32)
+            assert not finished(response)
+            for message in finished(response, "tool_calls"):
+                jsonschema.validate(json.loads(message["tool_calls"][0]["function"]["arguments"]), schema)
         [message] = finished(ask(server, response_format=format_of(BOOKING)))
         jsonschema.validate(json.loads(message["content"]), BOOKING)
 

@@ -122,6 +122,13 @@ def test_calls_are_compared_by_name_and_arguments(score, response, name, argumen
     assert (scores["tool_name_match"], scores["tool_arguments_match"]) == (name, arguments)
 
 
+def test_integers_beyond_64_bits_keep_every_digit(score):
+    calls = [tagged("f", {"ids": [10**25 + last]}) for last in (1, 2)]
+    assert [score(calls[0], call)["tool_arguments_match"] for call in calls] == [1, 0]
+    values = [f'{{"id": {10**25 + last}}}' for last in (1, 2)]
+    assert [score(values[0], value)["json_match"] for value in values] == [1, 0]
+
+
 def rows_of(values):
     return {"values": list(enumerate(map(float, values)))}
 
