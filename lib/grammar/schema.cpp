@@ -28,10 +28,10 @@ const std::map<std::string, Words> kKeywordsByType = {
     {"array", {"items", "prefixItems", "minItems", "maxItems"}},
     {"string", {"minLength", "maxLength", "pattern", "format"}},
     {"number", {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}}};
+const Words kTypes = split("object array string number integer boolean null", ' ');
 const Words kUnsupported = split(
     "not if then else dependentRequired dependentSchemas dependencies patternProperties minProperties uniqueItems "
-    "contains "
-    "minContains maxContains additionalItems unevaluatedItems unevaluatedProperties $id $anchor $dynamicRef",
+    "contains minContains maxContains additionalItems unevaluatedItems unevaluatedProperties $id $anchor $dynamicRef",
     ' ');
 const Words kFormats = split(
     "date time date-time duration email hostname ipv4 ipv6 uri uri-reference uri-template uuid json-pointer "
@@ -124,6 +124,12 @@ class SchemaRewriter {
     } else if (keyword == "required") {
       require(value.is_array() && std::all_of(value.begin(), value.end(), std::mem_fn(&OrderedJson::is_string)),
               "a list of names");
+    } else if (keyword == "type") {
+      const auto is_type = [](const OrderedJson& name) { return is_among(kTypes, json_as_text(name)); };
+      require(!value.empty() && std::all_of(value.begin(), value.end(), is_type),
+              "object, array, string, number, integer, boolean or \"null\", or a list of these");
+    } else if (is_among(kKeywordsByType.at("number"), keyword)) {
+      require(value.is_number(), "a number, without quotes");
     } else if (keyword == "$ref") {
       require(value.is_string(), "a string");
       references_.emplace_back(place, value);

@@ -150,6 +150,8 @@ def test_json_objects_streams_and_plain_completions(server):
         ({"properties": {"a": "string"}}, "#/properties/a must be a schema"),
         ({"enum": list(range(20000))}, "the limit is 64"),
         ({"minimum": 2, "maximum": 1}, "cannot be enforced"),
+        ({"properties": {"a": {"type": "str"}}}, "`type` at #/properties/a must be object, array, string"),
+        ({"items": {"minimum": "2"}}, "`minimum` at #/items must be a number"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
