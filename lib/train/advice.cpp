@@ -95,6 +95,7 @@ class Adviser {
     for (const Remedy& remedy : remedies) add_if_enough({remedy}, ways);
     if (ways.empty()) add_if_enough(remedies, ways);
     for (const BackendType type : kDividing) add_if_enough({more_gpus(job_, type, start_.ranks)}, ways);
+    if (ways.empty()) ways = ways_with_more_gpus();
     if (ways.empty())
       return "No change of settings makes the run fit. Choose a smaller model, or a device with more memory.";
     const std::string others =
@@ -103,6 +104,19 @@ class Adviser {
   }
 
  private:
+  // Combinations of more GPUs and other changes, the shortest first.
+  std::vector<std::string> ways_with_more_gpus() const {
+    std::vector<std::string> ways;
+    for (const BackendType type : kDividing) {
+      // As for one rank, so that no other remedy sets the backend.
+      std::vector<Remedy> remedies = remedies_for(job_, {start_.config, 1, start_.longest_row});
+      remedies.insert(remedies.begin(), more_gpus(job_, type, start_.ranks));
+      if (!remedies[0].empty()) add_if_enough(remedies, ways);
+    }
+    std::ranges::stable_sort(ways, {}, [](const std::string& way) { return way.size(); });
+    return ways;
+  }
+
   // A strength of 0 leaves a remedy out.
   bool fits_with(const std::vector<Remedy>& remedies, const std::vector<int64_t>& strengths) const try {
     Attempt attempt = start_;

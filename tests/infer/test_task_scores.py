@@ -111,7 +111,10 @@ def test_the_highest_loss_finds_a_wrong_label(finetune, run, settings):
     assert "training.jsonl, line 10" in (run.directory / "report.html").read_text()
 
 
-SCORER = "import json, sys\nfor line in sys.stdin:\n  a = json.loads(line); print(3 * ('Rome' in a['response']) - (a['row']['id'] == 'c1'))"
+SCORER = """import json, sys
+for answer in map(json.loads, sys.stdin):
+    print(3 * ("Rome" in answer["response"]) - (answer["row"]["id"] == "c1"))
+"""
 
 
 def test_a_reward_command_scores_any_run(finetune, train, run, settings, tmp_path):

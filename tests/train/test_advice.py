@@ -61,6 +61,8 @@ def test_more_gpus_come_last_and_are_counted(plan):
     count, backend = re.search(r"fits is (\d+) such GPUs, with --backend (\w+)", plan({}, *card)).groups()
     plan({}, *card, "--nproc", count, "--backend", backend, code=0)
     plan({}, *card, "--nproc", int(count) // 2, "--backend", backend)
+    advice = re.search(SMALLEST, plan(BOTH, *card))[1]
+    assert advice == f"{count} such GPUs, with --backend {backend} together with removing adapter.modules_to_save"
     assert "No change of settings" in plan({}, "--gpu", "2GB", "--max_length", 512)
 
 
