@@ -88,13 +88,19 @@ std::optional<std::string> read_line(Group& group, bool typed) {
 
 using Respond = std::function<void(std::span<const TokenIds> prompts, int64_t first_row)>;
 
-void converse(Dialogue& dialogue, Group& group, int64_t longest_prompt, const Respond& respond) {
+void converse(const Options& options, const Prompter& prompter, Dialogue& dialogue, Group& group,
+              int64_t longest_prompt, const Respond& respond) {
+  if (options.schema) longest_prompt -= kEmptyReasoningTokens;
   log::info("{} Ctrl-D ends.", dialogue.has_history()
                                    ? "Type your turn on each line. /clear starts anew, and /tool RESULT answers a call."
                                    : "Type a prompt on each line.");
   int64_t row = 0;
   while (const auto line = read_line(group, /*typed=*/true)) {
-    if (const auto prompt = dialogue.go_on(*line, longest_prompt)) respond(std::vector(1, *prompt), row++);
+    const std::optional<TokenIds> prompt = dialogue.go_on(*line, longest_prompt);
+    if (!prompt) continue;
+    std::vector prompts(1, *prompt);
+    if (options.schema) skip_reasoning(prompts, prompter);
+    respond(prompts, row++);
   }
 }
 
@@ -157,6 +163,16 @@ std::optional<GivenColumns> given_columns(const Options& options, const Prompter
   return GivenColumns(options, prompter);
 }
 
+// With no prompts, a person will type them one at a time.
+GenerationRequest request_for(const Options& options, const Prompter& prompter, const std::vector<TokenIds>& prompts) {
+  GenerationRequest request = prompts.empty()
+                                  ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
+                                  : GenerationRequest{std::ssize(std::ranges::max(prompts, {}, &TokenIds::size)),
+                                                      std::min(options.batch_size, std::ssize(prompts))};
+  request.grammar = schema_grammar(options, prompter);
+  return request;
+}
+
 void predict(const Options& options, const TrainedRun& run, const Placement& place) {
   if (run.config().trainer.objective().reward_model()) return predict_rewards(options, run, place);
   const ModelText text = run.text();
@@ -173,28 +189,19 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   const Records inputs = group.rank() == 0 ? input_records(options, run) : Records();
   if (options.schema) skip_reasoning(given, prompter);
   leave_room_to_answer(given, prompter.context());
-  GenerationRequest request = typed ? GenerationRequest{std::min(prompter.context() - 1, kLongestTypedPrompt), 1}
-                                    : GenerationRequest{std::ssize(std::ranges::max(given, {}, &TokenIds::size)),
-                                                        std::min(options.batch_size, std::ssize(given))};
-  request.grammar = schema_grammar(options, prompter);
+  const GenerationRequest request = request_for(options, prompter, given);
   const auto for_prompts = [&](const Respond& respond) {
-    if (!typed) return respond(given, 0);
-    converse(dialogue, group, request.longest_prompt - (options.schema ? kEmptyReasoningTokens : 0),
-             [&](std::span<const TokenIds> prompts, int64_t row) {
-               std::vector<TokenIds> own(prompts.begin(), prompts.end());
-               if (options.schema) skip_reasoning(own, prompter);
-               respond(own, row);
-             });
+    typed ? converse(options, prompter, dialogue, group, request.longest_prompt, respond) : respond(given, 0);
   };
 
   BaseCache bases;
   if (run.config().classifies()) {
     Classifier classifier(run, variant, place, request.longest_prompt, bases);
     for_prompts([&](std::span<const TokenIds> prompts, int64_t row) {
-      for (const auto& [label, probabilities] : classifier(prompts)) {
-        if (group.rank() == 0)
-          printer.add({{"row", row++}, {"response", label}, {"probabilities", probabilities}}, label);
-      }
+      const auto labels = classifier(prompts);
+      if (group.rank() != 0) return;
+      for (const auto& [label, probabilities] : labels)
+        printer.add({{"row", row++}, {"response", label}, {"probabilities", probabilities}}, label);
     });
   } else {
     Answerer answerer(run, variant, place, prompter, request, bases);

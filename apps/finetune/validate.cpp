@@ -9,6 +9,28 @@
 namespace finetune {
 namespace {
 
+// With --max_length the rows are synthetic, and say nothing of the schedule, the sharing or the duration.
+void print_plan(const Options& options, const Job& job, const Plan& plan, const GlobalBatch& size,
+                const std::function<bool(const std::string&)>& is_device) {
+  const SharingForecast sharing = job.forecast_sharing(size, plan);
+  OrderedJson json = plan_to_json(plan);
+  json["balance"] = job.balance(size);
+  json["sharing"] = sharing.json;
+  std::string text = describe_plan(plan);
+  if (!options.max_length) {
+    job.schedule(size).note_surprises();
+    text += "\n" + sharing.description;
+    if (const auto duration = forecast_duration(job, plan, size, is_device)) {
+      json["duration_s"] = duration->seconds;
+      text += "\n" + duration->description;
+    }
+  }
+  fmt::print("{}\n", options.json ? dump_json(json) : text);
+  if (size.replicas > 1 && !options.max_length)
+    log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
+              100 * json["balance"].get<double>());
+}
+
 int run_plan(const Options& options, const Config& config) {
   const TrainerConfig& trainer = config.trainer;
   const std::optional<Card>& card = options.card;
@@ -51,22 +73,9 @@ int run_plan(const Options& options, const Config& config) {
             : hardware.gpu ? "GPU"
                            : "CPU",
             name_of(job.setup.precision()), size.rows);
-  if (!options.max_length) job.schedule(size).note_surprises();
-  OrderedJson json = plan_to_json(plan);
-  json["balance"] = job.balance(size);
-  const SharingForecast sharing = job.forecast_sharing(size, plan);
-  json["sharing"] = sharing.json;
-  const auto is_device = [&](const std::string& name) {
-    return card ? card->is_called(name) : !elsewhere && name == device_name(machine);
-  };
-  const auto duration = options.max_length ? std::nullopt : forecast_duration(job, plan, size, is_device);
-  if (duration) json["duration_s"] = duration->seconds;
-  fmt::print("{}\n", options.json ? dump_json(json)
-                                  : describe_plan(plan) + (options.max_length ? "" : "\n" + sharing.description) +
-                                        (duration ? "\n" + duration->description : ""));
-  if (size.replicas > 1 && !options.max_length)
-    log::info("load balance: ranks compute {:.1f}% of the time, and else wait for the one with the longest rows",
-              100 * json["balance"].get<double>());
+  print_plan(options, job, plan, size, [&](const std::string& device) {
+    return card ? card->is_called(device) : !elsewhere && device == device_name(machine);
+  });
   return 0;
 }
 

@@ -48,7 +48,7 @@ void apply_masks(const Tensor& logits, const Tensor& masks) {
 }
 
 // On a CPU, exp is several times slower where it underflows, as it does for masked tokens and at low temperatures.
-Tensor exponentiate(Tensor exponents) {
+Tensor exponentiate(const Tensor& exponents) {
   constexpr double kLeast = -80;
   if (!exponents.is_cpu()) return exponents.exp_();
   return at::threshold_(exponents.clamp_min_(kLeast).exp_(), 2 * std::exp(kLeast), 0);

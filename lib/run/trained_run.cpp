@@ -296,7 +296,7 @@ Tensor TrainedRun::reference(const AdapterLayout& layout) const {
 std::optional<fs::path> TrainedRun::parent() const {
   const std::optional<std::string>& name = config_.adapter.pretrained_adapter_weights;
   if (!name || !path_.run) return std::nullopt;
-  const fs::path copy = *path_.run / RunDirectory::kReference;
+  fs::path copy = *path_.run / RunDirectory::kReference;
   if (is_there(copy) && !config_.trainer.preference.base_is_reference) return copy;
   try {
     return fetch_adapter(*name).folder;
