@@ -31,9 +31,7 @@ void add_template_tokens(ConfigSource& source, Network network) {
     const std::string& from = *prompt.chat->template_from;
     const bool is_local = fs::is_directory(config.base_model) && (from == kChatMl || fs::is_directory(from));
     if (!is_local && network == Network::Forbidden) continue;
-    for (const std::string& token :
-         missing_template_tokens(from, fetch_model(config.base_model, ModelFiles::Description).folder))
-      if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+    add_missing_tokens(from, fetch_model(config.base_model, ModelFiles::Description).folder, tokens);
   }
   if (tokens == config.model_parameters.new_tokens) return;
   source.overrides.push_back({"model_parameters.new_tokens", kinds::to_node(tokens), "prompt.chat.template_from"});

@@ -109,8 +109,7 @@ int run_init(const Options& options) {
   if (!options.translated && !(flags.sets({"base_model"}) && flags.sets({"dataset", "training_set"}))) {
     throw ConfigError(
         "init needs --dataset FILE and --base_model NAME or --model_load_path RUN, or else --from with an Axolotl or "
-        "LLaMA-Factory config. A good "
-        "first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU.");
+        "LLaMA-Factory config. A good first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU.");
   }
   if (options.translated && (options.target || !options.inputs.empty()))
     throw ConfigError("--input and --target cannot be combined with --from, whose config names the columns.");

@@ -131,6 +131,15 @@ void edit_json(const fs::path& path, const std::function<void(Json&)>& change) {
   write_file(path, content.dump(2) + "\n");
 }
 
+OrderedJson::json_pointer pointer_to(std::string_view key) {
+  return OrderedJson::json_pointer("/" + join(split(key, '.'), "/"));
+}
+
+OrderedJson at_key(const OrderedJson& value, std::string_view key) {
+  const OrderedJson::json_pointer place = pointer_to(key);
+  return value.contains(place) ? value[place] : OrderedJson();
+}
+
 void write_json(const fs::path& path, const OrderedJson& value) { write_file(path, dump_json(value, 2) + "\n"); }
 
 }  // namespace finetune

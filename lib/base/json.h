@@ -24,6 +24,10 @@ Json read_json(const fs::path& path);
 std::string dump_json(const OrderedJson& value, int indent = -1);
 // A string without its quotes; any other value as one line of JSON.
 std::string json_as_text(const OrderedJson& value);
+// Where a dotted key, such as adapter.r, stands in nested objects.
+OrderedJson::json_pointer pointer_to(std::string_view key);
+// The value under a dotted key, or null.
+OrderedJson at_key(const OrderedJson& value, std::string_view key);
 void write_json(const fs::path& path, const OrderedJson& value);
 
 // Does nothing if the file does not exist.

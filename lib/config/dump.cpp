@@ -10,9 +10,7 @@ OrderedJson config_to_json(const Config& config) {
   OrderedJson whole = OrderedJson::object();
   for (const Setting& setting : settings_of(bound)) {
     if (!setting.applies()) continue;
-    std::string pointer = "/" + setting.key;
-    std::ranges::replace(pointer, '.', '/');
-    whole[OrderedJson::json_pointer(pointer)] = setting.write();
+    whole[pointer_to(setting.key)] = setting.write();
   }
   // Left out, the section would be inherited from the parent run.
   if (config.adapter.pretrained_adapter_weights && !config.quantization) whole["quantization"] = nullptr;

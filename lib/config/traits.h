@@ -54,7 +54,7 @@ constexpr const ObjectiveTraits& traits_of(TrainerType type) { return kObjective
 
 // The scores of generated answers, in the order in which they are shown. A field of JSON answers has one more score,
 // named as in `fields.address.city`.
-constexpr auto kTaskScores = std::to_array<std::string_view>(
+constexpr auto kTaskScores = std::to_array<const char*>(
     {"exact_match", "json_valid", "json_match", "tool_name_match", "tool_arguments_match", "chrf", "rouge_l"});
 constexpr std::string_view kFieldScore = "fields.";
 

@@ -72,10 +72,7 @@ std::optional<Rule> parameter_tags(const OrderedJson& schema) {
 
 class FormatWriter {
  public:
-  explicit FormatWriter(const Prompter& prompter)
-      : tokenizer_(prompter.tokenizer()),
-        format_(prompter.recipe().config().prompt.chat ? prompter.recipe().chat_template().call_format()
-                                                       : CallFormat::Tagged) {}
+  explicit FormatWriter(const Prompter& prompter) : tokenizer_(prompter.tokenizer()), format_(prompter.call_format()) {}
 
   // Training may have put a space or a line's end around each answer.
   Rule json_answer(const OrderedJson& schema) const {

@@ -33,8 +33,7 @@ double thread_seconds() {
 // a token gets a prefix that no string allows, so a grammar can ask for the token only by its id.
 std::vector<std::string> bytes_by_token(const Prompter& prompter) {
   const Tokenizer& tokenizer = prompter.tokenizer();
-  const CallFormat format =
-      prompter.recipe().config().prompt.chat ? prompter.recipe().chat_template().call_format() : CallFormat::Tagged;
+  const CallFormat format = prompter.call_format();
   const bool rewritten = format == CallFormat::Harmony || format == CallFormat::Gemma;
   const std::set<int32_t> printed = rewritten ? std::set<int32_t>() : prompter.answer_tokens();
   std::vector<std::string> all;

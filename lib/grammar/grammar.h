@@ -50,7 +50,6 @@ class Matcher {
 
 constexpr const char* kStuckAnswer =
     "the answer cannot go on under its schema: no token is allowed, or finding the allowed tokens takes too long. "
-    "Check "
-    "that some value satisfies the schema, and that its alternatives differ early.";
+    "Check that some value satisfies the schema, and that its alternatives differ early.";
 
 }  // namespace finetune

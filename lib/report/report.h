@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/json.h"
+#include "config/traits.h"
 #include "score/text_scores.h"
 
 namespace finetune {
@@ -9,23 +10,13 @@ namespace finetune {
 // records for TensorBoard and MLflow.
 
 // The metrics that an event may have besides the loss.
-inline constexpr std::array kObjectiveMetrics = {"accuracy",
-                                                 "f1_macro",
-                                                 "preference_accuracy",
-                                                 "likelihood_accuracy",
-                                                 "margin",
-                                                 "reward",
-                                                 "reward_std",
-                                                 "kl",
-                                                 "response_tokens",
-                                                 "groups_without_spread",
-                                                 "exact_match",
-                                                 "json_valid",
-                                                 "json_match",
-                                                 "tool_name_match",
-                                                 "tool_arguments_match",
-                                                 "chrf",
-                                                 "rouge_l"};
+inline const std::vector<const char*> kObjectiveMetrics = [] {
+  std::vector<const char*> names = {
+      "accuracy",   "f1_macro", "preference_accuracy", "likelihood_accuracy",  "margin", "reward",
+      "reward_std", "kl",       "response_tokens",     "groups_without_spread"};
+  names.insert(names.end(), kTaskScores.begin(), kTaskScores.end());
+  return names;
+}();
 
 // The events of metrics.jsonl, without a last line that was cut short.
 std::vector<Json> read_metrics(const fs::path& run);

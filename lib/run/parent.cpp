@@ -11,13 +11,6 @@
 namespace finetune {
 namespace {
 
-// Null if the key is absent.
-OrderedJson at_key(const OrderedJson& config, std::string key) {
-  std::ranges::replace(key, '.', '/');
-  const OrderedJson::json_pointer place("/" + key);
-  return config.contains(place) ? config[place] : OrderedJson();
-}
-
 OrderedJson read_ordered(const fs::path& file) {
   return parse_ordered_json(read_file(file, 16, "a config"), file.string());
 }

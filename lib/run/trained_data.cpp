@@ -78,7 +78,7 @@ void TrainedRun::keep_split_of_training(const ConfigSource& flags) {
   const Json settings = read_json(flags.file);
   const Json former = former_defaults(Json::object());
   for (const auto& [key, value] : former.items())
-    if (!settings.contains(Json::json_pointer("/" + join(split(key, '.'), "/")))) absent[key] = value;
+    if (!settings.contains(pointer_to(key))) absent[key] = value;
   for (Config* config : {&as_trained_, &config_}) replace_defaults(*config, absent);
 
   // Flags may change the encoding, but not the split. A seed from a flag affects only the sampling of answers.

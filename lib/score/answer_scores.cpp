@@ -124,8 +124,8 @@ size_t ScoredAnswers::count_fields() const {
 std::vector<std::string> ScoredAnswers::names() const {
   std::map<std::string, int64_t> counts = count_scores(answers);
   std::vector<std::string> names;
-  for (const std::string_view name : kTaskScores)
-    if (counts.contains(std::string(name))) names.emplace_back(name);
+  for (const char* name : kTaskScores)
+    if (counts.contains(name)) names.emplace_back(name);
   if (counts.contains("reward")) names.emplace_back("reward");
   for (const auto& [name, count] : counts)
     if (is_field_score(name)) names.push_back(name);

@@ -13,17 +13,11 @@ constexpr size_t kMostForcedFunctions = 128;
   throw Refusal(400, fmt::format("`{}`: {}", parameter, problem), parameter);
 }
 
-// Null if the value has no such member.
-OrderedJson member_at(const OrderedJson& value, const char* pointer) {
-  const OrderedJson::json_pointer place(pointer);
-  return value.contains(place) ? value[place] : OrderedJson();
-}
-
 std::optional<OrderedJson> read_response_schema(const OrderedJson& format) try {
-  const OrderedJson type = member_at(format, "/type");
+  const OrderedJson type = at_key(format, "type");
   if (format.is_null() || type == "text") return std::nullopt;
   if (type == "json_object" && !format.contains("schema")) return enforceable_schema({{"type", "object"}});
-  const OrderedJson schema = member_at(format, "/json_schema/schema");
+  const OrderedJson schema = at_key(format, "json_schema.schema");
   if (type == "json_schema" && !schema.is_null()) return enforceable_schema(schema);
   refuse_format(
       "response_format",
@@ -34,7 +28,7 @@ std::optional<OrderedJson> read_response_schema(const OrderedJson& format) try {
 
 // The name must be safe inside every format's markup.
 AnswerFormat::Function read_function(const OrderedJson& tool) {
-  const OrderedJson given = member_at(tool, "/function/name");
+  const OrderedJson given = at_key(tool, "function.name");
   const std::string name = given.is_string() ? given.get<std::string>() : "";
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '_' || letter == '-' || letter == '.';
@@ -43,7 +37,7 @@ AnswerFormat::Function read_function(const OrderedJson& tool) {
     refuse_format(
         "tools",
         "a call can be forced only if each tool has a `function` whose `name` is letters, digits, _, - and . alone.");
-  OrderedJson parameters = member_at(tool, "/function/parameters");
+  OrderedJson parameters = at_key(tool, "function.parameters");
   if (parameters.empty()) parameters = {{"properties", OrderedJson::object()}};
   try {
     return {name, enforceable_schema(parameters)};
@@ -57,7 +51,7 @@ AnswerFormat::Function read_function(const OrderedJson& tool) {
 // With a response_format and tools that it may call, the model writes either calls or the JSON.
 Grammar hold_to_format(OpenAiRequest& request, const OrderedJson& response_format, const OrderedJson& tool_choice) {
   AnswerFormat format{read_response_schema(response_format)};
-  const OrderedJson named = member_at(tool_choice, "/function/name");
+  const OrderedJson named = at_key(tool_choice, "function.name");
   const bool forced = named.is_string() || tool_choice == "required";
   if (!forced && !tool_choice.is_null() && tool_choice != "auto" && tool_choice != "none") {
     refuse_format("tool_choice", R"(write auto, none, required, or {"type": "function", "function": {"name": NAME}}.)");
@@ -72,8 +66,7 @@ Grammar hold_to_format(OpenAiRequest& request, const OrderedJson& response_forma
   if (request.tools.size() > kMostForcedFunctions)
     refuse_format("tools", fmt::format("beside `{}`, there may be {} at most.", parameter, kMostForcedFunctions));
   for (const OrderedJson& tool : request.tools) {
-    if (!named.is_string() || member_at(tool, "/function/name") == named)
-      format.functions.push_back(read_function(tool));
+    if (!named.is_string() || at_key(tool, "function.name") == named) format.functions.push_back(read_function(tool));
   }
   if (forced && format.functions.empty()) refuse_format("tool_choice", "`tools` has no such function. Add it there.");
   if (forced) format.schema.reset();

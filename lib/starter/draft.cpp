@@ -221,9 +221,8 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   const DataSurvey data(named, columns);
   const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
   ModelParameters parameters_of_model = named.model_parameters;
-  const OrderedJson from = draft.keys.value("/prompt/chat/template_from"_json_pointer, OrderedJson());
-  for (const std::string& token : from.is_string() ? missing_template_tokens(from, folder) : std::vector<std::string>())
-    if (std::ranges::count(parameters_of_model.new_tokens, token) == 0) parameters_of_model.new_tokens.push_back(token);
+  const OrderedJson from = at_key(draft.keys, "prompt.chat.template_from");
+  if (from.is_string()) add_missing_tokens(from, folder, parameters_of_model.new_tokens);
   const Architecture model = read_architecture(folder, parameters_of_model);
   const std::optional<std::string> parent_template =
       flags.inheritance ? flags.inheritance->template_file : std::nullopt;

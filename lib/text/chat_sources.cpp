@@ -51,7 +51,7 @@ std::optional<std::string> configured_chat_template(const PromptConfig& prompt, 
   return template_in(fetch_model(*chat.template_from, ModelFiles::Description).folder, *chat.template_from);
 }
 
-std::vector<std::string> missing_template_tokens(const std::string& template_from, const fs::path& model) {
+void add_missing_tokens(const std::string& template_from, const fs::path& model, std::vector<std::string>& new_tokens) {
   std::vector<std::string> markers = {"<|im_start|>", "<|im_end|>"};
   if (template_from != kChatMl) {
     markers.clear();
@@ -60,15 +60,15 @@ std::vector<std::string> missing_template_tokens(const std::string& template_fro
     const std::unique_ptr<Tokenizer> theirs = load_tokenizer(folder);
     for (const int32_t id : theirs->encode(source, Tokenizer::Specials::Omit)) {
       const std::string text = theirs->token_bytes(id).bytes;
-      if (theirs->is_special(id) && std::ranges::count(markers, text) == 0) markers.push_back(text);
+      if (theirs->is_special(id)) markers.push_back(text);
     }
   }
   const std::unique_ptr<Tokenizer> own = load_tokenizer(model);
-  std::erase_if(markers, [&](const std::string& marker) {
+  for (const std::string& marker : markers) {
     const std::vector<int32_t> ids = own->encode(marker, Tokenizer::Specials::Omit);
-    return !ids.empty() && own->is_special(ids.back()) && own->token_bytes(ids.back()).bytes == marker;
-  });
-  return markers;
+    const bool is_known = !ids.empty() && own->is_special(ids.back()) && own->token_bytes(ids.back()).bytes == marker;
+    if (!is_known && std::ranges::count(new_tokens, marker) == 0) new_tokens.push_back(marker);
+  }
 }
 
 }  // namespace finetune

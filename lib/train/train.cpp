@@ -225,9 +225,9 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   check_steps_left(config.trainer, schedule, state.step);
   announce(job, schedule, state.step, plan, request.machine.describe(world.size));
   const std::string device = device_name(request.machine);
-  const auto duration =
-      forecast_duration(job, plan, state.size, [&](const std::string& name) { return name == device; });
-  if (duration && state.step == 0) log::info("{}", duration->description);
+  const auto is_device = [&](const std::string& name) { return name == device; };
+  if (const auto duration = state.step == 0 ? forecast_duration(job, plan, state.size, is_device) : std::nullopt)
+    log::info("{}", duration->description);
 
   // 5. Fetch the weights, which may change the setup or show untrained tokens. Either needs a new plan.
   const WeightFiles files(fetch_together(config, ModelFiles::All, state.identity.commit, group).folder);

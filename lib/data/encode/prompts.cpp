@@ -237,6 +237,10 @@ std::unique_ptr<AnswerReader> Prompter::answer_reader() const {
                                       : std::make_unique<AnswerReader>();
 }
 
+CallFormat Prompter::call_format() const {
+  return recipe_.config().prompt.chat ? recipe_.chat_template().call_format() : CallFormat::Tagged;
+}
+
 std::string Prompter::decode_answer(std::span<const int32_t> ids, bool whole) const {
   const std::unique_ptr<AnswerReader> reader = answer_reader();
   TokenIds usual;

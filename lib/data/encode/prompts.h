@@ -64,6 +64,7 @@ class Prompter {
   // not yet `whole` is the start of its later text.
   std::string decode_answer(std::span<const int32_t> ids, bool whole = true) const;
   std::unique_ptr<AnswerReader> answer_reader() const;
+  CallFormat call_format() const;
 
  private:
   OrderedJson cells_with(std::string_view text, const OrderedJson& variables) const;
