@@ -59,12 +59,12 @@ def llama_cpp(llama_cpp_programs):
     def complete(model, row, *args):
         exact = ["--temp", "0", "-t", "1", "-ctk", "f32", "-ctv", "f32", "-fa", "off", "-c", "256", "--no-warmup"]
         command = [program, "-m", model, "-p", TEMPLATE.format(**row), "-n", "8", "-no-cnv", "--no-display-prompt"]
-        for _ in range(5):  # on a busy machine, llama.cpp may exit before its logging thread has finished
+        for _ in range(30):  # on a busy machine, llama.cpp may exit before its logging thread has finished
             result = subprocess.run([*command, *exact, *args], capture_output=True, stdin=subprocess.DEVNULL)
             assert result.returncode == 0, result.stderr.decode(errors="replace")
             if result.stdout.endswith(b"\n\n"):
-                break
-        return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
+                return result.stdout.decode(errors="replace").replace(" [end of text]", "").strip()
+        pytest.fail(f"llama.cpp never printed its whole output. The last was {result.stdout!r}")
 
     return complete
 
