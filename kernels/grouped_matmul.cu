@@ -33,9 +33,9 @@ class GroupedTile {
   __device__ GroupedTile(const GroupedMatmul& matmul, Shared& shared, const ExpertTile<Size>& tile)
       : matmul_(matmul), shared_(shared), tile_(tile) {}
 
-  // Adds the product of x's gathered rows and the source's matrix. With `Packed`, x's rows are whole, aligned packs.
+  // Adds the product of x's gathered rows and the source's matrix. With `Aligned`, x's rows are whole, aligned packs.
   // Beyond the last term the input is zero. Beyond the last slot or column, anything finite serves.
-  template <typename Run, bool Packed>
+  template <typename Run, bool Aligned>
   __device__ void add(const Matrix& x, const RunSource& source) {
     using OfInput = Pieces<Size::kRows, Size::kDepth, kPack, Size::kThreads>;
     using OfWeights = Pieces<kWeightRows, kWeightColumns, kRun, Size::kThreads>;
@@ -50,7 +50,7 @@ class GroupedTile {
       const int left = depth - term - OfInput::column();
 #pragma unroll
       for (int round = 0; round < OfInput::kRounds; ++round) {
-        if constexpr (Packed) {
+        if constexpr (Aligned) {
           inputs[round] = left > 0 ? PackBits<T>::at(rows[round] + term) : PackBits<T>{};
         } else {
           inputs[round] = read_any_pack(rows[round] + term, left);
@@ -131,14 +131,14 @@ class GroupedTile {
 template <typename T, typename Run, typename Size, bool Backward>
 __global__ void __launch_bounds__(Size::kThreads, 2) grouped_matmul_kernel(GroupedMatmul matmul) {
   __shared__ ExpertTile<Size> own;
-  __shared__ FourBitTables tables;
+  __shared__ ExpertTables tables;
   __shared__ typename GroupedTile<T, Size, Backward>::Shared shared;
   if (!own.find(matmul.sorted)) return;
   own.load(matmul, tables);
   GroupedTile<T, Size, Backward> tile(matmul, shared, own);
   if constexpr (!std::is_same_v<Run, NoRun<T>>) {
-    constexpr bool kPacked = !std::is_same_v<Run, AnyRun<T>>;
-    tile.template add<Run, kPacked>(matmul.x, {matmul.weights, own.expert, &tables, 1, &matmul.codebook});
+    constexpr bool kAligned = !std::is_same_v<Run, AnyRun<T>>;
+    tile.template add<Run, kAligned>(matmul.x, {matmul.weights, own.expert, &tables, 1, &matmul.codebook});
   }
   if (matmul.factor.format != ExpertMatrices::Format::Absent)
     tile.template add<FactorRun<T>, false>(matmul.u, {matmul.factor, own.expert, nullptr, matmul.scale});
@@ -156,7 +156,7 @@ void launch_either_way(const GroupedMatmul& matmul, Stream stream) {
 }
 
 template <typename T, typename Run>
-void launch_packed(const GroupedMatmul& matmul, Stream stream) {
+void launch_aligned(const GroupedMatmul& matmul, Stream stream) {
   if (!matmul.backward && matmul.sorted.count <= kFewSlots * matmul.sorted.experts)
     return launch_grouped<T, Run, DecodingTiling, false>(matmul, stream);
   if (!try_grouped_matmul_on_hopper(matmul, stream)) launch_either_way<T, Run, TrainingTiling>(matmul, stream);
@@ -173,9 +173,10 @@ void grouped_matmul(const GroupedMatmul& matmul, Stream stream) {
                                                                                                          stream);
     if constexpr (sizeof(T) == 2) {
       if (packable({matmul.x}) && matmul.weights.columns % kRun == 0) {
-        if (format == Format::FourBit) return launch_packed<T, FourBitRun<T>>(matmul, stream);
-        if (format == Format::EightBit) return launch_packed<T, EightBitRun<T>>(matmul, stream);
-        return launch_packed<T, DenseRun<T>>(matmul, stream);
+        if (format == Format::FourBit) return launch_aligned<T, FourBitRun<T>>(matmul, stream);
+        if (format == Format::EightBit) return launch_aligned<T, EightBitRun<T>>(matmul, stream);
+        if (format == Format::Packed) return launch_aligned<T, PackedRun<T>>(matmul, stream);
+        return launch_aligned<T, DenseRun<T>>(matmul, stream);
       }
     }
     launch_either_way<T, AnyRun<T>, PlainTiling>(matmul, stream);

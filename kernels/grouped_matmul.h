@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/four_bit.h"
+#include "kernels/packed.h"
 #include "kernels/routing.h"
 
 // Matmuls in which each slot is multiplied by its own expert's matrix. The kernels read the experts' counts of slots on
@@ -13,7 +14,7 @@ constexpr int kFewSlots = 16;  // up to this many for an average expert, a GPU's
 // Every expert's matrix. An expert's rows are those of one or two parts, such as gate and up, which are quantised
 // separately. The pointers are the first part's, and each further part lies `stride` bytes beyond the last.
 struct ExpertMatrices {
-  enum class Format { Absent, Dense, Float32, FourBit, EightBit };  // Dense: in the input's type
+  enum class Format { Absent, Dense, Float32, FourBit, EightBit, Packed };  // Dense: in the input's type
 
   Format format = Format::Absent;
   const void* values = nullptr;  // or codes
@@ -50,6 +51,8 @@ struct GroupedMatmul {
   const float* bias;          // [E, out's columns]
   const float* bias_weights;  // by slot; null for 1
   Matrix out;
+  PackedWeight
+      packed[2];  // the first expert's parts, whose formats may differ. Only an expert's bytes are evenly spaced
 };
 
 void grouped_matmul(const GroupedMatmul& matmul, Stream stream);

@@ -85,6 +85,10 @@ int run_validate(const Options& options) {
   Config config = load_config(completed(options.config, options.plan ? Network::Allowed : Network::Forbidden));
   if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to synthetic rows
   if (options.plan) return run_plan(options, config);
+  if (std::error_code unreachable; fs::exists(config.base_model, unreachable)) {
+    const fs::path folder = fetch_model(config.base_model, ModelFiles::Description).folder;
+    check_against_base(config, read_architecture(folder, config.model_parameters));
+  }
   fmt::print("{}", options.json ? dump_json(config_to_json(config)) + "\n" : config_to_yaml(config));
   log::info("The config is valid.");
   return 0;

@@ -3,6 +3,7 @@
 #include "kernels/common/codes.cuh"
 #include "kernels/common/ptx.cuh"
 #include "kernels/common/tile.cuh"
+#include "kernels/common/unpack.cuh"
 #include "kernels/eight_bit.h"
 #include "kernels/grouped_matmul.h"
 
@@ -20,17 +21,24 @@ struct RunPlace {
   int count;
 };
 
-// What one expert's 4-bit weights are looked up in, in shared memory.
-struct FourBitTables {
+// What one expert's quantised weights are looked up in, in shared memory.
+struct ExpertTables {
   float code_values[16];          // for AnyRun
   float levels[2][kScaleLevels];  // by part, like the offsets. Without double quantisation, 1 and 0
   float offsets[2];
+  PackedWeight packed[2];
 
   // All the block's threads call this function, and a barrier must follow.
-  __device__ void fill(const ExpertMatrices& all, const Codebook& codebook, int expert) {
+  __device__ void fill(const GroupedMatmul& matmul, int expert) {
+    const ExpertMatrices& all = matmul.weights;
+    if (all.format == ExpertMatrices::Format::Packed && threadIdx.x == 0) {
+#pragma unroll
+      for (int part = 0; part < 2; ++part) packed[part] = matmul.packed[part].moved(all.stride * all.parts * expert);
+    }
+    if (all.format != ExpertMatrices::Format::FourBit) return;
     if (threadIdx.x == 0) {
 #pragma unroll
-      for (int code = 0; code < 16; ++code) code_values[code] = codebook.values[code];
+      for (int code = 0; code < 16; ++code) code_values[code] = matmul.codebook.values[code];
     }
     const auto thread = static_cast<int>(threadIdx.x);
     const bool twice = all.scales.quantised != nullptr;
@@ -47,7 +55,7 @@ struct FourBitTables {
 struct RunSource {
   const ExpertMatrices& matrices;
   int expert;
-  const FourBitTables* tables;
+  const ExpertTables* tables;
   float scale;
   const Codebook* codebook;
 
@@ -82,7 +90,7 @@ __device__ inline Floats<kPack> times(Floats<kPack> values, float factor) {
   return values;
 }
 
-// The next three need rows of whole runs.
+// The next four need rows of whole runs.
 
 template <typename T, int Packs = kRun / kPack>
 struct DenseRun {
@@ -157,7 +165,7 @@ struct FourBitRun {
   }
   template <typename To>
   __device__ void write(const RunSource& source, To to) const {
-    const FourBitTables& tables = *source.tables;
+    const ExpertTables& tables = *source.tables;
     const float scale = __fadd_rn(__fmul_rn(tables.levels[own_part][level], absmax), tables.offsets[own_part]);
     const BlockValues<T> values(*source.codebook, scale);
 #pragma unroll
@@ -179,6 +187,28 @@ struct EightBitRun {
   template <typename To>
   __device__ void write(const RunSource& /*source*/, To to) const {
     for (int pack = 0; pack < Packs; ++pack) store(to(pack), times(packs[pack].floats(), absmax / kLargestInt8));
+  }
+};
+
+// All in the second step, since a format's loads depend on one another.
+template <typename T, int Packs = kRun / kPack>
+struct PackedRun {
+  RunPlace place;
+
+  __device__ void read(const RunSource& /*source*/, RunPlace start) { place = start; }
+  template <typename To>
+  __device__ void write(const RunSource& source, To to) const {
+    const ExpertMatrices& all = source.matrices;
+#pragma unroll 1
+    for (int pack = 0; pack < Packs; pack += kPackedRun / kPack) {
+      UnpackedRun values = {};
+      if (place.count > 0) {
+        unpack(source.tables->packed[place.part - (source.expert * all.parts)],
+               static_cast<int>(place.index / all.columns), all.columns - place.count + (pack * kPack), values);
+      }
+      store(to(pack), values[0]);
+      store(to(pack + 1), values[1]);
+    }
   }
 };
 
@@ -206,6 +236,7 @@ struct AnyRun {
   __device__ void read(const RunSource& /*source*/, RunPlace start) { place = start; }
   template <typename To>
   __device__ void write(const RunSource& source, To to) const {
+    if (source.matrices.format == ExpertMatrices::Format::Packed) return PackedRun<T>{place}.write(source, to);
 #pragma unroll 1
     for (int i = 0; i < kRun; ++i)
       to(i / kPack)[i % kPack] = static_cast<T>(i < place.count ? value_at(source, place.index + i) : 0.0F);

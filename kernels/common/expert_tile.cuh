@@ -63,10 +63,10 @@ struct ExpertTile {
     return count > 0;
   }
 
-  __device__ void load(const GroupedMatmul& matmul, FourBitTables& tables) {
+  __device__ void load(const GroupedMatmul& matmul, ExpertTables& tables) {
     static_assert(Size::kRows <= Size::kThreads);
     const int32_t slot = matmul.sorted.slots[first + at_most(static_cast<int>(threadIdx.x), count - 1)];
-    if (matmul.weights.format == ExpertMatrices::Format::FourBit) tables.fill(matmul.weights, matmul.codebook, expert);
+    tables.fill(matmul, expert);
     if (threadIdx.x < Size::kRows) slots[threadIdx.x] = slot;
     __syncthreads();
   }

@@ -24,7 +24,7 @@ struct HopperMemory {
     Staged<T, HopperTiling::kRows, HopperTiling::kColumns> result;
   };
   ExpertTile<HopperTiling> tile;
-  FourBitTables tables;
+  ExpertTables tables;
 };
 
 // A step's weights are staged as they are stored: [columns, terms] forward, and [terms, columns] backward.
@@ -187,6 +187,7 @@ bool try_grouped_matmul_on_hopper(const GroupedMatmul& matmul, Stream stream) {
   dispatch_16_bit(matmul.x.dtype, [&]<typename T>() {
     if (format == Format::FourBit) return launch_on_hopper<T, FourBitRun<T, kHopperPacks>>(matmul, stream);
     if (format == Format::EightBit) return launch_on_hopper<T, EightBitRun<T, kHopperPacks>>(matmul, stream);
+    if (format == Format::Packed) return launch_on_hopper<T, PackedRun<T, kHopperPacks>>(matmul, stream);
     launch_on_hopper<T, DenseRun<T, kHopperPacks>>(matmul, stream);
   });
   return true;

@@ -3,6 +3,7 @@
 #include <math.h>  // NOLINT(modernize-deprecated-headers): CUDA's functions are global
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <functional>
 
@@ -37,6 +38,7 @@ const Offer* exchange_in_warp(const Offer& own);
 #define __expf expf
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 inline float __fdividef(float a, float b) { return a / b; }
+inline float __uint_as_float(uint32_t bits) { return std::bit_cast<float>(bits); }
 inline float __fadd_rn(float a, float b) { return a + b; }
 inline float __fmul_rn(float a, float b) { return a * b; }
 inline uint32_t __vcmpgeu2(uint32_t a, uint32_t b) {

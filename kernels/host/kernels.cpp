@@ -22,6 +22,7 @@
 #include "kernels/noise.cu"
 #include "kernels/norm.cu"
 #include "kernels/optimizer.cu"
+#include "kernels/packed.cu"
 #include "kernels/quantize.cu"
 #include "kernels/rope.cu"
 #include "kernels/routing.cu"

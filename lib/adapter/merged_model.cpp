@@ -146,9 +146,8 @@ MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeI
   const Architecture& model = architecture();
   for (const ModulePlace& place : model.places()) places_.emplace(files().name_of(model, place), place);
   const std::string head = model.naming.head + ".weight";
-  for (const std::string& name : files().names()) {
-    if (name != head && !is_side_tensor(name)) names_.push_back(name);
-  }
+  names_ = weight_names(files(), model);
+  std::erase(names_, head);
   if (is_reward_model() || !tied()) names_.push_back(is_reward_model() ? kScore : head);
 }
 
@@ -160,6 +159,7 @@ std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) cons
 
 at::ScalarType MergedWeights::stored_type() const {
   const Architecture& model = architecture();
+  if (find_packed(files(), model, model.embedding_path())) return at::kBFloat16;
   const Tensor embedding = files().floats(model.embedding_path() + ".weight", {model.stored_vocabulary, model.hidden});
   return embedding.element_size() == 2 ? embedding.scalar_type() : at::kFloat;
 }
@@ -182,8 +182,10 @@ Tensor MergedWeights::embedding_matrix(bool of_head) {
   const std::string module = of_head ? model.head_path() : model.embedding_path();
   const std::vector<int64_t> stored = {model.stored_vocabulary, model.hidden};
   Tensor matrix = of_head ? adapter_.head() : adapter_.embedding();
-  if (!matrix.defined())
-    matrix = is_quantised(files(), module) ? dequantised(module, stored) : files().floats(module + ".weight", stored);
+  if (!matrix.defined()) {
+    const bool plain = !is_quantised(files(), module) && !find_packed(files(), model, module);
+    matrix = plain ? files().floats(module + ".weight", stored) : dequantised(module, stored);
+  }
   if (const int64_t added = model.vocabulary - matrix.size(0); added > 0)
     matrix = at::cat({matrix, matrix.new_zeros({added, model.hidden})});
   if (!adapter_.flat.defined()) return matrix;
@@ -227,9 +229,9 @@ Tensor MergedWeights::read(const std::string& name) {
   if (name == model.embedding_path() + ".weight") return embedding_matrix(/*of_head=*/false);
   if (name == model.naming.head + ".weight") return embedding_matrix(/*of_head=*/true);
   const std::string module = name.substr(0, name.rfind('.'));  // such as a vision tower's
-  if (name.ends_with(".weight") && is_quantised(files(), module))
-    return dequantised(module, quantised_shape(files(), module));
-  return files().tensor(name);
+  if (!name.ends_with(".weight")) return files().tensor(name);
+  if (is_quantised(files(), module)) return dequantised(module, quantised_shape(files(), module));
+  return find_packed(files(), model, module) ? dequantised_module(files(), model, module) : files().tensor(name);
 }
 
 void write_model_folder(const fs::path& folder, MergedWeights& weights, const FolderFormat& format,

@@ -9,20 +9,19 @@
 namespace finetune {
 namespace {
 
-std::optional<QuantizationConfig> read_stored_quantization(const Fields& file) {
-  if (!file.has("quantization_config")) return std::nullopt;
+void read_stored_quantization(const Fields& file, Architecture& model) {
+  if (!file.has("quantization_config")) return;
   const Fields stored = file.object("quantization_config");
+  if (stored.get<std::string>("quant_method", "bitsandbytes") != "bitsandbytes") {
+    model.stored_packing = read_packing(stored);
+    return;
+  }
   const auto loads_in = [&](const std::string& key) {
     return stored.get<bool>(key, stored.get<bool>("_" + key, false));
   };
-  const auto method = stored.get<std::string>("quant_method", "bitsandbytes");
-  if (method != "bitsandbytes" || loads_in("load_in_4bit") == loads_in("load_in_8bit")) {
-    throw InputError(
-        "{}: the weights are already quantised with {}, in a form that cannot be trained here. Name the original "
-        "16-bit model as base_model, and add `quantization: {{bits: 4}}`.",
-        file.source(), method);
-  }
-  return QuantizationConfig{
+  if (loads_in("load_in_4bit") == loads_in("load_in_8bit"))
+    stored.fail("load_in_4bit", "must differ from load_in_8bit");
+  model.stored_quantization = {
       loads_in("load_in_4bit") ? 4 : 8,
       stored.get<std::string>("bnb_4bit_quant_type", "fp4") == "nf4" ? QuantType::Nf4 : QuantType::Fp4,
       stored.get<bool>("bnb_4bit_use_double_quant", false), Precision::Auto};
@@ -150,6 +149,17 @@ std::string Architecture::weight_path(int64_t layer, const std::string& name) co
   return fmt::format("{}layers.{}.{}", naming.weight_prefix, layer, name);
 }
 
+std::string Architecture::path_of_all_experts(const ModulePlace& place) const {
+  const std::vector<Module>& modules = projection_of(place).modules;
+  return weight_path(place.layer, modules[place.index % modules.size()].name);
+}
+
+std::optional<kernels::PackedFormat> Architecture::packing_of(const ModulePlace& place) const {
+  if (!stored_packing || !place.is_quantisable()) return std::nullopt;
+  const auto found = stored_packing->modules.find(path_of_all_experts(place));
+  return found != stored_packing->modules.end() ? std::optional(found->second) : std::nullopt;
+}
+
 std::string Architecture::module_path(int64_t layer, const std::string& name) const {
   return fmt::format("{}layers.{}.{}", naming.module_prefix, layer, name);
 }
@@ -172,7 +182,7 @@ Architecture read_architecture(const fs::path& folder, const ModelParameters& pa
   const Family& family = find_decoder(model.family, file.source());
 
   model.tokenizer = add_special_tokens(folder, parameters.new_tokens);
-  model.stored_quantization = read_stored_quantization(file);
+  read_stored_quantization(file, model);
   model.gguf = family.gguf;
   Json values = complete_config(text, family, parameters);
   if (multimodal) {  // the outer class computes the logits

@@ -5,6 +5,7 @@
 #include <variant>
 #include <vector>
 
+#include "arch/packing.h"
 #include "arch/rope.h"
 #include "kernels/routing.h"
 #include "text/tokenizer_files.h"
@@ -269,6 +270,7 @@ class Architecture {
   bool tied_head = false;
   bool overflows_float16 = false;                         // the residual stream grows beyond float16's range
   std::optional<QuantizationConfig> stored_quantization;  // if bitsandbytes has quantised the files
+  std::optional<StoredPacking> stored_packing;            // if another tool has
 
   std::vector<std::string> default_targets = {"q_proj", "v_proj"};  // PEFT's target_modules for the family
   Naming naming;
@@ -304,12 +306,16 @@ class Architecture {
   int64_t parameters_in_layers() const { return count_parameters(experts().count); }
   int64_t active_parameters_in_layers() const { return count_parameters(experts().chosen); }  // for one token
   const Projection& projection_of(const ModulePlace& place) const { return layer(place.layer).projections[place.site]; }
+  bool comes_quantised() const { return stored_quantization || stored_packing; }
+  // The format in which a run holds the module, if that is a packed one.
+  std::optional<kernels::PackedFormat> packing_of(const ModulePlace& place) const;
   std::vector<ModulePlace> places(LayerRange range) const;
   std::vector<ModulePlace> places() const { return places({0, depth()}); }
 
   // Paths among the files' tensors, without ".weight"; but module_path is among the modules that PEFT sees.
   std::string weight_path(int64_t layer, const std::string& name) const;
   std::string weight_path(const ModulePlace& place) const { return weight_path(place.layer, place.name); }
+  std::string path_of_all_experts(const ModulePlace& place) const;  // with "{}" for the index, if the place has one
   std::string module_path(int64_t layer, const std::string& name) const;
   Architecture with_module_prefix(std::string_view prefix) const;
   std::string embedding_path() const { return naming.weight_prefix + "embed_tokens"; }

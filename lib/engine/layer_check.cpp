@@ -1,5 +1,6 @@
 #include "engine/layer_check.h"
 
+#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -220,10 +221,26 @@ constexpr int64_t kMostMadeUpStateValues = 8 << 20;
 constexpr int64_t kLeastTunedTokens = 16;
 constexpr std::array<int64_t, 5> kDecodedRows = {1, 8, 16, 32, 64};  // at which the decoding kernels change their tiles
 
+// Layers of one kind may differ in their formats, so the layer that is tried does not stand for the others.
+void exercise_packed_formats(const ModelSetup& setup, at::Device device) {
+  at::Generator generator = at::detail::createCPUGenerator(1);
+  std::vector<kernels::PackedFormat> tried;
+  for (const auto& [module, format] : setup.architecture.stored_packing.value().modules) {
+    if (std::ranges::count(tried, format) > 0) continue;
+    tried.push_back(format);
+    const int64_t rows = std::ssize(tried);  // a shape is compared only once
+    ops::Arena arena(device, 1 << 20);
+    const ops::Packed weight = ops::Packed::take(arena, format, rows, 512);
+    ops::make_up(weight, generator);
+    ops::dequantise(weight, arena.take({rows, 512}, setup.dtype));
+  }
+}
+
 // A run's first kernels are those that quantise its weights, and its last is the optimizer's.
 void exercise_other_kernels(const ModelSetup& setup, at::Device device) {
   const auto random = [&](at::IntArrayRef shape) { return at::empty(shape, device).normal_(); };
   if (setup.quantization) new_matrix(device, {setup.quantization, setup.dtype, 320, 256})->quantise(random({320, 256}));
+  if (setup.architecture.stored_packing) exercise_packed_formats(setup, device);
   if (!setup.trains) return;
   constexpr int64_t kCount = 70001;
   ops::OptimizerStep step{

@@ -277,10 +277,12 @@ class Planner {
     if (const int64_t row = request_.advise ? 0 : longest_fitting_row(index); row > 0) {
       fixes.push_back(fmt::format("preprocessing.global_max_sequence_length: {}", row));
     }
-    const std::string advice = request_.advise
-                                   ? request_.advise(request_)
-                                   : fmt::format("These would lower the need: {}more GPUs.",
-                                                 request_.setup.quantization ? "" : "quantization.bits: 4; ");
+    const std::string advice =
+        request_.advise ? request_.advise(request_)
+                        : fmt::format("These would lower the need: {}more GPUs.",
+                                      request_.setup.quantization || request_.setup.architecture.stored_packing
+                                          ? ""
+                                          : "quantization.bits: 4; ");
     throw MachineError(
         "the run does not fit in memory{}: with rows of up to {} tokens it needs {} ({} of weights), and may use {}.\n"
         "  {}\n  It would fit with {}.",

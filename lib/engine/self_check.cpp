@@ -183,7 +183,7 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
   return {{"layer", {model.family, model.hidden, model.heads, model.kv_heads, model.head_size, model.intermediate}},
           {"experts", {model.experts().count, model.experts().chosen, model.experts().width, setup.balances_experts()}},
           {"head", setup.has_head() ? model.vocabulary : 0},
-          {"base", {describe_quantization(setup.quantization), setup.quantization && setup.quantization->double_quant}},
+          {"base", {setup.describe_base(), setup.quantization && setup.quantization->double_quant}},
           {"precision", {c10::toString(setup.dtype), setup.fp8}},
           {"adapter", {adapter_shapes, adapter.tensors().size(), adapter.style().dropout > 0, adapter.style().dora}},
           {"attention", describe_attention(setup)},
@@ -217,7 +217,7 @@ std::string describe_choices(Model& model, const LayerCheck& check) {
     text += fmt::format("; {} of {} fusions are faster", count, faster.size());
   }
   if (check.generates && setup.format().direct == DirectMatmul::FewTokens)
-    text += fmt::format("; up to {} rows decode from the 4-bit codes", model.decoding().most_rows_from_codes);
+    text += fmt::format("; up to {} rows decode from the codes", model.decoding().most_rows_from_codes);
   return text;
 }
 

@@ -59,22 +59,36 @@ void find_decoder_in(const WeightFiles& files, Naming& naming) {
     naming.weight_prefix = kNestedPrefix;
 }
 
+LoraInit initialisation_of(const Config& config) {
+  return config.adapter.pretrained_adapter_weights ? LoraInit::Default : config.adapter.init;
+}
+
+void take_packed_base(const fs::path& folder, Architecture& model) {
+  const StoredPacking& packing = model.stored_packing.value();
+  if (packing.rounds_activations)
+    log::note("{}: the weights are held in {}, but activations are not rounded as a server would.", folder.string(),
+              packing.name);
+  if (!WeightFiles::exist(folder)) {  // only a plan is asked for
+    if (packing.modules.empty())
+      log::note("the weights are not here, so the plan takes no module to be left unquantised.");
+    return list_packed_modules(nullptr, model);
+  }
+  const WeightFiles files(folder);
+  find_decoder_in(files, model.naming);
+  list_packed_modules(&files, model);
+}
+
 // Files that are already quantised are taken as they are.
 void choose_quantization(const fs::path& folder, const Config& config, ModelSetup& setup) {
   const Architecture& model = setup.architecture;
-  const LoraInit init = config.adapter.pretrained_adapter_weights ? LoraInit::Default : config.adapter.init;
   setup.quantization = config.quantization;
-  if (!config.quantization && init == LoraInit::LoftQ) {
+  if (!config.quantization && initialisation_of(config) == LoraInit::LoftQ) {
     setup.quantization = {config.adapter.loftq_bits, QuantType::Nf4, /*double_quant=*/false, Precision::Auto};
   }
+  check_against_base(config, model);
+  if (model.stored_packing) return take_packed_base(folder, setup.architecture);
   if (!model.stored_quantization) return;
 
-  if (init == LoraInit::Pissa || init == LoraInit::LoftQ) {
-    throw ConfigError(
-        "adapter.init_lora_weights: this initialisation needs the original weights, and those in {} are already "
-        "quantised. Name the 16-bit model as base_model.",
-        folder.string());
-  }
   setup.quantization = model.stored_quantization;
   const std::string stored = describe_quantization(setup.quantization);
   if (describe_quantization(config.quantization) != stored) {
@@ -99,6 +113,22 @@ void choose_quantization(const fs::path& folder, const Config& config, ModelSetu
 }
 
 }  // namespace
+
+void check_against_base(const Config& config, const Architecture& model) {
+  const LoraInit init = initialisation_of(config);
+  if (model.comes_quantised() && (init == LoraInit::Pissa || init == LoraInit::LoftQ)) {
+    throw ConfigError(
+        "adapter.init_lora_weights: this initialisation needs the original weights, and those in {} are already "
+        "quantised. Name the 16-bit model as base_model.",
+        config.base_model);
+  }
+  if (model.stored_packing && config.quantization) {
+    throw ConfigError(
+        "quantization: {} is already quantised, in {}, and is trained as it is. Quantising again would add a second "
+        "rounding. Remove the `quantization` section, or pass --set quantization=null.",
+        config.base_model, model.stored_packing->name);
+  }
+}
 
 ops::AttentionStyle hardest_attention(const Architecture& model) {
   ops::AttentionStyle style;
@@ -129,7 +159,8 @@ void keep_narrow_embeddings(ModelSetup& setup, const WeightFiles& files, const A
   if (setup.target != at::kCPU || setup.dtype != at::kFloat || setup.plain_kernels) return;
   if (adapter.style().changes_embeddings()) return;
   const auto stored = [&](const std::string& module) {
-    return files.has(module + ".weight") ? files.tensor(module + ".weight").scalar_type() : at::kFloat;
+    const bool plain = files.has(module + ".weight") && !find_packed(files, model, module);
+    return plain ? files.tensor(module + ".weight").scalar_type() : at::kFloat;
   };
   const at::ScalarType dtype = stored(model.embedding_path());
   if ((dtype == at::kBFloat16 || dtype == at::kHalf) && (model.tied_head || stored(model.head_path()) == dtype)) {

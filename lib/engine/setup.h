@@ -12,6 +12,9 @@ namespace finetune {
 // The planner fills in the rest.
 ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardware& hardware);
 
+// A ConfigError if the config asks for what a base that comes quantised cannot give.
+void check_against_base(const Config& config, const Architecture& model);
+
 // A style of attention with every feature that any of the model's layers has.
 ops::AttentionStyle hardest_attention(const Architecture& model);
 

@@ -53,8 +53,9 @@ struct KernelCase {
   Shapes more_shapes;  // than those that every case gets
 };
 
-// In expert_checks.cpp and recurrence_checks.cpp.
+// In expert_checks.cpp, packed_checks.cpp and recurrence_checks.cpp.
 std::vector<KernelCase> expert_cases();
+std::vector<KernelCase> packed_cases();
 std::vector<KernelCase> recurrence_cases();
 
 }  // namespace finetune::ops

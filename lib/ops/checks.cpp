@@ -391,7 +391,8 @@ std::vector<KernelCase> kernel_cases() {
       {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true, {{140, 48}}},
       {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
       {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
-  for (const auto more : {expert_cases, recurrence_cases}) std::ranges::copy(more(), std::back_inserter(cases));
+  for (const auto more : {expert_cases, packed_cases, recurrence_cases})
+    std::ranges::copy(more(), std::back_inserter(cases));
   return cases;
 }
 

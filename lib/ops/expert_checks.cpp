@@ -36,18 +36,27 @@ void slots_case(Inputs& in) {
   }
 }
 
+enum class Held { Dense, FourBit, EightBit, Packed };
+
 // Three experts' weights, in two parts each, evenly spaced as in a layer.
 class MadeUpExperts {
  public:
-  MadeUpExperts(Inputs& in, int64_t bits, int64_t out, int64_t width) : weights{{}, 3, out, width} {
+  MadeUpExperts(Inputs& in, Held held, int64_t out, int64_t width) : weights{{}, 3, out, width} {
     Arena arena(in.device, 4 << 20);  // the parts' views keep the memory alive
     for (int64_t part = 0; part < 6; ++part) {
       const Tensor values = in.matrix(out / 2, width).contiguous();
-      if (bits == 4) {
+      if (held == Held::FourBit) {
         quantize(values,
                  four_bit_.emplace_back(FourBit::take(arena, values.numel(), nf4_codebook(), in.rows % 2 == 0)));
         weights.parts.emplace_back(&four_bit_.back());
-      } else if (bits == 8) {
+      } else if (held == Held::Packed) {
+        const kernels::PackedFormat second{
+            kernels::Packing::Integers, false, 4, kernels::ScaleType::Float16, 1, 32, true};
+        make_up(packed_.emplace_back(Packed::take(
+                    arena, part % 2 == 0 ? kernels::PackedFormat{kernels::Packing::Mxfp4} : second, out / 2, width)),
+                in.generator);
+        weights.parts.emplace_back(&packed_.back());
+      } else if (held == Held::EightBit) {
         quantize(values, eight_bit_.emplace_back(EightBit::take(arena, out / 2, width)));
         weights.parts.emplace_back(&eight_bit_.back());
       } else {
@@ -62,6 +71,7 @@ class MadeUpExperts {
   std::deque<Tensor> dense_;
   std::deque<FourBit> four_bit_;
   std::deque<EightBit> eight_bit_;
+  std::deque<Packed> packed_;
 };
 
 // The middle expert gets no slot. With 10 rows, the others get more than a tile of slots.
@@ -74,17 +84,17 @@ ExpertSlots made_up_slots(const Inputs& in, int64_t count) {
 
 int64_t made_up_tokens(const Inputs& in) { return in.rows >= 7 && in.rows <= 10 ? 14 * in.rows : in.rows; }
 
-template <int64_t Bits>
+template <Held Format>
 void grouped_matmul_case(Inputs& in) {
   const int64_t tokens = made_up_tokens(in);
   const int64_t slots = 2 * tokens;
-  const int64_t width = in.columns > 1000 ? 320 : in.columns;
+  const int64_t width = round_up(in.columns > 1000 ? 320 : in.columns, Format == Held::Packed ? 32 : 1);
   const int64_t even_out =
       width % 64 == 0 ? 256 : 208;  // whole blocks of codes, as the CPU's panels and an H100's tiles need, or not
   const int64_t out = in.rows == 9 ? 38 : even_out;
   const int64_t even_rank = in.columns == 320 ? 20 : 16;
   const int64_t rank = in.rows % 2 == 0 ? even_rank : 3;
-  const MadeUpExperts experts(in, Bits, out, width);
+  const MadeUpExperts experts(in, Format, out, width);
   const ExpertSlots sorted = made_up_slots(in, slots);
   grouped_matmul(sorted,
                  {Direction::Forward, in.matrix(tokens, width), &experts.weights, in.matrix(slots, rank),
@@ -119,9 +129,10 @@ std::vector<KernelCase> expert_cases() {
   const Shapes whole_steps = {{9, 320}, {10, 320}};  // which an H100 has its own kernel for
   return {{"routing", routing_case},
           {"experts' glu and sum", slots_case},
-          {.name = "grouped matmul", .run = grouped_matmul_case<0>, .more_shapes = whole_steps},
-          {.name = "4-bit grouped matmul", .run = grouped_matmul_case<4>, .more_shapes = whole_steps},
-          {.name = "8-bit grouped matmul", .run = grouped_matmul_case<8>, .more_shapes = whole_steps},
+          {.name = "grouped matmul", .run = grouped_matmul_case<Held::Dense>, .more_shapes = whole_steps},
+          {.name = "4-bit grouped matmul", .run = grouped_matmul_case<Held::FourBit>, .more_shapes = whole_steps},
+          {.name = "8-bit grouped matmul", .run = grouped_matmul_case<Held::EightBit>, .more_shapes = whole_steps},
+          {.name = "packed grouped matmul", .run = grouped_matmul_case<Held::Packed>, .more_shapes = whole_steps},
           {"experts' lora", grouped_lora_case}};
 }
 

@@ -17,6 +17,13 @@ ExpertMatrices first_part(const EightBit& weight) {
   return {ExpertMatrices::Format::EightBit, weight.codes.data_ptr(), {pointer<float>(weight.scales)}};
 }
 
+ExpertMatrices first_part(const Packed& weight) { return {ExpertMatrices::Format::Packed, weight.codes.data_ptr()}; }
+
+kernels::PackedWeight packed_part(const ExpertWeights* weights, int64_t part) {
+  if (weights == nullptr || !std::holds_alternative<const Packed*>(weights->parts.front())) return {};
+  return std::get<const Packed*>(weights->parts[part % weights->parts_to_an_expert()])->for_kernel();
+}
+
 ExpertMatrices factor_for_kernel(const Tensor& factor) {
   if (!factor.defined()) return {};
   return {.format = ExpertMatrices::Format::Float32,
@@ -79,12 +86,14 @@ kernels::ExpertMatrices ExpertWeights::for_kernel() const {
     return std::visit([](const auto* part) { return first_part(*part); }, parts[std::min(index, parts.size() - 1)]);
   };
   ExpertMatrices all = of_part(0);
-  all.stride = static_cast<const char*>(of_part(1).values) - static_cast<const char*>(all.values);
   all.parts = static_cast<int>(parts_to_an_expert());
+  const int64_t apart = experts > 1 ? all.parts : 1;
+  all.stride = (static_cast<const char*>(of_part(apart).values) - static_cast<const char*>(all.values)) / apart;
   all.rows = static_cast<int>(out / all.parts);
   all.columns = static_cast<int>(in);
+  const int64_t of_last_expert = std::ssize(parts) - all.parts;
   ensure(all.parts <= 2 && out * in <= UINT32_MAX &&
-             all.of_part(all.values, std::ssize(parts) - 1) == of_part(parts.size()).values,
+             all.of_part(all.values, of_last_expert) == of_part(of_last_expert).values,
          "the experts' matrices suit the kernels");
   return all;
 }
@@ -112,7 +121,8 @@ void grouped_matmul(const ExpertSlots& sorted, const GroupedMatmul& matmul, cons
                                   static_cast<float>(matmul.scale),
                                   raw(matmul.bias),
                                   raw(matmul.bias_weights),
-                                  raw(out)};
+                                  raw(out),
+                                  {packed_part(weights, 0), packed_part(weights, 1)}};
   };
   // The self-check judges each name once for a shape.
   const char* of_weights = forward ? "the experts' matmul" : "the gradient of the experts' input";

@@ -9,7 +9,7 @@
 namespace finetune::ops {
 
 // Every expert's [out, in] matrix, as one part or as two with half of the rows each. The parts have one format, and
-// lie evenly spaced in one allocation.
+// lie evenly spaced in one allocation. Packed parts may differ within an expert, and then only the experts are even.
 struct ExpertWeights {
   std::vector<HeldWeight> parts;
   int64_t experts = 0;

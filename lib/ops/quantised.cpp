@@ -306,6 +306,7 @@ Tensor dequantised_rows(const HeldWeight& weight, RowRange rows, int64_t columns
   if (const auto* const* dense = std::get_if<const Tensor*>(&weight)) return rows(**dense).to(at::kFloat);
   if (const auto* const* four_bit = std::get_if<const FourBit*>(&weight))
     return dequantise_in_aten(**four_bit, rows, columns, 1);
+  if (const auto* const* packed = std::get_if<const Packed*>(&weight)) return unpacked_rows(**packed, rows);
   const EightBit& eight_bit = *std::get<const EightBit*>(weight);
   return rows(eight_bit.codes) * (rows(eight_bit.scales) / kLargestInt8).unsqueeze(1);
 }

@@ -4,6 +4,7 @@
 
 #include "kernels/four_bit.h"
 #include "ops/lora.h"
+#include "ops/packed.h"
 
 // Frozen weights in bitsandbytes' 4-bit and 8-bit layouts.
 namespace finetune::ops {
@@ -65,7 +66,7 @@ void quantize(const Tensor& weight, const EightBit& out);
 void dequantise(const EightBit& weight, const Tensor& out);
 
 // A matrix in any format. A dense one is contiguous.
-using HeldWeight = std::variant<const Tensor*, const FourBit*, const EightBit*>;
+using HeldWeight = std::variant<const Tensor*, const FourBit*, const EightBit*, const Packed*>;
 
 // For reference implementations: those rows of a weight with `columns` columns, in float32, on any device.
 Tensor dequantised_rows(const HeldWeight& weight, RowRange rows, int64_t columns);

@@ -74,6 +74,8 @@ struct Kernels {
   void (*dequantise_eight_bit)(const int8_t* codes, const float* scales, const Matrix& out);
   // x's width must be a multiple of the quantisation block.
   void (*four_bit_matmul)(const Matrix& x, const kernels::FourBitWeight&, const Matrix& y);
+  void (*dequantise_packed)(const kernels::PackedWeight&, int64_t first_row, const Matrix& out);
+  void (*packed_matmul)(const Matrix& x, const kernels::PackedWeight&, const Matrix& y);
   void (*place_lora)(const kernels::LoraModules&, const Matrix& a, const Matrix& b);
   void (*add_lora)(const kernels::LoraSum&, const Matrix& y);
   void (*add_rms_norm)(const Matrix& x, const Matrix& branch, const kernels::Norm&, const Matrix& sum,

@@ -58,9 +58,10 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
   add(is_new && !adapter.modules_to_save.empty(), "removing adapter.modules_to_save",
       [](Config& own) { own.adapter.modules_to_save.clear(); });
   add(is_new && adapter.use_dora, "adapter.use_dora: false", [](Config& own) { own.adapter.use_dora = false; });
-  add(!job.setup.quantization || job.setup.quantization->bits > 4, "quantization.bits: 4", [](Config& own) {
-    own.quantization = {4, QuantType::Nf4, true, Precision::Auto};
-  });
+  add(!job.setup.architecture.comes_quantised() && (!job.setup.quantization || job.setup.quantization->bits > 4),
+      "quantization.bits: 4", [](Config& own) {
+        own.quantization = {4, QuantType::Nf4, true, Precision::Auto};
+      });
   remedies.emplace_back();
   for (int64_t r = adapter.r / 2; is_new && r >= kLowestAdvisedRank; r /= 2)
     remedies.back().push_back(

@@ -264,7 +264,7 @@ std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& fi
   std::vector<int64_t> ids;
   for (int64_t id = 0; id < model.stored_vocabulary; ++id)
     if (used[id]) ids.push_back(id);
-  const Tensor embedding = files.floats(model.embedding_path() + ".weight", {model.stored_vocabulary, model.hidden});
+  const Tensor embedding = stored_embedding(files, model);
   ids = find_suspects(embedding, ids);
   files.release(embedding);
   for (const int64_t id : model.tokenizer.ids) {  // new_tokens that a pretrained adapter lacks

@@ -89,7 +89,7 @@ void RunWriter::write_description(const std::vector<std::string>& command, const
                {{"validation", job_.splits.validation.fingerprint()}, {"test", job_.splits.test.fingerprint()}}},
               {"scored_hashes", scored},
               {"started", identity.date},
-              {"quantization", describe_quantization(job_.setup.quantization)},
+              {"quantization", job_.setup.describe_base()},
               {"rows", rows},
               {"rows_left_out", count_rows_left_out(job_)},
               {"row_lengths", count_lengths(job_.training.examples())},

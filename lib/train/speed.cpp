@@ -39,7 +39,7 @@ std::optional<SpeedRecord> read_speed(const fs::path& file) try {
 Json conditions_of(const Job& job) {
   const Config& config = job.config;
   return {name_of(job.setup.precision()),
-          describe_quantization(job.setup.quantization),
+          job.setup.describe_base(),
           name_of(config.trainer.type),
           name_of(job.hardware.ranks > 1 ? config.backend.type : BackendType::Local),
           config.trainer.plain_kernels,

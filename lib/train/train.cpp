@@ -94,7 +94,7 @@ LocalModel fetch_together(const Config& config, ModelFiles files, const std::str
 // A model that is stored quantised needs its weights now, since only the tensors show their layout.
 LocalModel fetch_description(const Config& config, const std::string& known_commit, Group& group) {
   const LocalModel model = fetch_together(config, ModelFiles::Description, known_commit, group);
-  const bool quantised = read_architecture(model.folder, config.model_parameters).stored_quantization.has_value();
+  const bool quantised = read_architecture(model.folder, config.model_parameters).comes_quantised();
   return quantised ? fetch_together(config, ModelFiles::All, *model.commit, group) : model;
 }
 
@@ -120,7 +120,7 @@ void announce(const Job& job, const Schedule& schedule, int64_t done, const Plan
   const Config& config = job.config;
   const Architecture& model = job.setup.architecture;
   log::info("model: {} ({}, {} layers, {}); {} adapter parameters", config.base_model, model.family, model.depth(),
-            describe_quantization(job.setup.quantization), job.adapter.layout.size());
+            job.setup.describe_base(), job.adapter.layout.size());
   log::info("device: {}; {}; backend {}", devices, name_of(job.setup.precision()), name_of(config.backend.type));
   if (!job.hardware.gpu && config.trainer.precision == Precision::Auto && simd::has_bfloat16_matmul())
     log::note("this processor multiplies in bfloat16, so `trainer.precision: bfloat16` would train faster.");

@@ -45,8 +45,8 @@ void load_norm(const Tensor& stored, const NormSpec& norm, const ModelSetup& set
 // A tensor that no block reads means that config.json describes another model.
 void refuse_unknown_tensors(const WeightFiles& files, const ModelSetup& setup, const std::set<std::string>& known) {
   const std::string layers = setup.architecture.naming.weight_prefix + "layers.";
-  for (const std::string& name : files.names()) {
-    if (!name.starts_with(layers) || known.contains(name) || is_side_tensor(name)) continue;
+  for (const std::string& name : weight_names(files, setup.architecture)) {
+    if (!name.starts_with(layers) || known.contains(name)) continue;
     const int64_t layer = std::strtoll(name.c_str() + layers.size(), nullptr, 10);
     if (layer < setup.architecture.depth() && !setup.layers.contains(layer)) continue;
     throw InputError(
@@ -75,9 +75,8 @@ FrozenLayer::FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t lay
   for (const Projection& projection : setup.architecture.layer(layer).projections)
     experts.push_back({{}, projection.stack.experts, projection.out, projection.in});
   for (const ModulePlace& place : setup.architecture.places({layer, layer + 1})) {
-    const MatrixSpec spec{setup.quantization_of(place), setup.dtype, place.out, place.in};
     const int64_t first = arena.peak();
-    matrices[place.site].push_back(format_of(spec.quantization).take(arena, spec));
+    matrices[place.site].push_back(take_matrix(arena, setup.matrix_of(place)));
     if (place.expert >= 0) experts[place.site].parts.push_back(matrices[place.site].back()->held());
     extents.push_back({first, arena.peak() - first});
   }

@@ -4,10 +4,13 @@
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/tensor.h>
 
+#include <set>
+
 #include "config/config.h"
 #include "ops/matmul.h"
 #include "ops/quantised.h"
 #include "ops/tensors.h"
+#include "weights/packed_files.h"
 
 namespace finetune {
 namespace {
@@ -154,18 +157,59 @@ class EightBitMatrix final : public FrozenMatrix {
   ops::EightBit weight_;
 };
 
+// Any format of kernels/packed.h.
+class PackedMatrix final : public FrozenMatrix {
+ public:
+  PackedMatrix(ops::Arena& arena, const MatrixSpec& spec)
+      : FrozenMatrix(arena, spec), weight_(ops::Packed::take(arena, spec.packing.value(), spec.out, spec.in)) {}
+
+  void dequantise(const Tensor& out, double /*factor*/) const override { ops::dequantise(weight_, out); }
+  void multiply(const Tensor& x, const Tensor& y) const override { ops::multiply(x, weight_, y); }
+  ops::HeldWeight held() const override { return &weight_; }
+
+ private:
+  ops::Packed weight_;
+};
+
 template <typename Matrix>
-std::unique_ptr<FrozenMatrix> take_matrix(ops::Arena& arena, const MatrixSpec& spec) {
+std::unique_ptr<FrozenMatrix> take(ops::Arena& arena, const MatrixSpec& spec) {
   return std::make_unique<Matrix>(arena, spec);
 }
 
 constexpr std::array<WeightFormat, 3> kFormats = {{
-    {0, nullptr, DirectMatmul::Always, false, take_matrix<DenseMatrix>},
-    {4, ".weight.absmax", DirectMatmul::FewTokens, true, take_matrix<FourBitMatrix>},
-    {8, ".SCB", DirectMatmul::Never, false, take_matrix<EightBitMatrix>},
+    {0, nullptr, DirectMatmul::Always, false, take<DenseMatrix>},
+    {4, ".weight.absmax", DirectMatmul::FewTokens, true, take<FourBitMatrix>},
+    {8, ".SCB", DirectMatmul::Never, false, take<EightBitMatrix>},
 }};
+constexpr WeightFormat kPackedFormats = {0, nullptr, DirectMatmul::FewTokens, false, take<PackedMatrix>};
+
+bool is_side_tensor(const std::string& name) {
+  return name.find(".weight.") != std::string::npos || name.ends_with(".SCB") || name.ends_with(".weight_format") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+// AutoGPTQ gave every module a bias, of zeros where the model has none.
+std::set<std::string> empty_biases(const WeightFiles& files, const Architecture& model) {
+  std::set<std::string> names;
+  for (const ModulePlace& place : model.places()) {
+    const std::string name = model.weight_path(place) + ".bias";
+    if (!model.projection_of(place).bias && files.has(name) && !files.tensor(name).any().item<bool>())
+      names.insert(name);
+  }
+  return names;
+}
 
 }  // namespace
+
+void FrozenMatrix::quantise(const Tensor& /*weight*/) const { ensure(false, "a packed matrix is not quantised again"); }
+
+FrozenMatrix::Parts FrozenMatrix::stored_parts(const WeightFiles& /*files*/, const std::string& /*module*/) const {
+  throw std::logic_error("a packed matrix is read by find_packed");
+}
+
+NamedTensors FrozenMatrix::tensors_to_store(const std::string& /*module*/, const std::string& /*dtype*/) const {
+  throw std::logic_error("a packed matrix is not stored again");
+}
 
 void FrozenMatrix::multiply(const Tensor& /*x*/, const Tensor& /*y*/) const {
   ensure(false, "only a format with a direct matmul multiplies");
@@ -182,17 +226,21 @@ Tensor FrozenMatrix::dequantised() const {
   return out;
 }
 
-const WeightFormat& format_of(const std::optional<QuantizationConfig>& quantization) {
+const WeightFormat& format_of(const std::optional<QuantizationConfig>& quantization, bool packed) {
+  if (packed) return kPackedFormats;
   return kFormats.at(std::ranges::find(kFormats, quantization ? quantization->bits : 0, &WeightFormat::bits) -
                      kFormats.begin());
 }
 
+std::unique_ptr<FrozenMatrix> take_matrix(ops::Arena& arena, const MatrixSpec& spec) {
+  return format_of(spec.quantization, spec.packing.has_value()).take(arena, spec);
+}
+
 std::unique_ptr<FrozenMatrix> new_matrix(at::Device device, const MatrixSpec& spec) {
-  const WeightFormat& format = format_of(spec.quantization);
   ops::Arena measure;
-  format.take(measure, spec);
+  take_matrix(measure, spec);
   ops::Arena arena(device, measure.peak());
-  return format.take(arena, spec);
+  return take_matrix(arena, spec);
 }
 
 bool is_quantised(const WeightFiles& files, const std::string& module) {
@@ -213,9 +261,28 @@ std::vector<int64_t> quantised_shape(const WeightFiles& files, const std::string
   return shape;
 }
 
-bool is_side_tensor(const std::string& name) {
-  return name.find(".weight.") != std::string::npos || name.ends_with(".SCB") || name.ends_with(".weight_format") ||
-         name.ends_with("rotary_emb.inv_freq");
+Tensor dequantised_module(const WeightFiles& files, const Architecture& model, const std::string& module,
+                          at::ScalarType dtype) {
+  const StoredPacked stored = find_packed(files, model, module).value();
+  Tensor values = at::empty({stored.rows, stored.columns}, dtype);
+  ops::dequantise(stored.read(), values);
+  return values;
+}
+
+Tensor stored_embedding(const WeightFiles& files, const Architecture& model) {
+  const std::string module = model.embedding_path();
+  if (find_packed(files, model, module)) return dequantised_module(files, model, module, at::kBFloat16);
+  return files.floats(module + ".weight", {model.stored_vocabulary, model.hidden});
+}
+
+std::vector<std::string> weight_names(const WeightFiles& files, const Architecture& model) {
+  const std::set<std::string> empty = model.stored_packing ? empty_biases(files, model) : std::set<std::string>();
+  std::vector<std::string> names;
+  for (const std::string& stored : files.names()) {
+    const std::optional<std::string> name = model.stored_packing ? unpacked_name(files, stored) : stored;
+    if (name && !is_side_tensor(*name) && !empty.contains(*name)) names.push_back(*name);
+  }
+  return names;
 }
 
 OrderedJson describe_for_transformers(const QuantizationConfig& quantization, const std::string& dtype,

@@ -9,12 +9,13 @@
 // table in formats.cpp. `module` is a path among the files' tensors, without ".weight".
 namespace finetune {
 
-// What a matrix holds. Without a quantization the matrix is dense, in `dtype`.
+// What a matrix holds. Without a quantization or a packing the matrix is dense, in `dtype`.
 struct MatrixSpec {
   std::optional<QuantizationConfig> quantization;
   at::ScalarType dtype;
   int64_t out;
   int64_t in;
+  std::optional<kernels::PackedFormat> packing;
 };
 
 // One module's frozen weight, as views of an arena.
@@ -25,8 +26,8 @@ class FrozenMatrix {
   FrozenMatrix(const ops::Arena& arena, const MatrixSpec& spec) : shape_{spec.out, spec.in}, device_(arena.device()) {}
   virtual ~FrozenMatrix() = default;
 
-  // `weight` is contiguous and on the same device.
-  virtual void quantise(const Tensor& weight) const = 0;
+  // `weight` is contiguous and on the same device. A packed matrix is never quantised here, nor stored again.
+  virtual void quantise(const Tensor& weight) const;
   // out = weight * factor. Only a format that dequantises to FP8 takes a factor.
   virtual void dequantise(const Tensor& out, double factor) const = 0;
   // y = x weight', without dequantising, if the format has a DirectMatmul.
@@ -36,9 +37,10 @@ class FrozenMatrix {
   const ops::FourBit* four_bit() const;  // null in any other format
 
   // The module's stored tensors, each beside the part of this matrix that it fills. A mismatch is an InputError.
-  virtual Parts stored_parts(const WeightFiles& files, const std::string& module) const = 0;
+  // packed_files.h finds a packed matrix's.
+  virtual Parts stored_parts(const WeightFiles& files, const std::string& module) const;
   // The tensors to store for the module. `dtype` is the type that Transformers is to compute in.
-  virtual NamedTensors tensors_to_store(const std::string& module, const std::string& dtype) const = 0;
+  virtual NamedTensors tensors_to_store(const std::string& module, const std::string& dtype) const;
 
   Tensor dequantised() const;  // a new float32 matrix
   at::IntArrayRef shape() const { return shape_; }
@@ -59,15 +61,23 @@ struct WeightFormat {
   std::unique_ptr<FrozenMatrix> (*take)(ops::Arena& arena, const MatrixSpec& spec);
 };
 
-const WeightFormat& format_of(const std::optional<QuantizationConfig>& quantization);
+const WeightFormat& format_of(const std::optional<QuantizationConfig>& quantization, bool packed);
+std::unique_ptr<FrozenMatrix> take_matrix(ops::Arena& arena, const MatrixSpec& spec);
 // A matrix with memory of its own.
 std::unique_ptr<FrozenMatrix> new_matrix(at::Device device, const MatrixSpec& spec);
 
+// These two are for bitsandbytes' formats.
 bool is_quantised(const WeightFiles& files, const std::string& module);
 // The [out, in] of a weight that the files hold quantised.
 std::vector<int64_t> quantised_shape(const WeightFiles& files, const std::string& module);
-// Whether a tensor is no weight of its own: a quantised weight's scales or settings, or RoPE's cached frequencies.
-bool is_side_tensor(const std::string& name);
+
+// A packed weight's values, on the CPU.
+Tensor dequantised_module(const WeightFiles& files, const Architecture& model, const std::string& module,
+                          at::ScalarType dtype = at::kFloat);
+// A view of the files, or a copy in bfloat16 of an embedding that is packed.
+Tensor stored_embedding(const WeightFiles& files, const Architecture& model);
+// The tensors' names, as they would be without quantisation: no scales, no settings, and no cached frequencies of RoPE.
+std::vector<std::string> weight_names(const WeightFiles& files, const Architecture& model);
 
 // config.json's quantization_config, for weights stored by tensors_to_store.
 OrderedJson describe_for_transformers(const QuantizationConfig& quantization, const std::string& dtype,

@@ -42,13 +42,20 @@ struct ModelSetup {
     const bool plain = !plain_modules.empty() && plain_modules.contains(architecture.weight_path(place));
     return plain || !place.is_quantisable() ? std::nullopt : quantization;
   }
+  MatrixSpec matrix_of(const ModulePlace& place) const {
+    return {quantization_of(place), dtype, place.out, place.in, architecture.packing_of(place)};
+  }
+  // How the base is held, for messages and records.
+  std::string describe_base() const {
+    return architecture.stored_packing ? architecture.stored_packing->name : describe_quantization(quantization);
+  }
   size_t attention_of(const AttentionSpec& spec) const {
     const auto serves = [&](const ops::AttentionSetup& each) {
       return each.kv_heads == spec.kv_heads && each.head_size == spec.head_size;
     };
     return std::ranges::find_if(attention, serves) - attention.begin();
   }
-  const WeightFormat& format() const { return format_of(quantization); }
+  const WeightFormat& format() const { return format_of(quantization, architecture.stored_packing.has_value()); }
   Precision precision() const {
     if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
     return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;

@@ -40,8 +40,12 @@ Tensor WeightFiles::floats(const std::string& name, at::IntArrayRef shape) const
 }
 
 bool WeightFiles::stacks(const Architecture& model, const ModulePlace& place) const {
-  return place.expert >= 0 && has(model.weight_path(place.layer, model.projection_of(place).stack.tensor));
+  if (place.expert < 0) return false;
+  const std::string stack = model.weight_path(place.layer, model.projection_of(place).stack.tensor);
+  return has(stack) || has(stack + "_blocks");  // the second in MXFP4
 }
+
+std::optional<StoredBlocks> WeightFiles::blocks(const std::string& /*module*/) const { return std::nullopt; }
 
 std::string WeightFiles::name_of(const Architecture& model, const ModulePlace& place, Part part) const {
   if (!stacks(model, place)) return model.weight_path(place) + (part == Part::Bias ? ".bias" : ".weight");

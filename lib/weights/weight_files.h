@@ -9,6 +9,12 @@
 
 namespace finetune {
 
+// A GGUF's tensor in one of ggml's block formats.
+struct StoredBlocks {
+  Tensor rows;     // uint8 [out, the bytes of a row], with the rows in Transformers' order
+  Tensor columns;  // int64 [in]: where each of Transformers' columns is stored. Undefined if in the same place
+};
+
 // A model folder's safetensors, whole or in shards. The files are mapped, so a tensor costs memory only while it is
 // read.
 class WeightFiles {
@@ -21,6 +27,8 @@ class WeightFiles {
   Tensor tensor(const std::string& name) const { return files_.at(name)->tensors().at(name); }
   Tensor floats(const std::string& name, at::IntArrayRef shape) const;
   std::vector<std::string> names() const;
+  // Empty unless the module's weight is a GGUF's, in blocks.
+  std::optional<StoredBlocks> blocks(const std::string& module) const;
 
   // The name of the tensor with a module's weight or bias. For an expert's module, that may be a stack of all experts.
   enum class Part { Weight, Bias };

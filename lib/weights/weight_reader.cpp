@@ -35,7 +35,23 @@ void WeightReader::read_stored(const std::string& module, const FrozenMatrix& ma
   for (const auto& [stored, part] : matrix.stored_parts(files_, module)) transfer(stored, part);
 }
 
+// The host dequantises a piece at a time, so the device needs no room for the codes.
+void WeightReader::read_packed(const StoredPacked& stored, const Tensor& target) {
+  const ops::Packed weight = stored.read();
+  ops::for_chunks(stored.rows, ops::ceil_div(kPieceBytes / 4, stored.columns), [&](ops::RowRange rows) {
+    const Tensor piece = target.is_cpu() ? rows(target) : at::empty({rows.count, stored.columns}, target.scalar_type());
+    ops::dequantise(weight, piece, rows.first);
+    files_.release(rows(weight.codes));
+    if (!target.is_cpu()) transfer(piece, rows(target));
+  });
+}
+
 void WeightReader::read(const std::string& module, const Tensor& target) {
+  if (const std::optional<StoredPacked> stored = find_packed(files_, setup_.architecture, module)) {
+    if (stored->rows == target.size(0) && stored->columns == target.size(1)) return read_packed(*stored, target);
+    throw InputError("{}: {} is {} x {}, and config.json calls for {} x {}. Check that all files come from one model.",
+                     files_.folder().string(), module, stored->rows, stored->columns, target.size(0), target.size(1));
+  }
   if (!is_quantised(files_, module)) return transfer(files_.floats(module + ".weight", target.sizes()), target);
   const auto stored =
       new_matrix(device_, {setup_.architecture.stored_quantization, setup_.dtype, target.size(0), target.size(1)});
@@ -58,7 +74,11 @@ void WeightReader::read_unquantised(const ModulePlace& place, const Tensor& targ
 Tensor WeightReader::original(const ModulePlace& place) {
   const std::string module = setup_.architecture.weight_path(place);
   Tensor weight = at::empty({place.out, place.in}, device_);
-  is_quantised(files_, module) ? read(module, weight) : read_unquantised(place, weight);
+  if (const std::optional<StoredPacked> stored = find_packed(files_, setup_.architecture, place)) {
+    read_packed(*stored, weight);
+  } else {
+    is_quantised(files_, module) ? read(module, weight) : read_unquantised(place, weight);
+  }
   return weight;
 }
 
@@ -69,7 +89,15 @@ void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
     add_low_rank(*removed, -1, weight);
     return matrix.quantise(weight);
   }
-  if (!place.is_quantisable() && setup_.architecture.stored_quantization) return matrix.quantise(original(place));
+  if (setup_.architecture.packing_of(place)) {
+    const auto parts = std::get<const ops::Packed*>(matrix.held())->parts();
+    for (size_t i = 0; const Tensor& stored : find_packed(files_, setup_.architecture, place).value().read().parts()) {
+      if (const Tensor& part = parts.at(i++); part.defined())
+        transfer(stored.flatten().view(at::kByte), part.flatten().view(at::kByte));
+    }
+    return;
+  }
+  if (!place.is_quantisable() && setup_.architecture.comes_quantised()) return matrix.quantise(original(place));
   const bool as_stored = is_quantised(files_, module) || !setup_.quantization_of(place);
   if (as_stored && !files_.stacks(setup_.architecture, place)) return read_stored(module, matrix);
   const Tensor mapped = files_.floats(setup_.architecture, place);
@@ -81,7 +109,9 @@ void WeightReader::fill(const ModulePlace& place, const FrozenMatrix& matrix) {
 }
 
 std::unique_ptr<FrozenMatrix> WeightReader::held(const ModulePlace& place) {
-  auto matrix = new_matrix(device_, {setup_.quantization_of(place), at::kFloat, place.out, place.in});
+  MatrixSpec spec = setup_.matrix_of(place);
+  spec.dtype = at::kFloat;
+  auto matrix = new_matrix(device_, spec);
   fill(place, *matrix);
   return matrix;
 }

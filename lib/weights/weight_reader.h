@@ -4,6 +4,7 @@
 
 #include "ops/lora.h"
 #include "weights/model_setup.h"
+#include "weights/packed_files.h"
 
 namespace finetune {
 
@@ -39,6 +40,7 @@ class WeightReader {
     c10::Event copied{at::kCUDA};
   };
 
+  void read_packed(const StoredPacked& stored, const Tensor& target);
   void read_unquantised(const ModulePlace& place, const Tensor& target);
   void read_stored(const std::string& module, const FrozenMatrix& matrix);
 

@@ -1,6 +1,7 @@
 // Shows the engine's insides to the Python tests.
 //   probe CONFIG OUTPUT   the loss, the labels' logits and the adapter's gradients, for all training rows in one
-//                         micro-batch; and the adapter's start and the quantised form of the first layer's gate
+//                         micro-batch; the adapter's start, the quantised form of the first layer's gate, and the
+//                         values of all packed matrices
 // Named probe_on_host, it runs the CUDA kernels' host build in place of the reference implementations.
 #include <ATen/ops/cat.h>
 #include <ATen/ops/tensor.h>
@@ -23,6 +24,11 @@ NamedTensors first_matrix(const WeightFiles& files, const ModelSetup& setup, at:
   const std::unique_ptr<FrozenMatrix> matrix = WeightReader(files, setup, device).held(place);
   NamedTensors tensors = {{"dequantised", matrix->dequantised()}};
   if (setup.quantization_of(place)) tensors.merge(matrix->tensors_to_store("gate", "float32"));
+  for (const ModulePlace& each : setup.architecture.places()) {
+    if (setup.architecture.packing_of(each))
+      tensors["held/" + setup.architecture.weight_path(each)] =
+          WeightReader(files, setup, device).held(each)->dequantised();
+  }
   for (auto& [name, tensor] : tensors) tensor = tensor.cpu();
   return tensors;
 }

@@ -61,8 +61,7 @@ FAULTS = {
     "uneven heads": (edit_config(num_key_value_heads=3), "must divide"),
 }
 REFUSED = {
-    "gptq": {"quantization_config": {"quant_method": "gptq"}},
-    "awq": {"quantization_config": {"quant_method": "awq"}},
+    "aqlm": {"quantization_config": {"quant_method": "aqlm"}},
     "`deepseek_v3`": {"model_type": "deepseek_v3", "n_routed_experts": 8},
     "`gpt_neox`": {"model_type": "gpt_neox"},
     "`sideways`": {"rope_scaling": {"rope_type": "sideways"}},

@@ -83,7 +83,7 @@ def predict_checked(card, predict, tmp_path):
 
 def test_16_bit_decoding_reads_the_codes(predict_checked):
     log, _ = predict_checked()
-    assert "up to 64 rows decode from the 4-bit codes" in log and "warning" not in log
+    assert "up to 64 rows decode from the codes" in log and "warning" not in log
     log, totals = predict_checked("--batch_size", 1)
     assert "self-check" not in log and totals["projection_launches"] > 0 and totals["graph_launches"] > 0
 
@@ -92,7 +92,7 @@ def test_16_bit_decoding_reads_the_codes(predict_checked):
     ("faults", "says", "unused"),
     [
         ("four_bit_projection_kernel", r"warning: self-check: the 4-bit projection .* is off", "projection_launches"),
-        ("slow-four_bit_projection_kernel", "up to 0 rows decode from the 4-bit codes", "projection_launches"),
+        ("slow-four_bit_projection_kernel", "up to 0 rows decode from the codes", "projection_launches"),
         ("graph", r"warning: self-check: a decoding step as a CUDA graph is off", "graph_launches"),
     ],
 )

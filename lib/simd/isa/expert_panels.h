@@ -62,7 +62,8 @@ inline void pack_codes(const kernels::FourBitWeight& weight, int64_t width, Rang
 // Whether the weights can go straight into bfloat16 panels, with no panel or block of codes across a part's edge.
 inline bool suits_panels(const kernels::GroupedMatmul& call) {
   return call.out.dtype == DType::BFloat16 && has_bfloat16_matmul() &&
-         call.weights.format != ExpertMatrices::Format::EightBit && call.weights.rows % kBlockSize == 0 &&
+         call.weights.format != ExpertMatrices::Format::EightBit &&
+         call.weights.format != ExpertMatrices::Format::Packed && call.weights.rows % kBlockSize == 0 &&
          call.weights.columns % kBlockSize == 0 && call.x.columns + call.u.columns <= kMostPanelDepth;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "simd/isa/expert_panels.h"
+#include "simd/isa/packed.h"
 
 // The experts' matmuls: see kernels/grouped_matmul.h. A task has one expert, and works within its core's cache: the
 // task gathers a block of the expert's slots, and dequantises one piece of the expert's matrix at a time.
@@ -10,6 +11,11 @@ constexpr int64_t kMostSlotsByDots = 4;  // for an average expert; with more, de
 
 inline void gather_slots(const Matrix& x, int64_t all, const int32_t* slots, const Matrix& to) {
   for (int64_t row = 0; row < to.rows; ++row) copy_slot(x, all, slots, row, to.rows, Row(to, row).data);
+}
+
+inline kernels::PackedWeight packed_part(const kernels::GroupedMatmul& call, int64_t part) {
+  const int64_t own = part % call.weights.parts;
+  return call.packed[own].moved((part - own) * call.weights.stride);
 }
 
 // Fills `to` with the block of an expert's weights that starts at that row and column.
@@ -29,6 +35,8 @@ inline void load_weights(const kernels::GroupedMatmul& call, int64_t expert, int
       } else if (weights.format == ExpertMatrices::Format::EightBit) {
         dequantise_run(static_cast<const int8_t*>(weights.of_part(weights.values, part)) + index,
                        four_bit.scales.absmax[first + row], {target, row}, to.columns);
+      } else if (weights.format == ExpertMatrices::Format::Packed) {
+        dequantise_runs(packed_part(call, part), first + row, {column, to.columns}, {target, row});
       } else {
         copy_row({block_of(dense_part(weights, part, to.dtype), rows, {column, to.columns}), row}, {target, row},
                  to.columns);
@@ -93,6 +101,12 @@ inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const E
   }
 }
 
+inline Matrix values_for_dots(const kernels::GroupedMatmul& call, int64_t part, Range rows) {
+  const int64_t width = call.x.columns;
+  if (call.weights.format == ExpertMatrices::Format::Packed) return rows_for_dots(packed_part(call, part), rows, width);
+  return block_of(dense_part(call.weights, part, call.out.dtype), rows, {0, width});
+}
+
 // For decoding: dot products with the weights as they are held.
 inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const ExpertShare& share) {
   const ExpertMatrices& weights = call.weights;
@@ -120,13 +134,14 @@ inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const Exp
     const int64_t blocks = width / kBlockSize;
     const float* scales = four_bit ? scales_of(codes.scales, first * blocks, outputs.count * blocks) : nullptr;
     if (four_bit) codes.codes += first * width / 2;
+    const Matrix values = four_bit || width == 0 ? Matrix() : values_for_dots(call, part, outputs);
     for (int64_t row = 0; row < share.count; ++row) {
       const float* own = inputs + (row * stride);
       store(Floats{}, sums);
       if (four_bit) {
         multiply_codes<1>(own, width, codes, scales, {0, outputs.count}, floats_in(sums, 1, kLanes, kLanes), 0);
       } else if (width > 0) {
-        store(dots(own, block_of(dense_part(weights, part, call.out.dtype), outputs, {0, width})), sums);
+        store(dots(own, values), sums);
       }
       if (call.u.columns > 0) {
         const Matrix factor = dense_part(call.factor, share.expert, DType::Float32);
