@@ -56,7 +56,9 @@ int run_plan(const Options& options, const Config& config) {
   constexpr int64_t kUnlimited = int64_t{1} << 44;
   const Hardware hardware =
       elsewhere ? Hardware{true, card ? card->compute_capability : 90, world.size} : machine.hardware(world.size);
-  if (hardware.gpu) check_hardware(config, hardware);
+  Config checked = config;
+  checked.trainer.use_gpu.reset();  // a plan may be made on another machine than the run's
+  check_hardware(checked, hardware);
   if (!machine.gpus.empty()) ops::activate_gpu(machine.device(world));
   const int64_t limit = card        ? memory_limit_on(*card, trainer)
                         : elsewhere ? trainer.memory_limit.value_or(kUnlimited)

@@ -2,6 +2,7 @@
 # From the checkout:  sbatch configs/cluster/slurm.sh --config configs/qlora.yaml --dataset data.jsonl
 # First run `scripts/finetune download` with the same arguments, on a machine with a network. That command also builds
 # the program. The nodes must see the checkout and the caches.
+# To shard a large model within each of the two nodes, add:  --backend fsdp --set backend.replicas=2
 #SBATCH --job-name=finetune
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1

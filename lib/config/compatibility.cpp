@@ -48,6 +48,10 @@ Conflicts find_conflicts(const Config& config, const std::optional<Hardware>& ha
          fmt::format("`{}` is not supported. The `local` backend already uses every GPU: pass --backend local. To "
                      "shard the model over the GPUs, as ZeRO stage 3 does, pass --backend fsdp.",
                      backend.name));
+  const int64_t replicas = config.backend.replicas;
+  refuse(backend.supported && !config.backend.divides_model() && replicas > 1, "backend.replicas",
+         "needs backend.type fsdp or pipeline: under `local`, every rank is a replica already. Choose one of those "
+         "backends, or set backend.replicas: 1.");
   refuse(config.adapter.init == LoraInit::LoftQ && quantization && bits != config.adapter.loftq_bits,
          "adapter.loftq_config.loftq_bits",
          "must equal quantization.bits, as LoftQ compensates for that quantisation. Make the two equal.");
@@ -57,11 +61,17 @@ Conflicts find_conflicts(const Config& config, const std::optional<Hardware>& ha
          "fp8 is dequantised from 4-bit weights. Add `quantization: {bits: 4}`, or use bfloat16.");
   if (!hardware) return conflicts;
 
+  const int ranks = hardware->ranks;
+  refuse(
+      ranks % replicas != 0, "backend.replicas",
+      fmt::format("{} replicas cannot have equal shares of this run's {} rank{}. Change the key, --nproc or --nnodes.",
+                  replicas, ranks, ranks == 1 ? "" : "s"));
   const auto stages = std::ssize(config.backend.device_map);
-  refuse(config.backend.pipelined() && stages > 0 && stages != hardware->ranks, "backend.device_map",
-         fmt::format("needs one range of layers for each rank, and this run has {}. Change the map or --nproc, or use "
+  refuse(config.backend.pipelined() && stages > 0 && ranks % replicas == 0 && stages != ranks / replicas,
+         "backend.device_map",
+         fmt::format("needs one range of layers for each rank, and {} has {}. Change the map or --nproc, or use "
                      "`balanced`.",
-                     hardware->ranks));
+                     replicas > 1 ? "each replica" : "this run", ranks / replicas));
   refuse(!hardware->gpu && config.trainer.use_gpu.value_or(false), "trainer.use_gpu",
          "is true, but no GPU can be used here (`finetune doctor` says why). To train on the CPU, pass --device cpu.");
   const auto need_gpu = [&](bool applies, int capability, const char* key, const char* need, const char* fix) {

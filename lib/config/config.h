@@ -154,13 +154,19 @@ struct QuantizationConfig {
 
 struct BackendConfig {
   BackendType type;
+  int64_t replicas = 1;
   std::vector<std::array<int64_t, 2>> device_map;  // first and last layer of each stage; empty: balanced
-  std::vector<std::optional<int64_t>> max_memory;  // bytes, by device; may be shorter than the number of devices
+  std::vector<std::optional<int64_t>> max_memory;  // bytes, by stage; may be shorter than the number of stages
 
-  Mesh mesh(int ranks) const { return mesh_of(type, ranks); }
+  // `ranks` is a multiple of `replicas`. The backend lays each replica's ranks along its own axis.
+  Mesh mesh(int ranks) const {
+    Mesh mesh{.replicas = static_cast<int>(replicas)};
+    mesh.*traits_of(type).axis *= ranks / mesh.replicas;
+    return mesh;
+  }
   // Whether a second rank would hold a part of the base, and not a copy.
-  bool divides_model() const { return mesh(2).replicas == 1; }
-  bool pipelined() const { return mesh(2).stages > 1; }
+  bool divides_model() const { return traits_of(type).axis != &Mesh::replicas; }
+  bool pipelined() const { return traits_of(type).axis == &Mesh::stages; }
 };
 
 struct OptimizerConfig {

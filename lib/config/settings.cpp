@@ -246,8 +246,13 @@ void declare_model_parameters(const Section& add, ModelParameters& model) {
 void declare_backend(const Section& add, BackendConfig& backend) {
   add("type", backend.type, "local", backends(),
       "`local` copies the model to every GPU; `fsdp` shards the frozen base; `pipeline` gives each GPU some layers.");
-  add("device_map", backend.device_map, "balanced", device_map(), "For `pipeline`: the layers on each device.");
-  add("max_memory", backend.max_memory, "null", device_memory(), "For `pipeline`: each device's memory limit.");
+  add("replicas", backend.replicas, "1", integer(1, 1 << 20),
+      "For `fsdp` and `pipeline`: divides the ranks into that many [data-parallel groups](distributed.md#replicas), "
+      "each with a whole model.");
+  add("device_map", backend.device_map, "balanced", device_map(),
+      "For `pipeline`: the layers on each device of a replica.");
+  add("max_memory", backend.max_memory, "null", device_memory(),
+      "For `pipeline`: the memory limit of each device of a replica.");
 }
 
 void declare_generation(const Section& add, GenerationConfig& generation) {

@@ -65,15 +65,20 @@ constexpr bool is_task_score(std::string_view name) {
 
 enum class BackendType { Local, Fsdp, Pipeline, Ray, DeepSpeed, Horovod };
 
-// How a run's ranks divide the work. Each backend lays all its ranks along one axis.
+// How a run's ranks divide the work. A replica's ranks are consecutive, and so stay on one machine if they can.
 struct Mesh {
   int replicas = 1;  // whole copies of the base, each with its own rows
   int stages = 1;    // ranges of layers, through which the same rows flow
   int shards = 1;    // slices of every frozen layer, each with its own rows
 
-  // The data-parallel ranks, which divide a step's rows among them.
+  constexpr int replica_ranks() const { return stages * shards; }
+  constexpr int stage_of(int rank) const { return rank / shards % stages; }
+  constexpr int shard_of(int rank) const { return rank % shards; }
+
+  // A step's rows are divided into this many shares. All the stages of a pipeline work on the same share.
   constexpr int data_ranks() const { return replicas * shards; }
-  constexpr int ranks() const { return replicas * stages * shards; }
+  constexpr int share_of(int rank) const { return (rank / replica_ranks() * shards) + shard_of(rank); }
+  constexpr int first_rank_of(int share) const { return (share / shards * replica_ranks()) + (share % shards); }
 };
 
 struct BackendTraits {
@@ -93,11 +98,5 @@ constexpr auto kBackends = std::to_array<BackendTraits>({
 });
 
 constexpr const BackendTraits& traits_of(BackendType type) { return kBackends[static_cast<size_t>(type)]; }
-
-constexpr Mesh mesh_of(BackendType type, int ranks) {
-  Mesh mesh;
-  mesh.*traits_of(type).axis = ranks;
-  return mesh;
-}
 
 }  // namespace finetune

@@ -26,8 +26,8 @@ void fill(const at::Tensor& tensor, std::string_view bytes) {
 // CPU ranks, which leave messages for each other in rank 0's store.
 class StoreGroup final : public Group {
  public:
-  StoreGroup(const World& world, std::string name)
-      : Group(world),
+  StoreGroup(const World& world, RankRange members, std::string name)
+      : Group(world, members),
         name_(std::move(name)),
         store_(open_store(address_of_rank_0(world), world.monitor->store_port())) {}
 
@@ -136,16 +136,21 @@ class StoreGroup final : public Group {
 };
 
 // Checks the arguments for every transport, so that code that works on CPUs also works on GPUs, and tells the monitor
-// of each operation. A world of one has no transport.
+// of each operation. A group of one has no transport.
 class CheckedGroup final : public Group {
  public:
-  CheckedGroup(const World& world, at::Device device) : Group(world), monitor_(world.monitor), device_(device) {
+  CheckedGroup(const World& world, RankRange members, at::Device device)
+      : Group(world, members),
+        monitor_(world.monitor),
+        first_(members.first),
+        whole_(size() == world.size),
+        device_(device) {
     if (size() == 1) return;
     ensure(monitor_ != nullptr, "a group is joined inside run_rank");
     static int groups_joined = 0;
-    const std::string name = fmt::format("group{}", groups_joined++);
+    const std::string name = fmt::format("group{}-{}", groups_joined++, first_);
     begin_collective();
-    transport_ = std::make_unique<StoreGroup>(world, name);
+    transport_ = std::make_unique<StoreGroup>(world, members, name);
     if (device.is_cuda()) transport_ = make_nccl_group(world, name, device, std::move(transport_));
   }
 
@@ -181,13 +186,13 @@ class CheckedGroup final : public Group {
 
   Wait send(const at::Tensor& tensor, int to) override {
     check_transfer(tensor, to);
-    monitor_->record([&](Activity& activity) { ++activity.sends[to]; });
+    monitor_->record([&](Activity& activity) { ++activity.sends[first_ + to]; });
     return transport_->send(tensor, to);
   }
 
   Wait receive(const at::Tensor& tensor, int from) override {
     check_transfer(tensor, from);
-    monitor_->record([&](Activity& activity) { ++activity.receives[from]; });
+    monitor_->record([&](Activity& activity) { ++activity.receives[first_ + from]; });
     return transport_->receive(tensor, from);
   }
 
@@ -198,8 +203,16 @@ class CheckedGroup final : public Group {
     return transport_->gather(own);
   }
 
+  // Subgroups run at their own pace, so a subgroup's collective counts as a transfer each way with every member.
   void begin_collective() const {
-    monitor_->record([](Activity& activity) { ++activity.collectives; });
+    monitor_->record([this](Activity& activity) {
+      if (whole_) ++activity.collectives;
+      for (int member = 0; !whole_ && member < size(); ++member) {
+        if (member == rank()) continue;
+        ++activity.sends[first_ + member];
+        ++activity.receives[first_ + member];
+      }
+    });
   }
 
   void check(const at::Tensor& tensor) const {
@@ -213,6 +226,8 @@ class CheckedGroup final : public Group {
   }
 
   std::shared_ptr<Monitor> monitor_;
+  int first_;   // the run's number for this group's rank 0
+  bool whole_;  // the group has all the run's ranks
   at::Device device_;
   std::set<std::pair<int, int>> pairs_;
   std::unique_ptr<Group> transport_;
@@ -221,7 +236,12 @@ class CheckedGroup final : public Group {
 }  // namespace
 
 std::unique_ptr<Group> join_group(const World& world, at::Device device) {
-  return std::make_unique<CheckedGroup>(world, device);
+  return std::make_unique<CheckedGroup>(world, RankRange{0, world.size}, device);
+}
+
+std::unique_ptr<Group> join_subgroup(const World& world, at::Device device, int size) {
+  ensure(size > 0 && world.size % size == 0, "subgroups have equal sizes");
+  return std::make_unique<CheckedGroup>(world, RankRange{world.rank / size * size, size}, device);
 }
 
 }  // namespace finetune

@@ -7,15 +7,22 @@
 
 namespace finetune {
 
-// The ranks of one run. Tensors are contiguous and on the group's device; they travel by NCCL between GPUs and through
-// the rendezvous store between CPUs. A lost or stalled rank ends the run with exit code 4 and is named (see run_rank).
-// One thread uses a group, and all ranks make the same collective calls in the same order.
+// Consecutive ranks of a run.
+struct RankRange {
+  int first;
+  int count;
+};
+
+// The ranks of one run, or of one replica, numbered from 0. Tensors are contiguous and on the group's device; they
+// travel by NCCL between GPUs and through the rendezvous store between CPUs. A lost or stalled rank ends the run with
+// exit code 4 and is named (see run_rank).
+// One thread uses all the groups, and any two ranks make their common collective calls in the same order.
 class Group {
  public:
   // Call a Wait before touching its tensors again. On a GPU the current stream waits, not the host.
   using Wait = std::function<void()>;
 
-  explicit Group(const World& world) : rank_(world.rank), size_(world.size) {}
+  Group(const World& world, RankRange members) : rank_(world.rank - members.first), size_(members.count) {}
   virtual ~Group() = default;
 
   int rank() const { return rank_; }
@@ -59,6 +66,8 @@ class Group {
 
 // `world` is the World that run_rank hands to its body. A world of one opens no socket.
 std::unique_ptr<Group> join_group(const World& world, at::Device device);
+// After join_group, on all ranks together: divides them into groups of `size` consecutive ranks. Returns this rank's.
+std::unique_ptr<Group> join_subgroup(const World& world, at::Device device, int size);
 
 // join_group's transport between GPUs. `name` is the group's prefix in the store, and `host` carries the messages.
 std::unique_ptr<Group> make_nccl_group(const World& world, const std::string& name, at::Device device,

@@ -22,35 +22,39 @@ struct NoLoss final : LossFunction {
 
 }  // namespace
 
-MicroBatchRunner::MicroBatchRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted)
+MicroBatchRunner::MicroBatchRunner(Model& model, const Placement& place, const Plan& plan,
+                                   std::function<bool()> interrupted)
     : model_(model),
-      group_(group),
-      stages_(static_cast<int>(plan.stages.size())),
-      least_micro_batches_(stages_ > 1 ? std::max<int64_t>(plan.micro_batches, stages_) : 1),
-      slots_(plan.stage_of(group.rank()).budget.in_flight),
+      group_(*place.group),
+      replica_(place.replica()),
+      mesh_(plan.mesh),
+      least_micro_batches_(mesh_.stages > 1 ? std::max<int64_t>(plan.micro_batches, mesh_.stages) : 1),
+      slots_(plan.stage_of(group_.rank()).budget.in_flight),
       interrupted_(std::move(interrupted)) {
   model.skip_work_while(interrupted_);
 }
 
 Work MicroBatchRunner::prepare(const Packer& packer, std::span<const int64_t> rows) const {
   const int64_t budget = model_.setup().micro_batch_tokens;
-  const std::vector<RowList> shares = packer.deal(rows, group_.size() / stages_);
+  const std::vector<RowList> shares = packer.deal(rows, mesh_.data_ranks());
   Work work{.rows = std::vector<int64_t>(group_.size())};
   for (const int64_t example : packer.examples().members(rows)) {
     work.tokens += std::ssize(packer.examples()[example].input_ids);
     work.labels += count_labels(packer.examples()[example]);
   }
-  int64_t least = least_micro_batches_;
-  if (model_.setup().shards > 1) {  // these ranks wait for one another at every layer, so they cut alike
-    for (const RowList& share : shares) least = std::max(least, std::ssize(packer.cut(share, budget)));
-  }
-  for (int replica = 0; replica < std::ssize(shares); ++replica) {
-    const std::vector<RowList> cuts = packer.cut(shares[replica], budget, least);
-    work.rows[replica] = std::ssize(shares[replica]);
-    work.rounds = std::max(work.rounds, std::ssize(cuts));
-    for (const RowList& cut : cuts) {
-      work.computed_tokens += packer.tokens(cut);
-      if (stages_ > 1 || replica == group_.rank()) work.micro_batches.push_back(packer.pack(cut));
+  for (int first = 0; first < std::ssize(shares); first += mesh_.shards) {  // each replica's shares
+    int64_t least = least_micro_batches_;
+    // Shards wait for one another at every layer, so they cut alike.
+    for (int index = first; mesh_.shards > 1 && index < first + mesh_.shards; ++index)
+      least = std::max(least, std::ssize(packer.cut(shares[index], budget)));
+    for (int index = first; index < first + mesh_.shards; ++index) {
+      const std::vector<RowList> cuts = packer.cut(shares[index], budget, least);
+      work.rows[mesh_.first_rank_of(index)] = std::ssize(shares[index]);
+      if (index / mesh_.shards == share() / mesh_.shards) work.rounds = std::max(work.rounds, std::ssize(cuts));
+      for (const RowList& cut : cuts) {
+        work.computed_tokens += packer.tokens(cut);
+        if (index == share()) work.micro_batches.push_back(packer.pack(cut));
+      }
     }
   }
   return work;
@@ -64,11 +68,11 @@ Work MicroBatchRunner::prepare(const Packer& packer, std::span<const int64_t> ro
 void MicroBatchRunner::run(const Work& work, ForwardMode mode, const LossFunction& loss) {
   if (mode.training && model_.setup().balances_experts()) count_experts(work, mode);
   model_.refresh_embeddings();
-  if (model_.setup().shards > 1) return run_sharded(work, mode, loss);
+  if (mesh_.shards > 1) return run_sharded(work, mode, loss);
   const int64_t micro_batches = std::ssize(work.micro_batches);
   const int64_t slots = std::ssize(slots_);
   for (int64_t step = 0; step < micro_batches + slots - 1; ++step) {
-    if (stages_ == 1 && interrupted_()) break;
+    if (mesh_.stages == 1 && interrupted_()) break;
     const int64_t oldest = (step + 1) % slots;
     const bool goes_back = mode.training && step >= slots - 1;
     if (step < micro_batches) begin(work.micro_batches[step], step % slots, mode);
@@ -108,7 +112,7 @@ void MicroBatchRunner::count_experts(const Work& work, ForwardMode mode) {
 
 void MicroBatchRunner::run_sharded(const Work& work, ForwardMode mode, const LossFunction& loss) {
   for (int64_t round = 0; round < work.rounds; ++round) {
-    if (group_.any(interrupted_())) return;
+    if (replica_.any(interrupted_())) return;
     if (round < std::ssize(work.micro_batches)) {
       begin(work.micro_batches[round], 0, mode);
       forward(work.micro_batches[round], 0, loss);
@@ -124,7 +128,7 @@ void MicroBatchRunner::begin(const MicroBatch& micro_batch, int64_t slot, Forwar
   Slot& own = slots_[slot];
   own.finish_sending();
   const ActiveMicroBatch& active = own.active.emplace(model_.begin(micro_batch, static_cast<int>(slot), mode));
-  if (!model_.setup().embeds()) group_.receive(active.buffer, group_.rank() - 1)();
+  if (!model_.setup().embeds()) replica_.receive(active.buffer, replica_.rank() - 1)();
 }
 
 void MicroBatchRunner::forward(const MicroBatch& micro_batch, int64_t slot, const LossFunction& loss) {
@@ -134,7 +138,7 @@ void MicroBatchRunner::forward(const MicroBatch& micro_batch, int64_t slot, cons
   if (model_.setup().has_head()) {
     model_.score(active, micro_batch, loss);
   } else {
-    own.sending = group_.send(active.buffer, group_.rank() + 1);
+    own.sending = replica_.send(active.buffer, replica_.rank() + 1);
   }
 }
 
@@ -142,13 +146,13 @@ void MicroBatchRunner::forward(const MicroBatch& micro_batch, int64_t slot, cons
 Group::Wait MicroBatchRunner::receive_gradient(int64_t slot) {
   if (model_.setup().has_head()) return {};
   slots_[slot].finish_sending();
-  return group_.receive(slots_[slot].active->buffer, group_.rank() + 1);
+  return replica_.receive(slots_[slot].active->buffer, replica_.rank() + 1);
 }
 
 void MicroBatchRunner::backward(int64_t slot) {
   Slot& own = slots_[slot];
   model_.backward(*own.active);
-  if (!model_.setup().embeds()) own.sending = group_.send(own.active->buffer, group_.rank() - 1);
+  if (!model_.setup().embeds()) own.sending = replica_.send(own.active->buffer, replica_.rank() - 1);
 }
 
 void MicroBatchRunner::Slot::finish_sending() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "engine/placement.h"
 #include "engine/plan.h"
 
 namespace finetune {
@@ -7,9 +8,9 @@ namespace finetune {
 // This rank's micro-batches for some rows.
 struct Work {
   std::vector<MicroBatch> micro_batches;
-  int64_t rounds = 0;  // under fsdp, the most micro-batches that any rank has: they all gather that often
+  int64_t rounds = 0;  // under fsdp, the most micro-batches of any rank of this replica: they all gather that often
   // Over all ranks.
-  std::vector<int64_t> rows;  // by rank; in a pipeline, all count for the first
+  std::vector<int64_t> rows;  // by rank; in a pipeline, all count for the first stage
   int64_t tokens = 0;
   int64_t computed_tokens = 0;
   int64_t labels = 0;
@@ -19,8 +20,8 @@ struct Work {
 // stages. Afterwards the sum over the ranks of the gradients, and of the loss, is that of all the rows.
 class MicroBatchRunner {
  public:
-  // The group's links are open. While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
-  MicroBatchRunner(Model& model, Group& group, const Plan& plan, std::function<bool()> interrupted);
+  // The ranks' links are open. While `interrupted` says so, work is dropped as fast as the ranks can stay in step.
+  MicroBatchRunner(Model& model, const Placement& place, const Plan& plan, std::function<bool()> interrupted);
 
   Work prepare(const Packer& packer, std::span<const int64_t> rows) const;
   void run(const Work& work, ForwardMode mode, const LossFunction& loss);
@@ -31,6 +32,9 @@ class MicroBatchRunner {
 
   Model& model() const { return model_; }
   Group& group() const { return group_; }
+  Group& replica() const { return replica_; }
+  const Mesh& mesh() const { return mesh_; }
+  int share() const { return mesh_.share_of(group_.rank()); }  // of a step's rows
   bool interrupted() const { return interrupted_(); }
 
  private:
@@ -50,7 +54,8 @@ class MicroBatchRunner {
 
   Model& model_;
   Group& group_;
-  int stages_;
+  Group& replica_;
+  Mesh mesh_;
   int64_t least_micro_batches_;
   std::vector<Slot> slots_;
   std::function<bool()> interrupted_;

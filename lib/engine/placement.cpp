@@ -18,6 +18,7 @@
 #include "ops/tensors.h"
 #include "simd/kernels.h"
 #include "telemetry/nvml.h"
+#include "telemetry/socket.h"
 
 namespace finetune {
 namespace {
@@ -168,14 +169,25 @@ Placement::Placement(const Machine& machine, const World& world, const TrainerCo
       device(open_device(machine.device(world), trainer)),
       group(join_group(world, device)) {}
 
-std::optional<double> Placement::open_links(BackendType backend) const {
+void Placement::form_replicas(int64_t count) {
+  if (count == 1) return;
+  const auto size = static_cast<int>(world.size / count);
+  subgroup = join_subgroup(world, device, size);
+  const std::vector<std::string> hosts = subgroup->gather(machine_name());
+  if (!group->any(size <= world.local_size && std::ranges::count(hosts, hosts[0]) < size)) return;
+  log::warning(
+      "a replica of {} ranks spans machines, so its layers or activations cross the network. Choose backend.replicas "
+      "so that each machine holds whole replicas, and give each machine consecutive ranks.",
+      size);
+}
+
+std::optional<double> Placement::open_links(const Mesh& mesh) const {
   const int64_t bytes = device.is_cuda() ? kGpuLinkBytes : kCpuLinkBytes;
   check_all_reduces(*group, device, bytes);
-  const Mesh mesh = mesh_of(backend, world.size);
-  if (mesh.stages > 1) check_neighbours(*group, device, bytes / 4);
+  if (mesh.stages > 1) check_neighbours(replica(), device, bytes / 4);
   if (mesh.shards == 1) return std::nullopt;
-  const double slowest = std::ranges::max(group->gather(time_all_gather(*group, device, bytes)));
-  const auto arrived = static_cast<double>(bytes) * (1 - (1.0 / world.size));
+  const double slowest = std::ranges::max(group->gather(time_all_gather(replica(), device, bytes)));
+  const auto arrived = static_cast<double>(bytes) * (1 - (1.0 / mesh.shards));
   return device.is_cuda() ? std::optional(arrived / slowest) : std::nullopt;
 }
 

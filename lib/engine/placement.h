@@ -40,9 +40,14 @@ struct Placement {
   // Opens the device and joins the group.
   Placement(const Machine& machine, const World& world, const TrainerConfig& trainer);
 
+  // Divides the ranks by backend.replicas. Until then, all ranks form one replica.
+  void form_replicas(int64_t count);
+  // The ranks over which a model is divided, into stages or into shards.
+  Group& replica() const { return subgroup ? *subgroup : *group; }
+
   // Checks every kind of transfer that the backend uses. NCCL takes its buffers at the first of each, so call this
   // before memory_limits. Under fsdp on GPUs, returns the bytes a second that a gather brings to the slowest rank.
-  std::optional<double> open_links(BackendType backend) const;
+  std::optional<double> open_links(const Mesh& mesh) const;
 
   // The oldest GPU of all the machines decides.
   Hardware agreed_hardware() const;
@@ -55,7 +60,8 @@ struct Placement {
   const Machine& machine;
   World world;
   at::Device device;
-  std::unique_ptr<Group> group;
+  std::unique_ptr<Group> group;     // of all the ranks
+  std::unique_ptr<Group> subgroup;  // see replica()
 };
 
 }  // namespace finetune

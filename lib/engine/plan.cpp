@@ -232,7 +232,7 @@ class Planner {
   }
 
   std::optional<Candidate> fit(int64_t tokens, int64_t chunk, int64_t mode) const {
-    Candidate candidate{{{}, micro_batches(tokens)}, 0};
+    Candidate candidate{{request_.mesh(), {}, micro_batches(tokens)}, 0};
     for (size_t index = 0; index < stages_.size(); ++index) {
       const std::optional<Stage> stage = fit_stage(index, tokens, chunk, mode);
       if (!stage) return std::nullopt;
@@ -389,6 +389,7 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"pass_tokens", plan.micro_batch_tokens()},
                       {"chunk_tokens", plan.stages.front().setup.chunk_tokens},
                       {"peak_memory_gib", gibibytes(plan.peak())},
+                      {"replicas", plan.mesh.replicas},
                       {"stages", stages}};
   if (plan.cache.sequences > 0) json["kv_cache_tokens"] = plan.cache.tokens;
   return json;
@@ -397,6 +398,10 @@ OrderedJson plan_to_json(const Plan& plan) {
 std::string describe_plan(const Plan& plan) {
   std::string text = fmt::format("plan, for each rank: a step takes about {} micro-batch{} of up to {} tokens",
                                  plan.micro_batches, plan.micro_batches == 1 ? "" : "es", plan.micro_batch_tokens());
+  if (const Mesh& mesh = plan.mesh; mesh.replicas > 1 && mesh.replica_ranks() > 1) {
+    text += fmt::format("\n  {} replicas of {} {} each, between which only the adapter's gradient travels",
+                        mesh.replicas, mesh.replica_ranks(), mesh.stages > 1 ? "stages" : "shards");
+  }
   for (const auto& [setup, budget, limit] : plan.stages) {
     std::vector<std::string> modes;
     for (const auto& [mode, layers] : count_modes(setup))

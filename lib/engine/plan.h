@@ -16,9 +16,11 @@ struct PlanRequest {
   double gather_cost = 0;
   bool shares_gpu = false;  // with a sweep's other workers, whose plans come later and need the idle memory
   std::function<std::string(const PlanRequest&)> advise;  // what to change if nothing fits; may be empty
+
+  Mesh mesh() const { return config.backend.mesh(static_cast<int>(limits.size())); }
 };
 
-// What the ranks of one pipeline stage do; the other backends have a single stage.
+// What the ranks of one pipeline stage do, in every replica; the other backends have a single stage.
 struct Stage {
   ModelSetup setup;
   Budget budget;
@@ -26,12 +28,13 @@ struct Stage {
 };
 
 struct Plan {
+  Mesh mesh;
   std::vector<Stage> stages;
   int64_t micro_batches = 1;  // that a step is expected to take
   CacheSize cache;            // if training generates
   double relative_time = 1;   // of a step, to that of its tokens in one piece and without recomputing
 
-  const Stage& stage_of(int rank) const { return stages[stages.size() > 1 ? rank : 0]; }
+  const Stage& stage_of(int rank) const { return stages[mesh.stage_of(rank)]; }
   int64_t micro_batch_tokens() const { return stages.front().setup.micro_batch_tokens; }
   int64_t peak() const;
   Recompute heaviest_recompute() const;

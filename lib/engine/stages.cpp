@@ -61,21 +61,22 @@ std::vector<int64_t> mapped_depths(const BackendConfig& backend, int64_t depth) 
 std::vector<Stage> split_into_stages(const PlanRequest& request) {
   const BackendConfig& backend = request.config.backend;
   const int64_t depth = request.setup.architecture.depth();
-  if (!backend.pipelined()) {
-    Stage stage{request.setup, {}, std::ranges::min(request.limits)};
-    stage.setup.shards = mesh_of(backend.type, static_cast<int>(request.limits.size())).shards;
-    return {stage};
+  const Mesh mesh = request.mesh();
+  if (mesh.stages > depth) {
+    throw ConfigError(
+        "backend.type: a pipeline of {} ranks needs as many layers, and the model has {}. Lower --nproc, or raise "
+        "backend.replicas.",
+        mesh.stages, depth);
   }
-  if (std::ssize(request.limits) > depth) {
-    throw ConfigError("backend.type: a pipeline of {} ranks needs as many layers, and the model has {}. Lower --nproc.",
-                      request.limits.size(), depth);
+  std::vector<Stage> stages(mesh.stages, {request.setup, {}, INT64_MAX});
+  for (int rank = 0; rank < std::ssize(request.limits); ++rank) {
+    Stage& stage = stages[mesh.stage_of(rank)];
+    stage.limit = std::min(stage.limit, request.limits[rank]);
+    stage.setup.shards = mesh.shards;
   }
-  std::vector<Stage> stages;
-  for (const int64_t limit : request.limits) {
-    const bool capped = stages.size() < backend.max_memory.size();
-    stages.push_back(
-        {request.setup, {}, std::min(limit, capped ? backend.max_memory[stages.size()].value_or(limit) : limit)});
-  }
+  if (!backend.pipelined()) return stages;
+  for (size_t stage = 0; stage < std::min(stages.size(), backend.max_memory.size()); ++stage)
+    stages[stage].limit = std::min(stages[stage].limit, backend.max_memory[stage].value_or(INT64_MAX));
   const auto depths = backend.device_map.empty() ? balanced_depths(request, stages) : mapped_depths(backend, depth);
   int64_t first = 0;
   for (size_t stage = 0; stage < stages.size(); ++stage) {

@@ -38,7 +38,7 @@ KvCache make_cache(const BorrowedModel& borrowed, CacheSize size, int64_t shares
   size.tokens = size.sequences * size.capacity;
   // `ulimit` counts all of a cache in host memory, though most of its pages may never be touched.
   int64_t allowed = borrowed.place.device.is_cpu() ? bytes_within_process_limits() : INT64_MAX;
-  if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.group->gather(allowed));
+  if (borrowed.plan.stages.size() > 1) allowed = std::ranges::min(borrowed.place.replica().gather(allowed));
   for (const auto& [setup, budget, limit] : borrowed.plan.stages) {
     const bool by_ulimit = allowed / 4 * 3 < limit - budget.peak();  // the rest is for threads and requests
     const int64_t spare =

@@ -230,7 +230,7 @@ void Stepper::run_head(const ActiveMicroBatch& active, const SamplingSteps& step
 
 // Receives `buffer` from the pipeline's previous stage, runs `work`, and sends `buffer` to the next stage.
 void Stepper::run_stage(const Tensor& buffer, const std::function<void()>& work) const {
-  Group& group = *borrowed_.place.group;
+  Group& group = borrowed_.place.replica();
   if (!setup_.embeds()) group.receive(buffer, group.rank() - 1)();
   work();
   if (!setup_.has_head()) group.send(buffer, group.rank() + 1)();
@@ -255,7 +255,7 @@ std::vector<Choice> Stepper::read_choices(std::span<const Row> rows) const {
     for (int64_t i = 1; asked && i <= std::min(kMostAlternatives, setup_.architecture.vocabulary); ++i)
       choices[row].alternatives.push_back(read(i));
   }
-  return borrowed_.plan.stages.size() > 1 ? borrowed_.place.group->gather(choices).back() : choices;
+  return borrowed_.plan.stages.size() > 1 ? borrowed_.place.replica().gather(choices).back() : choices;
 }
 
 }  // namespace finetune

@@ -79,15 +79,15 @@ std::optional<ScoredAnswers> score_samples(const std::vector<Sample>& samples, c
   return scored;
 }
 
-std::optional<std::vector<TokenIds>> generate_all(Generator& generator, MicroBatchRunner& runner, const Plan& plan) {
+std::optional<std::vector<TokenIds>> generate_all(Generator& generator, MicroBatchRunner& runner) {
   // Pipeline stages and shards wait for one another in every forward pass, and so must stop together.
-  const bool lockstep = plan.stages.size() > 1 || runner.model().setup().shards > 1;
+  const bool lockstep = runner.mesh().replica_ranks() > 1;
   enum class State { Busy, Idle, Interrupted };
   runner.model().refresh_embeddings();
   std::map<int64_t, TokenIds> own;
   while (true) {
     const State state = runner.interrupted() ? State::Interrupted : generator.idle() ? State::Idle : State::Busy;
-    const std::vector<State> states = lockstep ? runner.group().gather(state) : std::vector{state};
+    const std::vector<State> states = lockstep ? runner.replica().gather(state) : std::vector{state};
     if (std::ranges::count(states, State::Interrupted) > 0 || std::ranges::count(states, State::Busy) == 0) break;
     if (generator.idle()) {
       runner.model().idle(ops::Direction::Forward);

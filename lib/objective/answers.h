@@ -44,6 +44,6 @@ std::optional<ScoredAnswers> score_samples(const std::vector<Sample>& samples, c
 
 // Runs the generator on the model in training until this rank's requests are answered. Returns all ranks' answers by
 // id, with their stop tokens; or nothing if a rank was interrupted.
-std::optional<std::vector<TokenIds>> generate_all(Generator& generator, MicroBatchRunner& runner, const Plan& plan);
+std::optional<std::vector<TokenIds>> generate_all(Generator& generator, MicroBatchRunner& runner);
 
 }  // namespace finetune

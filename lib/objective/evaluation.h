@@ -50,7 +50,7 @@ std::optional<std::vector<Classification>> classify(MicroBatchRunner& runner, co
 struct ScoringModel {
   ScoringModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases)
       : loaded(run, variant, place, longest_row, bases),
-        runner(loaded.model(), *place.group, loaded.plan(), [] { return false; }) {}
+        runner(loaded.model(), place, loaded.plan(), [] { return false; }) {}
 
   Packer packer(const Examples& examples) { return packer_for(examples, loaded.config(), loaded.model().setup()); }
   // Appends a reward model's score for each example of these rows.

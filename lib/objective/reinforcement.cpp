@@ -133,23 +133,22 @@ class ReinforcementObjective final : public Objective {
   };
 
   // Samples `group` answers to each prompt from the weights in training, and rewards them. A prompt's answers are
-  // sampled on one rank. An answer's random draws depend only on the seed and on the answer's place in the batch.
+  // sampled in one share. An answer's random draws depend only on the seed and on the answer's place in the batch.
   std::optional<Batch> roll_out(const Examples& prompts, std::span<const int64_t> rows, const Sampling& sampling,
                                 int64_t group, uint64_t seed) {
     const CacheSize cache{std::min(std::ssize(rows), kMostAnswersAtOnce), longest_row_};
     if (!generator_) generator_.emplace(setup_.borrowed, stop_ids_, cache);
-    const Group& ranks = setup_.runner.group();
-    const bool pipelined = setup_.borrowed.plan.stages.size() > 1;
-    Batch batch{.prompts_by_rank = std::vector<int64_t>(ranks.size())};
+    const Mesh& mesh = setup_.runner.mesh();
+    Batch batch{.prompts_by_rank = std::vector<int64_t>(setup_.runner.group().size())};
     for (int64_t id = 0; id < std::ssize(rows) * group; ++id) {
-      const int64_t rank = pipelined ? 0 : id / group % ranks.size();
-      batch.prompts_by_rank[rank] += id % group == 0 ? 1 : 0;
-      if (!pipelined && rank != ranks.rank()) continue;
+      const auto share = static_cast<int>(id / group % mesh.data_ranks());
+      batch.prompts_by_rank[mesh.first_rank_of(share)] += id % group == 0 ? 1 : 0;
+      if (share != setup_.runner.share()) continue;
       const std::span<const int32_t> prompt = prompt_of(prompts[rows[id / group]]);
       generator_->submit({id, TokenIds(prompt.begin(), prompt.end()), setup_.config.generation.max_new_tokens.value(),
                           sampling, kernels::hash_combine(seed, id)});
     }
-    auto answers = generate_all(*generator_, setup_.runner, setup_.borrowed.plan);
+    auto answers = generate_all(*generator_, setup_.runner);
     if (!answers) return std::nullopt;
     if (std::ranges::any_of(*answers, [](const TokenIds& answer) { return answer.back() < 0; })) return batch;
 

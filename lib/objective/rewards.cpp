@@ -146,10 +146,12 @@ Rewards::Rewards(const Config& config, const Placement& place, int64_t longest_r
 }
 
 int64_t Rewards::bytes(const Config& config, const Hardware& hardware, int64_t longest_row) {
+  Hardware replica = hardware;
+  replica.ranks /= static_cast<int>(config.backend.replicas);
   int64_t total = 0;
   for (const RewardConfig& settings : rewards_of(config)) {
     if (settings.path)
-      total += LoadedModel::bytes(open_reward_run(*settings.path), hardware, longest_for_reward_model(longest_row));
+      total += LoadedModel::bytes(open_reward_run(*settings.path), replica, longest_for_reward_model(longest_row));
   }
   return total;
 }

@@ -8,10 +8,11 @@ namespace {
 
 constexpr int64_t kLeastMicroBatchTokens = 2048;
 
-Config forward_only(Config config, const Hardware& hardware, int64_t longest_row) {
-  const int ranks = hardware.ranks;
+Config forward_only(Config config, const Hardware& hardware, int replicas, int64_t longest_row) {
+  const int ranks = hardware.ranks / replicas;
+  config.backend.replicas = replicas;
   if (std::ssize(config.backend.device_map) != ranks) config.backend.device_map.clear();
-  if (config.backend.mesh(ranks).stages == 1) config.backend.max_memory.clear();
+  if (!config.backend.pipelined() || ranks == 1) config.backend.max_memory.clear();
   config.backend.type = BackendType::Pipeline;
   config.trainer.recompute = Recompute::Full;  // full gradient checkpointing keeps the fewest activations
   config.trainer.pass_tokens = std::max(config.trainer.pass_tokens.value_or(kLeastMicroBatchTokens), longest_row);
@@ -35,7 +36,7 @@ Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& a
 }  // namespace
 
 int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row) {
-  const Config config = forward_only(run.config_for(Variant::Tuned), hardware, longest_row);
+  const Config config = forward_only(run.config_for(Variant::Tuned), hardware, /*replicas=*/1, longest_row);
   ModelSetup setup = setup_for(run.base(Variant::Tuned), config, hardware);
   const PeftAdapter adapter = run.adapter(Variant::Tuned, setup.architecture);
   follow_files(setup, WeightFiles(run.base(Variant::Tuned)));
@@ -45,13 +46,14 @@ int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int6
 LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row,
                          BaseCache& bases)
     : place_(place),
-      config_(forward_only(run.config_for(variant), place.agreed_hardware(), longest_row)),
+      config_(forward_only(run.config_for(variant), place.agreed_hardware(), place.world.size / place.replica().size(),
+                           longest_row)),
       setup_(setup_for(run.base(variant), config_, place.agreed_hardware())),
       adapter_(run.adapter(variant, setup_.architecture)) {
   const WeightFiles files(run.base(variant));
   follow_files(setup_, files);
   keep_narrow_embeddings(setup_, files, adapter_.layout);
-  place.open_links(config_.backend.type);
+  place.open_links(config_.backend.mesh(place.world.size));
   choose_attention(place, config_.trainer, setup_);
   plan_ =
       plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));

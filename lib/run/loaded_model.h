@@ -7,13 +7,13 @@
 
 namespace finetune {
 
-// One rank's part of a run's model, for forward passes only. Several ranks form a pipeline, under any backend.
+// One rank's part of a run's model, for forward passes only. A replica's ranks form a pipeline, under any backend.
 class LoadedModel {
  public:
   // All ranks construct the model together. No row may be longer than `longest_row`.
   LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases);
 
-  // The most memory that a rank would need.
+  // The most memory that a rank would need, in one pipeline of the hardware's ranks.
   static int64_t bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row);
 
   const Placement& place() const { return place_; }

@@ -54,7 +54,7 @@ class Scorer {
   Scorer(const TrainedRun& run, const Placement& place, int64_t longest_prompt, BaseCache& bases)
       : classes_(run.config().classifies() ? run.classes() : Classes()),
         loaded_(run, Variant::Tuned, place, longest_prompt + longest_class(classes_), bases),
-        runner_(loaded_.model(), *place.group, loaded_.plan(), [] { return false; }) {}
+        runner_(loaded_.model(), place, loaded_.plan(), [] { return false; }) {}
 
   const Classes& classes() const { return classes_; }  // empty for a reward model
   bool idle() const { return clients_.empty(); }

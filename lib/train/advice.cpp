@@ -28,12 +28,12 @@ constexpr std::array kDividing = {BackendType::Fsdp, BackendType::Pipeline};
 
 Change divide_model(BackendType type, int ranks, std::string description) {
   return {std::move(description), [=](Attempt& attempt) {
-            attempt.config.backend = {.type = type};
+            attempt.config.backend = {.type = type, .replicas = attempt.config.backend.replicas};
             attempt.ranks = ranks;
           }};
 }
 
-// In the order of how much each changes what the run learns. The first four change only rounding.
+// In the order of how much each changes what the run learns. Those down to the precision change only rounding.
 std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
   const Config& config = job.config;
   std::vector<Remedy> remedies;
@@ -44,6 +44,12 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
       [](Config& own) { own.trainer.recompute = Recompute::Auto; });
   add(config.trainer.pass_tokens.has_value(), "trainer.pass_tokens: auto",
       [](Config& own) { own.trainer.pass_tokens.reset(); });
+  remedies.emplace_back();
+  for (int64_t replicas = config.backend.replicas - 1; replicas > 0; --replicas) {
+    if (job.hardware.ranks % replicas != 0) continue;
+    remedies.back().push_back({fmt::format("backend.replicas: {}", replicas),
+                               [replicas](Attempt& attempt) { attempt.config.backend.replicas = replicas; }});
+  }
   for (const BackendType type : kDividing) {
     if (start.ranks > 1 && type != config.backend.type)
       remedies.push_back({divide_model(type, start.ranks, "--backend " + name_of(type))});
@@ -76,7 +82,8 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
 }
 
 Remedy more_gpus(const Job& job, BackendType type, int ranks) {
-  const int64_t most = type == BackendType::Pipeline ? job.setup.architecture.depth() : kMostAdvisedGpus;
+  const int64_t most =
+      job.config.backend.replicas * (type == BackendType::Pipeline ? job.setup.architecture.depth() : kMostAdvisedGpus);
   Remedy remedy;
   for (int count = 2 * ranks; job.hardware.gpu && count <= most; count *= 2)
     remedy.push_back(divide_model(type, count, fmt::format("{} such GPUs, with --backend {}", count, name_of(type))));

@@ -77,12 +77,11 @@ std::optional<ScoredAnswers> AnswerEvaluator::evaluate(const std::string& split,
   const TokenIds stop_ids = prompter_.stop_ids();
   if (!generator_) generator_.emplace(borrowed_, stop_ids, borrowed_.plan.cache);
   const Sampling greedy{.repetition_penalty = job_.config.generation.repetition_penalty};
-  const Group& ranks = runner_.group();
   for (int64_t id = 0; id < std::ssize(samples); ++id) {
-    if (borrowed_.plan.stages.size() > 1 || id % ranks.size() == ranks.rank())
+    if (id % runner_.mesh().data_ranks() == runner_.share())
       generator_->submit({id, samples[id].prompt_ids, samples[id].most_tokens, greedy});
   }
-  std::optional<std::vector<TokenIds>> answers = generate_all(*generator_, runner_, borrowed_.plan);
+  std::optional<std::vector<TokenIds>> answers = generate_all(*generator_, runner_);
   if (!answers) return std::nullopt;
   for (size_t id = 0; id < samples.size(); ++id) {
     TokenIds& answer = answers->at(id);

@@ -1,10 +1,9 @@
 #include "train/speed.h"
 
-#include <unistd.h>
-
 #include "base/log.h"
 #include "base/sha256.h"
 #include "base/strings.h"
+#include "telemetry/socket.h"
 
 namespace finetune {
 namespace {
@@ -38,14 +37,15 @@ std::optional<SpeedRecord> read_speed(const fs::path& file) try {
 // What changes the speed in ways that the planner's arithmetic does not follow.
 Json conditions_of(const Job& job) {
   const Config& config = job.config;
-  return {name_of(job.setup.precision()),
-          job.setup.describe_base(),
-          name_of(config.trainer.type),
-          name_of(job.hardware.ranks > 1 ? config.backend.type : BackendType::Local),
-          config.trainer.plain_kernels,
-          job.adapter.layout.style().dora,
-          job.setup.architecture.experts().count > 0,
-          job.setup.architecture.is_recurrent()};
+  return {
+      name_of(job.setup.precision()),
+      job.setup.describe_base(),
+      name_of(config.trainer.type),
+      name_of(config.backend.mesh(job.hardware.ranks).replica_ranks() > 1 ? config.backend.type : BackendType::Local),
+      config.trainer.plain_kernels,
+      job.adapter.layout.style().dora,
+      job.setup.architecture.experts().count > 0,
+      job.setup.architecture.is_recurrent()};
 }
 
 double parameters_of(const Job& job) {
@@ -79,9 +79,7 @@ double evaluation_work(const Job& job, const GlobalBatch& size) {
 
 std::string device_name(const Machine& machine) {
   if (!machine.gpus.empty()) return machine.describe(1);
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), HOST_NAME_MAX);
-  return fmt::format("{}, of {}", machine.describe(1), host.data());
+  return fmt::format("{}, of {}", machine.describe(1), machine_name());
 }
 
 // The time to sample answers depends on their lengths, which no plan knows.

@@ -154,8 +154,7 @@ std::unique_ptr<Model> allocate_model(const Job& job, const ModelSetup& setup, c
     ops::reset_gpu_memory(place.device);
     ops::limit_gpu_memory(place.device, stage.limit);
   }
-  return std::make_unique<Model>(setup, job.adapter.layout, place.device, stage.budget.model, place.group.get(),
-                                 loaded);
+  return std::make_unique<Model>(setup, job.adapter.layout, place.device, stage.budget.model, &place.replica(), loaded);
 }
 
 // Takes all the memory that training will need, and checks a layer's kernels on the device.
@@ -193,13 +192,15 @@ TrainResult conclude(Ending ending, const Trainer& trainer, const Model& model, 
 
 TrainResult train(const TrainRequest& request, const World& world, BaseCache& bases) {
   // 1. Connect the ranks.
-  const Placement place(request.machine, world, request.config.trainer);
+  Placement place(request.machine, world, request.config.trainer);
   Group& group = *place.group;
   const auto metrics =
       world.rank == 0 && request.metrics_port ? std::make_unique<MetricsServer>(*request.metrics_port) : nullptr;
   time_all_reduce(group, place.device, kLinkTestBytes);
   std::optional<StallTimeoutPause> pause(world);  // ranks download, tokenise and load at their own pace
   const Hardware hardware = agree_on_settings(request.config, place);
+  const Mesh mesh = request.config.backend.mesh(world.size);
+  place.form_replicas(request.config.backend.replicas);
 
   // 2. Open the run's directory, and its checkpoint if the run resumes.
   OpenRun run = open_run(request, world, group);
@@ -216,7 +217,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   job.report_rows_left_out(/*begun=*/!state.is_new());
 
   // 4. Plan the memory. A run that cannot fit is refused here, before its weights are downloaded.
-  const std::optional<double> gather_rate = place.open_links(config.backend.type);
+  const std::optional<double> gather_rate = place.open_links(mesh);
   choose_attention(place, config.trainer, job.setup);
   const std::vector<int64_t> limits = place.memory_limits(config.trainer, bases.size());
   const bool shares_gpu = world.size == 1 && place.machine.ranks_to_a_device(world) > 1;
@@ -241,7 +242,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   // 6. Initialise or restore the adapter, and then load the base: PiSSA and LoftQ subtract a part from the base.
   const Stage& stage = plan.stage_of(world.rank);
   ModelSetup setup = stage.setup;
-  if (setup.shards > 1) setup.shard = world.rank;
+  setup.shard = mesh.shard_of(world.rank);
   const Tensor loaded = bases.take(files, setup, job.adapter.layout, job.adapter.removes());
   InitialAdapter initial;
   if (run.directory && !run.checkpoint)

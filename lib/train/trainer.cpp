@@ -46,7 +46,7 @@ Trainer::Trainer(const Job& job, const Plan& plan, Model& model, const Placement
       interrupted_(std::move(interrupted)),
       state_(std::move(state)),
       schedule_(job.schedule(state_.size)),
-      runner_(model, group_, plan, interrupted_),
+      runner_(model, place, plan, interrupted_),
       objective_(make_objective({job.config, runner_, job.training, job.classes, job.text, job.taught,
                                  BorrowedModel{model, plan, place_, settings_.deterministic}})),
       optimizer_(job.config, model.parameters(), model.gradients(), job.adapter.layout.first_trained(),

@@ -60,6 +60,11 @@ def test_a_rank_that_never_arrives_is_named_and_not_those_that_wait_for_it(start
     assert in_chain.expect(4).log.startswith("error: rank 2 stalled")
 
 
+def test_a_stalled_rank_is_named_though_replicas_run_at_their_own_pace(start):
+    job = start("train", nproc=4, replica_ranks=2, stall_timeout=2, faulty=3, fault="hang")
+    assert job.expect(4).log.startswith("error: rank 3 stalled")
+
+
 def test_neither_a_download_nor_a_suspended_job_is_a_stall(start):
     downloading = start("train", nproc=2, stall_timeout=2, faulty=0, fault="download", updates=1)
     suspended = start("train", nproc=2, stall_timeout=2, updates=50)

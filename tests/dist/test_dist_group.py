@@ -17,6 +17,10 @@ def test_collectives(start, ranks):
     assert all(1 <= world["threads"] <= max(len(os.sched_getaffinity(0)) // ranks, 1) for world in job.events("world"))
 
 
+def test_subgroups_have_collectives_of_their_own(start):
+    assert start("subgroups", nproc=4).expect(0).ranks("done") == [0, 1, 2, 3]
+
+
 def test_the_store_keeps_nothing(start):
     job = start("traffic", nproc=2).expect(0)
     assert max(event["growth"] for event in job.events("memory")) < 50 << 20  # 300 MiB pass through it

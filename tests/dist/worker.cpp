@@ -155,6 +155,19 @@ void collectives(Group& group, at::Device device) {
   check_waits_in_any_order(group, device);
 }
 
+// A gather that is still under way when the other group's turn comes.
+void alternate_groups(const World& world, Group& group, at::Device device) {
+  const auto replica = join_subgroup(world, device, 2);
+  check_collectives(*replica, device, 1001);
+  check_neighbours(*replica, device, 64);
+  const at::Tensor whole = at::empty({2}, device);
+  const Group::Wait wait = replica->all_gather(whole, at::full({1}, world.rank, whole.options()));
+  check_collectives(group, device, 3);
+  wait();
+  ensure(whole[replica->rank()].item().toInt() == world.rank && whole[1].item().toInt() == (world.rank | 1),
+         "a subgroup has consecutive ranks");
+}
+
 void traffic(Group& group) {
   const at::Tensor values = at::full({1 << 18}, 0.0);
   const int64_t before = peak_resident_memory();
@@ -185,6 +198,7 @@ int train(const World& world, Group& group, at::Device device) {
     if (faulty) hashes["model"] = "m1";
     require_agreement(group, hashes, ExitCode::BadInput);
   }
+  const auto replica = join_subgroup(world, device, number("replica_ranks").value_or(1));
   if (!number("loading")) arm_stop();
   group.barrier();
   emit("ready", {{"rank", world.rank}, {"pid", getpid()}});
@@ -198,6 +212,7 @@ int train(const World& world, Group& group, at::Device device) {
 
   for (int update = 0; update != number("updates"); ++update) {
     const at::Tensor stops = at::full({1}, stop_signal() != 0 ? 1 : 0, at::device(device).dtype(at::kInt));
+    for (int round = 0; round <= world.rank / replica->size(); ++round) replica->barrier();  // each at its own pace
     group.all_reduce(stops);
     if (stops.item().toInt() == world.size) {
       emit("saving", {{"rank", world.rank}});
@@ -223,6 +238,7 @@ int run_scenario(const std::string& scenario, const World& world) {
   const auto group = join_group(world, device);
   if (scenario == "train") return train(world, *group, device);
   if (scenario == "collectives") collectives(*group, device);
+  if (scenario == "subgroups") alternate_groups(world, *group, device);
   if (scenario == "traffic") traffic(*group);
   emit("done", {{"rank", world.rank}});
   return 0;

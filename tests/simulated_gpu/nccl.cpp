@@ -1,6 +1,6 @@
 // NCCL between processes of one machine, at the worst that its manual allows: a send ends only once it is received,
 // and a process's operations run one after another in the order of their launch, whatever their communicators.
-// Only those of one group make progress together. A message is a file.
+// Only those of one group make progress together, and two communicators may never run at once. A message is a file.
 #include <fmt/format.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -37,7 +37,10 @@ struct Launches {
   std::vector<Job> jobs;  // of the open group
   cudaStream_t stream = nullptr;
   size_t bytes = 0;
-  cudaEvent_t last = nullptr;  // the end of the latest launch
+  cudaEvent_t last = nullptr;      // the end of the latest launch
+  const ncclComm* comm = nullptr;  // of the latest operation
+  int64_t begun = 0;               // operations
+  int64_t ended = 0;
 };
 
 Launches& launches() {
@@ -110,8 +113,19 @@ ncclResult_t submit(const std::string& kind, ncclComm& comm, const void* data, s
     return ncclInvalidArgument;
   }
   if (comm.used.insert(kind).second && !take_library_memory(settings().nccl_bytes)) return ncclUnhandledCudaError;
+  if (std::exchange(launches().comm, &comm) != &comm) {
+    enqueue(stream, [earlier = launches().begun] {
+      if (launches().ended < earlier) violation("NCCL: nothing orders the operations of two communicators");
+      return true;
+    });
+  }
+  ++launches().begun;
   ncclGroupStart();
-  launches().jobs.push_back(std::move(job));
+  launches().jobs.emplace_back([job = std::move(job)] {
+    const bool done = job();
+    launches().ended += done ? 1 : 0;
+    return done;
+  });
   launches().stream = stream;
   launches().bytes += bytes;
   return ncclGroupEnd();
@@ -163,7 +177,7 @@ ncclResult_t ncclGroupStart() {
 }
 
 ncclResult_t ncclGroupEnd() {
-  auto& [group_depth, jobs, stream, bytes, last] = launches();
+  auto& [group_depth, jobs, stream, bytes, last, comm, begun, ended] = launches();
   if (--group_depth > 0 || jobs.empty()) return ncclSuccess;
   if (last == nullptr) cudaEventCreateWithFlags(&last, 0);
   cudaStreamWaitEvent(stream, last, 0);

@@ -2,6 +2,7 @@
 #include <c10/cuda/CUDAFunctions.h>
 
 #include <cstdlib>
+#include <numeric>
 #include <set>
 #include <torch/csrc/distributed/c10d/PrefixStore.hpp>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
@@ -44,12 +45,12 @@ Group::Wait wait_for(c10::intrusive_ptr<c10d::Work> work, std::vector<at::Tensor
 class NcclGroup final : public Group {
  public:
   NcclGroup(const World& world, const std::string& name, at::Device device, std::unique_ptr<Group> host)
-      : Group(world),
+      : Group(world, {world.rank - host->rank(), host->size()}),
         device_(at::kCUDA, device.has_index() ? device.index() : c10::cuda::current_device()),
         timeout_(static_cast<int64_t>(std::min(world.stall_timeout + kTimeoutMargin, kLongestTimeout))),
         host_(std::move(host)) {
     c10::cuda::set_device(device_.index());
-    configure_nccl(world, device_, *host_);
+    if (size() == world.size) configure_nccl(world, device_, *host_);
     store_ = c10::make_intrusive<c10d::TCPStore>(
         address_of_rank_0(world),
         c10d::TCPStoreOptions{
@@ -57,13 +58,16 @@ class NcclGroup final : public Group {
     const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = timeout_;
     options->group_name = name;
-    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store_),
-                                                        world.rank, world.size, options);
+    options->global_ranks_in_group.resize(size());
+    std::iota(options->global_ranks_in_group.begin(), options->global_ranks_in_group.end(), world.rank - rank());
+    nccl_ = c10::make_intrusive<c10d::ProcessGroupNCCL>(c10::make_intrusive<c10d::PrefixStore>(name, store_), rank(),
+                                                        size(), options);
     nccl_->eagerConnectSingleDevice(device_);
   }
 
   // Shutting down waits for the other ranks. After a failure they may never come, and the process is about to end.
   ~NcclGroup() override {
+    if (latest.group == this) latest = {};
     try {
       if (std::uncaught_exceptions() == 0) {
         nccl_->shutdown();
@@ -77,13 +81,13 @@ class NcclGroup final : public Group {
 
   void all_reduce(const at::Tensor& tensor) override {
     std::vector tensors{tensor};
-    nccl_->allreduce(tensors)->wait();
+    launch([&] { return nccl_->allreduce(tensors); })->wait();
   }
 
   Wait all_gather(const at::Tensor& whole, const at::Tensor& part) override {
     at::Tensor output = whole;
     at::Tensor input = part;
-    return wait_for(nccl_->_allgather_base(output, input), {whole, part});
+    return wait_for(launch([&] { return nccl_->_allgather_base(output, input); }), {whole, part});
   }
 
   // NCCL connects in the first transfer each way, and blocks both hosts meanwhile, so all ranks connect in one order.
@@ -107,17 +111,35 @@ class NcclGroup final : public Group {
   }
 
  private:
+  using Work = c10::intrusive_ptr<c10d::Work>;
+  struct Operation {
+    const NcclGroup* group;
+    Work work;
+  };
+
   Json exchange(const Json& own) override { return host_->gather(own); }
 
-  // Alone, a transfer would get a communicator of its own for each pair of ranks, and NCCL does not promise that two
-  // communicators make progress at the same time. A coalesced transfer uses the group's communicator and stream.
-  Wait transfer(const at::Tensor& tensor, const std::function<void(std::vector<at::Tensor>&)>& start) {
-    std::vector tensors{tensor};
-    nccl_->startCoalescing();
-    start(tensors);
-    return wait_for(nccl_->endCoalescing(), {tensor});
+  // NCCL does not promise that two communicators make progress at the same time. An operation starts behind the current
+  // stream, so that stream first waits for what another group began last.
+  Work launch(const std::function<Work()>& start) {
+    if (latest.work && latest.group != this) latest.work->wait();
+    latest = {this, start()};
+    return latest.work;
   }
 
+  // Alone, a transfer would get a communicator of its own for each pair of ranks. A coalesced transfer uses the
+  // group's communicator and stream.
+  Wait transfer(const at::Tensor& tensor, const std::function<void(std::vector<at::Tensor>&)>& start) {
+    std::vector tensors{tensor};
+    const auto coalesced = [&] {
+      nccl_->startCoalescing();
+      start(tensors);
+      return nccl_->endCoalescing();
+    };
+    return wait_for(launch(coalesced), {tensor});
+  }
+
+  static inline Operation latest{};  // of any group in this process
   at::Device device_;
   std::chrono::seconds timeout_;
   std::unique_ptr<Group> host_;
