@@ -55,11 +55,13 @@ def gptq(bits, group, desc_act=False, version="gptq"):
         size = width if group == -1 else group
         library = qlinear_torch_zp if version == "gptq" else qlinear_torch
         layer = library.QuantLinear(bits, group, width, out, bias=False)
+        layer.device = "cpu"
         layer.pack(as_linear(weight), *scales_and_zeros(weight, bits, size), device="cpu")
         order = torch.randperm(width) if desc_act else torch.arange(width)
         layer.g_idx = (order // size).int()
         stored = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales", "g_idx")}
         layer.scales = layer.scales.float()
+        layer.g_idx = layer.g_idx.repeat(-(-out // width))  # the library takes one copy for every `width` outputs
         return stored | {"bias": torch.zeros(out).half()}, layer(torch.eye(width)).T  # AutoGPTQ always wrote a bias
 
     config = {"bits": bits, "group_size": group, "desc_act": desc_act, "checkpoint_format": version}

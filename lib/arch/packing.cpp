@@ -90,6 +90,8 @@ PackedFormat read_compressed_scheme(const Fields& weights) {
   PackedFormat format{Packing::Integers, false, bits, ScaleType::BFloat16, 1, group_size_of(weights)};
   read_block_size(weights, "block_structure", format);
   format.has_zeros = !weights.get<bool>("symmetric", true);
+  const auto order = weights.get<Json>("actorder", Json());
+  format.indexed = order == true || order == "group" || order == "dynamic";
   if (integers) return format;
   if (format.has_zeros) refuse_variant(weights, "symmetric", "true, for floats");
   format.packing = bits == 8 ? Packing::E4M3 : Packing::E2M1;

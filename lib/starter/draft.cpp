@@ -151,7 +151,7 @@ double choose_split(Draft& draft, const Config& config, const DataSurvey& data) 
 void choose_adapter(Draft& draft, int64_t parameters, const Architecture& model) {
   const std::string size = fmt::format("The base has {:.2g} billion parameters", static_cast<double>(parameters) / 1e9);
   const char* choice = ", and is not quantised. For less memory, add `quantization: {bits: 4}`.";
-  if (model.stored_quantization) {
+  if (model.comes_quantised()) {
     choice = ", and is quantised already.";
   } else if (parameters >= kLargeModel) {
     choice = ", and is held in 4 bits.";

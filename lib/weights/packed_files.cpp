@@ -86,12 +86,14 @@ void find_groups(const PackedSource& source, const Tensor& scales, StoredPacked&
     source.refuse("has rows or groups that are no multiples of 16");
 }
 
-// Each column's group, if the groups are scattered. compressed-tensors writes -1 where they are not.
+// Each column's group, if the groups are scattered. compressed-tensors writes -1 where they are not. An expert that saw
+// no calibration data may have its groups in order, and must still have the format of the others.
 Tensor scattered_groups(const PackedSource& source, const char* suffix, StoredPacked& stored) {
   if (!source.has(suffix)) return {};
   Tensor index = source.find(suffix, at::kInt, {stored.columns});
   const Tensor in_order = at::arange(stored.columns, at::kInt).div(stored.format.group_columns, "floor");
-  if (index.equal(in_order) || index.eq(-1).all().item<bool>()) return {};
+  const bool announced = std::ranges::any_of(source.packing.schemes, &PackedFormat::indexed);
+  if ((index.equal(in_order) && !announced) || index.eq(-1).all().item<bool>()) return {};
   if (index.min().item<int>() < 0 || index.max().item<int>() > in_order[-1].item<int>())
     source.refuse(fmt::format("has a {} that names a group with no scale", suffix));
   stored.format.indexed = true;

@@ -114,6 +114,14 @@ def test_the_base_is_held_in_its_own_bytes(finetune, prepare, pair, tmp_path):
     assert layers_bytes(tmp_path) < layers_bytes(packed) < layers_bytes(plain) * 0.2
 
 
+def test_init_asks_for_no_second_quantisation(finetune, pair, tmp_path):
+    config = json.loads((pair("awq")[0] / "config.json").read_text()) | {"hidden_size": 4096, "intermediate_size": 2**16}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 16}))
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(5))
+    draft = finetune("init", "--dataset", rows, "--base_model", tmp_path).stdout
+    assert "is quantised already" in draft and "quantization:" not in draft
+
+
 def changed_copy(folder, target, settings=None, tensors=None):
     shutil.copytree(folder, target)
     config = json.loads((folder / "config.json").read_text())

@@ -15,3 +15,12 @@ def test_published_configs_are_planned(finetune, prepare, shared, tmp_path, name
     (tmp_path / "config.json").write_text(json.dumps(config))
     arguments, _ = prepare({"base_model": tmp_path, "adapter.dropout": 0, "trainer.precision": None})
     assert "predicted peak memory" in finetune("validate", *arguments[:2], "--gpu", "h100").stdout
+
+
+@pytest.mark.parametrize(("name", "gibibytes"), [("gpt_oss", 12.8), ("qwen3_moe-fp8", 29.0)])
+def test_quantised_models_are_planned_at_their_own_size(finetune, prepare, shared, name, gibibytes):
+    """gpt-oss-20b has 19.1 billion weights of 4.25 bits and 1.8 of 16; Qwen3-30B-A3B 29.9 of 8 bits and 0.6 of 16."""
+    changes = {"base_model": shared / "data/family-configs" / name, "quantization": None, "trainer.precision": None}
+    arguments, _ = prepare(changes | {"adapter.dropout": 0})
+    plan = json.loads(finetune("validate", *arguments[:2], "--gpu", "h100", "--json").stdout)
+    assert plan["stages"][0]["weights_gib"] == pytest.approx(gibibytes, rel=0.01)
