@@ -85,14 +85,19 @@ def compressed(name, scale_type=torch.bfloat16, **settings):
 
     def pack(weight):
         out, width = weight.shape
-        block = arguments.block_structure or (out if arguments.strategy == "tensor" else 1, arguments.group_size or width)
+        block = arguments.block_structure or (
+            out if arguments.strategy == "tensor" else 1,
+            arguments.group_size or width,
+        )
         state = {"weight": weight}
         if arguments.strategy == "tensor_group":
             state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
         scales, zeros = calculate_qparams(*ranges(weight, *block), arguments, state.get("weight_global_scale"))
         if arguments.strategy == "tensor":
             scales, zeros = scales.flatten(), zeros.flatten()
-        stored = compressor.compress(state | {"weight_scale": scales.to(scale_type), "weight_zero_point": zeros}, scheme)
+        stored = compressor.compress(
+            state | {"weight_scale": scales.to(scale_type), "weight_zero_point": zeros}, scheme
+        )
         if name == "nvfp4-pack-quantized":  # whose compressor would round the result to bfloat16
             ones = {"weight_packed": stored["weight_packed"], "weight_scale": torch.ones_like(scales)}
             codes = compressor.decompress(ones, scheme)["weight"].float()
@@ -144,7 +149,9 @@ def write_pair(source, folder, config, tensors, plain):
     for name, values, changes in [("packed", tensors, {"quantization_config": config}), ("plain", plain, {})]:
         shutil.copytree(source, folder / name)
         save_file({key: value.contiguous() for key, value in values.items()}, folder / name / "model.safetensors")
-        (folder / name / "config.json").write_text(json.dumps(json.loads((source / "config.json").read_text()) | changes))
+        (folder / name / "config.json").write_text(
+            json.dumps(json.loads((source / "config.json").read_text()) | changes)
+        )
     return folder / "packed", folder / "plain"
 
 

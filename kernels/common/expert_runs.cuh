@@ -236,13 +236,18 @@ struct AnyRun {
   __device__ void read(const RunSource& /*source*/, RunPlace start) { place = start; }
   template <typename To>
   __device__ void write(const RunSource& source, To to) const {
-    if (source.matrices.format == ExpertMatrices::Format::Packed) return PackedRun<T>{place}.write(source, to);
+    if (source.matrices.format == ExpertMatrices::Format::Packed) return write_packed(source, to(0));
 #pragma unroll 1
     for (int i = 0; i < kRun; ++i)
       to(i / kPack)[i % kPack] = static_cast<T>(i < place.count ? value_at(source, place.index + i) : 0.0F);
   }
 
  private:
+  // Staged rows are contiguous. One copy serves all the kernels of this slow path.
+  __device__ __attribute__((noinline)) void write_packed(const RunSource& source, T* first) const {
+    PackedRun<T>{place}.write(source, [&](int pack) { return first + (pack * kPack); });
+  }
+
   __device__ float value_at(const RunSource& source, uint32_t index) const {
     const ExpertMatrices& all = source.matrices;
     const BlockScales scales = all.scales_of_part(place.part);

@@ -33,34 +33,29 @@ class PackedRuns {
     float minimum = 0;
   };
 
-  // `column` is a multiple of kPackedRun. Where groups are scattered, each column needs in_group() instead.
+  // `column` is a multiple of kPackedRun. Where groups are scattered, each column needs of_column() too.
   FINETUNE_INLINE static Run read(const PackedWeight& weight, int row, int column) {
     const uint8_t* codes = weight.codes + (static_cast<int64_t>(row) * weight.row_bytes);
     const PackedFormat& format = weight.format;
     if (format.in_blocks())
       return of_blocks(format.packing, codes, (format.indexed ? index_at(weight, column) : column) / kPackedRun);
-    Run run = in_group(weight, row, column / format.group_columns);
+    const int64_t group = first_group(weight, row) + (column / format.group_columns);
     codes += column / 8 * format.bits;
-    run.codes = format.bits == 8 ? Device::load(codes) : spread(stream_at(codes, format.bits), format.bits);
-    if (format.packing == Packing::E2M1) run.codes = doubled_e2m1(run.codes);
-    return run;
+    const Codes bytes = format.bits == 8 ? Device::load(codes) : spread(stream_at(codes, format.bits), format.bits);
+    const float scale = scale_at(weight, group);
+    if (format.packing == Packing::E2M1) return {doubled_e2m1(bytes), scale / 2, kTableZero};
+    return {bytes, scale, zero_at(weight, group)};
   }
 
   FINETUNE_INLINE static bool is_scattered(const PackedWeight& weight) {
     return weight.format.indexed && !weight.format.in_blocks();
   }
 
-  FINETUNE_INLINE static int index_at(const PackedWeight& weight, int column) {
-    return Device::template read<int32_t>(weight.index + (4 * column));
-  }
-
-  // A group's scale and zero, without codes.
-  FINETUNE_INLINE static Run in_group(const PackedWeight& weight, int row, int group) {
-    const PackedFormat& format = weight.format;
-    const int at = ((format.group_rows == 1 ? row : row / format.group_rows) * weight.groups) + group;
-    const float scale = scale_at(weight, at);
-    if (format.packing == Packing::E2M1) return {Codes{}, scale / 2, kTableZero};
-    return {Codes{}, scale, static_cast<float>(format.zero + (format.has_zeros ? weight.zeros[at] : 0))};
+  // The scale and zero of one column, where groups are scattered. Such scales are held in float32, so that this
+  // function, which runs for every weight, need not ask for their type.
+  FINETUNE_INLINE static Run of_column(const PackedWeight& weight, int row, int column) {
+    const int64_t at = first_group(weight, row) + index_at(weight, column);
+    return {Codes{}, Device::template read<float>(weight.scales + (4 * at)), zero_at(weight, at)};
   }
 
   // E4M3's bits lie within a float16's, where they stand for a 256th of their value. All ones is NaN.
@@ -72,6 +67,18 @@ class PackedRuns {
  private:
   static constexpr uint32_t kEachByte = 0x01010101U;
   static constexpr float kTableZero = 128;  // tables and signed codes hold their values plus this
+
+  FINETUNE_INLINE static int index_at(const PackedWeight& weight, int column) {
+    return Device::template read<int32_t>(weight.index + (4 * static_cast<int64_t>(column)));
+  }
+
+  FINETUNE_INLINE static int first_group(const PackedWeight& weight, int row) {
+    return (weight.format.group_rows == 1 ? row : row / weight.format.group_rows) * weight.groups;
+  }
+
+  FINETUNE_INLINE static float zero_at(const PackedWeight& weight, int64_t group) {
+    return static_cast<float>(weight.format.zero + (weight.format.has_zeros ? weight.zeros[group] : 0));
+  }
 
   FINETUNE_INLINE static float half_at(const uint8_t* address) {
     return Device::from_half(Device::template read<uint16_t>(address));

@@ -70,7 +70,7 @@ __device__ inline void unpack(const PackedWeight& weight, int row, int column, U
     fill([&](uint32_t word, int i) { return Runs::from_e4m3(word >> (i % 4 * 8)) * run.scale; });
   } else if (Runs::is_scattered(weight)) {
     fill([&](uint32_t word, int i) {
-      const Runs::Run own = Runs::in_group(weight, row, Runs::index_at(weight, column + i));
+      const Runs::Run own = Runs::of_column(weight, row, column + i);
       return less(word, i, own.zero) * own.scale;
     });
   } else {

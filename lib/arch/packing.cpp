@@ -59,9 +59,10 @@ StoredPacking read_gptq(const Fields& settings) {
   for (const char* key : {"checkpoint_format", "format"})
     second_version = one_of(settings, key, {"gptq", "gptq_v2"}) == "gptq_v2" || second_version;
   const int bits = bits_among(settings, "bits", {2, 3, 4, 8});
+  const bool scattered = settings.get<bool>("desc_act", false);
   return {Method::Gptq,
           fmt::format("{}-bit GPTQ", bits),
-          {{Packing::Integers, settings.get<bool>("desc_act", false), bits, ScaleType::Float16, 1,
+          {{Packing::Integers, scattered, bits, scattered ? ScaleType::Float32 : ScaleType::Float16, 1,
             group_size_of(settings), true, second_version ? 0 : 1}}};
 }
 
@@ -91,7 +92,8 @@ PackedFormat read_compressed_scheme(const Fields& weights) {
   read_block_size(weights, "block_structure", format);
   format.has_zeros = !weights.get<bool>("symmetric", true);
   const auto order = weights.get<Json>("actorder", Json());
-  format.indexed = order == true || order == "group" || order == "dynamic";
+  format.indexed = integers && (order == true || order == "group" || order == "dynamic");
+  if (format.indexed) format.scale_type = ScaleType::Float32;
   if (integers) return format;
   if (format.has_zeros) refuse_variant(weights, "symmetric", "true, for floats");
   format.packing = bits == 8 ? Packing::E4M3 : Packing::E2M1;

@@ -31,6 +31,8 @@ int64_t column_multiple(const PackedFormat& format) {
 
 Packed Packed::take(Arena& arena, const PackedFormat& format, int64_t rows, int64_t columns) {
   ensure(columns % column_multiple(format) == 0, "a packed row has whole runs and blocks");
+  ensure(!format.indexed || format.in_blocks() || format.scale_type == kernels::ScaleType::Float32,
+         "scattered groups have float32 scales");
   Packed weight{with_whole_groups(format, rows, columns), columns};
   if (format.in_blocks()) {
     const kernels::BlockFormat& block = block_format(format.packing);

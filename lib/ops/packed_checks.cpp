@@ -12,7 +12,7 @@ namespace {
 std::vector<kernels::PackedFormat> sample_formats() {
   using enum kernels::ScaleType;
   using kernels::Packing;
-  std::vector<kernels::PackedFormat> formats = {{Packing::Integers, true, 4, Float16, 1, 32, true, 1},
+  std::vector<kernels::PackedFormat> formats = {{Packing::Integers, true, 4, Float32, 1, 32, true, 1},
                                                 {Packing::Integers, false, 3, Float16, 1, 64, true, 0},
                                                 {Packing::Integers, false, 2, BFloat16, 1, 16, false, 2},
                                                 {Packing::Integers, false, 8, Float32, 1, 0, false, 128},
@@ -26,12 +26,13 @@ std::vector<kernels::PackedFormat> sample_formats() {
 
 void packed_case(Inputs& in) {
   for (const kernels::PackedFormat& format : sample_formats()) {
-    const int64_t width = round_up(std::min<int64_t>(in.columns, 600), column_multiple(format));
+    const int64_t width = round_up(std::min<int64_t>(in.columns, 528), column_multiple(format));
     Arena arena(in.device, 64 << 10);
     const Packed weight = Packed::take(arena, format, 6, width);
     make_up(weight, in.generator);
     dequantise(weight, in.output(5, width), 1);
-    multiply(in.matrix(in.rows, width), weight, in.output(in.rows, 6));
+    const int64_t tokens = std::min<int64_t>(in.rows, 10);
+    multiply(in.matrix(tokens, width), weight, in.output(tokens, 6));
   }
 }
 

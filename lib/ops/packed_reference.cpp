@@ -25,7 +25,8 @@ Tensor non_linear_values(const Tensor& codes) {
   return picked({-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113}, codes);
 }
 
-Tensor e8m0_values(const Tensor& bytes) { return (bytes.to(at::kDouble) - 127).exp2().to(at::kFloat); }
+// The byte is a float32's exponent, and 0 stands for a subnormal. On a GPU, exp2 would be compiled at run time.
+Tensor e8m0_values(const Tensor& bytes) { return (bytes.to(at::kInt) * (1 << 23)).clamp_min(1 << 22).view(at::kFloat); }
 
 // ggml's blocks, one to a row. Every result is [blocks, some count].
 struct Blocks {

@@ -97,7 +97,12 @@ Tensor scattered_groups(const PackedSource& source, const char* suffix, StoredPa
   if (index.min().item<int>() < 0 || index.max().item<int>() > in_order[-1].item<int>())
     source.refuse(fmt::format("has a {} that names a group with no scale", suffix));
   stored.format.indexed = true;
+  stored.format.scale_type = ScaleType::Float32;
   return index;
+}
+
+Tensor held_scales(const Tensor& scales, const PackedFormat& format) {
+  return format.indexed ? scales.contiguous().to(at::kFloat) : scales.contiguous();
 }
 
 // [out, groups], from words that each group has packed along the outputs.
@@ -121,7 +126,7 @@ StoredPacked find_gptq(const PackedSource& source) {
     return ops::Packed{format,
                        in,
                        source.copied(words, words.t()).view(at::kByte),
-                       scales.contiguous(),
+                       held_scales(scales, format),
                        unpacked_zeros(zeros, bits, out),
                        index};
   };
@@ -207,8 +212,12 @@ StoredPacked find_by_rows(const PackedSource& source) {
     divisor = source.scales(".weight_global_scale").to(at::kFloat)[0].narrow(0, 0, 1);
   stored.read = [=, format = stored.format, in = stored.columns] {
     const Tensor bytes = codes.view(at::kByte);
-    return ops::Packed{format, in,      type == at::kChar ? source.copied(codes, bytes).bitwise_xor_(0x80) : bytes,
-                       scales, zeros(), index,
+    return ops::Packed{format,
+                       in,
+                       type == at::kChar ? source.copied(codes, bytes).bitwise_xor_(0x80) : bytes,
+                       held_scales(scales, format),
+                       zeros(),
+                       index,
                        divisor};
   };
   return stored;

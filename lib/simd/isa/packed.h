@@ -63,7 +63,7 @@ inline Floats from_e4m3(Words bytes) {
       Floats zeros = splat(run.zero);
       Floats scales = splat(run.scale);
       for (int lane = 0; Runs::is_scattered(weight) && lane < kLanes; ++lane) {
-        const Runs::Run own = Runs::in_group(weight, static_cast<int>(row), Runs::index_at(weight, column + i + lane));
+        const Runs::Run own = Runs::of_column(weight, static_cast<int>(row), column + i + lane);
         zeros[lane] = own.zero;
         scales[lane] = own.scale;
       }
