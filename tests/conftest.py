@@ -1,6 +1,7 @@
 """Fixtures for the tests that run the built programs."""
 
 import os
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -26,6 +27,15 @@ def shared():
     if not folder.is_dir():
         pytest.skip("../shared is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def llama_cpp_programs():
+    installed = Path(os.environ.get("FINETUNE_CACHE", "")) / "llama.cpp" / "bin"
+    program = shutil.which("llama-completion", path=f"{installed}:{os.environ['PATH']}")
+    if not program:
+        pytest.skip("llama.cpp is not installed")
+    return Path(program).parent
 
 
 @pytest.fixture(scope="session")

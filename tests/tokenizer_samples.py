@@ -119,7 +119,7 @@ def family(name):
 
 
 @functools.cache
-def sentencepiece_model():
+def sentencepiece_model(**options):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(corpus()),
@@ -130,6 +130,7 @@ def sentencepiece_model():
         normalization_rule_name="identity",
         remove_extra_whitespaces=False,
         minloglevel=2,
+        **options,
     )
     return model.getvalue()
 

@@ -2,7 +2,7 @@
 
 #include "base/strings.h"
 #include "config/kinds.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "text/chat_sources.h"
 
 namespace finetune {
@@ -29,9 +29,9 @@ void add_template_tokens(ConfigSource& source, Network network) {
   for (const PromptConfig& prompt : prompts) {
     if (!prompt.chat || !prompt.chat->template_from) continue;
     const std::string& from = *prompt.chat->template_from;
-    const bool is_local = fs::is_directory(config.base_model) && (from == kChatMl || fs::is_directory(from));
+    const bool is_local = fs::exists(config.base_model) && (from == kChatMl || fs::is_directory(from));
     if (!is_local && network == Network::Forbidden) continue;
-    add_missing_tokens(from, fetch_model(config.base_model, ModelFiles::Description).folder, tokens);
+    add_missing_tokens(from, fetch_base(config.base_model, ModelFiles::Description).folder, tokens);
   }
   if (tokens == config.model_parameters.new_tokens) return;
   source.overrides.push_back({"model_parameters.new_tokens", kinds::to_node(tokens), "prompt.chat.template_from"});

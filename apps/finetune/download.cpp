@@ -2,14 +2,15 @@
 #include "commands.h"
 #include "config_source.h"
 #include "data/read/sources.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 
 namespace finetune {
 
 int run_download(const Options& options) {
   const Config config = load_config(completed(options.config, Network::Allowed));
-  const LocalModel model = fetch_model(config.base_model, ModelFiles::All);
+  const LocalModel model = fetch_base(config.base_model, ModelFiles::All);
   log::info("Model: {}", model.folder.string());
+  for (const fs::path& file : gguf_files_of(model.folder)) log::info("GGUF file: {}", file.string());
   OrderedJson result = {{"model", model.folder.string()},
                         {"commit", model.commit ? OrderedJson(*model.commit) : OrderedJson()},
                         {"adapter", nullptr},

@@ -13,7 +13,7 @@
 #include "data/encode/classes.h"
 #include "data/encode/feedback.h"
 #include "data/read/sources.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "text/tokenizer.h"
 
 namespace finetune {
@@ -105,7 +105,7 @@ NumberedExamples rows_to_show(const Config& config, const ModelText& model, std:
 int run_preview(const Options& options) {
   const Config config = load_config(completed(options.config, Network::Allowed));
   require_data(config);
-  const fs::path folder = fetch_model(config.base_model, ModelFiles::Description).folder;
+  const fs::path folder = fetch_base(config.base_model, ModelFiles::Description).folder;
   const Architecture architecture = read_architecture(folder, config.model_parameters);
   const ModelText model{architecture.tokenizer.folder, architecture.vocabulary, architecture.context};
   const auto [examples, rows] = rows_to_show(config, model, options.rows);

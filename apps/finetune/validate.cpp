@@ -2,7 +2,8 @@
 #include "commands.h"
 #include "config/dump.h"
 #include "config_source.h"
-#include "hub/hub.h"
+#include "engine/setup.h"
+#include "gguf/base.h"
 #include "ranks.h"
 #include "train/speed.h"
 
@@ -64,7 +65,7 @@ int run_plan(const Options& options, const Config& config) {
                         : elsewhere ? trainer.memory_limit.value_or(kUnlimited)
                                     : machine.memory_limit(world, machine.ranks_to_a_device(world), trainer);
 
-  const Job job(config, fetch_model(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
+  const Job job(config, fetch_base(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
                 read_history(config).rows, options.max_length);
   job.report_rows_left_out(/*begun=*/false);
   const GlobalBatch size = resolve_global_batch(config, world.size);
@@ -88,7 +89,7 @@ int run_validate(const Options& options) {
   if (options.max_length) config.datasets.clear();  // a mixture's weights do not apply to synthetic rows
   if (options.plan) return run_plan(options, config);
   if (std::error_code unreachable; fs::exists(config.base_model, unreachable)) {
-    const fs::path folder = fetch_model(config.base_model, ModelFiles::Description).folder;
+    const fs::path folder = fetch_base(config.base_model, ModelFiles::Description).folder;
     check_against_base(config, read_architecture(folder, config.model_parameters));
   }
   fmt::print("{}", options.json ? dump_json(config_to_json(config)) + "\n" : config_to_yaml(config));

@@ -144,16 +144,31 @@ Json describe_model(const MergedWeights& weights, const FolderFormat& format, co
 MergedWeights::MergedWeights(WeightReader& reader, AdapterValues adapter, MergeInto into)
     : reader_(reader), adapter_(std::move(adapter)), into_(into) {
   const Architecture& model = architecture();
-  for (const ModulePlace& place : model.places()) places_.emplace(files().name_of(model, place), place);
   const std::string head = model.naming.head + ".weight";
   names_ = weight_names(files(), model);
   std::erase(names_, head);
+  std::set<std::string> joined;  // experts' modules in the files, which Transformers reads only from stacks
+  for (const ModulePlace& place : model.places()) {
+    std::string name = files().name_of(model, place);
+    if (is_stacked(place) && !files().stacks(model, place)) {
+      joined.insert({name, files().name_of(model, place, WeightFiles::Part::Bias)});
+      name = model.weight_path(place.layer, model.projection_of(place).stack.tensor);
+      if (place.index == 0) names_.push_back(name);
+      if (place.index == 0 && model.projection_of(place).bias) names_.push_back(name + "_bias");
+    }
+    places_.emplace(name, place);
+  }
+  std::erase_if(names_, [&](const std::string& name) { return joined.contains(name); });
   if (is_reward_model() || !tied()) names_.push_back(is_reward_model() ? kScore : head);
+}
+
+bool MergedWeights::is_stacked(const ModulePlace& place) const {
+  return files().stacks(architecture(), place) || (place.expert >= 0 && architecture().naming.needs_stacks);
 }
 
 std::optional<ModulePlace> MergedWeights::place_of(const std::string& name) const {
   const auto found = places_.find(name);
-  if (found == places_.end() || files().stacks(architecture(), found->second)) return std::nullopt;
+  if (found == places_.end() || is_stacked(found->second)) return std::nullopt;
   return found->second;
 }
 
@@ -218,11 +233,16 @@ Tensor MergedWeights::read(const std::string& name) {
   const Architecture& model = architecture();
   heed_signals();
   if (const auto place = place_of(name)) return read(*place);
-  if (const auto [first, end] = places_.equal_range(name); first != end) {
+  const bool joins_biases = name.ends_with("_bias") && !files().has(name);
+  if (const auto [first, end] = places_.equal_range(joins_biases ? name.substr(0, name.rfind('_')) : name);
+      first != end) {
     const Projection& projection = model.projection_of(first->second);
-    Tensor stack = at::empty(stack_shape(projection));
-    for (const auto& [same, place] : std::ranges::subrange(first, end))
-      view_in_stack(stack, projection, place).copy_(read(place));
+    Tensor stack =
+        at::empty(joins_biases ? std::vector{projection.stack.experts, projection.out} : stack_shape(projection));
+    for (const auto& [same, place] : std::ranges::subrange(first, end)) {
+      view_in_stack(stack, projection, place)
+          .copy_(joins_biases ? files().floats(model, place, WeightFiles::Part::Bias) : read(place));
+    }
     return stack;
   }
   if (name == kScore && is_reward_model()) return adapter_.scalar();

@@ -36,6 +36,7 @@ class MergedWeights {
   void merge(const ModulePlace& place, const Tensor& weight) const;
 
  private:
+  bool is_stacked(const ModulePlace& place) const;  // in the written model
   Tensor embedding_matrix(bool of_head);
   Tensor dequantised(const std::string& module, at::IntArrayRef shape);
 

@@ -172,7 +172,10 @@ Architecture Architecture::with_module_prefix(std::string_view prefix) const {
 
 Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters) {
   const fs::path path = folder / "config.json";
-  const Fields file(read_json(path), path.string());
+  return read_architecture(Fields(read_json(path), path.string()), folder, parameters);
+}
+
+Architecture read_architecture(const Fields& file, const fs::path& folder, const ModelParameters& parameters) {
   Architecture model;
   model.family = file.get<std::string>("model_type");
   const auto named = all_families().find(model.family);

@@ -215,6 +215,7 @@ struct Naming {
   std::string classifier = "ForSequenceClassification";  // ends the class name of a model with a `score` head
   std::vector<std::string> towers;                       // modules beside the decoder, such as a vision tower
   bool peft_rewrites_targets = false;  // PEFT takes the names of an expert's modules for all the experts' parameters
+  bool needs_stacks = false;           // Transformers reads the experts only from stacks, not as a module each
   bool vllm_takes_stacks = false;      // vLLM reads PEFT's adapters of the experts, rather than each expert's own
 };
 
@@ -335,5 +336,7 @@ class Architecture {
 
 // From the folder's config.json. A model that cannot be trained is an InputError that names the reason.
 Architecture read_architecture(const fs::path& folder, const ModelParameters& parameters);
+// From such a file's keys. The tokenizer in `folder` is read only for new tokens.
+Architecture read_architecture(const Fields& file, const fs::path& folder, const ModelParameters& parameters);
 
 }  // namespace finetune

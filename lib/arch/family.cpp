@@ -104,6 +104,13 @@ void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27
     model.gguf.unsupported = "query_pre_attn_scalar";
 }
 
+void read_gemma_gguf(GgufHeader& file, Json& config, int64_t depth_of_27b, double usual_cap) {
+  const int64_t by_heads = config["hidden_size"].get<int64_t>() / config["num_attention_heads"].get<int64_t>();
+  config["query_pre_attn_scalar"] = config["num_hidden_layers"] == depth_of_27b ? Json(by_heads) : config["head_dim"];
+  const auto cap = file.model.take<double>("final_logit_softcapping", usual_cap);
+  config["final_logit_softcapping"] = cap != 0 ? Json(cap) : Json();
+}
+
 Naming llava_naming() {
   return {.weight_prefix = "language_model.model.",
           .module_prefix = "model.language_model.",

@@ -5,6 +5,7 @@
 #include <map>
 
 #include "arch/architecture.h"
+#include "arch/gguf_header.h"
 
 // A family turns config.json into an Architecture. Each has one file in arch/families, and one line in the table below.
 // docs/contributing.md goes through an example.
@@ -45,9 +46,21 @@ namespace finetune {
 
 using Blocks = std::vector<BlockSpec>;
 
+// How a GGUF file of the architecture GgufSpec::name gets the family's config.json. lib/gguf reads the usual keys.
+struct GgufReading {
+  std::string class_name;  // in Transformers. A family without one reads no GGUF file
+  // Optional: the family's own keys, after the usual ones.
+  void (*read)(GgufHeader& file, Json& config) = nullptr;
+  // Optional: turns the names and omissions of Ollama's converter into what llama.cpp's would have written.
+  void (*repair)(GgufHeader& file) = nullptr;
+  std::string marker;  // of two families with one architecture, this one takes the files that have this key
+  std::optional<std::string> name_in_ollama;
+};
+
 struct Family {
   const char* defaults = "{}";  // JSON: the values that Transformers gives the keys that a config.json leaves out
   GgufSpec gguf;
+  GgufReading from_gguf;
   bool partial_rope = false;  // Transformers obeys partial_rotary_factor
   std::vector<std::string> layer_types = {"full_attention", "sliding_attention"};  // that config.json may list
   // Optional: turns the family's own keys into the usual ones.
@@ -90,13 +103,16 @@ Blocks with_output_norms(Blocks blocks, bool keeps_input_norms);
 // What Gemma 2 and 3 share: a layer with norms on both sides of each block, and the scales outside the layers.
 Blocks gemma_blocks(const Fields& config, const Architecture& model, const AttentionSpec& attention);
 void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b);
+// Their keys for attention's scale and the logits' cap, from a GGUF file.
+void read_gemma_gguf(GgufHeader& file, Json& config, int64_t depth_of_27b, double usual_cap);
 // A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
 Naming llava_naming();
 // The same, in the layout that Transformers has in memory.
 Naming nested_naming(std::vector<std::string> towers);
 
-// These two are in hybrids.cpp: what Qwen3.5 and Qwen3-Next share, and one of their layers around its `second` block.
+// These are in hybrids.cpp: what Qwen3.5 and Qwen3-Next share, and one of their layers around its `second` block.
 Family hybrid_qwen();
+GgufReading hybrid_qwen_from_gguf(const char* class_name);
 Blocks hybrid_qwen_layer(const Fields& config, const Architecture& model, int64_t index, bool grouped,
                          BlockSpec second);
 

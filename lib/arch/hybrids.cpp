@@ -43,6 +43,24 @@ BlockSpec delta_rule_block(const Fields& config, const Architecture& model, bool
   return block;
 }
 
+// Text does not tell RoPE's sections apart. Only Qwen3-Next, which has ssm_ba, keeps Transformers' order of heads.
+void read_delta_rule_gguf(GgufHeader& file, Json& config) {
+  GgufKeys& keys = file.model;
+  read_gguf_layer_types(file, config, "linear_attention");
+  const int64_t size = keys.take_count("ssm.state_size");
+  const int64_t value_heads = keys.take_count("ssm.time_step_rank");
+  config["linear_conv_kernel_dim"] = keys.take_count("ssm.conv_kernel");
+  config["linear_key_head_dim"] = config["linear_value_head_dim"] = size;
+  config["linear_num_key_heads"] = keys.take_count("ssm.group_count");
+  config["linear_num_value_heads"] = value_heads;
+  keys.expect("ssm.inner_size", value_heads * size);
+  keys.expect("ssm.v_head_reordered", !file.has(0, "ssm_ba.weight"));
+  keys.ignore({"full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections", "rope.mrope_*",
+               "mrope_sections"});
+  if (file.has(0, "ffn_gate_inp.weight")) read_gguf_qwen_experts(file, config);
+  keys.expect("norm_top_k_prob", true);
+}
+
 }  // namespace
 
 Family hybrid_qwen() {
@@ -55,6 +73,12 @@ Family hybrid_qwen() {
     model.default_targets.emplace_back("in_proj_qkv");
   };
   return family;
+}
+
+GgufReading hybrid_qwen_from_gguf(const char* class_name) {
+  return {.class_name = class_name, .read = read_delta_rule_gguf, .repair = [](GgufHeader& file) {
+            file.rename_tensors(".ssm_dt", ".ssm_dt.bias");
+          }};
 }
 
 Blocks hybrid_qwen_layer(const Fields& config, const Architecture& model, int64_t index, bool grouped,

@@ -83,9 +83,9 @@ std::optional<std::string> read_folder_or_hub_id(const Node& node, const fs::pat
   if (name.empty()) return std::nullopt;
   std::error_code unreachable;
   std::string here = absolute_in({}, name);
-  if (fs::is_directory(here, unreachable)) return here;
+  if (fs::exists(here, unreachable)) return here;
   std::string beside_config = absolute_in(config_folder, name);
-  if (!node.from_flag() && fs::is_directory(beside_config, unreachable)) return beside_config;
+  if (!node.from_flag() && fs::exists(beside_config, unreachable)) return beside_config;
   return name.starts_with('.') || name.starts_with('~') ? here : name;
 }
 

@@ -172,10 +172,7 @@ bool follow_files(ModelSetup& setup, const WeightFiles& files) {
   const Architecture& model = setup.architecture;
   const std::string expected_prefix = model.naming.weight_prefix;
   find_decoder_in(files, setup.architecture.naming);
-  if (model.layer_input_size > 0) {
-    setup.layer_input_table = files.floats(model.layer_input_table_path() + ".weight",
-                                           {model.layer_input_vocabulary, model.depth() * model.layer_input_size});
-  }
+  if (model.layer_input_size > 0) setup.layer_input_table = read_layer_inputs(files, model);
   if (!files.unties_head(model)) return model.layer_input_size > 0 || model.naming.weight_prefix != expected_prefix;
   log::note("{}: config.json ties lm_head to the embedding, but the two differ, so both are used, as in Transformers.",
             files.folder().string());

@@ -3,11 +3,15 @@
 #include <ATen/TensorOperators.h>
 
 #include "base/log.h"
+#include "base/strings.h"
+#include "dist/rank.h"
 #include "engine/setup.h"
 #include "export/adapter_folders.h"
 #include "export/gguf_file.h"
 #include "export/gguf_model.h"
+#include "gguf/base.h"
 #include "run/run_directory.h"
+#include "text/chat_sources.h"
 
 namespace finetune {
 namespace {
@@ -72,7 +76,10 @@ class Exporter {
     Staged output(request_.output);
     std::optional<PromptFormat> format;
     if (request_.format == ExportFormat::GgufAdapter) {
-      write_gguf_adapter(output.path(), setup_.architecture, values_, result.type);
+      const GgufWeights* base = files_.gguf();
+      write_gguf_adapter(output.path(), setup_.architecture, values_, result.type,
+                         base != nullptr ? &base->model().header.tensors : nullptr);
+      if (base != nullptr) format = prompt_format(prompter_, Runtime::LlamaCpp);
     } else if (request_.format == ExportFormat::VllmAdapter) {
       write_vllm_adapter(output.path(), setup_.architecture, adapter_, values_.flat, traits_of(result.type).dtype);
     } else if (request_.format == ExportFormat::TextAdapter) {
@@ -90,6 +97,7 @@ class Exporter {
       for (const std::string& task : format->left_to_user) log::note("{}", task);
       note_system_prompt(config_, request_.output);
       if (request_.format == ExportFormat::Gguf) write_modelfile(fs::absolute(request_.output), prompter_, *format);
+      if (request_.format == ExportFormat::GgufAdapter) accompany_adapter(*format);
     }
     if (!keeps_enough(result)) {
       log::warning(
@@ -166,6 +174,25 @@ class Exporter {
         100 * most, request_.into == MergeInto::Trained ? "Leave out --merge_into, which may keep more. " : "");
   }
 
+  // The user's own GGUF file is the base, and knows nothing of the run's prompt format.
+  void accompany_adapter(const PromptFormat& format) const {
+    const fs::path adapter = fs::absolute(request_.output);
+    const std::vector<fs::path> base = gguf_files_of(files_.folder());
+    std::string command = fmt::format("llama-server -m {} --lora {}", shell_word(base.front()), shell_word(adapter));
+    const std::optional<std::string> chat_template =
+        format.chat_template ? format.chat_template : configured_chat_template(run_.config().prompt, text_.folder);
+    if (chat_template) {
+      const std::string path = adapter.string() + ".jinja";
+      write_file(path, *chat_template);
+      command += " --jinja --chat-template-file " + shell_word(path);
+    }
+    log::info("For llama.cpp: {}", command);
+    if (base.size() == 1) return write_modelfile(adapter, prompter_, format, base.front());
+    log::note(
+        "no Modelfile is written, since Ollama takes a base in one file. Join the parts with `llama-gguf-split "
+        "--merge`, and export again with --set base_model=FILE.");
+  }
+
   void write_gguf(const fs::path& path, const PromptFormat& format, ExportResult& result) {
     if (!request_.llama_type) {
       MergedWeights weights(reader_, values_, result.into);
@@ -192,11 +219,13 @@ class Exporter {
     try {
       fs::remove(wide.path());
       run_llama_quantize(path, wide.path(), "F16", {"--allow-requantize"});
-      const MappedFile stored(wide.path());
+      const GgufMapping stored({wide.path()});
+      const GgufTensors tensors = read_gguf(stored.parts()).tensors;
       return measure_kept(reader_, values_, into, [&](const ChangedRows& rows) {
-        return read_gguf_rows(stored.bytes(), setup_.architecture, rows) - rows.base;
+        return read_gguf_rows(stored, tensors, setup_.architecture, rows) - rows.base;
       });
-    } catch (const MachineError& error) {  // the exported model is still sound
+    } catch (const Error& error) {  // the exported model is still sound
+      if (stop_signal() != 0) throw;
       log::warning("how much of the adapter's change is kept could not be measured: {}", error.what());
       return std::nullopt;
     }

@@ -2,12 +2,9 @@
 
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/cat.h>
-#include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 #include <fcntl.h>
 #include <unistd.h>
-
-#include <cstring>
 
 #include "base/log.h"
 #include "base/process.h"
@@ -42,37 +39,6 @@ StoredType type_for_rows(int64_t length, StoredType type) {
   return type == StoredType::Q8 && length % kQ8Block != 0 ? StoredType::Float16 : type;
 }
 
-// Walks a file's header.
-class HeaderReader {
- public:
-  explicit HeaderReader(std::string_view bytes) : rest_(bytes) {}
-
-  size_t left() const { return rest_.size(); }
-  std::string_view text() { return take(number<uint64_t>()); }
-
-  template <typename T>
-  T number() {
-    T value{};
-    std::ranges::copy(take(sizeof(T)), reinterpret_cast<char*>(&value));
-    return value;
-  }
-
-  void skip_value(uint32_t type) {
-    constexpr std::array kBytes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};  // 8 is a string, and 9 a list
-    if (type != 9) return void(type == 8 ? text() : take(kBytes.at(type)));
-    const auto item_type = number<uint32_t>();
-    for (auto count = number<uint64_t>(); count > 0; --count) skip_value(item_type);
-  }
-
- private:
-  std::string_view take(size_t count) {
-    if (count > rest_.size()) throw MachineError("llama-quantize wrote a file that ends early. Check the disk.");
-    return std::exchange(rest_, rest_.substr(count)).substr(0, count);
-  }
-
-  std::string_view rest_;
-};
-
 std::string padding_after(int64_t bytes) {
   std::string zeros(ops::round_up(bytes, kAlignment) - bytes, '\0');
   return zeros;
@@ -94,36 +60,6 @@ Tensor as_stored(const Tensor& matrix, StoredType type) {
   if (type != StoredType::Q8) return stored.to(at::kFloat);
   const Tensor scales = stored.slice(1, 0, 2).contiguous().view(at::kHalf).to(at::kFloat);
   return (stored.slice(1, 2) * scales).view(matrix.sizes());
-}
-
-Tensor read_gguf_matrix(std::string_view file, const std::string& name, int64_t expert) {
-  HeaderReader header(file);
-  header.number<uint64_t>();  // "GGUF" and the version
-  const auto tensors = header.number<uint64_t>();
-  for (auto keys = header.number<uint64_t>(); keys > 0; --keys) {
-    header.text();
-    header.skip_value(header.number<uint32_t>());
-  }
-  std::vector<int64_t> shape;
-  uint32_t type = 0;
-  size_t offset = 0;
-  for (uint64_t index = 0; index < tensors; ++index) {
-    const bool wanted = header.text() == name;
-    std::vector<int64_t> sizes(header.number<uint32_t>());
-    for (size_t i = sizes.size(); i > 0; --i) sizes[i - 1] = header.number<int64_t>();
-    const std::tuple entry{sizes, header.number<uint32_t>(), header.number<uint64_t>()};
-    if (wanted) std::tie(shape, type, offset) = entry;
-  }
-  const bool half = type == traits_of(StoredType::Float16).ggml_type;
-  offset += ops::round_up(static_cast<int64_t>(file.size() - header.left()), kAlignment);
-  if (expert >= 0 && shape.size() == 3) shape.erase(shape.begin());
-  const Tensor matrix = at::empty(shape, half ? at::kHalf : at::kFloat);
-  offset += std::max<int64_t>(expert, 0) * matrix.nbytes();
-  if (shape.size() != 2 || (!half && type != traits_of(StoredType::Float32).ggml_type) ||
-      offset + matrix.nbytes() > file.size())
-    throw MachineError("llama-quantize did not write {} in float16.", name);
-  std::memcpy(matrix.data_ptr(), file.data() + offset, matrix.nbytes());
-  return matrix.to(at::kFloat);
 }
 
 void GgufFile::add(const std::string& name, std::vector<int64_t> shape, StoredType type, std::function<Tensor()> make) {

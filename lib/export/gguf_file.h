@@ -81,8 +81,4 @@ fs::path find_llama_quantize();
 void run_llama_quantize(const fs::path& from, const fs::path& to, const std::string& type,
                         const std::vector<std::string>& options = {});
 
-// Reads a float16 or float32 matrix, as float32, from a file that llama-quantize wrote. With `expert`, the
-// tensor is a stack of matrices.
-Tensor read_gguf_matrix(std::string_view file, const std::string& name, int64_t expert = -1);
-
 }  // namespace finetune

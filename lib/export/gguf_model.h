@@ -9,13 +9,18 @@ namespace finetune {
 
 void write_gguf_model(const fs::path& path, MergedWeights& weights, const Prompter& prompter,
                       const PromptFormat& format, StoredType type);
-void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter, StoredType type);
+// If the base is a GGUF model, `base` lists its tensors, and the adapter divides the modules among tensors as they do.
+void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter, StoredType type,
+                        const GgufTensors* base);
 
-// Reads the rows back from a float16 GGUF model, in Transformers' order.
-Tensor read_gguf_rows(std::string_view file, const Architecture& model, const ChangedRows& rows);
+// Reads the rows back from an exported model, in Transformers' order.
+Tensor read_gguf_rows(const GgufMapping& file, const GgufTensors& tensors, const Architecture& model,
+                      const ChangedRows& rows);
 
 // In modelfile.cpp. Writes Ollama's Modelfile beside a GGUF file: the chat template in Go's syntax, the stop tokens and
 // the sampling settings. If another model or the user has the name `Modelfile`, the name is <gguf>.Modelfile.
-void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format);
+// With `base`, the file is an adapter for that one.
+void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format,
+                     const std::optional<fs::path>& base = {});
 
 }  // namespace finetune

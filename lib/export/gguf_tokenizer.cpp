@@ -1,5 +1,6 @@
 #include "base/strings.h"
 #include "export/gguf_parts.h"
+#include "gguf/splitters.h"
 #include "text/chat_sources.h"
 #include "text/tokenizer.h"
 #include "text/vocabulary.h"
@@ -10,26 +11,12 @@ namespace {
 // llama.cpp's name for the pre-tokenizer, which splits a text into words.
 std::string splitter_name(const Vocabulary& vocabulary, const fs::path& folder) {
   if (!vocabulary.byte_level) return "default";
-  const std::string endings = "(?i:'s|'t|'re|'ve|'m|'ll|'d)";
-  const std::string spaces = R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const auto words_with = [&](const std::string& numbers) {
-    return endings + R"(|[^\r\n\p{L}\p{N}]?\p{L}+|)" + numbers + R"(| ?[^\s\p{L}\p{N}]+[\r\n]*)" + spaces;
-  };
-  const auto cased_words_with = [&](const std::string& ending, const std::string& numbers) {
-    const std::string upper = R"([^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}])";
-    const std::string lower = R"([\p{Ll}\p{Lm}\p{Lo}\p{M}])";
-    return fmt::format(R"({0}*{1}+{2}|{0}+{1}*{2}|{3}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{4})", upper, lower, ending,
-                       numbers, spaces);
-  };
-  const std::string splits = join(vocabulary.splits, ",");
-  if (splits == words_with(R"(\p{N}{1,3})")) return vocabulary.whole_words ? "llama-bpe" : "dbrx";
-  if (splits == words_with(R"(\p{N})")) return "qwen2";
-  if (splits == endings + R"(|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*)" + spaces)
-    return "qwen35";
-  if (splits == cased_words_with("", R"(\p{N})")) return "tekken";
-  if (splits == cased_words_with(endings + "?", R"(\p{N}{1,3})")) return "gpt-4o";
-  if (splits == "Digits,ByteLevel") return "smollm";
-  if (splits == "ByteLevel") return "gpt-2";
+  std::optional<std::string> name;
+  for (const GgufSplitter& splitter : gguf_splitters()) {
+    if (splitter.splits == vocabulary.splits && (!name || splitter.whole_words == vocabulary.whole_words))
+      name = splitter.names.front();
+  }
+  if (name) return *name;
   throw ConfigError(
       "--format: the tokenizer in {} splits text in a way that has no GGUF name here. Export the model as "
       "`merged`, and run llama.cpp's convert_hf_to_gguf.py on that.",

@@ -147,15 +147,22 @@ bool may_replace(const fs::path& path, const std::string& from_line) {
 
 }  // namespace
 
-void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format) {
-  const std::optional<std::string> name = modelfile_value("./" + gguf.filename().string());
-  if (!name) {
-    return log::warning(
-        "no Modelfile is written, since Ollama cannot read a character of the name {}. For Ollama, choose a plainer "
-        "--output.",
-        go_string(gguf.filename().string()));
+void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format,
+                     const std::optional<fs::path>& base) {
+  std::vector<std::pair<std::string, std::string>> files = {
+      {base ? "ADAPTER" : "FROM", "./" + gguf.filename().string()}};
+  if (base) files.insert(files.begin(), {"FROM", *base});
+  std::string from_line;
+  for (const auto& [command, file] : files) {
+    const std::optional<std::string> name = modelfile_value(file);
+    if (!name) {
+      return log::warning(
+          "no Modelfile is written, since Ollama cannot read a character of the name {}. For Ollama, choose a plainer "
+          "{}.",
+          go_string(file.substr(file.starts_with("./") ? 2 : 0)), file == base ? "path" : "--output");
+    }
+    from_line += fmt::format("{} {}\n", command, *name);
   }
-  const std::string from_line = fmt::format("FROM {}\n", *name);
   const std::string text = signed_text(fmt::format("{}TEMPLATE \"\"\"{}\"\"\"\n{}", from_line,
                                                    ollama_template(prompter, format), ollama_parameters(prompter)));
   for (const fs::path& path : {gguf.parent_path() / "Modelfile", fs::path(gguf.string() + ".Modelfile")}) {

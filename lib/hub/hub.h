@@ -38,7 +38,7 @@ enum class ModelFiles { Description, All };  // Description: config.json, the to
 // overrides the id's revision.
 LocalModel fetch_model(const std::string& name, ModelFiles files, const std::optional<std::string>& commit = {});
 
-// The parts of [hf://]org/name[@revision].
+// The parts of [hf://]org/name[@revision]. An absolute path has no revision.
 struct HubName {
   std::string id;
   std::optional<std::string> revision;

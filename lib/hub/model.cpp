@@ -74,8 +74,8 @@ void fetch_weights(Snapshot& snapshot, const std::string& name, const WeightName
 void fetch_description(Snapshot& snapshot, const std::string& name) {
   if (!snapshot.fetch("config.json")) {
     if (snapshot.exists("adapter_config.json")) refuse_adapter(name);
-    throw InputError(
-        "{} has no config.json. Check the name: it must be a model in the Transformers format, not GGUF files.", name);
+    throw InputError("{0} has no config.json. Check the name. For GGUF files, add the quantisation, as in {0}:Q4_K_M.",
+                     name);
   }
   if (read_json(snapshot.folder() / "config.json").contains("vision_config")) {  // an exported model needs these files
     for (const char* file : {"preprocessor_config.json", "processor_config.json"}) snapshot.fetch(file);
@@ -99,6 +99,15 @@ std::optional<fs::path> local_folder(const std::string& name) {
   return std::nullopt;
 }
 
+void refuse_gguf_folder(const fs::path& folder) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().extension() != ".gguf") continue;
+    throw InputError("{} has no config.json, but GGUF files. Name one of them, such as {}.", folder.string(),
+                     entry.path().string());
+  }
+}
+
 void check_local_weights(const fs::path& folder, const WeightNames& weights) {
   const auto exists = [&](const std::string& file) {
     std::error_code ignored;
@@ -114,6 +123,10 @@ hub::Repo parse_repo(const std::string& name) {
   hub::Repo repo{hub::RepoKind::Model, id, revision.value_or("main")};
 
   std::error_code ignored;
+  if (name.ends_with(".gguf") && !prefixed) {
+    throw InputError("{}: no such file (the working folder is {}). Check the path. On the hub, write org/name:Q4_K_M.",
+                     name, fs::current_path(ignored).string());
+  }
   if (!hub::is_repo_id(repo.id)) {
     throw InputError("{}: no such folder (the working folder is {}), and not a hub id like org/name. Check the path.",
                      name, fs::current_path(ignored).string());
@@ -129,6 +142,7 @@ hub::Repo parse_repo(const std::string& name) {
 }  // namespace
 
 HubName split_hub_name(const std::string& name) {
+  if (name.starts_with('/')) return {name};
   const std::string text = name.substr(name.starts_with("hf://") ? 5 : 0);
   const size_t at = text.find('@');
   return {text.substr(0, at), at == std::string::npos ? std::nullopt : std::optional(text.substr(at + 1))};
@@ -140,6 +154,7 @@ LocalModel fetch_model(const std::string& name, ModelFiles files, const std::opt
       if (!fs::exists(*folder / "config.json") && fs::exists(*folder / inside / "adapter_config.json"))
         refuse_adapter(name);
     }
+    if (!fs::exists(*folder / "config.json")) refuse_gguf_folder(*folder);
     if (files == ModelFiles::All) check_local_weights(*folder, kModelWeights);
     return {*folder};
   }

@@ -256,6 +256,39 @@ void Remote::download_rest(const RemoteFile& file, const fs::path& partial) {
   output.sync();
 }
 
+// A server that ignores the range sends the file from its start, and is cut off once the bytes have come.
+std::string Remote::read(const RemoteFile& file, uint64_t offset, uint64_t count) {
+  struct Enough : std::exception {};
+  std::string bytes;
+  retry(file.name, [&] {
+    const uint64_t first = offset + bytes.size();
+    uint64_t passed = 0;
+    const auto on_bytes = [&](const Response& response, std::string_view more) {
+      const bool ranged = response.header("content-range").starts_with(fmt::format("bytes {}-", first));
+      if (response.status == 206 && !ranged) throw TransientFault("the server sent another part than was asked for");
+      const uint64_t skipped = ranged ? 0 : std::min<uint64_t>(first - passed, more.size());
+      passed += skipped;
+      if (more.size() - skipped > count - bytes.size()) {
+        bytes += more.substr(skipped, count - bytes.size());
+        throw Enough();
+      }
+      bytes += more.substr(skipped);
+    };
+    try {
+      if (bytes.size() == count) return;
+      const Response response =
+          follow_redirects({.url = file_url(file.commit, file.name),
+                            .headers = {fmt::format("Range: bytes={}-{}", first, offset + count - 1)},
+                            .sink = on_bytes});
+      if (!response.succeeded()) fail(response);
+    } catch (const Enough&) {
+      return;
+    }
+    if (bytes.size() < count) throw TransientFault(fmt::format("only {} of {} bytes arrived", bytes.size(), count));
+  });
+  return bytes;
+}
+
 void Remote::retry(const std::string& what, const std::function<void()>& attempt, const fs::path& partial) {
   int64_t furthest = size_or_zero(partial);
   for (int failures = 0;; ++failures) {

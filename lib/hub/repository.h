@@ -76,6 +76,8 @@ class Remote {
   Listing list(const std::string& revision);
   // Continues an earlier download. The path appears only once size and checksum are right.
   void download(const RemoteFile& file, const fs::path& path);
+  // Some of the file's bytes, which no checksum covers.
+  std::string read(const RemoteFile& file, uint64_t offset, uint64_t count);
 
   // Whether any request has succeeded.
   bool answered() const { return answered_; }
@@ -115,7 +117,15 @@ class Snapshot {
   // Brings the file into folder(). False if the commit has no such file.
   bool fetch(const std::string& file);
   bool exists(const std::string& file);
+  bool cached(const std::string& file) const;
   std::vector<std::string> list();
+  // As list(), but without the hub the cached files stand in for a list that the cache lacks.
+  std::vector<std::string> list_known();
+  // For a part of a file, which stays on the hub. A file that the commit lacks is an InputError.
+  RemoteFile require(const std::string& file);
+  std::string read(const RemoteFile& file, uint64_t offset, uint64_t count) {
+    return remote_->read(file, offset, count);
+  }
 
   const std::string& commit() const { return revision_; }
   fs::path folder() const { return below("snapshots", revision_); }
@@ -127,7 +137,6 @@ class Snapshot {
  private:
   fs::path below(const char* part, const std::string& name) const;
   std::string cached_commit() const;
-  bool cached(const std::string& file) const;
   std::optional<std::vector<std::string>> cached_listing() const;
   std::optional<RemoteFile> describe(const std::string& file);
   void download(const RemoteFile& file);

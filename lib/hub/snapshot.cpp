@@ -111,6 +111,21 @@ std::vector<std::string> Snapshot::list() {
   return std::move(listing.files);
 }
 
+std::vector<std::string> Snapshot::list_known() {
+  if (remote_ != nullptr || cached_listing() || !fs::is_directory(folder())) return list();
+  doubtful_.emplace_back("the list of files");
+  std::vector<std::string> files;
+  for (const auto& entry : fs::recursive_directory_iterator(folder())) {
+    if (is_file(entry)) files.push_back(entry.path().lexically_relative(folder()));
+  }
+  return files;
+}
+
+RemoteFile Snapshot::require(const std::string& file) {
+  if (const auto found = describe(file)) return *found;
+  throw InputError("{} has no {}, so the repository is broken: use another.", repo_.id, file);
+}
+
 bool Snapshot::exists(const std::string& file) { return cached(file) || describe(file); }
 
 bool Snapshot::fetch(const std::string& file) {

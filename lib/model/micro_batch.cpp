@@ -39,7 +39,7 @@ Tensor look_up(const MicroBatch& micro_batch, const ModelSetup& setup, ops::Aren
   if (rows.is_meta()) return rows;
   const Tensor on_host = rows.is_cuda() ? at::empty(rows.sizes(), at::dtype(setup.dtype).pinned_memory(true)) : rows;
   for (int64_t token = 0; token < micro_batch.tokens(); ++token)
-    on_host[token].copy_(setup.layer_input_table[micro_batch.input_ids[token]]);
+    setup.layer_input_table(micro_batch.input_ids[token], on_host[token]);
   if (rows.is_cuda()) ops::copy(on_host, rows);
   return rows;
 }

@@ -275,10 +275,11 @@ void write_model_card(const fs::path& run, const fs::path& adapter) {
                                 show(config["trainer"]["learning_rate"]))},
       {"validation loss", show(summary["validation_loss"])},
       {"test loss", show(summary["test_loss"])}};
-  // The hub takes only its own ids as a base_model.
-  const std::string base = description["base_model_id"].is_null()
-                               ? ""
-                               : fmt::format("base_model: {}\n", description["base_model_id"].dump());
+  // The hub takes only its own ids as a base_model, without a GGUF's tag.
+  const std::string base =
+      description["base_model_id"].is_null()
+          ? ""
+          : fmt::format("base_model: {}\n", dump_json(split(show(description["base_model_id"]), ':').front()));
   write_file(
       adapter / "README.md",
       fmt::format(

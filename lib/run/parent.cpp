@@ -95,7 +95,7 @@ class Heir {
     if (root_.has("base_model")) return;
     OrderedJson base = run_ ? at_key(stored_, "base_model") : at_key(peft_, "base_model_name_or_path");
     const OrderedJson commit = run_ ? at_key(description_, "base_model_commit") : at_key(peft_, "revision");
-    if (base.is_string() && commit.is_string() && !fs::is_directory(json_as_text(base)))
+    if (base.is_string() && commit.is_string() && !fs::exists(json_as_text(base)))
       base = split_hub_name(base).id + "@" + json_as_text(commit);
     if (run_ && fs::exists(*run_ / RunDirectory::kChangedBase)) base = (*run_ / RunDirectory::kChangedBase).string();
     if (base.is_string()) take("base_model", base);

@@ -6,7 +6,7 @@
 #include "config/yaml.h"
 #include "data/encode/encoder.h"
 #include "engine/setup.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "report/report.h"
 #include "run/prompt_format.h"
 #include "run/run_directory.h"
@@ -39,7 +39,7 @@ std::optional<fs::path> find_model_folder(const fs::path& path) {
 
 // A mistyped run, such as results/experiment_rn, also has the form of a hub id.
 bool may_be_hub_id(const std::string& text) {
-  const std::string id = split_hub_name(text).id;
+  const std::string id = split(split_hub_name(text).id, ':').front();
   const std::string owner = id.substr(0, id.find('/'));
   return hub::is_repo_id(id) && owner != id && owner != "results" && owner != "runs" && !is_there(owner);
 }
@@ -87,7 +87,7 @@ ConfigSource config_without_run(const ModelPath& model, ConfigSource source, Row
                 [](const Override& change) { return !change.key.ends_with("set") && change.key != "base_model"; });
   bare.text = emit_yaml({{"adapter", keys["adapter"]}, {"prompt", documents}});
   const Config config = check_config(bare).config;
-  const fs::path base = fetch_model(config.base_model, ModelFiles::Description).folder;
+  const fs::path base = fetch_base(config.base_model, ModelFiles::Description).folder;
   const bool chats = has_chat_template({base}) || (model.adapter && is_there(*model.adapter / kChatTemplateFile));
   const bool rewards = model.adapter && read_json(*model.adapter / kPeftConfig).value("task_type", Json()) == "SEQ_CLS";
 
@@ -149,6 +149,12 @@ Json read_description(const fs::path& file) {
 }  // namespace
 
 ModelPath::ModelPath(const std::string& given) : run(find_model_folder(given)) {
+  if (has_gguf_signature(given)) {  // a link keeps its name, by which a split model's other parts are found
+    run.reset();
+    base = fs::absolute(given);
+    name = fs::path(given).filename();
+    return;
+  }
   const fs::path path = is_there(given) ? fs::canonical(given) : fs::path(given);
   name = path.filename();
   if (run) {
@@ -235,6 +241,7 @@ std::vector<fs::path> TrainedRun::files() const {
   if (path_.adapter) files.push_back(*path_.adapter);
   if (path_.run) files.push_back(*path_.run / RunDirectory::kHyperparameters);
   files.push_back(base(Variant::Tuned));
+  std::ranges::copy(gguf_files_of(base(Variant::Tuned)), std::back_inserter(files));
   if (const auto run = directory()) std::ranges::copy(RunDirectory::parts_of(*run), std::back_inserter(files));
   return files;
 }
@@ -247,13 +254,13 @@ fs::path TrainedRun::base(Variant variant) const {
   const Json commit = description_.value("base_model_commit", Json());
   const bool pinned = commit.is_string() && description_.value("base_model", "") == config_.base_model;
   const fs::path folder =
-      fetch_model(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt)
+      fetch_base(config_.base_model, ModelFiles::All, pinned ? std::optional(commit.get<std::string>()) : std::nullopt)
           .folder;
   const std::string hash = WeightFiles(folder).fingerprint();
   if (description_.value("model_hash", hash) != hash) {
     throw InputError(
         "{}: this is not the model that the run was trained on. Name that one with --set base_model=FOLDER.",
-        folder.string());
+        gguf_files_of(folder).empty() ? folder.string() : config_.base_model);
   }
   return *(fetched_ = folder);
 }

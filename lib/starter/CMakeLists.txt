@@ -1,1 +1,1 @@
-finetune_library(starter PUBLIC finetune_data PRIVATE finetune_arch finetune_hub)
+finetune_library(starter PUBLIC finetune_data PRIVATE finetune_gguf)

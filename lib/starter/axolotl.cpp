@@ -1,6 +1,6 @@
 #include "base/regex.h"
 #include "base/strings.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "starter/layout.h"
 #include "starter/translation.h"
 #include "text/tokenizers/settings.h"
@@ -330,7 +330,7 @@ void axolotl_special_tokens(Translation& theirs) {
     const OrderedJson token = theirs.peek("special_tokens." + name);
     if (!token.is_string()) continue;
     const Config config = theirs.draft.check().config;
-    const tokenizers::Settings own(fetch_model(config.base_model, ModelFiles::Description).folder);
+    const tokenizers::Settings own(fetch_base(config.base_model, ModelFiles::Description).folder);
     const bool ends_turns =
         name == "eos_token" && config.prompt.chat &&
         config.prompt.chat->template_text.value_or("").find(token.get<std::string>()) != std::string::npos &&

@@ -10,7 +10,7 @@
 #include "config/yaml.h"
 #include "data/encode/classes.h"
 #include "data/read/sources.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "starter/layout.h"
 #include "text/chat.h"
 #include "text/chat_sources.h"
@@ -219,7 +219,7 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   if (has_layout(draft) && !columns.empty())
     throw ConfigError("--input and --target cannot be combined with a --set that names the columns. Remove one.");
   const DataSurvey data(named, columns);
-  const fs::path folder = fetch_model(named.base_model, ModelFiles::Description).folder;
+  const fs::path folder = fetch_base(named.base_model, ModelFiles::Description).folder;
   ModelParameters parameters_of_model = named.model_parameters;
   const OrderedJson from = at_key(draft.keys, "prompt.chat.template_from");
   if (from.is_string()) add_missing_tokens(from, folder, parameters_of_model.new_tokens);

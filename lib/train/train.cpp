@@ -9,7 +9,7 @@
 #include "config/dump.h"
 #include "dist/rank.h"
 #include "engine/self_check.h"
-#include "hub/hub.h"
+#include "gguf/base.h"
 #include "run/trained_run.h"
 #include "simd/kernels.h"
 #include "train/speed.h"
@@ -85,7 +85,7 @@ TrainingHistory share_history(const OpenRun& run, Group& group) {
 // Rank 0 fetches first, which settles the commit. The cache's locks let each machine download a file only once.
 LocalModel fetch_together(const Config& config, ModelFiles files, const std::string& known_commit, Group& group) {
   const auto fetch = [&](const std::string& commit) {
-    return fetch_model(config.base_model, files, commit.empty() ? std::nullopt : std::optional(commit));
+    return fetch_base(config.base_model, files, commit.empty() ? std::nullopt : std::optional(commit));
   };
   const auto commit = group.broadcast<std::string>(group.rank() == 0 ? fetch(known_commit).commit.value_or("") : "");
   return {fetch(commit).folder, commit};

@@ -1,1 +1,1 @@
-finetune_library(weights PUBLIC finetune_arch finetune_ops finetune_dist)
+finetune_library(weights PUBLIC finetune_gguf finetune_ops finetune_dist)

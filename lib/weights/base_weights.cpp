@@ -217,8 +217,7 @@ void BaseWeights::load_matrices(WeightReader& reader, int64_t layer, std::set<st
     const bool stacked = files.stacks(model, place);
     const std::string next =
         model.weight_path(layer + 1, stacked ? model.projection_of(place).stack.tensor : place.name + ".weight");
-    if (layer + 1 < setup_.layers.end && files.has(next) && (!stacked || place.index == 0))
-      MappedFile::prefetch(bytes_of(files.tensor(next)));
+    if (layer + 1 < setup_.layers.end && files.has(next) && (!stacked || place.index == 0)) files.prefetch(next);
     reader.fill(place, *frozen.matrices[place.site][place.index]);
   }
   if (setup_.shards > 1) shards_[local].copy_(own(frozen.bytes));

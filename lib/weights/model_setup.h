@@ -9,6 +9,7 @@
 #include "config/config.h"
 #include "ops/attention.h"
 #include "weights/formats.h"
+#include "weights/layer_inputs.h"
 
 namespace finetune {
 
@@ -29,7 +30,7 @@ struct ModelSetup {
   bool trains = true;                             // false: there is no backward pass
   std::optional<at::ScalarType> embedding_dtype;  // of the embedding and the head, where a narrower one is exact
   std::vector<ops::AttentionSetup> attention;     // for each shape of heads
-  Tensor layer_input_table;  // on the host, mapped from its file; undefined until the files are known
+  RowReader layer_input_table;                    // on the host, mapped from its file; empty until the files are known
   LayerRange layers;
   int shard = 0;  // which part of each frozen layer this rank holds
   int shards = 1;

@@ -139,9 +139,11 @@ Tensor SafetensorsFile::floats(const std::string& name, at::IntArrayRef shape) c
   return tensor;
 }
 
-bool SafetensorsFile::holds(const Tensor& view) const {
+bool SafetensorsFile::holds(const Tensor& view) const { return starts_within(view, data_); }
+
+bool starts_within(const Tensor& view, std::string_view bytes) {
   const auto address = [](const void* data) { return reinterpret_cast<uintptr_t>(data); };
-  return address(view.const_data_ptr()) - address(data_.data()) < data_.size();
+  return address(view.const_data_ptr()) - address(bytes.data()) < bytes.size();
 }
 
 Json header_entry(const Tensor& tensor, size_t offset) {

@@ -35,6 +35,7 @@ class SafetensorsFile {
 
 // The bytes of a contiguous CPU tensor.
 std::string_view bytes_of(const Tensor& tensor);
+bool starts_within(const Tensor& view, std::string_view bytes);
 
 // A tensor's entry in a header, for data that starts at `offset`.
 Json header_entry(const Tensor& tensor, size_t offset);

@@ -4,14 +4,32 @@
 
 #include "base/json.h"
 #include "base/sha256.h"
+#include "gguf/base.h"
 
 namespace finetune {
+namespace {
+
+void add_samples(Sha256& hash, std::string_view bytes) {
+  constexpr size_t kSamples = 4;
+  constexpr size_t kSampleBytes = 4096;
+  const size_t span = bytes.size() - std::min(bytes.size(), kSampleBytes);
+  for (size_t sample = 0; sample < kSamples; ++sample)
+    hash.add(bytes.substr(span * sample / (kSamples - 1), kSampleBytes));
+}
+
+}  // namespace
 
 bool WeightFiles::exist(const fs::path& folder) {
-  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json");
+  return fs::exists(folder / "model.safetensors") || fs::exists(folder / "model.safetensors.index.json") ||
+         !gguf_files_of(folder).empty();
 }
 
 WeightFiles::WeightFiles(const fs::path& folder) : folder_(folder), listing_(folder / "model.safetensors") {
+  if (const std::vector<fs::path> paths = gguf_files_of(folder); !paths.empty()) {
+    gguf_ = std::make_shared<const GgufWeights>(paths);
+    listing_ = paths.front();
+    return;
+  }
   const fs::path index = folder / "model.safetensors.index.json";
   if (fs::exists(listing_) || !fs::exists(index)) {
     const auto file = shards_.emplace_back(std::make_shared<const SafetensorsFile>(listing_));
@@ -33,8 +51,17 @@ WeightFiles::WeightFiles(const fs::path& folder) : folder_(folder), listing_(fol
   }
 }
 
+bool WeightFiles::has(const std::string& name) const {
+  return gguf_ ? gguf_->model().counterparts.contains(name) : files_.contains(name);
+}
+
+Tensor WeightFiles::tensor(const std::string& name) const {
+  return gguf_ ? gguf_->tensor(name) : files_.at(name)->tensors().at(name);
+}
+
 Tensor WeightFiles::floats(const std::string& name, at::IntArrayRef shape) const {
-  if (has(name)) return files_.at(name)->floats(name, shape);
+  if (!gguf_ && has(name)) return files_.at(name)->floats(name, shape);
+  if (has(name) && gguf_->model().counterparts.at(name).shape == shape) return gguf_->tensor(name);
   throw InputError("{}: tensor {} is missing, and config.json calls for it. Check that all files come from one model.",
                    listing_.string(), name);
 }
@@ -45,7 +72,9 @@ bool WeightFiles::stacks(const Architecture& model, const ModulePlace& place) co
   return has(stack) || has(stack + "_blocks");  // the second in MXFP4
 }
 
-std::optional<StoredBlocks> WeightFiles::blocks(const std::string& /*module*/) const { return std::nullopt; }
+std::optional<StoredBlocks> WeightFiles::blocks(const std::string& module) const {
+  return gguf_ ? gguf_->blocks(module + ".weight") : std::nullopt;
+}
 
 std::string WeightFiles::name_of(const Architecture& model, const ModulePlace& place, Part part) const {
   if (!stacks(model, place)) return model.weight_path(place) + (part == Part::Bias ? ".bias" : ".weight");
@@ -73,7 +102,12 @@ Tensor view_in_stack(const Tensor& stack, const Projection& projection, const Mo
   return rows.slice(0, place.first_out / place.out, std::nullopt, std::ssize(projection.modules));
 }
 
+void WeightFiles::prefetch(const std::string& name) const {
+  gguf_ ? gguf_->prefetch(name) : MappedFile::prefetch(bytes_of(tensor(name)));
+}
+
 void WeightFiles::release(const Tensor& part) const {
+  if (gguf_ && gguf_->files().holds(part)) MappedFile::release(bytes_of(part));
   for (const auto& shard : shards_) {
     if (shard->holds(part)) MappedFile::release(bytes_of(part));
   }
@@ -82,6 +116,9 @@ void WeightFiles::release(const Tensor& part) const {
 std::vector<std::string> WeightFiles::names() const {
   std::vector<std::string> all;
   for (const auto& [name, file] : files_) all.push_back(name);
+  if (gguf_) {
+    for (const auto& [name, counterpart] : gguf_->model().counterparts) all.push_back(name);
+  }
   return all;
 }
 
@@ -106,19 +143,20 @@ bool WeightFiles::unties_head(const Architecture& model) const {
 }
 
 std::string WeightFiles::fingerprint() const {
-  constexpr size_t kSamples = 4;
-  constexpr size_t kSampleBytes = 4096;
+  Sha256 hash;
+  if (gguf_) {  // by the file's own terms, which hold whatever config.json a later version derives
+    hash.add(gguf_->model().digest_of_keys);
+    for (const auto& [description, bytes] : gguf_->contents()) add_samples(hash.add(description), bytes);
+    return hash.finish();
+  }
   Json config = read_json(folder_ / "config.json");
   for (const char* incidental : {"_name_or_path", "transformers_version"}) config.erase(incidental);
-  Sha256 hash;
   hash.add(config.dump());
   for (const auto& [name, file] : files_) {
     const Tensor& tensor = file->tensors().at(name);
     const std::string_view bytes = bytes_of(tensor);
     hash.add(fmt::format("{} [{}] {}\n", name, fmt::join(tensor.sizes(), ","), bytes.size()));
-    const size_t span = bytes.size() - std::min(bytes.size(), kSampleBytes);
-    for (size_t sample = 0; sample < kSamples; ++sample)
-      hash.add(bytes.substr(span * sample / (kSamples - 1), kSampleBytes));
+    add_samples(hash, bytes);
   }
   return hash.finish();
 }

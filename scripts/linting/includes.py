@@ -8,7 +8,7 @@ LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include the folders listed before it. Kernels include nothing of the project's but other kernels.
 ORDER = ["base", "config", "hub", "text", "data", "grammar", "score", "report", "track", "telemetry", "kernels"]
-ORDER += ["arch", "starter", "simd", "ops", "dist", "weights", "adapter", "model", "engine", "run", "generate"]
+ORDER += ["arch", "gguf", "starter", "simd", "ops", "dist", "weights", "adapter", "model", "engine", "run", "generate"]
 ORDER += ["objective", "train", "evaluate", "export", "serve", "sweep", "apps"]
 
 

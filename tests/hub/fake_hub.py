@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, unquote, urlsplit
 
-LARGE = (".safetensors", ".parquet")  # kept on the file host, under their SHA-256
+LARGE = (".safetensors", ".parquet", ".gguf")  # kept on the file host, under their SHA-256
 
 
 def etag_of(name, content):
@@ -163,6 +163,8 @@ class FakeHub:
     def content(self, request, content, headers):
         if not request.headers["Range"]:
             return Reply(200, headers, content)
-        first = int(request.headers["Range"].removeprefix("bytes=").rstrip("-"))
-        part = f"bytes {first}-{len(content) - 1}/{len(content)}"
-        return Reply(206, headers | {"Content-Range": part}, content[first:])
+        start, end = request.headers["Range"].removeprefix("bytes=").split("-")
+        first, last = int(start), min(int(end or len(content)), len(content) - 1)
+        return Reply(
+            206, headers | {"Content-Range": f"bytes {first}-{last}/{len(content)}"}, content[first : last + 1]
+        )

@@ -2,10 +2,7 @@
 
 import functools
 import json
-import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import reference
@@ -41,15 +38,6 @@ def export(finetune, tmp_path):
         return output
 
     return run_export
-
-
-@pytest.fixture(scope="session")
-def llama_cpp_programs():
-    installed = Path(os.environ.get("FINETUNE_CACHE", "")) / "llama.cpp" / "bin"
-    program = shutil.which("llama-completion", path=f"{installed}:{os.environ['PATH']}")
-    if not program:
-        pytest.skip("llama.cpp is not installed")
-    return Path(program).parent
 
 
 @pytest.fixture(scope="session")

@@ -114,6 +114,63 @@ Blocks gemma4_layer(const Fields& config, const Architecture& model, int64_t ind
   return blocks;
 }
 
+// Ollama's files call the tokenizer SentencePiece, though it goes by their merges.
+void repair_gemma4_gguf(GgufHeader& file) {
+  if (file.tokenizer.peek("ggml.pre") == "gemma4") file.tokenizer.set("ggml.model", "gemma4");
+  file.rename_tensors(".ffn_gate_inp.per_expert_scale", ".ffn_down_exps.scale");
+}
+
+// llama.cpp has a divisor of 1 for each pair that turns, and a huge one for the others.
+void read_proportional_rope(const GgufHeader& file, Json& rope) {
+  if (!rope.contains("short_factor")) return;
+  const auto divisors = rope["short_factor"].get<std::vector<double>>();
+  const auto still = std::ranges::find_if(divisors, [](double divisor) { return std::abs(divisor - 1) > 1e-5; });
+  if (std::any_of(still, divisors.end(), [](double divisor) { return divisor < 1e20; }))
+    file.model.refuse("rope_freqs.weight", divisors);
+  const double part = static_cast<double>(still - divisors.begin()) / static_cast<double>(divisors.size());
+  rope = {{"rope_type", "proportional"}, {"partial_rotary_factor", part}, {"rope_theta", rope["rope_theta"]}};
+}
+
+// The usual keys give the full layers' head size. The tensors show the other sizes.
+void read_gemma4_gguf(GgufHeader& file, Json& config) {
+  GgufKeys& keys = file.model;
+  const int64_t depth = config["num_hidden_layers"];
+  read_gguf_windows(file, config, 6);
+  if (config["layer_types"].back() != kFullLayers)
+    keys.refuse("attention.sliding_window_pattern", config["layer_types"]);
+  read_proportional_rope(file, config["rope_parameters"]);
+  read_gguf_sliding_rope(file, config, 1e4);
+  read_gemma_gguf(file, config, /*depth_of_27b=*/0, /*usual_cap=*/30);
+  config.erase("query_pre_attn_scalar");
+  config["global_head_dim"] = config["head_dim"];
+  config["head_dim"] = keys.take_count("attention.key_length_swa", config["head_dim"].get<int64_t>());
+  for (const char* key : {"attention.value_length_swa", "rope.dimension_count_swa"})
+    keys.expect(key, config["head_dim"]);
+
+  const int64_t shared = keys.take_count("attention.shared_kv_layers", 0, depth - 1);
+  config["num_kv_shared_layers"] = shared;
+  config["use_double_wide_mlp"] = file.size_of(depth - 1, "ffn_down.weight", 0) != config["intermediate_size"];
+  for (int64_t layer = 0; layer < depth; ++layer) {
+    if (layer >= depth - shared) {
+      for (const char* unused : {"attn_k", "attn_v"}) file.ignore_tensors(GgufHeader::name_of(layer, unused));
+      continue;
+    }
+    const bool full = config["layer_types"][layer] == kFullLayers;
+    const int64_t size = std::max<int64_t>(config[full ? "global_head_dim" : "head_dim"].get<int64_t>(), 1);
+    if (file.has(layer, "attn_k.weight"))
+      config[full ? "num_global_key_value_heads" : "num_key_value_heads"] =
+          file.size_of(layer, "attn_k.weight", 1) / size;
+    if (full) config["attention_k_eq_v"] = file.has(layer, "attn_k.weight") && !file.has(layer, "attn_v.weight");
+  }
+  config["hidden_size_per_layer_input"] = keys.take_count("embedding_length_per_layer_input", 0);
+  config["vocab_size_per_layer_input"] = config["vocab_size"];
+  if (!file.has(0, "ffn_gate_inp.weight")) return;
+  read_gguf_qwen_experts(file, config);
+  config["enable_moe_block"] = true;
+  config["top_k_experts"] = config["num_experts_per_tok"];
+  config.erase("num_experts_per_tok");
+}
+
 }  // namespace
 
 // Gemma 4's decoder. Full layers have wider heads than sliding layers. The small models share keys between layers and
@@ -127,6 +184,7 @@ Family gemma4_text() {
                  .activation = kernels::Activation::GeluTanh,
                  .scaling = GgufSpec::Scaling::Divisors,
                  .lists_layers = true};
+  family.from_gguf = {.class_name = "Gemma4ForCausalLM", .read = read_gemma4_gguf, .repair = repair_gemma4_gguf};
   family.partial_rope = true;
   family.rewrite = [](const Fields& config, Json& values) {
     if (!config.get<bool>("attention_k_eq_v", false)) values.erase("num_global_key_value_heads");
@@ -153,7 +211,7 @@ Family gemma4_text() {
     model.embedding_scale = std::sqrt(model.hidden);
     model.logit_cap = config.get<double>("final_logit_softcapping", 0);
     if (model.logit_cap == 0) model.gguf.numbers = {{"final_logit_softcapping", 0}};  // llama.cpp's default is 30
-    model.scales_layers = model.overflows_float16 = model.naming.vllm_takes_stacks = true;
+    model.scales_layers = model.overflows_float16 = model.naming.needs_stacks = model.naming.vllm_takes_stacks = true;
     if (config.has("rope_scaling"))
       throw ConfigError("model_parameters.rope_scaling: this model's layers have two kinds of RoPE. Remove the key.");
     const Json usual = {

@@ -41,6 +41,18 @@ BlockSpec lfm2_operator(const Fields& config, const Architecture& model, int64_t
   return block;
 }
 
+void repair_lfm2_gguf(GgufHeader& file) {
+  if (auto norm = file.tensors.extract("output_norm.weight"))
+    file.tensors.emplace("token_embd_norm.weight", norm.mapped());
+}
+
+void read_lfm2_gguf(GgufHeader& file, Json& config) {
+  read_gguf_layer_types(file, config, "conv");
+  config["conv_L_cache"] = file.model.take_count("shortconv.l_cache");
+  config["norm_eps"] = config["rms_norm_eps"];
+  config["block_auto_adjust_ff_dim"] = false;
+}
+
 }  // namespace
 
 // LFM2 and 2.5: most layers have a gated short convolution in place of attention.
@@ -49,6 +61,7 @@ Family lfm2() {
   family.defaults = R"({"max_position_embeddings": 128000, "num_attention_heads": 32, "num_key_value_heads": 8,
       "norm_eps": 1e-5, "rope_theta": 1e6, "conv_L_cache": 3, "block_multiple_of": 256, "block_ffn_dim_multiplier": 1})";
   family.gguf = {.name = "lfm2", .final_norm = "token_embd_norm", .lists_layers = true};
+  family.from_gguf = {.class_name = "Lfm2ForCausalLM", .read = read_lfm2_gguf, .repair = repair_lfm2_gguf};
   family.layer_types = {"full_attention", "conv"};
   family.rewrite = rewrite_lfm2_keys;
   family.begin = [](const Fields& config, Architecture& model) {

@@ -7,6 +7,7 @@ Family olmo2() {
   Family family;
   family.defaults = R"({"max_position_embeddings": 2048, "rms_norm_eps": 1e-5})";
   family.gguf = {.name = "olmo2", .head = GgufSpec::Head::Separate};
+  family.from_gguf = {.class_name = "Olmo2ForCausalLM"};
   family.layer = [](const Fields& config, const Architecture& model, int64_t /*index*/) -> Blocks {
     const AttentionSpec attention{.qk_norms = QkNorms::Whole};
     return with_output_norms({attention_block(model, attention, config.get<bool>("attention_bias", false)),

@@ -2,8 +2,23 @@
 #include <array>
 
 #include "arch/family.h"
+#include "base/strings.h"
 
 namespace finetune::families {
+namespace {
+
+void read_phi3_gguf(GgufHeader& file, Json& config) {
+  if (const int64_t window = file.model.take_count("attention.sliding_window", 0); window > 0)
+    config["sliding_window"] = window;
+  const char* key = "original_max_position_embeddings";
+  config[key] = config["rope_parameters"].value(key, config["max_position_embeddings"]);
+  if (config["rope_parameters"]["rope_type"] == "yarn") file.model.refuse("rope.scaling.type", "yarn");
+  const std::string name = ascii_lower(file.general.take<std::string>("name", ""));
+  if (name.find("phi-3") != std::string::npos || name.find("phi3") != std::string::npos)
+    file.unstripped_tokens = std::vector<std::string>{"<unk>", "<s>", "<|endoftext|>"};
+}
+
+}  // namespace
 
 // Phi-3 and Phi-4: q, k and v are one module in the files, and so are gate and up.
 Family phi3() {
@@ -11,6 +26,7 @@ Family phi3() {
   family.defaults = R"({"max_position_embeddings": 4096, "original_max_position_embeddings": 4096,
       "rms_norm_eps": 1e-5})";
   family.gguf = {.name = "phi3", .scaling = GgufSpec::Scaling::LongRope};
+  family.from_gguf = {.class_name = "Phi3ForCausalLM", .read = read_phi3_gguf};
   // Under a name with "Phi-3" in it, llama.cpp lets special tokens swallow the white space after them, as the tokenizer
   // does. llama.cpp then also requires all of that model's special tokens.
   family.gguf.model_name = [](const std::vector<std::string>& pieces) -> std::string {

@@ -9,6 +9,7 @@ Family qwen2_moe() {
       "max_window_layers": 28, "num_experts": 60, "num_experts_per_tok": 4, "moe_intermediate_size": 1408,
       "shared_expert_intermediate_size": 5632})";
   family.gguf = {.name = "qwen2moe", .biases = true, .head = GgufSpec::Head::Separate, .renormalises = false};
+  family.from_gguf = {.class_name = "Qwen2MoeForCausalLM", .read = read_gguf_qwen_experts};
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) -> Blocks {
     const auto slides = [&] { return index % 2 == 0 && index < config.get<int64_t>("max_window_layers"); };
     const int64_t window = config.get<bool>("use_sliding_window", false) ? read_window(config, index, slides) : 0;

@@ -8,6 +8,7 @@ Family qwen3() {
   family.defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096,
       "max_window_layers": 28, "head_dim": 128})";
   family.gguf = {.name = "qwen3"};
+  family.from_gguf = {.class_name = "Qwen3ForCausalLM"};
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) -> Blocks {
     const int64_t window = read_window(config, index, [&] {
       return config.get<bool>("use_sliding_window", false) && index >= config.get<int64_t>("max_window_layers");

@@ -10,6 +10,7 @@ Family qwen3_5_moe_text() {
       "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32, "num_experts": 256,
       "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512})";
   family.gguf = {.name = "qwen35moe", .multimodal_rope = true};
+  family.from_gguf = hybrid_qwen_from_gguf("Qwen3_5MoeForCausalLM");
   family.rewrite = [](const Fields& config, Json& values) {
     values["intermediate_size"] = config.count("moe_intermediate_size");
   };

@@ -9,6 +9,7 @@ Family qwen3_5_text() {
       "head_dim": 256, "partial_rotary_factor": 0.25, "linear_conv_kernel_dim": 4, "linear_key_head_dim": 128,
       "linear_value_head_dim": 128, "linear_num_key_heads": 16, "linear_num_value_heads": 32})";
   family.gguf = {.name = "qwen35", .multimodal_rope = true};
+  family.from_gguf = hybrid_qwen_from_gguf("Qwen3_5ForCausalLM");
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) {
     return hybrid_qwen_layer(config, model, index, /*grouped=*/false, mlp_block(model, read_activation(config)));
   };

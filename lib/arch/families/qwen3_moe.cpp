@@ -8,6 +8,7 @@ Family qwen3_moe() {
   family.defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "sliding_window": 4096,
       "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768})";
   family.gguf = {.name = "qwen3moe"};
+  family.from_gguf = {.class_name = "Qwen3MoeForCausalLM", .read = read_gguf_qwen_experts};
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) -> Blocks {
     const int64_t window = config.get<bool>("use_sliding_window", false) ? read_window(config) : 0;
     const AttentionSpec attention{.window = window, .qk_norms = QkNorms::ByHead};

@@ -11,6 +11,7 @@ Family qwen3_next() {
       "num_experts_per_tok": 10, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
       "norm_topk_prob": true})";
   family.gguf = {.name = "qwen3next"};
+  family.from_gguf = hybrid_qwen_from_gguf("Qwen3NextForCausalLM");
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) {
     const int64_t shared_width = config.count("shared_expert_intermediate_size", std::nullopt, 1 << 17);
     return hybrid_qwen_layer(config, model, index, /*grouped=*/true,

@@ -1,6 +1,14 @@
 #include "arch/family.h"
 
 namespace finetune::families {
+namespace {
+
+void read_smollm3_gguf(GgufHeader& file, Json& config) {
+  for (const bool rotates : file.model.take<std::vector<bool>>("attention.rope_pattern", std::vector<bool>()))
+    config["no_rope_layers"].push_back(rotates ? 1 : 0);
+}
+
+}  // namespace
 
 // SmolLM3: Llama, but every fourth layer has no RoPE.
 Family smollm3() {
@@ -8,6 +16,7 @@ Family smollm3() {
   family.defaults = R"({"max_position_embeddings": 32768, "num_key_value_heads": 4, "rope_theta": 2e6,
       "tie_word_embeddings": true})";
   family.gguf = {.name = "smollm3", .interleaved_rope = true};
+  family.from_gguf = {.class_name = "SmolLM3ForCausalLM", .read = read_smollm3_gguf};
   family.layer = [](const Fields& config, const Architecture& model, int64_t index) -> Blocks {
     const bool rotates = config.has("no_rope_layers") ? read_for_layer<int>(config, "no_rope_layers", index) != 0
                                                       : (index + 1) % config.count("no_rope_layer_interval", 4) != 0;

@@ -1,0 +1,1 @@
+finetune_library(gguf PUBLIC finetune_arch finetune_hub)
