@@ -190,7 +190,24 @@ struct EightBitRun {
   }
 };
 
-// All in the second step, since a format's loads depend on one another.
+// A row of -1 gives zeros.
+template <typename T>
+__device__ void stage_packed(const PackedWeight& weight, int row, int column, T* first, T* second) {
+  UnpackedRun values = {};
+  if (row >= 0) unpack(weight, row, column, values);
+  store(first, values[0]);
+  store(second, values[1]);
+}
+
+// The code for all the formats is long, so most kernels share one copy.
+template <typename T>
+__device__ __attribute__((noinline)) void call_stage_packed(const PackedWeight& weight, int row, int column, T* first,
+                                                            T* second) {
+  stage_packed(weight, row, column, first, second);
+}
+
+// All in the second step, since a format's loads depend on one another. Longer runs are Hopper's, where a call would
+// wait for the tensor cores.
 template <typename T, int Packs = kRun / kPack>
 struct PackedRun {
   RunPlace place;
@@ -199,15 +216,16 @@ struct PackedRun {
   template <typename To>
   __device__ void write(const RunSource& source, To to) const {
     const ExpertMatrices& all = source.matrices;
+    const bool was_read = place.count > 0;
+    const PackedWeight& weight = source.tables->packed[was_read ? place.part - (source.expert * all.parts) : 0];
+    const int row = was_read ? static_cast<int>(place.index / all.columns) : -1;
+    const int column = all.columns - place.count;
+    if constexpr (Packs * kPack == kPackedRun) {
+      call_stage_packed(weight, row, column, to(0), to(1));
+    } else {
 #pragma unroll 1
-    for (int pack = 0; pack < Packs; pack += kPackedRun / kPack) {
-      UnpackedRun values = {};
-      if (place.count > 0) {
-        unpack(source.tables->packed[place.part - (source.expert * all.parts)],
-               static_cast<int>(place.index / all.columns), all.columns - place.count + (pack * kPack), values);
-      }
-      store(to(pack), values[0]);
-      store(to(pack + 1), values[1]);
+      for (int pack = 0; pack < Packs; pack += 2)
+        stage_packed(weight, row, column + (pack * kPack), to(pack), to(pack + 1));
     }
   }
 };
@@ -236,18 +254,13 @@ struct AnyRun {
   __device__ void read(const RunSource& /*source*/, RunPlace start) { place = start; }
   template <typename To>
   __device__ void write(const RunSource& source, To to) const {
-    if (source.matrices.format == ExpertMatrices::Format::Packed) return write_packed(source, to(0));
+    if (source.matrices.format == ExpertMatrices::Format::Packed) return PackedRun<T>{place}.write(source, to);
 #pragma unroll 1
     for (int i = 0; i < kRun; ++i)
       to(i / kPack)[i % kPack] = static_cast<T>(i < place.count ? value_at(source, place.index + i) : 0.0F);
   }
 
  private:
-  // Staged rows are contiguous. One copy serves all the kernels of this slow path.
-  __device__ __attribute__((noinline)) void write_packed(const RunSource& source, T* first) const {
-    PackedRun<T>{place}.write(source, [&](int pack) { return first + (pack * kPack); });
-  }
-
   __device__ float value_at(const RunSource& source, uint32_t index) const {
     const ExpertMatrices& all = source.matrices;
     const BlockScales scales = all.scales_of_part(place.part);
