@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import tiny
+from fake_hub import FakeHub
 from jobs import Job
 from simulator import Simulator
 
@@ -93,6 +94,13 @@ def train(finetune, prepare):
         return tiny.Run(directory, finetune(*arguments, *args, **options).stderr)
 
     return run
+
+
+@pytest.fixture
+def hub():
+    server = FakeHub()
+    yield server
+    server.stop()
 
 
 @pytest.fixture

@@ -58,7 +58,6 @@ void read_delta_rule_gguf(GgufHeader& file, Json& config) {
   keys.ignore({"full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections", "rope.mrope_*",
                "mrope_sections"});
   if (file.has(0, "ffn_gate_inp.weight")) read_gguf_qwen_experts(file, config);
-  keys.expect("norm_top_k_prob", true);
 }
 
 }  // namespace

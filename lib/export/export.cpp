@@ -181,9 +181,14 @@ class Exporter {
     std::string command = fmt::format("llama-server -m {} --lora {}", shell_word(base.front()), shell_word(adapter));
     const std::optional<std::string> chat_template =
         format.chat_template ? format.chat_template : configured_chat_template(run_.config().prompt, text_.folder);
-    if (chat_template) {
+    const fs::path own = files_.folder() / kChatTemplateFile;
+    if (chat_template && (!fs::exists(own) || read_chat_template(own) != *chat_template)) {
       const std::string path = adapter.string() + ".jinja";
-      write_file(path, *chat_template);
+      if (request_.overwrite || !fs::exists(fs::symlink_status(path))) {
+        write_file(path, *chat_template);
+      } else {
+        log::warning("{} exists, and is left as it is. Pass --overwrite for this run's chat template.", path);
+      }
       command += " --jinja --chat-template-file " + shell_word(path);
     }
     log::info("For llama.cpp: {}", command);

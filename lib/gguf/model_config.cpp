@@ -11,11 +11,11 @@ namespace {
 
 // Llama 3's own parameters, if they give these divisors.
 std::optional<Json> as_llama3_rope(const std::vector<double>& divisors, double theta, const std::string& source) {
-  const Json parameters = {{"rope_type", "llama3"},
-                           {"factor", std::ranges::max(divisors)},
-                           {"low_freq_factor", 1.0},
-                           {"high_freq_factor", 4.0},
-                           {"original_max_position_embeddings", 8192}};
+  Json parameters = {{"rope_type", "llama3"},
+                     {"factor", std::ranges::max(divisors)},
+                     {"low_freq_factor", 1.0},
+                     {"high_freq_factor", 4.0},
+                     {"original_max_position_embeddings", 8192}};
   const Fields nothing(Json::object(), source);
   const auto speeds = [&](const Fields& fields) {
     return read_rope(nothing, {fields, theta}, 2 * std::ssize(divisors), /*context=*/1).usual.frequencies;
@@ -131,7 +131,7 @@ Json take_usual_keys(GgufHeader& file, const Family& family) {
   keys.expect("attention.value_length", head_size);
   keys.expect("attention.causal", true);
   keys.expect("expert_gating_func", 1);  // softmax
-  keys.expect("expert_weights_norm", family.gguf.renormalises);
+  for (const char* key : {"expert_weights_norm", "norm_top_k_prob"}) keys.expect(key, family.gguf.renormalises);
   const bool only_experts = file.has(0, "ffn_down_exps.weight") && !file.has(0, "ffn_down.weight");
   Json config = {{"vocab_size", file.size_of("token_embd.weight", 1)},
                  {"tie_word_embeddings", !file.tensors.contains("output.weight")},
@@ -176,7 +176,7 @@ Json read_gguf_config(GgufHeader& file, const std::string& model_type, const Fam
   config["architectures"] = {family.from_gguf.class_name};
   if (family.from_gguf.read != nullptr) family.from_gguf.read(file, config);
   file.model.ignore({"vocab_size", "*feed_forward_length", "rope.scaling.finetuned", "vision*", "audio.*", "mm.*",
-                     "*_token_id", "image_token_index"});
+                     "*_token_id", "image_token_index", "tensor_data_layout", "attention.layer_norm_epsilon"});
   file.model.refuse_rest();
   return config;
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
 #include "base/sha256.h"
 #include "base/strings.h"
@@ -33,7 +32,7 @@ class HeaderWalker {
   template <typename T>
   T number() {
     T value{};
-    std::memcpy(&value, take(sizeof(T)).data(), sizeof(T));
+    std::ranges::copy(take(sizeof(T)), reinterpret_cast<char*>(&value));
     return value;
   }
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <unordered_map>
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "base/unicode.h"
 #include "gguf/splitters.h"
@@ -83,7 +84,8 @@ class TokenizerMaker {
     for (size_t id = 0; id < pieces_.size(); ++id) {
       const std::string& text = pieces_[id];
       if (unicode::valid_bytes(text) < text.size()) keys_.fail("ggml.tokens", fmt::format("is not UTF-8 at {}", id));
-      if (!(kinds[id] >= 0 && kinds[id] <= 6)) keys_.fail("ggml.token_type", fmt::format("is unknown at {}", id));
+      if (std::isnan(kinds[id]) || kinds[id] < 0 || kinds[id] > 6)
+        keys_.fail("ggml.token_type", fmt::format("is unknown at {}", id));
       kinds_.push_back(std::ranges::count(kTurnMarks, text) > 0 ? Kind::Control : static_cast<Kind>(kinds[id]));
       if (!text.empty() && text != fmt::format("[PAD{}]", id)) ids_[text] = std::ssize(kinds_) - 1;
     }
@@ -131,11 +133,30 @@ class TokenizerMaker {
     return merges;
   }
 
+  // A converter that finds no tokenizer.model gives all the pieces one score.
+  bool lacks_scores(const std::vector<double>& scores) const {
+    std::optional<double> first;
+    for (size_t id = 0; id < kinds_.size(); ++id) {
+      if (kinds_[id] != Kind::Normal) continue;
+      if (scores[id] != first.value_or(scores[id])) return false;
+      first = scores[id];
+    }
+    return true;
+  }
+
   // SentencePiece joins the two neighbours that make the piece with the highest score. Among equal scores it takes the
   // leftmost, so a piece that has begun to grow goes first.
   Json merges_by_score() {
-    const auto scores = keys_.take<std::vector<double>>("ggml.scores");
+    auto scores = keys_.take<std::vector<double>>("ggml.scores");
     if (scores.size() < pieces_.size()) keys_.fail("ggml.scores", "must have an entry for every token");
+    if (lacks_scores(scores)) {
+      log::warning(
+          "{}: the tokenizer has no scores, so the tokens are the original model's, and llama.cpp's may differ.",
+          file_.source);
+      if (keys_.has("ggml.merges")) return listed_merges();
+      for (size_t id = 0; id < scores.size(); ++id)
+        scores[id] = -static_cast<double>(id);  // as SentencePiece numbers them
+    }
     constexpr int64_t kLongestPiece = 256;
     std::vector<std::tuple<double, int64_t, int64_t>> cuts;  // in ascending order: -score, -bytes on the left, id
     for (const auto& [text, id] : ids_) {

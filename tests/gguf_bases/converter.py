@@ -124,6 +124,8 @@ def rope_keys(model, head_size):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
     if kind in ("yarn", "longrope"):
         keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    if rope.get("truncate"):  # older converters never write the key, and gpt-oss's is false
+        keys["rope.scaling.yarn_truncate"] = True
     if "llama_4_scaling_beta" in rope:
         keys["rope.scaling.yarn_log_multiplier"] = rope["mscale_all_dim"]
         keys["attention.temperature_scale"] = rope["llama_4_scaling_beta"]

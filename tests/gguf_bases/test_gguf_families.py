@@ -10,6 +10,12 @@ from gguf_models import NAMES, Converted, assert_first_step_matches
 
 PROMPT = "in the token of a merge is 2024 the tokens"
 KINDS = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "Q2_K", "Q3_K_M", "Q4_K_M", "Q5_K_M", "IQ4_NL", "IQ4_XS", "BF16"]
+# llama.cpp takes Phi's long factors by the context's size, and rounds the ends of gpt-oss's ramp.
+YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "rope_theta": 1.5e5}
+AS_IN_LLAMA_CPP = {
+    "phi3": {"original_max_position_embeddings": 512},
+    "gpt_oss": {"rope_parameters": YARN | {"truncate": True}},
+}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
 
 
@@ -42,10 +48,9 @@ def test_a_quantised_file_trains_and_merges(finetune, train, converted, quantise
     tiny.assert_close(logits_of(reference.load_base(merged), source), logits_of(model, source), 1e-4)
 
 
-# llama.cpp takes Phi's long factors by the context's size, and rounds the ends of gpt-oss's ramp.
-@pytest.mark.parametrize("name", sorted(set(NAMES) - {"phi3", "gpt_oss"}))
+@pytest.mark.parametrize("name", NAMES)
 def test_an_adapter_fits_its_file_in_llama_cpp(finetune, logits_in_llama_cpp, converted, tmp_path, name):
-    source = converted(name)
+    source = Converted(tmp_path, name, **AS_IN_LLAMA_CPP[name]) if name in AS_IN_LLAMA_CPP else converted(name)
     expected = logits_of(source.adapted(source.path, tmp_path / "adapter"), source)
     lora = export(finetune, tmp_path / "adapter", source.path, "gguf-adapter", tmp_path / "lora.gguf", "--dtype", "f32")
     tiny.assert_close(logits_in_llama_cpp(source.path, "--lora", lora), expected, 5e-3)

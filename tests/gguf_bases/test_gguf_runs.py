@@ -8,8 +8,8 @@ import reference
 import tiny
 import torch
 import yaml
-from fake_hub import FakeHub
 from gguf_models import PLAIN
+from jinja2 import Template
 
 CHATS = [
     {"messages": [{"role": "user", "content": f"the {word}"}, {"role": "assistant", "content": word}]}
@@ -25,13 +25,6 @@ def source(converted):
 @pytest.fixture
 def path(source, quantised):
     return quantised(source.path, "Q4_K_M")
-
-
-@pytest.fixture
-def hub():
-    server = FakeHub()
-    yield server
-    server.stop()
 
 
 @pytest.fixture
@@ -95,6 +88,21 @@ def test_a_merged_gguf_is_a_base_again(finetune, train, path, tmp_path):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.make_rows(5, seed=1))
     again = train(PLAIN | {"base_model": tmp_path / "tuned.gguf", "training_set": rows, "validation_set": None})
     tiny.assert_close(again.column("loss"), [run.summary["validation_loss"]], 1e-5)
+
+
+def test_llama_cpp_gets_the_runs_prompt_format(finetune, train, path, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "token", "answer": " merge"}] * 4)
+    data = {"training_set": rows, "validation_set": None, "prompt.template": "the {prompt} is"}
+    arguments = ["export", "-m", train(PLAIN | data | {"base_model": path}).directory, "--format", "gguf-adapter"]
+    template = tmp_path / "lora.gguf.jinja"
+    template.write_text("mine")
+    assert "is left as it is" in finetune(*arguments, "--output", tmp_path / "lora.gguf").stderr
+    assert template.read_text() == "mine"
+    log = finetune(*arguments, "--output", tmp_path / "lora.gguf", "--overwrite").stderr
+    assert f"-m {path} --lora {tmp_path / 'lora.gguf'} --jinja --chat-template-file {template}" in log
+    turns = [{"role": "user", "content": "merge"}]
+    assert Template(template.read_text()).render(messages=turns, add_generation_prompt=True).endswith("the merge is")
+    assert "which the run needs" in finetune(*arguments, "--output", path, "--overwrite", code=2).stderr
 
 
 def fetched_whole(hub):

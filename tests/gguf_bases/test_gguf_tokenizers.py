@@ -94,6 +94,13 @@ def test_sentencepiece(programs, described, with_tokenizer, assert_as_llama_cpp,
         assert_as_llama_cpp(driver, path, LONG_TEXT)
 
 
+def test_sentencepiece_without_scores(programs, described, with_tokenizer):
+    model = sentencepiece.SentencePieceProcessor(model_proto=samples.sentencepiece_model())
+    keys = converter.sentencepiece_keys(samples.sentencepiece_model(), len(model))
+    with Driver(programs, described(with_tokenizer(keys | {"tokenizer.ggml.scores": [-1e3] * len(model)}))) as driver:
+        assert_same(driver("encode", texts=WORDS), model.encode(WORDS), WORDS)
+
+
 def test_phi_3s_tokens_swallow_the_space_after_them(programs, described, with_tokenizer, assert_as_llama_cpp):
     keys = converter.sentencepiece_keys(samples.sentencepiece_model(), 422)
     keys["tokenizer.ggml.tokens"][-2:] = ["<|endoftext|>", "<|user|>"]

@@ -4,7 +4,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from fake_hub import FakeHub
 
 
 class Client:
@@ -35,13 +34,6 @@ class Client:
     def error(self, code, *args, **variables):
         self.finish(self.start(*args, **variables), code)
         return self.log
-
-
-@pytest.fixture
-def hub():
-    server = FakeHub()
-    yield server
-    server.stop()
 
 
 @pytest.fixture
