@@ -163,6 +163,11 @@ class Run:
         return [event[key] for event in self.events(kind)]
 
 
+def steps_logged(directory):
+    metrics = directory / "metrics.jsonl"
+    return metrics.read_text().count('"event":"update"') if metrics.exists() else 0
+
+
 def assert_close(actual, expected, tolerance, name=""):
     """Relative to the largest expected value. NaN fails."""
     actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)

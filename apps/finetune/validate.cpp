@@ -1,4 +1,3 @@
-#include "base/resources.h"
 #include "commands.h"
 #include "config/dump.h"
 #include "config_source.h"
@@ -69,8 +68,8 @@ int run_plan(const Options& options, const Config& config) {
                 read_history(config).rows, options.max_length);
   job.report_rows_left_out(/*begun=*/false);
   const GlobalBatch size = resolve_global_batch(config, world.size);
-  const Plan plan =
-      job.plan(size, std::vector(world.size, limit), elsewhere ? kUnlimited : available_memory() / layout.nproc);
+  const Plan plan = job.plan(size, std::vector(world.size, limit),
+                             equal_hosts(world.size, layout.nproc, elsewhere ? kUnlimited : host_memory_limit()));
   log::info("planned for {} x {} in {}, with {} rows per step over all ranks", world.size,
             card           ? card->name
             : hardware.gpu ? "GPU"

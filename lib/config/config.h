@@ -291,6 +291,7 @@ struct TrainerConfig {
   bool enable_gradient_checkpointing;
   Precision precision;
   Recompute recompute;
+  std::optional<bool> offload_base;  // unset for `auto`
   bool deterministic;
   std::optional<int64_t> memory_limit;    // bytes
   std::optional<double> memory_fraction;  // of the device; resolve_memory_limit applies both

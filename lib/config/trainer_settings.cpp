@@ -152,6 +152,9 @@ void declare_engine(const Section& add, TrainerConfig& trainer) {
       "Gradient checkpointing: which activations the backward pass recomputes, or fetches from host memory.");
   add("enable_gradient_checkpointing", trainer.enable_gradient_checkpointing, "false", boolean(),
       "Ludwig's switch for gradient checkpointing, which applies when `recompute` is `auto`.");
+  add("offload_base", trainer.offload_base, "auto", optional(boolean(), "auto"),
+      "[Streams frozen layers](performance.md#a-base-larger-than-the-card) from host memory to the GPU. `auto` streams "
+      "as many as it must, or as make the run faster; `true` streams all.");
   add("pass_tokens", trainer.pass_tokens, "auto", auto_count(), "The most tokens in a micro-batch, on each rank.");
   add("share_prefix", trainer.share_prefix, "true", boolean(),
       "Computes a prefix that several rows share once per micro-batch, not once per row.");

@@ -1,6 +1,7 @@
 #include "engine/budget.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "ops/checks.h"
 #include "ops/dispatch.h"
@@ -40,6 +41,24 @@ int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
   return std::max(most, to_save);
 }
 
+// LibTorch's pinned allocator rounds each block up to a power of two, and keeps it. So the blocks of all sizes up to
+// the largest take less than twice that one.
+int64_t staging_bytes(const ModelSetup& setup, int in_flight) {
+  constexpr int64_t kWeightsAndIndices = 96 << 20;  // WeightReader's two pieces, and the micro-batches' small uploads
+  const Architecture& model = setup.architecture;
+  const uint64_t looked_up =
+      setup.micro_batch_tokens * model.depth() * model.layer_input_size * c10::elementSize(setup.dtype);
+  if (looked_up == 0 || !setup.embeds()) return kWeightsAndIndices;
+  return kWeightsAndIndices + (2 * static_cast<int64_t>(std::bit_ceil(looked_up)) * (in_flight + 1));
+}
+
+int64_t later_bytes(const ModelSetup& setup, const LaterUse& later, const Budget& budget) {
+  const CacheSize& cache = later.cache;
+  const int64_t generator =
+      cache.sequences > 0 ? generator_bytes(setup, cache) + cache_bytes(setup, {1, cache.capacity, cache.capacity}) : 0;
+  return (later.models * (budget.model.fixed + budget.activations)) + (later.cache_shares * generator);
+}
+
 }  // namespace
 
 // Layers of one kind, with the same checkpointing and adapters, take the same scratch space. So the dry run computes
@@ -74,8 +93,7 @@ Footprint DryRun::measure(const ModelSetup& setup, bool training) {
   if (setup.has_head()) model_.score(active, largest, HostLoss({}));  // which takes more than NextTokenLoss
   if (training) model_.backward(active);
   const auto& [kept, parked] = model_.slots_.front();
-  return {model_.frozen_.peak(), model_.fixed_.peak(),   kept.peak(),
-          parked.peak(),         model_.scratch_.peak(), model_.base_.bytes()};
+  return {model_.frozen_.peak(), model_.fixed_.peak(), kept.peak(), parked.peak(), model_.scratch_.peak()};
 }
 
 int64_t cache_bytes(const ModelSetup& setup, const CacheSize& cache) {
@@ -124,7 +142,12 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   budget.others += workload.other_models;
   budget.activations =
       budget.model.scratch + budget.model.activations(in_flight) + (gpu ? 0 : in_flight * budget.model.parked);
-  budget.pinned = gpu ? in_flight * budget.model.parked : 0;
+  budget.later = later_bytes(setup, workload.later, budget);
+  if (gpu) {
+    budget.offloaded = in_flight * budget.model.parked;
+    budget.staging = staging_bytes(setup, in_flight);
+    budget.adapter = setup.trains ? adapter_bytes : 0;
+  }
 
   const bool windowed = std::ranges::any_of(model.blocks_of<AttentionSpec>(), [&](const AttentionSpec& spec) {
     return spec.window > 0 && spec.window < workload.longest_row;

@@ -12,6 +12,7 @@ class DryRun {
   const AdapterLayout& adapter() const { return model_.adapter_; }
   // `setup` may differ from the constructor's in its sizes of micro-batch and chunk, and in gradient checkpointing.
   Footprint measure(const ModelSetup& setup, bool training);
+  std::span<const int64_t> layer_sizes() const { return model_.base_.layer_sizes(); }
   int64_t bytes_to_keep_a_layer() const { return model_.dequantiser_.bytes_to_keep_a_layer(); }
 
  private:
@@ -33,6 +34,13 @@ CacheSize fit_cache(const ModelSetup& setup, CacheSize cache, int64_t bytes);
 // The memory that a generator takes besides its KV cache.
 int64_t generator_bytes(const ModelSetup& setup, const CacheSize& cache);
 
+// What takes memory after a model that does not train. Layers stream, if they must, to leave room for it.
+struct LaterUse {
+  CacheSize cache;           // that a generator would like. One full sequence is the least
+  int64_t models = 0;        // on the same base
+  int64_t cache_shares = 1;  // into which the models divide the memory that is left
+};
+
 // The rows that a plan must serve.
 struct Workload {
   int64_t longest_row = 0;     // in any split
@@ -46,6 +54,7 @@ struct Workload {
   bool has_reference = false;  // the adapter as the run began stays on the device
   CacheSize cache;             // if training generates: the most that it could use. The plan may shrink the pool
   int64_t other_models = 0;    // bytes
+  LaterUse later;
 };
 
 // All that one rank takes of its device, in bytes.
@@ -59,7 +68,12 @@ struct Budget {
   int64_t checking = 0;   // by the self-check of attention, before anything else is taken
   int64_t slack = 0;      // the allocator's rounding
   int64_t others = 0;     // reward models, and the generator
-  int64_t pinned = 0;     // of host memory, if the device is a GPU
+  int64_t later = 0;      // the least for the workload's LaterUse; not a part of the peak
+
+  // Host memory, if the device is a GPU.
+  int64_t offloaded = 0;  // activations
+  int64_t staging = 0;    // for weights and inputs on their way to the device
+  int64_t adapter = 0;    // one copy of an adapter in training
 
   int64_t activations = 0;
   int64_t peak() const {
@@ -67,6 +81,9 @@ struct Budget {
         model.base + model.fixed + optimizer + others + std::max(loading, model.dequantised + activations + library);
     return workspace + slack + std::max(checking, running);
   }
+  int64_t pinned() const { return model.streamed + offloaded + staging; }
+  // Every rank copies the best adapter, and the one that it hashes. Rank 0 also copies the moments, for a checkpoint.
+  int64_t on_host(int rank) const { return pinned() + ((rank == 0 ? 4 : 2) * adapter); }
 };
 
 inline double gibibytes(int64_t bytes) { return static_cast<double>(bytes) / (1 << 30); }

@@ -318,7 +318,7 @@ class LayerChecker {
     }
     const bool sound = decodes_like_references(usual);
     model_.decoding().most_rows_from_codes = sound ? usual : 0;
-    if (!times_ || setup_.shards > 1 || !verdict_.conclusive) return;  // such runs record no graph
+    if (!times_ || setup_.fetches_layers() || !verdict_.conclusive) return;  // such runs record no graph
     check_graph();
     if (sound && model_.decoding().by_graph) model_.decoding().most_rows_from_codes = rows_that_gain_from_codes(usual);
   }

@@ -129,6 +129,8 @@ int64_t Machine::memory_limit(const World& world, int64_t sharing, const Trainer
   return std::min(asked, free);
 }
 
+int64_t host_memory_limit() { return available_memory() / 100 * kUsableHostPercent; }
+
 int64_t memory_limit_on(const Card& card, const TrainerConfig& trainer) {
   const int64_t free = card.memory - kGpuContext - kGpuHeadroom;
   return std::min(free, resolve_memory_limit(trainer, card.memory).value_or(free));
@@ -208,8 +210,21 @@ std::vector<int64_t> Placement::memory_limits(const TrainerConfig& trainer, int6
   return group->gather(machine.memory_limit(world, sharing, trainer, held));
 }
 
-int64_t Placement::host_limit() const {
-  return std::ranges::min(group->gather(available_memory() / 10 * 9 / world.local_size));
+// A sweep's workers are runs of their own, and each gets an equal share of its machine.
+std::vector<Host> Placement::hosts(int64_t held) const {
+  const std::vector<std::string> names = group->gather(machine_name());
+  const int64_t neighbours = std::ranges::count(names, names[world.rank]);
+  const std::vector<int64_t> shares =
+      group->gather((host_memory_limit() / std::max<int64_t>(world.local_size, neighbours)) + held);
+  std::map<std::string, Host> by_name;
+  for (int rank = 0; rank < world.size; ++rank) {
+    Host& host = by_name[names[rank]];
+    host.limit += shares[rank];
+    host.ranks.push_back(rank);
+  }
+  std::vector<Host> hosts;
+  for (const auto& [name, host] : by_name) hosts.push_back(host);
+  return hosts;
 }
 
 void Placement::broadcast(const Tensor& values, const Tensor& buffer) const {

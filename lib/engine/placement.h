@@ -3,6 +3,7 @@
 #include "config/compatibility.h"
 #include "dist/group.h"
 #include "dist/world.h"
+#include "engine/hosts.h"
 #include "ops/device.h"
 #include "weights/model_setup.h"
 
@@ -29,6 +30,9 @@ struct Machine {
   int64_t memory_limit(const World& world, int64_t sharing, const TrainerConfig& trainer, int64_t held = 0) const;
 };
 
+// What a run may take of this machine's memory.
+int64_t host_memory_limit();
+
 // What a run may reserve on such a card, were it idle.
 int64_t memory_limit_on(const Card& card, const TrainerConfig& trainer);
 
@@ -53,7 +57,8 @@ struct Placement {
   Hardware agreed_hardware() const;
   // What each rank may reserve, where this one already holds `held` bytes that it can reuse or give up.
   std::vector<int64_t> memory_limits(const TrainerConfig& trainer, int64_t held) const;
-  int64_t host_limit() const;
+  // What the ranks may take of each machine, where this one already holds `held` bytes there.
+  std::vector<Host> hosts(int64_t held) const;
   // Gives every rank's `buffer` rank 0's values. Without those, zeros.
   void broadcast(const Tensor& values, const Tensor& buffer) const;
 

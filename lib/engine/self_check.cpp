@@ -189,7 +189,7 @@ Json describe_layer(const ModelSetup& setup, const AdapterLayout& adapter, const
           {"attention", describe_attention(setup)},
           {"projections", projections},
           {"dequantised", setup.dequantised_layers == setup.layers.size()},
-          {"use", {setup.trains, check.generates, check.times, setup.shards > 1}}};
+          {"use", {setup.trains, check.generates, check.times, setup.fetches_layers()}}};
 }
 
 Json choices_to_json(Model& model) {

@@ -209,16 +209,17 @@ ModelSetup setup_for(const fs::path& folder, const Config& config, const Hardwar
   return setup;
 }
 
-Tensor BaseCache::take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed) {
+BaseBytes BaseCache::take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter,
+                          bool changed) {
   std::string key;
   if (!changed && !adapter.style().changes_embeddings()) {
     const QuantizationConfig form = setup.quantization.value_or(QuantizationConfig{});
-    key = fmt::format("{} {} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
+    key = fmt::format("{} {} {} {} {} {} {} {} {} {} {} {} {}", files.folder().string(), files.fingerprint(),
                       setup.architecture.vocabulary, c10::toString(setup.dtype), setup.embedding_dtype.has_value(),
                       form.bits, name_of(form.quant_type), form.double_quant, setup.layers.first, setup.layers.end,
-                      setup.shard, setup.shards);
+                      setup.shard, setup.shards, setup.streamed_layers);
   }
-  if (key != key_) bytes_.reset();
+  if (key != key_) bytes_ = {};
   key_ = key;
   return bytes_;
 }

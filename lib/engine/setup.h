@@ -39,17 +39,21 @@ bool follow_files(ModelSetup& setup, const WeightFiles& files);
 // Keeps a loaded base for the next model in this process.
 class BaseCache {
  public:
-  // The kept base, if this model has the same one. Otherwise an undefined tensor, and the kept base is freed.
-  Tensor take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed);
+  // The kept base, if this model has the same one. Otherwise undefined tensors, and the kept base is freed.
+  BaseBytes take(const WeightFiles& files, const ModelSetup& setup, const AdapterLayout& adapter, bool changed);
   // Called with the model of the last take(), once that model is loaded.
-  void keep(const Model& model) { bytes_ = key_.empty() ? Tensor() : model.base_bytes(); }
+  void keep(const Model& model) { bytes_ = key_.empty() ? BaseBytes() : model.base_bytes(); }
 
   bool holds_the_same(const BaseCache& other) const { return !key_.empty() && key_ == other.key_; }
-  int64_t size() const { return bytes_.defined() ? bytes_.numel() : 0; }
+  int64_t size() const { return bytes_.defined() ? bytes_.device.numel() : 0; }
+  int64_t size_on_host() const { return bytes_.defined() ? bytes_.host.numel() : 0; }
+  int64_t streamed_layers() const { return bytes_.streamed_layers; }
+  // By a model that is still alive, so that take() could free nothing.
+  bool in_use() const { return bytes_.device.use_count() > 1; }
 
  private:
   std::string key_;  // empty for a base that its run changes
-  Tensor bytes_;
+  BaseBytes bytes_;
 };
 
 }  // namespace finetune

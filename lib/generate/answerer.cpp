@@ -30,7 +30,8 @@ Answerer::Answerer(const TrainedRun& run, Variant variant, const Placement& plac
       capacity_(
           std::max(std::min(request.longest_prompt + max_new_tokens_, prompter.context()), request.longest_prompt + 1)),
       grammar_(request.grammar),
-      loaded_(run, variant, place, longest_micro_batch(run, request, capacity_), bases),
+      loaded_(run, variant, place, longest_micro_batch(run, request, capacity_), bases,
+              {{request.batch_size, capacity_, request.batch_size * capacity_}}),
       generator_({loaded_.model(), loaded_.plan(), place, loaded_.config().trainer.deterministic}, prompter.stop_ids(),
                  {request.batch_size, capacity_}) {}
 

@@ -97,8 +97,8 @@ Stepper::Stepper(const BorrowedModel& borrowed, KvCache& cache)
       ids_(device_, {cache.size().sequences, 1 + kMostAlternatives}, at::kLong),
       log_probabilities_(device_, ids_.host.sizes(), at::kFloat) {
   // A graph cannot hold the reference implementations or LibTorch's deterministic scatters, which make the host wait,
-  // nor NCCL's gathers of shards. A profile cannot see into a graph.
-  if (ops::runs_gpu_kernels(device_) && !borrowed.deterministic && setup_.shards == 1 &&
+  // nor fetches of layers, which depend on what the buffers hold. A profile cannot see into a graph.
+  if (ops::runs_gpu_kernels(device_) && !borrowed.deterministic && !setup_.fetches_layers() &&
       borrowed.model.decoding().by_graph && !ops::Profile::wanted()) {
     input_image_ = ops::host_bytes(device_, count_image_bytes(setup_, cache.size().sequences));
   }

@@ -166,12 +166,12 @@ void Dequantiser::start(const Turn& turn) {
   started_ = turn;
 }
 
-// A gather overwrites the layer before this one. Going forward, that layer's experts are still being read while this
+// A fetch may overwrite the layer before this one. Going forward, that layer's experts are still being read while this
 // layer's first phase is prepared.
 void Dequantiser::prepare(const Turn& turn) {
   const FrozenLayer& frozen = base_.layer(turn.layer);
   const bool forward = turn.direction == Direction::Forward;
-  if (!forward || turn.phase == Phase::PerToken || !has_experts_) base_.prefetch(turn.layer + (forward ? 1 : -1));
+  if (!forward || turn.phase == Phase::PerToken || !has_experts_) base_.prefetch(turn.layer, turn.direction);
   for (const Projection& projection : setup_.architecture.layer(turn.layer).projections) {
     if (belongs_to(projection, turn.phase)) prepare(turn, projection, frozen);
   }

@@ -34,14 +34,15 @@ std::vector<LayerLora> lora_groups(const AdapterLayout& adapter, LayerRange laye
 }  // namespace
 
 Model::Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint,
-             Group* group, const Tensor& loaded)
+             Group* group, const BaseBytes& loaded)
     : setup_(std::move(setup)),
       footprint_(footprint),
       adapter_(adapter),
-      frozen_(loaded.defined() ? ops::Arena(loaded) : ops::Arena(device, footprint.base)),
+      frozen_(loaded.defined() ? ops::Arena(loaded.device) : ops::Arena(device, footprint.base)),
+      streamed_(loaded.defined() ? loaded.host : ops::host_bytes(device, footprint.streamed)),
       fixed_(device, footprint.fixed),
       decoding_{usual_rows_from_codes(setup_)},
-      base_(setup_, adapter.style().unties(), frozen_, group),
+      base_(setup_, adapter.style().unties(), {frozen_, streamed_, fixed_}, group),
       parameters_(fixed_.take({adapter.size()}, at::kFloat)),
       gradients_(
           fixed_.take({(setup_.trains ? adapter.size() : 0) + kTallies + ExpertBalance::size(setup_)}, at::kFloat)),

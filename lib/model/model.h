@@ -11,18 +11,27 @@ namespace finetune {
 
 // The sizes of a model's arenas, in bytes.
 struct Footprint {
-  int64_t base = 0;    // the frozen weights, and buffers to gather their shards
-  int64_t fixed = 0;   // scratch for dequantised weights, and the adapter with its gradient
+  int64_t base = 0;    // the frozen weights on the device
+  int64_t fixed = 0;   // buffers for fetched and for dequantised weights, and the adapter with its gradient
   int64_t kept = 0;    // one micro-batch's activations
   int64_t parked = 0;  // the part of those activations that lies in host memory
   int64_t scratch = 0;
-  int64_t weights = 0;  // the part of `base` that is this rank's own
   // Where training generates: a forward pass's activations, and the KV cache, which lies behind them.
   int64_t forward_only = 0;
   int64_t cache = 0;
   int64_t dequantised = 0;  // the layers that stay dequantised
+  int64_t streamed = 0;     // the frozen weights in host memory
 
   int64_t activations(int slots) const { return std::max(slots * kept, forward_only + cache); }
+};
+
+// A loaded base, which another model with the same weights and setup can use.
+struct BaseBytes {
+  Tensor device;
+  Tensor host;  // the streamed layers
+  int64_t streamed_layers = 0;
+
+  bool defined() const { return device.defined(); }
 };
 
 // In training a forward pass keeps its activations, applies dropout and NEFTune's noise, and may use FP8.
@@ -68,7 +77,7 @@ class Model {
   // `group` gathers shards, and may be null without them. `loaded` is the base_bytes() of an earlier model with the
   // same weights, and takes the place of load().
   Model(ModelSetup setup, const AdapterLayout& adapter, at::Device device, const Footprint& footprint, Group* group,
-        const Tensor& loaded = {});
+        const BaseBytes& loaded = {});
 
   // `removed` is as for WeightReader.
   void load(const WeightFiles& files, const Tensor& removed = {});
@@ -81,7 +90,7 @@ class Model {
   Tensor tallies() const { return gradients_.slice(0, setup_.trains ? adapter_.size() : 0); }  // all that follows it
   ExpertBalance& balance() { return balance_; }
   const BaseWeights& base() const { return base_; }
-  const Tensor& base_bytes() const { return frozen_.bytes(); }
+  BaseBytes base_bytes() const { return {frozen_.bytes(), streamed_.bytes(), setup_.streamed_layers}; }
   // The activations' memory, which is free between training's micro-batches.
   Tensor cache_bytes() const { return activations_.narrow(0, footprint_.forward_only, footprint_.cache); }
   ops::Arena& scratch() { return scratch_; }
@@ -130,6 +139,7 @@ class Model {
   Footprint footprint_;
   const AdapterLayout& adapter_;
   ops::Arena frozen_;
+  ops::Arena streamed_;
   ops::Arena fixed_;
   ops::Arena scratch_;
   Decoding decoding_;

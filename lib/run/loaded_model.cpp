@@ -1,5 +1,6 @@
 #include "run/loaded_model.h"
 
+#include "base/log.h"
 #include "engine/self_check.h"
 #include "engine/setup.h"
 
@@ -20,17 +21,36 @@ Config forward_only(Config config, const Hardware& hardware, int replicas, int64
   return config;
 }
 
-Plan plan_forward(const Config& config, ModelSetup setup, const AdapterLayout& adapter, int64_t longest_row,
-                  const std::vector<int64_t>& limits) {
+ModelSetup without_training(ModelSetup setup) {
   setup.trains = false;
   for (ops::AttentionSetup& attention : setup.attention)
     attention.cudnn = false;  // cuDNN's plans take longer to build than these forward passes to run
-  const Workload workload{.longest_row = longest_row,
-                          .rows = 1,
-                          .mean_row = static_cast<double>(longest_row),
-                          .longest_prefix = longest_row,
-                          .has_reference = config.trainer.has_reference()};
-  return make_plan({config, setup, adapter, workload, limits, INT64_MAX});
+  return setup;
+}
+
+Workload one_row(const Config& config, int64_t length) {
+  return {.longest_row = length,
+          .rows = 1,
+          .mean_row = static_cast<double>(length),
+          .longest_prefix = length,
+          .has_reference = config.trainer.has_reference()};
+}
+
+// Streams layers only if the model and its later use do not fit otherwise. A base that is already loaded stays as it
+// is if it will do, or if another model has it `in_use`. `loaded` has that base's numbers of streamed layers, by rank.
+Plan plan_forward(PlanRequest request, const LaterUse& later, const std::vector<int64_t>& loaded, bool in_use) {
+  const std::optional<bool> offloads = request.config.trainer.offload_base;
+  if (request.setup.target != at::kCUDA || offloads == false) return make_plan(request);
+  request.workload.later = later;
+  const auto fits_with = [&](const std::vector<int64_t>& streamed) {
+    request.streamed = streamed;
+    return fits(request);
+  };
+  const std::vector<int64_t> none(loaded.size());
+  const bool keeps_loaded = !offloads && (in_use || (!fits_with(none) && fits_with(loaded)));
+  request.streamed = keeps_loaded ? loaded : std::vector<int64_t>();
+  if (!fits(request)) request.workload.later = {};  // the generator then says what is short
+  return make_plan(request);
 }
 
 }  // namespace
@@ -40,11 +60,13 @@ int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int6
   ModelSetup setup = setup_for(run.base(Variant::Tuned), config, hardware);
   const PeftAdapter adapter = run.adapter(Variant::Tuned, setup.architecture);
   follow_files(setup, WeightFiles(run.base(Variant::Tuned)));
-  return plan_forward(config, setup, adapter.layout, longest_row, std::vector(hardware.ranks, int64_t{1} << 44)).peak();
+  return make_plan({config, without_training(setup), adapter.layout, one_row(config, longest_row),
+                    std::vector(hardware.ranks, int64_t{1} << 44)})
+      .peak();
 }
 
 LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row,
-                         BaseCache& bases)
+                         BaseCache& bases, const LaterUse& later)
     : place_(place),
       config_(forward_only(run.config_for(variant), place.agreed_hardware(), place.world.size / place.replica().size(),
                            longest_row)),
@@ -55,11 +77,15 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   keep_narrow_embeddings(setup_, files, adapter_.layout);
   place.open_links(config_.backend.mesh(place.world.size));
   choose_attention(place, config_.trainer, setup_);
-  plan_ =
-      plan_forward(config_, setup_, adapter_.layout, longest_row, place.memory_limits(config_.trainer, bases.size()));
+  setup_ = without_training(setup_);
+  plan_ = plan_forward({config_, setup_, adapter_.layout, one_row(config_, longest_row),
+                        place.memory_limits(config_.trainer, bases.size()), place.hosts(bases.size_on_host()),
+                        estimate_rates(place.agreed_hardware(), setup_)},
+                       later, place.group->gather(bases.streamed_layers()), place.group->any(bases.in_use()));
+  if (plan_.streaming) log::info("{}", describe_streaming(plan_));
 
   const Stage& stage = plan_.stage_of(place.world.rank);
-  const Tensor loaded = bases.take(files, stage.setup, adapter_.layout, /*changed=*/false);
+  const BaseBytes loaded = bases.take(files, stage.setup, adapter_.layout, /*changed=*/false);
   Model& model = model_.emplace(stage.setup, adapter_.layout, place.device, stage.budget.model, nullptr, loaded);
   if (!loaded.defined()) model.load(files);
   bases.keep(model);

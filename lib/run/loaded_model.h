@@ -11,7 +11,8 @@ namespace finetune {
 class LoadedModel {
  public:
   // All ranks construct the model together. No row may be longer than `longest_row`.
-  LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases);
+  LoadedModel(const TrainedRun& run, Variant variant, const Placement& place, int64_t longest_row, BaseCache& bases,
+              const LaterUse& later = {});
 
   // The most memory that a rank would need, in one pipeline of the hardware's ranks.
   static int64_t bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row);

@@ -202,6 +202,7 @@ TrainedRun::TrainedRun(const fs::path& path, ConfigSource flags, RowUse use) : p
   // These settings were chosen for training, perhaps on another machine.
   if (!overrides("trainer.use_gpu")) config_.trainer.use_gpu.reset();
   if (!overrides("trainer.pass_tokens")) config_.trainer.pass_tokens.reset();
+  if (!overrides("trainer.offload_base")) config_.trainer.offload_base.reset();
   if (!overrides("trainer.deterministic")) config_.trainer.deterministic = false;
   if (path_.run) keep_split_of_training(flags);
 

@@ -51,9 +51,9 @@ size_t weigh_json(const OrderedJson& value, bool with_text) {
 // the rows of one client. All ranks make the same calls.
 class Scorer {
  public:
-  Scorer(const TrainedRun& run, const Placement& place, int64_t longest_prompt, BaseCache& bases)
+  Scorer(const TrainedRun& run, const Placement& place, int64_t longest_prompt, BaseCache& bases, int64_t later_models)
       : classes_(run.config().classifies() ? run.classes() : Classes()),
-        loaded_(run, Variant::Tuned, place, longest_prompt + longest_class(classes_), bases),
+        loaded_(run, Variant::Tuned, place, longest_prompt + longest_class(classes_), bases, {.models = later_models}),
         runner_(loaded_.model(), place, loaded_.plan(), [] { return false; }) {}
 
   const Classes& classes() const { return classes_; }  // empty for a reward model
@@ -142,7 +142,7 @@ class Scorer {
 };
 
 ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
-                         BaseCache& bases)
+                         BaseCache& bases, int64_t later_models)
     : name_(variant == Variant::Base ? "base" : run.name()),
       text_(run.text()),
       config_(config_for_serving(run.config(), variant)),
@@ -158,9 +158,10 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
     longest_token_ = std::max(longest_token_, prompter_.tokenizer().token_bytes(id).bytes.size());
   if (config_.classifies() || config_.trainer.objective().reward_model()) {
     kind_ = config_.classifies() ? Kind::Classifier : Kind::Reward;
-    scorer_ = std::make_shared<Scorer>(run, place, max_length_, bases);
+    scorer_ = std::make_shared<Scorer>(run, place, max_length_, bases, later_models);
   } else {
-    loaded_.emplace(run, variant, place, max_length_, bases);
+    const CacheSize cache{settings.batch_size, max_length_, settings.batch_size * max_length_};
+    loaded_.emplace(run, variant, place, max_length_, bases, LaterUse{cache, later_models, later_models + 2});
   }
 }
 

@@ -75,7 +75,8 @@ Service::Service(const std::vector<TrainedRun>& runs, const Placement& place, co
     throw ConfigError("--model_path: two models would be named `{}`. Rename a run's directory.", run.name());
   }
   BaseCache shared;
-  models_.back() = std::make_unique<ServedModel>(runs.front(), Variant::Base, place, settings, shared);
+  models_.back() =
+      std::make_unique<ServedModel>(runs.front(), Variant::Base, place, settings, shared, std::ssize(runs));
   for (size_t index = 0; index < runs.size(); ++index) {
     BaseCache own = shared;
     models_[index] = std::make_unique<ServedModel>(runs[index], Variant::Tuned, place, settings, own);

@@ -25,9 +25,10 @@ class ServedModel {
     int64_t computed_tokens = 0;
   };
 
-  // All ranks construct the model together. Models share the base weights in `bases`.
+  // All ranks construct the model together. Models share the base weights in `bases`, and the first
+  // leaves room for the `later_models`.
   ServedModel(const TrainedRun& run, Variant variant, const Placement& place, const ServeSettings& settings,
-              BaseCache& bases);
+              BaseCache& bases, int64_t later_models = 0);
 
   // Once all the models are loaded, each takes its KV cache from the memory that is left.
   void take_cache(const ServeSettings& settings, int64_t shares);

@@ -24,6 +24,7 @@ using Remedy = std::vector<Change>;
 constexpr int64_t kLowestAdvisedRank = 4;
 constexpr int64_t kRowUnit = 64;
 constexpr int kMostAdvisedGpus = 64;
+constexpr int kGpusOfAMachine = 8;
 constexpr std::array kDividing = {BackendType::Fsdp, BackendType::Pipeline};
 
 Change divide_model(BackendType type, int ranks, std::string description) {
@@ -44,6 +45,8 @@ std::vector<Remedy> remedies_for(const Job& job, const Attempt& start) {
       [](Config& own) { own.trainer.recompute = Recompute::Auto; });
   add(config.trainer.pass_tokens.has_value(), "trainer.pass_tokens: auto",
       [](Config& own) { own.trainer.pass_tokens.reset(); });
+  add(job.hardware.gpu && config.trainer.offload_base.has_value(), "trainer.offload_base: auto",
+      [](Config& own) { own.trainer.offload_base.reset(); });
   remedies.emplace_back();
   for (int64_t replicas = config.backend.replicas - 1; replicas > 0; --replicas) {
     if (job.hardware.ranks % replicas != 0) continue;
@@ -140,11 +143,11 @@ class Adviser {
             : new_adapter(config.adapter, setup.architecture, config.trainer.objective().scalar).layout;
     Workload workload = request_.workload;
     workload.longest_row = longest_row;
+    workload.repeated_tokens = {};  // which packs the rows at their real lengths
     workload.longest_prefix = std::min(workload.longest_prefix, longest_row);
-    const bool same_ranks = ranks == start_.ranks;
-    return fits({config, setup, adapter, workload,
-                 same_ranks ? request_.limits : std::vector(ranks, std::ranges::min(request_.limits)),
-                 request_.host_limit});
+    if (ranks == start_.ranks) return fits({config, setup, adapter, workload, request_.limits, request_.hosts});
+    return fits({config, setup, adapter, workload, std::vector(ranks, std::ranges::min(request_.limits)),
+                 equal_hosts(ranks, kGpusOfAMachine, std::ranges::min(request_.hosts, {}, &Host::limit).limit)});
   } catch (const Error&) {
     return false;  // the change does not suit the rest of the config
   }

@@ -40,7 +40,7 @@ struct Job {
   }
 
   // These four are in workload.cpp. `limits` has each rank's memory; `gather_rate` is from Placement::open_links.
-  Plan plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int64_t host_limit,
+  Plan plan(const GlobalBatch& size, const std::vector<int64_t>& limits, const std::vector<Host>& hosts,
             std::optional<double> gather_rate = {}, bool shares_gpu = false) const;
   // The share of their time that data-parallel ranks work rather than wait for the slowest, over the first epoch.
   double balance(const GlobalBatch& size) const;

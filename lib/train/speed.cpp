@@ -35,9 +35,9 @@ std::optional<SpeedRecord> read_speed(const fs::path& file) try {
 }
 
 // What changes the speed in ways that the planner's arithmetic does not follow.
-Json conditions_of(const Job& job) {
+Json conditions_of(const Job& job, const Plan& plan) {
   const Config& config = job.config;
-  return {
+  Json conditions = {
       name_of(job.setup.precision()),
       job.setup.describe_base(),
       name_of(config.trainer.type),
@@ -46,6 +46,8 @@ Json conditions_of(const Job& job) {
       job.adapter.layout.style().dora,
       job.setup.architecture.experts().count > 0,
       job.setup.architecture.is_recurrent()};
+  if (plan.streaming) conditions.push_back("streamed");  // the link's rate is only assumed
+  return conditions;
 }
 
 double parameters_of(const Job& job) {
@@ -87,7 +89,7 @@ void record_speed(const Job& job, const Plan& plan, const GlobalBatch& size, con
                   double seconds) try {
   if (steps < kFewestMeasuredSteps || job.config.trainer.samples_answers()) return;
   const SpeedRecord record{.device = device,
-                           .conditions = conditions_of(job),
+                           .conditions = conditions_of(job, plan),
                            .parameters = parameters_of(job),
                            .rate = step_work(job, plan, size) * static_cast<double>(steps) / seconds,
                            .seconds = seconds};
@@ -110,7 +112,7 @@ std::optional<DurationForecast> forecast_duration(const Job& job, const Plan& pl
   std::error_code absent;
   for (const auto& entry : fs::directory_iterator(speeds_folder(), absent)) {
     const std::optional<SpeedRecord> record = read_speed(entry);
-    if (!record || !matches(record->device) || record->conditions != conditions_of(job)) continue;
+    if (!record || !matches(record->device) || record->conditions != conditions_of(job, plan)) continue;
     if (distance(*record) <= (nearest ? distance(*nearest) : std::log(kMostSizeRatio))) nearest = record;
   }
   if (!nearest) return std::nullopt;

@@ -148,7 +148,7 @@ std::string check_weights(const WeightFiles& files, const Identity& before, Grou
 
 // This rank's part of the model, with memory for its frozen weights. A defined `loaded` holds those weights already.
 std::unique_ptr<Model> allocate_model(const Job& job, const ModelSetup& setup, const Stage& stage,
-                                      const Placement& place, const Tensor& loaded) {
+                                      const Placement& place, const BaseBytes& loaded) {
   place.group->barrier();  // has no timeout, and rank 0 may take long to initialise the adapter
   if (place.device.is_cuda()) {
     ops::reset_gpu_memory(place.device);
@@ -173,8 +173,8 @@ TrainResult conclude(Ending ending, const Trainer& trainer, const Model& model, 
                      const std::optional<RunWriter>& writer) {
   const bool interrupted = ending == Ending::Interrupted;
   const std::vector<RankSummary> ranks =
-      place.group->gather(RankSummary{place.device.str(), model.base().bytes(), ops::peak_memory(place.device),
-                                      trainer.agreed_hash(trainer.kept_adapter())});
+      place.group->gather(RankSummary{place.device.str(), model.base_bytes().device.numel(),
+                                      ops::peak_memory(place.device), trainer.agreed_hash(trainer.kept_adapter())});
   const int signal = interrupted ? std::ranges::max(place.group->gather(stop_signal())) : 0;
   TrainResult result{.exit_code = signal != 0 ? exit_code_for_signal(signal) : 0, .complete = !interrupted};
   if (!writer) return result;
@@ -221,7 +221,8 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   choose_attention(place, config.trainer, job.setup);
   const std::vector<int64_t> limits = place.memory_limits(config.trainer, bases.size());
   const bool shares_gpu = world.size == 1 && place.machine.ranks_to_a_device(world) > 1;
-  Plan plan = job.plan(state.size, limits, place.host_limit(), gather_rate, shares_gpu);
+  const std::vector<Host> hosts = place.hosts(bases.size_on_host());
+  Plan plan = job.plan(state.size, limits, hosts, gather_rate, shares_gpu);
   const Schedule schedule = job.schedule(state.size);
   check_steps_left(config.trainer, schedule, state.step);
   announce(job, schedule, state.step, plan, request.machine.describe(world.size));
@@ -236,14 +237,13 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   const bool changed = follow_files(job.setup, files);
   if (state.is_new()) state.untrained_tokens = find_untrained_tokens(job, files);
   job.adapter.train_tokens(state.untrained_tokens, job.setup.architecture);
-  if (changed || !state.untrained_tokens.empty())
-    plan = job.plan(state.size, limits, place.host_limit(), gather_rate, shares_gpu);
+  if (changed || !state.untrained_tokens.empty()) plan = job.plan(state.size, limits, hosts, gather_rate, shares_gpu);
 
   // 6. Initialise or restore the adapter, and then load the base: PiSSA and LoftQ subtract a part from the base.
   const Stage& stage = plan.stage_of(world.rank);
   ModelSetup setup = stage.setup;
   setup.shard = mesh.shard_of(world.rank);
-  const Tensor loaded = bases.take(files, setup, job.adapter.layout, job.adapter.removes());
+  const BaseBytes loaded = bases.take(files, setup, job.adapter.layout, job.adapter.removes());
   InitialAdapter initial;
   if (run.directory && !run.checkpoint)
     initial = initialise_adapter(job.adapter, files, setup, place.device, config.random_seed);

@@ -113,7 +113,7 @@ void add_sampling(Workload& workload, const Config& config, const Hardware& hard
 
 }  // namespace
 
-Plan Job::plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int64_t host_limit,
+Plan Job::plan(const GlobalBatch& size, const std::vector<int64_t>& limits, const std::vector<Host>& hosts,
                std::optional<double> gather_rate, bool shares_gpu) const {
   const int replicas = config.backend.mesh(static_cast<int>(limits.size())).data_ranks();
   const StepSample sample(training, schedule(size), replicas);
@@ -133,9 +133,11 @@ Plan Job::plan(const GlobalBatch& size, const std::vector<int64_t>& limits, int6
   if (config.trainer.samples_answers()) add_sampling(workload, config, hardware);
   if (config.trainer.pass_tokens.value_or(workload.longest_row) < workload.longest_row)
     log::note("trainer.pass_tokens is raised to {}, which the longest row needs.", workload.longest_row);
-  return make_plan({config, setup, adapter.layout, workload, limits, host_limit,
-                    gather_cost(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate), shares_gpu,
-                    [this](const PlanRequest& request) { return advise(*this, request); }});
+  if (!hardware.gpu && config.trainer.offload_base.value_or(false))
+    log::note("trainer.offload_base has no effect on a CPU, whose weights are in host memory anyway.");
+  return make_plan({config, setup, adapter.layout, workload, limits, hosts,
+                    estimate_rates(hardware, setup, config.trainer.deterministic ? std::nullopt : gather_rate),
+                    shares_gpu, [this](const PlanRequest& request) { return advise(*this, request); }});
 }
 
 double Job::mean_row_cost(const GlobalBatch& size) const {

@@ -36,6 +36,13 @@ LayerVectors take_vectors(ops::Arena& arena, const ModelSetup& setup, int64_t la
   return vectors;
 }
 
+std::vector<int64_t> sizes_of_layers(const ModelSetup& setup) {
+  std::vector<int64_t> sizes;
+  for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer)
+    sizes.push_back(FrozenLayer::size(setup, layer));
+  return sizes;
+}
+
 // The stored values are repeated to fill `weight`.
 void load_norm(const Tensor& stored, const NormSpec& norm, const ModelSetup& setup, const Tensor& weight) {
   const Tensor values = stored.to(setup.dtype).to(at::kFloat) + (norm.has_offset ? setup.architecture.norm_offset : 0);
@@ -71,7 +78,7 @@ int64_t FrozenLayer::mean_size(const ModelSetup& setup) {
 }
 
 FrozenLayer::FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t layer)
-    : bytes(arena.bytes()), matrices(setup.architecture.layer(layer).projections.size()) {
+    : matrices(setup.architecture.layer(layer).projections.size()) {
   for (const Projection& projection : setup.architecture.layer(layer).projections)
     experts.push_back({{}, projection.stack.experts, projection.out, projection.in});
   for (const ModulePlace& place : setup.architecture.places({layer, layer + 1})) {
@@ -82,8 +89,9 @@ FrozenLayer::FrozenLayer(ops::Arena& arena, const ModelSetup& setup, int64_t lay
   }
 }
 
-BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena, Group* group)
-    : setup_(setup), group_(group) {
+BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, const BaseArenas& arenas, Group* group)
+    : setup_(setup), fetcher_(setup, sizes_of_layers(setup), arenas, group) {
+  ops::Arena& arena = arenas.device;
   const Architecture& model = setup.architecture;
   const auto take_embedding = [&] {
     return arena.take({ops::round_up(model.vocabulary, kVocabularyMultiple), model.hidden},
@@ -98,43 +106,15 @@ BaseWeights::BaseWeights(const ModelSetup& setup, bool untied, ops::Arena& arena
     head = model.tied_head && !untied && embedding.defined() ? embedding : take_embedding();
     final_norm = {arena.take({model.hidden}, at::kFloat), model.hidden, model.norm_eps};
   }
-  const auto add_layer = [&](const Tensor& storage, int64_t layer) {
-    ops::Arena within(storage);
-    layers_.emplace_back(within, setup, layer);
-  };
-  int64_t largest = 0;
   for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
     vectors_.push_back(take_vectors(arena, setup, layer));
-    const int64_t size = FrozenLayer::size(setup, layer);
-    const Tensor own = arena.take({size / setup.shards}, at::kByte);
-    largest = std::max(largest, size);
-    if (setup.shards == 1) {
-      add_layer(own, layer);
-    } else {
-      shards_.push_back(own);
-    }
+    ops::Arena within(fetcher_.bytes(layer));
+    layers_.emplace_back(within, setup, layer);
   }
-  bytes_ = arena.peak();
-  if (shards_.empty()) return;
-  const Tensor buffers = arena.take({2, largest}, at::kByte);
-  for (int64_t layer = setup.layers.first; layer < setup.layers.end; ++layer) {
-    const int64_t size = shards_[layer - setup.layers.first].numel() * setup.shards;
-    add_layer(buffers[layer % 2].narrow(0, 0, size), layer);
-  }
-}
-
-void BaseWeights::prefetch(int64_t index) {
-  if (shards_.empty() || group_ == nullptr || !setup_.layers.contains(index)) return;
-  Gather& gather = gathers_[index % 2];
-  if (gather.layer == index) return;
-  if (gather.wait) gather.wait();
-  const int64_t local = index - setup_.layers.first;
-  gather = {index, group_->all_gather(layers_[local].bytes, shards_[local])};
 }
 
 const FrozenLayer& BaseWeights::layer(int64_t index) {
-  prefetch(index);
-  if (const Group::Wait wait = std::exchange(gathers_[index % 2].wait, {})) wait();
+  fetcher_.await(index);
   return layers_[index - setup_.layers.first];
 }
 
@@ -206,10 +186,8 @@ void BaseWeights::load_vectors(WeightReader& reader, int64_t layer, std::set<std
 void BaseWeights::load_matrices(WeightReader& reader, int64_t layer, std::set<std::string>& known) {
   const Architecture& model = setup_.architecture;
   const WeightFiles& files = reader.files();
-  const int64_t local = layer - setup_.layers.first;
-  const FrozenLayer& frozen = layers_[local];
-  const int64_t share = frozen.bytes.numel() / setup_.shards;
-  const ops::RowRange own{share * setup_.shard, share};
+  const FrozenLayer& frozen = layers_[layer - setup_.layers.first];
+  const ops::RowRange own = fetcher_.own_part(layer);
   for (size_t i = 0; const ModulePlace& place : model.places({layer, layer + 1})) {
     known.insert(files.name_of(model, place));
     const auto [first, count] = frozen.extents[i++];
@@ -220,7 +198,7 @@ void BaseWeights::load_matrices(WeightReader& reader, int64_t layer, std::set<st
     if (layer + 1 < setup_.layers.end && files.has(next) && (!stacked || place.index == 0)) files.prefetch(next);
     reader.fill(place, *frozen.matrices[place.site][place.index]);
   }
-  if (setup_.shards > 1) shards_[local].copy_(own(frozen.bytes));
+  fetcher_.store(layer);
 }
 
 }  // namespace finetune

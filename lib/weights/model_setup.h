@@ -36,6 +36,7 @@ struct ModelSetup {
   int shards = 1;
   std::vector<Recompute> recompute;  // each layer's mode of gradient checkpointing; never Auto
   int64_t dequantised_layers = 0;    // this many of the rank's first layers stay dequantised
+  int64_t streamed_layers = 0;       // this many lie in host memory
   int64_t micro_batch_tokens = 0;    // the most in one micro-batch
   int64_t chunk_tokens = 0;          // the per-token work after attention runs on this many at a time
 
@@ -67,6 +68,12 @@ struct ModelSetup {
   // Whether the layer's backward pass runs its matmuls again.
   bool replays(int64_t layer) const { return recompute[layer] == Recompute::Full || offloads(layer); }
   bool offloads(int64_t layer) const { return recompute[layer] == Recompute::Offload; }
+  // The streamed layers are evenly spread, so that the other layers' work hides their copies too.
+  bool streams(int64_t layer) const {
+    const int64_t local = layer - layers.first;
+    return (local + 1) * streamed_layers / layers.size() > local * streamed_layers / layers.size();
+  }
+  bool fetches_layers() const { return shards > 1 || streamed_layers > 0; }
   // LoRA ranks are padded to this multiple, which keeps rows aligned for the tensor cores.
   int64_t lora_rank_multiple() const { return target == at::kCUDA ? 64 : 8; }
 };

@@ -7,6 +7,7 @@ Workloads named simulated-* need no GPU, and give counts in place of times.
 import argparse
 import json
 import logging
+import math
 import os
 import re
 import statistics
@@ -44,6 +45,7 @@ from workloads import (
 )
 
 DECODE, GENERATE, GRPO, SERVE = "decode", "cpu-generate", "cpu-grpo", "serve"
+LEAST_STREAMED_RATIO = 0.85
 
 
 @contextmanager
@@ -141,6 +143,23 @@ def measure_decoding(arguments: argparse.Namespace) -> Figures:
     return decoding.time_decoding(arguments.program, *prepare(DENSE, arguments), prompt_tokens)
 
 
+def measure_streaming(arguments: argparse.Namespace) -> Figures:
+    """`dense` with every layer streamed, against `dense` itself, both at 8,192 tokens a micro-batch."""
+    workload, model = prepare(DENSE.under(pass_tokens=8192), arguments)
+    streamed, resident = (
+        partial(time_ours, arguments.program, workload.under(offload_base=streams), model) for streams in (True, False)
+    )
+    figures = alternate(streamed, {"resident": resident}, arguments.rounds)
+    if has_error(figures):
+        return figures
+    ratio = statistics.median(figures["resident"]["ratios"])
+    if not math.isclose(figures["loss"], figures["resident"]["loss"], rel_tol=1e-2):
+        return figures | {"error": "streaming changed the loss"}
+    if ratio < LEAST_STREAMED_RATIO and not arguments.tiny:
+        return figures | {"error": f"streaming kept {ratio:.2f} of the rate, and should keep {LEAST_STREAMED_RATIO}"}
+    return figures
+
+
 def measure_generation(arguments: argparse.Namespace) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         generation = Generation(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
@@ -188,6 +207,7 @@ OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {
     "dense-peft": partial(measure_peer, "peft"),
     "dense-liger": partial(measure_peer, "liger"),
     DECODE: measure_decoding,
+    "streaming": measure_streaming,
     GENERATE: measure_generation,
     GRPO: measure_grpo,
     SERVE: measure_serving,
@@ -209,7 +229,7 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
     if arguments.simulate:
         return list(SIMULATED)
     if torch.cuda.is_available() or arguments.plan:
-        return [*GPU_WORKLOADS, *([] if arguments.plan else [DECODE, "pairs"])]
+        return [*GPU_WORKLOADS, *([] if arguments.plan else [DECODE, "pairs", "streaming"])]
     return [
         *CPU_WORKLOADS,
         GENERATE,

@@ -12,7 +12,7 @@ from tempfile import mkdtemp
 from typing import Any
 
 from simulator import Simulator, write_hollow_model
-from workloads import DENSE, GPU_WORKLOADS, SHAPES, Workload, write_config
+from workloads import DENSE, GPU_WORKLOADS, LARGE, SHAPES, Workload, write_config
 
 Figures = dict[str, Any]
 
@@ -42,7 +42,7 @@ class Counts:
     def training_step(self, workload: Workload, card: str = "h100") -> Figures:
         """The median counts of a training step, leaving out the first step."""
         simulator, summary = self.train(workload, card)
-        names = ["launches", "host_waits", "heuristic_queries", "bytes_to_host", "matrix_bytes"]
+        names = ["launches", "host_waits", "heuristic_queries", "bytes_to_host", "bytes_to_device", "matrix_bytes"]
         figures = {name: statistics.median_low(step[name] for step in simulator.steps()) for name in names}
         peaks = {
             "peak_gib": simulator.totals()["peak_bytes"] / 2**30,
@@ -133,6 +133,8 @@ SIMULATED: dict[str, Callable[[Counts], Figures]] = {
     "simulated-hybrid": of_workload("hybrid"),
     "simulated-hybrid-l4": of_workload("hybrid", "l4"),
     "simulated-hybrid-t4": of_workload("hybrid", "t4"),
+    "simulated-dense-4GiB": of_workload("dense-4GiB", "l4"),
+    "simulated-70b": lambda counts: counts.training_step(LARGE, "l4"),
     "simulated-dropout": Counts.dropout,
     "simulated-fp8": Counts.fp8,
     "simulated-decode": Counts.decode,

@@ -28,6 +28,7 @@ class Simulator:
     self_check: bool = False
     late: str = "side"
     faults: str = ""
+    host_gib: float = 256  # without computing, pinned memory is never touched
 
     def variables(self) -> dict[str, str]:
         library = library_beside(self.program)
@@ -41,6 +42,7 @@ class Simulator:
             "SIMULATED_GPU_COMPUTES": str(int(self.computes)),
             "SIMULATED_GPU_LATE": self.late,
             "SIMULATED_GPU_FAULTS": self.faults,
+            "SIMULATED_GPU_HOST_MIB": str(int(1024 * self.host_gib)),
             "FINETUNE_SKIP_SELF_CHECK": str(int(not self.self_check)),
         }
 

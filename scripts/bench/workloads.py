@@ -33,6 +33,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3.5-9b": QWEN3_5_9B | {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32},
     "qwen3.5-0.8b": QWEN3_5_08B | {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24},
 }
+SHAPES["llama3-70b"] = SHAPES["llama3-8b"] | {"hidden_size": 8192, "intermediate_size": 28672}
+SHAPES["llama3-70b"] |= {"num_hidden_layers": 80, "num_attention_heads": 64}
 TINY = LLAMA | {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 32000}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 TINY_EXPERTS = (
@@ -72,6 +74,7 @@ class Workload:
 
 
 DENSE = Workload("llama3-8b", rows=4, length=2048, steps=8, batch=4)
+LARGE = replace(DENSE, model="llama3-70b", steps=2)  # only simulated: its random weights would take 131 GiB
 SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targets=["q_proj", "v_proj"])
 CPU = Workload(SMOL, rows=4, length=128, steps=6, batch=4, rank=8, trainer={"use_gpu": False})
 EXPERTS = replace(DENSE, model="qwen3-30b-a3b", targets=EVERY_PROJECTION[:4], parameters=EVERY_EXPERT)
@@ -86,6 +89,7 @@ GPU_WORKLOADS = {
     "dense-fp8": DENSE.under(precision="fp8"),
     "dense-10GiB": DENSE.under(memory_limit="10GiB"),
     "dense-8GiB": DENSE.under(memory_limit="8GiB"),
+    "dense-4GiB": DENSE.under(memory_limit="4GiB"),
     "short": SHORT,
     "short-t4": SHORT.under(precision="float16", portable_attention=True, memory_limit="14GiB"),
     "long": Workload("llama3-8b", rows=1, length=32768, steps=4, batch=1).under(memory_limit="12GiB"),

@@ -62,7 +62,7 @@ void probe(const std::string& config_file, const fs::path& output, bool on_host)
   const WeightFiles files(config.base_model);
   follow_files(job.setup, files);
   const Examples& rows = job.training.examples();
-  const Stage stage = job.plan({.rows = rows.size()}, {int64_t{1} << 40}, int64_t{1} << 40).stages.front();
+  const Stage stage = job.plan({.rows = rows.size()}, {int64_t{1} << 40}, {}).stages.front();
 
   std::optional<ops::KernelsOnHost> kernels;
   if (on_host) kernels.emplace();

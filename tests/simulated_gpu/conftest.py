@@ -6,6 +6,7 @@ import json
 import pytest
 import reference
 import tiny
+from counts import Counts
 from simulator import Simulator, library_beside
 
 SHORT = {"trainer.epochs": 1}
@@ -29,6 +30,13 @@ def card(program, tmp_path_factory):
 
     yield make
     assert [violation for simulator in made for violation in simulator.violations()] == []
+
+
+@pytest.fixture
+def counts(program, environment, tmp_path, monkeypatch):
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    return Counts(program, tmp_path)
 
 
 @pytest.fixture

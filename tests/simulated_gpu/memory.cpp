@@ -1,4 +1,5 @@
 // Device memory and pinned host memory, and copies between them.
+#include <dlfcn.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -47,6 +48,7 @@ struct Memory {
   Allocations device;
   Allocations pinned;
   int64_t allocated = 0;
+  int64_t locked = 0;  // the bytes of `pinned`
   int64_t in_libraries = kContextBytes;
 
   int64_t free() const { return static_cast<int64_t>(settings().card.memory_mib << 20) - allocated - in_libraries; }
@@ -122,6 +124,8 @@ cudaError_t cudaHostAlloc(void** pHost, size_t size, unsigned /*flags*/) {
   if (const cudaError_t status = refuse_in_capture("cudaHostAlloc"); status != cudaSuccess) return status;
   const auto held = lock();
   *pHost = memory().pinned.add(size, PROT_READ | PROT_WRITE);
+  memory().locked += static_cast<int64_t>(size);
+  count("peak_pinned_bytes", std::max<int64_t>(memory().locked - counted("peak_pinned_bytes"), 0));
   return cudaSuccess;
 }
 
@@ -129,7 +133,9 @@ cudaError_t cudaFreeHost(void* ptr) {
   if (const cudaError_t status = refuse_in_capture("cudaFreeHost"); status != cudaSuccess) return status;
   finish_all();
   const auto held = lock();
-  return memory().pinned.remove(ptr) > 0 ? cudaSuccess : fail(cudaErrorInvalidValue, "cudaFreeHost: not an allocation");
+  const int64_t bytes = memory().pinned.remove(ptr);
+  memory().locked -= bytes;
+  return bytes > 0 ? cudaSuccess : fail(cudaErrorInvalidValue, "cudaFreeHost: not an allocation");
 }
 
 cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
@@ -152,6 +158,7 @@ cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpy
   }
   const bool pageable = (from_host && !is_pinned(src, count)) || (to_host && !is_pinned(dst, count));
   if (pageable && refuse_in_capture("a copy of pageable memory") != cudaSuccess) return cudaPeekAtLastError();
+  if (from_host) simulated::count("bytes_to_device", static_cast<int64_t>(count));
   if (to_host) simulated::count("bytes_to_host", static_cast<int64_t>(count));
   if (to_host && !settings().computes && (pageable || count < kPage)) read_uncomputed(dst, count);
 
@@ -170,6 +177,18 @@ cudaError_t cudaMemsetAsync(void* devPtr, int value, size_t count, cudaStream_t 
   if (count > 0 && !on_device(devPtr, count)) return fail(cudaErrorInvalidValue, "cudaMemsetAsync: not device memory");
   launch(stream, [=] { std::memset(devPtr, value, count); });
   return context_status();
+}
+
+// A machine with SIMULATED_GPU_HOST_MIB, less what this process has pinned, and in no control group.
+extern "C" FILE* fopen64(const char* path, const char* mode) {  // NOLINT(readability-inconsistent-*)
+  static const auto real = reinterpret_cast<FILE* (*)(const char*, const char*)>(dlsym(RTLD_NEXT, "fopen64"));
+  const bool is_meminfo = std::strcmp(path, "/proc/meminfo") == 0;
+  if ((!is_meminfo && std::strcmp(path, "/proc/self/cgroup") != 0) || settings().host_bytes == 0)
+    return real(path, mode);
+  FILE* file = fdopen(memfd_create("simulated", MFD_CLOEXEC), "w+");
+  if (is_meminfo) fmt::print(file, "MemAvailable: {} kB\n", (settings().host_bytes - memory().locked) >> 10);
+  std::fseek(file, 0, SEEK_SET);
+  return file;
 }
 
 // Without computing, weights are never read, and may be a sparse file. Reading it ahead would fill the page cache.

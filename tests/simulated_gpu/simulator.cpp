@@ -55,6 +55,7 @@ Settings read_settings() {
                 .mode = mode->second,
                 .mps = mode->first == "mps",
                 .nccl_bytes = std::stoll(variable("SIMULATED_GPU_NCCL_MIB", "64")) << 20,
+                .host_bytes = std::stoll(variable("SIMULATED_GPU_HOST_MIB", "0")) << 20,
                 .folder = variable("SIMULATED_GPU_FOLDER", ".")};
   for (const std::string& index : list_in(variable("CUDA_VISIBLE_DEVICES", "0")))
     read.cards.push_back(std::stoi(index));

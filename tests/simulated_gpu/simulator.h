@@ -42,6 +42,7 @@ struct Settings {
   cudaComputeMode mode;
   bool mps;
   int64_t nccl_bytes;  // that each kind of transfer takes on its first use
+  int64_t host_bytes;  // what the machine seems to have free; 0 for the truth
   std::string folder;  // for the log, and for NCCL's messages
 };
 

@@ -12,7 +12,7 @@ from simulator import write_hollow_model
 from workloads import DELTA_RULE, GPU_WORKLOADS, SHAPES
 
 LLAMA = SHAPES["llama3-8b"]
-MODELS = {name: shape for name, shape in SHAPES.items() if not name.startswith("qwen")} | {
+MODELS = {name: shape for name, shape in SHAPES.items() if not name.startswith(("qwen", "llama3-70b"))} | {
     "mistral-7b": LLAMA | {"model_type": "mistral", "vocab_size": 32000, "sliding_window": 1024},
     "heads-of-96": LLAMA
     | {"hidden_size": 3072, "intermediate_size": 8192, "num_key_value_heads": 32, "vocab_size": 32064},
@@ -85,13 +85,6 @@ def test_the_libraries_padding_is_planned(check_plan, name, model, lengths, chan
 )
 def test_the_keys_of_many_prefixes_are_planned(check_plan, name, model, precision):
     check_plan(name, model, [20, 90] * 48, 900, {"trainer.precision": precision}, prefixes=13)
-
-
-@pytest.fixture
-def counts(program, environment, tmp_path, monkeypatch):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    return Counts(program, tmp_path)
 
 
 def test_a_mixture_of_experts_fits_its_plan_and_never_waits_for_the_router(counts):

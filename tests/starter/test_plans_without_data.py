@@ -36,7 +36,9 @@ def test_the_card_decides(plan):
     assert "1 x T4 in float16" in plan("--gpu", "T4", "--max_length", 512).stderr
     assert "4 x RTX-4090 in bfloat16" in plan("--gpu", "rtx 4090", "--max_length", 512, "--nproc", 4).stderr
     plan("--gpu", "H100", "--max_length", 8192, "--set", "quantization=null")
-    tiny.assert_says(plan("--gpu", "T4", "--max_length", 512, "--set", "quantization=null", code=4).stderr, "GiB")
+    unquantised = ["--gpu", "T4", "--max_length", 512, "--set", "quantization=null"]
+    assert "streamed from host memory" in plan(*unquantised).stdout
+    tiny.assert_says(plan(*unquantised, "--set", "trainer.offload_base=false", code=4).stderr, "GiB")
     tiny.assert_says(
         plan("--gpu", "T4", "--max_length", 512, "--set", "trainer.precision=bfloat16", code=2).stderr, "sm_80"
     )

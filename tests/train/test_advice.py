@@ -37,27 +37,23 @@ def test_one_key_is_named_where_one_is_enough(plan):
         re.search(SMALLEST, plan({"trainer.recompute": "none"}, "--gpu", "24 GB", "--max_length", 8192))[1]
         == "trainer.recompute: auto"
     )
-    assert (
-        re.search(SMALLEST, plan({"quantization": None}, "--gpu", "12G", "--nproc", 2, "--max_length", 512))[1]
-        == "--backend pipeline"
-    )
+    resident = {"quantization": None, "trainer.offload_base": False}
+    refusal = plan(resident, "--gpu", "12G", "--nproc", 2, "--max_length", 512)
+    assert re.search(SMALLEST, refusal)[1] == "trainer.offload_base: auto"
+    tiny.assert_says(refusal, "would do too: --backend pipeline; quantization.bits: 4")
 
 
 def test_several_keys_are_named_at_their_mildest(plan):
-    changes, card = BOTH | {"quantization": None, "adapter.r": 256}, ["--gpu", "12GB", "--max_length", 1024]
-    advice = re.search(SMALLEST, plan(changes, *card))[1]
-    r = int(
-        re.fullmatch(
-            r"removing adapter.modules_to_save together with quantization.bits: 4 together with adapter.r: (\d+)",
-            advice,
-        )[1]
-    )
+    changes, card = BOTH | {"adapter.r": 256}, ["--gpu", "12GB", "--max_length", 1024]
+    advice = re.search(SMALLEST, plan(changes | {"trainer.recompute": "none"}, *card))[1]
+    keys = r"trainer.recompute: auto together with removing adapter.modules_to_save together with adapter.r: (\d+)"
+    r = int(re.fullmatch(keys, advice)[1])
     plan({"adapter.r": r}, *card, code=0)
     plan({"adapter.r": 2 * r}, *card)
 
 
 def test_more_gpus_come_last_and_are_counted(plan):
-    card = ["--gpu", "6GB", "--max_length", 512]
+    card = ["--gpu", "5.5GB", "--max_length", 512, "--set", "adapter.r=4"]
     count, backend = re.search(r"fits is (\d+) such GPUs, with --backend (\w+)", plan({}, *card)).groups()
     plan({}, *card, "--nproc", count, "--backend", backend, code=0)
     plan({}, *card, "--nproc", int(count) // 2, "--backend", backend)

@@ -95,7 +95,29 @@ def test_a_long_row_is_offloaded_and_chunked(plan):
 def test_70b_fits_four_24_gib_cards_when_sharded(plan):
     """The context and NCCL take the rest of each card."""
     assert plan(LLAMA3_70B, 4, 2048, 22, "--backend", "fsdp", "--nproc", 4)["peak_memory_gib"] <= 22
-    assert "--backend fsdp" in plan(LLAMA3_70B, 4, 2048, 22, "--nproc", 4, code=4)
+    assert "--backend fsdp" in plan(
+        LLAMA3_70B, 4, 2048, 22, "--nproc", 4, "--set", "trainer.offload_base=false", code=4
+    )
+
+
+def test_layers_stream_only_where_that_is_needed_or_clearly_faster(plan):
+    def streamed(*args):
+        chosen = plan(*args)
+        assert ("streaming" in chosen) == (chosen["stages"][0]["streamed_layers"] > 0)
+        return chosen["stages"][0]["streamed_layers"], chosen["recompute"]
+
+    assert streamed(LLAMA3_8B, 4, 2048, 4)[0] == 32
+    assert streamed(LLAMA3_8B, 4, 2048, 10) == (0, "offload")  # an H100 would wait for the copies
+    layers, recompute = streamed(LLAMA3_8B, 4, 2048, 10, "--gpu", "RTX-3090")
+    assert layers > 0 and recompute == "partial"
+    assert streamed(LLAMA3_8B, 4, 2048, 22, "--gpu", "RTX-3090")[0] == 0
+
+
+def test_streaming_takes_micro_batches_that_hide_the_copies_and_says_if_none_can(plan):
+    many, few = (plan(LLAMA3_70B, rows, 512, 22, "--gpu", "RTX-4090") for rows in (32, 1))
+    assert many["pass_tokens"] >= 2048 and many["streaming"]["estimated_slowdown"] < 1.05
+    assert few["streaming"]["estimated_slowdown"] > 1.2
+    assert few["streaming"]["copy_s_per_pass"] == pytest.approx(few["stages"][0]["streamed_gib"] * 2**30 / 20e9)
 
 
 def test_max_memory_moves_layers(plan):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 
 import pytest
@@ -17,11 +16,6 @@ SMALL = {"trainer.pass_tokens": 40}
 
 def two_of(backend):
     return {"backend.type": backend, "backend.replicas": 2}
-
-
-def steps_logged(directory):
-    metrics = directory / "metrics.jsonl"
-    return metrics.read_text().count('"event":"update"') if metrics.exists() else 0
 
 
 @pytest.fixture(scope="module")
@@ -99,12 +93,12 @@ def test_each_replica_samples_its_own_prompts_and_has_its_own_reward_model(train
 def test_a_signal_saves_and_a_lost_rank_is_named(prepare, background):
     arguments, directory = prepare(two_of("fsdp") | SMALL | {"trainer.epochs": 100000}, nproc=4)
     job = background(*arguments)
-    wait_until(lambda: steps_logged(directory) >= 2)
+    wait_until(lambda: tiny.steps_logged(directory) >= 2)
     os.kill(job.pid, signal.SIGTERM)
     job.expect(143)
     done = tiny.Run(directory).summary["updates"]
     job = background(*arguments, "--resume")
-    wait_until(lambda: steps_logged(directory) > done)
+    wait_until(lambda: tiny.steps_logged(directory) > done)
     os.kill(max(children_of(job.pid)), signal.SIGKILL)
     tiny.assert_says(job.expect(4).log, rf"(?s)resuming after step {done}\n.*error: rank \d was killed")
 
@@ -150,6 +144,6 @@ def test_a_replica_is_planned_like_a_run_of_its_size(finetune, prepare, tmp_path
             ]
             == one["stages"]
         )
-    changes = {"backend": {"type": "fsdp", "replicas": 4}, "quantization": None}
+    changes = {"backend": {"type": "fsdp", "replicas": 4}, "quantization": None, "trainer.offload_base": False}
     refusal = plan(changes, "--nproc", 4, code=4).stderr
-    assert re.search(r"The smallest change that fits is backend.replicas: 1\.", refusal), refusal
+    assert "would do too: backend.replicas: 1;" in refusal

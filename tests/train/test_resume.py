@@ -22,13 +22,8 @@ def unbroken(train):
     return train(LONG)
 
 
-def steps_logged(directory):
-    metrics = directory / "metrics.jsonl"
-    return metrics.read_text().count('"event":"update"') if metrics.exists() else 0
-
-
 def await_steps(job, directory, count):
-    wait_until(lambda: steps_logged(directory) >= count or job.process.poll() is not None)
+    wait_until(lambda: tiny.steps_logged(directory) >= count or job.process.poll() is not None)
     assert job.process.poll() is None, job.log
 
 
@@ -48,7 +43,7 @@ def test_kills_at_random_moments(train, prepare, background):
     during_saves = 0
     for kill in range(kills):
         job = background(*arguments, "--resume")
-        await_steps(job, directory, steps_logged(directory) + chance.randint(1, 4))
+        await_steps(job, directory, tiny.steps_logged(directory) + chance.randint(1, 4))
         deadline = time.monotonic() + (0.2 if kill % 2 else chance.uniform(0, 0.02))
         while time.monotonic() < deadline and not (kill % 2 and any(directory.glob("model/*/*.partial"))):
             pass
@@ -89,7 +84,7 @@ def test_a_signal_saves_and_any_backend_resumes(train, prepare, background, unbr
     await_steps(job, directory, 2)
     os.killpg(job.pid, number)
     assert "--resume" in job.expect(128 + number, within=20).log
-    done = steps_logged(directory)
+    done = tiny.steps_logged(directory)
     run = train(REPEATABLE | {"trainer.epochs": max(12, done // 4 + 1)}, "--resume", directory=directory)
     assert run.summary["resumed_from_update"] == done
     tiny.assert_close(run.column("loss")[:48], unbroken.column("loss"), 1e-3)
