@@ -110,13 +110,17 @@ def compressed(name, scale_type=torch.bfloat16, **settings):
     return Format({"quant_method": "compressed-tensors", "format": name, "config_groups": groups}, pack)
 
 
-def fp8_by_block(rows, columns):
+def fp8_by_block(rows, columns, scale_type=torch.float32):
     def pack(weight):
         scales = ranges(weight.abs(), rows, columns)[1] / 448
+        if scale_type == torch.float8_e8m0fnu:
+            scales = scales.log2().ceil().exp2()
         spread = scales.repeat_interleave(rows, 0).repeat_interleave(columns, 1)[: len(weight), : weight.shape[1]]
         codes = (weight / spread).to(torch.float8_e4m3fn)
         library = FP8BlockDequantizer(weight_block_size=(rows, columns), dtype=torch.float32)
-        return {"weight": codes, "weight_scale_inv": scales}, library._create_dequantized_weight(codes, scales)
+        return {"weight": codes, "weight_scale_inv": scales.to(scale_type)}, library._create_dequantized_weight(
+            codes, scales
+        )
 
     return Format({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [rows, columns]}, pack)
 
@@ -141,6 +145,7 @@ FORMATS = {
     "fp8-by-row": FP8_BY_ROW,
     "fbgemm": Format({"quant_method": "fbgemm_fp8"}, FP8_BY_ROW.pack),
     "fp8-by-block": fp8_by_block(48, 48),  # with partial blocks
+    "fp8-by-powers": fp8_by_block(32, 32, torch.float8_e8m0fnu),
 }
 
 

@@ -13,17 +13,29 @@
 // own library, so float32 results are equal to the bit.
 namespace finetune::kernels {
 
+// Gives each of the stream's 16 codes a byte: four codes to a word, then two to a half, then one to a byte.
+template <typename Codes>
+FINETUNE_INLINE Codes spread_by_shifts(uint64_t stream, unsigned bits) {
+  const Codes fours{static_cast<uint32_t>(stream), static_cast<uint32_t>(stream >> (4 * bits)),
+                    static_cast<uint32_t>(stream >> (8 * bits)), static_cast<uint32_t>(stream >> (12 * bits))};
+  const uint32_t two = (1U << (2 * bits)) - 1;
+  const Codes twos = (fours & two) | (((fours >> (2 * bits)) & two) << 16U);
+  const uint32_t one = ((1U << bits) - 1) * 0x00010001U;
+  return (twos & one) | (((twos >> bits) & one) << 8U);
+}
+
 // `Device` supplies:
 //   Codes                  four 32-bit words, with the bitwise operators of a vector
 //   load(address)          16 bytes, of any alignment
 //   read<T>(address)       one number. On a GPU the address is aligned
 //   look_up(table, codes)  each byte of `codes`, which is below 16, picks a byte of the table
+//   spread(stream, bits)   as spread_by_shifts
 //   from_bits(word)        a float
 //   from_half(bits)        a float16, as a float
 template <typename Device>
 class PackedRuns {
  public:
-  using Codes = typename Device::Codes;
+  using Codes = Device::Codes;
 
   // weight = (byte - zero) * scale - minimum. In E4M3, the byte's value takes the place of (byte - zero).
   struct Run {
@@ -39,12 +51,61 @@ class PackedRuns {
     const PackedFormat& format = weight.format;
     if (format.in_blocks())
       return of_blocks(format.packing, codes, (format.indexed ? index_at(weight, column) : column) / kPackedRun);
-    const int64_t group = first_group(weight, row) + (column / format.group_columns);
-    codes += column / 8 * format.bits;
-    const Codes bytes = format.bits == 8 ? Device::load(codes) : spread(stream_at(codes, format.bits), format.bits);
-    const float scale = scale_at(weight, group);
-    if (format.packing == Packing::E2M1) return {doubled_e2m1(bytes), scale / 2, kTableZero};
-    return {bytes, scale, zero_at(weight, group)};
+    Run run = of_group(weight, row, column / format.group_columns);
+    run.codes = of_stream(format.packing, format.bits, codes, column);
+    return run;
+  }
+
+  // The next two, and of_blocks(), are the parts of read(), for a loop that can do less for each run.
+  FINETUNE_INLINE static Run of_group(const PackedWeight& weight, int row, int group) {
+    const int64_t at = first_group(weight, row) + group;
+    const float scale = scale_at(weight, at);
+    if (weight.format.packing == Packing::E2M1) return {Codes{}, scale / 2, kTableZero};
+    return {Codes{}, scale, zero_at(weight, at)};
+  }
+
+  FINETUNE_INLINE static Codes of_stream(Packing packing, int bits, const uint8_t* row, unsigned column) {
+    const uint8_t* codes = row + (column / 8 * bits);
+    if (bits == 8) return Device::load(codes);
+    const Codes bytes = Device::spread(stream_at(codes, bits), bits);
+    return packing == Packing::E2M1 ? doubled_e2m1(bytes) : bytes;
+  }
+
+  // Run `run` of a row. A block of 32 has its first run in the low nibbles, and its second in the high ones.
+  FINETUNE_INLINE static Run of_blocks(Packing packing, const uint8_t* row, unsigned run) {
+    const unsigned half = run % 2;
+    const auto small = [&](unsigned bytes) { return row + (run / 2 * bytes); };
+    const auto large = [&](unsigned bytes) { return row + (run / 16 * bytes); };
+    switch (packing) {
+      case Packing::Q4_0:
+        return {field(small(18) + 2, 4, half), half_at(small(18)), 8};
+      case Packing::Q4_1:
+        return {field(small(20) + 4, 4, half), half_at(small(20)), 0, -half_at(small(20) + 2)};
+      case Packing::Q5_0:
+        return {five_bits(small(22) + 2, half), half_at(small(22)), 16};
+      case Packing::Q5_1:
+        return {five_bits(small(24) + 4, half), half_at(small(24)), 0, -half_at(small(24) + 2)};
+      case Packing::Q8_0:
+        return {Device::load(small(34) + 2 + (16 * half)) ^ (0x80U * kEachByte), half_at(small(34)), kTableZero};
+      case Packing::Iq4Nl:
+        return {non_linear(field(small(18) + 2, 4, half)), half_at(small(18)), kTableZero};
+      case Packing::Mxfp4:
+        return {doubled_e2m1(field(small(17) + 1, 4, half)), from_e8m0(*small(17)) / 2, kTableZero};
+      case Packing::Q2K:
+        return of_q2_k(large(84), run % 16);
+      case Packing::Q3K:
+        return of_q3_k(large(110), run % 16);
+      case Packing::Q4K:
+        return with_k_scales(large(144), run % 16, k_nibbles(large(144) + 16, run % 16));
+      case Packing::Q5K:
+        return with_k_scales(
+            large(176), run % 16,
+            k_nibbles(large(176) + 48, run % 16) | (field(large(176) + 16 + (16 * half), 1, run % 16 / 2) << 4U));
+      case Packing::Q6K:
+        return of_q6_k(large(210), run % 16);
+      default:
+        return of_iq4_xs(large(136), run % 16);
+    }
   }
 
   FINETUNE_INLINE static bool is_scattered(const PackedWeight& weight) {
@@ -111,16 +172,6 @@ class PackedRuns {
     return stream;
   }
 
-  // Gives each of the stream's 16 codes a byte: four codes to a word, then two to a half, then one to a byte.
-  FINETUNE_INLINE static Codes spread(uint64_t stream, unsigned bits) {
-    const Codes fours{static_cast<uint32_t>(stream), static_cast<uint32_t>(stream >> (4 * bits)),
-                      static_cast<uint32_t>(stream >> (8 * bits)), static_cast<uint32_t>(stream >> (12 * bits))};
-    const uint32_t two = (1U << (2 * bits)) - 1;
-    const Codes twos = (fours & two) | (((fours >> (2 * bits)) & two) << 16U);
-    const uint32_t one = ((1U << bits) - 1) * 0x00010001U;
-    return (twos & one) | (((twos >> bits) & one) << 8U);
-  }
-
   // Field number `which`, of that many bits, from each of 16 bytes.
   FINETUNE_INLINE static Codes field(const uint8_t* address, unsigned bits, unsigned which) {
     return (Device::load(address) >> (bits * which)) & (((1U << bits) - 1) * kEachByte);
@@ -138,47 +189,10 @@ class PackedRuns {
 
   // Q5_0 and Q5_1: 32 high bits, and then the nibbles.
   FINETUNE_INLINE static Codes five_bits(const uint8_t* address, unsigned half) {
-    return field(address + 4, 4, half) | (spread(stream_at(address + (2 * half), 1), 1) << 4U);
+    return field(address + 4, 4, half) | (Device::spread(stream_at(address + (2 * half), 1), 1) << 4U);
   }
 
-  // Run `run` of a row. A block of 32 has its first run in the low nibbles, and its second in the high ones.
-  FINETUNE_INLINE static Run of_blocks(Packing packing, const uint8_t* row, unsigned run) {
-    const unsigned half = run % 2;
-    const auto small = [&](unsigned bytes) { return row + (run / 2 * bytes); };
-    const auto large = [&](unsigned bytes) { return row + (run / 16 * bytes); };
-    switch (packing) {
-      case Packing::Q4_0:
-        return {field(small(18) + 2, 4, half), half_at(small(18)), 8};
-      case Packing::Q4_1:
-        return {field(small(20) + 4, 4, half), half_at(small(20)), 0, -half_at(small(20) + 2)};
-      case Packing::Q5_0:
-        return {five_bits(small(22) + 2, half), half_at(small(22)), 16};
-      case Packing::Q5_1:
-        return {five_bits(small(24) + 4, half), half_at(small(24)), 0, -half_at(small(24) + 2)};
-      case Packing::Q8_0:
-        return {Device::load(small(34) + 2 + (16 * half)) ^ (0x80U * kEachByte), half_at(small(34)), kTableZero};
-      case Packing::Iq4Nl:
-        return {non_linear(field(small(18) + 2, 4, half)), half_at(small(18)), kTableZero};
-      case Packing::Mxfp4:
-        return {doubled_e2m1(field(small(17) + 1, 4, half)), from_e8m0(*small(17)) / 2, kTableZero};
-      case Packing::Q2K:
-        return of_q2_k(large(84), run % 16);
-      case Packing::Q3K:
-        return of_q3_k(large(110), run % 16);
-      case Packing::Q4K:
-        return with_k_scales(large(144), run % 16, k_nibbles(large(144) + 16, run % 16));
-      case Packing::Q5K:
-        return with_k_scales(
-            large(176), run % 16,
-            k_nibbles(large(176) + 48, run % 16) | (field(large(176) + 16 + (16 * half), 1, run % 16 / 2) << 4U));
-      case Packing::Q6K:
-        return of_q6_k(large(210), run % 16);
-      default:
-        return of_iq4_xs(large(136), run % 16);
-    }
-  }
-
-  // The rest have blocks of 256 weights, and `run` is below 16. In these two, 32 bytes hold 128 or 64 weights.
+  // The rest are for blocks of 256 weights, and `run` is below 16. In these two, 32 bytes hold 128 or 64 weights.
   FINETUNE_INLINE static Codes k_pairs(const uint8_t* codes, unsigned run) {
     return field(codes + (run / 8 * 32) + (run % 2 * 16), 2, run % 8 / 2);
   }

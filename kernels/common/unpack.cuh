@@ -46,6 +46,7 @@ struct OnGpu {
     return {four(codes.a), four(codes.b), four(codes.c), four(codes.d)};
   }
 
+  __device__ static Codes spread(uint64_t stream, unsigned bits) { return spread_by_shifts<Codes>(stream, bits); }
   __device__ static float from_bits(uint32_t word) { return __uint_as_float(word); }
   __device__ static float from_half(uint32_t bits) {
     return static_cast<float>(__ushort_as_half(static_cast<uint16_t>(bits)));

@@ -13,6 +13,7 @@ std::vector<kernels::PackedFormat> sample_formats() {
   using enum kernels::ScaleType;
   using kernels::Packing;
   std::vector<kernels::PackedFormat> formats = {{Packing::Integers, true, 4, Float32, 1, 32, true, 1},
+                                                {Packing::Integers, false, 4, Float16, 1, 96, true, 0},
                                                 {Packing::Integers, false, 3, Float16, 1, 64, true, 0},
                                                 {Packing::Integers, false, 2, BFloat16, 1, 16, false, 2},
                                                 {Packing::Integers, false, 8, Float32, 1, 0, false, 128},

@@ -46,7 +46,8 @@ struct PackedSource {
 
   // As a matrix.
   Tensor scales(const char* suffix) const {
-    const Tensor tensor = any(suffix);
+    Tensor tensor = any(suffix);
+    if (tensor.scalar_type() == at::kFloat8_e8m0fnu) tensor = tensor.view(at::kByte);
     if (tensor.dim() > 2 || tensor.numel() == 0) refuse(fmt::format("has a {} that is no matrix", suffix));
     return tensor.dim() == 2 ? tensor : tensor.view({-1, 1});
   }
@@ -70,7 +71,7 @@ struct PackedSource {
 // The last group may be partial, so the scales' shape alone can mislead. config.json's sizes come first.
 void find_groups(const PackedSource& source, const Tensor& scales, StoredPacked& stored) {
   PackedFormat& format = stored.format;
-  const auto type = std::ranges::find(ops::kScaleTypes, scales.scalar_type());
+  const auto* type = std::ranges::find(ops::kScaleTypes, scales.scalar_type());
   if (type == ops::kScaleTypes.end()) source.refuse("has scales of an unknown type");
   format.scale_type = static_cast<ScaleType>(type - ops::kScaleTypes.begin());
   const auto size_along = [&](int64_t count, int64_t groups, int PackedFormat::*stated) {
@@ -315,9 +316,8 @@ void list_packed_modules(const WeightFiles* files, Architecture& model) {
     if (place.expert <= 0 && format) packing.modules[model.path_of_all_experts(place)] = *format;
     if (place.expert < 0 || (format == model.packing_of(place) && format.has_value() == first_is_packed)) continue;
     throw InputError(
-        "the experts of a layer must be quantised alike, and {} differs from the others. Name another "
-        "checkpoint as base_model.",
-        model.weight_path(place));
+        "{}: a layer's experts must be quantised alike, and {} differs. Name another checkpoint as base_model.",
+        files != nullptr ? files->folder().string() : packing.name, model.weight_path(place));
   }
 }
 
@@ -326,7 +326,7 @@ std::optional<std::string> unpacked_name(const WeightFiles& files, const std::st
   const std::string module = name.substr(0, dot);
   const std::string last = name.substr(dot + 1);
   if (last == "qweight" || last == "weight_packed") return module + ".weight";
-  if (const std::string stack = name.substr(0, name.rfind('_')); files.has(stack + "_blocks")) {
+  if (std::string stack = name.substr(0, name.rfind('_')); files.has(stack + "_blocks")) {
     if (name == stack + "_blocks") return stack;
     if (name == stack + "_scales") return std::nullopt;
   }

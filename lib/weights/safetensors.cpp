@@ -28,7 +28,8 @@ const std::map<std::string, at::ScalarType>& types_by_name() {
                                                               {"U8", at::kByte},
                                                               {"BOOL", at::kBool},
                                                               {"F8_E4M3", at::kFloat8_e4m3fn},
-                                                              {"F8_E5M2", at::kFloat8_e5m2}};
+                                                              {"F8_E5M2", at::kFloat8_e5m2},
+                                                              {"F8_E8M0", at::kFloat8_e8m0fnu}};
   return types;
 }
 

@@ -62,6 +62,12 @@ def test_packed_experts(probe, tmp_path, name, family, program):
     assert_trains_as_its_twin(probe, folders, tmp_path / "adapter", program, **settings)
 
 
+def test_experts_that_differ_are_refused(train, tmp_path):
+    source = reference.write_family(tmp_path / "source", "mixtral", intermediate_size=64)
+    packed, _ = packers.write_packed(source, tmp_path, "awq", r"experts\.[^4]\.w\d\.weight")
+    tiny.assert_says(train(SHORT | {"base_model": packed}, code=3).log, "must be quantised alike, and .*experts.4.w1")
+
+
 @pytest.fixture(scope="module")
 def gpt_oss(tmp_path_factory):
     source = reference.write_family(tmp_path_factory.mktemp("source"), "gpt_oss", intermediate_size=96)

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "simd/isa/expert_panels.h"
 #include "simd/isa/packed.h"
 
@@ -101,12 +103,6 @@ inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const E
   }
 }
 
-inline Matrix values_for_dots(const kernels::GroupedMatmul& call, int64_t part, Range rows) {
-  const int64_t width = call.x.columns;
-  if (call.weights.format == ExpertMatrices::Format::Packed) return rows_for_dots(packed_part(call, part), rows, width);
-  return block_of(dense_part(call.weights, part, call.out.dtype), rows, {0, width});
-}
-
 // For decoding: dot products with the weights as they are held.
 inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const ExpertShare& share) {
   const ExpertMatrices& weights = call.weights;
@@ -134,14 +130,18 @@ inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const Exp
     const int64_t blocks = width / kBlockSize;
     const float* scales = four_bit ? scales_of(codes.scales, first * blocks, outputs.count * blocks) : nullptr;
     if (four_bit) codes.codes += first * width / 2;
-    const Matrix values = four_bit || width == 0 ? Matrix() : values_for_dots(call, part, outputs);
+    std::optional<PackedRows> packed;
+    if (weights.format == ExpertMatrices::Format::Packed)
+      packed.emplace(packed_part(call, part), outputs, width, share.count);
     for (int64_t row = 0; row < share.count; ++row) {
       const float* own = inputs + (row * stride);
       store(Floats{}, sums);
       if (four_bit) {
         multiply_codes<1>(own, width, codes, scales, {0, outputs.count}, floats_in(sums, 1, kLanes, kLanes), 0);
+      } else if (packed) {
+        store(packed->times(own), sums);
       } else if (width > 0) {
-        store(dots(own, values), sums);
+        store(dots(own, block_of(dense_part(weights, part, call.out.dtype), outputs, {0, width})), sums);
       }
       if (call.u.columns > 0) {
         const Matrix factor = dense_part(call.factor, share.expert, DType::Float32);
