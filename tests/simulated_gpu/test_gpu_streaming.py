@@ -4,6 +4,7 @@ import json
 import re
 from dataclasses import replace
 
+import packers
 import pytest
 import requests
 import tiny
@@ -47,6 +48,15 @@ def test_streaming_changes_no_bit(card, train_on, deep, late, changes):
 def test_experts_and_layers_of_different_sizes(card, train_on, assert_as_on_cpu, family, name, late):
     changes = family(name) | {"adapter.dropout": 0, "trainer.learning_rate": 0.001, "trainer.max_updates": 2}
     assert_as_on_cpu(train_on(card("l4", late=late), changes | STREAMED), changes)
+
+
+def test_a_base_that_mixes_packed_and_plain_layers(card, train_on, assert_as_on_cpu, tmp_path):
+    llama = tiny.write_llama(tmp_path / "llama", intermediate_size=96, num_hidden_layers=5)
+    base = packers.write_packed(llama, tmp_path / "packed", "gptq", r"layers\.[034]\..*_proj\.weight")[0]
+    changes = {"base_model": base, "quantization": None, "trainer.max_updates": 2}
+    run = train_on(card("l4", late="main"), changes | STREAMED)
+    assert streamed_layers(run.summary) == [5]
+    assert_as_on_cpu(run, changes)
 
 
 @pytest.mark.parametrize(("name", "late"), [("qwen2_moe", "side"), ("qwen2_moe", "main"), ("mistral", "main")])
