@@ -269,7 +269,7 @@ void declare_settings(FlagTable& add, Options& o) {
   add("--allow_unknown_keys", "", turns_on(o.config.allow_unknown_keys),
       "Only warn of unknown config keys, and in `init --from` of keys that cannot be translated");
   add("--base_model", "NAME", sets_key(o, "base_model", "--base_model"),
-      "The model to fine-tune: a folder or a Hugging Face id");
+      "The model to fine-tune: a folder, a GGUF file, or a Hugging Face id such as org/name or org/name:Q4_K_M");
   add("--dataset", "PATH", adds_data(o, "dataset", "training_set"),
       "Data to split into training, validation and test rows; repeatable");
   add("--training_set", "PATH", adds_data(o, "training_set", "dataset"),

@@ -272,7 +272,7 @@ Kind<std::string> folder_or_hub_id(const fs::path& folder) {
 }
 
 Kind<std::string> model_name(const fs::path& folder) {
-  return {"a folder, a Hugging Face id or one of Ludwig's presets", [=](const Node& node) {
+  return {"a folder, a GGUF file, a Hugging Face id or one of Ludwig's presets", [=](const Node& node) {
             const auto presets = ludwig_presets();
             return presets.contains(node.text) ? presets.at(node.text) : read_folder_or_hub_id(node, folder);
           }};
