@@ -34,6 +34,11 @@ struct PackedSource {
     return files.tensor(module + suffix);
   }
 
+  // As has(), for a tensor without which the weight would be read wrongly if every scheme has that feature.
+  bool has_if_stated(const char* suffix, bool PackedFormat::*feature) const {
+    return std::ranges::all_of(packing.schemes, feature) ? any(suffix).defined() : has(suffix);
+  }
+
   // A size of -1 stands for any above 0.
   Tensor find(const char* suffix, at::ScalarType type, at::IntArrayRef shape) const {
     Tensor tensor = any(suffix);
@@ -90,7 +95,7 @@ void find_groups(const PackedSource& source, const Tensor& scales, StoredPacked&
 // Each column's group, if the groups are scattered. compressed-tensors writes -1 where they are not. An expert that saw
 // no calibration data may have its groups in order, and must still have the format of the others.
 Tensor scattered_groups(const PackedSource& source, const char* suffix, StoredPacked& stored) {
-  if (!source.has(suffix)) return {};
+  if (!source.has_if_stated(suffix, &PackedFormat::indexed)) return {};
   Tensor index = source.find(suffix, at::kInt, {stored.columns});
   const Tensor in_order = at::arange(stored.columns, at::kInt).div(stored.format.group_columns, "floor");
   const bool announced = std::ranges::any_of(source.packing.schemes, &PackedFormat::indexed);
@@ -173,7 +178,7 @@ StoredPacked find_awq(const PackedSource& source) {
 std::function<Tensor()> compressed_zeros(const PackedSource& source, const Tensor& scales, PackedFormat& format) {
   constexpr const char* kSuffix = ".weight_zero_point";
   const int middle = 1 << (format.bits - 1);
-  format.has_zeros = format.packing == Packing::Integers && source.has(kSuffix);
+  format.has_zeros = format.packing == Packing::Integers && source.has_if_stated(kSuffix, &PackedFormat::has_zeros);
   format.zero = format.packing == Packing::Integers && !format.has_zeros ? middle : 0;
   if (!format.has_zeros) return [] { return Tensor(); };
   if (const Tensor plain = source.scales(kSuffix); plain.scalar_type() == at::kChar && plain.sizes() == scales.sizes())
@@ -264,6 +269,7 @@ std::optional<StoredPacked> find_in_safetensors(const PackedSource& source) {
   if (source.packing.method == Method::Awq && source.has(".qweight")) return find_awq(source);
   if (source.has(".weight_packed") || (source.has(".weight") && source.any(".weight").element_size() == 1))
     return find_by_rows(source);
+  if (source.has(".weight_scale") || source.has(".weight_scale_inv")) source.refuse("has scales, but no codes");
   return std::nullopt;
 }
 

@@ -183,6 +183,9 @@ def test_nothing_is_quantised_twice(finetune, prepare, train, pair, changes, mes
     ("name", "suffix", "change", "message"),
     [
         ("gptq", "g_idx", lambda index: index + 1, "names a group with no scale"),
+        ("gptq", "g_idx", lambda index: None, "lacks its .g_idx"),
+        ("int4-asymmetric", "weight_zero_point", lambda zeros: None, "lacks its .weight_zero_point"),
+        ("fp8-by-row", "weight", lambda codes: codes.half(), "has scales, but no codes"),
         ("gptq", "qzeros", lambda zeros: None, "lacks its .qzeros"),
         ("gptq", "qweight", lambda words: words.float(), "unexpected .qweight"),
         ("awq", "qweight", lambda words: words.repeat(2, 1), "is 160 x 128, and config.json calls for 160 x 64"),
