@@ -3,9 +3,11 @@
 A packer takes a float32 weight, and returns the tensors to store, by suffix, and the library's dequantised weight.
 """
 
+import importlib.util
 import json
 import re
 import shutil
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -14,8 +16,6 @@ from safetensors.torch import load_file, save_file
 
 pytest.importorskip("compressed_tensors", reason="the formats' libraries need Python 3.11")
 
-from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
-from auto_round_extension.torch import qlinear_torch, qlinear_torch_zp
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.entrypoints.convert import FP8BlockDequantizer
 from compressed_tensors.quantization import QuantizationArgs, QuantizationScheme
@@ -23,6 +23,13 @@ from compressed_tensors.quantization.lifecycle.forward import dequantize
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
 LINEAR = r"layers\.\d+\..*(_proj|\.w\d)\.weight"
+
+
+def from_auto_round(name):
+    """auto_round's __init__ patches Transformers, which other tests compare with. So that file is not run."""
+    sys.modules.setdefault("auto_round", importlib.util.module_from_spec(importlib.util.find_spec("auto_round")))
+    importlib.import_module("auto_round.schemes")  # the only way into the package's circular imports
+    return importlib.import_module(name)
 
 
 @dataclass
@@ -53,7 +60,7 @@ def gptq(bits, group, desc_act=False, version="gptq"):
     def pack(weight):
         out, width = weight.shape
         size = width if group == -1 else group
-        library = qlinear_torch_zp if version == "gptq" else qlinear_torch
+        library = from_auto_round("auto_round_extension.torch.qlinear_torch" + ("_zp" if version == "gptq" else ""))
         layer = library.QuantLinear(bits, group, width, out, bias=False)
         layer.device = "cpu"
         layer.pack(as_linear(weight), *scales_and_zeros(weight, bits, size), device="cpu")
@@ -71,9 +78,10 @@ def gptq(bits, group, desc_act=False, version="gptq"):
 def awq(group):
     def pack(weight):
         scales, zeros = (each.T.contiguous() for each in scales_and_zeros(weight, 4, group))
-        layer = WQLinear_GEMM.from_linear(as_linear(weight), 4, group, scales=scales, zeros=zeros, device="cpu")
+        library = from_auto_round("auto_round.export.export_to_awq.utils")
+        layer = library.WQLinear_GEMM.from_linear(as_linear(weight), 4, group, scales=scales, zeros=zeros, device="cpu")
         stored = {name: getattr(layer, name) for name in ("qweight", "qzeros", "scales")}
-        return stored, dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, group).T
+        return stored, library.dequantize_gemm(layer.qweight, layer.qzeros, layer.scales.float(), 4, group).T
 
     return Format({"quant_method": "awq", "bits": 4, "group_size": group, "version": "GEMM", "zero_point": True}, pack)
 

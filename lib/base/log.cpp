@@ -30,7 +30,7 @@ size_t terminal_columns() {
 
 }  // namespace
 
-void set_level(Level level) { lowest_level = level; }
+Level set_level(Level level) { return lowest_level.exchange(level); }
 
 bool enabled(Level level) { return level >= lowest_level; }
 

@@ -15,8 +15,8 @@ namespace finetune::log {
 
 enum class Level { Info, Note, Warning, Error };
 
-// Drops messages below the level. Ranks other than the first keep only errors.
-void set_level(Level level);
+// Drops messages below the level, and returns the previous level. Ranks other than the first keep only errors.
+Level set_level(Level level);
 bool enabled(Level level);
 void write(Level level, std::string_view message);
 

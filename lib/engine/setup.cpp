@@ -70,7 +70,7 @@ void take_packed_base(const fs::path& folder, Architecture& model) {
               packing.name);
   if (!WeightFiles::exist(folder)) {  // only a plan is asked for
     if (packing.modules.empty())
-      log::note("the weights are not here, so the plan takes no module to be left unquantised.");
+      log::note("the weights are not here, so the plan goes by config.json. A module left in 16 bits would take more.");
     return list_packed_modules(nullptr, model);
   }
   const WeightFiles files(folder);

@@ -1,5 +1,6 @@
 #include "train/advice.h"
 
+#include "base/log.h"
 #include "base/strings.h"
 #include "data/order.h"
 
@@ -178,6 +179,11 @@ class Adviser {
 
 }  // namespace
 
-std::string advise(const Job& job, const PlanRequest& request) { return Adviser(job, request).advice(); }
+std::string advise(const Job& job, const PlanRequest& request) {
+  const log::Level usual = log::set_level(log::Level::Error);  // each attempt would repeat the notes on the model
+  std::string advice = Adviser(job, request).advice();
+  log::set_level(usual);
+  return advice;
+}
 
 }  // namespace finetune

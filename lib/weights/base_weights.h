@@ -19,7 +19,7 @@ struct FrozenLayer {
 
   std::vector<FrozenMatrices> matrices;     // by site
   std::vector<ops::ExpertWeights> experts;  // by site: the same matrices, in the role of Experts
-  std::vector<ops::RowRange> extents;       // of each matrix within `bytes`, in the order of Architecture::places
+  std::vector<ops::RowRange> extents;  // of each matrix within the layer's bytes, in the order of Architecture::places
 };
 
 // A layer's weights besides its matrices. Every rank that runs the layer holds these whole.

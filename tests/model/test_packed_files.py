@@ -128,6 +128,11 @@ def test_init_asks_for_no_second_quantisation(finetune, pair, tmp_path):
     assert "is quantised already" in draft and "quantization:" not in draft
 
 
+def test_a_refusal_gives_each_note_once(train, pair):
+    log = train(SHORT | {"base_model": pair("fp8-by-block")[0], "trainer.memory_limit": "1MiB"}, code=4).log
+    assert log.count("activations are not rounded") == 1 and "quantization.bits" not in log
+
+
 def changed_copy(folder, target, settings=None, tensors=None):
     shutil.copytree(folder, target)
     config = json.loads((folder / "config.json").read_text())
