@@ -102,6 +102,16 @@ void note_unused_names(const CLI::App& app, Options& options) {
   }
 }
 
+// A bare name that is no file, as in `--config quickstart`, means the example that is installed with the program.
+void find_example(ConfigSource& config) {
+  const fs::path name = config.file;
+  std::error_code ignored;
+  if (name.has_parent_path() || (fs::exists(name, ignored) && !fs::is_directory(name, ignored))) return;
+  const fs::path prefix = fs::read_symlink("/proc/self/exe", ignored).parent_path().parent_path();
+  const fs::path example = prefix / "share/finetune/configs" / (name.string() + ".yaml");
+  if (fs::exists(example, ignored)) config.file = example;
+}
+
 void check_together(const Options& options) {
   const ConfigSource& config = options.config;
   const bool uses_run =
@@ -114,7 +124,7 @@ void check_together(const Options& options) {
   const bool needs_none =
       std::ranges::count(std::array{Command::Doctor, Command::Init, Command::Compare}, options.command) > 0;
   if (!uses_run && !needs_none && config.file.empty() && !config.text) {
-    throw ConfigError("no config. Pass --config FILE, such as configs/quickstart.yaml; `finetune init` writes one.");
+    throw ConfigError("no config. Pass --config FILE, which `finetune init` writes, or try --config quickstart.");
   }
   if (!config.file.empty() && config.text) throw ConfigError("give --config or --config_str, not both.");
   if (options.mlflow && (options.command == Command::Train || options.command == Command::Sweep)) mlflow_uri();
@@ -176,6 +186,7 @@ std::optional<Options> parse_options(const std::vector<std::string>& arguments) 
   }
   log::set_level(options.log_level);
   check_together(options);
+  find_example(options.config);
   if (options.schema_file && (command.command == Command::Predict || command.command == Command::Evaluate))
     options.schema = read_schema_file(*options.schema_file);
   if (options.schema_file && command.command == Command::Serve)

@@ -11,6 +11,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 
 #include "base/error.h"
@@ -28,6 +29,20 @@ std::vector<std::string> environment_with(const Variables& variables) {
   }
   for (const auto& [name, value] : variables) entries.push_back(fmt::format("{}={}", name, value));
   return entries;
+}
+
+// The wheel's launcher (scripts/pack/finetune) puts LibTorch's folders at the start of LD_LIBRARY_PATH, and names them
+// in FINETUNE_LIBRARY_PATH. Other programs must not load those libraries in place of their own.
+void remove_own_libraries(std::vector<std::string>& entries) {
+  const char* folders = std::getenv("FINETUNE_LIBRARY_PATH");
+  if (folders == nullptr) return;
+  const std::string name = "LD_LIBRARY_PATH=";
+  const std::string own = name + folders;
+  std::erase(entries, fmt::format("FINETUNE_LIBRARY_PATH={}", folders));
+  std::erase(entries, own);
+  for (std::string& entry : entries) {
+    if (entry.starts_with(own + ':')) entry.replace(0, own.size() + 1, name);
+  }
 }
 
 std::vector<char*> null_terminated(std::vector<std::string>& strings) {
@@ -78,6 +93,7 @@ int execute_child(void* state) {
 Process::Process(Options options, std::string_view fix) : isolated_(options.isolated) {
   std::signal(SIGCHLD, SIG_DFL);  // an ignored SIGCHLD would discard the child's status
   std::vector<std::string> entries = environment_with(options.variables);
+  if (options.program != "/proc/self/exe") remove_own_libraries(entries);
   ChildStart start{options, null_terminated(options.arguments), null_terminated(entries)};
   std::vector<char> stack(kChildStackBytes);
   sigset_t all;

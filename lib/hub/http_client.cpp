@@ -1,6 +1,7 @@
 #include "hub/http_client.h"
 
 #include <curl/curl.h>
+#include <unistd.h>
 
 #include <array>
 #include <charconv>
@@ -62,12 +63,25 @@ int on_progress(Transfer* transfer, curl_off_t /*to_get*/, curl_off_t /*got*/, c
   return 1;
 }
 
+// The wheel's libcurl knows only Debian's place for the trusted certificates. Red Hat and SUSE have their own.
+const char* certificates_elsewhere() {
+  const auto exists = [](const char* file) { return access(file, R_OK) == 0; };
+  if (exists("/etc/ssl/certs/ca-certificates.crt")) return nullptr;
+  for (const char* file : {"/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem", "/etc/ssl/ca-bundle.pem"}) {
+    if (exists(file)) return file;
+  }
+  return nullptr;
+}
+
 void set_options(CURL* curl, const Server& server, Transfer& transfer) {
   const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(curl, option, value); };
   const Request& request = transfer.request;
   set(CURLOPT_NOSIGNAL, 1L);
   set(CURLOPT_USERAGENT, "finetune");
   set(CURLOPT_BUFFERSIZE, 512L * 1024);
+  if (const char* file = certificates_elsewhere()) {
+    for (const CURLoption option : {CURLOPT_CAINFO, CURLOPT_PROXY_CAINFO}) set(option, file);
+  }
   if (server.certificates) set(CURLOPT_CAINFO, server.certificates->c_str());
   if (server.proxy_certificates) set(CURLOPT_PROXY_CAINFO, server.proxy_certificates->c_str());
   if (server.certificate_folder) set(CURLOPT_CAPATH, server.certificate_folder->c_str());

@@ -53,13 +53,16 @@ foreach(notice IN ITEMS LICENSE NOTICE 3rdparty/dlpack/LICENSE 3rdparty/picojson
 endforeach()
 
 # The build uses the same search path. CMake would otherwise pad it with empty entries, meaning the working directory.
-# Its first entry is where scripts/pack-gpu puts the system's libraries, and scripts/test-gpu links a wheel's.
+# Its first entry is where scripts/pack-gpu puts Arrow, and scripts/test-gpu links LibTorch.
 set(PACKED_LIBRARIES $ORIGIN/../${private})
 set(search_path ${PACKED_LIBRARIES} ${bundled_paths} ${TORCH_WHEEL_LIBRARY_DIRS} ${TORCH_LIBRARY_DIR} ${arrow_folder})
 set_target_properties(finetune PROPERTIES INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON
                                           BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS finetune DESTINATION bin COMPONENT program)
 install(DIRECTORY configs DESTINATION share/finetune COMPONENT program)
+# `--config quickstart` looks in the same place from the build.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/finetune)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/finetune/configs SYMBOLIC)
 install(DIRECTORY docs DESTINATION share/doc/finetune COMPONENT program)
 install(FILES README.md DESTINATION share/doc/finetune COMPONENT program)
 install(FILES scripts/completions/finetune DESTINATION share/bash-completion/completions COMPONENT program)

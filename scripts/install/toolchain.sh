@@ -123,3 +123,11 @@ choose_toolchain() {
     say "the build is for the CPU only: there is no CUDA toolkit and no working NVIDIA driver"
   fi
 }
+
+# For a package, which must run on a GPU even if this machine has none.
+choose_cuda_toolchain() {
+  [[ -z $(given_libtorch) || -f $(given_libtorch)/lib/libtorch_cuda.so ]] ||
+    fail "the LibTorch on CMAKE_PREFIX_PATH has no CUDA, which the package needs. Unset CMAKE_PREFIX_PATH."
+  choose_toolchain
+  [[ -n $nvcc ]] || use_nvcc_wheels "the package is for a GPU all the same"
+}

@@ -9,6 +9,7 @@ declare -A WHEELS=(
   [arrow]="pyarrow"
   [nvcc]="nvidia-cuda-nvcc nvidia-cuda-crt nvidia-nvvm nvidia-cuda-cccl nvidia-cuda-runtime nvidia-cublas
     nvidia-cusparse nvidia-cusolver"
+  [pack]="scikit-build-core auditwheel patchelf"
   [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
     liger-kernel gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy
     jsonschema;python_version>='3.11' sacrebleu;python_version>='3.11' rouge-score;python_version>='3.11'

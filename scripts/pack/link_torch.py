@@ -1,45 +1,26 @@
 """link_torch.py BUILD: lets the packed programs load LibTorch and CUDA's libraries from this Python's torch wheel.
 
-It puts links to them on the programs' own search path. LD_LIBRARY_PATH would reach every other program too.
+It puts links to them on the programs' own search path, so that tests and sanitizers need not go through the launcher.
 """
 
 import json
-import runpy
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
-
-def identify(torch: Path) -> dict[str, str]:
-    """Finds the wheel without importing torch, which takes seconds."""
-    names = runpy.run_path(str(torch / "version.py"))
-    return {"torch": names["__version__"].partition("+")[0], "cuda": names["cuda"]}
-
-
-def describe(wheel: dict[str, str]) -> str:
-    return f"torch {wheel['torch']} for " + (f"CUDA {wheel['cuda']}" if wheel["cuda"] else "the CPU")
-
-
-def folders_of(package: str) -> list[Path]:
-    spec = find_spec(package)
-    return [Path(folder).resolve() for folder in (spec and spec.submodule_search_locations) or []]
+from finetune.libraries import Needs, UnmetNeedError, find_folders
 
 
 def main(build: Path) -> None:
-    needed = json.loads((build / "packed.json").read_text())
-    torch = next((folder for folder in folders_of("torch") if (folder / "version.py").exists()), None)
-    if not torch or identify(torch) != needed:
-        found = describe(identify(torch)) if torch else "no torch"
-        sys.exit(
-            f"the archive needs {describe(needed)}, and {sys.executable} has {found}. "
-            "Set PYTHON to an interpreter that has that one."
-        )
-    folder = build / "lib/finetune"
+    needs: Needs = json.loads((build / "finetune/needs.json").read_text())
+    needs["libraries"] = [name for name in needs["libraries"] if not name.startswith("pyarrow/")]  # the archive has it
+    try:
+        sources = find_folders(needs)
+    except UnmetNeedError as error:
+        sys.exit(f"{error}\nOr set PYTHON to an interpreter that has it.")
+    folder = build / "finetune/lib/finetune"
     for link in filter(Path.is_symlink, list(folder.iterdir())):  # links made on another machine
         link.unlink()
-    libraries = list(torch.glob("lib/*.so*"))
-    libraries += [library for nvidia in folders_of("nvidia") for library in sorted(nvidia.glob("*/lib/*.so*"))]
-    for library in libraries:
+    for library in (library for source in sources for library in source.glob("*.so*")):
         if not (folder / library.name).exists():
             (folder / library.name).symlink_to(library)
 

@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -144,6 +145,26 @@ def test_a_given_libtorch_is_not_downloaded(machine):
     assert "has no CUDA" in machine.run(CMAKE_PREFIX_PATH=f"{machine.home}:{libtorch}/share/cmake")
     assert [call.split()[-1] for call in machine.calls("python -m pip")] == ["pyarrow"]
     assert f"-DCMAKE_PREFIX_PATH={libtorch};" in machine.calls("cmake")[0]
+
+
+def test_a_wheel_is_built_for_every_card_even_with_no_toolkit(machine):
+    machine.run("pack-wheel", "--output", "wheels", code=0)
+    [configured] = machine.calls("cmake")
+    assert "/cu13/bin/nvcc " in configured and "ARCHITECTURES" not in configured
+    assert machine.calls("python /")[0].endswith(f"make_wheel.py {machine.build} wheels")
+
+
+def test_a_wheel_is_not_built_on_a_libtorch_without_cuda(machine):
+    (machine.home / "lib").mkdir()
+    (machine.home / "lib/libtorch_cpu.so").touch()
+    assert "Unset CMAKE_PREFIX_PATH" in machine.run("pack-wheel", code=4, CMAKE_PREFIX_PATH=machine.home)
+
+
+def test_pip_is_told_which_packages_are_missing(machine):
+    hook = [sys.executable, "-c", "import backend; backend.build_wheel('wheels')"]
+    variables = machine.variables | {"FAKE_USER": "1000", "PYTHONPATH": HERE.parents[1] / "scripts/pack"}
+    result = subprocess.run(hook, env=variables, capture_output=True, text=True)
+    assert result.returncode == 4 and "sudo apt-get install libcurl4-openssl-dev" in result.stderr
 
 
 def test_running_and_testing_share_their_flags(machine):

@@ -12,6 +12,7 @@ import pytest
 from simulator import library_beside
 
 ROOT = Path(__file__).parents[2]
+GLIBC = ("c", "m", "dl", "rt", "pthread", "resolv", "util")
 # What a machine with a card has besides. The sanitizer's stand-in only starts the program that follows its options.
 TOOLS = {
     "nvidia-smi": 'case "$*" in *compute_cap*) echo 9.0 ;; *compute_mode*) echo Default ;; *) echo H100 ;; esac',
@@ -92,13 +93,13 @@ def test_the_packed_run_writes_its_results(with_card, elsewhere, tmp_path):
     assert (results / "gpu-kernels.txt").read_text().count("us a call") == 4
 
 
-def test_only_torch_and_the_c_and_cpp_libraries_come_from_the_machine(unpacked, elsewhere):
+def test_only_torch_zlib_and_the_c_and_cpp_libraries_come_from_the_machine(unpacked, elsewhere):
     elsewhere(unpacked / "scripts/test-gpu", "--packed", "machine")
-    listing = elsewhere("ldd", *(unpacked / "build/bin").iterdir())
+    listing = elsewhere("ldd", *(unpacked / "build/bin").resolve().iterdir())
     paths = [line.split()[2] for line in listing.splitlines() if "=>" in line]
     outside = {Path(path).name.partition(".")[0] for path in paths if not path.startswith(str(unpacked))}
     assert "libarrow" in listing and "not found" not in listing
-    assert outside <= {"libc", "libm", "libdl", "librt", "libpthread", "libresolv", "libutil", "libstdc++", "libgcc_s"}
+    assert outside - {"libstdc++", "libgcc_s", "libz"} <= {f"lib{name}" for name in GLIBC}
 
 
 def test_the_trimmed_peers_load(unpacked, elsewhere):
@@ -115,6 +116,7 @@ print(bitsandbytes.__file__, liger.__file__)
 
 
 def test_another_torch_is_refused(unpacked, elsewhere):
-    (unpacked / "build/packed.json").write_text(json.dumps({"torch": "2.9.0", "cuda": "12.8"}))
+    needs = json.loads((unpacked / "build/finetune/needs.json").read_text())
+    (unpacked / "build/finetune/needs.json").write_text(json.dumps(needs | {"torch": "2.9.0", "cuda": "12.8"}))
     output = elsewhere(unpacked / "scripts/test-gpu", "--packed", code=4)
-    assert "needs torch 2.9.0 for CUDA 12.8" in output and "Set PYTHON" in output
+    assert "needs torch 2.9.0 for CUDA 12.8" in output and "set PYTHON" in output

@@ -1,0 +1,1 @@
+"""The finetune program, and its launcher. There is no Python interface."""
