@@ -10,6 +10,8 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 
+torch.set_num_threads(1)  # tiny models gain nothing from more, and idle threads spin
+
 ROWS = tiny.make_rows(5, seed=2)
 SHAPE = {key: value for key, value in tiny.LLAMA.items() if key not in ("model_type", "architectures", "rope_theta")}
 SHAPE |= {"pad_token_id": None}

@@ -196,3 +196,12 @@ extern "C" int madvise(void* address, size_t length, int advice) noexcept {  // 
   if (advice == MADV_WILLNEED && !settings().computes) return 0;
   return static_cast<int>(syscall(SYS_madvise, address, length, advice));
 }
+
+// So would the kernel's reading around each of the samples that make the weights' fingerprint.
+// NOLINTNEXTLINE(readability-inconsistent-*)
+extern "C" void* mmap(void* address, size_t length, int protection, int flags, int file, off_t offset) noexcept {
+  static const auto real = reinterpret_cast<decltype(&mmap)>(dlsym(RTLD_NEXT, "mmap"));
+  void* area = real(address, length, protection, flags, file, offset);
+  if (area != MAP_FAILED && file >= 0 && !settings().computes) madvise(area, length, MADV_RANDOM);
+  return area;
+}

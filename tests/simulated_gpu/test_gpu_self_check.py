@@ -66,12 +66,18 @@ def flash_microseconds(cache):
     return flash["ragged_us"]
 
 
+@pytest.fixture(scope="module")
+def steady(tmp_path_factory):
+    """A cache for the card without faults, which is thus checked only once."""
+    return tmp_path_factory.mktemp("steady")
+
+
 @pytest.mark.parametrize("fault", ["stalls", "slow-host", "cold-clock"])
-def test_timing_is_not_misled(checked, tmp_path, fault):
-    checked(env={"FINETUNE_CACHE": str(tmp_path / "steady")})
+def test_timing_is_not_misled(checked, steady, tmp_path, fault):
+    checked(env={"FINETUNE_CACHE": str(steady)})
     _, h100 = checked(faults=fault)
     assert all(step["algorithm_6"] > 0 and step["algorithm_21"] == 0 for step in h100.steps())
-    assert flash_microseconds(tmp_path / "cache") == flash_microseconds(tmp_path / "steady")
+    assert flash_microseconds(tmp_path / "cache") == flash_microseconds(steady)
 
 
 def test_candidates_that_disagree_are_dropped(checked, assert_as_on_cpu):
