@@ -1,19 +1,34 @@
 """Fixtures for the tests that run the built programs."""
 
+import contextlib
 import os
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
+import quick
 import tiny
 from fake_hub import FakeHub
+from forks import Forks
 from jobs import Job
 from simulator import Simulator
 
 ROOT = Path(__file__).parent.parent
 PROGRAMS = Path(os.environ.get("FINETUNE_BUILD", ROOT / "build")) / "bin"
+FORK_SERVER = PROGRAMS.parent.absolute() / "tests/fork_server/libfork_server.so"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-forks", action="store_true", help="start every run of the program afresh")
+    parser.addoption("--quick", action="store_true", help="run only the first tests of each file")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        chosen = quick.choose(item.nodeid for item in items)
+        config.hook.pytest_deselected(items=[item for item in items if item.nodeid not in chosen])
+        items[:] = [item for item in items if item.nodeid in chosen]
 
 
 @pytest.fixture(scope="session")
@@ -49,13 +64,21 @@ def environment(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def finetune(environment):
+def forks(pytestconfig):
+    """The archive of scripts/pack-gpu has no fork server, and LD_PRELOAD cannot name a path with a separator in it."""
+    usable = FORK_SERVER.exists() and set(str(FORK_SERVER)).isdisjoint(" :")
+    wanted = not pytestconfig.getoption("--no-forks")
+    with contextlib.closing(Forks(FORK_SERVER if usable and wanted else None)) as servers:
+        yield servers
+
+
+@pytest.fixture(scope="session")
+def finetune(forks, environment):
     """Runs the command and checks its exit code."""
 
     def run(*args, code=0, env=None, timeout=600, program="finetune", **options):
         command = [PROGRAMS / program, *map(str, args)]
-        variables = os.environ | environment | (env or {})
-        result = subprocess.run(command, capture_output=True, text=True, env=variables, timeout=timeout, **options)
+        result = forks.run(command, os.environ | environment | (env or {}), timeout, **options)
         assert result.returncode == code, result.stderr
         return result
 

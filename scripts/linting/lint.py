@@ -60,6 +60,7 @@ def main() -> int:
     for name in ("--build", "--cache"):
         parser.add_argument(name, type=Path, required=True, help=argparse.SUPPRESS)
     parser.add_argument("--jobs", type=int, default=1, help="how many clang-tidy processes run at once")
+    parser.add_argument("--no-tidy", action="store_true", help="leave out clang-tidy, which is slow on changed files")
     arguments = parser.parse_args()
 
     files = files_below(arguments.paths or [ROOT / name for name in FOLDERS if (ROOT / name).exists()])
@@ -75,7 +76,7 @@ def main() -> int:
         "ruff format": run([*module, "ruff", "format", "--check", "--quiet"], python),
         "mypy": run([*module, "mypy", "--no-error-summary", "--scripts-are-modules"], typed),
         "shellcheck": run(["shellcheck", "--external-sources", "--source-path=SCRIPTDIR"], shell),
-        tidier: not sources or tidy.run(set(sources), arguments.jobs),
+        tidier: arguments.no_tidy or not sources or tidy.run(set(sources), arguments.jobs),
     }
     failed = [name for name, passed in results.items() if not passed and name not in ("clang-format", "clang-tidy")]
     print(f"lint: failed: {', '.join(failed)}" if failed else "lint: passed")

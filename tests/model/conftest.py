@@ -1,6 +1,3 @@
-import os
-import subprocess
-
 import pytest
 import tiny
 from reference import ROWS
@@ -8,7 +5,7 @@ from safetensors.torch import load_file
 
 
 @pytest.fixture
-def probe(programs, environment, tiny_config, tmp_path):
+def probe(finetune, tiny_config, tmp_path):
     def run(changes, rows=ROWS, program="probe"):
         changes = {
             "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows),
@@ -16,9 +13,7 @@ def probe(programs, environment, tiny_config, tmp_path):
             "trainer.pass_tokens": 512,
         } | changes
         config = tiny.write_config(tmp_path / "config.yaml", tiny.changed(tiny_config, changes))
-        subprocess.run(
-            [programs / program, config, tmp_path / "probe.safetensors"], check=True, env=os.environ | environment
-        )
+        finetune(config, tmp_path / "probe.safetensors", program=program)
         return {name: value.clone() for name, value in load_file(tmp_path / "probe.safetensors").items()}
 
     return run

@@ -72,7 +72,7 @@ void append_to_log(const std::string& fields) {
       << fmt::format("{{\"pid\":{},{}}}\n", getpid(), fields);
 }
 
-__attribute__((destructor)) void log_exit() {
+void log_exit() {
   if (counted("launches") > 0) log_event("exit");
 }
 
@@ -80,6 +80,8 @@ __attribute__((destructor)) void log_exit() {
 
 const Settings& settings() {
   static const auto& read = *new Settings(read_settings());
+  // Not a destructor of this library, which a child of the tests' fork server would leave out.
+  [[maybe_unused]] static const int logs_exit = std::atexit(log_exit);
   return read;
 }
 
