@@ -8,7 +8,6 @@ import argparse
 import json
 import logging
 import math
-import os
 import re
 import statistics
 import subprocess
@@ -25,6 +24,7 @@ import chart
 import decoding
 import objectives
 import own_process
+import processor
 import serving
 from counts import COMPUTED, SIMULATED, Counts, Figures
 from generation import Generation
@@ -36,6 +36,7 @@ from workloads import (
     CPU_WORKLOADS,
     DENSE,
     GPU_WORKLOADS,
+    GRANITE,
     SMOL,
     TINY_PROMPT_TOKENS,
     Workload,
@@ -60,7 +61,7 @@ def busy_processes(count: int) -> Iterator[None]:
 
 
 def time_ours(program: Path, workload: Workload, model: Path) -> Figures:
-    with tempfile.TemporaryDirectory() as folder, busy_processes(len(os.sched_getaffinity(0)) if workload.busy else 0):
+    with tempfile.TemporaryDirectory() as folder, busy_processes(processor.count_cores() if workload.busy else 0):
         summary, log = train(program, workload, model, Path(folder))
         steps = read_steps(Path(folder) / "run")
     return {
@@ -110,6 +111,8 @@ def alternate(
 def prepare(workload: Workload, arguments: argparse.Namespace) -> tuple[Workload, Path]:
     """Returns the workload at the requested size, and its model's folder."""
     workload = shrunk(workload) if arguments.tiny else workload
+    if workload.model == GRANITE and not processor.has("avx512_bf16"):
+        workload = workload.under(precision="float32")
     return workload, model_folder(workload.model, arguments.folder, with_weights=not arguments.plan)
 
 
@@ -129,6 +132,8 @@ def measure(workload: Workload, arguments: argparse.Namespace) -> Figures:
     elif arguments.peer:
         others = peers_of(workload, model)
     figures = alternate(partial(ours, workload), others, arguments.rounds)
+    if ratios := figures.get("matmul_limit", {}).get("ratios"):
+        figures["share_of_limit"] = statistics.median(ratios)
     if is_dense and (unsloth := estimate_unsloth(figures)):
         figures["unsloth_estimate"] = unsloth | {"ratio": figures["tokens_per_s"] / unsloth["tokens_per_s"]}
     return figures
@@ -165,7 +170,7 @@ def measure_generation(arguments: argparse.Namespace) -> Figures:
         generation = Generation(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
         others: dict[str, Callable[[], Figures]] = {"batch_of_8": partial(generation.time_ours, 8)}
         if arguments.peer:
-            others["peer"] = generation.time_llama_cpp
+            others["peer"] = partial(generation.time_llama_cpp, arguments.folder)
         return alternate(partial(generation.time_ours, 1), others, arguments.rounds)
 
 
@@ -246,6 +251,7 @@ def main() -> int:
     parser.add_argument("names", nargs="*", help=f"of {', '.join(names)}; by default all that suit this machine")
     parser.add_argument("--peer", action="store_true", help="time PEFT, Liger, TRL or llama.cpp beside each")
     parser.add_argument("--rounds", type=int, default=1, help="how often each takes turns with what it is compared to")
+    parser.add_argument("--avx2", action="store_true", help="keep us, the peers and the limit from using AVX-512")
     parser.add_argument("--seconds", type=float, default=300, help=f"how long `{SERVE}` keeps its clients busy")
     parser.add_argument("--plan", action="store_true", help="only print the memory plans, which needs no GPU")
     parser.add_argument("--simulate", action="store_true", help="only print the simulated GPU's counts")
@@ -257,6 +263,10 @@ def main() -> int:
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(names):
         parser.error(f"no such workload: {', '.join(unknown)}")
+    if arguments.avx2:
+        if not processor.has("avx2"):
+            parser.error("--avx2 needs a processor that has AVX2")
+        processor.force_avx2()
     if arguments.verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("finetune").setLevel(logging.INFO)
@@ -268,6 +278,8 @@ def main() -> int:
             figures = attempt(partial(count, name, arguments.program))
         elif "error" not in (figures := attempt(partial(measure, workloads[name], arguments))):
             results[name] = figures
+        if name.startswith("cpu-"):
+            figures = {"processor": processor.describe()} | figures
         failures += has_error(figures)
         rounded = json.loads(json.dumps(figures), parse_float=lambda text: round(float(text), 3))
         print(json.dumps({"workload": name} | rounded | ({"tiny": True} if arguments.tiny else {})), flush=True)

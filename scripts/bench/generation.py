@@ -1,15 +1,11 @@
 """Greedy decoding on a CPU: ours from NF4 with an adapter on every projection, and llama.cpp's from IQ4_NL without."""
 
-import ctypes
-import os
 import re
 import subprocess
-import sys
-import time
-from importlib.util import find_spec
-from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import own_process
 
 QUICKSTART = Path(__file__).parents[2] / "configs" / "quickstart.yaml"
 TOKENS = 128
@@ -36,36 +32,8 @@ class Generation:
         tokens, rate = re.findall(r"generated (\d+) tokens at (\S+) tokens/s", log)[0]
         return {"tokens_per_s": float(rate), "tokens": int(tokens)}
 
-    def time_llama_cpp(self) -> dict[str, Any]:
-        """Runs in a separate process, since llama.cpp and LibTorch conflict within one process."""
-        if not find_spec("llama_cpp"):
-            fix = "pip install --no-binary llama-cpp-python llama-cpp-python"
-            raise RuntimeError(f"the peer is llama.cpp, built for this processor: {fix}")
+    def time_llama_cpp(self, cache: Path) -> dict[str, Any]:
         wide = self.folder / "float16.gguf"
         if not wide.exists():
             self.run("export", "--model_path", self.folder / "run", "--format=gguf", "--no_adapter", "--output", wide)
-        result = subprocess.run([sys.executable, __file__, wide], capture_output=True, text=True)
-        if result.returncode != 0:
-            raise RuntimeError(result.stderr)
-        return {"tokens_per_s": float(result.stdout), "tokens": TOKENS}
-
-
-def llama_cpp_rate(wide: Path) -> float:
-    import llama_cpp
-
-    quantised = wide.with_name("iq4_nl.gguf")
-    llama_cpp.llama_backend_init()
-    if not quantised.exists():
-        settings = llama_cpp.llama_model_quantize_default_params()
-        settings.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_IQ4_NL
-        llama_cpp.llama_model_quantize(bytes(wide), bytes(quantised), ctypes.byref(settings))
-    threads = len(os.sched_getaffinity(0))
-    model = llama_cpp.Llama(str(quantised), n_threads=threads, n_threads_batch=threads, verbose=False)
-    started = time.perf_counter()
-    for _ in islice(model.generate(model.tokenize(PROMPT.encode()), temp=0), TOKENS):
-        pass
-    return TOKENS / (time.perf_counter() - started)
-
-
-if __name__ == "__main__":
-    print(llama_cpp_rate(Path(sys.argv[1])))
+        return own_process.call("llama_cpp_peer:time_decoding", cache, wide, PROMPT, TOKENS)

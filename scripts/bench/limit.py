@@ -5,9 +5,12 @@ Only a process of `own_process` imports this.
 
 import json
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from simulator import mixing_shapes
 from workloads import Workload
@@ -16,12 +19,12 @@ SIZE = 2048
 SECONDS = 2
 
 
-def best_rate(square: Any) -> float:
+def best_rate(multiply: Callable[[], Any]) -> float:
     """In operations a second, over the fastest of many products."""
     times: list[float] = []
     while sum(times) < SECONDS:
         started = time.perf_counter()
-        _ = square @ square
+        multiply()
         times.append(time.perf_counter() - started)
     return 2 * SIZE**3 / min(times)
 
@@ -45,10 +48,13 @@ def operations_per_token(workload: Workload, config: dict[str, Any]) -> float:
     return float(total)
 
 
-def measure(workload: Workload, folder: Path) -> dict[str, float]:
-    """For a model with every projection adapted. In float32, NumPy's OpenBLAS may beat PyTorch's MKL."""
+def measure(workload: Workload, folder: Path) -> dict[str, Any]:
+    """For a model with every projection adapted. Which library is fastest in float32 depends on the processor."""
     square = torch.randn(SIZE, SIZE).to(getattr(torch, workload.trainer.get("precision", "float32")))
-    libraries = [square] if square.dtype != torch.float32 else [square, square.numpy()]
-    rate = max(map(best_rate, libraries))
+    libraries = {"PyTorch": partial(torch.mm, square, square, out=torch.empty_like(square))}
+    if square.dtype == torch.float32:
+        libraries["oneDNN"] = partial(torch.nn.functional.linear, square.to_mkldnn(), square.to_mkldnn())
+        libraries["OpenBLAS"] = partial(np.matmul, square.numpy(), square.numpy().copy(), square.numpy().copy())
+    rate, library = max((best_rate(multiply), name) for name, multiply in libraries.items())
     operations = operations_per_token(workload, json.loads((folder / "config.json").read_text()))
-    return {"tokens_per_s": rate / operations, "gflops": rate / 1e9}
+    return {"tokens_per_s": rate / operations, "gflops": rate / 1e9, "library": library}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import own_process
 from counts import Figures
-from workloads import SMOL, Workload
+from workloads import Workload
 
 # Unsloth's rate on `dense` over each peer's, all without checkpointing. Measured on an H100 80GB with torch 2.11.0,
 # Unsloth 2026.8.19, Liger 0.8.2 and PEFT 0.21. Unsloth itself needs an older Transformers than the other peers.
@@ -28,7 +28,7 @@ def time_peer(name: str, workload: Workload, model: Path) -> Figures:
 def peers_of(workload: Workload, model: Path) -> dict[str, Callable[[], Figures]]:
     names = ["peft", "liger"] if workload.on_gpu else ["peft"]
     peers: dict[str, Callable[[], Figures]] = {name: partial(time_peer, name, workload, model) for name in names}
-    if not workload.on_gpu and workload.model != SMOL:
+    if not workload.on_gpu and workload.length:
         peers["matmul_limit"] = partial(own_process.call, "limit:measure", workload, model)
     return peers
 

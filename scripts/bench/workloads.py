@@ -79,10 +79,9 @@ SHORT = Workload("llama2-7b", 128, None, 5, batch=8, rank=8, dropout=0.05, targe
 CPU = Workload(SMOL, rows=4, length=128, steps=6, batch=4, rank=8, trainer={"use_gpu": False})
 EXPERTS = replace(DENSE, model="qwen3-30b-a3b", targets=EVERY_PROJECTION[:4], parameters=EVERY_EXPERT)
 CPU_EXPERTS = replace(CPU, model=GRANITE, length=512, steps=4, targets=EXPERTS.targets, parameters=EVERY_EXPERT)
+CPU_EXPERTS = CPU_EXPERTS.under(precision="bfloat16")  # or float32, where the processor cannot multiply in bfloat16
 HYBRID = replace(DENSE, model="qwen3.5-9b", targets=EVERY_PROJECTION + DELTA_RULE)
 CPU_HYBRID = replace(CPU, model="qwen3.5-0.8b", rows=2, batch=2, length=512, steps=3, targets=HYBRID.targets)
-if "avx512_bf16" in Path("/proc/cpuinfo").read_text():
-    CPU_EXPERTS = CPU_EXPERTS.under(precision="bfloat16")
 GPU_WORKLOADS = {
     "dense": DENSE,
     "dense-dropout": replace(DENSE, dropout=0.05),
