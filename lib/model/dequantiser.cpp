@@ -15,9 +15,18 @@ bool belongs_to(const Projection& projection, Dequantiser::Phase phase) {
   return projection.before_mixing == (phase == Dequantiser::Phase::Mixing);
 }
 
-bool suits_one_kernel(const FrozenMatrices& matrices, at::ScalarType dtype) {
+bool suits_one_kernel(const FrozenMatrices& matrices, const ModelSetup& setup) {
   return std::ranges::all_of(matrices, [&](const auto& matrix) {
-    return matrix->four_bit() != nullptr && ops::suits_four_bit_projection(dtype, matrix->shape()[1]);
+    return matrix->four_bit() != nullptr &&
+           ops::suits_four_bit_projection(setup.target, setup.dtype, matrix->shape()[1]);
+  });
+}
+
+// A fetch could overwrite the codes before the matmul has read them.
+bool matmul_reads_codes(const FrozenMatrices& matrices, const ModelSetup& setup) {
+  return !setup.fetches_layers() && std::ranges::all_of(matrices, [&](const auto& matrix) {
+    return matrix->four_bit() != nullptr &&
+           ops::suits_matmul_with_codes(setup.target, setup.dtype, matrix->shape()[0], matrix->shape()[1]);
   });
 }
 
@@ -197,9 +206,11 @@ void Dequantiser::prepare(const Turn& turn, const Projection& projection, const 
   const bool transposes = fp8 && turn.direction == Direction::Backward;
   if (form_ == Form::Frozen) {
     result.frozen = &frozen;
-    result.one_kernel = setup_.target == at::kCUDA && suits_one_kernel(frozen, setup_.dtype);
+    result.one_kernel = suits_one_kernel(frozen, setup_);
     // On a CPU, copying the adapter into place would take longer than multiplying by it.
     if (result.one_kernel || setup_.target == at::kCPU) result.lora = &lora;
+  } else if (!fp8 && !merged_.defined() && matmul_reads_codes(frozen, setup_)) {
+    result.codes = &frozen;
   } else if (!is_kept) {
     fill(result, frozen, !transposes || setup_.replays(turn.layer), transposes);
   } else if (!std::exchange(kept_[local][site].filled, true)) {

@@ -20,6 +20,7 @@ struct MatmulWeights {
   Tensor norms;       // DoRA only, like `gains`: float32 [out]
   Tensor gains;
   const FrozenMatrices* frozen = nullptr;  // if nothing was dequantised: the matmul reads these
+  const FrozenMatrices* codes = nullptr;   // if `weight` is left unfilled: matmul_with_codes reads these
   const LoraGroup* lora =
       nullptr;              // if the matmul also reads the float32 adapter: `a` is not padded, and `b` undefined
   bool one_kernel = false;  // four_bit_projection reads both

@@ -18,16 +18,23 @@ Tensor grown(const Tensor& view, int64_t rows, int64_t columns) {
 
 Tensor spare_columns(const Tensor& view, int64_t count) { return grown(view, 0, count).narrow(1, view.size(1), count); }
 
-// Decoding on a GPU, where one kernel computes the base, the adapter and the residual.
-void project_from_codes(const MatmulWeights& weights, const Tensor& x, const Tensor& u, const Tensor& y,
-                        const Tensor& residual) {
-  std::vector<ops::FourBitModule> modules;
-  for (int64_t first = 0; const auto& matrix : *weights.frozen) {
-    const auto lora = std::ranges::find(weights.lora->modules, first, &ops::LoraModule::first_out);
-    modules.push_back({matrix->four_bit(), matrix->shape()[0], lora != weights.lora->modules.end() ? &*lora : nullptr});
+using FourBitModules = c10::SmallVector<ops::FourBitModule, kernels::LoraModules::kMost>;
+
+FourBitModules four_bit_modules(const FrozenMatrices& matrices, std::span<const ops::LoraModule> adapted) {
+  FourBitModules modules;
+  for (int64_t first = 0; const auto& matrix : matrices) {
+    const auto lora = std::ranges::find(adapted, first, &ops::LoraModule::first_out);
+    modules.push_back({matrix->four_bit(), matrix->shape()[0], lora != adapted.end() ? &*lora : nullptr});
     first += matrix->shape()[0];
   }
-  ops::four_bit_projection(x, modules, u, residual, y);
+  return modules;
+}
+
+// y = x weight + addend, where `weight` is a view of weights.weight: perhaps grown, or transposed.
+void multiply_wide(const MatmulWeights& weights, const Tensor& x, const Tensor& weight, const Tensor& y,
+                   const Tensor& addend = {}) {
+  if (weights.codes == nullptr) return ops::matmul(x, weight, y, addend);
+  ops::matmul_with_codes(x, weight, four_bit_modules(*weights.codes, {}), y, addend);
 }
 
 void multiply_frozen(const MatmulWeights& weights, const Tensor& x, const Tensor& u, const Tensor& y) {
@@ -66,7 +73,7 @@ Started multiply(const Linear& linear, const ops::Operand& x, const Tensor& u, c
     return placed ? ops::LoraTerm{u, weights.b.t(), {linear.gradients.modules}} : ops::LoraTerm{};
   };
   if (weights.one_kernel) {
-    project_from_codes(weights, x.values, u, y, residual);
+    ops::four_bit_projection(x.values, four_bit_modules(*weights.frozen, weights.lora->modules), u, residual, y);
     return {y};
   }
   if (weights.frozen != nullptr) {
@@ -75,12 +82,12 @@ Started multiply(const Linear& linear, const ops::Operand& x, const Tensor& u, c
   }
   if (weights.transposed.defined()) return multiply_fp8(x, weights.weight, weights.scale, term(), residual, y);
   if (placed && x.values.stride(0) == x.values.size(1)) {
-    ops::matmul(x.values, weights.weight.t(), y);
+    multiply_wide(weights, x.values, weights.weight.t(), y);
     return {{y, {}, term()}, residual};
   }
   const int64_t lora_ranks = placed ? u.size(1) : 0;
   if (placed) ops::copy(u, spare_columns(x.values, lora_ranks));
-  ops::matmul(grown(x.values, 0, lora_ranks), grown(weights.weight, 0, lora_ranks).t(), y, residual);
+  multiply_wide(weights, grown(x.values, 0, lora_ranks), grown(weights.weight, 0, lora_ranks).t(), y, residual);
   return {y};
 }
 
@@ -193,7 +200,7 @@ ops::Unfinished Linear::input_gradient(const ops::Operand& dy, const Tensor& dx)
   // The base's matmul can include du only if nothing is still to change or mask du.
   const bool separate = adapted() && (dropout.probability > 0 || has_dora());
   const int64_t included = separate ? 0 : du.size(1);
-  if (dx.defined()) ops::matmul(grown(dy.values, 0, included), grown(weights.weight, included, 0), dx);
+  if (dx.defined()) multiply_wide(weights, grown(dy.values, 0, included), grown(weights.weight, included, 0), dx);
   if (has_dora()) add_dora_input_gradient(*this, dy.values, du, dx);
   return dx.defined() && separate ? ops::Unfinished{dx, {}, term} : dx;
 }

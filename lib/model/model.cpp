@@ -21,8 +21,9 @@ constexpr int64_t kFusedTokensOnCpu = 48;
 // With more tokens than this, dequantising first is faster.
 int64_t usual_rows_from_codes(const ModelSetup& setup) {
   if (setup.target == at::kCPU) return kFusedTokensOnCpu;
-  return ops::suits_four_bit_projection(setup.dtype, setup.architecture.hidden) ? kernels::kProjectionTokens
-                                                                                : kernels::kFusedTokens;
+  return ops::suits_four_bit_projection(setup.target, setup.dtype, setup.architecture.hidden)
+             ? kernels::kProjectionTokens
+             : kernels::kFusedTokens;
 }
 
 std::vector<LayerLora> lora_groups(const AdapterLayout& adapter, LayerRange layers, const Tensor& flat) {

@@ -49,7 +49,6 @@ struct KernelCase {
   void (*run)(Inputs&);
   std::vector<at::ScalarType> types = {at::kFloat, at::kHalf, at::kBFloat16};
   int capability = 0;  // the least that a GPU needs
-  bool gpu_only = false;
   Shapes more_shapes;  // than those that every case gets
 };
 

@@ -65,7 +65,7 @@ void plain_attention_case(Inputs& in) {
 }
 
 FourBit four_bit_of(const Tensor& values, bool double_quant, const kernels::Codebook& codebook = nf4_codebook()) {
-  Arena arena(values.device(), 1 << 20);  // the weight's views keep the memory alive
+  Arena arena(values.device(), std::max<int64_t>(1 << 20, values.numel()));  // the weight's views keep the memory alive
   FourBit weight = FourBit::take(arena, values.numel(), codebook, double_quant);
   quantize(values.contiguous(), weight);
   return weight;
@@ -155,6 +155,21 @@ void four_bit_projection_case(Inputs& in) {
     const Tensor u = in.matrix(tokens, 24);
     const Tensor residual = tokens % 2 == 0 ? in.matrix(tokens, 97) : Tensor();
     four_bit_projection(x, modules, u, residual, in.output(tokens, 97));
+  }
+}
+
+// Both directions, with LoRA's rows and columns beside the codes. The modules end within blocks of the CPU's matmul.
+void matmul_with_codes_case(Inputs& in) {
+  const int64_t columns = round_up(in.columns, kernels::kBlockSize);
+  std::vector<FourBit> weights;
+  for (const int64_t outs : {176, 16, 640}) weights.push_back(four_bit_of(in.matrix(outs, columns), in.rows % 2 == 0));
+  const std::array<FourBitModule, 3> modules = {{{weights.data(), 176}, {&weights[1], 16}, {&weights[2], 640}}};
+  for (const int64_t ranks : {0, 24}) {
+    const Tensor residual = ranks > 0 ? in.matrix(in.rows, 832) : Tensor();
+    const std::array inputs = {in.matrix(in.rows, columns + ranks), in.matrix(in.rows, 832 + ranks)};
+    const Tensor whole = in.matrix(832 + ranks, columns + ranks);
+    matmul_with_codes(inputs[0], whole.narrow(0, 0, 832).t(), modules, in.output(in.rows, 832), residual);
+    matmul_with_codes(inputs[1], whole.narrow(1, 0, columns), modules, in.output(in.rows, columns));
   }
 }
 
@@ -359,7 +374,7 @@ void matmul_case(Inputs& in) {
   matmul(x, weight.narrow(0, 3, 1).t(), out[3]);
 }
 
-std::vector<KernelCase> kernel_cases() {
+std::vector<KernelCase> kernel_cases(at::Device device) {
   const std::vector halves = {at::kHalf, at::kBFloat16};
   std::vector<KernelCase> cases = {
       {"rms_norm", norm_case},
@@ -385,12 +400,17 @@ std::vector<KernelCase> kernel_cases() {
       {"4-bit matmul", four_bit_matmul_case},
       {"4-bit projection", four_bit_projection_case, halves},
       {"lora down", lora_down_case},
-      {.name = "cached attention", .run = cached_attention_case, .more_shapes = {{1, 512}, {1, 300}}},
-      {"fused addition", fused_finish_case, halves, 0, /*gpu_only=*/true},
-      {"fused rms_norm", fused_norm_case, halves, 0, /*gpu_only=*/true},
-      {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, /*gpu_only=*/true, {{140, 48}}},
-      {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves, 0, /*gpu_only=*/true},
-      {"fused rope", fused_rope_case, halves, 0, /*gpu_only=*/true}};
+      {.name = "cached attention", .run = cached_attention_case, .more_shapes = {{1, 512}, {1, 300}}}};
+  if (runs_cpu_kernels(device)) {
+    cases.insert(cases.end(), {{"4-bit projection", four_bit_projection_case, {at::kFloat}},
+                               {"matmul with codes", matmul_with_codes_case, {at::kFloat}, 0, {{1200, 64}}}});
+  } else {
+    cases.insert(cases.end(), {{"fused addition", fused_finish_case, halves},
+                               {"fused rms_norm", fused_norm_case, halves},
+                               {"fused swiglu", fused_glu_case<Activation::Silu>, halves, 0, {{140, 48}}},
+                               {"fused geglu", fused_glu_case<Activation::GeluTanh>, halves},
+                               {"fused rope", fused_rope_case, halves}});
+  }
   for (const auto more : {expert_cases, packed_cases, recurrence_cases})
     std::ranges::copy(more(), std::back_inserter(cases));
   return cases;
@@ -454,8 +474,7 @@ std::vector<CheckResult> check_kernels(at::Device device, int capability) {
   if (runs_cpu_kernels(device)) shapes.insert(shapes.end(), {{7, 192}, {301, 709}});
 
   std::vector<CheckResult> results;
-  for (const auto& [name, run, types, least_capability, gpu_only, more_shapes] : kernel_cases()) {
-    if (gpu_only && runs_cpu_kernels(device)) continue;
+  for (const auto& [name, run, types, least_capability, more_shapes] : kernel_cases(device)) {
     for (const at::ScalarType dtype : types_of(capability)) {
       if (capability < least_capability || std::ranges::count(types, dtype) == 0) continue;
       for (const Shapes& some : {shapes, more_shapes}) {

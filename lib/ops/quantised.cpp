@@ -150,6 +150,19 @@ void multiply_reference(const Tensor& x, const FourBit& weight, const Tensor& y)
   y.copy_(x.to(at::kFloat).mm(values.t()));
 }
 
+kernels::FourBitProjection projection_of(std::span<const FourBitModule> modules, int64_t in) {
+  ensure(modules.size() <= kernels::LoraModules::kMost, "a projection has few modules");
+  kernels::FourBitProjection projection{.codebook = *modules.front().weight->codebook};
+  for (const auto& [weight, outs, lora] : modules) {
+    ensure(in * outs == 2 * weight->codes.numel() && weight->codebook == modules.front().weight->codebook,
+           "a projection's modules are alike");
+    const kernels::FourBitWeight stored = weight->for_kernel();
+    projection.modules[projection.count++] = {stored.codes, stored.scales, static_cast<int>(outs),
+                                              lora != nullptr ? lora->for_kernel() : kernels::LoraModule{}};
+  }
+  return projection;
+}
+
 }  // namespace
 
 const kernels::Codebook& nf4_codebook() {
@@ -237,33 +250,26 @@ void multiply(const Tensor& x, const FourBit& weight, const Tensor& y) {
   ensure(ceil_div(x.size(1) * y.size(1), 2) == weight.codes.numel() && x.size(0) == y.size(0),
          "a matmul's shapes agree");
   const auto kernel = bind_kernel(kernels::four_bit_matmul, x, weight, y);
-  const auto cpu = bind_kernel(simd::cpu().four_bit_matmul, x, weight, y);
+  const FourBitModule module{&weight, y.size(1), nullptr};
+  const auto cpu = [&] { four_bit_projection(x, {&module, 1}, {}, {}, y); };
   dispatch("the 4-bit matmul", {y}, kernel, x.size(1) % kBlockSize == 0 ? cpu : CpuKernel(),
            [&] { multiply_reference(x, weight, y); });
 }
 
-bool suits_four_bit_projection(at::ScalarType dtype, int64_t in) {
+bool suits_four_bit_projection(at::DeviceType device, at::ScalarType dtype, int64_t in) {
+  if (device == at::kCPU) return in % kBlockSize == 0;
   return c10::elementSize(dtype) == 2 && in % kernels::kProjectionMultiple == 0;
 }
 
 void four_bit_projection(const Tensor& x, std::span<const FourBitModule> modules, const Tensor& u,
                          const Tensor& residual, const Tensor& y) {
   ensure_alike(y, {residual});
-  ensure(suits_four_bit_projection(x.scalar_type(), x.size(1)) && x.stride(0) % 8 == 0 && x.size(0) == y.size(0) &&
-             modules.size() <= kernels::LoraModules::kMost,
-         "a projection suits its kernel");
-  const auto kernel = [&](kernels::Stream stream) {
-    kernels::FourBitProjection projection{.codebook = *modules.front().weight->codebook};
-    for (const auto& [weight, outs, lora] : modules) {
-      ensure(x.size(1) * outs == 2 * weight->codes.numel() && weight->codebook == modules.front().weight->codebook,
-             "a projection's modules are alike");
-      const kernels::FourBitWeight stored = weight->for_kernel();
-      projection.modules[projection.count++] = {stored.codes, stored.scales, static_cast<int>(outs),
-                                                lora != nullptr ? lora->for_kernel() : kernels::LoraModule{}};
-    }
-    kernels::four_bit_projection(matrix(x), projection, matrix(u), matrix(residual), matrix(y), stream);
-  };
-  dispatch("the 4-bit projection", {y}, kernel, {}, [&] {
+  const bool suits_gpu = suits_four_bit_projection(at::kCUDA, x.scalar_type(), x.size(1)) && x.stride(0) % 8 == 0;
+  ensure(x.size(0) == y.size(0) && (suits_gpu || !runs_gpu_code(y.device())), "a projection suits its kernel");
+  const auto projection = [&] { return projection_of(modules, x.size(1)); };
+  const auto kernel = bind_kernel(kernels::four_bit_projection, x, projection, u, residual, y);
+  const auto cpu = bind_kernel(simd::cpu().four_bit_projection, x, projection, u, residual, y);
+  dispatch("the 4-bit projection", {y}, kernel, x.size(1) % kBlockSize == 0 ? cpu : CpuKernel(), [&] {
     for (int64_t first = 0; const auto& [weight, outs, lora] : modules) {
       const Tensor sum = at::empty({y.size(0), outs}, y.options().dtype(at::kFloat));
       multiply_reference(x, *weight, sum);
@@ -273,6 +279,29 @@ void four_bit_projection(const Tensor& x, std::span<const FourBitModule> modules
       first += outs;
     }
   });
+}
+
+bool suits_matmul_with_codes(at::DeviceType device, at::ScalarType dtype, int64_t out, int64_t in) {
+  return device == at::kCPU && dtype == at::kFloat && out % 16 == 0 && in % kBlockSize == 0;
+}
+
+void matmul_with_codes(const Tensor& x, const Tensor& weight, std::span<const FourBitModule> modules, const Tensor& y,
+                       const Tensor& addend) {
+  ensure_alike(y, {addend});
+  ensure(x.size(0) == y.size(0) && x.size(1) == weight.size(0) && weight.size(1) == y.size(1),
+         "a matmul's shapes agree");
+  const bool transposed = weight.stride(1) != 1;
+  const Tensor stored = transposed ? weight.t() : weight;
+  const int64_t in = 2 * modules.front().weight->codes.numel() / modules.front().outs;
+  if (runs_cpu_kernels(y.device())) {
+    const kernels::FourBitProjection codes = projection_of(modules, in);
+    return simd::cpu().matmul({{matrix(x)}, {matrix(stored), transposed, {}, &codes, in}, matrix(y), matrix(addend)});
+  }
+  for (int64_t first = 0; const FourBitModule& module : modules) {
+    dequantise(*module.weight, stored.narrow(0, first, module.outs).narrow(1, 0, in));
+    first += module.outs;
+  }
+  matmul(x, weight, y, addend);
 }
 
 double magnitude_bound(const FourBit& weight) {

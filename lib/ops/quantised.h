@@ -44,12 +44,19 @@ struct FourBitModule {
   const LoraModule* lora;  // null without an adapter
 };
 
-// Whether four_bit_projection takes an x of that type and width.
-bool suits_four_bit_projection(at::ScalarType dtype, int64_t in);
-// y = x weight' + u (scale B)' + residual, for all the modules of a projection side by side: decoding's matmul on a
-// GPU. `u` is needed only with an adapter, and `residual` may be undefined.
+// Whether four_bit_projection has a kernel for an x of that type and width.
+bool suits_four_bit_projection(at::DeviceType device, at::ScalarType dtype, int64_t in);
+// y = x weight' + u (scale B)' + residual, for all the modules of a projection side by side: decoding's matmul.
+// `u` is needed only with an adapter, and `residual` may be undefined.
 void four_bit_projection(const Tensor& x, std::span<const FourBitModule> modules, const Tensor& u,
                          const Tensor& residual, const Tensor& y);
+
+// Whether matmul_with_codes takes a module of that size.
+bool suits_matmul_with_codes(at::DeviceType device, at::ScalarType dtype, int64_t out, int64_t in);
+// y = x weight + addend. `weight` is a matrix or its transpose, and the modules, stacked, stand for that matrix's top
+// left corner, which is scratch space. The CPU's kernel dequantises as it packs, which saves a pass through memory.
+void matmul_with_codes(const Tensor& x, const Tensor& weight, std::span<const FourBitModule> modules, const Tensor& y,
+                       const Tensor& addend = {});
 
 // An upper bound on the elements' magnitudes. Waits for the device.
 double magnitude_bound(const FourBit& weight);

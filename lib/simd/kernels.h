@@ -27,6 +27,9 @@ struct Factor {
   Matrix stored;
   bool transposed = false;
   kernels::DropoutMask mask;  // dropout on the stored rows; not supported for a transposed `b`
+  // Only for a `b` in float32: 4-bit modules that stand for the top left corner of `stored`, which is then not read.
+  const kernels::FourBitProjection* codes = nullptr;
+  int64_t codes_width = 0;
 };
 
 // out = alpha * a b + addend, in any mix of types. `addend` is optional, and may be `out`.
@@ -73,7 +76,8 @@ struct Kernels {
   void (*dequantise_four_bit)(const kernels::FourBitWeight&, float factor, const Matrix& out);
   void (*dequantise_eight_bit)(const int8_t* codes, const float* scales, const Matrix& out);
   // x's width must be a multiple of the quantisation block.
-  void (*four_bit_matmul)(const Matrix& x, const kernels::FourBitWeight&, const Matrix& y);
+  void (*four_bit_projection)(const Matrix& x, const kernels::FourBitProjection&, const Matrix& u,
+                              const Matrix& residual, const Matrix& y);
   void (*dequantise_packed)(const kernels::PackedWeight&, int64_t first_row, const Matrix& out);
   void (*packed_matmul)(const Matrix& x, const kernels::PackedWeight&, const Matrix& y);
   void (*place_lora)(const kernels::LoraModules&, const Matrix& a, const Matrix& b);

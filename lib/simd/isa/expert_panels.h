@@ -5,37 +5,12 @@
 // The grouped matmul in bfloat16, which dequantises 4-bit codes straight into the microkernel's panels.
 namespace finetune::simd::ISA {
 
-// The forward direction: a panel's columns are rows of the weight. The codes are transposed rather than their values,
-// which are four times as large. A lane then has eight codes of one row, and its own scale.
+// The forward direction: a panel's columns are rows of the weight.
 inline void pack_codes_transposed(const kernels::FourBitWeight& weight, int64_t width, Range rows, Range terms,
                                   float* panel) {
-  constexpr int64_t kTermsAtOnce = int64_t{8} * kLanes;
-  const Codebook book = scaled(weight.codebook, 1);
-  for (int64_t first = 0; first < rows.count; first += kLanes) {
-    for (int64_t term = 0; term < terms.count; term += kTermsAtOnce) {
-      const int64_t index = ((rows.first + first) * width) + terms.first + term;
-      const int64_t count = std::min(kTermsAtOnce, terms.count - term);
-      Floats codes[kLanes];
-      for (int row = 0; row < kLanes; ++row) {
-        const uint8_t* from = weight.codes + ((index + (row * width)) / 2);
-        codes[row] = load_bytes<Floats>(from, count / 2);
-        __builtin_prefetch(from + (rows.count * width / 2), 0, 2);  // the next panel's
-      }
-      transpose(codes);
-      Floats scales{};
-      for (int64_t word = 0; word < count / 8; ++word) {
-        for (int row = 0; row < kLanes && (word == 0 || (term + (8 * word)) % kBlockSize == 0); ++row)
-          scales[row] = block_scale(weight.scales, (index + (row * width) + (8 * word)) / kBlockSize);
-        const auto bytes = cast<Words>(codes[word]);
-#pragma GCC unroll 4
-        for (unsigned byte = 0; byte < 4; ++byte) {
-          const Words even = upper_half(scales * look_up(book, bytes >> ((8 * byte) + 4)));
-          const Words odd = upper_half(scales * look_up(book, bytes >> (8 * byte)));
-          store(cast<Floats>((even >> 16U) | odd), panel + (((term / 2) + (4 * word) + byte) * kPanelColumns) + first);
-        }
-      }
-    }
-  }
+  dequantise_transposed(weight, width, rows, terms, [&](int64_t term, int64_t column, Floats even, Floats odd) {
+    store(cast<Floats>((upper_half(even) >> 16U) | upper_half(odd)), panel + (term / 2 * kPanelColumns) + column);
+  });
 }
 
 // The backward direction: a panel's terms are rows of the weight, and each row's columns lie in one block of codes. So

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "simd/isa/quantised.h"
+#include "simd/isa/matmul.h"
 
 // How the grouped matmuls divide their work among tasks, and how a task finds its rows and its expert's matrices.
 namespace finetune::simd::ISA {

@@ -3,12 +3,14 @@
 #include <optional>
 
 #include "simd/isa/expert_panels.h"
+#include "simd/isa/four_bit_dots.h"
 #include "simd/isa/packed.h"
 
 // The experts' matmuls: see kernels/grouped_matmul.h. A task has one expert, and works within its core's cache: the
 // task gathers a block of the expert's slots, and dequantises one piece of the expert's matrix at a time.
 namespace finetune::simd::ISA {
 
+constexpr int64_t kPieceColumns = FloatBlock::kColumns;  // dequantised at once
 constexpr int64_t kMostSlotsByDots = 4;  // for an average expert; with more, dequantising first is faster
 
 inline void gather_slots(const Matrix& x, int64_t all, const int32_t* slots, const Matrix& to) {
@@ -62,7 +64,7 @@ inline void write_slot(const kernels::GroupedMatmul& call, int64_t expert, int64
 
 // The slots in one block: as many as keep the gathered rows near the cache, in blocks of equal size.
 inline int64_t slots_at_once(int64_t count, int64_t width) {
-  const int64_t most = std::clamp<int64_t>((int64_t{1} << 20) / width, kBlockRows, 4 * kBlockRows);
+  const int64_t most = std::clamp<int64_t>((int64_t{1} << 20) / width, FloatBlock::kRows / 4, FloatBlock::kRows);
   return count_pieces(count, count_pieces(count, most));
 }
 
@@ -73,11 +75,11 @@ inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const E
   const Range of_u{of_x.end(), call.u.columns};
   const int64_t depth = of_u.end();
   const int64_t most = slots_at_once(share.count, depth);
-  TaskSpace space(((most + kBlockColumns) * stride_for(depth)) + ((most + depth) * stride_for(kBlockColumns)));
+  TaskSpace space(((most + kPieceColumns) * stride_for(depth)) + ((most + depth) * stride_for(kPieceColumns)));
   const Matrix all_inputs = space.take(dtype, most, depth);
-  const Matrix all_sums = space.take(DType::Float32, most, kBlockColumns);
+  const Matrix all_sums = space.take(DType::Float32, most, kPieceColumns);
   const Matrix matrices =
-      call.backward ? space.take(dtype, depth, kBlockColumns) : space.take(dtype, kBlockColumns, depth);
+      call.backward ? space.take(dtype, depth, kPieceColumns) : space.take(dtype, kPieceColumns, depth);
   const auto part = [&](Range terms, int64_t columns) {
     return call.backward ? block_of(matrices, terms, {0, columns}) : block_of(matrices, {0, columns}, terms);
   };
@@ -87,8 +89,8 @@ inline void multiply_share_by_blocks(const kernels::GroupedMatmul& call, const E
     const int32_t* slots = share.slots + first;
     if (of_x.count > 0) gather_slots(call.x, call.sorted.count, slots, block_of(all_inputs, rows, of_x));
     if (of_u.count > 0) gather_slots(call.u, call.sorted.count, slots, block_of(all_inputs, rows, of_u));
-    for (int64_t column = share.columns.first; column < share.columns.end(); column += kBlockColumns) {
-      const Range columns{column, std::min(kBlockColumns, share.columns.end() - column)};
+    for (int64_t column = share.columns.first; column < share.columns.end(); column += kPieceColumns) {
+      const Range columns{column, std::min(kPieceColumns, share.columns.end() - column)};
       const int64_t stored_row = call.backward ? 0 : column;
       const int64_t stored_column = call.backward ? column : 0;
       if (of_x.count > 0) load_weights(call, share.expert, stored_row, stored_column, part(of_x, columns.count));
@@ -109,8 +111,8 @@ inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const Exp
   const bool four_bit = weights.format == ExpertMatrices::Format::FourBit;
   const int64_t width = call.x.columns;
   const int64_t stride = width + call.u.columns;
-  float* sums = workspace(Workspace::OfMatmul, kLanes + (share.count * stride));
-  float* inputs = sums + kLanes;
+  const BlockDecoder decoder(call.codebook);
+  float* inputs = workspace(Workspace::OfMatmul, share.count * stride);
   for (int64_t row = 0; row < share.count; ++row) {
     const auto input = [&](const Matrix& x) { return row_of_slot(x, call.sorted.count, share.slots[row]); };
     float* own = inputs + (row * stride);
@@ -126,30 +128,27 @@ inline void multiply_share_by_dots(const kernels::GroupedMatmul& call, const Exp
     const int64_t part = (share.expert * weights.parts) + (column / part_rows);
     const int64_t first = column % part_rows;
     const Range outputs{first, std::min({int64_t{kLanes}, part_rows - first, share.columns.end() - column})};
-    kernels::FourBitWeight codes = four_bit_part(call, part);
-    const int64_t blocks = width / kBlockSize;
-    const float* scales = four_bit ? scales_of(codes.scales, first * blocks, outputs.count * blocks) : nullptr;
-    if (four_bit) codes.codes += first * width / 2;
+    const kernels::FourBitWeight codes = four_bit_part(call, part);
+    std::optional<CodeRows> code_rows;
+    if (four_bit) code_rows.emplace(kernels::FourBitProjection::Module{codes.codes, codes.scales}, outputs, width);
     std::optional<PackedRows> packed;
     if (weights.format == ExpertMatrices::Format::Packed)
       packed.emplace(packed_part(call, part), outputs, width, share.count);
     for (int64_t row = 0; row < share.count; ++row) {
       const float* own = inputs + (row * stride);
-      store(Floats{}, sums);
-      if (four_bit) {
-        multiply_codes<1>(own, width, codes, scales, {0, outputs.count}, floats_in(sums, 1, kLanes, kLanes), 0);
+      Floats sums{};
+      if (code_rows) {
+        multiply_codes<1>(decoder, *code_rows, own, nullptr, stride, &sums);
       } else if (packed) {
-        store(packed->times(own), sums);
+        sums = packed->times(own);
       } else if (width > 0) {
-        store(dots(own, block_of(dense_part(weights, part, call.out.dtype), outputs, {0, width})), sums);
+        sums = dots(own, block_of(dense_part(weights, part, call.out.dtype), outputs, {0, width}));
       }
       if (call.u.columns > 0) {
         const Matrix factor = dense_part(call.factor, share.expert, DType::Float32);
-        store(load(sums) +
-                  (call.scale * dots(own + width, block_of(factor, {column, outputs.count}, {0, factor.columns}))),
-              sums);
+        sums += call.scale * dots(own + width, block_of(factor, {column, outputs.count}, {0, factor.columns}));
       }
-      write_slot(call, share.expert, share.slots[row], sums, {column, outputs.count});
+      write_slot(call, share.expert, share.slots[row], reinterpret_cast<const float*>(&sums), {column, outputs.count});
     }
     column += outputs.count;
   }

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "kernels/common/packed_runs.h"
-#include "simd/isa/matmul.h"
+#include "simd/isa/dots.h"
 
 // Dequantising packed weights, and their matmul for a few tokens.
 namespace finetune::simd::ISA {

@@ -1,9 +1,9 @@
 #pragma once
 
 #include "kernels/eight_bit.h"
-#include "simd/isa/matmul.h"
+#include "simd/isa/panels.h"
 
-// Dequantising weights, and the matmul that reads 4-bit codes directly.
+// Dequantising 4-bit and 8-bit weights.
 namespace finetune::simd::ISA {
 
 using kernels::kBlockSize;
@@ -71,83 +71,60 @@ inline void dequantise_eight_bit(const int8_t* codes, const float* scales, const
   });
 }
 
-// The scales of `count` blocks. Double quantisation is undone here, outside the loop that multiplies.
-inline const float* scales_of(const kernels::BlockScales& scales, int64_t first, int64_t count) {
-  if (scales.absmax != nullptr) return scales.absmax + first;
-  float* result = workspace(Workspace::OfTask, count);
-  __builtin_prefetch(scales.quantised + first + (2 * count), 0, 2);
-  const float offset = *scales.offset;
-  for (int64_t i = 0; i < count;) {
-    const int64_t group = (first + i) / kernels::kScaleGroup;
-    const int64_t end = std::min(count, ((group + 1) * kernels::kScaleGroup) - first);
-    const float absmax = scales.group_absmax[group];
-    for (; i < end; ++i) result[i] = (scales.levels[scales.quantised[first + i]] * absmax) + offset;
-  }
-  return result;
-}
-
-// Computes `outputs` for `Tokens` tokens, which share the work of decoding. A token's result does not depend on the
-// batch. Each sum is kept in four parts, since a multiply-add waits four cycles for the previous one.
-template <int Tokens>
-void multiply_codes(const float* inputs, int64_t width, const kernels::FourBitWeight& weight, const float* scales,
-                    Range outputs, const Matrix& y, int64_t first_token) {
-  constexpr int kChains = kLanes == 16 ? 2 : 1;  // of pairs; narrower instructions have too few registers for more
-  const Codebook levels = scaled(weight.codebook, 1);
-  const uint8_t* codes = weight.codes + (outputs.first * width / 2);
-  inputs += first_token * width;
-  Floats sums[Tokens][kLanes];
-  for (int64_t row = 0; row < kLanes; ++row) {
-    Pair partial[Tokens][kChains] = {};
-    for (int64_t column = 0; column < width && row < outputs.count; column += kBlockSize, codes += kBlockSize / 2) {
-      __builtin_prefetch(codes + kPrefetchDistance, 0, 3);
-      Codebook book = levels;
-      for (Floats& part : book.parts) part *= *scales;
-      ++scales;
+// Dequantises a block of a weight into a panel's order, in which each column is a row of the weight. The codes are
+// transposed rather than their values, which are eight times as large. A lane then has eight codes of one row, and its
+// own scale. Calls store_pair(term, column, that term's vector, the next term's), counted from the block's corner.
+// `rows` are whole vectors, and `terms` whole words of codes.
+template <typename StorePair>
+[[gnu::always_inline]] inline void dequantise_transposed(const kernels::FourBitWeight& weight, int64_t width,
+                                                         Range rows, Range terms, StorePair store_pair) {
+  constexpr int64_t kTermsAtOnce = int64_t{8} * kLanes;
+  const Codebook book = scaled(weight.codebook, 1);
+  const kernels::BlockScales all_scales = weight.scales;
+  for (int64_t first = 0; first < rows.count; first += kLanes) {
+    for (int64_t term = 0; term < terms.count; term += kTermsAtOnce) {
+      const int64_t index = ((rows.first + first) * width) + terms.first + term;
+      const int64_t count = std::min(kTermsAtOnce, terms.count - term);
+      Floats codes[kLanes];
+      for (int row = 0; row < kLanes; ++row) {
+        const uint8_t* from = weight.codes + ((index + (row * width)) / 2);
+        codes[row] = load_bytes<Floats>(from, count / 2);
+        __builtin_prefetch(from + (rows.count * width / 2), 0, 2);  // the next block's
+      }
+      transpose(codes);
+      Floats scales{};
+      for (int64_t word = 0; word < count / 8; ++word) {
+        if (word == 0 || (term + (8 * word)) % kBlockSize == 0) {
+          float by_row[kLanes];
+          for (int row = 0; row < kLanes; ++row)
+            by_row[row] =
+                block_scale(all_scales, static_cast<uint64_t>(index + (row * width) + (8 * word)) / kBlockSize);
+          scales = load(by_row);
+        }
+        const auto bytes = cast<Words>(codes[word]);
 #pragma GCC unroll 4
-      for (int i = 0; i < kBlockSize; i += 2 * kLanes) {
-        const auto [even, odd] = decode(book, codes + (i / 2));
-#pragma GCC unroll 4
-        for (int token = 0; token < Tokens; ++token) {
-          const float* input = inputs + (token * width) + column + i;
-          Pair& sum = partial[token][i / (2 * kLanes) % kChains];
-          sum = {multiply_add(even, load(input), sum.first), multiply_add(odd, load(input + kLanes), sum.second)};
+        for (unsigned byte = 0; byte < 4; ++byte) {
+          store_pair(term + (8 * word) + (2 * int64_t{byte}), first, scales * look_up(book, bytes >> ((8 * byte) + 4)),
+                     scales * look_up(book, bytes >> (8 * byte)));
         }
       }
     }
-#pragma GCC unroll 4
-    for (int token = 0; token < Tokens; ++token) {
-      Floats total{};
-      for (const Pair& sum : partial[token]) total += sum.first + sum.second;
-      sums[token][row] = total;
-    }
-  }
-  for (int token = 0; token < Tokens; ++token) {
-    Row(y, first_token + token).store(sum_each(sums[token]), outputs.first, outputs.count);
   }
 }
 
-// Reorders an input into evens and odds, as `decode` orders the weights. log2(kLanes) zips undo one zip.
-inline void order_like_codes(const Row& x, float* ordered, int64_t width) {
-  for (int64_t i = 0; i < width; i += 2 * kLanes) {
-    Pair pair{x.load(i), x.load(i + kLanes)};
-    for (int round = 1; round < kLanes; round *= 2) pair = zip(pair.first, pair.second);
-    store(pair.first, ordered + i);
-    store(pair.second, ordered + i + kLanes);
-  }
+inline kernels::FourBitWeight weight_of(const kernels::FourBitProjection& projection, int module) {
+  return {projection.modules[module].codes, projection.modules[module].scales, projection.codebook};
 }
 
-inline void four_bit_matmul(const Matrix& x, const kernels::FourBitWeight& weight, const Matrix& y) {
-  float* inputs = workspace(Workspace::Shared, x.rows * x.columns);
-  for (int64_t token = 0; token < x.rows; ++token)
-    order_like_codes({x, token}, inputs + (token * x.columns), x.columns);
-  for_output_vectors(y.columns, x.rows * x.columns, [&](Range outputs) {
-    const int64_t blocks = x.columns / kBlockSize;  // in a row
-    const float* scales = scales_of(weight.scales, outputs.first * blocks, outputs.count * blocks);
-    int64_t token = 0;
-    for (; token + 4 <= x.rows; token += 4) multiply_codes<4>(inputs, x.columns, weight, scales, outputs, y, token);
-    for (; token + 2 <= x.rows; token += 2) multiply_codes<2>(inputs, x.columns, weight, scales, outputs, y, token);
-    if (token < x.rows) multiply_codes<1>(inputs, x.columns, weight, scales, outputs, y, token);
-  });
+// Calls body(module, its rows, the first of those among `outs`) for each module that has some of a projection's `outs`.
+template <typename Body>
+[[gnu::always_inline]] inline void for_modules(const kernels::FourBitProjection& projection, Range outs, Body body) {
+  int64_t start = 0;
+  for (int module = 0; module < projection.count; start += projection.modules[module++].outs) {
+    const int64_t first = std::max(outs.first, start);
+    const int64_t end = std::min(outs.end(), start + projection.modules[module].outs);
+    if (first < end) body(module, Range{first - start, end - first}, first - outs.first);
+  }
 }
 
 }  // namespace finetune::simd::ISA

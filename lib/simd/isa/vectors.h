@@ -10,6 +10,7 @@
 // The kernels' building blocks: rows of any type, loops over rows, and functions of a vector.
 namespace finetune::simd::ISA {
 
+constexpr int64_t kCacheLine = 64;
 constexpr int64_t kElementsPerTask = 16 << 10;  // a few microseconds of work
 
 struct Range {
@@ -101,6 +102,12 @@ inline Matrix block_of(const Matrix& matrix, Range rows, Range columns) {
 
 inline Matrix floats_in(float* data, int64_t rows, int64_t columns, int64_t stride) {
   return {data, DType::Float32, rows, columns, stride};
+}
+
+// Fetches those columns into the L2 cache.
+[[gnu::always_inline]] inline void prefetch(const Row& row, Range columns) {
+  for (int64_t byte = 0; byte <= columns.count * size_of(row.dtype); byte += kCacheLine)
+    __builtin_prefetch(row.data + (columns.first * size_of(row.dtype)) + byte, 0, 2);
 }
 
 inline void copy_row(const Row& from, const Row& to, int64_t count) {
