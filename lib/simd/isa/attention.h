@@ -187,6 +187,7 @@ inline void attend_backward(const Attention& call, const AttentionGradients& gra
 // A task is one token's query heads that share a key head, so that its keys and values are fetched once.
 inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& attention, const Matrix& out) {
   constexpr int64_t kKeysAtOnce = 64;
+  constexpr int64_t kKeysAhead = 12;  // the table scatters the keys, so the hardware would not fetch the coming ones
   constexpr int64_t kHeadsAtOnce = 8;
   const int64_t size = attention.head_size;
   const int64_t kv_width = attention.cache.columns / 2;
@@ -210,10 +211,17 @@ inline void attend_to_cache(const Matrix& q, const kernels::CachedAttention& att
     RunningSoftmax softmax[kHeadsAtOnce];
     for (int64_t head = 0; attention.sinks != nullptr && head < heads.count; ++head)
       softmax[head] = {attention.sinks[(columns.first / size) + head], 1};
+    const auto prefetch_entry = [&](int64_t index) {
+      if (index >= end) return;
+      for (const int64_t part : {int64_t{0}, kv_width})
+        prefetch({attention.cache, attention.table[index]}, {part + (kv_head * size), size});
+    };
+    for (int64_t i = 0; i < kKeysAhead; ++i) prefetch_entry(end - seen + i);
     for (int64_t first = end - seen; first < end; first += kKeysAtOnce) {
       const int64_t count = std::min(kKeysAtOnce, end - first);
       with_type(attention.cache.dtype, [&](auto type) {
         for (int64_t i = 0; i < count; ++i) {
+          prefetch_entry(first + i + kKeysAhead);
           const Row entry(Row(attention.cache, attention.table[first + i]).data + (kv_head * size * size_of(type)),
                           type);
           for_vectors(size, [&](int64_t k, int64_t n) {

@@ -51,16 +51,21 @@ inline void add_weighted_rows(const float* factors, const Matrix& w, float* sum)
   });
 }
 
-// Calls body(a range of up to kLanes outputs) on all threads. Memory is slow to get going at the start of each task, so
+// Calls body(a range of outputs) on all threads. Memory is slow to get going at the start of each task, so
 // the tasks are few, and as many for every thread.
 template <typename Body>
-void for_output_vectors(int64_t outputs, int64_t work_per_output, Body body) {
+void for_output_ranges(int64_t outputs, int64_t work_per_output, Body body) {
   constexpr int64_t kMostWork = 64 * kElementsPerTask;
   const int64_t tasks = padded(count_pieces(outputs * work_per_output, kMostWork), thread_count());
   const int64_t size =
       padded(std::max(count_pieces(2 * kElementsPerTask, work_per_output), count_pieces(outputs, tasks)), kLanes);
-  parallel(count_pieces(outputs, size), [&](int64_t task) {
-    const Range own = piece(task, size, outputs);
+  parallel(count_pieces(outputs, size), [&](int64_t task) { body(piece(task, size, outputs)); });
+}
+
+// The same, for up to kLanes outputs at a time.
+template <typename Body>
+void for_output_vectors(int64_t outputs, int64_t work_per_output, Body body) {
+  for_output_ranges(outputs, work_per_output, [&](Range own) {
     for (int64_t i = own.first; i < own.end(); i += kLanes) body(Range{i, std::min<int64_t>(kLanes, own.end() - i)});
   });
 }

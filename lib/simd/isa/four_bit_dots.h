@@ -87,15 +87,21 @@ inline void order_like_codes(const Row& x, float* ordered, int64_t width) {
   }
 }
 
+// Starts fetching all but the codes of some rows. Each array is too short for the hardware's prefetcher to learn.
+inline void prefetch_beside_codes(const kernels::FourBitProjection::Module& module, Range rows, int64_t width) {
+  const kernels::BlockScales& scales = module.scales;
+  const Range blocks{rows.first * width / kBlockSize, rows.count * width / kBlockSize};
+  prefetch(module.lora.b + (rows.first * module.lora.lora_rank), rows.count * module.lora.lora_rank);
+  if (scales.absmax != nullptr) return prefetch(scales.absmax + blocks.first, blocks.count);
+  prefetch(scales.quantised + blocks.first, blocks.count);
+  prefetch(scales.group_absmax + (blocks.first / kernels::kScaleGroup), 1 + (blocks.count / kernels::kScaleGroup));
+}
+
 // The scales of `count` blocks. Double quantisation is undone here, outside the loop that multiplies.
 inline const float* scales_of(const kernels::BlockScales& scales, int64_t first, int64_t count) {
-  if (scales.absmax != nullptr) {
-    prefetch({const_cast<float*>(scales.absmax), DType::Float32}, {first + (2 * count), count});
-    return scales.absmax + first;
-  }
+  if (scales.absmax != nullptr) return scales.absmax + first;
   const uint8_t* quantised = scales.quantised + first;
-  for (int64_t byte = 0; byte < count; byte += kCacheLine) __builtin_prefetch(quantised + (2 * count) + byte);
-  float* result = workspace(Workspace::OfTask, count + kLanes);
+  float* result = workspace(Workspace::OfTask, count);
   const float* levels = scales.levels;
   const float offset = *scales.offset;
 #pragma GCC unroll 8
@@ -116,7 +122,19 @@ struct CodeRows {
         codes(module.codes + (rows.first * width / 2)),
         scales(scales_of(module.scales, rows.first * blocks, count * blocks)),
         lora_rank(module.lora.lora_rank),
-        b(module.lora.b + (rows.first * lora_rank)) {}
+        b(module.lora.b + (rows.first * lora_rank)) {
+    prefetch_beside_codes(module, {rows.first + (2 * kLanes), kLanes}, width);
+  }
+
+  // Fetches together what the first rows of a task would wait for in turn.
+  static void prefetch_start(const kernels::FourBitProjection::Module& module, int64_t first_row, int64_t width) {
+    if (module.scales.absmax == nullptr) {
+      prefetch(module.scales.offset, 1);
+      prefetch(module.scales.levels, kernels::kScaleLevels);
+    }
+    prefetch_beside_codes(module, {first_row, 2 * kLanes}, width);
+    prefetch(module.codes + (first_row * width / 2), kPrefetchDistance);
+  }
 
   int64_t count;
   int64_t blocks;  // in a row
@@ -142,7 +160,6 @@ template <int Tokens>
   for (int64_t first = 0; first < kLanes; first += kRows) {
     const auto row = [&](int i) { return std::min(first + i, rows.count - 1); };  // the last fills the other lanes
     Floats own[kRows][Tokens] = {};
-    __builtin_prefetch(rows.b + ((first + (2 * kLanes)) * rows.lora_rank));
     for_vectors(rows.lora_rank, [&](int64_t rank, int64_t n) {
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) add(load(rows.b + (row(i) * rows.lora_rank) + rank, n), u + rank, n, own[i]);
@@ -189,21 +206,26 @@ inline void four_bit_projection(const Matrix& x, const kernels::FourBitProjectio
     }
   }
   const BlockDecoder decoder(projection.codebook);
-  for_output_vectors(y.columns, x.rows * x.columns, [&](Range outputs) {
-    for_modules(projection, outputs, [&](int module, Range rows, int64_t first) {
-      const CodeRows own(projection.modules[module], rows, x.columns);
-      for (int64_t token = 0, count = 4; token < x.rows; token += count) {
-        while (token + count > x.rows) count /= 2;
-        Floats sums[4];
-        const auto multiply = count == 4 ? multiply_codes<4> : count == 2 ? multiply_codes<2> : multiply_codes<1>;
-        const float* input = inputs + (token * stride);
-        multiply(decoder, own, input, input + x.columns + projection.modules[module].lora.first_lora_rank, stride,
-                 sums);
-        for (int64_t i = 0, column = outputs.first + first; i < count; ++i) {
-          if (residual.data != nullptr) sums[i] += Row(residual, token + i).load(column, rows.count);
-          Row(y, token + i).store(sums[i], column, rows.count);
+  for_output_ranges(y.columns, x.rows * x.columns, [&](Range outputs) {
+    prefetch(inputs, stride);
+    for_modules(projection, outputs, [&](int index, Range rows, int64_t first) {
+      const kernels::FourBitProjection::Module& module = projection.modules[index];
+      CodeRows::prefetch_start(module, rows.first, x.columns);
+      for_vectors(rows.count, [&](int64_t row, int64_t n) {
+        const CodeRows own(module, {rows.first + row, n}, x.columns);
+        const int64_t column = outputs.first + first + row;
+        for (int64_t token = 0, count = 4; token < x.rows; token += count) {
+          while (token + count > x.rows) count /= 2;
+          const float* input = inputs + (token * stride);
+          const auto multiply = count == 4 ? multiply_codes<4> : count == 2 ? multiply_codes<2> : multiply_codes<1>;
+          Floats sums[4];
+          multiply(decoder, own, input, input + x.columns + module.lora.first_lora_rank, stride, sums);
+          for (int64_t i = 0; i < count; ++i) {
+            if (residual.data != nullptr) sums[i] += Row(residual, token + i).load(column, n);
+            Row(y, token + i).store(sums[i], column, n);
+          }
         }
-      }
+      });
     });
   });
 }

@@ -104,10 +104,17 @@ inline Matrix floats_in(float* data, int64_t rows, int64_t columns, int64_t stri
   return {data, DType::Float32, rows, columns, stride};
 }
 
-// Fetches those columns into the L2 cache.
+// Fetches `count` values into the L2 cache. They need not exist.
+template <typename T>
+[[gnu::always_inline]] inline void prefetch(const T* values, int64_t count) {
+  const auto start = reinterpret_cast<uintptr_t>(values);
+  for (uintptr_t line = start / kCacheLine * kCacheLine; line < start + (count * sizeof(T)); line += kCacheLine)
+    __builtin_prefetch(reinterpret_cast<const char*>(values) + (line - start), 0, 2);
+  asm volatile("");  // GCC would otherwise drop the call of a function that only prefetches
+}
+
 [[gnu::always_inline]] inline void prefetch(const Row& row, Range columns) {
-  for (int64_t byte = 0; byte <= columns.count * size_of(row.dtype); byte += kCacheLine)
-    __builtin_prefetch(row.data + (columns.first * size_of(row.dtype)) + byte, 0, 2);
+  prefetch(row.data + (columns.first * size_of(row.dtype)), columns.count * size_of(row.dtype));
 }
 
 inline void copy_row(const Row& from, const Row& to, int64_t count) {
