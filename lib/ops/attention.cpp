@@ -96,6 +96,12 @@ void merge_attention(const Attended& other, const Attended& whole) {
 
 AttentionStyle without_window(const AttentionStyle& style) { return {style.scale, 0, style.soft_cap}; }
 
+// Both are [tokens, heads, size]. On a CPU, LibTorch's own copy would use one thread.
+void copy_heads(const Tensor& from, const Tensor& to) {
+  if (to.is_cpu()) return copy(from.flatten(1), to.view({to.size(0), to.size(1) * to.size(2)}));
+  to.copy_(from);
+}
+
 }  // namespace
 
 Attention::Attention(const AttentionSetup& setup, const TokenTree& tree, int64_t budget, at::Device device)
@@ -216,7 +222,7 @@ Heads Attention::gathered_heads(const Tensor& qkv, const AncestorCall& call) con
 void Attention::forward(const Tensor& qkv, const AttentionStyle& style, const Tensor& out, const Tensor& log_sum) {
   for (auto& [tokens, rows] : own_calls_) {
     const Attended own = attend(rows, heads_of(qkv, tokens), style);
-    by_head(tokens(out)).copy_(own.out);
+    copy_heads(own.out, by_head(tokens(out)));
     tokens(log_sum).copy_(own.log_sum);
   }
   for (AncestorCall& call : ancestor_calls(style)) {
@@ -236,9 +242,9 @@ void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& o
     const Heads own = gradients(rows, heads_of(qkv, tokens), style, tokens);
     if (store && d_qkv.is_cuda() && own_calls_.size() == 1 && ancestor_calls(style).empty()) return store(own);
     const Heads target = heads_of(d_qkv, tokens);
-    target.q.copy_(own.q);
-    target.k.copy_(own.k);
-    target.v.copy_(own.v);
+    copy_heads(own.q, target.q);
+    copy_heads(own.k, target.k);
+    copy_heads(own.v, target.v);
   }
   for (const AncestorCall& call : ancestor_calls(style)) {
     const Heads other = gradients(call.rows, gathered_heads(qkv, call), without_window(style), call.tokens);

@@ -148,7 +148,9 @@ void put_fastest_first(const MatmulCall& call, std::vector<Algorithm>& algorithm
 class Probe {
  public:
   explicit Probe(const MatmulCall& call) : call_(call) {
-    vectors_ = at::randn({call.out.size(-1), kProbes}, at::detail::createCPUGenerator(1));
+    // The error is relative to the largest value. Four values are all small by chance once in a few thousand matmuls.
+    const int64_t probes = call.out.size(-2) == 1 ? 2 * kProbes : kProbes;
+    vectors_ = at::randn({call.out.size(-1), probes}, at::detail::createCPUGenerator(1));
     vectors_ = vectors_.div_(std::sqrt(call.out.size(-1))).to(call.out.device());
     if (call.out.dim() == 3) vectors_ = vectors_.expand({call.out.size(0), -1, -1});
     expected_ = times(call.a, times(call.b, vectors_)).mul_(accumulates() ? 2 * call.alpha : call.alpha);
@@ -202,7 +204,7 @@ class Probe {
 
   static Tensor times(const Tensor& matrix, const Tensor& vectors) {
     std::vector<int64_t> shape = matrix.sizes().vec();
-    shape.back() = kProbes;
+    shape.back() = vectors.size(-1);
     Tensor result = at::empty(shape, vectors.options());
     MatmulCall{matrix, vectors, result}.run_reference();
     return result;
