@@ -1,8 +1,9 @@
 """Which tests `scripts/test --quick` runs."""
 
 TESTS_PER_FILE = 2
-SLOW_FILES = {  # their first tests download a model, start an outside server, or pack the program
+SLOW_FILES = {  # their first tests download a model, start an outside server, time a peer, or pack the program
     "tests/model/test_real_precision.py",
+    "tests/scripts/test_benchmark.py",
     "tests/scripts/test_wheel.py",
     "tests/simulated_gpu/test_gpu_pack.py",
     "tests/track/test_mlflow.py",

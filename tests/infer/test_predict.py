@@ -48,6 +48,13 @@ def test_greedy_answers(predict, text_run, prompts, family, changes):
     assert predict(run, "--dataset", prompts, "--batch_size", 3) == together
 
 
+@pytest.mark.parametrize("instructions", ["avx2", "default"])
+def test_greedy_answers_with_narrower_instructions(predict, text_run, prompts, instructions):
+    run = text_run()
+    flags = ["--dataset", prompts, "--rows", 4, "--batch_size", 3, "--set", "trainer.use_gpu=false"]
+    assert predict(run, *flags, env={"ATEN_CPU_CAPABILITY": instructions}) == answers(tuned(run), run)
+
+
 def test_the_base_alone_and_a_repetition_penalty(predict, text_run, prompts):
     run = text_run()
     first = ["--dataset", prompts, "--rows", 4]
