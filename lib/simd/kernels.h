@@ -29,10 +29,10 @@ struct Factor {
   kernels::DropoutMask mask;  // dropout on the stored rows; not supported for a transposed `b`
   // Only for a `b` in float32: 4-bit modules that stand for the top left corner of `stored`, which is then not read.
   const kernels::FourBitProjection* codes = nullptr;
-  int64_t codes_width = 0;
+  int64_t codes_width = 0;  // a multiple of the quantisation block. Each module has a multiple of 16 rows
 };
 
-// out = alpha * a b + addend, in any mix of types. `addend` is optional, and may be `out`.
+// out = alpha * a b + addend, in any mix of types. `addend` is optional, and may be `out`; `a` and `b` may not.
 struct Matmul {
   Factor a;
   Factor b;

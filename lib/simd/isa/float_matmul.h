@@ -76,6 +76,7 @@ template <int Vectors>
   }
 }
 
+// One block of the result. Blocks do not change the order of any sum.
 class FloatBlock {
  public:
   // The panels take at most 416 KiB with AVX-512, and 208 KiB with AVX2. A core then reads a byte of `a` in a cycle,
@@ -134,7 +135,7 @@ class FloatBlock {
     }
   }
 
-  // Packs those of the terms that the codes hold, which are the first, and returns their number.
+  // Packs those of the terms that the codes hold, and returns their number. The terms that follow them are LoRA's.
   [[gnu::flatten]] int64_t pack_codes(Range terms) const {
     const kernels::FourBitProjection& codes = *call_.b.codes;
     const int64_t width = call_.b.codes_width;
@@ -174,6 +175,17 @@ class FloatBlock {
     return count;
   }
 
+  // That block of a as it is stored, in float32 and under its mask.
+  Matrix copy_a(Range rows, Range terms) const {
+    const Factor& a = call_.a;
+    if (!a.transposed) Prefetcher(stored_block(a, {rows.end(), rows.count}, terms), 1).fetch_part();
+    const Range down = a.transposed ? terms : rows;
+    const Range across = a.transposed ? rows : terms;
+    const int64_t stride = padded(across.count, 32) + 16;  // odd in cache lines, to use all the cache's sets
+    load_block(a, down, across, copy_of_a_, stride);
+    return floats_in(copy_of_a_, down.count, across.count, stride);
+  }
+
   // to = alpha * (those terms of a) panels + from, while `upcoming` is prefetched.
   [[gnu::flatten]] void multiply(Range terms, const Matrix from, const Matrix to, const Matrix& upcoming) const {
     const Factor& factor = call_.a;
@@ -183,16 +195,12 @@ class FloatBlock {
     Prefetcher prefetcher(upcoming, tiles * count_pieces(terms.count, kTermsToALine));
     for (int64_t first = 0; first < rows_.count; first += at_once) {
       const Range rows{rows_.first + first, std::min(at_once, rows_.count - first)};
-      Matrix a = stored_block(factor, rows, terms);
-      if (copies) {
-        if (!factor.transposed) Prefetcher(stored_block(factor, {rows.end(), at_once}, terms), 1).fetch_part();
-        a = floats_in(copy_of_a_, a.rows, a.columns,
-                      padded(a.columns, 32) + 16);  // odd in cache lines, to use all sets
-        load_block(factor, factor.transposed ? terms : rows, factor.transposed ? rows : terms, copy_of_a_, a.stride);
-      }
+      const Matrix a = copies ? copy_a(rows, terms) : stored_block(factor, rows, terms);
       const int64_t row_step = factor.transposed ? 1 : a.stride;
-      Tile tile{{},         factor.transposed ? a.stride : 1, copies ? 0 : kTileRows * a.stride, nullptr, terms.count,
-                call_.alpha};
+      Tile tile{.a_step = factor.transposed ? a.stride : 1,
+                .a_ahead = copies ? 0 : kTileRows * a.stride,
+                .depth = terms.count,
+                .alpha = call_.alpha};
       for (int64_t row = 0; row < rows.count; row += kTileRows) {
         const Range own{first + row, std::min<int64_t>(kTileRows, rows.count - row)};
         for (int64_t i = 0; i < kTileRows; ++i)  // the last row is repeated to fill a tile

@@ -144,25 +144,42 @@ struct CodeRows {
   const float* b;
 };
 
-// Lane i of results[token] becomes row i's dot products with x, in the codes' order, and with u. Each token's x and u
-// are `stride` after the last one's. Tokens share the work of looking up, and rows share the loads of x. Together they
-// keep enough multiply-adds in flight, each of which takes four cycles. A token's result does not depend on the batch.
+// sums[token] += weights * that token's `count` inputs. Each token's inputs are `stride` after the last one's.
+template <int Tokens>
+void add_products(Floats weights, const float* inputs, int64_t count, int64_t stride, Floats (&sums)[Tokens]) {
+#pragma GCC unroll 4
+  for (int token = 0; token < Tokens; ++token)
+    sums[token] = multiply_add(weights, load(inputs + (token * stride), count), sums[token]);
+}
+
+// The same for a block of codes.
+template <int Tokens>
+void add_block(const BlockDecoder& decoder, const uint8_t* codes, Floats scale, const float* x, int64_t stride,
+               Floats (&sums)[Tokens]) {
+  Floats unscaled[Tokens] = {};
+  decoder.decode(codes, scale, [&](int vector, Floats weights) {
+    add_products(weights, x + (vector * kLanes), kLanes, stride, BlockDecoder::kScales ? sums : unscaled);
+  });
+#pragma GCC unroll 4
+  for (int token = 0; token < Tokens && !BlockDecoder::kScales; ++token)
+    sums[token] = multiply_add(unscaled[token], scale, sums[token]);
+}
+
+// Lane i of results[token] becomes row i's dot products with x, in the codes' order, and with u. Tokens share the work
+// of looking up, and rows share the loads of x. Together they keep enough multiply-adds in flight, each of which takes
+// four cycles. A token's result does not depend on the batch.
 template <int Tokens>
 [[gnu::flatten]] void multiply_codes(const BlockDecoder decoder, const CodeRows rows, const float* x, const float* u,
                                      int64_t stride, Floats* results) {
   constexpr int kRows = (kLanes == 16 ? 2 : 1) * (Tokens == 1 ? 2 : 1);
-  const auto add = [&](Floats weights, const float* inputs, int64_t n, Floats(&to)[Tokens]) {
-#pragma GCC unroll 4
-    for (int token = 0; token < Tokens; ++token)
-      to[token] = multiply_add(weights, load(inputs + (token * stride), n), to[token]);
-  };
   Floats sums[Tokens][kLanes];
   for (int64_t first = 0; first < kLanes; first += kRows) {
     const auto row = [&](int i) { return std::min(first + i, rows.count - 1); };  // the last fills the other lanes
     Floats own[kRows][Tokens] = {};
     for_vectors(rows.lora_rank, [&](int64_t rank, int64_t n) {
 #pragma GCC unroll 4
-      for (int i = 0; i < kRows; ++i) add(load(rows.b + (row(i) * rows.lora_rank) + rank, n), u + rank, n, own[i]);
+      for (int i = 0; i < kRows; ++i)
+        add_products(load(rows.b + (row(i) * rows.lora_rank) + rank, n), u + rank, n, stride, own[i]);
     });
     const uint8_t* ahead = rows.codes + (first * rows.blocks * kBlockSize / 2) + kPrefetchDistance;
     for (int64_t index = 0; index < rows.blocks; ++index) {
@@ -171,14 +188,8 @@ template <int Tokens>
 #pragma GCC unroll 4
       for (int i = 0; i < kRows; ++i) {
         const int64_t block = (row(i) * rows.blocks) + index;
-        const Floats scale = splat(rows.scales[block]);
-        Floats unscaled[Tokens] = {};
-        decoder.decode(rows.codes + (block * (kBlockSize / 2)), scale, [&](int vector, Floats weights) {
-          add(weights, x + (index * kBlockSize) + (vector * kLanes), kLanes, BlockDecoder::kScales ? own[i] : unscaled);
-        });
-#pragma GCC unroll 4
-        for (int token = 0; token < Tokens && !BlockDecoder::kScales; ++token)
-          own[i][token] = multiply_add(unscaled[token], scale, own[i][token]);
+        add_block(decoder, rows.codes + (block * (kBlockSize / 2)), splat(rows.scales[block]), x + (index * kBlockSize),
+                  stride, own[i]);
       }
     }
 #pragma GCC unroll 4
@@ -188,6 +199,20 @@ template <int Tokens>
     }
   }
   for (int token = 0; token < Tokens; ++token) results[token] = sum_each(sums[token]);
+}
+
+// As multiply_codes, for any number of tokens, whose rows of `x` also hold u. Calls finish(token, its results).
+template <typename Finish>
+void multiply_tokens(const BlockDecoder& decoder, const CodeRows& rows, const Matrix& x, int64_t first_of_u,
+                     Finish finish) {
+  for (int64_t token = 0, count = 4; token < x.rows; token += count) {
+    while (token + count > x.rows) count /= 2;
+    const float* input = static_cast<const float*>(x.data) + (token * x.stride);
+    Floats sums[4];
+    const auto multiply = count == 4 ? multiply_codes<4> : count == 2 ? multiply_codes<2> : multiply_codes<1>;
+    multiply(decoder, rows, input, input + first_of_u, x.stride, sums);
+    for (int64_t i = 0; i < count; ++i) finish(token + i, sums[i]);
+  }
 }
 
 inline void four_bit_projection(const Matrix& x, const kernels::FourBitProjection& projection, const Matrix& u,
@@ -214,17 +239,11 @@ inline void four_bit_projection(const Matrix& x, const kernels::FourBitProjectio
       for_vectors(rows.count, [&](int64_t row, int64_t n) {
         const CodeRows own(module, {rows.first + row, n}, x.columns);
         const int64_t column = outputs.first + first + row;
-        for (int64_t token = 0, count = 4; token < x.rows; token += count) {
-          while (token + count > x.rows) count /= 2;
-          const float* input = inputs + (token * stride);
-          const auto multiply = count == 4 ? multiply_codes<4> : count == 2 ? multiply_codes<2> : multiply_codes<1>;
-          Floats sums[4];
-          multiply(decoder, own, input, input + x.columns + module.lora.first_lora_rank, stride, sums);
-          for (int64_t i = 0; i < count; ++i) {
-            if (residual.data != nullptr) sums[i] += Row(residual, token + i).load(column, n);
-            Row(y, token + i).store(sums[i], column, n);
-          }
-        }
+        multiply_tokens(decoder, own, floats_in(inputs, x.rows, stride, stride),
+                        x.columns + module.lora.first_lora_rank, [&](int64_t token, Floats sums) {
+                          if (residual.data != nullptr) sums += Row(residual, token).load(column, n);
+                          Row(y, token).store(sums, column, n);
+                        });
       });
     });
   });
