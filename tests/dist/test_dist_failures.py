@@ -10,7 +10,8 @@ from jobs import alive, listening_addresses, wait_until
 
 
 def test_runs_side_by_side_listen_on_loopback_only(start):
-    jobs = [start("train", nproc=2), start("train", nproc=2), start("train")]
+    hearing_sighup = ["env", "--default-signal=HUP"]  # even if the tests run under nohup
+    jobs = [start("train", nproc=2), start("train", hearing_sighup, nproc=2), start("train")]
     for job, size, addresses in zip(jobs, [2, 2, 1], [{"0100007F"}, {"0100007F"}, set()], strict=True):
         assert set().union(*map(listening_addresses, [job.pid, *job.ready(size).values()])) == addresses
     assert [world["note"] for world in jobs[0].events("world")] == ["from the launcher"] * 2

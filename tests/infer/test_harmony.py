@@ -42,6 +42,7 @@ def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("harmony")
     byte_model.write_byte_tokenizer(folder)
     source = (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates/gptoss.jinja").read_text()
+    source = source.replace('strftime_now("%Y-%m-%d")', '"2025-08-05"')  # or each day would train on other rows
     (folder / "chat_template.jinja").write_text(source)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = None
@@ -119,9 +120,8 @@ def test_answers_come_in_the_usual_form(
         name = server.client.models.list().data[0].id
         chunks = server.client.chat.completions.create(model=name, messages=user("Why?"), stream=True)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == reasoned
-        assert (
-            server.client.chat.completions.create(model=name, messages=user("Hi!")).choices[0].message.content == "Yo."
-        )
+        history = ROWS[1]["messages"][:-1]  # only the last answer's end is learned
+        assert server.client.chat.completions.create(model=name, messages=history).choices[0].message.content == "No."
         (choice,) = server.client.chat.completions.create(model=name, messages=user("Use f"), tools=TOOLS).choices
     (call,) = choice.message.tool_calls
     assert (call.function.name, json.loads(call.function.arguments)) == ("f", {"a": 1})
