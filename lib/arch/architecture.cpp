@@ -202,7 +202,13 @@ Architecture read_architecture(const Fields& file, const fs::path& folder, const
   for (int64_t index = 0; index < depth; ++index) model.add_layer(family.layer(config, model, index));
   if (family.finish != nullptr) family.finish(config, model);
   if (model.ropes.empty()) add_rope(config, find_rope_keys(config), model);
-  if (multimodal) model.naming = named->second.naming;
+  if (!multimodal) return model;
+
+  model.naming = named->second.naming;
+  if (named->second.vision != nullptr && file.has("vision_config")) {
+    model.vision = named->second.vision(file, config);
+    model.vision->file = file;
+  }
   return model;
 }
 

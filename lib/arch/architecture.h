@@ -7,6 +7,7 @@
 
 #include "arch/packing.h"
 #include "arch/rope.h"
+#include "arch/vision.h"
 #include "kernels/routing.h"
 #include "text/tokenizer_files.h"
 
@@ -276,6 +277,7 @@ class Architecture {
   std::vector<std::string> default_targets = {"q_proj", "v_proj"};  // PEFT's target_modules for the family
   Naming naming;
   GgufSpec gguf;
+  std::optional<VisionSpec> vision;  // if the model takes pictures
 
   void add_layer(std::vector<BlockSpec> blocks);
   int64_t depth() const { return std::ssize(kind_of_layer_); }

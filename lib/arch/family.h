@@ -23,6 +23,7 @@ namespace finetune {
   FAMILY(gpt_oss)                 \
   FAMILY(granite)                 \
   FAMILY(granitemoe)              \
+  FAMILY(idefics3)                \
   FAMILY(lfm2)                    \
   FAMILY(llama)                   \
   FAMILY(ministral3)              \
@@ -42,6 +43,8 @@ namespace finetune {
   FAMILY(qwen3_5_text)            \
   FAMILY(qwen3_moe)               \
   FAMILY(qwen3_next)              \
+  FAMILY(qwen3_vl)                \
+  FAMILY(qwen3_vl_text)           \
   FAMILY(smollm3)
 
 using Blocks = std::vector<BlockSpec>;
@@ -73,10 +76,11 @@ struct Family {
   void (*finish)(const Fields& config, Architecture& model) = nullptr;
 
   // A multimodal family has only its defaults and these: its decoder's model_type, from text_config; the checkpoint's
-  // names; and whether the outer class obeys the decoder's soft cap.
+  // names; whether the outer class obeys the decoder's soft cap; and, if its tower is supported, how it sees.
   std::string (*decoder_type)(const Fields& text_config) = nullptr;
   Naming naming;
   bool caps_logits = false;
+  VisionSpec (*vision)(const Fields& file, const Fields& text_config) = nullptr;
 };
 
 const std::map<std::string, Family>& all_families();

@@ -129,9 +129,13 @@ Rope read_rope(const Fields& config, const RopeKeys& keys, int64_t head_size, in
 void override_rope_scaling(const ModelParameters& parameters, Json& config) {
   if (parameters.rope_type.empty()) return;
   Json scaling = {{"rope_type", parameters.rope_type}, {"factor", parameters.rope_factor}};
-  const Fields modern = Fields(config, "config.json").object("rope_parameters");
+  const Fields file(config, "config.json");
   for (const char* kept : {"rope_theta", "partial_rotary_factor", "llama_4_scaling_beta"}) {
-    if (modern.has(kept)) scaling[kept] = modern.json()[kept];
+    if (file.object("rope_parameters").has(kept)) scaling[kept] = config["rope_parameters"][kept];
+  }
+  const Fields own = find_rope_keys(file).parameters;
+  for (const char* kept : {"mrope_section", "mrope_interleaved"}) {
+    if (own.has(kept)) scaling[kept] = own.json()[kept];
   }
   config["rope_scaling"] = scaling;
 }

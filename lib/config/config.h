@@ -74,6 +74,7 @@ struct PromptConfig {
   std::optional<std::string> no_input_template;  // replaces `text` or chat.user in rows with empty columns
   std::optional<ChatConfig> chat;
   std::optional<std::string> document_column;  // prompt.text.column
+  std::vector<std::string> image_columns;      // empty: a conversation's usual column, if the data has one
 
   bool needs_features() const { return !chat && !document_column; }
   // Whether a prompt template builds the prompt or the user's turn. The input column alone counts as a template.
@@ -113,6 +114,8 @@ struct PreprocessingConfig {
   SimilarLabels similar_labels;
   bool allow_turns_as_text;
   bool drop_long_rows;
+  std::string image_processor_kwargs;  // a JSON object, or empty
+  int64_t image_cache_size;            // bytes
 };
 
 // Regular expressions for the ends of module paths, with their values. The first match wins.

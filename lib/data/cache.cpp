@@ -43,14 +43,14 @@ class Key {
     add(column, completion_column, file, text, from, kwargs, keep_reasoning, system, user, assistant);
   }
   void add_one(const PromptConfig& prompt) {
-    const auto& [text, task, no_input_template, chat, document_column] = prompt;
-    add(text, task, no_input_template, chat, document_column);
+    const auto& [text, task, no_input_template, chat, document_column, image_columns] = prompt;
+    add(text, task, no_input_template, chat, document_column, Json(image_columns).dump());
   }
   void add_one(const PreprocessingConfig& preprocessing) {
     const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels, turns_as_text,
-                 drop_long] = preprocessing;
+                 drop_long, image_kwargs, image_cache_size] = preprocessing;
     const auto& [type, shares, column, seed, whole_documents] = split;  // cache_key adds the effective seed
-    add(max_length, sample_ratio, sample_size, encoding, ignore_unread, turns_as_text, drop_long);
+    add(max_length, sample_ratio, sample_size, encoding, ignore_unread, turns_as_text, drop_long, image_kwargs);
     add(type, shares[0], shares[1], shares[2], column, whole_documents);
   }
 

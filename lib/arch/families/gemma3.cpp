@@ -7,6 +7,9 @@ Family gemma3() {
   Family family;
   family.decoder_type = [](const Fields& /*text*/) -> std::string { return "gemma3_text"; };
   family.naming = llava_naming();
+  family.vision = [](const Fields& /*file*/, const Fields& /*text*/) -> VisionSpec {
+    return {.tower = VisionSpec::Tower::Gemma3, .two_way = VisionSpec::TwoWay::AllLayers};
+  };
   return family;
 }
 

@@ -10,6 +10,12 @@ Family gemma4() {
   family.naming = nested_naming({"vision_tower", "audio_tower", "embed_vision", "embed_audio"});
   family.naming.vllm_takes_stacks = true;
   family.caps_logits = true;
+  family.vision = [](const Fields& /*file*/, const Fields& text) -> VisionSpec {
+    const bool two_way = text.get<Json>("use_bidirectional_attention", Json()) == "vision";
+    return {.tower = VisionSpec::Tower::Gemma4,
+            .two_way = two_way ? VisionSpec::TwoWay::SlidingLayers : VisionSpec::TwoWay::Nowhere,
+            .looked_up_id = text.get<int64_t>("pad_token_id", 0)};
+  };
   return family;
 }
 

@@ -8,6 +8,7 @@ Family qwen3_5() {
   family.defaults = R"({"tie_word_embeddings": false})";
   family.decoder_type = [](const Fields& /*text*/) -> std::string { return "qwen3_5_text"; };
   family.naming = nested_naming({"visual", "mtp"});
+  family.vision = qwen3_5_vision;
   return family;
 }
 

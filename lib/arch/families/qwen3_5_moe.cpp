@@ -9,6 +9,7 @@ Family qwen3_5_moe() {
   family.decoder_type = [](const Fields& /*text*/) -> std::string { return "qwen3_5_moe_text"; };
   family.naming = nested_naming({"visual", "mtp"});
   family.naming.vllm_takes_stacks = true;
+  family.vision = qwen3_5_vision;
   return family;
 }
 
