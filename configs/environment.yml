@@ -19,9 +19,13 @@ dependencies:
   - cli11
   - fmt
   - libcurl
+  - libexif
+  - libjpeg-turbo
   - libmicrohttpd
+  - libpng
   - libsentencepiece
   - libutf8proc
+  - libwebp-base
   - nlohmann_json
   - oniguruma
   - openssl

@@ -19,12 +19,17 @@ struct PictureSize {
 struct Picture {
   PictureSize size;
   std::vector<uint8_t> rgb;  // [height, width, 3]
+
+  static Picture blank(PictureSize size) { return {size, std::vector<uint8_t>(size.height * size.width * 3)}; }
+  uint8_t* at(int64_t x, int64_t y) { return rgb.data() + (((y * size.width) + x) * 3); }
+  const uint8_t* at(int64_t x, int64_t y) const { return rgb.data() + (((y * size.width) + x) * 3); }
 };
 
 // Pillow's own limit. A larger picture is refused from its header, before any pixel is decoded.
 constexpr int64_t kMostPicturePixels = 89'478'485;
 
-// PNG, JPEG or WebP, told by the content, and turned upright by its EXIF orientation.
+// PNG, JPEG or WebP, told by the content, and turned upright by its EXIF orientation. Alpha is dropped, and an
+// animation gives its first frame.
 Picture decode_picture(std::string_view bytes);
 
 // A JPEG file of the picture, scaled down to fit a square of that side.

@@ -24,7 +24,8 @@ struct PixelScale {
 };
 
 // A model's processor, as in Transformers: how a picture is cut into views, and which text stands for the picture.
-// Safe to use from many threads at once.
+// Safe to use from many threads at once. A picture of a shape that the processor cannot take is an InputError, to which
+// the caller adds the picture's name.
 class PictureProcessor {
  public:
   virtual ~PictureProcessor() = default;

@@ -82,7 +82,8 @@ if(DPKG)
   set(depends ca-certificates libstdc++6)
   get_target_property(fmt_library fmt::fmt LOCATION)
   foreach(library IN LISTS yaml_LINK_LIBRARIES onig_LINK_LIBRARIES utf8proc_LINK_LIBRARIES sentencepiece_LINK_LIBRARIES
-                           microhttpd_LINK_LIBRARIES CURL_LIBRARIES OPENSSL_CRYPTO_LIBRARY ZLIB_LIBRARIES fmt_library)
+                           microhttpd_LINK_LIBRARIES png_LINK_LIBRARIES jpeg_LINK_LIBRARIES webp_LINK_LIBRARIES
+                           exif_LINK_LIBRARIES CURL_LIBRARIES OPENSSL_CRYPTO_LIBRARY ZLIB_LIBRARIES fmt_library)
     file(REAL_PATH ${library} file)
     cmake_path(GET file FILENAME name)
     execute_process(COMMAND ${DPKG} --search "*/${name}" OUTPUT_VARIABLE owner ERROR_QUIET)

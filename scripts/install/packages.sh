@@ -3,8 +3,8 @@
 
 # These packages are named like their commands, and any copy on PATH is accepted.
 RUN_COMMANDS=(g++ cmake ninja ccache pkg-config)
-RUN_PACKAGES=(ca-certificates libcli11-dev libfmt-dev libmicrohttpd-dev libonig-dev libsentencepiece-dev libssl-dev
-  libutf8proc-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
+RUN_PACKAGES=(ca-certificates libcli11-dev libexif-dev libfmt-dev libjpeg-dev libmicrohttpd-dev libonig-dev libpng-dev
+  libsentencepiece-dev libssl-dev libutf8proc-dev libwebp-dev libyaml-cpp-dev nlohmann-json3-dev zlib1g-dev)
 TEST_COMMANDS=(shellcheck openssl)
 TEST_PACKAGES=(iproute2 "libcatch2-dev|catch2" "clang-format-14|clang-format" "clang-tidy-22|clang-tidy")
 LLAMA_CPP="llama.cpp=9222=cpu*"

@@ -11,7 +11,7 @@ declare -A WHEELS=(
     nvidia-cusparse nvidia-cusolver"
   [pack]="scikit-build-core auditwheel patchelf"
   [tests]="torch pyarrow transformers peft bitsandbytes tokenizers sentencepiece safetensors huggingface-hub jinja2
-    liger-kernel gguf tensorboard numpy pyyaml pytest pytest-xdist ruff mypy
+    liger-kernel gguf tensorboard numpy pillow pyyaml pytest pytest-xdist ruff mypy
     jsonschema;python_version>='3.11' sacrebleu;python_version>='3.11' rouge-score;python_version>='3.11'
     trl;python_version>='3.11' scikit-learn;python_version>='3.11' openai;python_version>='3.11'
     compressed-tensors;python_version>='3.11' auto-round;python_version>='3.11'"

@@ -7,9 +7,9 @@ INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*[<"]([^>"\n]+)[>"]', re.MULTIL
 LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include the folders listed before it. Kernels include nothing of the project's but other kernels.
-ORDER = ["base", "config", "hub", "text", "data", "grammar", "score", "report", "track", "telemetry", "kernels"]
-ORDER += ["arch", "gguf", "starter", "simd", "ops", "dist", "weights", "adapter", "model", "engine", "run", "generate"]
-ORDER += ["objective", "train", "evaluate", "export", "serve", "sweep", "apps"]
+ORDER = ["base", "config", "hub", "text", "picture", "data", "grammar", "score", "report", "track", "telemetry"]
+ORDER += ["kernels", "arch", "gguf", "starter", "simd", "ops", "dist", "weights", "adapter", "model", "engine"]
+ORDER += ["run", "generate", "objective", "train", "evaluate", "export", "serve", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:

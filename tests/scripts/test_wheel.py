@@ -112,7 +112,7 @@ def test_every_bundled_library_has_its_licence(package):
     [sbom] = package.parent.glob("finetune-*.dist-info/sboms/auditwheel.cdx.json")
     owners = {part["name"] for part in json.loads(sbom.read_text())["components"]} - {"finetune"}
     notices = package / "share/doc/finetune/notices"
-    assert "libonig5" in owners and owners <= {path.parent.name for path in notices.glob("*/copyright")}
+    assert {"libonig5", "libexif12"} <= owners <= {path.parent.name for path in notices.glob("*/copyright")}
     assert (notices / "xgrammar/LICENSE").exists()
 
 

@@ -1,0 +1,3 @@
+add_executable(picture_driver driver.cpp)
+target_compile_options(picture_driver PRIVATE -O0)
+target_link_libraries(picture_driver PRIVATE finetune_picture finetune_warnings)
