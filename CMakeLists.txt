@@ -21,10 +21,10 @@ include(LibTorch)
 include(XGrammar)
 
 # Each folder may use only those before it.
-foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/picture lib/data lib/grammar lib/score lib/report lib/track
-                        lib/telemetry kernels lib/arch lib/gguf lib/starter lib/simd lib/ops lib/dist lib/weights lib/adapter lib/model
-                        lib/engine lib/run lib/generate lib/objective lib/train lib/evaluate lib/export lib/serve lib/sweep
-                        apps/finetune)
+foreach(folder IN ITEMS lib/base lib/config lib/hub lib/text lib/picture lib/data lib/grammar lib/score lib/report
+                        lib/track lib/telemetry kernels lib/arch lib/gguf lib/starter lib/simd lib/ops lib/dist
+                        lib/weights lib/vision lib/adapter lib/model lib/engine lib/run lib/generate lib/objective
+                        lib/train lib/evaluate lib/export lib/serve lib/sweep apps/finetune)
   add_subdirectory(${folder})
 endforeach()
 

@@ -8,8 +8,8 @@ LIBTORCH = ("ATen/", "c10/", "torch/")
 
 # A folder may include the folders listed before it. Kernels include nothing of the project's but other kernels.
 ORDER = ["base", "config", "hub", "text", "picture", "data", "grammar", "score", "report", "track", "telemetry"]
-ORDER += ["kernels", "arch", "gguf", "starter", "simd", "ops", "dist", "weights", "adapter", "model", "engine"]
-ORDER += ["run", "generate", "objective", "train", "evaluate", "export", "serve", "sweep", "apps"]
+ORDER += ["kernels", "arch", "gguf", "starter", "simd", "ops", "dist", "weights", "vision", "adapter", "model"]
+ORDER += ["engine", "run", "generate", "objective", "train", "evaluate", "export", "serve", "sweep", "apps"]
 
 
 def includes_of(text: str) -> list[tuple[int, str]]:

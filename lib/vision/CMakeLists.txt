@@ -1,0 +1,1 @@
+finetune_library(vision PUBLIC finetune_weights)

@@ -1,0 +1,3 @@
+add_executable(tower_probe tower_probe.cpp)
+target_compile_options(tower_probe PRIVATE -O0)
+target_link_libraries(tower_probe PRIVATE finetune_vision finetune_warnings)
