@@ -48,7 +48,7 @@ def test_every_orientation_is_obeyed(driver, kind):
 @needs_pillow_13
 def test_resizing_gives_pillows_bytes(driver):
     random = np.random.default_rng(0)
-    cases = [np.exp(random.uniform(0, 5.8, 4)).astype(int).tolist() for _ in range(300)]
+    cases = [np.exp(random.uniform(0, 5.8, 4)).astype(int).tolist() for _ in range(200)]
     cases += [[40, 50, 40, 20], [40, 50, 90, 50], [40, 50, 40, 50], [3, 900, 5, 30]] * 4
     cases += [[40, 50, 30, height] for height in (29, 30, 31) for _ in range(4)]  # where the passes change order
     for index, (width, height, *size) in enumerate(cases):

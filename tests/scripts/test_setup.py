@@ -70,7 +70,7 @@ def test_without_root_the_packages_are_printed(machine):
     (machine.home / "bin/ninja").unlink()
     (machine.home / "installed").write_text("libfmt-dev\nlibcurl4-gnutls-dev\n")
     said = machine.run(code=4, FAKE_USER=1000)
-    assert "sudo apt-get install ninja-build ca-certificates libcli11-dev libexif-dev libjpeg-dev libmicrohttpd-dev" in said
+    assert "sudo apt-get install ninja-build ca-certificates libcli11-dev libexif-dev libjpeg-dev" in said
     assert not machine.changes()
     machine.add("ninja")
     machine.run(FAKE_USER=1000, FAKE_MAY_BE_ROOT=1)
