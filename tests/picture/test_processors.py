@@ -167,7 +167,7 @@ def test_other_processors_are_not_loaded(driver, model, tmp_path):
 
 
 def test_a_shape_that_qwen_cannot_take(driver, model):
-    with pytest.raises(RefusedError, match="201 x 1 pixels.*Crop or pad") as refusal:
+    with pytest.raises(RefusedError, match=r"201 x 1 pixels.*Crop or pad") as refusal:
         driver("describe", model=model("qwen3_vl"), sizes=[(201, 1)])
     assert refusal.value.code == BAD_INPUT
 
@@ -199,7 +199,7 @@ def test_a_bad_setting_is_blamed_on_its_source(driver, model, name, settings, me
 
 
 def test_what_the_tower_fixes_is_checked_and_cannot_be_overridden(driver, model):
-    with pytest.raises(RefusedError, match="patch_size cannot be set.*one of: size, min_pixels, max_pixels"):
+    with pytest.raises(RefusedError, match=r"patch_size cannot be set.*one of: size, min_pixels, max_pixels"):
         driver("describe", model=model("qwen3_vl"), overrides={"patch_size": 2})
     for name, changes, key in [
         ("qwen3_vl", {"image": {"merge_size": 0}}, "merge_size"),
