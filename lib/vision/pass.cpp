@@ -89,7 +89,7 @@ Tensor Pass::embed_patches(const Linear& projection, float gain, float offset) {
     const Tensor pixels = take(patches.count, shape_.patch_values());
     if (is_dry()) return;
     const Tensor staged = at::empty(pixels.sizes(), at::kFloat);
-    float* to = staged.data_ptr<float>();
+    auto* to = staged.data_ptr<float>();
     const int64_t side = shape_.patch;
     for (int64_t patch = patches.first; patch < patches.end(); ++patch) {
       const auto [row, column] = grid_.place(patch);
@@ -125,7 +125,7 @@ ops::Angles Pass::angles(double theta, int64_t Patch::*first, int64_t Patch::*se
     frequencies.push_back(static_cast<float>(std::pow(theta, -static_cast<double>(pair) / static_cast<double>(half))));
   for_chunks([&](RowRange patches) {
     const Tensor staged = at::empty({patches.count, 2 * half}, at::kFloat);
-    float* to = staged.data_ptr<float>();
+    auto* to = staged.data_ptr<float>();
     for (int64_t patch = patches.first; patch < patches.end(); ++patch) {
       for (const auto coordinate : {first, second}) {
         for (const float frequency : frequencies)

@@ -208,4 +208,4 @@ def test_published_towers_are_planned_from_their_configs(finetune, shared, name,
         model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder)).model
     parameters = sum(tensor.numel() for part in parts for tensor in getattr(model, part).parameters())
     assert report["weights"] == pytest.approx(2 * parameters, rel=0.01)
-    assert report["work"] < 1 << 30
+    assert report["work"] < 2 << 30  # for the largest view, one head's scores alone would take 8 GiB
