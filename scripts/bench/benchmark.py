@@ -24,6 +24,7 @@ import chart
 import decoding
 import objectives
 import own_process
+import pictures
 import processor
 import serving
 from counts import COMPUTED, SIMULATED, Counts, Figures
@@ -45,7 +46,7 @@ from workloads import (
     write_config,
 )
 
-DECODE, GENERATE, GRPO, SERVE = "decode", "cpu-generate", "cpu-grpo", "serve"
+DECODE, GENERATE, GRPO, SERVE, VISION = "decode", "cpu-generate", "cpu-grpo", "serve", "cpu-vision"
 LEAST_STREAMED_RATIO = 0.85
 
 
@@ -195,6 +196,17 @@ def measure_grpo(arguments: argparse.Namespace) -> Figures:
     )
 
 
+def measure_vision(arguments: argparse.Namespace) -> Figures:
+    workload = pictures.VISION
+    model = model_folder(workload.model, arguments.folder, True)
+    with tempfile.TemporaryDirectory() as folder:
+        task = workload, model, pictures.draw_rows(workload, Path(folder))
+        others: dict[str, Callable[[], Figures]] = (
+            {"peer": partial(own_process.call, "trl_peer:time_pictures", *task)} if arguments.peer else {}
+        )
+        return alternate(partial(pictures.time_ours, arguments.program, *task), others, arguments.rounds, "rows_per_s")
+
+
 def measure_serving(arguments: argparse.Namespace) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         Generation(arguments.program, model_folder(SMOL, arguments.folder, True), Path(folder))
@@ -215,6 +227,7 @@ OTHERS: dict[str, Callable[[argparse.Namespace], Figures]] = {
     "streaming": measure_streaming,
     GENERATE: measure_generation,
     GRPO: measure_grpo,
+    VISION: measure_vision,
     SERVE: measure_serving,
     "schema": measure_schemas,
 }
@@ -240,6 +253,7 @@ def default_names(arguments: argparse.Namespace) -> list[str]:
         GENERATE,
         "cpu-pairs",
         GRPO,
+        VISION,
         *(SIMULATED if library_beside(arguments.program).exists() else []),
     ]
 

@@ -1,8 +1,9 @@
-"""DPO and GRPO by TRL's trainers, which keep their defaults but for the precision and the batch.
+"""DPO, GRPO and pictures by TRL's trainers, which keep their defaults but for the precision and the batch.
 
 Only a process of `own_process` imports this.
 """
 
+import json
 import statistics
 import tempfile
 import time
@@ -12,10 +13,12 @@ from typing import Any
 
 import torch
 import trl
-from datasets import Dataset
+from datasets import Dataset, Image, List
 from objectives import GENERATIONS, GRPO, make_pairs, make_prompts
 from peft_peer import load_base, lora_for
-from transformers import AutoTokenizer, TrainerCallback
+from pictures import EPOCHS, PROCESSOR
+from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor, TrainerCallback
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from workloads import SMOL, Workload
 
 
@@ -88,3 +91,35 @@ def time_grpo(model: Path) -> dict[str, Any]:
             "samples_per_s": GRPO.rows * GENERATIONS / time_trainer(trainer),
             "response_tokens": statistics.mean(lengths),
         }
+
+
+def load_processor(model: Path) -> Any:
+    """With Pillow's image processor, which AutoProcessor does not find without torchvision."""
+    return Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(model, **PROCESSOR),
+        AutoTokenizer.from_pretrained(model),
+        json.loads((model / "processor_config.json").read_text())["image_seq_len"],
+        **json.loads((model / "chat_template.json").read_text()),
+    )
+
+
+def time_pictures(workload: Workload, model: Path, rows: list[Any]) -> dict[str, Any]:
+    """Times the training alone, and without gradient checkpointing, which would slow TRL."""
+    lora = lora_for(workload)
+    lora.target_modules = rf".*text_model.*\.({'|'.join(workload.targets)})"
+    with tempfile.TemporaryDirectory() as folder:
+        settings = trl_settings(workload, folder) | {"max_steps": EPOCHS * workload.steps, "logging_steps": 1}
+        settings |= {"gradient_checkpointing": False, "max_length": None, "train_sampling_strategy": "sequential"}
+        trainer = trl.SFTTrainer(
+            AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32),
+            trl.SFTConfig(per_device_train_batch_size=workload.rows, **settings),
+            train_dataset=Dataset.from_list(rows).cast_column("images", List(Image())),
+            processing_class=load_processor(model),
+            peft_config=lora,
+        )
+        started = time.perf_counter()
+        time_trainer(trainer)
+        seconds = time.perf_counter() - started
+    first, *_, last = (entry for entry in trainer.state.log_history if "loss" in entry)
+    figures = {"rows_per_s": EPOCHS * len(rows) / seconds, "seconds": seconds}
+    return figures | {"tokens": last["num_tokens"], "first_loss": first["loss"]}

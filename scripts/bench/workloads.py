@@ -12,6 +12,7 @@ from random_model import write_random_model
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 MODEL_FILES = ["config.json", "model*.safetensors*", "tokenizer.json", "tokenizer_config.json"]
+MODEL_FILES += ["*processor_config.json", "chat_template.json"]
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32}
 LLAMA |= {"max_position_embeddings": 32768, "rms_norm_eps": 1e-5}
 GEMMA2 = {"model_type": "gemma2", "num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256}
