@@ -104,7 +104,8 @@ BITSANDBYTES.impl("dequantize_4bit", dequantize_4bit, "CPU", allow_override=True
 
 
 def class_for(family):
-    return AutoModelForImageTextToText if family in ("mistral3", "qwen3_5", "qwen3_5_moe") else AutoModelForCausalLM
+    sees = ("mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "idefics3", "smolvlm")
+    return AutoModelForImageTextToText if family in sees else AutoModelForCausalLM
 
 
 def write_model(folder, family, **settings):

@@ -243,7 +243,8 @@ Tensor MergedWeights::read(const std::string& name) {
       view_in_stack(stack, projection, place)
           .copy_(joins_biases ? files().floats(model, place, WeightFiles::Part::Bias) : read(place));
     }
-    return stack;
+    const bool is_turned = !joins_biases && files().has(name) && files().tensor(name).sizes() != stack.sizes();
+    return is_turned ? stack.mT().contiguous() : stack;  // as the files have it
   }
   if (name == kScore && is_reward_model()) return adapter_.scalar();
   if (name == model.embedding_path() + ".weight") return embedding_matrix(/*of_head=*/false);

@@ -129,6 +129,22 @@ void PeftAdapter::absorb(const Tensor& removed) {
   for (OrderedJson& alpha : config["alpha_pattern"]) multiply(alpha, alpha_factor);
 }
 
+// Training on text alone leaves a tower's Bs at zero, and DoRA's magnitudes as they were.
+bool PeftAdapter::changes_tower() const {
+  const Regex idle(R"(.*(audio|\.lora_A\.|\.lora_magnitude_vector).*)");
+  return std::ranges::any_of(carried, [&](const auto& tensor) {
+    return !idle.matches_whole(tensor.first) && tensor.second.any().template item<bool>();
+  });
+}
+
+void PeftAdapter::check_for_pictures() const {
+  if (!changes_tower()) return;
+  throw InputError(
+      "{}: the adapter changes the vision tower, which is frozen here, so pictures would give other results than in "
+      "PEFT. Merge the adapter in PEFT, and name the result as base_model.",
+      weights.value().string());
+}
+
 void PeftAdapter::train_tokens(const std::vector<int64_t>& ids, const Architecture& model) {
   if (ids.empty()) return;
   AdapterStyle style = layout.style();

@@ -28,6 +28,11 @@ struct PeftAdapter {
   // From now on, save() writes the adapter minus the removed part, at twice the rank, which fits the original base.
   void absorb(const Tensor& removed);
 
+  // Whether PEFT would make other features of a picture with `carried` than without. We never apply those tensors.
+  bool changes_tower() const;
+  // For a command that reads pictures. If changes_tower(), throws an InputError.
+  void check_for_pictures() const;
+
   // Adds these tokens' rows of the embedding and the head to what the adapter trains.
   void train_tokens(const std::vector<int64_t>& ids, const Architecture& model);
 

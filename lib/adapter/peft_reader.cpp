@@ -256,7 +256,12 @@ PeftAdapter read_adapter(const fs::path& folder, const Architecture& model, Scal
     throw InputError("{}: the file holds no tensors to train. Check that the adapter was made for this base_model.",
                      file.path().string());
   }
-  if (!unused.empty()) {
+  if (adapter.changes_tower()) {
+    log::warning(
+        "{}: the adapter changes the vision tower. Those tensors stay in the adapter, but are not applied, trained or "
+        "merged, so only text gives PEFT's results. For pictures, merge the adapter in PEFT first.",
+        file.path().string());
+  } else if (!unused.empty()) {
     log::note("{}: {} tensors of a tower stay in the adapter, but are neither trained nor merged.",
               file.path().string(), unused.size());
   }

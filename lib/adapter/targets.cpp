@@ -87,6 +87,29 @@ void rewrite_modules(AdapterConfig& settings, const Architecture& model) {
   }
 }
 
+// The last names of the vision tower's and its connector's modules, but for those that a decoder's have too.
+Names names_in_tower(VisionSpec::Tower tower) {
+  using enum VisionSpec::Tower;
+  if (tower == Qwen) {
+    return {"patch_embed", "pos_embed",  "blocks",     "attn",   "qkv",
+            "proj",        "linear_fc1", "linear_fc2", "merger", "deepstack_merger_list"};
+  }
+  if (tower == Gemma4)
+    return {"patch_embedder", "input_proj", "position_embedding_table", "encoder", "linear", "embedding_projection"};
+  Names names = {"vision_model", "patch_embedding", "position_embedding", "encoder", "out_proj", "fc1", "fc2"};
+  if (tower == Gemma3) names.emplace_back("mm_input_projection_weight");
+  if (tower == Idefics3) names.insert(names.end(), {"modality_projection", "proj"});
+  return names;
+}
+
+// For a name that selects nothing in the decoder.
+bool lies_in_tower(const Architecture& model, const std::string& name) {
+  Names known = model.vision ? names_in_tower(model.vision->tower) : Names();
+  known.insert(known.end(), model.naming.towers.begin(), model.naming.towers.end());
+  return std::ranges::any_of(split(name, '.'),
+                             [&](const std::string& part) { return std::ranges::count(known, part) > 0; });
+}
+
 }  // namespace
 
 std::vector<LoraTarget> targets_of(const Architecture& model, int64_t layer, const Projection& projection) {
@@ -142,20 +165,27 @@ std::optional<std::string> TargetSelector::select(const LoraTarget& target) {
 }
 
 void TargetSelector::refuse_unused() const {
-  const auto unused = [](Names names, const std::set<std::string>& used) {
+  const auto unused = [&](const char* key, Names names, const std::set<std::string>& used) {
     std::erase_if(names, [&](const std::string& name) { return used.contains(name); });
-    return join(names);
+    Names frozen = names;
+    std::erase_if(frozen, [&](const std::string& name) { return !lies_in_tower(model_, name); });
+    if (frozen.empty()) return join(names);
+    throw ConfigError(
+        "adapter.{}: the model's tower, with its connector, is frozen, so {} cannot be adapted. Name only the "
+        "decoder's modules, such as {}.",
+        key, join(frozen), join(linear_names(model_)));
   };
   Names parameters;
   for (const Projection& projection : parameter_projections(model_)) add_once(parameters, parameter_of(projection));
-  if (const std::string names = unused(settings_.target_modules, used_modules_); !names.empty()) {
+  if (const std::string names = unused("target_modules", settings_.target_modules, used_modules_); !names.empty()) {
     throw ConfigError(
         "adapter.target_modules: a {} model has no module {} to adapt. Choose from {}, lm_head, or all-linear. "
         "adapter.modules_to_save trains embed_tokens.{}",
         model_.family, names, join(linear_names(model_)),
         parameters.empty() ? "" : fmt::format(" adapter.target_parameters takes {}.", join(parameters)));
   }
-  if (const std::string names = unused(settings_.target_parameters, used_parameters_); !names.empty()) {
+  if (const std::string names = unused("target_parameters", settings_.target_parameters, used_parameters_);
+      !names.empty()) {
     parameters.push_back(
         fmt::format("the weight of a layer's linear module, as in {}.weight", linear_names(model_)[0]));
     throw ConfigError("adapter.target_parameters: a {} model has no parameter {} to adapt. Choose {}.", model_.family,

@@ -111,6 +111,11 @@ void read_gemma_gguf(GgufHeader& file, Json& config, int64_t depth_of_27b, doubl
   config["final_logit_softcapping"] = cap != 0 ? Json(cap) : Json();
 }
 
+void read_qwen3_vl_gguf(GgufHeader& file, Json& config, const char* model_type) {
+  config["model_type"] = model_type;
+  file.model.ignore({"n_deepstack_layers", "rope.dimension_sections", "rope.mrope_*", "mrope_sections"});
+}
+
 Naming llava_naming() {
   return {.weight_prefix = "language_model.model.",
           .module_prefix = "model.language_model.",

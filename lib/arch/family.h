@@ -44,8 +44,11 @@ namespace finetune {
   FAMILY(qwen3_moe)               \
   FAMILY(qwen3_next)              \
   FAMILY(qwen3_vl)                \
+  FAMILY(qwen3_vl_moe)            \
+  FAMILY(qwen3_vl_moe_text)       \
   FAMILY(qwen3_vl_text)           \
-  FAMILY(smollm3)
+  FAMILY(smollm3)                 \
+  FAMILY(smolvlm)
 
 using Blocks = std::vector<BlockSpec>;
 
@@ -109,6 +112,8 @@ Blocks gemma_blocks(const Fields& config, const Architecture& model, const Atten
 void finish_gemma(const Fields& config, Architecture& model, int64_t depth_of_27b);
 // Their keys for attention's scale and the logits' cap, from a GGUF file.
 void read_gemma_gguf(GgufHeader& file, Json& config, int64_t depth_of_27b, double usual_cap);
+// Without pictures, Qwen3-VL's decoder is a Qwen3 of this `model_type`, for which Transformers has a class with a head.
+void read_qwen3_vl_gguf(GgufHeader& file, Json& config, const char* model_type);
 // A multimodal checkpoint's names, in the layout that Transformers took from LLaVA.
 Naming llava_naming();
 // The same, in the layout that Transformers has in memory.

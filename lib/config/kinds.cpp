@@ -301,7 +301,14 @@ Kind<ModuleNames> saved_modules() {
   const auto read = [](const Node& node) {
     const std::optional<ModuleNames> names = read_modules(node);
     const auto is_embedding = [](const std::string& name) { return name == "embed_tokens" || name == "lm_head"; };
-    return names && std::ranges::all_of(*names, is_embedding) ? names : std::nullopt;
+    for (const std::string& name : names.value_or(ModuleNames())) {
+      if (is_embedding(name)) continue;
+      throw ConfigError(
+          "`{}` cannot be trained in full. The decoder's layers, a vision tower and its connector are frozen. Name "
+          "only embed_tokens or lm_head.",
+          utf8_prefix(name, 200));
+    }
+    return names;
   };
   return {"a list of `embed_tokens`, `lm_head` or both, or `null`", read, any_list_of(name()).write};
 }

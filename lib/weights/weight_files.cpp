@@ -88,7 +88,9 @@ Tensor WeightFiles::floats(const Architecture& model, const ModulePlace& place, 
   const Projection& projection = model.projection_of(place);
   const std::vector<int64_t> shape =
       part == Part::Bias ? std::vector{projection.stack.experts, projection.out} : stack_shape(projection);
-  return view_in_stack(floats(name, shape), projection, place);
+  const std::vector<int64_t> turned = {shape[0], shape.back(), shape[1]};  // as Qwen3-VL was published
+  const bool is_turned = part == Part::Weight && shape != turned && has(name) && tensor(name).sizes() == turned;
+  return view_in_stack(is_turned ? floats(name, turned).mT() : floats(name, shape), projection, place);
 }
 
 std::vector<int64_t> stack_shape(const Projection& projection) {

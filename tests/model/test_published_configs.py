@@ -6,6 +6,7 @@ import pytest
 
 MIXTURES = ["qwen3_moe", "qwen2_moe", "mixtral", "olmoe", "granitemoe", "gpt_oss", "qwen3_5_moe", "qwen3_next"]
 OTHERS = ["qwen3_5", "qwen3_5-27b", "gemma4-e2b", "gemma4-moe", "gemma4-dense-nvfp4", "lfm2"]
+OTHERS += ["qwen3_vl", "idefics3"]
 
 
 @pytest.mark.parametrize("name", MIXTURES + OTHERS)
