@@ -29,10 +29,11 @@ int run_export(const Options& options) {
     const ExportResult result = export_run(run, request);
     const std::string output = fs::absolute(request.output);
     log::info("The model is in {}", output);
-    const OrderedJson line = {{"output", output},
-                              {"dtype", ascii_lower(request.llama_type.value_or(name_of(result.type)))},
-                              {"merge_into", result.into == MergeInto::Original ? "original" : "trained"},
-                              {"change_kept", result.kept ? OrderedJson(*result.kept) : OrderedJson()}};
+    OrderedJson line = {{"output", output},
+                        {"dtype", ascii_lower(request.llama_type.value_or(name_of(result.type)))},
+                        {"merge_into", result.into == MergeInto::Original ? "original" : "trained"},
+                        {"change_kept", result.kept ? OrderedJson(*result.kept) : OrderedJson()}};
+    if (result.projector) line["projector"] = result.projector->string();
     if (options.json) fmt::print("{}\n", dump_json(line));
     return 0;
   });

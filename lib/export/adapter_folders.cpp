@@ -76,8 +76,8 @@ void write_vllm_adapter(const fs::path& folder, const Architecture& model, const
 }
 
 void write_text_adapter(const fs::path& folder, const PeftAdapter& adapter, at::ScalarType dtype) {
-  const auto renamed = [](std::string text) {
-    replace_all(text, kNestedPrefix, kPlainPrefix);
+  const auto renamed = [&](std::string text) {
+    replace_all(text, adapter.layout.module_prefix(), kPlainPrefix);
     return text;
   };
   const SafetensorsFile file(adapter.weights.value());

@@ -9,6 +9,7 @@
 #include "export/adapter_folders.h"
 #include "export/gguf_file.h"
 #include "export/gguf_model.h"
+#include "export/gguf_projector.h"
 #include "gguf/base.h"
 #include "run/run_directory.h"
 #include "text/chat_sources.h"
@@ -46,6 +47,14 @@ void check_output(const TrainedRun& run, const ExportRequest& request) {
   }
 }
 
+// A projector replaces only a file, and only under --overwrite.
+void check_projector_output(const TrainedRun& run, const fs::path& path, bool overwrite) {
+  if (fs::is_directory(path))
+    throw ConfigError("--output: the projector's path, {}, is a folder. Choose another name.", path.string());
+  check_output(run, {.format = ExportFormat::Gguf, .output = path, .overwrite = overwrite});
+  if (fs::exists(path)) log::note("the projector replaces {}.", path.string());
+}
+
 std::unique_ptr<FrozenMatrix> in_nf4(const Tensor& weight) {
   std::unique_ptr<FrozenMatrix> matrix = new_matrix(at::kCPU, {kNf4, at::kFloat, weight.size(0), weight.size(1)});
   matrix->quantise(weight);
@@ -75,10 +84,10 @@ class Exporter {
     ExportResult result = choose();
     Staged output(request_.output);
     std::optional<PromptFormat> format;
+    std::optional<Staged> projector;
     if (request_.format == ExportFormat::GgufAdapter) {
       const GgufWeights* base = files_.gguf();
-      write_gguf_adapter(output.path(), setup_.architecture, values_, result.type,
-                         base != nullptr ? &base->model().header.tensors : nullptr);
+      write_gguf_adapter(output.path(), setup_.architecture, values_, result.type, base);
       if (base != nullptr) format = prompt_format(prompter_, Runtime::LlamaCpp);
     } else if (request_.format == ExportFormat::VllmAdapter) {
       write_vllm_adapter(output.path(), setup_.architecture, adapter_, values_.flat, traits_of(result.type).dtype);
@@ -87,16 +96,18 @@ class Exporter {
     } else if (request_.format == ExportFormat::Gguf) {
       // A GGUF base has the run's prompt format too, since its purpose is to take the run's gguf-adapter.
       format = prompt_format(prompter_, Runtime::LlamaCpp);
+      if (setup_.architecture.vision) write_projector(projector, result);
       write_gguf(output.path(), *format, result);
     } else {
       if (request_.variant == Variant::Tuned) format = prompt_format(prompter_, Runtime::Transformers);
       write_folder(output.path(), format, result);
     }
     output.commit();
+    if (result.projector) projector->commit();
     if (format) {
       for (const std::string& task : format->left_to_user) log::note("{}", task);
       note_system_prompt(config_, request_.output);
-      if (request_.format == ExportFormat::Gguf) write_modelfile(fs::absolute(request_.output), prompter_, *format);
+      if (request_.format == ExportFormat::Gguf) accompany_model(*format, result.projector);
       if (request_.format == ExportFormat::GgufAdapter) accompany_adapter(*format);
     }
     if (!keeps_enough(result)) {
@@ -172,6 +183,38 @@ class Exporter {
         "--format: rounding would keep only {:.0f}% of the adapter's change to the weights, so nothing is written. "
         "{}Choose --format merged, or load the adapter beside its base.",
         100 * most, request_.into == MergeInto::Trained ? "Leave out --merge_into, which may keep more. " : "");
+  }
+
+  bool learned_from_pictures() const { return config_.prompt.image_columns != PromptConfig().image_columns; }
+
+  std::unique_ptr<const PictureProcessor> processor() const {
+    const std::string& overrides = config_.preprocessing.image_processor_kwargs;
+    auto loaded = load_picture_processor(text_.folder, overrides.empty() ? Json() : Json::parse(overrides));
+    if (!loaded) throw InputError("{} has no settings of an image processor.", text_.folder.string());
+    return loaded;
+  }
+
+  // A run on text alone is exported even without its tower.
+  void write_projector(std::optional<Staged>& staged, ExportResult& result) try {
+    const fs::path path = projector_path(fs::absolute(request_.output));
+    check_projector_output(run_, path, request_.overwrite);
+    adapter_.check_for_pictures();
+    MergedWeights weights(reader_, {}, MergeInto::Original);
+    gguf_projector(weights, *processor(), result.type).write(staged.emplace(path).path());
+    result.projector = path;
+  } catch (const Error& error) {
+    if (learned_from_pictures() || (error.code() != ExitCode::BadConfig && error.code() != ExitCode::BadInput)) throw;
+    log::warning("no projector is written, so the export takes only text: {}", error.what());
+  }
+
+  // With a projector, older releases of Ollama cannot load some families at all.
+  void accompany_model(const PromptFormat& format, const std::optional<fs::path>& projector) const {
+    const fs::path model = fs::absolute(request_.output);
+    if (projector) {
+      log::info("For pictures in llama.cpp: llama-server -m {} --mmproj {}{}", shell_word(model),
+                shell_word(*projector), picture_flags(*processor()));
+    }
+    write_modelfile(model, prompter_, format, std::nullopt, learned_from_pictures() ? projector : std::nullopt);
   }
 
   // The user's own GGUF file is the base, and knows nothing of the run's prompt format.

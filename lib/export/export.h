@@ -25,7 +25,8 @@ struct ExportRequest {
 struct ExportResult {
   StoredType type;
   MergeInto into;
-  std::optional<double> kept;  // the share of the adapter's change, if the adapter changes any weight
+  std::optional<double> kept;         // the share of the adapter's change, if the adapter changes any weight
+  std::optional<fs::path> projector;  // llama.cpp's file for the vision tower, if one was written
 };
 
 // Refuses choices that do not go together, or that need a missing program. The base need not have been fetched.

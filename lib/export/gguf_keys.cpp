@@ -203,8 +203,11 @@ void add_hyperparameters(GgufFile& file, const Architecture& model, const Config
 
   keys.number("rope.freq_base", model.ropes[0].theta);
   keys.count("rope.dimension_count", 2 * model.ropes[0].pairs());
-  if (const auto pairs = static_cast<int32_t>(model.ropes[0].pairs()); model.gguf.multimodal_rope)  // they take turns
+  // All pairs take turns. Those beyond mrope_section's, the slowest, should follow the place in the text, but llama.cpp
+  // would not turn them at all. Following a picture's row or column is exact for text, and near for a picture.
+  if (const auto pairs = static_cast<int32_t>(model.ropes[0].pairs()); model.gguf.multimodal_rope)
     file.set(keys.prefix + "rope.dimension_sections", std::vector{(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0});
+  if (model.vision && model.vision->deep_layers > 0) keys.count("n_deepstack_layers", model.vision->deep_layers);
   if (model.ropes.size() > 1) keys.number("rope.freq_base_swa", model.ropes[1].theta);
   std::optional<int64_t> original = add_rope_scaling(keys, model);
   if (model.query_gain != 0) {  // llama.cpp takes the gain's period from original_context_length too

@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "export/gguf_parts.h"
+#include "gguf/model_config.h"
 
 namespace finetune {
 namespace {
@@ -106,6 +107,12 @@ void add_factors(GgufFile& file, const std::string& name, const std::vector<Shar
       });
 }
 
+// The file's own, which differs from the derived model's if the file is a multimodal model's decoder.
+std::string architecture_of(const GgufWeights& base) {
+  const Json keys = read_gguf(base.files().parts()).keys;
+  return family_of_gguf(base.model().header, keys.at("general.architecture")).second.gguf.name;
+}
+
 }  // namespace
 
 void write_gguf_model(const fs::path& path, MergedWeights& weights, const Prompter& prompter,
@@ -134,7 +141,7 @@ Tensor read_gguf_rows(const GgufMapping& file, const GgufTensors& tensors, const
 
 // Each module's scale is folded into its B. An alpha of 0 then tells llama.cpp to scale no further.
 void write_gguf_adapter(const fs::path& path, const Architecture& model, const AdapterValues& adapter, StoredType type,
-                        const GgufTensors* base) {
+                        const GgufWeights* base) {
   const AdapterStyle& style = adapter.layout->style();
   if (style.dora || style.changes_embeddings() || adapter.layout->has_head_lora()) {
     throw ConfigError(
@@ -142,13 +149,14 @@ void write_gguf_adapter(const fs::path& path, const Architecture& model, const A
         "to merge them in.");
   }
   GgufFile file;
-  file.set("general.architecture", model.gguf.name);
+  file.set("general.architecture", base != nullptr ? architecture_of(*base) : model.gguf.name);
   file.set<std::string>("general.type", "adapter");
   file.set<std::string>("adapter.type", "lora");
   file.set("adapter.lora.alpha", 0.0F);
   Shares tensors;
+  const GgufTensors* stored = base != nullptr ? &base->model().header.tensors : nullptr;
   for (const ModulePlace& place : model.places()) {
-    if (adapter.module(place)) add_shares(tensors, place, weight_counterpart(model, place, base));
+    if (adapter.module(place)) add_shares(tensors, place, weight_counterpart(model, place, stored));
   }
   for (const auto& [name, shares] : tensors) add_factors(file, name, shares, adapter, type);
   file.write(path);

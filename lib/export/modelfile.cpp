@@ -148,11 +148,13 @@ bool may_replace(const fs::path& path, const std::string& from_line) {
 }  // namespace
 
 void write_modelfile(const fs::path& gguf, const Prompter& prompter, const PromptFormat& format,
-                     const std::optional<fs::path>& base) {
+                     const std::optional<fs::path>& base, const std::optional<fs::path>& projector) {
   std::vector<std::pair<std::string, std::string>> files = {
       {base ? "ADAPTER" : "FROM", "./" + gguf.filename().string()}};
   if (base) files.insert(files.begin(), {"FROM", *base});
-  std::string from_line;
+  const size_t own = files.size();  // the lines by which a Modelfile is known for this file's
+  if (projector) files.emplace_back("FROM", "./" + projector->filename().string());
+  std::vector<std::string> lines;
   for (const auto& [command, file] : files) {
     const std::optional<std::string> name = modelfile_value(file);
     if (!name) {
@@ -161,9 +163,10 @@ void write_modelfile(const fs::path& gguf, const Prompter& prompter, const Promp
           "{}.",
           go_string(file.substr(file.starts_with("./") ? 2 : 0)), file == base ? "path" : "--output");
     }
-    from_line += fmt::format("{} {}\n", command, *name);
+    lines.push_back(fmt::format("{} {}\n", command, *name));
   }
-  const std::string text = signed_text(fmt::format("{}TEMPLATE \"\"\"{}\"\"\"\n{}", from_line,
+  const std::string from_line = join({lines.begin(), lines.begin() + static_cast<int64_t>(own)}, "");
+  const std::string text = signed_text(fmt::format("{}TEMPLATE \"\"\"{}\"\"\"\n{}", join(lines, ""),
                                                    ollama_template(prompter, format), ollama_parameters(prompter)));
   for (const fs::path& path : {gguf.parent_path() / "Modelfile", fs::path(gguf.string() + ".Modelfile")}) {
     if (path == gguf || !may_replace(path, from_line)) continue;

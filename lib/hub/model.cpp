@@ -78,7 +78,8 @@ void fetch_description(Snapshot& snapshot, const std::string& name) {
                      name);
   }
   if (read_json(snapshot.folder() / "config.json").contains("vision_config")) {  // an exported model needs these files
-    for (const char* file : {"preprocessor_config.json", "processor_config.json"}) snapshot.fetch(file);
+    for (const char* file : {"preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"})
+      snapshot.fetch(file);
   }
   for (const char* file :
        {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",

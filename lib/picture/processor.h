@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 
 #include "base/json.h"
 #include "picture/picture.h"
@@ -43,6 +44,8 @@ class PictureProcessor {
   virtual std::vector<Picture> cut(const Picture& picture) const = 0;
   // The view that costs the tower most, of any picture.
   virtual View largest_view() const = 0;
+  // The fewest and the most tokens that a picture is scaled to, about, in a family where those vary with its size.
+  virtual std::optional<std::array<int64_t, 2>> token_limits() const { return std::nullopt; }
   virtual PixelScale pixel_scale() const = 0;
 
   // A hash of everything that affects the text and the pixels.

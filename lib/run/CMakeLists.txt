@@ -1,1 +1,1 @@
-finetune_library(run PUBLIC finetune_engine finetune_hub PRIVATE finetune_report finetune_starter)
+finetune_library(run PUBLIC finetune_engine finetune_hub finetune_picture PRIVATE finetune_report finetune_starter)

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "picture/processor.h"
 #include "text/chat.h"
 #include "text/prompt_template.h"
 #include "text/tokenizer_files.h"
@@ -184,6 +185,9 @@ PromptFormat prompt_format(const Prompter& prompter, Runtime runtime) {
 
 void fit_text_files(const fs::path& folder, const Prompter& prompter) {
   write_generation_config(folder, prompter);
+  if (const std::string& overrides = prompter.recipe().config().preprocessing.image_processor_kwargs;
+      !overrides.empty())
+    write_processor_overrides(folder, Json::parse(overrides));
   if (!prompter.recipe().has_tokenizer()) return;
   if (prompter.recipe().config().trainer.objective().reward_model()) return choose_pad_token(folder, prompter);
   make_tokens_ordinary(folder, prompter.answer_tokens());

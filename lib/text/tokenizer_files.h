@@ -11,11 +11,20 @@ namespace finetune {
 
 constexpr const char* kChatTemplateFile = "chat_template.jinja";
 constexpr const char* kToolTemplateFile = "additional_chat_templates/tool_use.jinja";
-inline constexpr std::array kTokenizerFiles = {
-    "generation_config.json",  "tokenizer.json",     "tokenizer.model", "tokenizer_config.json",
-    "special_tokens_map.json", "added_tokens.json",  "vocab.json",      "merges.txt",
-    kChatTemplateFile,         "chat_template.json", kToolTemplateFile, "preprocessor_config.json",
-    "processor_config.json"};
+inline constexpr std::array kTokenizerFiles = {"generation_config.json",
+                                               "tokenizer.json",
+                                               "tokenizer.model",
+                                               "tokenizer_config.json",
+                                               "special_tokens_map.json",
+                                               "added_tokens.json",
+                                               "vocab.json",
+                                               "merges.txt",
+                                               kChatTemplateFile,
+                                               "chat_template.json",
+                                               kToolTemplateFile,
+                                               "preprocessor_config.json",
+                                               "processor_config.json",
+                                               "video_preprocessor_config.json"};
 
 // Both refuse an implausibly large file.
 std::string read_tokenizer_file(const fs::path& path);

@@ -153,6 +153,7 @@ def test_a_model_that_sees_comes_with_its_processor(hub, fetch, model):
         "config.json": b'{"vision_config": {}}',
         "preprocessor_config.json": b"{}",
         "processor_config.json": b"{}",
+        "video_preprocessor_config.json": b"{}",
     }
     hub.publish("org/seeing", files)
     assert fetch.files("model", "org/seeing") == files

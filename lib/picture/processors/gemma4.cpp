@@ -42,6 +42,8 @@ class Gemma4Processor final : public BasicProcessor {
   }
 
   View largest_view() const override { return grid(10, budget_ / 10); }
+  // Whole rows and columns leave about a tenth of the budget unused.
+  std::optional<std::array<int64_t, 2>> token_limits() const override { return {{budget_ - (budget_ / 10), budget_}}; }
 
  private:
   View grid(int64_t rows, int64_t columns) const {

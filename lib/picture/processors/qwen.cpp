@@ -71,6 +71,12 @@ class QwenProcessor final : public BasicProcessor {
     return largest;
   }
 
+  std::optional<std::array<int64_t, 2>> token_limits() const override {
+    const auto token_area = static_cast<double>(token_side_ * token_side_);
+    const int64_t least = std::lround(std::ceil(least_area_ / token_area));
+    return {{least, std::max(least, static_cast<int64_t>(most_area_ / token_area))}};
+  }
+
  private:
   View grid(double rows, double columns) const {
     return {
