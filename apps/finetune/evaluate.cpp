@@ -57,6 +57,9 @@ bool generates(const Options& options, const TrainerConfig& trainer) {
 void print_scores(const Options& options, const TrainedRun& run, OrderedJson scores) {
   const char* shown = scores.contains("answers") ? "worst" : "highest_loss";
   if (options.json) {
+    for (const char* key : {"worst", "highest_loss"}) {
+      for (size_t i = 0; scores.contains(key) && i < scores[key].size(); ++i) scores[key][i].erase("thumbnails");
+    }
     scores["worst"] = scores.value(shown, OrderedJson());
     if (!options.worst) scores.erase("worst");
     return fmt::print("{}\n", dump_json(with_whole_confusion(scores, run)));

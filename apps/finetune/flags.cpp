@@ -217,6 +217,8 @@ void declare_inference(FlagTable& add, Options& o) {
       "A prompt to answer; repeatable. Without --prompt or --dataset, each line of standard input is a prompt");
   add("--column", "NAME=TEXT", calls(add_cell, o),
       "One column's value, for a prompt template with several columns; repeatable");
+  add("--image", "FILE", appended_to(o.images),
+      "A picture to show before each prompt, or before the first typed turn; repeatable");
   add("--system", "TEXT", into(o.system_prompt, not_empty), "For a chat run: the system prompt");
   add("--tools", "FILE", into(o.tools_file, not_empty),
       "For a chat run: the tools that the model may call, as a JSON list in OpenAI's format");

@@ -78,6 +78,7 @@ struct Options {
   std::optional<OrderedJson> schema;  // the file's, from read_schema_file
   std::vector<std::string> prompts;
   std::map<std::string, std::string> columns;
+  std::vector<std::string> images;
   std::optional<std::string> system_prompt;
   std::optional<std::string> tools_file;
 

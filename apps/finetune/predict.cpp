@@ -104,6 +104,11 @@ void converse(const Options& options, const Prompter& prompter, Dialogue& dialog
   }
 }
 
+// A run whose user's turn is fixed, such as one that writes captions, needs no text beside --image.
+bool takes_only_pictures(const Options& options, const Prompter& prompter) {
+  return !options.images.empty() && prompter.needed_columns().empty();
+}
+
 std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run, const Dialogue& dialogue,
                                    const std::optional<GivenColumns>& columns, Group& group) {
   std::vector<TokenIds> prompts;
@@ -111,6 +116,8 @@ std::vector<TokenIds> read_prompts(const Options& options, const TrainedRun& run
     prompts = columns->prompts();
   } else if (!options.prompts.empty()) {
     for (const std::string& text : options.prompts) prompts.push_back(dialogue.alone(text));
+  } else if (takes_only_pictures(options, dialogue.prompter())) {
+    prompts.push_back(dialogue.alone(""));
   } else if (split_for(options) == RowChoice::Kind::Full) {
     const Config config = run.config().without_held_out_sets();
     const ModelText text = run.text();
@@ -182,7 +189,8 @@ void predict(const Options& options, const TrainedRun& run, const Placement& pla
   Printer printer(options, &prompter);
   Dialogue dialogue(options, prompter);
   const std::optional<GivenColumns> columns = given_columns(options, prompter);
-  const bool reads_input = columns && options.prompts.empty() && options.columns.empty();
+  const bool reads_input =
+      columns && options.prompts.empty() && options.columns.empty() && !takes_only_pictures(options, prompter);
   const bool typed = reads_input && group.broadcast(isatty(STDIN_FILENO) != 0);
   if (!typed) prompter.cut_long_prompts();  // a person who types can shorten a line
   std::vector<TokenIds> given = typed ? std::vector<TokenIds>() : read_prompts(options, run, dialogue, columns, group);
@@ -234,6 +242,8 @@ int run_predict(const Options& options) {
   if ((options.system_prompt || options.tools_file) && (options.names_dataset() || options.split)) {
     throw ConfigError("--system and --tools are not for a dataset. Give it the columns `system` and `tools`.");
   }
+  if (!options.images.empty() && (options.names_dataset() || options.split))
+    throw ConfigError("--image is not for a dataset. Give the dataset a column of pictures.");
   check_answers_file(options);
   return run_on_model_ranks(options,
                             [&](const TrainedRun& run, const Placement& place) { predict(options, run, place); });

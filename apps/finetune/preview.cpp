@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "arch/architecture.h"
+#include "arch/model_text.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/unicode.h"
@@ -12,6 +12,7 @@
 #include "data/dataset.h"
 #include "data/encode/classes.h"
 #include "data/encode/feedback.h"
+#include "data/encode/picture_rows.h"
 #include "data/read/sources.h"
 #include "gguf/base.h"
 #include "text/tokenizer.h"
@@ -62,7 +63,7 @@ OrderedJson describe(const Tag& tag, const Config& config) {
 }
 
 void print_marked(int64_t row, const OrderedJson& fields, const Example& example, const Tokenizer* tokenizer,
-                  const Marks& marks) {
+                  const Marks& marks, const PictureSet& pictures) {
   const auto [ids, labels] = example;
   std::string title = std::to_string(row);
   for (const OrderedJson& value : fields) title += ", " + printable(value.get<std::string>());
@@ -70,18 +71,30 @@ void print_marked(int64_t row, const OrderedJson& fields, const Example& example
              std::ssize(labels) - 1 - std::ranges::count(labels.subspan(1), kNoLabel));
   for (size_t start = 0, end = 0; start < ids.size(); start = end) {
     const bool learned = labels[start] != kNoLabel;
-    while (end < ids.size() && (labels[end] != kNoLabel) == learned) ++end;
+    const bool of_picture = is_picture_token(ids[start]);
+    while (end < ids.size() && (labels[end] != kNoLabel) == learned && is_picture_token(ids[end]) == of_picture) ++end;
+    if (of_picture) {
+      const auto picture = pictures.among(ids.subspan(start, end - start)).front();
+      fmt::print("⟨{}: {} tokens⟩", printable(picture->name), end - start);
+      continue;
+    }
     const Marks around = learned ? marks : Marks();
     fmt::print("{}{}{}", around.open, text_of(ids, start, end, tokenizer), around.close);
   }
   fmt::print("\n\n");
 }
 
-void print_json(int64_t row, const OrderedJson& fields, const Example& example) {
+// A picture's tokens get the id that Transformers gives them.
+void print_json(int64_t row, OrderedJson fields, const Example& example, const ModelText& model,
+                const Tokenizer* tokenizer) {
+  TokenIds ids(example.input_ids.begin(), example.input_ids.end());
+  for (const auto& picture : model.pictures->among(ids)) fields["images"].push_back(picture->name);
+  if (has_pictures(ids))
+    std::ranges::replace_if(ids, is_picture_token, placeholder_id(model.pictures->processor(), *tokenizer));
   std::string more;
   for (const auto& [key, value] : fields.items()) more += fmt::format(R"(, "{}": {})", key, dump_json(value));
-  fmt::print("{{\"row\": {}{}, \"input_ids\": [{}], \"labels\": [{}]}}\n", row, more,
-             fmt::join(example.input_ids, ", "), fmt::join(example.labels, ", "));
+  fmt::print("{{\"row\": {}{}, \"input_ids\": [{}], \"labels\": [{}]}}\n", row, more, fmt::join(ids, ", "),
+             fmt::join(example.labels, ", "));
 }
 
 // How a label is spelled depends on the other rows.
@@ -107,9 +120,10 @@ int run_preview(const Options& options) {
   require_data(config);
   const fs::path folder = fetch_base(config.base_model, ModelFiles::Description).folder;
   const Architecture architecture = read_architecture(folder, config.model_parameters);
-  const ModelText model{architecture.tokenizer.folder, architecture.vocabulary, architecture.context};
+  const ModelText model = model_text(architecture, config);
   const auto [examples, rows] = rows_to_show(config, model, options.rows);
-  const std::unique_ptr<Tokenizer> tokenizer = options.json ? nullptr : tokenizer_if_any(model.folder);
+  const std::unique_ptr<Tokenizer> tokenizer =
+      options.json && model.pictures->all().empty() ? nullptr : tokenizer_if_any(model.folder);
   const Marks marks = choose_marks();
   if (!options.json) {
     log::info("{}", config.trainer.samples_answers()
@@ -121,7 +135,8 @@ int run_preview(const Options& options) {
       const OrderedJson fields = describe(examples.tag(i), config);
       Example shown = examples[i];
       if (config.trainer.samples_answers()) shown = {prompt_of(shown), shown.labels.first(shown.labels.size() - 1)};
-      options.json ? print_json(rows[i], fields, shown) : print_marked(rows[i], fields, shown, tokenizer.get(), marks);
+      options.json ? print_json(rows[i], fields, shown, model, tokenizer.get())
+                   : print_marked(rows[i], fields, shown, tokenizer.get(), marks, *model.pictures);
     }
     if (std::fflush(stdout) != 0) throw std::system_error(errno, std::generic_category());
   } catch (const std::system_error& error) {

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/unicode.h"
+#include "data/encode/picture_rows.h"
 #include "text/prompt_template.h"
 
 namespace finetune {
@@ -33,6 +34,8 @@ Dialogue::Dialogue(const Options& options, const Prompter& prompter)
   if ((options.system_prompt || options.tools_file) && !prompter.recipe().config().prompt.chat) {
     throw ConfigError("--system and --tools are for a run that was trained with prompt.chat. Leave them out.");
   }
+  if (!options.images.empty()) settings_.images = options.images;
+  for (const std::string& path : options.images) prompter.recipe().pictures().add(path, {});  // the plan needs them
   if (options.system_prompt) settings_.system = unicode::repaired(*options.system_prompt);
   if (!options.tools_file) return;
   const std::string tools = read_file(*options.tools_file, 4, "a list of tools");
@@ -89,6 +92,7 @@ GivenColumns::GivenColumns(const Options& options, const Prompter& prompter)
     if (!options.system_prompt && std::ranges::count(left_, column) == 0) left_.push_back(column);
   }
   if (config.prompt.chat) known.insert(known.end(), {"system", "tools", "history"});
+  extend(known, transformed(picture_columns(config), &Table::Column::name));
   for (const auto& [name, text] : options.columns) {
     const auto is_supplied = [&given = name](const std::string& column) { return supplies(given, column); };
     if (std::ranges::none_of(known, is_supplied))
@@ -98,7 +102,7 @@ GivenColumns::GivenColumns(const Options& options, const Prompter& prompter)
   }
 
   const bool has_text = !options.prompts.empty() || options.columns.empty();
-  if (left_.size() == (has_text ? 1 : 0)) return;
+  if (left_.size() == (has_text ? 1 : 0) || prompter.needed_columns().empty()) return;
   if (left_.empty()) throw ConfigError("--prompt: --column has filled every column of the prompt. Remove one of them.");
   std::vector<std::string> flags;
   for (const std::string& column : left_) flags.push_back("--column " + shell_word(column + "=TEXT"));
@@ -110,10 +114,16 @@ GivenColumns::GivenColumns(const Options& options, const Prompter& prompter)
 
 std::vector<TokenIds> GivenColumns::prompts() const {
   OrderedJson cells(options_.columns);
+  OrderedJson images = options_.images;
   for (const std::string& column : all_prompt_columns(prompter_)) {  // an optional column is left empty
     if (std::ranges::none_of(options_.columns, [&](const auto& cell) { return supplies(cell.first, column); }))
       cells[column] = "";
   }
+  for (const Table::Column& column : picture_columns(prompter_.recipe().config())) {
+    if (cells.contains(column.name) || (images.empty() && !prompter_.recipe().config().prompt.names_images())) continue;
+    cells[column.name] = std::exchange(images, OrderedJson::array());
+  }
+  if (!images.empty()) throw ConfigError("--image: the prompt has no column left for a picture. Leave the flag out.");
   if (left_.empty()) return {prompter_.from_cells(cells, "--column")};
   std::vector<TokenIds> prompts;
   for (const std::string& text : options_.prompts) {

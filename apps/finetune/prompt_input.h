@@ -5,11 +5,13 @@
 
 namespace finetune {
 
-// Turns the text given to `predict` into prompts, with any --system and --tools. For a chat run, keeps the history.
+// Turns the text given to `predict` into prompts, with any --system, --tools and --image. For a chat run, keeps the
+// history.
 class Dialogue {
  public:
   Dialogue(const Options& options, const Prompter& prompter);
 
+  const Prompter& prompter() const { return prompter_; }
   bool has_history() const { return has_history_; }
   // A prompt without the history.
   TokenIds alone(const std::string& text) const;

@@ -15,6 +15,8 @@ int run_serve(const Options& options) {
   const int code = run_on_model_ranks(options, [&](const TrainedRun& /*last*/, const Placement& place) {
     std::vector<TrainedRun> runs;
     for (const std::string& path : options.model_paths) runs.emplace_back(path, options.config);
+    settings.sees_pictures =
+        std::ranges::any_of(runs, [](const TrainedRun& run) { return run.text().pictures->sees(); });
     std::optional<HttpServer> server;
     if (place.world.rank == 0) server.emplace(settings, access);  // a port that is in use shows before the models load
     Service service(runs, place, settings);

@@ -67,6 +67,7 @@ int run_plan(const Options& options, const Config& config) {
   const Job job(config, fetch_base(config.base_model, ModelFiles::Description).folder, hardware, std::time(nullptr),
                 read_history(config).rows, options.max_length);
   job.report_rows_left_out(/*begun=*/false);
+  job.report_pictures();
   const GlobalBatch size = resolve_global_batch(config, world.size);
   const Plan plan = job.plan(size, std::vector(world.size, limit),
                              equal_hosts(world.size, layout.nproc, elsewhere ? kUnlimited : host_memory_limit()));

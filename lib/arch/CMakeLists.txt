@@ -1,1 +1,1 @@
-finetune_library(arch PUBLIC finetune_config finetune_text finetune_kernels)
+finetune_library(arch PUBLIC finetune_data finetune_kernels)

@@ -73,9 +73,10 @@ struct PromptConfig {
   std::optional<std::string> task;
   std::optional<std::string> no_input_template;  // replaces `text` or chat.user in rows with empty columns
   std::optional<ChatConfig> chat;
-  std::optional<std::string> document_column;  // prompt.text.column
-  std::vector<std::string> image_columns;      // empty: a conversation's usual column, if the data has one
+  std::optional<std::string> document_column;             // prompt.text.column
+  std::optional<std::vector<std::string>> image_columns;  // unset: the usual columns beside a conversation
 
+  bool names_images() const { return image_columns && !image_columns->empty(); }
   bool needs_features() const { return !chat && !document_column; }
   // Whether a prompt template builds the prompt or the user's turn. The input column alone counts as a template.
   bool is_templated() const { return needs_features() || (chat && chat->user); }

@@ -65,7 +65,8 @@ Json former_defaults(const Json& settings) {
                  {"preprocessing.ignore_unread_columns", true},
                  {"preprocessing.similar_labels", "distinct"},
                  {"preprocessing.allow_turns_as_text", true},
-                 {"trainer.margin_column", nullptr}};
+                 {"trainer.margin_column", nullptr},
+                 {"prompt.image_columns", Json::array()}};
   for (const auto& [key, value] : settings.items()) {
     if ((key == "preprocessing.split.type" && value == "random") ||
         (key.ends_with("input_features.0.preprocessing.missing_value_strategy") && value == "fill_with_const") ||

@@ -27,7 +27,7 @@ constexpr auto kKeyGroups = std::to_array<KeyGroup>({
     {"", "hyperopt", kAny, "only `finetune sweep` reads it"},
     {"defaults", "*", kAny, "there is no such feature"},
     {"", "trust_remote_code", kAny, "no code from a model's folder is ever run"},
-    {"", "is_multimodal", "false", "only text models are supported"},
+    {"", "is_multimodal", kAny, "a model that has a vision tower sees the rows' pictures anyway"},
     {"", "adapters", kOnlyNull, "one adapter is trained, which `adapter` describes"},
     {"", "preset", kOnlyNull, "presets for whole configs are not supported"},
 
@@ -189,7 +189,7 @@ class KeyChecker {
     if (!list.is_list())
       return findings_.error(list.origin, "must be a list of one feature. Start its first line with `- `.");
     if (list.children.size() > 1) {
-      findings_.error(list.origin, fmt::format("has {} features, but a language model takes one input and one output. "
+      findings_.error(list.origin, fmt::format("has {} features, but a language model takes one text and gives one. "
                                                "Keep one; prompt.template can join several columns.",
                                                list.children.size()));
     }

@@ -103,6 +103,35 @@ void upgrade_values(Node& root) {
   if (eval_batch_size != nullptr && eval_batch_size->text == "0") eval_batch_size->text = "auto";
 }
 
+// Ludwig's input features of `type: image` become prompt.image_columns. With no text among the inputs, a row is one
+// exchange of a chat, whose user's turn is the pictures and any prompt.template.
+void take_image_features(Node& root, const std::string& section, Findings& findings) {
+  const auto key = [&](const char* name) { return join_key(section, name); };
+  Node* inputs = root.find(key("input_features"));
+  if (inputs == nullptr || !inputs->is_list()) return;
+  Node columns{.type = Node::Type::List, .origin = inputs->origin};
+  std::vector<Node> others;
+  for (Node feature : inputs->children) {
+    if (!feature.has("type") || !kinds::is_word(*feature.find("type"), "image") || !feature.has("name")) {
+      feature.name = std::to_string(others.size());
+      others.push_back(feature);
+      continue;
+    }
+    columns.children.push_back(*feature.find(feature.has("column") ? "column" : "name"));
+    for (const Node& setting : feature.children) {
+      if (setting.name != "name" && setting.name != "type" && setting.name != "column")
+        findings.note(setting.origin, "no effect here; the model's own processor and vision tower read a picture.");
+    }
+  }
+  if (columns.children.empty()) return;
+  inputs->children = others;
+  merge(root, key("prompt.image_columns"), columns, findings);
+  if (!others.empty()) return;
+  root.remove(key("input_features"));
+  if (root.has(key("prompt.chat"))) return;
+  root.put(key("prompt.chat.user"), take(root, key("prompt.template")).value_or(Node::scalar("", columns.origin)));
+}
+
 // Adds the keys of `value` that are absent under `key`.
 void fill_in(Node& root, const std::string& key, const Node& value) {
   const Node* there = root.find(key);
@@ -122,6 +151,9 @@ void upgrade_forms(Node& root, Findings& findings) {
   upgrade_split(root, findings);
   use_plain_optimizer(root, findings);
   upgrade_values(root);
+  take_image_features(root, "", findings);
+  for (size_t index = 0; root.has(fmt::format("datasets.{}", index)); ++index)
+    take_image_features(root, fmt::format("datasets.{}", index), findings);
 }
 
 void name_beta(Node& root, Findings& findings) {

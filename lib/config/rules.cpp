@@ -79,6 +79,8 @@ void check_template(const Config& config, const Rules& rules) {
                "prompt.text",
                "trains on whole documents, which have no prompt and no class. Remove prompt.text, or the prompt and "
                "`type: category`.");
+  rules.refuse(prompt.document_column && prompt.names_images(), "prompt.image_columns",
+               "cannot be combined with prompt.text, whose documents are text alone. Remove one of the two.");
   const auto fields = prompt.text ? template_fields(rules, kKey, *prompt.text) : std::nullopt;
   if (!fields) return;
   const bool uses_task = fields->contains("__task__");
@@ -111,8 +113,9 @@ void check_chat(const ChatConfig& chat, const Config& config, const Rules& rules
        {std::pair{"system", &chat.system}, {"user", &chat.user}, {"assistant", &chat.assistant}}) {
     const std::string key = join_key("prompt.chat", role);
     const auto fields = *text ? template_fields(rules, key, **text) : std::nullopt;
-    rules.refuse(fields && fields->empty() && text != &chat.system, key,
-                 R"(names no column. Write it like "{COLUMN}", with the quotes.)");
+    rules.refuse(
+        fields && fields->empty() && text != &chat.system && !(text == &chat.user && config.prompt.names_images()), key,
+        R"(names no column. Write it like "{COLUMN}", with the quotes.)");
   }
   rules.refuse(chat.template_from && (chat.template_file || chat.template_text), "prompt.chat.template_from",
                "cannot be combined with template_file or template_text. Keep only one.");

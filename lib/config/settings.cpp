@@ -44,6 +44,11 @@ Kind<int64_t> bit_widths() {
           }};
 }
 
+Kind<std::vector<std::string>> column_names() {
+  return {"a name, or a list of names",
+          [](const Node& node) { return read_each(node.is_list() ? node.children : std::vector{node}, name()); }};
+}
+
 Kind<QuantType> quant_types() { return enumeration<QuantType>({"nf4", "fp4"}); }
 
 void declare_sources(const Section& add, Config& config, const fs::path& folder) {
@@ -68,7 +73,8 @@ void declare_feature(const Section& add, FeatureConfig& feature, bool output) {
         "`category` trains a classifier: the column holds class labels, and every answer is one of the labels.");
   } else {
     other_types.emplace_back("category");
-    declare_fixed(add, "type", "text", "The feature's type.", other_types);
+    declare_fixed(add, "type", "text", "The feature's type. Features of type `image` become `prompt.image_columns`.",
+                  other_types);
   }
   add("column", feature.column, "null", or_word(name(), "null", [&] { return feature.name; }),
       "The feature's column in the data, or a nested field such as `meta.question`; `null` means `name`.");
@@ -123,6 +129,8 @@ void declare_layout(const Section& add, Layout& layout, const fs::path& folder) 
       "The text for `{__task__}` in `template`. Without a `template`, Ludwig's task template is used.");
   add("prompt.no_input_template", prompt.no_input_template, "null", optional(text()),
       "A shorter `template` or `chat.user`, for rows where the columns that the shorter form leaves out are empty.");
+  add("prompt.image_columns", prompt.image_columns, "auto", optional(column_names(), "auto"),
+      "The columns of [pictures](vision.md#data). `auto` reads `images` or `image` beside a column of conversations.");
   if (prompt.document_column) {
     add("prompt.text.column", *prompt.document_column, "text", name(),
         "Trains on the whole documents in this column. The feature lists may then be left out.");
@@ -152,6 +160,12 @@ void declare_dataset(const Section& add, DatasetConfig& dataset, const fs::path&
   declare_layout(add, dataset, folder);
 }
 
+Kind<std::string> processor_settings() {
+  Kind<std::string> kind = variables();
+  kind.description = "a map such as `{do_image_splitting: false}`, or `null`";
+  return kind;
+}
+
 void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
   add("global_max_sequence_length", data.global_max_sequence_length, "null", optional(integer(1)),
       "The most tokens in a row, prompt and answer together. The model's context length is always a limit.");
@@ -164,6 +178,11 @@ void declare_preprocessing(const Section& add, PreprocessingConfig& data) {
   add("allow_turns_as_text", data.allow_turns_as_text, "false", boolean(),
       "Accepts an answer that is a list of chat turns, and trains on the list's JSON text.");
   add("drop_long_rows", data.drop_long_rows, "false", boolean(), "Drops the rows that would be truncated.");
+  add("image_processor_kwargs", data.image_processor_kwargs, "null", processor_settings(),
+      "Replaces settings of the model's image processor, which decide [how many tokens a picture "
+      "takes](vision.md#size).");
+  add.changeable()("image_cache_size", data.image_cache_size, "50GiB", byte_size(),
+                   "The most disk space for [the pictures' features](vision.md#the-tower).");
   add("sample_ratio", data.sample_ratio, "1.0", number(above(0), up_to(1)),
       "The fraction of the rows to use, sampled at random before splitting.");
   add("sample_size", data.sample_size, "null", optional(integer(1)),
@@ -338,6 +357,9 @@ Config Config::for_dataset(size_t index) const {
     result.output_feature = own.output_feature;
   }
   if (own_features || !own.prompt.empty()) result.prompt = own.prompt;
+  if (own.prompt.image_columns) result.prompt.image_columns = own.prompt.image_columns;
+  if (prompt.image_columns && !prompt.names_images() && !result.prompt.image_columns)
+    result.prompt.image_columns.emplace();
   return result;
 }
 

@@ -1,4 +1,4 @@
-finetune_library(data PUBLIC finetune_config finetune_text PRIVATE finetune_hub OpenSSL::Crypto ZLIB::ZLIB)
+finetune_library(data PUBLIC finetune_config finetune_text finetune_picture PRIVATE finetune_hub OpenSSL::Crypto ZLIB::ZLIB)
 target_compile_definitions(finetune_data PRIVATE ZLIB_CONST)
 
 include(Arrow)

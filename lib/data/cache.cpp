@@ -44,7 +44,7 @@ class Key {
   }
   void add_one(const PromptConfig& prompt) {
     const auto& [text, task, no_input_template, chat, document_column, image_columns] = prompt;
-    add(text, task, no_input_template, chat, document_column, Json(image_columns).dump());
+    add(text, task, no_input_template, chat, document_column, (image_columns ? Json(*image_columns) : Json()).dump());
   }
   void add_one(const PreprocessingConfig& preprocessing) {
     const auto& [max_length, sample_ratio, sample_size, split, encoding, ignore_unread, similar_labels, turns_as_text,
@@ -70,10 +70,10 @@ std::string content_hash(const fs::path& path) {
 }
 
 // The file, in this machine's byte order: a Header; each split's ends, row hashes, ids, labels, tags and origins, and
-// then their texts and names, which keeps every array aligned; the provenance, as JSON, and a zero; the notices, each a
-// level digit, a message and a zero; and a CRC-32 of all before it.
+// then their texts and names, which keeps every array aligned; the provenance and the pictures, as JSON, and a zero;
+// the notices, each a level digit, a message and a zero; and a CRC-32 of all before it.
 struct Header {
-  static constexpr int64_t kVersion = 5;
+  static constexpr int64_t kVersion = 6;
 
   int64_t version = kVersion;
   std::array<uint64_t, 3> rows{};
@@ -102,8 +102,13 @@ std::span<const T> take(std::string_view& bytes, size_t count) {
   return values;
 }
 
-// The splits, and the stored notices.
-std::pair<Splits, std::string_view> map_entry(const fs::path& path) {
+struct MappedEntry {
+  Splits splits;
+  Json pictures;
+  std::string_view notices;
+};
+
+MappedEntry map_entry(const fs::path& path) {
   const auto file = std::make_shared<const MappedFile>(path);
   std::string_view bytes = file->bytes();
   uint32_t sum = 0;
@@ -133,7 +138,7 @@ std::pair<Splits, std::string_view> map_entry(const fs::path& path) {
   const Json provenance = parse_json(bytes.substr(0, end), "its provenance");
   splits.provenance = {provenance[0], provenance[1], provenance[2], provenance[3]};
   MappedFile::release(file->bytes());
-  return {splits, bytes.substr(end + 1)};
+  return {splits, provenance[4], bytes.substr(end + 1)};
 }
 
 void report_unwritable(const Error& error) {
@@ -151,6 +156,7 @@ std::string cache_key(const Recipe& recipe, const std::vector<Source>& sources) 
   const Config& config = recipe.config();
   key.add(recipe.fingerprint(), config.input_feature, config.output_feature, config.prompt, config.preprocessing,
           config.split_seed(), config.parent_template());
+  key.add(recipe.pictures().sees() ? recipe.pictures().processor().fingerprint() : "-");
   const TrainerConfig& trainer = config.trainer;
   key.add(trainer.type, trainer.preference.rejected_column, trainer.preference.label_column,
           trainer.preference.margin_column);
@@ -177,11 +183,12 @@ CacheEntry::CacheEntry(const fs::path& folder, const std::string& key, int64_t l
   }
 }
 
-std::optional<Splits> CacheEntry::load(Notices& notices) const {
+std::optional<Splits> CacheEntry::load(Notices& notices, PictureSet& pictures) const {
   std::error_code ignored;
   if (!fs::exists(path_, ignored)) return std::nullopt;
   try {
-    const auto [splits, stored_notices] = map_entry(path_);
+    const auto [splits, stored_pictures, stored_notices] = map_entry(path_);
+    if (!pictures.restore(stored_pictures)) return std::nullopt;
     fs::last_write_time(path_, fs::file_time_type::clock::now(), ignored);
     for (const std::string& notice : split(stored_notices, '\0')) {
       if (!notice.empty()) notices.add(static_cast<log::Level>(notice[0] - '0'), notice.substr(1));
@@ -193,7 +200,7 @@ std::optional<Splits> CacheEntry::load(Notices& notices) const {
   }
 }
 
-Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
+Splits CacheEntry::store(const Splits& splits, const Notices& notices, const Pictures& pictures) const {
   if (!lock_) return splits;
   Header header;
   std::vector<std::string_view> parts = {bytes_of<Header>({&header, 1})};
@@ -211,7 +218,7 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   for (const auto part : kParts)
     parts.insert(parts.end(), {bytes_of((splits.*part).arrays().texts), bytes_of((splits.*part).arrays().names)});
   const auto& [rows, recipe, split, drawn] = splits.provenance;
-  std::string text = dump_json(OrderedJson::array({rows, recipe, split, drawn})) + '\0';
+  std::string text = dump_json(OrderedJson::array({rows, recipe, split, drawn, PictureSet::describe(pictures)})) + '\0';
   for (const auto& [level, message] : notices.entries())
     text += fmt::format("{}{}{}", static_cast<int>(level), printable(message), '\0');
   parts.emplace_back(text);
@@ -223,7 +230,7 @@ Splits CacheEntry::store(const Splits& splits, const Notices& notices) const {
   try {
     evict_for(bytes);
     write_file_parts(path_, parts);
-    return map_entry(path_).first;
+    return map_entry(path_).splits;
   } catch (const Error& error) {
     report_unwritable(error);
     return splits;

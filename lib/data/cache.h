@@ -17,10 +17,11 @@ class CacheEntry {
   // `key` comes from cache_key. The least recently used entries are removed when the cache exceeds `limit` bytes.
   CacheEntry(const fs::path& folder, const std::string& key, int64_t limit = kDefaultLimit);
 
-  // Maps the entry and repeats its notices. No value if it is absent or damaged.
-  std::optional<Splits> load(Notices& notices) const;
+  // Maps the entry, repeats its notices and adds its pictures. No value if the entry is absent or damaged, or a
+  // picture has changed.
+  std::optional<Splits> load(Notices& notices, PictureSet& pictures) const;
   // Returns the same data, memory-mapped if it could be stored.
-  Splits store(const Splits& splits, const Notices& notices) const;
+  Splits store(const Splits& splits, const Notices& notices, const Pictures& pictures = {}) const;
 
  private:
   void evict_for(int64_t bytes) const;

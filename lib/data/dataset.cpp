@@ -1,6 +1,7 @@
 #include "data/dataset.h"
 
 #include "base/sha256.h"
+#include "base/strings.h"
 #include "data/cache.h"
 #include "data/encode/encoder.h"
 #include "data/order.h"
@@ -69,8 +70,16 @@ Splits prepare_splits(const Recipe& recipe, SourceRows data, Notices& notices) {
         "Add rows, or set preprocessing.split to {{type: random, probabilities: [1, 0, 0]}}.",
         data.sources[0].name, total, validation.examples.count_rows() + test.examples.count_rows());
   }
-  const Provenance provenance{rows_hash, sha256(recipe.fingerprint()), hash_split(parts), drawn};
-  return {training.examples, validation.examples, test.examples, provenance};
+  Splits splits{training.examples,
+                validation.examples,
+                test.examples,
+                {rows_hash, sha256(recipe.fingerprint()), hash_split(parts), drawn}};
+  if (const Pictures pictures = splits.pictures_in(recipe.pictures()); !pictures.empty()) {
+    const auto digests = transformed(pictures, [](const auto& picture) { return picture->digest; });
+    splits.provenance.rows = sha256(rows_hash + join(digests));
+    splits.provenance.recipe = sha256(recipe.fingerprint() + recipe.pictures().processor().fingerprint());
+  }
+  return splits;
 }
 
 Config with_chat(Config config, const ChatConfig& chat) {
@@ -83,12 +92,12 @@ Splits find_splits(const Config& config, const ModelText& model, const Sources& 
   const Recipe recipe(config, model);
   const std::string key = cache_key(recipe, sources);
   const CacheEntry entry(cache_directory() / "data", key);
-  if (std::optional<Splits> cached = entry.load(notices)) return *cached;
+  if (std::optional<Splits> cached = entry.load(notices, recipe.pictures())) return *cached;
   SourceRows data = read_data(config, sources, notices);
   if (const auto chat = implied_chat(recipe, data.table, notices)) return {.implied_chat = chat};
   const Splits splits = prepare_splits(recipe, std::move(data), notices);
   const bool changed_meanwhile = cache_key(recipe, sources) != key;
-  return changed_meanwhile ? splits : entry.store(splits, notices);
+  return changed_meanwhile ? splits : entry.store(splits, notices, splits.pictures_in(recipe.pictures()));
 }
 
 NumberedExamples tokenise_in_order(const Config& config, const ModelText& model, const Sources& sources,
@@ -140,6 +149,16 @@ Splits load_mixture(const Config& config, const ModelText& model) {
 }
 
 }  // namespace
+
+Pictures Splits::pictures_in(const PictureSet& known) const {
+  Pictures all;
+  std::set<const KnownPicture*> seen;
+  for (const Examples* split : {&training, &validation, &test}) {
+    for (auto& picture : known.among(split->arrays().input_ids))
+      if (seen.insert(picture.get()).second) all.push_back(std::move(picture));
+  }
+  return all;
+}
 
 Splits load_splits(const Config& config, const ModelText& model) {
   if (!config.datasets.empty()) return load_mixture(config, model);

@@ -5,6 +5,7 @@
 #include "base/files.h"
 #include "config/config.h"
 #include "data/examples.h"
+#include "data/pictures.h"
 #include "hub/hub.h"
 #include "text/conversation.h"
 
@@ -16,6 +17,8 @@ struct ModelText {
   int64_t vocabulary_size;
   int64_t context_length;
   std::time_t date = std::time(nullptr);  // some chat templates print it, so a resumed run passes its first start
+  // Gets the pictures of every row that is tokenised.
+  std::shared_ptr<PictureSet> pictures = std::make_shared<PictureSet>();
 };
 
 // What the tokens were made from. The same rows and recipe give the same tokens, within one release.
@@ -33,6 +36,8 @@ struct Splits {
   Provenance provenance;
   fs::file_time_type modified = fs::file_time_type::min();  // the latest of the files' times
   std::optional<ChatConfig> implied_chat;  // set if the rows are conversations but the config does not say so
+
+  Pictures pictures_in(const PictureSet& known) const;  // each once
 };
 
 // Reads, samples, splits and tokenises the config's data, reporting what it dropped or cut.

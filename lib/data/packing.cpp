@@ -69,6 +69,30 @@ int64_t tokens_labelled_as_themselves(const Example& example) {
 
 }  // namespace
 
+// Under M-RoPE, the tokens of a view that starts at p are at (p, p + line, p + column), and the text goes on at p plus
+// the grid's longer side.
+void MicroBatch::add_tokens(std::span<const int32_t> row, int64_t begin, int64_t end) {
+  const int64_t offset = tokens() - begin;  // from a place in the row to a place in the micro-batch
+  for (int64_t position = begin; position < end; ++position) {
+    input_ids.push_back(std::max(row[position], 0));
+    positions.push_back(position);
+  }
+  const std::vector<ViewTokens> own = find_views(row.first(end));
+  if (own.empty() && position_shifts.empty()) return;
+
+  position_shifts.resize(tokens());
+  int64_t shift = 0;
+  for (const ViewTokens& view : own) {
+    for (int64_t i = 0; view.first >= begin && i < view.count; ++i)
+      position_shifts[offset + view.first + i] = {shift - i, shift - i + (i / view.columns),
+                                                  shift - i + (i % view.columns)};
+    if (view.first >= begin) views.push_back({view.key, offset + view.first, view.count, view.columns});
+    shift += std::max(view.columns, view.count / view.columns) - view.count;
+    std::fill(position_shifts.begin() + offset + std::max(view.end(), begin), position_shifts.end(),
+              std::array{shift, shift, shift});
+  }
+}
+
 Packer::Packer(const Examples& examples, Sharing sharing, RowCost cost, Readout readout)
     : sharing_(sharing),
       cost_(cost),
@@ -228,10 +252,9 @@ MicroBatch Packer::pack(std::span<const int64_t> members) const {
       }
       micro_batch.dropout_keys.push_back(
           dropout_key(row, position, previous < 0 ? 0 : micro_batch.dropout_keys[previous]));
-      previous = micro_batch.tokens();
-      micro_batch.input_ids.push_back(examples()[row].input_ids[position]);
-      micro_batch.positions.push_back(position);
+      previous = micro_batch.tokens() + position - node.begin;
     }
+    micro_batch.add_tokens(examples()[row].input_ids, node.begin, node.end);
     if (readout_ == Readout::LastToken) {
       add_label(node, previous, node.end - 1,
                 [&](int64_t each) { return std::ssize(examples()[each].input_ids) == node.end; });

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "data/picture_tokens.h"
 #include "data/prefixes.h"
 
 // From one step's rows to each rank's micro-batches. None of these choices changes a result beyond rounding.
@@ -25,6 +26,13 @@ struct MicroBatch {
   std::vector<std::vector<int64_t>> labels_of;  // the example's labels in order, as indices into `labels`
   std::vector<int64_t> token_counts;            // by token: how many examples have it; empty if always one
   std::vector<int64_t> cache_slots;             // by node, in generation
+
+  std::vector<ViewTokens> views;  // of pictures, whose input_ids are 0. A view lies within one node
+  // By token, unless no row has a picture: M-RoPE's three positions, less the token's own.
+  std::vector<std::array<int64_t, 3>> position_shifts;
+
+  // Adds a row's tokens from `begin` to `end`: their ids, positions and pictures.
+  void add_tokens(std::span<const int32_t> row, int64_t begin, int64_t end);
 
   int64_t tokens() const { return std::ssize(input_ids); }
 };

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "data/order.h"
+#include "data/picture_tokens.h"
 
 namespace finetune {
 namespace {
@@ -119,7 +120,7 @@ int64_t Prefixes::in_common(int64_t a, int64_t b, int64_t limit) const {
   while (count + kStride <= most && std::memcmp(&first[count], &second[count], kStride * sizeof(int32_t)) == 0)
     count += kStride;
   while (count < most && first[count] == second[count]) ++count;
-  return count;
+  return without_cut_view(first, count);
 }
 
 RowList Prefixes::sorted(std::span<const int64_t> rows) const {

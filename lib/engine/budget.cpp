@@ -46,8 +46,9 @@ int64_t cpu_workspace(const ModelSetup& setup, const AdapterLayout& adapter) {
 int64_t staging_bytes(const ModelSetup& setup, int in_flight) {
   constexpr int64_t kWeightsAndIndices = 96 << 20;  // WeightReader's two pieces, and the micro-batches' small uploads
   const Architecture& model = setup.architecture;
+  const int64_t features = setup.sees_pictures ? model.hidden + setup.deep_width() : 0;
   const uint64_t looked_up =
-      setup.micro_batch_tokens * model.depth() * model.layer_input_size * c10::elementSize(setup.dtype);
+      setup.micro_batch_tokens * ((model.depth() * model.layer_input_size) + features) * c10::elementSize(setup.dtype);
   if (looked_up == 0 || !setup.embeds()) return kWeightsAndIndices;
   return kWeightsAndIndices + (2 * static_cast<int64_t>(std::bit_ceil(looked_up)) * (in_flight + 1));
 }
@@ -140,6 +141,8 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
     budget.others = generator_bytes(setup, workload.cache);
   }
   budget.others += workload.other_models;
+  budget.tower_stays = workload.pictures.tower_stays;
+  budget.tower = budget.tower_stays && !setup.embeds() ? 0 : workload.pictures.tower.total();
   budget.activations =
       budget.model.scratch + budget.model.activations(in_flight) + (gpu ? 0 : in_flight * budget.model.parked);
   budget.later = later_bytes(setup, workload.later, budget);
@@ -152,11 +155,13 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
   const bool windowed = std::ranges::any_of(model.blocks_of<AttentionSpec>(), [&](const AttentionSpec& spec) {
     return spec.window > 0 && spec.window < workload.longest_row;
   });
+  const bool two_way = std::ranges::any_of(model.blocks_of<AttentionSpec>(),
+                                           [&](const AttentionSpec& spec) { return setup.sees_both_ways(spec); });
   int64_t attention = 0;
   for (const ops::AttentionSetup& each : setup.attention) {
-    attention = std::max(
-        attention, ops::Attention::workspace_bytes(
-                       each, {setup.micro_batch_tokens, workload.longest_row, workload.longest_prefix, windowed}));
+    attention =
+        std::max(attention, ops::Attention::workspace_bytes(each, {setup.micro_batch_tokens, workload.longest_row,
+                                                                   workload.longest_prefix, windowed, two_way}));
     if (gpu && !setup.plain_kernels) budget.checking = std::max(budget.checking, ops::AttentionCheck::bytes(each));
   }
   // On a GPU, reference implementations run in the self-check, in blocks of a fixed size.
@@ -164,7 +169,7 @@ Budget measure_budget(DryRun& dry_run, const ModelSetup& setup, const Workload& 
       attention, gpu ? ops::reference_workspace_bytes(at::kCUDA, INT32_MAX, 1) : cpu_workspace(setup, adapter));
   budget.workspace = gpu ? ops::matmul_workspace_bytes() : 0;
   // Each micro-batch also has attention's indices. Shared prefixes usually need far fewer than this allows.
-  const int64_t index_bytes = workload.longest_prefix > 0 ? 256 : 32;
+  const int64_t index_bytes = workload.longest_prefix > 0 || setup.sees_pictures ? 256 : 32;
   budget.slack = (index_bytes * std::ssize(setup.attention) * in_flight * setup.micro_batch_tokens) +
                  (gpu ? int64_t{128} << 20 : 64 << 10);
   return budget;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/model.h"
+#include "vision/features.h"
 
 namespace finetune {
 
@@ -54,21 +55,24 @@ struct Workload {
   bool has_reference = false;  // the adapter as the run began stays on the device
   CacheSize cache;             // if training generates: the most that it could use. The plan may shrink the pool
   int64_t other_models = 0;    // bytes
+  PictureLoad pictures;
   LaterUse later;
 };
 
 // All that one rank takes of its device, in bytes.
 struct Budget {
   Footprint model;
-  int in_flight = 1;      // micro-batches, of which a pipeline stage has several
-  int64_t optimizer = 0;  // Adam's moments and the last good adapter; on a CPU also the best adapter
-  int64_t workspace = 0;  // that cuBLAS keeps
-  int64_t library = 0;    // a bound on what attention and the reference implementations allocate for themselves
-  int64_t loading = 0;    // given back before activations are taken
-  int64_t checking = 0;   // by the self-check of attention, before anything else is taken
-  int64_t slack = 0;      // the allocator's rounding
-  int64_t others = 0;     // reward models, and the generator
-  int64_t later = 0;      // the least for the workload's LaterUse; not a part of the peak
+  int in_flight = 1;         // micro-batches, of which a pipeline stage has several
+  int64_t optimizer = 0;     // Adam's moments and the last good adapter; on a CPU also the best adapter
+  int64_t workspace = 0;     // that cuBLAS keeps
+  int64_t library = 0;       // a bound on what attention and the reference implementations allocate for themselves
+  int64_t loading = 0;       // given back before activations are taken
+  int64_t checking = 0;      // by the self-check of attention, before anything else is taken
+  int64_t tower = 0;         // the vision tower and its work
+  bool tower_stays = false;  // else the tower is gone before anything else is taken
+  int64_t slack = 0;         // the allocator's rounding
+  int64_t others = 0;        // reward models, and the generator
+  int64_t later = 0;         // the least for the workload's LaterUse; not a part of the peak
 
   // Host memory, if the device is a GPU.
   int64_t offloaded = 0;  // activations
@@ -79,7 +83,7 @@ struct Budget {
   int64_t peak() const {
     const int64_t running =
         model.base + model.fixed + optimizer + others + std::max(loading, model.dequantised + activations + library);
-    return workspace + slack + std::max(checking, running);
+    return workspace + slack + std::max(checking, tower_stays ? tower + running : std::max(tower, running));
   }
   int64_t pinned() const { return model.streamed + offloaded + staging; }
   // Every rank copies the best adapter, and the one that it hashes. Rank 0 also copies the moments, for a checkpoint.

@@ -259,12 +259,14 @@ class Planner {
       const Stage stage = streamer(index).as_needed(at_rung(index, tokens, chunk_sizes(tokens).back(), leanest), 1);
       if (stage.fits() && index + 1 < stages_.size()) continue;
       const Budget& budget = stage.budget;
-      return {fmt::format("memory{}: with rows of up to {} tokens it needs {} ({} of weights{}), and may use {}",
-                          stages_.size() > 1 ? fmt::format(" on rank {}", index) : "", longest,
-                          format_bytes(budget.peak()), format_bytes(budget.model.base),
-                          budget.model.streamed > 0 ? ", besides those streamed from host memory" : "",
-                          format_bytes(stage.limit)),
-              fmt::format("a memory limit of {} MiB", (budget.peak() >> 20) + 1)};
+      return {
+          fmt::format("memory{}: with rows of up to {} tokens it needs {} ({} of weights{}{}), and may use {}",
+                      stages_.size() > 1 ? fmt::format(" on rank {}", index) : "", longest, format_bytes(budget.peak()),
+                      format_bytes(budget.model.base),
+                      budget.model.streamed > 0 ? ", besides those streamed from host memory" : "",
+                      budget.tower > 0 ? fmt::format("; the vision tower takes {}", format_bytes(budget.tower)) : "",
+                      format_bytes(stage.limit)),
+          fmt::format("a memory limit of {} MiB", (budget.peak() >> 20) + 1)};
     }
   }
 

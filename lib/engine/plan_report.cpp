@@ -29,6 +29,10 @@ std::string describe_stage(const Stage& stage) {
     text += fmt::format("; {} of that keeps {} dequantised", format_bytes(budget.model.dequantised),
                         count_layers(setup.dequantised_layers));
   }
+  if (budget.tower > 0) {
+    text += fmt::format("; the vision tower takes {} {}", format_bytes(budget.tower),
+                        budget.tower_stays ? "of that" : "before the decoder loads");
+  }
   if (budget.offloaded > 0) text += fmt::format("; {} offloaded to host memory", format_bytes(budget.offloaded));
   if (setup.streamed_layers > 0) {
     text += fmt::format("; {} ({}) streamed from host memory", count_layers(setup.streamed_layers),
@@ -55,6 +59,8 @@ OrderedJson plan_to_json(const Plan& plan) {
                       {"pinned_host_gib", gibibytes(budget.pinned())},
                       {"peak_memory_gib", gibibytes(budget.peak())},
                       {"limit_gib", gibibytes(limit)}});
+    if (budget.tower > 0)
+      stages.back().update({{"tower_gib", gibibytes(budget.tower)}, {"tower_stays", budget.tower_stays}});
   }
   OrderedJson json = {{"recompute", name_of(plan.heaviest_recompute())},
                       {"pass_tokens", plan.micro_batch_tokens()},

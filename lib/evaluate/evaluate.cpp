@@ -1,5 +1,6 @@
 #include "evaluate/evaluate.h"
 
+#include "base/base64.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "data/lists.h"
@@ -117,15 +118,29 @@ OrderedJson sample_to_json(const Sample& sample) {
   OrderedJson json = {{"prompt", sample.prompt}, {"expected", sample.expected.value_or("")}};
   for (const Variant variant : {Variant::Base, Variant::Tuned}) json[name_of(variant)] = sample.text_of(variant);
   if (sample.answers.contains(Variant::Parent)) json["parent"] = sample.text_of(Variant::Parent);
+  if (!sample.pictures.empty()) json["images"] = picture_names(sample);
   return json;
+}
+
+std::vector<std::string> picture_names(const Sample& sample) {
+  return transformed(sample.pictures, [](const auto& picture) { return picture->name; });
+}
+
+void add_thumbnails(const Sample& sample, OrderedJson& entry) {
+  constexpr size_t kMostShown = 8;
+  constexpr int64_t kSide = 256;
+  for (const auto& picture : std::span(sample.pictures).first(std::min(sample.pictures.size(), kMostShown)))
+    entry["thumbnails"].push_back(to_base64(thumbnail(picture->decode(), kSide)));
 }
 
 std::string describe_sample(const Sample& sample) {
   const Variant before = sample.answers.contains(Variant::Parent) ? Variant::Parent : Variant::Base;
-  return labelled_lines({{"prompt", sample.prompt},
-                         {"expected", sample.expected.value_or("")},
-                         {"before", sample.text_of(before)},
-                         {"after", sample.text_of(Variant::Tuned)}});
+  const std::string pictures =
+      sample.pictures.empty() ? "" : labelled_lines({{"pictures", join(picture_names(sample))}});
+  return pictures + labelled_lines({{"prompt", sample.prompt},
+                                    {"expected", sample.expected.value_or("")},
+                                    {"before", sample.text_of(before)},
+                                    {"after", sample.text_of(Variant::Tuned)}});
 }
 
 std::vector<double> reward_scores(const TrainedRun& run, const Examples& examples, const Placement& place,

@@ -27,6 +27,9 @@ void answer_samples(const TrainedRun& run, const Prompter& prompter, std::vector
 
 // {"prompt", "expected", "base", "adapter"}, and "parent" if the parent has answered.
 OrderedJson sample_to_json(const Sample& sample);
+std::vector<std::string> picture_names(const Sample& sample);
+// For the report: the first few pictures, as small JPEG files in Base64.
+void add_thumbnails(const Sample& sample, OrderedJson& entry);
 std::string describe_sample(const Sample& sample);
 
 // A loaded classifier, for prompts of up to `longest_prompt` tokens.

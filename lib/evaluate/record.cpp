@@ -46,7 +46,7 @@ void record_evaluation(const TrainedRun& run, OrderedJson scores, const std::vec
   }
   OrderedJson shown = OrderedJson::array();
   for (const Sample& sample : std::span(samples).first(std::min(samples.size(), kMostRecordedSamples)))
-    shown.push_back(sample_to_json(sample));
+    add_thumbnails(sample, shown.emplace_back(sample_to_json(sample)));
   try {
     const fs::path first = *directory / kFirstEvaluation;
     const std::string hash = scores.is_null() ? "" : scores["data_hash"];

@@ -11,13 +11,16 @@ namespace {
 
 OrderedJson describe_answer(const Examples& rows, const Sample& sample, Variant variant, const NamedScores& scores) {
   const RowOrigin origin = rows.tag(sample.example).origin;
-  return {{"line", origin.line},
-          {"file", origin.file},
-          {"unit", origin.unit},
-          {"prompt", sample.prompt},
-          {"expected", sample.expected.value_or("")},
-          {"response", sample.text_of(variant)},
-          {"scores", scores}};
+  OrderedJson entry = {{"line", origin.line},
+                       {"file", origin.file},
+                       {"unit", origin.unit},
+                       {"prompt", sample.prompt},
+                       {"expected", sample.expected.value_or("")},
+                       {"response", sample.text_of(variant)},
+                       {"scores", scores}};
+  if (!sample.pictures.empty()) entry["images"] = picture_names(sample);
+  add_thumbnails(sample, entry);
+  return entry;
 }
 
 void note_limits(const ScoredAnswers& scored, const std::vector<Sample>& samples) {

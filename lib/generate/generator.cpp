@@ -90,6 +90,8 @@ Generator::Donor Generator::find_donor(const TokenIds& prompt, int64_t max_lengt
     const Donor donor{slot, common, other->cached >= common};
     if (std::pair{donor.tokens, donor.ready} > std::pair{best.tokens, best.ready}) best = donor;
   }
+  // A picture's tokens may have to see one another both ways, which they cannot through the cache.
+  if (has_pictures(std::span(prompt).subspan(best.tokens))) return {};
   const auto shared = static_cast<double>(best.tokens);
   const double rest = static_cast<double>(prompt.size()) - shared;
   const double cost = kCachedAttentionCost * row_cost(borrowed_.model.setup()).per_key * rest * (shared + (rest / 2));

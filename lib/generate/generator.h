@@ -21,6 +21,7 @@ class Generator {
     int64_t client = 0;
     Grammar grammar;                 // null for a free answer. Only the last stage of a pipeline needs it
     std::optional<Matcher> matcher;  // the generator's own, which stays with a request that is evicted
+    Pictures pictures;               // keeps the prompt's pictures known, where nothing else does
   };
   enum class Status { Running, Stopped, OutOfRoom, NotFinite, Stuck };
   struct Progress {

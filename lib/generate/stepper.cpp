@@ -166,9 +166,8 @@ MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) 
   for (const auto& [slot, ids, cached, sampling, seed, matcher] : rows) {
     micro_batch.lengths.push_back(std::ssize(ids) - cached);
     micro_batch.cache_slots.push_back(slot);
+    micro_batch.add_tokens(ids, cached, std::ssize(ids));
     for (int64_t position = cached; position < std::ssize(ids); ++position) {
-      micro_batch.input_ids.push_back(ids[position]);
-      micro_batch.positions.push_back(position);
       *cache_positions++ = cache_.position_of(slot, position);
       *entries++ = cache_.table_entry(slot, position);
     }
@@ -176,7 +175,7 @@ MicroBatch Stepper::pack(std::span<const Row> rows, const SamplingSteps& steps) 
     write_sampling_numbers(sampling, seed, setup_.architecture.vocabulary, numbers);
     numbers += numbers_.host.size(1);
     for (int64_t i = 0; steps.penalises && i < cache_.size().capacity; ++i)
-      *seen++ = ids[std::min(i, std::ssize(ids) - 1)];
+      *seen++ = i < std::ssize(ids) && !is_picture_token(ids[i]) ? ids[i] : ids.back();
   }
   micro_batch.dropout_keys.resize(micro_batch.tokens());
   micro_batch.labels.resize(rows.size());

@@ -1,1 +1,1 @@
-finetune_library(model PUBLIC finetune_adapter finetune_data)
+finetune_library(model PUBLIC finetune_adapter finetune_data finetune_vision)

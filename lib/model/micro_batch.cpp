@@ -11,15 +11,33 @@ namespace finetune {
 
 namespace {
 
-ops::Angles place_angles(const MicroBatch& micro_batch, const Tensor& positions, const Rope& rope, ops::Arena& arena) {
+Tensor grid_positions(const MicroBatch& micro_batch, at::Device device) {
+  std::vector<int64_t> positions;
+  for (int64_t token = 0; token < micro_batch.tokens(); ++token) {
+    for (const int64_t shift : micro_batch.position_shifts[token])
+      positions.push_back(micro_batch.positions[token] + shift);
+  }
+  return ops::upload(positions, device).view({-1, 3});
+}
+
+ops::Angles place_angles(const MicroBatch& micro_batch, const Tensor& positions, const Rope& rope,
+                         const std::optional<VisionSpec>& vision, ops::Arena& arena) {
   const ops::Angles angles{arena.take({micro_batch.tokens(), rope.pairs()}, at::kFloat),
                            arena.take({micro_batch.tokens(), rope.pairs()}, at::kFloat)};
   if (positions.is_meta()) return angles;
+  const bool has_grid = vision && vision->rope_sections && !micro_batch.position_shifts.empty();
+  const Tensor grid = has_grid ? grid_positions(micro_batch, positions.device()) : Tensor();  // [tokens, 3]
   const auto fill = [&](ops::RowRange tokens, const Rope::Speeds& speeds) {
     Tensor cos = tokens(angles.cos);
     Tensor sin = tokens(angles.sin);
-    at::mul_out(sin, tokens(positions).unsqueeze(1),
-                at::tensor(speeds.frequencies).to(sin.device(), /*non_blocking=*/true));
+    const Tensor frequencies = at::tensor(speeds.frequencies).to(sin.device(), /*non_blocking=*/true);
+    at::mul_out(sin, tokens(has_grid ? grid.select(1, 0) : positions).unsqueeze(1), frequencies);
+    for (int64_t axis = 1; has_grid && axis < 3;
+         ++axis) {  // every third pair follows the line, and the next the column
+      const int64_t end = 3 * vision->rope_sections->at(axis);
+      Tensor turned = sin.slice(1, axis, end, 3);
+      at::mul_out(turned, tokens(grid).narrow(1, axis, 1), frequencies.slice(0, axis, end, 3));
+    }
     at::cos_out(cos, sin).mul_(speeds.amplitude);
     sin.sin_().mul_(speeds.amplitude);
   };
@@ -38,8 +56,10 @@ Tensor look_up(const MicroBatch& micro_batch, const ModelSetup& setup, ops::Aren
   Tensor rows = arena.take({micro_batch.tokens(), model.depth() * model.layer_input_size}, setup.dtype);
   if (rows.is_meta()) return rows;
   const Tensor on_host = rows.is_cuda() ? at::empty(rows.sizes(), at::dtype(setup.dtype).pinned_memory(true)) : rows;
-  for (int64_t token = 0; token < micro_batch.tokens(); ++token)
-    setup.layer_input_table(micro_batch.input_ids[token], on_host[token]);
+  std::vector<int64_t> ids = micro_batch.input_ids;
+  for (const ViewTokens& view : micro_batch.views)
+    std::fill_n(ids.begin() + view.first, view.count, model.vision.value().looked_up_id);
+  for (int64_t token = 0; token < micro_batch.tokens(); ++token) setup.layer_input_table(ids[token], on_host[token]);
   if (rows.is_cuda()) ops::copy(on_host, rows);
   return rows;
 }
@@ -67,8 +87,11 @@ MicroBatchInput::MicroBatchInput(const MicroBatch& micro_batch, const ModelSetup
       labels(place_integers(micro_batch.labels, arena)),
       label_dropout_keys(arena.take(labels.sizes(), at::kLong)),
       label_counts(micro_batch.label_counts.empty() ? Tensor() : place_integers(micro_batch.label_counts, arena)),
-      branches(!micro_batch.parents.empty()) {
-  const ops::TokenTree tree{micro_batch.lengths, micro_batch.parents};
+      branches(!micro_batch.parents.empty()),
+      views(micro_batch.views) {
+  std::vector<ops::RowRange> pictures;
+  for (const ViewTokens& view : views) pictures.push_back({view.first, view.count});
+  const ops::TokenTree tree{micro_batch.lengths, micro_batch.parents, pictures};
   for (const ops::AttentionSetup& each : setup.attention)
     attention.emplace_back(each, tree, setup.micro_batch_tokens, arena.device());
   if (setup.architecture.is_recurrent())
@@ -83,7 +106,8 @@ MicroBatchInput::MicroBatchInput(const MicroBatch& micro_batch, const ModelSetup
     if (!query_scales.is_meta())
       query_scales.copy_(positions.div(model.query_period, "floor")).log1p_().mul_(model.query_gain).add_(1);
   }
-  for (const Rope& rope : setup.architecture.ropes) angles.push_back(place_angles(micro_batch, positions, rope, arena));
+  for (const Rope& rope : setup.architecture.ropes)
+    angles.push_back(place_angles(micro_batch, positions, rope, setup.architecture.vision, arena));
 }
 
 Offload::Offload(ops::Arena& device, ops::Arena& host, int64_t bytes)

@@ -30,6 +30,7 @@ struct SharedValues {
   Tensor d_keys;
   Tensor layer_inputs;
   Tensor d_layer_inputs;  // only if the embedding trains
+  Tensor deep_features;   // see place_pictures
 };
 
 // A micro-batch's inputs on the device, which all the layers share.
@@ -53,6 +54,7 @@ struct MicroBatchInput {
   Tensor looked_up;                       // on the first stage: the tokens' rows of the table of layer inputs
   std::vector<ops::Attention> attention;  // for each of the setup's
   std::optional<ops::TokenOrder> order;   // in a recurrent model
+  std::vector<ViewTokens> views;
   SharedValues shared;
   std::optional<CacheUse> cache;
 };

@@ -6,6 +6,7 @@
 
 #include "kernels/random.h"
 #include "model/layer_inputs.h"
+#include "model/pictures.h"
 #include "ops/device.h"
 #include "ops/dispatch.h"
 #include "ops/rowwise.h"
@@ -101,8 +102,13 @@ ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMo
   const int64_t width = setup_.architecture.hidden;
   const int64_t keys = setup_.architecture.shared_key_width();
   const int64_t inputs = setup_.architecture.depth() * setup_.architecture.layer_input_size;
-  const std::array sizes = {
-      width, spare_, keys, inputs, mode.training ? keys : 0, mode.training && context_.embedding_trains ? inputs : 0};
+  const std::array sizes = {width,
+                            spare_,
+                            keys,
+                            inputs,
+                            mode.training ? keys : 0,
+                            mode.training && context_.embedding_trains ? inputs : 0,
+                            setup_.deep_width()};
   ActiveMicroBatch active{{micro_batch, setup_, kept},
                           mode,
                           kept,
@@ -113,7 +119,11 @@ ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMo
     first += size;
   }
   active.hidden = parts[0];
-  active.input.shared = {.keys = parts[2], .d_keys = parts[4], .layer_inputs = parts[3], .d_layer_inputs = parts[5]};
+  active.input.shared = {.keys = parts[2],
+                         .d_keys = parts[4],
+                         .layer_inputs = parts[3],
+                         .d_layer_inputs = parts[5],
+                         .deep_features = parts[6]};
 
   int64_t most_offloaded = 0;
   for (int64_t index = setup_.layers.first; mode.training && index < setup_.layers.end; ++index) {
@@ -128,6 +138,7 @@ ActiveMicroBatch Model::begin(const MicroBatch& micro_batch, int slot, ForwardMo
 
 void Model::forward(ActiveMicroBatch& active) {
   if (setup_.embeds()) embed(active, {0, active.input.tokens()}, active.hidden);
+  if (setup_.embeds() && setup_.sees_pictures) place_pictures(setup_, active.input, active.hidden, scratch_);
   if (active.input.looked_up.defined()) compute_layer_inputs(context_, active.input, active.hidden);
   dequantiser_.set_form(form_for(active));
   for (int64_t index = setup_.layers.first; index < setup_.layers.end; ++index) {
@@ -146,6 +157,7 @@ void Model::forward(ActiveMicroBatch& active) {
     } else {
       active.layers.push_back(run(active.kept));
     }
+    add_deep_features(setup_, active.input, index, active.hidden);
   }
 }
 
@@ -225,6 +237,7 @@ void Model::add_embedding_gradient(const ActiveMicroBatch& active) {
       embed(active, rows, embedded);
       add_layer_inputs_gradient(context_, active.input, rows, embedded, rows(active.hidden));
     }
+    clear_picture_rows(active.input, rows, rows(active.hidden));
     embeddings_.add_gradient(rows(active.hidden), rows(active.input.input_ids), embedding_scale(), scratch_);
   });
 }

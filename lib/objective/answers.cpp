@@ -35,10 +35,13 @@ std::vector<Sample> samples_of(const Examples& examples, const Prompter& prompte
                                       .example = firsts[row],
                                       .most_tokens = config.generation.max_new_tokens.value_or(room_for(answer)),
                                       .prompt = prompter.decode(prompt)});
+      sample.pictures = prompter.recipe().pictures().among(prompt);
       sample.prompt_ids = std::move(prompt);
       if (tag.role != Role::Undesirable) sample.expected = prompter.decode_answer(answer);
       if (config.trainer.samples_answers()) sample.expected = PromptRow::of(examples, row).target;
-      for (const uint64_t hash : {tag.row_hash, RowHash().add(sample.prompt).add(sample.expected.value_or("")).value()})
+      RowHash content = RowHash().add(sample.prompt).add(sample.expected.value_or(""));
+      for (const auto& picture : sample.pictures) content.add(picture->digest);
+      for (const uint64_t hash : {tag.row_hash, content.value()})
         sample.keys.push_back(fmt::format("{:x}-{}", hash, seen[hash]++));
     }
   }

@@ -25,6 +25,7 @@ struct Sample {
   std::optional<std::string> expected;  // nothing for a row that has no good answer
   OrderedJson cells;                    // only from add_cells
   std::map<Variant, Answer> answers;
+  Pictures pictures;  // in the prompt
 
   std::string text_of(Variant variant) const { return answers.contains(variant) ? answers.at(variant).text : ""; }
 };

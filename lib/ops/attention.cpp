@@ -102,10 +102,16 @@ void copy_heads(const Tensor& from, const Tensor& to) {
   to.copy_(from);
 }
 
+Tensor gathered_rows(const Tensor& from, const Tensor& index) {
+  Tensor rows = at::empty({index.size(0), from.size(1)}, from.options());
+  gather_rows(from, index, rows);
+  return rows;
+}
+
 }  // namespace
 
 Attention::Attention(const AttentionSetup& setup, const TokenTree& tree, int64_t budget, at::Device device)
-    : setup_(setup), budget_(budget), device_(device) {
+    : setup_(setup), budget_(budget), device_(device), pictures_(tree.pictures.begin(), tree.pictures.end()) {
   if (device.is_meta() || tree.lengths.empty()) return;
   const bool equal_rows = std::ranges::count(tree.lengths, tree.lengths[0]) == std::ssize(tree.lengths);
   int64_t first_token = 0;
@@ -213,10 +219,36 @@ Heads Attention::heads_of(const Tensor& qkv, RowRange tokens) const {
 }
 
 Heads Attention::gathered_heads(const Tensor& qkv, const AncestorCall& call) const {
-  const Tensor kv = at::empty({call.keys.size(0), 2 * setup_.kv_width()}, qkv.options());
-  gather_rows(qkv.slice(1, setup_.query_width()), call.keys, kv);
+  const Tensor kv = gathered_rows(qkv.slice(1, setup_.query_width()), call.keys);
   return {heads_of(qkv, call.tokens).q, by_head(kv.slice(1, 0, setup_.kv_width())),
           by_head(kv.slice(1, setup_.kv_width()))};
+}
+
+std::span<Attention::AheadCall> Attention::ahead_calls(const AttentionStyle& style) {
+  if (!style.two_way) return {};
+  if (!ahead_calls_.empty()) return ahead_calls_;
+  std::vector<int64_t> lengths;
+  for (const RowRange& picture : pictures_) lengths.push_back(picture.count - 1);
+  auto picture = pictures_.begin();
+  for (std::span<const int64_t> rest = lengths; !rest.empty();) {
+    const std::span<const int64_t> rows = rest.first(count_batch(setup_, rest, budget_, /*equal_rows=*/true));
+    std::vector<int64_t> queries;
+    std::vector<int64_t> keys;
+    for (const auto end = picture + std::ssize(rows); picture != end; ++picture) {
+      for (int64_t token = picture->end() - 1; token > picture->first; --token) {
+        queries.push_back(token - 1);
+        keys.push_back(token);
+      }
+    }
+    ahead_calls_.push_back({AttentionRows(setup_, {rows}, device_), upload(queries, device_), upload(keys, device_)});
+    rest = rest.subspan(rows.size());
+  }
+  return ahead_calls_;
+}
+
+Heads Attention::gathered_heads(const Tensor& qkv, const AheadCall& call) const {
+  const auto kv = gathered_rows(qkv.slice(1, setup_.query_width()), call.keys).chunk(2, 1);
+  return {by_head(gathered_rows(qkv.slice(1, 0, setup_.query_width()), call.queries)), by_head(kv[0]), by_head(kv[1])};
 }
 
 void Attention::forward(const Tensor& qkv, const AttentionStyle& style, const Tensor& out, const Tensor& log_sum) {
@@ -230,6 +262,13 @@ void Attention::forward(const Tensor& qkv, const AttentionStyle& style, const Te
     merge_attention({other.out.flatten(1).to(out.scalar_type()), other.log_sum.contiguous()},
                     {call.tokens(out), call.tokens(log_sum)});
   }
+  for (AheadCall& call : ahead_calls(style)) {
+    const Attended other = attend(call.rows, gathered_heads(qkv, call), without_window(style));
+    const Attended whole{gathered_rows(out, call.queries), gathered_rows(log_sum, call.queries)};
+    merge_attention({other.out.flatten(1).to(out.scalar_type()), other.log_sum.contiguous()}, whole);
+    scatter_rows(whole.out, call.queries, out);
+    scatter_rows(whole.log_sum, call.queries, log_sum);
+  }
 }
 
 void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& out, const Tensor& log_sum,
@@ -240,7 +279,8 @@ void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& o
   };
   for (const auto& [tokens, rows] : own_calls_) {
     const Heads own = gradients(rows, heads_of(qkv, tokens), style, tokens);
-    if (store && d_qkv.is_cuda() && own_calls_.size() == 1 && ancestor_calls(style).empty()) return store(own);
+    const bool sole_call = own_calls_.size() == 1 && ancestor_calls(style).empty() && ahead_calls(style).empty();
+    if (store && d_qkv.is_cuda() && sole_call) return store(own);
     const Heads target = heads_of(d_qkv, tokens);
     copy_heads(own.q, target.q);
     copy_heads(own.k, target.k);
@@ -258,6 +298,18 @@ void Attention::backward(const Tensor& d_out, const Tensor& qkv, const Tensor& o
       sum.index_add_(0, call.distinct, gradient.to(sum.scalar_type()));
     }
   }
+  for (const AheadCall& call : ahead_calls(style)) {
+    const Heads other =
+        attend_backward({call.rows,
+                         gathered_heads(qkv, call),
+                         without_window(style),
+                         {by_head(gathered_rows(out, call.queries)), gathered_rows(log_sum, call.queries)},
+                         by_head(gathered_rows(d_out, call.queries))});
+    const Heads target = heads_of(d_qkv, {0, d_qkv.size(0)});
+    target.q.index_add_(0, call.queries, other.q.to(d_qkv.scalar_type()));
+    target.k.index_add_(0, call.keys, other.k.to(d_qkv.scalar_type()));
+    target.v.index_add_(0, call.keys, other.v.to(d_qkv.scalar_type()));
+  }
   if (store) store(heads_of(d_qkv, {0, d_qkv.size(0)}));
 }
 
@@ -271,6 +323,12 @@ int64_t Attention::workspace_bytes(const AttentionSetup& setup, const Workload& 
     return std::max(call_bytes(method, {1, row, row}), most_batch_bytes(method, workload.budget));
   };
   int64_t most = call(setup, true, row);
+  if (workload.two_way) {  // the gathered q, k, v, out and d_out; the rounded gradients; and the copy, as below
+    const int64_t tokens = std::max(most_batch_tokens(setup, workload.budget), row);
+    const int64_t width = (4 * setup.query_width()) + (4 * setup.kv_width());
+    most += (tokens * ((width * setup.element_size) + (8 * setup.heads))) +
+            (setup.deterministic ? workload.budget * setup.query_width() * setup.element_size : 0);
+  }
   if (workload.longest_prefix == 0) return most;
   for (const bool windowed : {false, workload.windowed}) {
     const AttentionSetup method = for_ancestors(setup, windowed);

@@ -36,8 +36,9 @@ struct AttentionSetup {
 
 struct AttentionStyle {
   double scale = 1;
-  int64_t window = 0;   // a query sees this many keys, including its own; 0 for all
-  double soft_cap = 0;  // scores become cap * tanh(score / cap); 0 for none
+  int64_t window = 0;    // a query sees this many keys, including its own; 0 for all
+  double soft_cap = 0;   // scores become cap * tanh(score / cap); 0 for none
+  bool two_way = false;  // within the tree's pictures, a query also sees the later keys, whatever the window
 };
 
 // The rows of one call, end to end. In a causal call, each row attends to itself. Otherwise each row attends to
@@ -127,7 +128,8 @@ Heads backward(const AttentionBackward& call);
 // its node, and to all of the node's ancestors. A node's children are adjacent, and come after the node.
 struct TokenTree {
   std::span<const int64_t> lengths;
-  std::span<const int64_t> parents;  // -1 for a root; empty if all are
+  std::span<const int64_t> parents;    // -1 for a root; empty if all are
+  std::span<const RowRange> pictures;  // each within one node
 };
 
 // Causal attention over one micro-batch. A token's row of qkv is [q, k, v], head after head.
@@ -136,6 +138,10 @@ struct TokenTree {
 // parent attend to a copy of the keys from the root down to that parent. The two results are merged by their
 // log-sum-exps. Given the merged result, each call's backward pass gives its share of the gradients. Calls are split
 // into batches, to bound what the library allocates.
+//
+// Two-way attention within pictures is a third share, merged alike. In reverse order, the keys after a query are the
+// keys before it. So a causal call on a picture's reversed queries, but for the last, and its reversed keys, but for
+// the first, gives each query just its later keys.
 class Attention {
  public:
   // `budget` is the most tokens in a micro-batch, and is at least the length of the longest row.
@@ -153,6 +159,7 @@ class Attention {
     int64_t longest_row;
     int64_t longest_prefix;  // that two rows share
     bool windowed;           // some layer's window is shorter than the longest row
+    bool two_way = false;
   };
   // A bound on what forward or backward allocates.
   static int64_t workspace_bytes(const AttentionSetup& setup, const Workload& workload);
@@ -186,6 +193,14 @@ class Attention {
     Tensor distinct_index;  // each key's index in `distinct`. Undefined if no key repeats
   };
 
+  struct AheadCall {
+    AttentionRows rows;
+    Tensor queries;  // int64: the tokens, like `keys`
+    Tensor keys;
+  };
+
+  std::span<AheadCall> ahead_calls(const AttentionStyle& style);
+  Heads gathered_heads(const Tensor& qkv, const AheadCall& call) const;
   std::vector<AncestorCall>& ancestor_calls(const AttentionStyle& style);
   std::vector<Siblings> siblings_for(const AttentionSetup& setup, int64_t window) const;
   AncestorCall ancestor_call(const AttentionSetup& setup, std::span<const Siblings> batch, int64_t window) const;
@@ -200,6 +215,8 @@ class Attention {
   std::vector<int64_t> positions_;  // by token, if any node has a parent
   std::vector<OwnCall> own_calls_;
   std::map<int64_t, std::vector<AncestorCall>> ancestor_calls_;  // by window, or 0 for none; made on first use
+  std::vector<RowRange> pictures_;
+  std::vector<AheadCall> ahead_calls_;  // made on first use
 };
 
 // Gives each head's softmax one more score, from float32 `sinks` [heads], whose value is zero. The backward pass needs

@@ -73,7 +73,7 @@ void add_worst(Page& page, const std::string& heading, const Json& rows) {
   page.subheading(heading);
   for (const Json& entry : rows) {
     const WorstRow row(entry);
-    page.difference(row.place, join(row.faults), row.prompt, find_difference(row.expected, row.response));
+    page.difference(row.place, join(row.faults), row.prompt, find_difference(row.expected, row.response), entry);
   }
 }
 

@@ -122,7 +122,7 @@ constexpr const char* kStart = R"(<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 :root { color-scheme: light dark; --faint: #8883; --soft: #7d7d7d }
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 64rem; margin: 2rem auto; padding: 0 1rem }
@@ -139,9 +139,20 @@ h3 { margin-top: 1.5rem; font-size: 1rem } .row { margin: .6rem 0; padding: .5re
 .row th, .row td { padding: .1rem .8rem .1rem 0; border: 0 } .row th { width: 4.5rem } .row td, .numbers td { font: 13px/1.5 ui-monospace, monospace }
 .row td div { max-height: 4.5em; overflow: auto; display: flex; flex-direction: column-reverse }
 del, ins { text-decoration: underline; border-radius: 2px } del { background: #2f9e6e44 } ins { background: #e0445544 }
+img { display: block; max-width: 16rem; margin: .2rem 0 .4rem; border: 1px solid var(--faint) }
 pre { padding: 1rem; background: #8881; overflow: auto; max-height: 30rem }
 </style>
 )";
+
+std::string pictures_of(const Json& entry) {
+  std::string html;
+  const Json thumbnails = entry.value("thumbnails", Json());
+  for (size_t i = 0; i < thumbnails.size(); ++i) {
+    html += fmt::format(R"(<img src="data:image/jpeg;base64,{0}" alt="{1}" title="{1}">)",
+                        escape_html(show(thumbnails[i])), escape_html(show(entry.at("images").at(i))));
+  }
+  return html;
+}
 
 std::string element(const char* name, std::string_view text) {
   return fmt::format("<{0}>{1}</{0}>\n", name, escape_html(text));
@@ -245,7 +256,7 @@ void Page::charts(const std::vector<Chart>& charts) {
   html_ += "</div>\n";
 }
 
-void Page::table(const TextRows& rows, const std::vector<std::string>& links) {
+void Page::table(const TextRows& rows, const std::vector<std::string>& links, const Json& entries) {
   html_ += R"(<div class="wide"><table>)";
   for (size_t row = 0; row < rows.size(); ++row) {
     html_ += "<tr>";
@@ -253,6 +264,8 @@ void Page::table(const TextRows& rows, const std::vector<std::string>& links) {
       const std::string& cell = rows[row][column];
       if (row > 0 && column == 0 && !links.empty() && !links[row - 1].empty()) {
         html_ += fmt::format(R"(<td><a href="./{}">{}</a></td>)", escape_html(links[row - 1]), escape_html(cell));
+      } else if (row > 0 && column == 0 && !entries.empty()) {
+        html_ += fmt::format("<td>{}{}</td>\n", pictures_of(entries[row - 1]), escape_html(cell));
       } else {
         html_ += element(row == 0 ? "th" : "td", cell);
       }
@@ -285,7 +298,7 @@ void Page::heat_map(const std::string& corner, const Json& counts) {
 }
 
 void Page::difference(const std::string& place, const std::string& faults, const std::string& prompt,
-                      const Difference& texts) {
+                      const Difference& texts, const Json& entry) {
   const auto marked = [](const std::vector<Passage>& passages, const char* mark) {
     std::string html;
     for (const auto& [text, differs] : passages)
@@ -293,9 +306,9 @@ void Page::difference(const std::string& place, const std::string& faults, const
     return html;
   };
   html_ += fmt::format(
-      "<div class=\"row\"><p><b>{}</b> <span>{}</span></p><table><tr><th>prompt</th><td><div>{}</div></td></tr>\n"
+      "<div class=\"row\"><p><b>{}</b> <span>{}</span></p>{}<table><tr><th>prompt</th><td><div>{}</div></td></tr>\n"
       "<tr><th>expected</th><td>{}</td></tr>\n<tr><th>response</th><td>{}</td></tr></table></div>\n",
-      escape_html(place), escape_html(faults), escape_html(prompt), marked(texts.expected, "del"),
+      escape_html(place), escape_html(faults), pictures_of(entry), escape_html(prompt), marked(texts.expected, "del"),
       marked(texts.response, "ins"));
 }
 

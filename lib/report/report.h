@@ -95,16 +95,17 @@ class Page {
   void figures(const std::vector<std::pair<std::string, std::string>>& labelled);
   // Charts without points are left out.
   void charts(const std::vector<Chart>& charts);
-  // `links` are relative addresses for the first cells of the rows below the header.
-  void table(const TextRows& rows, const std::vector<std::string>& links = {});
+  // `links` are relative addresses for the first cells of the rows below the header. Those cells also show the
+  // `thumbnails` of their `entries`.
+  void table(const TextRows& rows, const std::vector<std::string>& links = {}, const Json& entries = {});
   // In a fixed-width font, so that padding aligns the numbers.
   void number_table(const TextRows& rows);
   // Counts by row and then by column, each shaded by its share of its row. The columns are named as the rows are, and
   // a count that is left out is 0.
   void heat_map(const std::string& corner, const Json& counts);
-  // A row whose answer is not the expected one, with what differs marked in both.
+  // A row whose answer is not the expected one, with what differs marked in both, and the entry's pictures.
   void difference(const std::string& place, const std::string& faults, const std::string& prompt,
-                  const Difference& texts);
+                  const Difference& texts, const Json& entry);
   void code(const std::string& text);
   void save(const fs::path& path) const;
 

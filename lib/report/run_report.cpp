@@ -110,7 +110,7 @@ TextRows rank_table(const Json& summary) {
   return rows;
 }
 
-TextRows sample_table(const Json& samples) {
+void add_samples(Page& page, const Json& samples) {
   const bool has_parent = !samples["samples"].empty() && samples["samples"][0].contains("parent");
   TextRows rows = {{"Prompt", "Expected", "Base", "Parent", "With the adapter"}};
   for (const Json& sample : samples["samples"]) {
@@ -120,7 +120,7 @@ TextRows sample_table(const Json& samples) {
   }
   for (std::vector<std::string>& row : rows)
     if (!has_parent) row.erase(row.end() - 2);
-  return rows;
+  page.table(rows, {}, samples["samples"]);
 }
 
 void add_evaluation(Page& page, const Json& evaluation) {
@@ -135,7 +135,7 @@ void add_evaluation(Page& page, const Json& evaluation) {
   page.number_table(score_table(evaluation));
   add_worst_rows(page, evaluation);
   add_classes(page, "the evaluated rows", evaluation);
-  if (evaluation.contains("samples")) page.table(sample_table(evaluation));
+  if (evaluation.contains("samples")) add_samples(page, evaluation);
 }
 
 // A few sampled answers, evenly spaced over the run.
@@ -241,7 +241,7 @@ void write_run_report(const fs::path& run) {
   }
   if (const Json samples = read_if_there(run / "samples.json"); !samples.is_null()) {
     page.heading("Sample answers");
-    page.table(sample_table(samples));
+    add_samples(page, samples);
   } else if (!is_reward_model(description["config"]) && evaluations.size() < 2) {
     page.heading("Sample answers");
     page.code("None yet. Run: finetune evaluate --generate --rows 20 --model_path " + run.string());

@@ -64,6 +64,8 @@ TrainingState state_from_json(Json state, int version) {
     state["untrained_tokens"] = Json::array();
     state["scored_tokens"] = identity["data"]["tokens"];
   }
+  if (constexpr const char* kKey = "prompt.image_columns"; !identity["settings"].contains(kKey))
+    identity["settings"][kKey] = identity["former_defaults"][kKey] = former_defaults(Json::object())[kKey];
   return renamed(std::move(state), /*for_storage=*/false).get<TrainingState>();
 }
 

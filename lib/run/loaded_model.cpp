@@ -1,6 +1,7 @@
 #include "run/loaded_model.h"
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "engine/self_check.h"
 #include "engine/setup.h"
 
@@ -53,6 +54,39 @@ Plan plan_forward(PlanRequest request, const LaterUse& later, const std::vector<
   return make_plan(request);
 }
 
+// A view of the same width, with at most about that many tokens.
+View within(View view, int64_t tokens) {
+  const int64_t rows = std::min(view.rows, ops::ceil_div(tokens, view.columns));
+  return {{view.size.width, view.size.height / view.rows * rows}, rows, view.columns};
+}
+
+// The tower for the pictures that are known; or, in a server, for any that a row has room for. A server whose tower
+// cannot be planned, or does not fit, still answers text.
+void add_tower(PictureSet& pictures, ModelSetup& setup, PlanRequest& request) {
+  if (!pictures.takes_only_requests()) {
+    const Pictures known = pictures.all();
+    setup.sees_pictures = !known.empty();
+    if (setup.sees_pictures)
+      request.workload.pictures =
+          PictureLoad::of(known, pictures.processor(), setup.architecture, setup.target, setup.dtype);
+    return;
+  }
+  if (!pictures.sees()) return;
+  try {
+    const View largest = within(pictures.processor().largest_view(), request.workload.longest_row);
+    request.workload.pictures.tower = tower_bytes(setup.architecture, largest, setup.target, setup.dtype);
+    setup.sees_pictures = true;
+    if (fits(request)) return;
+    throw InputError("the vision tower, of {}, does not fit beside the model. Lower --max_length.",
+                     format_bytes(request.workload.pictures.tower.total()));
+  } catch (const InputError& error) {
+    log::warning("pictures are refused: {}", error.what());
+    pictures.refuse_pictures(fmt::format("this server takes no pictures: {}", error.what()));
+    setup.sees_pictures = false;
+    request.workload.pictures = {};
+  }
+}
+
 }  // namespace
 
 int64_t LoadedModel::bytes(const TrainedRun& run, const Hardware& hardware, int64_t longest_row) {
@@ -78,10 +112,19 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
   place.open_links(config_.backend.mesh(place.world.size));
   choose_attention(place, config_.trainer, setup_);
   setup_ = without_training(setup_);
-  plan_ = plan_forward({config_, setup_, adapter_.layout, one_row(config_, longest_row),
-                        place.memory_limits(config_.trainer, bases.size()), place.hosts(bases.size_on_host()),
-                        estimate_rates(place.agreed_hardware(), setup_)},
-                       later, place.group->gather(bases.streamed_layers()), place.group->any(bases.in_use()));
+  PlanRequest request{config_,
+                      setup_,
+                      adapter_.layout,
+                      one_row(config_, longest_row),
+                      place.memory_limits(config_.trainer, bases.size()),
+                      place.hosts(bases.size_on_host()),
+                      estimate_rates(place.agreed_hardware(), setup_)};
+  const std::shared_ptr<PictureSet> pictures = run.text().pictures;
+  add_tower(*pictures, setup_, request);
+  if (setup_.sees_pictures)
+    setup_.picture_features = std::make_shared<PictureFeatures>(pictures, setup_.architecture, files, place.device,
+                                                                setup_.dtype, place.world.local_size);
+  plan_ = plan_forward(request, later, place.group->gather(bases.streamed_layers()), place.group->any(bases.in_use()));
   if (plan_.streaming) log::info("{}", describe_streaming(plan_));
 
   const Stage& stage = plan_.stage_of(place.world.rank);

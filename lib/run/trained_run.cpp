@@ -1,5 +1,6 @@
 #include "run/trained_run.h"
 
+#include "arch/model_text.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "config/dump.h"
@@ -281,7 +282,10 @@ Config TrainedRun::config_for(Variant variant) const {
 
 ModelText TrainedRun::text() const {
   const Architecture model = read_architecture(base(Variant::Tuned), config_.model_parameters);
-  return {model.tokenizer.folder, model.vocabulary, model.context, description_.value("started", std::time(nullptr))};
+  ModelText text = model_text(model, config_, description_.value("started", std::time(nullptr)));
+  if (!pictures_) pictures_ = text.pictures;
+  text.pictures = pictures_;
+  return text;
 }
 
 Classes TrainedRun::classes() const {

@@ -60,7 +60,7 @@ class TrainedRun {
   fs::path base(Variant variant) const;
   // The config that loads the base with training's quantisation.
   Config config_for(Variant variant) const;
-  ModelText text() const;
+  ModelText text() const;  // always with the same set of pictures
   PeftAdapter adapter(Variant variant, const Architecture& model) const;
   // The folder of the adapter that the run started from, if any. One that is gone gets a note.
   std::optional<fs::path> parent() const;
@@ -95,6 +95,7 @@ class TrainedRun {
   Config config_;
   Config as_trained_;  // for a run, without the flags that shape rows; otherwise equal to config_
   mutable std::optional<fs::path> fetched_;
+  mutable std::shared_ptr<PictureSet> pictures_;
   mutable std::shared_ptr<Staged> checkpoint_adapter_;  // a temporary folder
 };
 

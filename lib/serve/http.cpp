@@ -4,6 +4,7 @@
 
 #include <future>
 
+#include "base/base64.h"
 #include "base/log.h"
 #include "base/sha256.h"
 #include "base/strings.h"
@@ -101,7 +102,8 @@ OrderedJson read_fields(const HttpRequest& request) {
   if (url_encoded || request.has_type("multipart/form-data")) {
     Json fields = Json::object();
     for (const auto& [name, value] : request.form(kMostColumns))
-      fields[unicode::repaired(name)] = unicode::repaired(value);
+      fields[unicode::repaired(name)] =
+          starts_like_picture(value) ? "data:;base64," + to_base64(value) : unicode::repaired(value);
     return fields;
   }
   OrderedJson fields = parse_ordered_json(request.body, "the body");
@@ -196,7 +198,8 @@ void Access::add_cors_headers(const HttpRequest& request, HttpResponse& response
 HttpServer::HttpServer(const ServeSettings& settings, Access access)
     : access_(std::move(access)),
       listener_(settings.host, settings.port, "--port",
-                {settings.max_requests + kSpareConnections, kMostBodyBytes, kMostBytesOfLargeBodies}),
+                {settings.max_requests + kSpareConnections, (settings.sees_pictures ? 8 : 1) * kMostBodyBytes,
+                 kMostBytesOfLargeBodies}),
       url_(fmt::format("http://{}:{}",
                        settings.host.find(':') == std::string::npos ? settings.host : "[" + settings.host + "]",
                        listener_.port())) {}

@@ -1,3 +1,4 @@
+#include "data/encode/picture_rows.h"
 #include "kernels/random.h"
 #include "serve/answers.h"
 
@@ -13,13 +14,21 @@ Generator::Request request_for_row(const ServedModel& model, const OrderedJson& 
   const Prompter& prompter = model.prompter();
   const std::string name = fmt::format("row {} of the request", row);
   for (const Table::Column& column : encoder_columns(config)) {
-    if (cells.contains(column.name))
-      check_before_tokenising(model, cells[column.name], name, cuts_text(model, prompter));
+    if (!cells.contains(column.name)) continue;
+    const bool of_pictures =
+        !column.text_only && std::ranges::count(picture_columns(config), column.name, &Table::Column::name) > 0;
+    const OrderedJson& cell = cells[column.name];
+    check_before_tokenising(
+        model, config.prompt.chat && column.name == config.prompt.chat->column ? without_pictures(cell) : cell, name,
+        of_pictures || cuts_text(model, prompter));
   }
-  TokenIds prompt =
-      model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name) : prompter.from_cells(cells, name);
-  return make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation),
-                      kernels::hash_combine(config.random_seed, row));
+  Pictures pictures;
+  TokenIds prompt = model.kind() == ServedModel::Kind::Reward ? prompter.with_answer(cells, name, &pictures)
+                                                              : prompter.from_cells(cells, name, &pictures);
+  Generator::Request request = make_request(model, std::move(prompt), std::nullopt, Sampling::of(config.generation),
+                                            kernels::hash_combine(config.random_seed, row));
+  request.pictures = std::move(pictures);
+  return request;
 }
 
 void check_columns(size_t count) {

@@ -108,8 +108,8 @@ std::optional<int64_t> read_alternatives(Parameters& parameters, bool chat) {
 ChatCells read_chat(Parameters& parameters, OpenAiRequest& request) {
   const auto take = [&](const char* name) -> const OrderedJson& {
     const OrderedJson& value = parameters.take(name);
-    check_before_tokenising(*request.model, value, fmt::format("`{}`", name),
-                            cuts_text(*request.model, request.prompter()));
+    check_before_tokenising(*request.model, name == std::string_view("messages") ? without_pictures(value) : value,
+                            fmt::format("`{}`", name), cuts_text(*request.model, request.prompter()));
     return value;
   };
   ChatCells cells{take("messages"), take("tools"), {}, take("chat_template_kwargs")};
@@ -143,7 +143,7 @@ void check_roles(const OrderedJson& turns, const Recipe& recipe) {
 }
 
 // The parameter at fault is the one without which the prompt can be made.
-TokenIds encode_chat(ChatCells cells, const Prompter& prompter) {
+TokenIds encode_chat(ChatCells cells, const Prompter& prompter, Pictures& pictures) {
   const auto failure_of = [](const auto& work) -> std::optional<std::string> {
     try {
       work();
@@ -153,7 +153,7 @@ TokenIds encode_chat(ChatCells cells, const Prompter& prompter) {
     }
   };
   TokenIds prompt;
-  const auto encode = [&] { prompt = prompter.from_conversation(cells); };
+  const auto encode = [&] { prompt = prompter.from_conversation(cells, &pictures); };
   if (const auto failure = failure_of([&] { check_roles(cells.turns, prompter.recipe()); }))
     throw Refusal(400, *failure, "messages");
   std::optional<std::string> failure = failure_of(encode);
@@ -241,17 +241,20 @@ OpenAiRequest::OpenAiRequest(const Service& service, const OrderedJson& body, bo
 
   const OrderedJson& response_format = parameters.take("response_format");
   Grammar grammar;
+  Pictures pictures;
   const auto add = [&](TokenIds prompt) {
     if (grammar && chat) skip_reasoning({&prompt, 1}, prompter());
     prompt_tokens += std::ssize(prompt);
-    for (int64_t i = 0; i < count; ++i)
-      requests.emplace_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)))
-          .grammar = grammar;
+    for (int64_t i = 0; i < count; ++i) {
+      requests.push_back(make_request(*model, prompt, max_tokens, sampling, kernels::hash_combine(seed, i)));
+      requests.back().grammar = grammar;
+      requests.back().pictures = pictures;
+    }
   };
   if (chat) {
     ChatCells cells = read_chat(parameters, *this);
     parameters.refuse_the_rest();
-    TokenIds prompt = encode_chat(std::move(cells), prompter());
+    TokenIds prompt = encode_chat(std::move(cells), prompter(), pictures);
     grammar = hold_to_format(*this, response_format, parameters.take("tool_choice"));
     add(std::move(prompt));
     if (!tools.empty()) watch_reasoning(requests.front().prompt, *this);

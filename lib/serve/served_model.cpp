@@ -62,7 +62,7 @@ class Scorer {
   // A client's requests are submitted together. Only their prompts are used.
   void submit(Generator::Request request) {
     if (idle() || clients_.back().id != request.client) clients_.push_back({request.client});
-    clients_.back().rows.push_back({std::move(request.prompt), {{request.id}}});
+    clients_.back().rows.push_back({std::move(request.prompt), {{request.id}}, std::move(request.pictures)});
   }
 
   void cancel_client(int64_t client) {
@@ -109,6 +109,7 @@ class Scorer {
   struct Row {
     TokenIds prompt;
     ServedModel::Progress so_far;  // with each label's log-likelihood, or the one reward
+    Pictures pictures;
   };
   struct Client {
     int64_t id;
@@ -119,7 +120,7 @@ class Scorer {
   Examples next_examples(const Client& client) const {
     ExamplesBuilder examples;
     int64_t tokens = 0;
-    for (const auto& [prompt, so_far] : client.rows) {
+    for (const auto& [prompt, so_far, pictures] : client.rows) {
       if (tokens > 0 && tokens + std::ssize(prompt) > kUsualMicroBatchTokens) break;
       tokens += std::ssize(prompt);
       if (classes_.empty()) examples.add({prompt, prompt});
@@ -150,6 +151,7 @@ ServedModel::ServedModel(const TrainedRun& run, Variant variant, const Placement
       prompter_(config_, text_, run.taught_tokens()),
       chat_prompter_(chat_config_, text_, run.taught_tokens()),
       max_length_(std::min(settings.max_length, prompter_.context())) {
+  text_.pictures->take_only_requests();
   for (const std::string_view marker : {kCallOpen, kCallClose}) {
     const TokenIds ids = chat_prompter_.tokenizer().encode(marker, Tokenizer::Specials::Omit);
     chat_prompter_.show_too({ids.begin(), ids.end()});
@@ -211,6 +213,16 @@ void ServedModel::add_load(Load& total) const {
 bool cuts_text(const ServedModel& model, const Prompter& prompter) {
   const std::optional<FeatureConfig>& input = prompter.recipe().config().input_feature;
   return model.kind() == ServedModel::Kind::Reward || (input && input->max_sequence_length);
+}
+
+OrderedJson without_pictures(OrderedJson turns) {
+  constexpr size_t kBytesPerPicture = 64 * kLeastBytesPerToken;
+  for (OrderedJson& turn : turns) {
+    if (!turn.contains("content") || !holds_parts(turn)) continue;
+    for (OrderedJson& part : turn["content"])
+      if (is_picture_part(part)) part = std::string(kBytesPerPicture, ' ');
+  }
+  return turns;
 }
 
 void check_before_tokenising(const ServedModel& model, const OrderedJson& given, const std::string& name,

@@ -81,6 +81,8 @@ bool cuts_text(const ServedModel& model, const Prompter& prompter);
 void check_before_tokenising(const ServedModel& model, const OrderedJson& given, const std::string& name,
                              bool text_is_cut = false, size_t copies = 1);
 
+// The turns as that check is to weigh them: a picture counts as a few tokens, whatever its bytes.
+OrderedJson without_pictures(OrderedJson turns);
 // Throws a Refusal unless the prompt and the answer fit the context. Without `max_tokens`, the answer may have the
 // run's max_new_tokens, or else the rest of the context.
 Generator::Request make_request(const ServedModel& model, TokenIds prompt, std::optional<int64_t> max_tokens,

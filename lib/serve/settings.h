@@ -17,6 +17,7 @@ struct ServeSettings {
   int64_t max_length = 8192;                 // tokens of a prompt and its answer
   int64_t max_requests = 256;                // being answered or waiting
   int64_t batch_size = 128;                  // answers at once, for each model
+  bool sees_pictures = false;                // some model does, so a request may be larger
 };
 
 }  // namespace finetune

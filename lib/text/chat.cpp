@@ -13,7 +13,6 @@ namespace finetune {
 namespace {
 
 using chat::Format;
-using chat::to_dialogue;
 
 tokenizers::TemplateSource main_source(const tokenizers::Settings& settings, const ChatOptions& options) {
   if (options.template_text) return {*options.template_text, "the chat template's text"};
@@ -93,23 +92,27 @@ ChatTemplate::ChatTemplate(ChatTemplate&&) noexcept = default;
 ChatTemplate::~ChatTemplate() = default;
 
 std::string ChatTemplate::render(const Conversation& conversation) const {
-  return format_for(conversation).render(to_dialogue(fitted(conversation))).text;
+  const Format& format = format_for(conversation);
+  return expand_pictures(format.render(format.to_dialogue(fitted(conversation))).text, conversation.picture_texts);
 }
 
 std::string ChatTemplate::render_prompt(const Conversation& conversation) const {
-  return format_for(conversation).render(to_dialogue(fitted(conversation)), true).text;
+  const Format& format = format_for(conversation);
+  return expand_pictures(format.render(format.to_dialogue(fitted(conversation)), true).text,
+                         conversation.picture_texts);
 }
 
 EncodedChat ChatTemplate::encode(const Conversation& conversation, const Tokenizer& tokenizer) const {
   const Format& format = format_for(conversation);
   Conversation adapted = fitted(conversation, /*learned=*/true);
-  const chat::Dialogue dialogue = to_dialogue(adapted);
+  const chat::Dialogue dialogue = format.to_dialogue(adapted);
   const jinja::Rendering rendering = format.render(dialogue);
 
   auto [spans, masked] = format.answers(dialogue, rendering, adapted.pieces);
   const size_t answers = spans.size();
   spans.insert(spans.end(), masked.begin(), masked.end());
-  std::vector<int32_t> ids = tokenizer.encode_spans(rendering.text, spans);
+  const std::string text = expand_pictures(rendering.text, conversation.picture_texts, spans);
+  std::vector<int32_t> ids = tokenizer.encode_spans(text, spans);
   std::vector<int32_t> labels(ids.size(), EncodedChat::kIgnored);
   const std::optional<int32_t> end_of_turn = find_end_of_turn(format, tokenizer);
   for (size_t span = 0; span < spans.size(); ++span) {

@@ -208,6 +208,20 @@ std::string type_of(const OrderedJson& part) {
   return part.contains("type") && part["type"].is_string() ? part["type"].get<std::string>() : "";
 }
 
+// Null for a part whose picture is the next in the row's column. OpenAI's `detail` and TRL's `index` change nothing.
+OrderedJson picture_source(const OrderedJson& part, Conversation& conversation) {
+  remark_on_other_keys(part, {"type", "image", "image_url", "url", "path", "base64", "detail", "index"}, "a picture",
+                       conversation);
+  if (part.contains("base64") && part["base64"].is_string()) {
+    const std::string text = part["base64"];
+    return text.starts_with("data:") ? text : "data:;base64," + text;
+  }
+  for (const char* key : {"image", "image_url", "url", "path"}) {
+    if (part.contains(key) && !is_blank(part[key])) return part[key];
+  }
+  return nullptr;
+}
+
 // Sorts the parts into content, reasoning and tool calls. Returns the content's pieces if any part has a flag.
 std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Conversation& conversation) {
   std::vector<Piece> pieces;
@@ -216,6 +230,11 @@ std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Co
   for (const OrderedJson& given : parts) {
     OrderedJson part = given.is_object() ? without_nulls(given) : OrderedJson{{"text", given}};
     const std::string type = type_of(part);
+    if (is_picture_part(part)) {
+      conversation.pictures.push_back(picture_source(part, conversation));
+      texts.emplace_back(kPicturePart);
+      continue;
+    }
     const bool reasons = type == "reasoning" || type == "thinking";
     OrderedJson value = take(part, "text");
     for (const char* key : {"value", "content", "thinking"}) {
@@ -226,7 +245,8 @@ std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Co
       message["tool_calls"].push_back(value.is_null() ? part : value);
       continue;
     }
-    if (!value.is_string()) throw InputError("a part of the content is not text. Remove images and sound.");
+    if (!value.is_string())
+      throw InputError("a part of the content is neither text nor a picture. Remove video and sound.");
     const std::optional<bool> learned = take_flags(part, conversation);
     flagged |= learned.has_value();
     remark_on_other_keys(part, {"type", "weight"}, "a part of the content", conversation);
@@ -237,15 +257,16 @@ std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Co
       pieces.push_back({texts.emplace_back(value.get<std::string>()), learned.value_or(true)});
     }
   }
-  message["content"] = join(texts, flagged ? "" : "\n");  // flagged parts are slices of one text, as in Axolotl
+  const std::string_view between = flagged ? "" : "\n";  // flagged parts are slices of one text, as in Axolotl
+  message["content"] = join(texts, std::ranges::count(texts, kPicturePart) > 0 ? kPartEnd : between);
   return flagged ? pieces : std::vector<Piece>();
 }
 
 std::vector<Piece> read_content(OrderedJson& message, Conversation& conversation) {
   const bool result = message["role"] == "tool";  // a tool's result may be any JSON
+  const bool has_parts = message.contains("content") && holds_parts(message);
   const OrderedJson content = take(message, "content");
-  if (content.is_array() && (!result || (!content.empty() && type_of(content[0]) == "text")))
-    return read_parts(content, message, conversation);
+  if (has_parts) return read_parts(content, message, conversation);
   const bool stays = content.is_null() || content.is_string() || (result && content.is_structured());
   message["content"] =
       stays ? content : OrderedJson(jinja::to_json(jinja::from_json(content), {{}, ",", ":", false, false}));
@@ -361,6 +382,40 @@ void add_system(const OrderedJson& system, Conversation& conversation) {
   for (auto& [turn, pieces] : std::exchange(conversation.pieces, {})) conversation.pieces[turn + 1] = std::move(pieces);
 }
 
+// Calls body(content) for each turn that has text.
+void for_contents(Conversation& conversation, const std::function<void(std::string&, const OrderedJson&)>& body) {
+  for (OrderedJson& turn : conversation.messages) {
+    if (turn["content"].is_string()) body(turn["content"].get_ref<std::string&>(), turn["role"]);
+  }
+}
+
+// Gives the column's pictures to the parts that have no source. Without any parts, the pictures go to LLaMA-Factory's
+// <image> marks; and without those, before the user's first turn, as in TRL.
+void place_pictures(const OrderedJson& column, Conversation& conversation) {
+  std::vector<OrderedJson>& pictures = conversation.pictures;
+  if (pictures.empty() && !column.is_null()) {
+    for_contents(conversation, [&](std::string& content, const OrderedJson& role) {
+      if (role == "assistant") return;
+      pictures.resize(pictures.size() + count_marks(content, kImageMark));
+      replace_all(content, kImageMark, kPicturePart);
+    });
+    for_contents(conversation, [&](std::string& content, const OrderedJson& role) {
+      if (role != "user" || !pictures.empty()) return;
+      pictures.resize(column.size());
+      content.insert(0, join(std::vector(column.size(), std::string(kPicturePart)), ""));
+    });
+  }
+  const auto open = static_cast<size_t>(std::ranges::count(pictures, nullptr));
+  if (open != column.size()) refuse_picture_count(column.size(), open);
+  for (size_t next = 0; OrderedJson & picture : pictures) {
+    if (picture.is_null()) picture = column[next++];
+  }
+  for_contents(conversation, [&](const std::string& content, const OrderedJson& role) {
+    if (role == "assistant" && !pictures.empty() && count_marks(content, kPicturePart) > 0)
+      throw InputError("an assistant's turn has a picture, which the model cannot write. Move it to a user's turn.");
+  });
+}
+
 }  // namespace
 
 Conversation read_conversation(const ChatCells& cells) {
@@ -376,12 +431,28 @@ Conversation read_conversation(const ChatCells& cells) {
   }
   if (!is_blank(cells.system)) add_system(cells.system, conversation);
 
+  if (cells.images) place_pictures(*cells.images, conversation);
   if (const OrderedJson variables = unpacked(cells.variables, "chat_template_kwargs"); !variables.empty()) {
     if (!variables.is_object())
       throw InputError(R"(chat_template_kwargs is not an object. Write it as {{"enable_thinking": false}}.)");
     conversation.variables = without_nulls(variables);
   }
   return conversation;
+}
+
+bool is_picture_part(const OrderedJson& part) {
+  const std::string type = type_of(part);
+  return type == "image" || type == "image_url" || type == "input_image" ||
+         (type.empty() && part.contains("image") && !part["image"].is_null());
+}
+
+bool holds_parts(const OrderedJson& turn) {
+  const OrderedJson& content = turn["content"];
+  if (!content.is_array()) return false;
+  const OrderedJson speaker = turn.value("role", turn.value("from", OrderedJson()));
+  const char* role = speaker.is_string() ? role_of(speaker.get_ref<const std::string&>()) : nullptr;
+  const bool of_tool = role != nullptr && role == std::string_view("tool");
+  return !of_tool || (!content.empty() && (type_of(content[0]) == "text" || is_picture_part(content[0])));
 }
 
 OrderedJson turns_in(std::string_view text) {

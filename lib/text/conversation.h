@@ -4,6 +4,7 @@
 
 #include "base/json.h"
 #include "base/strings.h"
+#include "text/picture_marks.h"
 
 namespace finetune {
 
@@ -29,6 +30,8 @@ struct Conversation {
   OrderedJson variables;                        // for the template: an object, or null
   std::map<size_t, std::vector<Piece>> pieces;  // by turn, for turns that are only partly learned
   std::vector<Remark> remarks;
+  std::vector<OrderedJson> pictures;  // a source for each kPicturePart in the turns, as PictureSet::add takes it
+  PictureTexts picture_texts;         // set by the caller once the pictures are read
 };
 
 // A row's cells; a missing cell is null. A cell may also be a string of JSON, as in a CSV file.
@@ -41,10 +44,16 @@ struct ChatCells {
   bool is_prompt = false;
   OrderedJson completion;
   OrderedJson history;  // [[question, answer], ...]
+  // A list of pictures' sources, or null in data that has no such column. Unset: the turns' pictures are not wanted.
+  std::optional<OrderedJson> images;
 };
 
 // A malformed turn is an InputError that names the turn; the caller adds the file and row.
 Conversation read_conversation(const ChatCells& cells);
+
+// Whether the turn's `content` is a list of parts; and whether a part is a picture.
+bool holds_parts(const OrderedJson& turn);
+bool is_picture_part(const OrderedJson& part);
 
 // Whether the text is a JSON list of turns.
 bool holds_turns(std::string_view text);

@@ -3,6 +3,7 @@
 #include <ATen/TensorOperators.h>
 #include <ATen/ops/tensor.h>
 
+#include "arch/model_text.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "data/encode/feedback.h"
@@ -189,14 +190,14 @@ Job::Job(const Config& config, const fs::path& folder, const Hardware& hardware,
         "trainer.reference: `base` needs a plain LoRA adapter, and this one has DoRA or trained embeddings. Use "
         "`start`.");
   }
-  const Architecture& model = setup.architecture;
-  text = {model.tokenizer.folder, model.vocabulary, model.context, date};
+  text = model_text(setup.architecture, config, date);
   splits = as_read = row_length ? Splits{stand_in_rows(config, text, *row_length)} : load_splits(config, text);
   if (splits.implied_chat) with_chat.prompt.chat = splits.implied_chat;
   trained.add(splits.training, rows_in_training(config, splits.training));
   for (Examples* rows : {&splits.validation, &splits.test}) *rows = trained.others_among(*rows);
   if (config.classifies() && !row_length) classes = find_classes(splits.training, config);
   for (Examples* rows : {&splits.training, &splits.validation, &splits.test}) *rows = respelled(*rows, classes, config);
+  measure_pictures();
   training = packer_for(splits.training, config, setup);
   validation = packer_for(splits.validation, config, setup);
   test = packer_for(splits.test, config, setup);
@@ -259,7 +260,8 @@ std::vector<int64_t> find_untrained_tokens(const Job& job, const WeightFiles& fi
   if (style.embedding && (adapts_head || style.frozen_embedding || style.scalar == ScalarUse::Reward)) return {};
 
   std::vector<bool> used(model.vocabulary);
-  for (const int32_t id : job.splits.training.arrays().input_ids) used[id] = true;
+  for (const int32_t id : job.splits.training.arrays().input_ids)
+    if (!is_picture_token(id)) used[id] = true;
   for (const int64_t id : style.embedding_ids) used[id] = false;
   std::vector<int64_t> ids;
   for (int64_t id = 0; id < model.stored_vocabulary; ++id)

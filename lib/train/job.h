@@ -48,6 +48,12 @@ struct Job {
   double mean_row_cost(const GlobalBatch& size) const;
   SharingForecast forecast_sharing(const GlobalBatch& size, const Plan& plan) const;
 
+  // These three are in pictures.cpp. The constructor measures the pictures.
+  void measure_pictures();
+  void report_pictures() const;
+  // All ranks call this together. Null without pictures.
+  std::shared_ptr<PictureFeatures> prepare_features(const WeightFiles& files, const Placement& place) const;
+
   const Config& config;
   Config with_chat;  // with the chat settings that the data implied
   fs::path folder;
@@ -63,6 +69,7 @@ struct Job {
   Packer test;
   Epochs epochs;
   Classes classes;
+  PictureLoad pictures;
   CacheSize evaluation_cache;  // if evaluations generate answers
   std::set<int32_t> taught;    // from find_taught_tokens
 };

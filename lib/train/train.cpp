@@ -126,6 +126,7 @@ void announce(const Job& job, const Schedule& schedule, int64_t done, const Plan
     log::note("this processor multiplies in bfloat16, so `trainer.precision: bfloat16` would train faster.");
   log::info("data: {} training, {} validation and {} test rows", job.splits.training.count_rows(),
             job.splits.validation.count_rows(), job.splits.test.count_rows());
+  job.report_pictures();
   if (!config.datasets.empty()) log::info("mixture: by the datasets' weights, an epoch has {} rows", job.epochs.size());
   log::info("schedule: {} steps of {} rows, over all ranks; an evaluation and a checkpoint every {} steps{}",
             schedule.steps(), schedule.size().rows, schedule.interval(),
@@ -217,6 +218,7 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   job.report_rows_left_out(/*begun=*/!state.is_new());
 
   // 4. Plan the memory. A run that cannot fit is refused here, before its weights are downloaded.
+  job.pictures.tower_stays = group.any(job.pictures.tower_stays);
   const std::optional<double> gather_rate = place.open_links(mesh);
   choose_attention(place, config.trainer, job.setup);
   const std::vector<int64_t> limits = place.memory_limits(config.trainer, bases.size());
@@ -239,11 +241,13 @@ TrainResult train(const TrainRequest& request, const World& world, BaseCache& ba
   job.adapter.train_tokens(state.untrained_tokens, job.setup.architecture);
   if (changed || !state.untrained_tokens.empty()) plan = job.plan(state.size, limits, hosts, gather_rate, shares_gpu);
 
-  // 6. Initialise or restore the adapter, and then load the base: PiSSA and LoftQ subtract a part from the base.
+  // 6. Run the vision tower. Initialise or restore the adapter, and then load the base: PiSSA and LoftQ subtract a part
+  // from the base.
   const Stage& stage = plan.stage_of(world.rank);
   ModelSetup setup = stage.setup;
   setup.shard = mesh.shard_of(world.rank);
   const BaseBytes loaded = bases.take(files, setup, job.adapter.layout, job.adapter.removes());
+  setup.picture_features = job.prepare_features(files, place);
   InitialAdapter initial;
   if (run.directory && !run.checkpoint)
     initial = initialise_adapter(job.adapter, files, setup, place.device, config.random_seed);

@@ -118,6 +118,7 @@ Plan Job::plan(const GlobalBatch& size, const std::vector<int64_t>& limits, cons
   const int replicas = config.backend.mesh(static_cast<int>(limits.size())).data_ranks();
   const StepSample sample(training, schedule(size), replicas);
   Workload workload = sample.workload();
+  workload.pictures = pictures;
   workload.removes = adapter.removes();
   workload.has_reference = config.trainer.has_reference();
   for (const Packer* split : {&training, &validation, &test}) {

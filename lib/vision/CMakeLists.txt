@@ -1,1 +1,1 @@
-finetune_library(vision PUBLIC finetune_weights)
+finetune_library(vision PUBLIC finetune_data finetune_weights)

@@ -14,6 +14,7 @@
 namespace finetune {
 
 using at::Tensor;
+class PictureFeatures;
 
 // How one rank holds and runs the model. Only the first group of fields changes results beyond rounding.
 struct ModelSetup {
@@ -31,6 +32,8 @@ struct ModelSetup {
   std::optional<at::ScalarType> embedding_dtype;  // of the embedding and the head, where a narrower one is exact
   std::vector<ops::AttentionSetup> attention;     // for each shape of heads
   RowReader layer_input_table;                    // on the host, mapped from its file; empty until the files are known
+  bool sees_pictures = false;                     // rows may have pictures
+  std::shared_ptr<PictureFeatures> picture_features;  // null until the files are known
   LayerRange layers;
   int shard = 0;  // which part of each frozen layer this rank holds
   int shards = 1;
@@ -61,6 +64,13 @@ struct ModelSetup {
   Precision precision() const {
     if (dtype == at::kBFloat16) return fp8 ? Precision::Fp8 : Precision::BFloat16;
     return dtype == at::kHalf ? Precision::Float16 : Precision::Float32;
+  }
+  // The columns that a tower adds after the first layers, side by side.
+  int64_t deep_width() const {
+    return sees_pictures ? architecture.vision.value().deep_layers * architecture.hidden : 0;
+  }
+  bool sees_both_ways(const AttentionSpec& spec) const {
+    return sees_pictures && architecture.vision.value().sees_both_ways(spec.window);
   }
   bool balances_experts() const { return trains && router_aux_loss_coef > 0; }
   bool embeds() const { return layers.first == 0; }

@@ -6,7 +6,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "arch/architecture.h"
+#include "arch/model_text.h"
 #include "base/error.h"
 #include "config/load.h"
 #include "data/dataset.h"
@@ -53,7 +53,7 @@ void run(const std::vector<std::string>& words) {
   }
   const Config config = check_config({words.at(2)}).config;
   const Architecture architecture = read_architecture(config.base_model, config.model_parameters);
-  const ModelText model{architecture.tokenizer.folder, architecture.vocabulary, architecture.context};
+  const ModelText model = model_text(architecture, config);
   if (command == "rows") {
     print(load_rows(config, model, std::nullopt).examples);
   } else if (command == "ranks") {

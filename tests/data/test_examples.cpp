@@ -74,11 +74,12 @@ TEST_CASE("a full cache drops the entry that was used longest ago") {
   const auto now = fs::file_time_type::clock::now();
   fs::last_write_time(scratch.path() / "used.tokens", now - std::chrono::hours(2));
   fs::last_write_time(scratch.path() / "idle.tokens", now - std::chrono::hours(1));
-  REQUIRE(entry("used").load(notices));
+  PictureSet pictures;
+  REQUIRE(entry("used").load(notices, pictures));
   entry("new").store(splits, notices);
-  CHECK(entry("used").load(notices));
-  CHECK(entry("new").load(notices));
-  CHECK_FALSE(entry("idle").load(notices));
+  CHECK(entry("used").load(notices, pictures));
+  CHECK(entry("new").load(notices, pictures));
+  CHECK_FALSE(entry("idle").load(notices, pictures));
   CHECK(mapped.training.fingerprint() == splits.training.fingerprint());
 }
 

@@ -42,16 +42,21 @@ void check_other_columns(const RawRows& raw, const ChatRows& chat) {
 // it is never cut.
 CellTokens find_contents(const Tokenizer& tokenizer, const std::string& text, const Conversation& conversation,
                          size_t prompt) {
+  std::string searched = text;  // a short content could also be found within a picture's text
+  for (const std::string& picture : conversation.picture_texts.texts)
+    replace_all(searched, picture, std::string(picture.size(), '\0'));
   std::vector<Span> places;
   size_t from = 0;
   for (const OrderedJson& turn : conversation.messages) {
-    const std::string_view content =
-        turn["content"].is_string() ? trim(turn["content"].get_ref<const std::string&>()) : "";
-    const size_t begin = text.find(content, from);
-    if (content.empty() || begin == std::string::npos) continue;
-    places.push_back({begin, begin + content.size()});
-    // Some templates move the system prompt to the last question.
-    if (turn["role"] != "system") from = places.back().end;
+    if (!turn["content"].is_string()) continue;
+    for (const OrderedJson& part : parts_of_content(turn["content"].get_ref<const std::string&>())) {
+      const std::string content(trim(part.value("text", "")));
+      const size_t begin = searched.find(content, from);
+      if (content.empty() || begin == std::string::npos) continue;
+      places.push_back({begin, begin + content.size()});
+      // Some templates move the system prompt to the last question.
+      if (turn["role"] != "system") from = places.back().end;
+    }
   }
   CellTokens cells = find_cell_tokens(tokenizer, text, places);
   std::erase_if(cells, [&](const Span& cell) { return cell.end > prompt; });
@@ -81,16 +86,26 @@ bool answers_nothing(const Conversation& conversation) {
   });
 }
 
+// Reads the conversation's pictures, and encodes it whole.
+Encoded encode_whole(const Recipe& recipe, Conversation& conversation, const fs::path& folder) {
+  const RowPictures pictures(recipe, conversation.pictures, folder);
+  conversation.picture_texts = pictures.in_chat();
+  auto [input_ids, labels, remarks] = recipe.chat_template().encode(conversation, recipe.tokenizer());
+  Encoded row{.input_ids = std::move(input_ids),
+              .labels = std::move(labels),
+              .dropped = answers_nothing(conversation) ? kEmptyAnswer : "",
+              .remarks = std::move(remarks)};
+  pictures.place(row);
+  return row;
+}
+
 // Encodes a conversation or a pair. The target runs from the first label on, and counts as at least `target` tokens.
-Encoded encode_answered(const Recipe& recipe, const std::vector<Conversation>& conversations, size_t target) {
+Encoded encode_answered(const Recipe& recipe, std::vector<Conversation>& conversations, size_t target,
+                        const fs::path& folder) {
   const ChatTemplate& chat = recipe.chat_template();
   std::vector<Encoded> rows;
-  for (const Conversation& conversation : conversations) {
-    auto [input_ids, labels, remarks] = chat.encode(conversation, recipe.tokenizer());
-    rows.push_back({.input_ids = std::move(input_ids),
-                    .labels = std::move(labels),
-                    .dropped = answers_nothing(conversation) ? kEmptyAnswer : "",
-                    .remarks = std::move(remarks)});
+  for (Conversation& conversation : conversations) {
+    rows.push_back(encode_whole(recipe, conversation, folder));
     target = std::max(target, rows.back().labels.size() - prompt_length(rows.back()));
   }
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -110,8 +125,7 @@ size_t longest_label(const RawRows& raw, const ChatRows& chat) {
   std::map<std::string, int64_t> first_rows;
   for (const int64_t row : raw.rows) first_rows.try_emplace(chat.label(row), row);
   const RowEncoder whole = [&](int64_t row) {
-    EncodedChat encoded = recipe.chat_template().encode(chat.answered(row).front(), recipe.tokenizer());
-    return Encoded{std::move(encoded.input_ids), std::move(encoded.labels)};
+    return encode_whole(recipe, chat.answered(row).front(), chat.folder(row));
   };
   size_t longest = 0;
   for (const auto& [label, row] : first_rows) {
@@ -163,10 +177,10 @@ std::optional<ChatConfig> implied_chat(const Recipe& recipe, const Table& table,
 
 RowEncoder chat_encoder(const RawRows& raw) {
   const Recipe& recipe = raw.recipe;
-  const ChatRows chat(recipe.config(), raw.table, raw.answered());
+  const ChatRows chat(raw, raw.answered());
   if (const std::optional<size_t> longest = raw.longest_prompt) {
     return [&recipe, chat, longest](int64_t row) {
-      Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), *longest);
+      Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), *longest, chat.folder(row));
       if (chat.lacks_input(row)) prompt.dropped = kNoInput;
       return prompt;
     };
@@ -179,8 +193,8 @@ RowEncoder chat_encoder(const RawRows& raw) {
   recipe.tokenizer();  // a missing tokenizer fails here, so that the error names no row
   const size_t least_target = recipe.config().classifies() ? longest_label(raw, chat) : 0;
   return [&recipe, chat, least_target](int64_t row) {
-    const std::vector<Conversation> conversations = chat.answered(row);
-    Encoded result = encode_answered(recipe, conversations, least_target);
+    std::vector<Conversation> conversations = chat.answered(row);
+    Encoded result = encode_answered(recipe, conversations, least_target, chat.folder(row));
     if (conversations.size() > 1 && !share_prompt(conversations[0], conversations[1]))
       result.dropped = "whose chosen and rejected answers follow different prompts";
     if (chat.lacks_input(row)) result.dropped = kNoInput;
@@ -189,9 +203,12 @@ RowEncoder chat_encoder(const RawRows& raw) {
   };
 }
 
-Encoded encode_chat_prompt(const Recipe& recipe, const Conversation& conversation, size_t longest) {
+Encoded encode_chat_prompt(const Recipe& recipe, Conversation conversation, size_t longest, const fs::path& folder) {
+  const RowPictures pictures(recipe, conversation.pictures, folder);
+  conversation.picture_texts = pictures.in_chat();
   const std::string text = recipe.chat_template().render_prompt(conversation);
   Encoded prompt{recipe.tokenizer().encode(text, Tokenizer::Specials::Omit)};
+  pictures.place(prompt);
   if (const size_t size = prompt.input_ids.size(); size > longest)
     cut_cells(prompt, find_contents(recipe.tokenizer(), text, conversation, size), size - longest);
   return prompt;

@@ -77,6 +77,7 @@ void learn_only_from(size_t turn, Conversation& conversation) {
 
 bool share_prompt(const Conversation& one, const Conversation& other) {
   const size_t turn = first_difference(one, other);
+  if (one.pictures != other.pictures) return false;
   const auto is_given = [&](const Conversation& own) {
     return is_by(own.messages[turn], "user") || is_by(own.messages[turn], "system");
   };
@@ -102,13 +103,16 @@ std::vector<Table::Column> chat_columns(const Config& config) {
   return columns;
 }
 
-ChatRows::ChatRows(const Config& config, const Table& table, bool answered)
-    : config_(config),
-      table_(table),
-      answer_(named_answer(config)),
-      system_(turn_template(config.prompt.chat.value().system)),
-      user_(config.prompt.chat.value().user ? std::optional(prompt_template(config)) : std::nullopt),
-      assistant_(turn_template(config.prompt.chat.value().assistant)) {
+ChatRows::ChatRows(const RawRows& raw, bool answered)
+    : config_(raw.config()),
+      table_(raw.table),
+      pictures_(raw),
+      answer_(named_answer(config_)),
+      system_(turn_template(config_.prompt.chat.value().system)),
+      user_(config_.prompt.chat.value().user ? std::optional(prompt_template(config_)) : std::nullopt),
+      assistant_(turn_template(config_.prompt.chat.value().assistant)) {
+  const Config& config = config_;
+  const Table& table = table_;
   const ChatConfig& chat = config.prompt.chat.value();
   for (const std::string& column : columns_of(system_)) table.require(column, "prompt.chat.system");
   for (const std::string& column : columns_of(user_)) table.require(column, "prompt.chat.user");
@@ -162,7 +166,8 @@ void ChatRows::drop_incomplete(const RawRows& raw) const {
 
 bool ChatRows::lacks_input(int64_t row) const {
   const std::vector<std::string_view> cells = table_.texts(row, columns_of(user_));
-  return !cells.empty() && std::ranges::all_of(cells, [](std::string_view cell) { return trim(cell).empty(); });
+  return !cells.empty() && pictures_.sources(row).empty() &&
+         std::ranges::all_of(cells, [](std::string_view cell) { return trim(cell).empty(); });
 }
 
 std::string ChatRows::label(int64_t row) const {
@@ -178,6 +183,7 @@ ChatCells ChatRows::prompt_cells(int64_t row) const {
   if (cells.tools.is_null()) cells.tools = cell("functions");  // OpenAI's older name
   if (user_) cells.turns = {{"role", "user"}, {"content", user_->render(table_.texts(row, user_->columns()))}};
   if (system_) cells.system = system_->render(table_.texts(row, system_->columns()));
+  cells.images = pictures_.sources(row);
   cells.is_prompt = answer_ || user_;
   if (cells.is_prompt) cells.history = cell("history");
   return cells;
@@ -221,11 +227,14 @@ Conversation ChatRows::in_place_of_answer(int64_t row, const Conversation& chose
                           : turns.size() - (is_by(turns.back(), "assistant") ? 1 : 0);
   if (kept == 0) throw InputError("the conversation has no turn before its answer. Add the prompt.");
   ChatCells cells = prompt_cells(row);
-  return read_conversation({.turns = OrderedJson(turns.begin(), turns.begin() + static_cast<ptrdiff_t>(kept)),
-                            .tools = cells.tools,
-                            .variables = cells.variables,
-                            .is_prompt = true,
-                            .completion = answer});
+  Conversation other =
+      read_conversation({.turns = OrderedJson(turns.begin(), turns.begin() + static_cast<ptrdiff_t>(kept)),
+                         .tools = cells.tools,
+                         .variables = cells.variables,
+                         .is_prompt = true,
+                         .completion = answer});
+  other.pictures.insert(other.pictures.begin(), chosen.pictures.begin(), chosen.pictures.end());
+  return other;
 }
 
 std::vector<Conversation> ChatRows::answered(int64_t row) const {

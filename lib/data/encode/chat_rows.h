@@ -1,5 +1,6 @@
 #pragma once
 
+#include "data/encode/picture_rows.h"
 #include "data/encode/raw_rows.h"
 
 namespace finetune {
@@ -9,9 +10,10 @@ namespace finetune {
 class ChatRows {
  public:
   // Checks that the table has the prompt's columns, and with `answered` the answer's too.
-  ChatRows(const Config& config, const Table& table, bool answered);
+  ChatRows(const RawRows& raw, bool answered);
 
   bool is_exchange() const { return user_.has_value(); }
+  fs::path folder(int64_t row) const { return pictures_.folder(row); }
   bool reads(const std::string& column) const;
   void drop_incomplete(const RawRows& raw) const;
 
@@ -34,6 +36,7 @@ class ChatRows {
 
   const Config& config_;
   const Table& table_;
+  PictureCells pictures_;
   std::optional<std::string> turns_;   // the column of the conversation, or of the prompt
   std::optional<std::string> answer_;  // the column of the answer, if it is separate
   std::optional<PromptTemplate> system_;

@@ -3,6 +3,7 @@
 #include "base/resources.h"
 #include "base/strings.h"
 #include "data/encode/feedback.h"
+#include "data/encode/picture_rows.h"
 #include "data/identity.h"
 #include "text/chat_sources.h"
 
@@ -28,6 +29,10 @@ RowEncoder encoder_for_kind(const RawRows& raw) {
   const bool has_ids = raw.table.in_any_file("input_ids");
   // Ids beside the text may come from another model's tokenizer, so the text wins if the config names it.
   if ((has_ids || raw.table.in_any_file(kSegments)) && !has_configured_text(raw)) {
+    for (const Table::Column& column : picture_columns(config)) {
+      if (raw.table.in_any_file(column.name))
+        raw.refuse_unread(column.name, {raw.table.size(), 0}, "Pictures need rows of text, not tokens or segments.");
+    }
     if (!raw.answered() || !config.classifies()) return has_ids ? token_encoder(raw) : segment_encoder(raw);
     throw InputError("{}: a category needs its labels as text, in the column '{}'. Add it, with the prompt's columns.",
                      raw.table.where(0), config.output_feature.value().column);
@@ -51,7 +56,9 @@ void check_ids(const Encoded& row, int64_t vocabulary) {
     throw InputError("{} has the token {}, but the model's ids run from 0 to {}. Use the tokenizer of this model.",
                      column, id, vocabulary - 1);
   };
-  for (const int32_t id : row.input_ids) check(id, "input_ids");
+  for (const int32_t id : row.input_ids) {
+    if (row.pictures.empty() || !is_picture_token(id)) check(id, "input_ids");
+  }
   for (const int32_t label : row.labels) {
     if (label != kNoLabel) check(label, "labels");
   }
@@ -75,6 +82,7 @@ void Encoded::cut_to(size_t length) {
   const bool loses_labels = std::any_of(labels.begin() + static_cast<ptrdiff_t>(length), labels.end(),
                                         [](int32_t label) { return label != kNoLabel; });
   (loses_labels ? target_cut : prompt_cut) = true;
+  while (!pictures.empty() && length > 0 && labels[length - 1] == kNoLabel) --length;
   input_ids.resize(length);
   labels.resize(length);
 }
@@ -114,8 +122,10 @@ std::string Recipe::fingerprint() const {
 
 std::vector<Table::Column> encoder_columns(const Config& config) {
   std::vector<Table::Column> columns = configured_columns(config);
+  for (Table::Column& column : columns) column.text_only = !config.prompt.chat || config.prompt.chat->user;
   extend(columns, token_columns());
   if (config.trainer.compares_answers()) add_preference_columns(config.trainer, columns);
+  extend(columns, picture_columns(config));
   return columns;
 }
 
@@ -161,7 +171,10 @@ NumberedExamples Tokenising::run(const Rows& rows) {
                  [&](size_t i) { batch[i] = encode_row(encoder_, table_, rows[start + i], recipe_.model()); });
     for (size_t i = 0; i < batch.size(); ++i) {
       if (!count(rows[start + i], batch[i])) continue;
-      const auto add = [&, hash = hash_of(rows[start + i])](const Encoded& one) {
+      uint64_t hash = hash_of(rows[start + i]);
+      for (const auto& picture : batch[i].pictures)  // other data may have other pictures at the same paths
+        hash = RowHash().add(std::to_string(hash)).add(picture->digest).value();
+      const auto add = [&](const Encoded& one) {
         examples.add({one.input_ids, one.labels},
                      {.role = one.role, .text = one.text, .row_hash = hash, .origin = table_.origin(rows[start + i])});
         kept.push_back(rows[start + i]);

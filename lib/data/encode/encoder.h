@@ -26,10 +26,11 @@ struct Encoded {
   Role role = Role::Answer;
   std::string text;           // as in Tag
   std::vector<Encoded> rest;  // the row's further examples: a pair's rejected answer, or more of a document
+  Pictures pictures;          // that the ids refer to
 
   // The first example, with the others in `rest`.
   static Encoded of(std::vector<Encoded> examples);
-  // Keeps the first `length` tokens.
+  // Keeps the first `length` tokens. A row with pictures ends at the last label among those, so no picture is cut.
   void cut_to(size_t length);
 };
 
@@ -52,6 +53,7 @@ class Recipe {
   bool has_tokenizer() const { return tokenizer_ != nullptr; }
   const Tokenizer& tokenizer() const;
   const ChatTemplate& chat_template() const { return *chat_template_; }
+  PictureSet& pictures() const { return *model_.pictures; }
   std::string fingerprint() const;
 
  private:

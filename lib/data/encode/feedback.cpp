@@ -123,15 +123,21 @@ RowEncoder prompt_row_encoder(const RawRows& raw) {
   RowEncoder prompts = choose_prompt_encoder(
       recipe, table, std::min(recipe.max_length() - 1, longest_prompt_to_answer(recipe)), raw.notices);
   std::optional<ChatRows> chat;
-  if (config.prompt.chat && !table.in_any_file("input_ids")) chat.emplace(config, table, /*answered=*/false);
+  if (config.prompt.chat && !table.in_any_file("input_ids")) chat.emplace(raw, /*answered=*/false);
 
   return [&recipe, &table, &output, has_targets, prompts = std::move(prompts), chat,
           eos = Markers(recipe).eos()](int64_t row) {
     Encoded result = prompts(row);
     OrderedJson target = chat ? chat->answer_text(row) : OrderedJson();
     if (has_targets && target.is_null()) target = table.cell(row, output.value().column).text;
-    result.text =
-        dump_json(OrderedJson::array({table.record(row), target, chat ? chat->prompt(row).messages : OrderedJson()}));
+    OrderedJson turns = chat ? chat->prompt(row).messages : OrderedJson();
+    for (OrderedJson& turn : turns) {
+      if (!result.pictures.empty() && turn["content"].is_string()) turn["content"] = readable_content(turn["content"]);
+    }
+    if (!result.pictures.empty() &&
+        std::ranges::count(recipe.config().trainer.reinforcement.rewards, RewardType::Model, &RewardConfig::type) > 0)
+      throw InputError("the row has a picture, which a reward of `type: model` would not see. Use other rewards.");
+    result.text = dump_json(OrderedJson::array({table.record(row), target, turns}));
     result.labels.assign(result.input_ids.size(), kNoLabel);
     result.input_ids.push_back(eos);
     result.labels.push_back(eos);

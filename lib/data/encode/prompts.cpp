@@ -56,6 +56,37 @@ Table table_of(const OrderedJson& cells, const std::string& name, const Config& 
   return table;
 }
 
+TokenIds take_ids(Encoded& row, Pictures* held) {
+  if (held != nullptr) extend(*held, row.pictures);
+  return std::move(row.input_ids);
+}
+
+// How many pictures a turn has, and its text without them. The run's template decides where pictures stand.
+std::pair<size_t, std::string> take_pictures(const OrderedJson& turn) {
+  std::string text = turn["content"];
+  const size_t count = count_marks(text, kPicturePart);
+  for (const std::string_view mark : {kPicturePart, kPartEnd}) replace_all(text, mark, "");
+  return {count, text};
+}
+
+// As in training: at the <image> marks of the filled template, or else before its text.
+std::string with_pictures(std::string text, size_t count) {
+  if (count == 0 || count_marks(text, kImageMark) != count)
+    return join(std::vector(count, std::string(kPicturePart)), "") + text;
+  replace_all(text, kImageMark, kPicturePart);
+  return text;
+}
+
+// The first of the run's columns of pictures gets them all.
+void add_picture_cells(const std::vector<OrderedJson>& pictures, const PromptConfig& prompt, OrderedJson& row) {
+  if (!prompt.names_images()) {
+    if (pictures.empty()) return;
+    throw InputError("this model's prompt has no place for a picture. Pass --set prompt.image_columns=image.");
+  }
+  for (const std::string& column : *prompt.image_columns) row[column] = OrderedJson::array();
+  row[prompt.image_columns->front()] = pictures;
+}
+
 }  // namespace
 
 Question question_of(const Example& example) { return last_question(example, example.input_ids.size()); }
@@ -104,6 +135,7 @@ std::vector<std::string> Prompter::needed_columns() const {
 std::string Prompter::text_column() const {
   const std::vector<std::string> names = needed_columns();
   const Config& config = recipe_.config();
+  if (names.empty()) return {};
   if (!config.prompt.needs_features()) return names.front();
   const std::string& input = config.input_feature.value().column;
   return std::ranges::count(names, input) > 0 ? input : names.front();
@@ -128,28 +160,33 @@ OrderedJson Prompter::cells_with(std::string_view text, const OrderedJson& varia
       excerpt(own), dump_json(missing));
 }
 
-TokenIds Prompter::from_cells(const OrderedJson& cells, const std::string& name) const {
-  return encode(table_of(cells, name, recipe_.config())).front();
+TokenIds Prompter::from_cells(const OrderedJson& cells, const std::string& name, Pictures* held) const {
+  return encode(table_of(cells, name, recipe_.config()), held).front();
 }
 
-TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name) const {
+TokenIds Prompter::with_answer(const OrderedJson& cells, const std::string& name, Pictures* held) const {
   Table table = table_of(cells, name, recipe_.config());
   Notices notices{/*quiet=*/true};
   Rows rows = {0};
   const RowEncoder encoder = choose_encoder(recipe_, table, rows, notices);
   if (rows.empty()) throw InputError("{}: the row has no answer to score. Add one.", name);
-  return encode_row(encoder, table, 0, recipe_.model()).input_ids;
+  Encoded row = encode_row(encoder, table, 0, recipe_.model());
+  return take_ids(row, held);
 }
 
-TokenIds Prompter::from_conversation(ChatCells cells) const {
+TokenIds Prompter::from_conversation(ChatCells cells, Pictures* held) const {
+  if (!cells.images) cells.images.emplace();
   const std::optional<ChatConfig>& chat = recipe_.config().prompt.chat;
   if (chat && chat->system && cells.system.is_null())
     cells.system = filled({chat->system, std::nullopt, ""}, cells.variables);
   Conversation conversation = read_conversation(cells);
   OrderedJson& messages = conversation.messages;
   if (!chat) {
-    if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null())
-      return from_text(messages[0]["content"].get<std::string>(), conversation.variables);
+    if (messages.size() == 1 && messages[0]["role"] == "user" && conversation.tools.is_null()) {
+      OrderedJson row = cells_with(take_pictures(messages[0]).second, conversation.variables);
+      add_picture_cells(conversation.pictures, recipe_.config().prompt, row);
+      return from_cells(row, "the prompt", held);
+    }
     throw InputError(
         "this model was not trained on conversations. Give it one user's turn, with no system prompt or tools.");
   }
@@ -159,17 +196,19 @@ TokenIds Prompter::from_conversation(ChatCells cells) const {
     OrderedJson row = cells_with("", conversation.variables);
     for (OrderedJson& turn : messages) {
       if (turn["role"] != "user") continue;
-      row[own] = turn["content"];
-      turn["content"] = filled(user, row);
+      const auto [pictures, text] =
+          conversation.pictures.empty() ? std::pair{size_t{0}, text_of(turn["content"])} : take_pictures(turn);
+      row[own] = text;
+      turn["content"] = with_pictures(own.empty() && !text.empty() ? text : filled(user, row), pictures);
     }
   }
   Encoded prompt = encode_chat_prompt(recipe_, conversation, longest_prompt_);
   if (prompt.input_ids.empty()) throw InputError("the prompt has no tokens. Give it some text.");
   if (prompt.prompt_cut) log::warning("Truncated a prompt inside its longest text, to leave the answer room.");
-  return std::move(prompt.input_ids);
+  return take_ids(prompt, held);
 }
 
-std::vector<TokenIds> Prompter::encode(Table table) const {
+std::vector<TokenIds> Prompter::encode(Table table, Pictures* held) const {
   Notices notices;
   const RowEncoder encoder = choose_prompt_encoder(recipe_, table, longest_prompt_, notices);
   std::vector<Encoded> rows(table.size());
@@ -180,7 +219,7 @@ std::vector<TokenIds> Prompter::encode(Table table) const {
   Rows cut;
   Rows blank;
   for (int64_t row = 0; row < table.size(); ++row) {
-    TokenIds& ids = prompts.emplace_back(std::move(rows[row].input_ids));
+    TokenIds& ids = prompts.emplace_back(take_ids(rows[row], held));
     if (ids.empty()) throw InputError("{}: the prompt has no tokens. Give it some text.", table.where(row));
     if (rows[row].prompt_cut) cut.push_back(row);
     if (rows[row].dropped == kNoInput) blank.push_back(row);
@@ -200,6 +239,12 @@ void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context) {
   for (size_t row = 0; row < prompts.size(); ++row) {
     TokenIds& ids = prompts[row];
     if (std::ssize(ids) < context) continue;
+    if (has_pictures(ids)) {
+      throw InputError(
+          "row {}: the prompt has {} tokens with its pictures, which are never cut, and the context has {}. Give fewer "
+          "pictures, or make them smaller with preprocessing.image_processor_kwargs.",
+          row, ids.size(), context);
+    }
     ids.erase(ids.begin(), ids.end() - std::max<int64_t>(context / 2, 1));
     cut.push_back(row);
   }
@@ -251,7 +296,8 @@ std::string Prompter::decode_answer(std::span<const int32_t> ids, bool whole) co
 
 std::string Prompter::decode(std::span<const int32_t> ids) const {
   TokenIds kept(ids.begin(), ids.end());
-  std::erase_if(kept, [&](int32_t id) { return tokenizer().is_special(id) && !shown_.contains(id); });
+  std::erase_if(
+      kept, [&](int32_t id) { return is_picture_token(id) || (tokenizer().is_special(id) && !shown_.contains(id)); });
   return unicode::repaired(tokenizer().decode(kept, /*skip_special=*/false));
 }
 

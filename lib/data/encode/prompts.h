@@ -19,6 +19,7 @@ Question question_of(const Example& example);
 std::set<int32_t> special_labels(const Examples& examples, const Tokenizer& tokenizer);
 
 // Cuts the start off each prompt that fills the context, with a warning. For documents and ids, which have no cells.
+// Such a prompt that has pictures is an InputError.
 void leave_room_to_answer(std::span<TokenIds> prompts, int64_t context);
 
 // Builds prompts exactly as training did, and knows which tokens end an answer.
@@ -41,14 +42,15 @@ class Prompter {
   TokenIds from_text(std::string_view text, const OrderedJson& variables = {}) const {
     return from_cells(cells_with(text, variables), "the prompt");
   }
+  // The next three add the prompt's pictures to `held`, for a caller whose PictureSet takes only requests.
   // The prompt for a row's cells, which are text or else JSON. `name` names the row in messages.
-  TokenIds from_cells(const OrderedJson& cells, const std::string& name) const;
+  TokenIds from_cells(const OrderedJson& cells, const std::string& name, Pictures* held = nullptr) const;
   // The prompt followed by the row's answer, as in training.
-  TokenIds with_answer(const OrderedJson& cells, const std::string& name) const;
+  TokenIds with_answer(const OrderedJson& cells, const std::string& name, Pictures* held = nullptr) const;
   // Applies the config's templates for the system prompt and the user's turns, and then the chat template. Without
   // prompt.chat, the conversation must be one user's turn, which goes to from_text.
-  TokenIds from_conversation(ChatCells cells) const;
-  // The column that a user's turn fills.
+  TokenIds from_conversation(ChatCells cells, Pictures* held = nullptr) const;
+  // The column that a user's turn fills. Empty if the turn is fixed, as beside a picture.
   std::string text_column() const;
   // The columns that the prompt, or the user's turn, requires.
   std::vector<std::string> needed_columns() const;
@@ -68,7 +70,7 @@ class Prompter {
 
  private:
   OrderedJson cells_with(std::string_view text, const OrderedJson& variables) const;
-  std::vector<TokenIds> encode(Table table) const;
+  std::vector<TokenIds> encode(Table table, Pictures* held = nullptr) const;
 
   Recipe recipe_;
   std::set<int32_t> shown_;

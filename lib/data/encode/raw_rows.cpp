@@ -170,6 +170,7 @@ Encoded join_answers(const Encoded& prompt, std::vector<Encoded> answers, size_t
     answer.labels.assign(start.size(), kNoLabel);
     extend(answer.labels, answer.input_ids);
     answer.input_ids.insert(answer.input_ids.begin(), start.begin(), start.end());
+    answer.pictures = prompt.pictures;
     answer.cut_to(max_length);
   }
   Encoded result = Encoded::of(std::move(answers));

@@ -42,7 +42,9 @@ RowEncoder text_encoder(const RawRows& raw);
 
 std::vector<Table::Column> chat_columns(const Config& config);
 RowEncoder chat_encoder(const RawRows& raw);
-Encoded encode_chat_prompt(const Recipe& recipe, const Conversation& conversation, size_t longest);
+// The paths of the conversation's pictures start at `folder`.
+Encoded encode_chat_prompt(const Recipe& recipe, Conversation conversation, size_t longest,
+                           const fs::path& folder = {});
 
 constexpr const char* kSegments = "segments";
 constexpr const char* kChosenIds = "chosen_ids";  // TRL's tokenised pairs have these two, and prompt_ids

@@ -1,5 +1,6 @@
 #include "data/encode/classes.h"
 #include "data/encode/feedback.h"
+#include "data/encode/picture_rows.h"
 #include "data/encode/raw_rows.h"
 
 // Rows of a prompt, which is made by prompt.template or is the input column, and a target.
@@ -19,7 +20,8 @@ size_t common_start(std::string_view a, std::string_view b) {
 class TextEncoder {
  public:
   // With `implicit`, a row has no prompt column: its prompt is the common start of its two answers.
-  TextEncoder(const RawRows& raw, bool implicit) : recipe_(raw.recipe), table_(raw.table), implicit_(implicit) {}
+  TextEncoder(const RawRows& raw, bool implicit)
+      : recipe_(raw.recipe), table_(raw.table), pictures_(raw), implicit_(implicit) {}
 
   void check_template_length() const {
     const std::vector<std::string_view> no_cells(template_.columns().size());
@@ -45,6 +47,9 @@ class TextEncoder {
     const std::vector<std::string_view> cells = table_.texts(row, template_.columns());
     std::vector<Span> places;
     const std::string text = template_.render(cells, &places);
+    if (const OrderedJson sources = pictures_.sources(row); !sources.is_null())
+      return with_pictures(text, std::move(places), {recipe_, {sources.begin(), sources.end()}, pictures_.folder(row)},
+                           target, max_length);
     Encoded prompt = encode_prompt(text, std::move(places), target, max_length);
     const bool blank = std::ranges::all_of(cells, [](std::string_view cell) { return trim(cell).empty(); });
     if (blank && input_.missing_value_strategy == MissingValues::DropRow) prompt.dropped = kNoInput;
@@ -76,12 +81,31 @@ class TextEncoder {
     return recipe_.tokenizer().encode(feature.lowercase ? lower_case(text) : text, Tokenizer::Specials::Omit);
   }
 
-  // `places` are the cells' bytes in the text.
-  Encoded encode_prompt(std::string_view text, std::vector<Span> places, size_t target, size_t max_length) const {
+  // The pictures stand at the text's <image> marks, or else before the text. A cell that has a mark is never cut.
+  Encoded with_pictures(std::string text, std::vector<Span> places, const RowPictures& pictures, size_t target,
+                        size_t max_length) const {
+    const PictureTexts shown = pictures.in_plain_text();
+    const size_t marks = count_marks(text, kImageMark);
+    if (marks != 0 && marks != shown.texts.size()) refuse_picture_count(shown.texts.size(), marks);
+    std::erase_if(places, [&](const Span& place) { return count_marks(place.of(text), kImageMark) > 0; });
+    for (size_t added = marks; added < shown.texts.size(); ++added) {
+      text.insert(0, kImageMark);
+      for (Span& place : places) place = {place.begin + kImageMark.size(), place.end + kImageMark.size()};
+    }
+    text = expand_pictures(text, shown, places);
+    Encoded prompt = encode_prompt(text, places, target, max_length, pictures.tokens_in_plain_text());
+    pictures.place(prompt);
+    return prompt;
+  }
+
+  // `places` are the cells' bytes in the text. The input's max_sequence_length does not count the `picture_tokens`.
+  Encoded encode_prompt(std::string_view text, std::vector<Span> places, size_t target, size_t max_length,
+                        size_t picture_tokens = 0) const {
+    const size_t cap = cap_of(input_) + picture_tokens;
     const TokenIds ids = encode(text, input_);
     Encoded prompt = markers_.opened(ids);
     const size_t size = prompt.input_ids.size();
-    if (size <= cap_of(input_) && size + target <= max_length) return prompt;
+    if (size <= cap && size + target <= max_length) return prompt;
 
     const auto cased = [&](std::string_view part) { return input_.lowercase ? lower_case(part) : std::string(part); };
     for (Span& place : places)
@@ -91,7 +115,7 @@ class TextEncoder {
     const size_t after_bos = size - (markers_.has_opening() ? 1 : 0);
     const auto moved = [&](size_t token) { return size - std::min(ids.size() - token, after_bos); };
     for (Span& cell : cells) cell = {moved(cell.begin), moved(cell.end)};
-    cells = cut_cells(prompt, cells, size - std::min(size, cap_of(input_)), Cut::End);  // as in Ludwig
+    cells = cut_cells(prompt, cells, size - std::min(size, cap), Cut::End);  // as in Ludwig
     cut_cells(prompt, cells, excess_tokens(prompt.input_ids.size(), cells, target, max_length));
     return prompt;
   }
@@ -108,6 +132,7 @@ class TextEncoder {
 
   const Recipe& recipe_;
   const Table& table_;
+  PictureCells pictures_;
   bool implicit_;
   const Config& config_ = recipe_.config();
   const FeatureConfig& input_ = config_.input_feature.value();
@@ -127,7 +152,7 @@ TextEncoder prepare_prompts(const RawRows& raw) {
   const bool fills = input.missing_value_strategy != MissingValues::DropRow;
   const PromptTemplate prompt = prompt_template(config);
   const bool implicit = raw.answered() && config.trainer.objective().pairs() && !templated &&
-                        input.column == "prompt" && !table.in_any_file(input.column);
+                        input.column == "prompt" && !config.prompt.names_images() && !table.in_any_file(input.column);
   for (const std::string& column : implicit ? std::vector<std::string>() : prompt.columns())
     table.require(column, templated ? "the prompt" : "the input feature");
   if (raw.answered()) table.require(config.output_feature.value().column, "the output feature");

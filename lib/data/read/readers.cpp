@@ -102,6 +102,15 @@ void read_rows(std::string bytes, const std::string& file, Table& table, Notices
   read_delimited(text, file, table, notices);
 }
 
+void read_rows_from(const fs::path& path, const std::string& file, Table& table, Notices& notices,
+                    const std::optional<std::string>& encoding) {
+  const MappedFile mapped(path);
+  const std::optional<ArrowFormat> format = arrow_format(mapped.bytes());
+  if (!format) return read_rows(read_file(path), file, table, notices, encoding);
+  read_arrow_rows(mapped.bytes(), *format, file, decompression_limit(), table,
+                  [&] { MappedFile::release(mapped.bytes()); });
+}
+
 std::string gunzip(std::string_view bytes, const std::string& file, int64_t limit) {
   constexpr int kGzipHeader = 16;
   z_stream stream{};

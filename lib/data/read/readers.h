@@ -17,6 +17,10 @@ std::string format_of(const fs::path& file);
 void read_rows(std::string bytes, const std::string& file, Table& table, Notices& notices,
                const std::optional<std::string>& encoding = {});
 
+// The same from a path. Parquet and Arrow, which may be full of pictures, are never in memory as a whole.
+void read_rows_from(const fs::path& path, const std::string& file, Table& table, Notices& notices,
+                    const std::optional<std::string>& encoding);
+
 // CSV, TSV and the like. The header, which also gives the delimiter, is the first line that names requested columns.
 void read_delimited(std::string_view text, const std::string& file, Table& table, Notices& notices);
 
@@ -26,7 +30,8 @@ void read_json_rows(std::string_view text, const std::string& file, Table& table
 enum class ArrowFormat { Parquet, File, Stream };  // Feather is an Arrow file; the datasets library writes streams
 
 // read_arrow_rows and gunzip call refuse_too_large if the data decompresses to more than `limit` bytes.
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table);
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
+                     const std::function<void()>& after_batch = {});
 std::string gunzip(std::string_view bytes, const std::string& file, int64_t limit);
 [[noreturn]] void refuse_too_large(const std::string& file, int64_t limit);
 

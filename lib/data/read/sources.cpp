@@ -161,7 +161,7 @@ std::vector<DataFile> files_of(const PathSetting& setting, bool documents = fals
 }
 
 void read_source(const Source& source, Table& table, Notices& notices) {
-  if (!source.document) return read_rows(read_file(source.path), source.name, table, notices, source.encoding);
+  if (!source.document) return read_rows_from(source.path, source.name, table, notices, source.encoding);
   const std::string text = decode_text(read_file(source.path), source.name, source.encoding);
   table.begin_file(source.name, "line");
   table.add_row(table.declare(std::vector<std::string>{"text"}, 1), std::array{Cell{Cell::Kind::Text, text}}, 1);

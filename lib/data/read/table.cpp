@@ -168,6 +168,7 @@ Table::Table(const std::vector<Column>& columns) {
       columns_.push_back(column);
     } else {
       same->holds_lists |= column.holds_lists;
+      same->text_only |= column.text_only;
       if (same->other_names.empty()) same->other_names = column.other_names;
     }
   }

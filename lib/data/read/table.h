@@ -51,6 +51,7 @@ class Table {
     std::string name;
     bool holds_lists = false;
     std::vector<std::string> other_names;  // tried in order, in files that lack `name`
+    bool text_only = false;                // a picture inside a cell is an error
   };
   // Where a file holds a requested column: an index into its names, and the path to a field inside that cell.
   struct Position {

@@ -161,7 +161,9 @@ class AttentionBlock final : public MixingBlock {
   Tensor sinks() const { return attention_.sinks ? vectors_.front() : Tensor(); }
   const ops::Angles& angles() const { return layer_.input.angles[*attention_.rope]; }
   int64_t rotated_heads() const { return heads_ + (attention_.keys == Keys::Taken ? 0 : attention_.kv_heads); }
-  ops::AttentionStyle style() const { return {attention_.scale, attention_.window, attention_.cap}; }
+  ops::AttentionStyle style() const {
+    return {attention_.scale, attention_.window, attention_.cap, layer_.setup.sees_both_ways(attention_)};
+  }
   ops::Attention& calls() const { return layer_.input.attention[layer_.setup.attention_of(attention_)]; }
 
   const AttentionSpec& attention_;

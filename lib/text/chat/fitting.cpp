@@ -35,7 +35,7 @@ class Probe {
   }
 
   std::vector<Omission> missing() const {
-    const std::optional<std::string> text = format_.try_render(to_dialogue(marked_));
+    const std::optional<std::string> text = format_.try_render(format_.to_dialogue(marked_));
     if (!text) return {{Kind::Unknown}};
     std::vector<size_t> seen(parts_.size());
     for (size_t at = 0; (at = text->find(kMarker, at)) != std::string::npos;) {
@@ -212,9 +212,9 @@ void remove_doubled_tokens(const Format& format, Conversation& conversation) {
 // without that turn detects the case.
 void refuse_rejected_system(const Format& format, Conversation conversation) {
   if (conversation.messages.size() < 2 || conversation.messages[0]["role"] != "system") return;
-  if (format.try_render(to_dialogue(conversation))) return;
+  if (format.try_render(format.to_dialogue(conversation))) return;
   conversation.messages.erase(0);
-  if (!format.try_render(to_dialogue(conversation))) return;
+  if (!format.try_render(format.to_dialogue(conversation))) return;
   throw InputError(
       "{} takes no system prompt. Put its text in the first question, or name another chat template in "
       "prompt.chat.template_file.",

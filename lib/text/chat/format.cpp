@@ -55,8 +55,16 @@ size_t shared_header(std::string_view turn, std::string_view header) {
 
 }  // namespace
 
-Dialogue to_dialogue(const Conversation& conversation) {
-  Dialogue dialogue{jinja::from_json(conversation.messages).items(), jinja::from_json(conversation.tools)};
+Dialogue Format::to_dialogue(const Conversation& conversation) const {
+  const bool has_parts = needs_parts_ || !conversation.pictures.empty();
+  OrderedJson parted = has_parts ? conversation.messages : OrderedJson();
+  for (OrderedJson& message : parted) {
+    if (!message["content"].is_string()) continue;
+    const std::string content = message["content"];
+    if (needs_parts_ || count_marks(content, kPicturePart) > 0) message["content"] = parts_of_content(content);
+  }
+  Dialogue dialogue{jinja::from_json(has_parts ? parted : conversation.messages).items(),
+                    jinja::from_json(conversation.tools)};
   if (!conversation.variables.empty()) dialogue.variables = jinja::from_json(conversation.variables).dict();
   return dialogue;
 }
@@ -109,11 +117,17 @@ std::optional<std::string> Format::try_render(const Dialogue& dialogue, bool gen
 // A conversation with known content shows what the template puts before and after an answer.
 void Format::study_sample() {
   constexpr std::array<std::string_view, 4> kContents = {"Qzx1", "Azx1", "Qzx2", "Azx2"};
-  Dialogue sample;
-  for (const std::string_view content : kContents) {
-    sample.messages.emplace_back(
-        jinja::Dict{{{"role", content[0] == 'Q' ? "user" : "assistant"}, {"content", content}}});
+  Conversation plain;
+  for (const std::string_view content : kContents)
+    plain.messages.push_back({{"role", content[0] == 'Q' ? "user" : "assistant"}, {"content", content}});
+  const auto shows_question = [&] {
+    return try_render(to_dialogue(plain)).value_or("").find(kContents[0]) != std::string::npos;
+  };
+  if (!shows_question()) {
+    needs_parts_ = true;
+    needs_parts_ = shows_question();
   }
+  Dialogue sample = to_dialogue(plain);
   const Rendering rendering = render(sample);
   const std::string_view text = rendering.text;
   const size_t answer = text.find(kContents[1]);

@@ -15,8 +15,6 @@ struct Dialogue {
   jinja::Dict variables;
 };
 
-Dialogue to_dialogue(const Conversation& conversation);
-
 // Disguises the tags around reasoning, so that a template keeps the reasoning. Format::render restores the tags.
 std::string hide_think_tags(std::string text);
 
@@ -32,6 +30,8 @@ class Format {
   Format(tokenizers::TemplateSource source, jinja::Dict variables);
 
   const tokenizers::TemplateSource& source() const { return source_; }
+  // A content that has pictures becomes a list of parts, as does any content if the template takes only those.
+  Dialogue to_dialogue(const Conversation& conversation) const;
   jinja::Rendering render(const Dialogue& dialogue, bool generation_prompt = false) const;
   // Nothing if the template rejects the dialogue.
   std::optional<std::string> try_render(const Dialogue& dialogue, bool generation_prompt = false) const;
@@ -68,6 +68,7 @@ class Format {
   bool is_harmony_;
   bool is_gemma_;
   bool doubles_reasoning_ = false;
+  bool needs_parts_ = false;
   std::string opening_;
   std::string sample_header_;
   std::vector<std::string> endings_;

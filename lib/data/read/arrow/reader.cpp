@@ -19,6 +19,8 @@
 #include "base/json.h"
 #include "base/unicode.h"
 #include "data/lists.h"
+#include "data/picture_cache.h"
+#include "data/pictures.h"
 #include "data/read/json_scanner.h"
 #include "data/read/readers.h"
 
@@ -63,6 +65,16 @@ void append_json(const Array& array, int64_t row, std::string& out) {
 template <typename Strings>
 Kind append_text(const Array& array, int64_t row, std::string& out) {
   out += as<Strings>(array).GetView(row);
+  return Kind::Text;
+}
+
+// Bytes that are no text are taken for a picture, which goes to the cache so that the table stays small.
+template <typename Strings>
+Kind append_binary(const Array& array, int64_t row, std::string& out) {
+  const std::string_view bytes = as<Strings>(array).GetView(row);
+  if (unicode::valid_bytes(bytes) == bytes.size() && !starts_like_picture(bytes))
+    return append_text<Strings>(array, row, out);
+  out += picture_cache::store_picture(bytes);
   return Kind::Text;
 }
 
@@ -135,14 +147,17 @@ Kind append_cell(const Array& array, int64_t row, std::string& out) {
   if (array.IsNull(row)) return Kind::Missing;
   switch (array.type_id()) {
     case Type::STRING:
-    case Type::BINARY:
       return append_text<arrow::BinaryArray>(array, row, out);
+    case Type::BINARY:
+      return append_binary<arrow::BinaryArray>(array, row, out);
     case Type::LARGE_STRING:
-    case Type::LARGE_BINARY:
       return append_text<arrow::LargeBinaryArray>(array, row, out);
+    case Type::LARGE_BINARY:
+      return append_binary<arrow::LargeBinaryArray>(array, row, out);
     case Type::STRING_VIEW:
-    case Type::BINARY_VIEW:
       return append_text<arrow::BinaryViewArray>(array, row, out);
+    case Type::BINARY_VIEW:
+      return append_binary<arrow::BinaryViewArray>(array, row, out);
     case Type::INT32:  // token ids, which are too many to go through a Scalar
       return append_integer<arrow::Int32Array>(array, row, out);
     case Type::INT64:
@@ -201,7 +216,8 @@ class LimitedPool : public arrow::CappedMemoryPool {
 // the pool limits what Arrow decodes at once, and `bytes_left` limits the sum of the cells.
 class ArrowReader {
  public:
-  ArrowReader(Table& table, int64_t bytes_left) : table_(table), bytes_left_(bytes_left) {}
+  ArrowReader(Table& table, int64_t bytes_left, std::function<void()> after_batch)
+      : table_(table), bytes_left_(bytes_left), after_batch_(std::move(after_batch)) {}
 
   void read(std::string_view bytes, ArrowFormat format, arrow::MemoryPool& pool) {
     const auto input = std::make_shared<arrow::io::BufferReader>(std::make_shared<arrow::Buffer>(bytes));
@@ -223,6 +239,7 @@ class ArrowReader {
 
  private:
   static constexpr int64_t kBytesPerCell = 16;  // in the table, beside its text
+  static constexpr int64_t kBytesPerBatch = 16 << 20;
 
   static void collect_leaves(const parquet::arrow::SchemaField& field, std::vector<int>& leaves) {
     if (field.is_leaf()) leaves.push_back(field.column_index);
@@ -237,18 +254,24 @@ class ArrowReader {
     for (const auto& field : file.manifest().schema_fields) {
       if (std::ranges::count(names_, field.field->name()) > 0) collect_leaves(field, leaves);
     }
-    file.set_batch_size(4096);
-    for (int group = 0; group < file.num_row_groups(); ++group)
+    for (int group = 0; group < file.num_row_groups(); ++group) {
+      const auto sizes = file.parquet_reader()->metadata()->RowGroup(group);
+      const int64_t row_bytes = sizes->total_byte_size() / std::max<int64_t>(sizes->num_rows(), 1);
+      file.set_batch_size(std::clamp<int64_t>(kBytesPerBatch / std::max<int64_t>(row_bytes, 1), 1, 4096));
       read_batches(*value_of(file.GetRecordBatchReader({group}, leaves)));
+    }
   }
 
   void declare(const arrow::Schema& schema) {
     positions_ = table_.declare(schema.field_names(), 1);
-    for (std::optional<Table::Position>& position : positions_) {
+    for (size_t column = 0; column < positions_.size(); ++column) {
+      std::optional<Table::Position>& position = positions_[column];
       if (!position) continue;
       const std::string& name = schema.field(static_cast<int>(position->index))->name();
       position->index = std::ranges::find(names_, name) - names_.begin();
       if (position->index == names_.size()) names_.push_back(name);
+      takes_pictures_.resize(names_.size());
+      if (!table_.columns()[column].text_only) takes_pictures_[position->index] = true;
     }
   }
 
@@ -259,6 +282,7 @@ class ArrowReader {
       const auto columns = transformed(names_, [&](const std::string& name) { return batch->GetColumnByName(name); });
       for (const auto& column : columns) check(column->ValidateFull());
       for (int64_t row = 0; row < batch->num_rows(); ++row) add_row(columns, row);
+      if (after_batch_) after_batch_();
     }
   }
 
@@ -268,9 +292,12 @@ class ArrowReader {
     ++rows_;
     for (size_t i = 0; i < columns.size(); ++i) {
       const Kind kind = append_cell(*columns[i], row, texts[i]);
-      if (unicode::valid_bytes(texts[i]) < texts[i].size()) {
-        throw InputError("{}: '{}' holds bytes that are not UTF-8. Store it as text.",
-                         table_.where_in_current_file(rows_), names_[i]);
+      const bool stray_picture = !takes_pictures_[i] && texts[i].find(picture_cache::kReference) != std::string::npos;
+      if (stray_picture || unicode::valid_bytes(texts[i]) < texts[i].size()) {
+        throw InputError(
+            "{}: '{}' holds bytes that are not UTF-8. Store it as text, or if it is a picture, name the column in "
+            "prompt.image_columns.",
+            table_.where_in_current_file(rows_), names_[i]);
       }
       cells.push_back({kind, texts[i]});
       bytes_left_ -= std::ssize(texts[i]);
@@ -282,14 +309,17 @@ class ArrowReader {
 
   Table& table_;
   int64_t bytes_left_;
-  std::vector<std::string> names_;  // the file's columns that are read
-  Table::Positions positions_;      // into names_
+  std::function<void()> after_batch_;
+  std::vector<std::string> names_;    // the file's columns that are read
+  std::vector<bool> takes_pictures_;  // by name
+  Table::Positions positions_;        // into names_
   int64_t rows_ = 0;
 };
 
 }  // namespace
 
-void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table) {
+void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::string& file, int64_t limit, Table& table,
+                     const std::function<void()>& after_batch) {
   table.begin_file(file, "row");
   arrow::ProxyMemoryPool counted(arrow::system_memory_pool());  // the default one reserves a gigabyte at once
   LimitedPool pool(&counted, limit);
@@ -299,7 +329,7 @@ void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::stri
                      format == ArrowFormat::Parquet ? "Parquet" : "Arrow", error.what());
   };
   try {
-    ArrowReader(table, limit).read(bytes, format, pool);
+    ArrowReader(table, limit, after_batch).read(bytes, format, pool);
   } catch (const std::bad_alloc&) {
     refuse_too_large(file, limit);
   } catch (const Unreadable& error) {
