@@ -21,6 +21,7 @@ std::string list_columns(const DataSurvey& data) {
     const ColumnSurvey& column = data.columns[index];
     std::vector<std::string> facts;
     if (column.dates == column.filled) facts.emplace_back("dates");
+    if (column.has_pictures) facts.emplace_back("pictures");
     if (column.holds_labels()) facts.push_back(fmt::format("{} values", column.values.size()));
     if (column.filled < data.rows)
       facts.push_back(fmt::format("empty in {} of {} rows", data.rows - column.filled, data.rows));
@@ -109,7 +110,8 @@ int run_init(const Options& options) {
   if (!options.translated && !(flags.sets({"base_model"}) && flags.sets({"dataset", "training_set"}))) {
     throw ConfigError(
         "init needs --dataset FILE and --base_model NAME or --model_load_path RUN, or else --from with an Axolotl or "
-        "LLaMA-Factory config. A good first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU.");
+        "LLaMA-Factory config. A good first model is Qwen/Qwen3.5-4B, or Qwen/Qwen3.5-0.8B without a GPU. Both can see "
+        "pictures.");
   }
   if (options.translated && (options.target || !options.inputs.empty()))
     throw ConfigError("--input and --target cannot be combined with --from, whose config names the columns.");

@@ -251,6 +251,34 @@ void axolotl_objective(Translation& theirs) {
   }
 }
 
+// Configs for models that see keep the adapter out of the tower with a pattern over the decoder's modules. Returns the
+// names that the pattern matches; or nothing, if it is another kind of pattern or chooses among the layers.
+std::vector<std::string> decoder_modules(const OrderedJson& targets) try {
+  const std::string text = targets.is_string() ? targets.get<std::string>() : "";
+  if (text.find("language_model") == std::string::npos && text.find("text_model") == std::string::npos) return {};
+  std::vector<std::string> modules = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
+                                      "mlp.gate_proj",    "mlp.up_proj",      "mlp.down_proj"};
+  for (const std::string name : {"in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"}) {
+    if (text.find("linear_attn") != std::string::npos) modules.push_back("linear_attn." + name);
+  }
+  constexpr int64_t kLayers = 100;
+  const Regex pattern(text);
+  std::vector<std::string> names;
+  for (const std::string& module : modules) {
+    const int64_t matches = std::ranges::count_if(ascending(kLayers), [&](int64_t layer) {
+      return std::ranges::any_of(std::array{"model.language_model", "language_model.model", "model.text_model"},
+                                 [&](const char* decoder) {
+                                   return pattern.matches_whole(fmt::format("{}.layers.{}.{}", decoder, layer, module));
+                                 });
+    });
+    if (matches % kLayers != 0) return {};
+    if (matches > 0) names.push_back(split(module, '.').back());
+  }
+  return names;
+} catch (const Error&) {
+  return {};
+}
+
 void axolotl_adapter(Translation& theirs) {
   const std::string kind = theirs.take_text("adapter");
   if (kind != "lora" && kind != "qlora")
@@ -274,6 +302,9 @@ void axolotl_adapter(Translation& theirs) {
     }
     theirs.draft.set("adapter.target_modules", "all-linear");
     theirs.carry("lora_target_modules", "adapter.target_modules", targets);
+  } else if (const std::vector<std::string> names = decoder_modules(theirs.peek("lora_target_modules"));
+             !names.empty()) {
+    theirs.carry("lora_target_modules", "adapter.target_modules", names);
   } else {
     theirs.carry({{"lora_target_modules", "adapter.target_modules"}});
   }

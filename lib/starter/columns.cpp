@@ -4,13 +4,13 @@
 #include "base/regex.h"
 #include "base/strings.h"
 #include "data/read/sources.h"
+#include "starter/picture_columns.h"
 #include "text/conversation.h"
 
 namespace finetune {
 namespace {
 
 constexpr size_t kLongestLabel = 60;  // bytes
-constexpr int64_t kConversationsRead = 100;
 
 Table read_all(const std::vector<Table::Column>& columns, const std::vector<Source>& sources) {
   Notices quiet(true);  // the notices are given when the rows are read again for use
@@ -41,6 +41,8 @@ void survey_turns(std::string_view text, ColumnSurvey& column) {
   const OrderedJson turns = turns_in(text);
   if (turns.is_null()) return;
   column.turns = true;
+  for (const std::string_view mark : {kImageMark, std::string_view(R"("image")")})
+    column.marks_pictures |= text.find(mark) != std::string_view::npos;
   try {
     const OrderedJson messages = read_conversation({turns}).messages;
     column.asks |= messages.front()["role"] != "assistant";
@@ -56,7 +58,10 @@ ColumnSurvey survey_column(const Table& table, size_t index) {
     const std::string_view text = trim(table.at(row, index).text);
     if (text.empty() || text == "[]") continue;
     if (++column.filled == 1) column.sample = utf8_prefix(text, 4 * kLongestLabel);
-    if (column.filled <= kConversationsRead) survey_turns(text, column);
+    if (column.filled <= ColumnSurvey::kCellsRead) {
+      survey_turns(text, column);
+      survey_picture(text, table.origin(row).file, column);
+    }
     column.longest = std::max(column.longest, text.size());
     if (read_number(text)) {
       ++column.numbers;
@@ -92,10 +97,6 @@ std::string words_of(const ColumnSurvey& column) {
     words += letter == '_' || letter == '-' ? ' ' : letter;
   }
   return ascii_lower(words);
-}
-
-bool is_called(const ColumnSurvey& column, const std::string& pattern) {
-  return Regex::for_searching(pattern).is_found_in(words_of(column));
 }
 
 bool sounds_like_answer(const ColumnSurvey* column) {
@@ -167,6 +168,8 @@ bool ColumnSurvey::holds_truths() const {
   return std::ranges::all_of(values, [](const auto& entry) { return read_truth(entry.first).has_value(); });
 }
 
+bool ColumnSurvey::names_pictures() const { return !turns && mostly(named_pictures, std::min(filled, kCellsRead)); }
+
 DataSurvey::DataSurvey(Config config, std::vector<std::string> named) {
   config.prompt.document_column = "text";  // so that text files count as documents
   const std::vector<Source> sources = find_sources(config);
@@ -212,6 +215,10 @@ const ColumnSurvey& named_column(const DataSurvey& data, const std::string& name
 
 std::string quoted_names(const Surveyed& columns) {
   return join(transformed(columns, [](const ColumnSurvey* column) { return excerpt(column->name); }));
+}
+
+bool is_called(const ColumnSurvey& column, const std::string& pattern) {
+  return Regex::for_searching(pattern).is_found_in(words_of(column));
 }
 
 Surveyed candidates_in(const DataSurvey& data) {

@@ -13,6 +13,7 @@ namespace finetune {
 // What a column's cells are like.
 struct ColumnSurvey {
   static constexpr size_t kMostValues = 50;
+  static constexpr int64_t kCellsRead = 100;  // for turns and pictures
 
   std::string name;     // as the file has it
   bool nested = false;  // a field inside another column
@@ -24,10 +25,14 @@ struct ColumnSurvey {
   bool turns = false;                     // the cells are lists of turns
   bool asks = false;                      // some lists start with a turn that is not the assistant's
   bool answers = false;                   // some lists end with the assistant's turn
+  bool marks_pictures = false;            // some turns have a place for a picture
+  int64_t named_pictures = 0;             // cells that look like pictures' paths or bytes
+  bool has_pictures = false;              // some of those pictures exist
   std::map<std::string, int64_t> values;  // each value's number of rows, for the first kMostValues + 1
 
   bool holds_labels() const;
   bool holds_truths() const;
+  bool names_pictures() const;
 };
 
 using Surveyed = std::vector<const ColumnSurvey*>;
@@ -66,6 +71,8 @@ struct UnclearColumns : std::runtime_error {
 // A column that the data lacks is an InputError, which names `flag`.
 const ColumnSurvey& named_column(const DataSurvey& data, const std::string& name, std::string_view flag);
 std::string quoted_names(const Surveyed& columns);
+// Whether the pattern is found in the column's name, as lower-case words with spaces between.
+bool is_called(const ColumnSurvey& column, const std::string& pattern);
 
 // The columns that could be a prompt or an answer: no ids, dates, measurements or settings of a chat.
 Surveyed candidates_in(const DataSurvey& data);

@@ -80,11 +80,19 @@ std::string turns_template(const char* opening, const char* before, const char* 
 }
 
 // The other tools' names for chat formats, without their versions, and a marker that a prompt in each format has.
-const std::multimap<std::string_view, std::string_view> kFormatMarkers = {
-    {"gemma", "<start_of_turn>"},     {"granite", "<|start_of_role|>"}, {"llama", "[INST]"},
-    {"llama", "<|start_header_id|>"}, {"ministral", "[INST]"},          {"mistral", "[INST]"},
-    {"olmo", "<|assistant|>"},        {"phi", "<|assistant|>"},         {"phi", "<|im_sep|>"},
-    {"qwen", "<|im_start|>"},         {"smollm", "<|im_start|>"}};
+const std::multimap<std::string_view, std::string_view> kFormatMarkers = {{"gemma", "<start_of_turn>"},
+                                                                          {"gemma", "<|turn>"},
+                                                                          {"granite", "<|start_of_role|>"},
+                                                                          {"llama", "[INST]"},
+                                                                          {"llama", "<|start_header_id|>"},
+                                                                          {"ministral", "[INST]"},
+                                                                          {"mistral", "[INST]"},
+                                                                          {"olmo", "<|assistant|>"},
+                                                                          {"phi", "<|assistant|>"},
+                                                                          {"phi", "<|im_sep|>"},
+                                                                          {"qwen", "<|im_start|>"},
+                                                                          {"smollm", "<|im_start|>"},
+                                                                          {"smolvlm", "<end_of_utterance>"}};
 
 // A prompt in the chat template of a local model. Empty if the model is not local, or has no template that works.
 std::string sample_prompt(const Translation& theirs, const std::string& base_model) try {

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "arch/architecture.h"
+#include "arch/model_text.h"
 #include "base/regex.h"
 #include "base/strings.h"
 #include "config/dump.h"
@@ -103,7 +103,7 @@ int64_t covering_length(std::vector<int64_t> lengths) {
   return std::min(lengths.back(), 2 * lengths[(lengths.size() - 1) * 99 / 100]);
 }
 
-void choose_lengths(Draft& draft, const Config& config, const Examples& examples, int64_t context) {
+void choose_lengths(Draft& draft, const Config& config, const Examples& examples, int64_t context, bool has_pictures) {
   std::vector<int64_t> lengths;
   std::vector<int64_t> answers;
   for (int64_t index = 0; index < examples.size(); ++index) {
@@ -117,7 +117,8 @@ void choose_lengths(Draft& draft, const Config& config, const Examples& examples
     for (int64_t& length : lengths) length += answer;
   }
   const int64_t longest = std::ranges::max(lengths);
-  const int64_t cap = std::min(round_up(covering_length(lengths), 64), context);
+  // A picture is never cut, so a row with large pictures would be lost.
+  const int64_t cap = std::min(round_up(has_pictures ? longest : covering_length(lengths), 64), context);
   const int64_t cut = std::ranges::count_if(lengths, [&](int64_t length) { return length > cap; });
   draft.set("preprocessing.global_max_sequence_length", cap);
   const std::string cuts = cut > 0 ? fmt::format(", and {} will be cut", cut) : "";
@@ -127,6 +128,18 @@ void choose_lengths(Draft& draft, const Config& config, const Examples& examples
   if (config.classifies() || config.trainer.samples_answers()) return;
   const int64_t answer = config.prompt.document_column ? 256 : round_up(covering_length(answers) * 3 / 2, 32);
   draft.keys["generation"] = {{"max_new_tokens", std::min(answer, context / 2)}, {"do_sample", false}};
+}
+
+void describe_pictures(Draft& draft, const PictureSet& pictures) {
+  int64_t most = 0;
+  for (const auto& picture : pictures.all()) {
+    int64_t tokens = 0;
+    for (const View& view : pictures.processor().views(picture->size)) tokens += view.tokens();
+    most = std::max(most, tokens);
+  }
+  if (most == 0) return;
+  draft.comments["preprocessing"].push_back(fmt::format(
+      "A picture takes up to {} tokens. docs/vision.md shows how image_processor_kwargs can lower that.", most));
 }
 
 // Returns the share of the rows that is left for training.
@@ -193,6 +206,13 @@ bool has_layout(const Draft& draft) {
          (draft.has("/output_features") && (draft.has("/input_features") || draft.has("/prompt/chat/user")));
 }
 
+// As --set has named them: one name, or a list.
+std::optional<std::vector<std::string>> named_picture_columns(const Draft& draft) {
+  const OrderedJson names = at_key(draft.keys, "prompt.image_columns");
+  if (names.is_null() || names == "auto") return std::nullopt;
+  return transformed(names, json_as_text);
+}
+
 RowLayout settle_layout(const DataSurvey& data, LayoutOptions options, const AskColumns& ask) {
   while (true) {
     try {
@@ -226,11 +246,14 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   const Architecture model = read_architecture(folder, parameters_of_model);
   const std::optional<std::string> parent_template =
       flags.inheritance ? flags.inheritance->template_file : std::nullopt;
-  const ModelText text{model.tokenizer.folder, model.vocabulary, model.context};
+  const ModelText text = model_text(model, named);
 
   const LayoutOptions options{draft.has("/prompt/chat") || parent_template || ChatTemplate::is_in(text.folder),
-                              /*needs_answers=*/true, std::move(choice),
-                              draft.keys.value("trainer", OrderedJson::object()), named.preprocessing.similar_labels};
+                              /*needs_answers=*/true,
+                              std::move(choice),
+                              draft.keys.value("trainer", OrderedJson::object()),
+                              named.preprocessing.similar_labels,
+                              named_picture_columns(draft)};
   const RowLayout layout = has_layout(draft) ? RowLayout{OrderedJson::object()} : settle_layout(data, options, ask);
   draft.keys.update(layout.keys, /*merge_objects=*/true);
   draft.comments["prompt"] = layout.guesses;
@@ -242,13 +265,20 @@ Draft suggest_config(const ConfigSource& flags, ColumnChoice choice, const AskCo
   draft.apply(flags);
 
   const Config config = draft.check().config;
+  if (config.prompt.names_images() && !model.vision) {
+    throw InputError(
+        "{}: {} holds pictures, which {} cannot see. Choose a model that can, such as Qwen/Qwen3.5-4B. To learn from "
+        "the text alone, pass --set 'prompt.image_columns=[]'.",
+        data.name, excerpt(config.prompt.image_columns->front()), named.base_model);
+  }
   const Examples examples = load_rows(config, text, {}).examples;
   if (examples.size() == 0)
     throw InputError("{}: no row has anything to learn. Name the answer's column with --target.", data.name);
   if (config.classifies()) find_classes(examples, config);  // raises the errors that `train` would
   const int64_t parameters =
       model.parameters_in_layers() + (model.vocabulary * model.hidden * (model.tied_head ? 1 : 2));
-  choose_lengths(draft, config, examples, config.max_length(model.context));
+  choose_lengths(draft, config, examples, config.max_length(model.context), !text.pictures->all().empty());
+  describe_pictures(draft, *text.pictures);
   const double share = choose_split(draft, config, data);
   if (config.adapter.pretrained_adapter_weights) {
     draft.comments["quantization"] = {

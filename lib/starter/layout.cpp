@@ -2,6 +2,7 @@
 
 #include "data/encode/classes.h"
 #include "data/encode/feedback.h"
+#include "starter/picture_columns.h"
 
 namespace finetune {
 namespace {
@@ -24,14 +25,23 @@ class LayoutReader {
       const ColumnSurvey* input = &named_column(data, name, "--input");
       if (is_used(input))
         throw ConfigError("--input: {} is named twice, as an input or as the target. Name it once.", excerpt(name));
-      inputs_.push_back(input);
+      (std::ranges::count(all_pictures_, input) > 0 ? pictures_ : inputs_).push_back(input);
+    }
+    for (const std::string& name : options.image_columns.value_or(std::vector<std::string>())) {
+      const ColumnSurvey* column = &named_column(data, name, "prompt.image_columns");
+      std::erase(inputs_, column);
+      if (!is_used(column)) pictures_.push_back(column);
+    }
+    if (std::ranges::count(all_pictures_, target_) > 0 && target_->has_pictures) {
+      throw ConfigError("--target: {} holds pictures, and a model writes only text. Name it with --input.",
+                        excerpt(target_->name));
     }
   }
 
   RowLayout read() && {
     if (!samples_answers()) find_pair();
     if (!samples_answers() && rival_ == nullptr && !is_supervised()) find_verdicts();
-    const bool unnamed = target_ == nullptr && inputs_.empty();
+    const bool unnamed = target_ == nullptr && !has_named_inputs();
     if (data_.documents) {
       documents("text", "Each .txt or .md file is a document, which is learned whole.");
     } else if (unnamed && data_.has("segments")) {
@@ -40,8 +50,11 @@ class LayoutReader {
       tokenised();
     } else if (const ColumnSurvey* turns = find_conversations()) {
       conversations(*turns);
+      show_pictures_beside(*turns);
     } else {
+      find_pictures();
       columns();
+      show_pictures();
     }
     return std::move(layout_);
   }
@@ -55,11 +68,38 @@ class LayoutReader {
     return needs_answers() && target_ != nullptr && rival_ == nullptr && !target_->turns && target_->holds_labels();
   }
   bool is_used(const ColumnSurvey* column) const {
-    return column == target_ || column == rival_ || std::ranges::count(inputs_, column) > 0;
+    return column == target_ || column == rival_ || std::ranges::count(inputs_, column) > 0 ||
+           std::ranges::count(pictures_, column) > 0;
   }
+  bool has_named_inputs() const { return !options_.choice.inputs.empty(); }
 
   Surveyed candidates() const {
-    return filtered(candidates_in(data_), [&](const ColumnSurvey* column) { return !is_used(column); });
+    return filtered(candidates_in(data_), [&](const ColumnSurvey* column) {
+      return !is_used(column) && (all_pictures_.empty() || !column->names_pictures());
+    });
+  }
+
+  // Of two pictures, one may show the answer.
+  void find_pictures() {
+    if (has_named_inputs() || options_.image_columns) return;
+    pictures_ = filtered(all_pictures_, [&](const ColumnSurvey* column) { return !is_used(column); });
+    if (pictures_.size() > 1) throw UnclearColumns("several columns hold pictures");
+  }
+
+  void show_pictures() {
+    if (pictures_.empty()) return;
+    layout_.keys["prompt"]["image_columns"] = transformed(pictures_, &ColumnSurvey::name);
+    say("The model sees the pictures in {}.", quoted_names(pictures_));
+  }
+
+  // Beside conversations, the usual columns of pictures are read with no key.
+  void show_pictures_beside(const ColumnSurvey& turns) {
+    const auto usual = std::ranges::find_if(
+        all_pictures_, [](const ColumnSurvey* column) { return column->name == "images" || column->name == "image"; });
+    if (usual != all_pictures_.end() && pictures_.empty() && !options_.image_columns)
+      return say("The model sees the pictures in {}.", excerpt((*usual)->name));
+    if (turns.marks_pictures) find_pictures();
+    show_pictures();
   }
 
   // The column that the user has set under that `trainer` key, or else a column with one of the usual names.
@@ -179,23 +219,28 @@ class LayoutReader {
   }
 
   std::string write_prompt(const Surveyed& inputs, bool chats) const {
-    const bool bare = chats && (inputs_.size() == 1 || inputs_[0] == data_.find({"instruction"}));
+    const bool bare = chats && (inputs_.size() <= 1 || inputs_[0] == data_.find({"instruction"}));
     std::vector<std::string> lines;
     for (const ColumnSurvey* input : inputs) {
       lines.push_back((bare ? "" : literal(trim(input->name)) + ": ") +
                       (input->nested ? "{" + input->name + "}" : template_field(input->name)));
     }
     std::string prompt = join(lines, bare ? "\n\n" : "\n");
-    if (!classifies() || target_->values.size() > kMostListedLabels) return prompt;
+    if (!classifies() || target_->values.size() > kMostListedLabels) {
+      return inputs.empty() ? fmt::format("Give the {} for this picture.", literal(trim(answer_name()))) : prompt;
+    }
     // The labels come first, so that they are a prefix that all rows share.
     const std::set<std::string> labels = choose_spellings(target_->values, options_.similar_labels, target_->name);
-    return fmt::format("Answer with the {}, which is one of: {}.\n\n{}", literal(trim(target_->name)),
-                       literal(join({labels.begin(), labels.end()})), prompt);
+    return fmt::format("Answer with the {}, which is one of: {}.{}{}", literal(trim(target_->name)),
+                       literal(join({labels.begin(), labels.end()})), inputs.empty() ? "" : "\n\n", prompt);
   }
 
   void find_target() {
     const Surveyed others = candidates();
-    if (inputs_.empty()) {
+    if (!has_named_inputs() && !pictures_.empty() && others.size() <= 1) {
+      target_ = others.empty() ? nullptr : answer_to_picture(*others[0]);
+      if (target_ == nullptr && needs_answers()) throw UnclearColumns("it is not clear which column is the answer");
+    } else if (!has_named_inputs()) {
       target_ = choose_target(data_, others);
     } else if (others.size() == 1) {
       target_ = others[0];
@@ -207,6 +252,10 @@ class LayoutReader {
   void columns() {
     if (target_ == nullptr) find_target();
     const Surveyed others = candidates();
+    if (!pictures_.empty()) {
+      if (!has_named_inputs() && !others.empty()) inputs_ = choose_inputs(others);
+      return inputs_.empty() ? pictures_alone() : exchange();
+    }
     if (inputs_.empty() && others.empty() && compares() && !rival_->holds_truths()) {
       pair_without_prompt(target_->name);
       return say("The prompt is what the two texts start with.");
@@ -221,9 +270,19 @@ class LayoutReader {
     exchange();
   }
 
+  std::string answer_name() const { return target_ != nullptr ? target_->name : "answer"; }
+
+  // Only a chat can have a prompt that names no column.
+  void pictures_alone() {
+    layout_.keys.update(exchange_keys(write_prompt({}, /*chats=*/true), "", answer_name(), /*chats=*/true));
+    say("Every row has the same user's turn. Reword it to say what you want.");
+    describe_answer();
+    list_unused(/*chats=*/true);
+  }
+
   void exchange() {
     const bool chats = options_.chats || (target_ != nullptr && target_->turns);
-    const std::string answer = target_ != nullptr ? target_->name : "answer";
+    const std::string answer = answer_name();
     layout_.keys.update(exchange_keys(write_prompt(inputs_, chats), inputs_[0]->name, answer, chats));
     const int64_t most = std::ranges::max(inputs_, {}, &ColumnSurvey::filled)->filled;
     const Surveyed always = filtered(inputs_, [&](const ColumnSurvey* input) { return input->filled == most; });
@@ -233,6 +292,10 @@ class LayoutReader {
     }
     say("The prompt is {}{}.", quoted_names(inputs_), chats ? ", in the model's chat template" : "");
     describe_answer();
+    list_unused(chats);
+  }
+
+  void list_unused(bool chats) {
     Surveyed rest = filtered(data_.all(), [&](const ColumnSurvey* column) { return !is_used(column); });
     for (const char* name : {"system", "history", "tools"}) {
       if (chats) std::erase(rest, data_.find({name}));
@@ -257,7 +320,9 @@ class LayoutReader {
   const LayoutOptions& options_;
   const ObjectiveTraits* objective_;  // null unless the user has set trainer.type
   RowLayout layout_{OrderedJson::object()};
-  Surveyed inputs_;
+  Surveyed all_pictures_ = picture_columns_in(data_);
+  Surveyed inputs_;    // of text
+  Surveyed pictures_;  // the other inputs
   const ColumnSurvey* target_ = nullptr;
   const ColumnSurvey* rival_ = nullptr;  // the rejected answer, or the verdict on the target
 };

@@ -11,6 +11,7 @@ struct LayoutOptions {
   ColumnChoice choice;
   OrderedJson trainer = OrderedJson::object();  // the `trainer` keys that the user has set
   SimilarLabels similar_labels = SimilarLabels::Refuse;
+  std::optional<std::vector<std::string>> image_columns;  // if the user has set prompt.image_columns
 };
 
 struct RowLayout {

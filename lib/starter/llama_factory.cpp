@@ -69,6 +69,7 @@ class DatasetIndex {
     if (stage == "kto") keys["trainer"]["label_column"] = column("kto_tag", "kto_tag");
     if (alpaca && column("system", "system") != "system")
       keys["prompt"]["chat"]["system"] = template_field(column("system", "system"));
+    if (entry.has("columns.images")) add_pictures(entry, alpaca, keys);
     refuse_other_columns(entry, alpaca);
     if (const OrderedJson thinks = theirs_.take("enable_thinking"); thinks.is_boolean())
       keys["prompt"]["chat"]["template_kwargs"]["enable_thinking"] = thinks;
@@ -77,18 +78,36 @@ class DatasetIndex {
     return keys;
   }
 
+  bool has_pictures() const { return has_pictures_; }
+
  private:
   static std::string text_at(const Node& entry, const std::string& key, const char* usual) {
     return entry.has(key) ? entry.find(key)->text : usual;
   }
 
+  // LLaMA-Factory's relative paths start at media_dir.
+  void add_pictures(const Node& entry, bool alpaca, OrderedJson& keys) {
+    has_pictures_ = true;
+    const std::string column = text_at(entry, "columns.images", "");
+    if (alpaca || (column != "images" && column != "image")) keys["prompt"]["image_columns"] = {column};
+    const std::string media = theirs_.take_text("media_dir", folder_);
+    if (entry.has("hf_hub_url")) return;
+    const fs::path data = folder_ / text_at(entry, "file_name", "");
+    const fs::path start = fs::is_directory(data) ? data : data.parent_path();
+    std::error_code unknown;
+    if (fs::equivalent(start, theirs_.find_local(media).value_or(media), unknown)) return;
+    theirs_.differ(
+        fmt::format("A picture's relative path starts at its data file, in {}. In LLaMA-Factory it starts in {}.",
+                    start.string(), media));
+  }
+
   void refuse_other_columns(const Node& entry, bool alpaca) {
-    for (const std::string role : {"system", "history", "tools", "images", "videos", "audios"}) {
+    for (const std::string role : {"system", "history", "tools", "videos", "audios"}) {
       const bool is_text = role == "system" || role == "history" || role == "tools";
       const bool read = (is_text && text_at(entry, "columns." + role, "") == role) || (alpaca && role == "system");
       if (entry.has("columns." + role) && !read)
         theirs_.refuse(fmt::format("{}.columns.{}", entry.name, role),
-                       "only text columns named system, history and tools are read.");
+                       "only pictures, and text columns named system, history and tools, are read.");
     }
     const Regex usual(
         "role|from|content|value|user|human|assistant|gpt|system|tool|observation|function|function_call");
@@ -134,6 +153,7 @@ class DatasetIndex {
   Translation& theirs_;
   fs::path folder_;
   Node entries_;
+  bool has_pictures_ = false;
 };
 
 // Returns the stage, or `sft` for a stage that is refused.
@@ -227,6 +247,30 @@ void factory_rows(Translation& theirs, const std::string& stage) {
         "tokens.");
 }
 
+// LLaMA-Factory scales a picture to within two areas, and then gives it to the model's processor. Only Qwen's processor
+// keeps that size; the others scale it to sizes of their own.
+void factory_pictures(Translation& theirs, bool has_pictures) {
+  constexpr int64_t kUsualMostArea = int64_t{768} * 768;
+  constexpr int64_t kQwenLeastArea = int64_t{256} * 256;
+  const std::string kwargs = "preprocessing.image_processor_kwargs";
+  for (const char* key : {"freeze_vision_tower", "freeze_multi_modal_projector"}) {
+    if (theirs.peek(key) == false) theirs.drop(key, "the vision tower and its projector are always frozen.");
+  }
+  const OrderedJson most = theirs.peek("image_max_pixels");
+  if (!Regex("qwen3_(?:vl|\\d).*").matches_whole(theirs.take_text("template"))) {
+    if (!has_pictures) return;
+    return theirs.differ(
+        "The model's processor gets each picture as it is. LLaMA-Factory first scales it down to image_max_pixels.");
+  }
+  if (!has_pictures && most.is_null()) return;
+  OrderedJson areas = {{"max_pixels", most.is_null() ? OrderedJson(kUsualMostArea) : most}};
+  if (const OrderedJson least = theirs.take("image_min_pixels"); least.is_number() && least > kQwenLeastArea)
+    areas["min_pixels"] = least;
+  theirs.carry("image_max_pixels", kwargs, areas);
+  theirs.differ(
+      "A picture is resized once, and LLaMA-Factory resizes it twice, so its tokens may differ by a row or a column.");
+}
+
 }  // namespace
 
 void translate_llama_factory(Translation& theirs) {
@@ -239,6 +283,7 @@ void translate_llama_factory(Translation& theirs) {
   theirs.hold_out("val_size");
   factory_adapter(theirs);
   factory_rows(theirs, stage);
+  factory_pictures(theirs, index.has_pictures());
   factory_loss(theirs);
   theirs.draft.keys["trainer"].update({{"epochs", 3}, {"batch_size", 8}, {"learning_rate", 5e-5}});
   theirs.carry({{"per_device_train_batch_size", "trainer.batch_size"}});

@@ -21,7 +21,9 @@ constexpr const char* kNeedless =
     "trust_remote_code|(?:model|tokenizer)_type|is_.*_derived_model|base_model_config|save_.*|saves_per_epoch|"
     "eval_(?:strategy|table_size|max_new_tokens|batch_size)|evaluation_strategy|per_device_eval_batch_size|"
     "special_tokens\\.(?:pad|unk)_token|eot_tokens|.*\\.(?:ds_type|trust_remote_code)|remove_unused_columns|"
-    "precompute_ref_log_probs|sample_packing_.*|preprocessing_batch_size|resize_token_embeddings_to_32x|resize_vocab)$";
+    "precompute_ref_log_probs|sample_packing_.*|preprocessing_batch_size|resize_token_embeddings_to_32x|resize_vocab|"
+    "processor_type|is_multimodal|skip_prepare_dataset|freeze_(?:vision_tower|multi_modal_projector|mm_modules)|"
+    "image_m(?:ax|in)_pixels|video_.*|audio_sampling_rate)$";
 
 // Keys that shape the rows or the loss. Neither tool's list is closed, so these go by the words in a name.
 constexpr const char* kShapesResult =
@@ -29,7 +31,7 @@ constexpr const char* kShapesResult =
     "kd|ref|reward|moe)_|"
     "train_on|mask|loss|smoothing|template|prompt|system|roles|tool_format|sampl|dedup|interleave|mix_strategy|"
     "shards?$|tokenizer|tokenized|tokens|_len$|length|rope|aux_|create_new_adapter|use_dft|process_reward|num_labels|"
-    "overrides_of_model_config|^model_config";
+    "overrides_of_model_config|^model_config|pan_and_scan|freeze_language_model";
 // Keys that match kShapesResult, but only monitor or report.
 constexpr const char* kOnlyWatches =
     "watchdog|^wandb_|^include_|tokenizer_use_fast|use_fast_tokenizer|^eval_|^do_sample$|max_new_tokens";
@@ -50,6 +52,9 @@ constexpr std::array kAdvice = {
     Advice{"^(?:hub_|push_)", "upload the adapter with `hf upload`."},
     Advice{"^(?:deepspeed|fsdp)", "every local GPU is used anyway. To shard the base, set backend.type to fsdp."},
     Advice{"^eval_steps$", "set trainer.steps_per_checkpoint, which counts batches."},
+    Advice{"^image_(?:size|resize_algorithm)$",
+           "only the model's own processor resizes a picture. preprocessing.image_processor_kwargs sets its limits."},
+    Advice{"freeze_language_model", "only the language model can be adapted."},
     Advice{"special_tokens", "the tokenizer's own are used. For more, set model_parameters.new_tokens."},
     Advice{"train_on|mask_history",
            "here each answer is learned, with the token that ends it, and nothing else. docs/conversations.md has the "
