@@ -185,13 +185,10 @@ class Exporter {
         100 * most, request_.into == MergeInto::Trained ? "Leave out --merge_into, which may keep more. " : "");
   }
 
-  bool learned_from_pictures() const { return config_.prompt.image_columns != PromptConfig().image_columns; }
-
-  std::unique_ptr<const PictureProcessor> processor() const {
-    const std::string& overrides = config_.preprocessing.image_processor_kwargs;
-    auto loaded = load_picture_processor(text_.folder, overrides.empty() ? Json() : Json::parse(overrides));
-    if (!loaded) throw InputError("{} has no settings of an image processor.", text_.folder.string());
-    return loaded;
+  bool learned_from_pictures() const {
+    const std::optional<fs::path> directory = run_.directory();
+    return directory ? read_json(*directory / "description.json").value("pictures", 0) > 0
+                     : config_.prompt.names_images();
   }
 
   // A run on text alone is exported even without its tower.
@@ -200,7 +197,7 @@ class Exporter {
     check_projector_output(run_, path, request_.overwrite);
     adapter_.check_for_pictures();
     MergedWeights weights(reader_, {}, MergeInto::Original);
-    gguf_projector(weights, *processor(), result.type).write(staged.emplace(path).path());
+    gguf_projector(weights, text_.pictures->processor(), result.type).write(staged.emplace(path).path());
     result.projector = path;
   } catch (const Error& error) {
     if (learned_from_pictures() || (error.code() != ExitCode::BadConfig && error.code() != ExitCode::BadInput)) throw;
@@ -212,7 +209,7 @@ class Exporter {
     const fs::path model = fs::absolute(request_.output);
     if (projector) {
       log::info("For pictures in llama.cpp: llama-server -m {} --mmproj {}{}", shell_word(model),
-                shell_word(*projector), picture_flags(*processor()));
+                shell_word(*projector), picture_flags(text_.pictures->processor()));
     }
     write_modelfile(model, prompter_, format, std::nullopt, learned_from_pictures() ? projector : std::nullopt);
   }

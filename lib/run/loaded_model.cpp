@@ -120,7 +120,10 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
                       place.hosts(bases.size_on_host()),
                       estimate_rates(place.agreed_hardware(), setup_)};
   const std::shared_ptr<PictureSet> pictures = run.text().pictures;
+  if (pictures->takes_only_requests() && adapter_.changes_tower())
+    pictures->refuse_pictures("this server takes no pictures, since an adapter changes the vision tower.");
   add_tower(*pictures, setup_, request);
+  if (setup_.sees_pictures && !pictures->takes_only_requests()) adapter_.check_for_pictures();
   if (setup_.sees_pictures)
     setup_.picture_features = std::make_shared<PictureFeatures>(pictures, setup_.architecture, files, place.device,
                                                                 setup_.dtype, place.world.local_size);

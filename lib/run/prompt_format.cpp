@@ -28,10 +28,43 @@ std::string set_variables(const std::string& object) {
   return statements;
 }
 
+constexpr std::string_view kTextOfTurn = "turn.text";
+
+// Jinja statements that set `turn.parts` from a user's message. `filled` is the prompt template around kTextOfTurn. As
+// in training, the pictures stand at its <image> marks, or else before it. Transformers gives a picture as a part of
+// the content, and llama.cpp as a marker in the text, such as <__media__>.
+std::string place_pictures(const std::string& filled) {
+  return R"({%- set turn = namespace(text='', pictures=[], parts=[]) %}
+    {%- for part in ([{'type': 'text', 'text': message['content']}] if message['content'] is string else message['content']) %}
+      {%- if part['type'] != 'text' %}
+        {%- set turn.pictures = turn.pictures + [part] %}
+      {%- else %}
+        {%- for piece in part['text'].split('<__media') %}
+          {%- set marker = '' if loop.first else piece.split('__>')[0] + '__>' %}
+          {%- set turn.pictures = turn.pictures + ([{'type': 'text', 'text': '<__media' + marker}] if marker else []) %}
+          {%- set turn.text = turn.text + piece[marker | length:] %}
+        {%- endfor %}
+      {%- endif %}
+    {%- endfor %}
+    {%- set filled = )" +
+         filled + R"( %}
+    {%- set pieces = filled.split('<image>') %}
+    {%- if pieces | length != turn.pictures | length + 1 %}
+      {%- set turn.parts = turn.pictures + [{'type': 'text', 'text': filled}] %}
+    {%- else %}
+      {%- for piece in pieces %}
+        {%- set turn.parts = turn.parts + ([{'type': 'text', 'text': piece}] if piece else []) %}
+        {%- set turn.parts = turn.parts + ([] if loop.last else [turn.pictures[loop.index0]]) %}
+      {%- endfor %}
+    {%- endif %}
+    )";
+}
+
 // Jinja statements that rewrite `messages` into training's turns. A system prompt in the request is kept.
-std::string rewrite_turns(const ChatConfig& chat, std::vector<std::string>& left_to_user) {
+std::string rewrite_turns(const ChatConfig& chat, bool pictures, std::vector<std::string>& left_to_user) {
   if (!chat.user) return "";
-  std::optional<std::string> user = PromptTemplate(chat.user, std::nullopt, "").as_jinja(kContent);
+  std::optional<std::string> user =
+      PromptTemplate(chat.user, std::nullopt, "").as_jinja(pictures ? kTextOfTurn : kContent);
   if (!user) left_to_user.push_back(ask_to_fill_in("prompt.chat.user", *chat.user));
   std::string system;
   if (chat.system) {
@@ -40,6 +73,7 @@ std::string rewrite_turns(const ChatConfig& chat, std::vector<std::string>& left
     if (!turn.columns().empty() && !trim(std::exchange(system, "")).empty())
       left_to_user.push_back("prompt.chat.system has a column, so give it with each request:\n" + *chat.system);
   }
+  const std::string placing = pictures && user ? place_pictures(std::exchange(*user, "turn.parts")) : "";
   if (user.value_or(std::string(kContent)) == kContent && system.empty()) return "";
   return fmt::format(R"({{%- set trained = namespace(messages=[]) %}}
 {{%- if {} and messages[0]['role'] != 'system' %}}
@@ -47,18 +81,19 @@ std::string rewrite_turns(const ChatConfig& chat, std::vector<std::string>& left
 {{%- endif %}}
 {{%- for message in messages %}}
   {{%- if message['role'] == 'user' %}}
-    {{%- set trained.messages = trained.messages + [{{'role': 'user', 'content': {}}}] %}}
+    {}{{%- set trained.messages = trained.messages + [{{'role': 'user', 'content': {}}}] %}}
   {{%- else %}}
     {{%- set trained.messages = trained.messages + [message] %}}
   {{%- endif %}}
 {{%- endfor %}}
 {{%- set messages = trained.messages %}})",
-                     !system.empty(), dump_json(system), user.value_or(std::string(kContent)));
+                     !system.empty(), dump_json(system), placing, user.value_or(std::string(kContent)));
 }
 
 PromptFormat format_of_chat(const ChatConfig& chat, const Recipe& recipe) {
   PromptFormat format;
-  const std::string before = set_variables(chat.template_kwargs) + rewrite_turns(chat, format.left_to_user);
+  const std::string before = set_variables(chat.template_kwargs) +
+                             rewrite_turns(chat, recipe.config().prompt.names_images(), format.left_to_user);
   if (before.empty()) return format;
   std::optional<std::string> source = recipe.chat_template().sole_source();
   if (!source) source = read_vocabulary(recipe.model().folder, recipe.model().vocabulary_size).chat_template;
@@ -67,18 +102,28 @@ PromptFormat format_of_chat(const ChatConfig& chat, const Recipe& recipe) {
 }
 
 // Renders each exchange like a training row. Training had no system prompt, so a system turn is plain leading text.
-std::string rows_as_chat(const std::string& opening, const std::string& prompt) {
+// `mark` is the text for a picture, if the rows have any.
+std::string rows_as_chat(const std::string& opening, const std::string& prompt,
+                         const std::optional<std::string>& mark) {
+  std::string request = fmt::format("{{{{- {} }}}}", prompt);
+  if (mark) {
+    request =
+        place_pictures(prompt) +
+        fmt::format(
+            "{{%- for part in turn.parts %}}{{{{- part['text'] if part['type'] == 'text' else {} }}}}{{%- endfor %}}",
+            dump_json(*mark));
+  }
   return fmt::format(R"({{{{- {} }}}}
 {{%- for message in messages %}}
   {{%- if message['role'] == 'user' %}}
-    {{{{- {} }}}}
+    {}
   {{%- elif message['role'] == 'assistant' %}}
     {{{{- message['content'] + eos_token }}}}
   {{%- else %}}
     {{{{- message['content'] + "\n\n" }}}}
   {{%- endif %}}
 {{%- endfor %}})",
-                     dump_json(opening), prompt);
+                     dump_json(opening), request);
 }
 
 constexpr const char* kProbe = "a";
@@ -95,13 +140,16 @@ PromptFormat format_of_text(const Prompter& prompter, Runtime runtime) {
   const Tokenizer& tokenizer = prompter.tokenizer();
   TokenIds opening = tokenizer.encode("", Tokenizer::Specials::AddBefore);
   PromptFormat format;
-  std::optional<std::string> prompt = std::string(kContent);
+  std::optional<std::string> mark;
+  if (config.prompt.names_images()) mark = prompter.recipe().pictures().processor().mark_in_plain_text();
+  const std::string content(mark ? kTextOfTurn : kContent);
+  std::optional<std::string> prompt = content;
   if (config.prompt.document_column) {
     if (const auto eos = tokenizer.eos_id(); eos && opening.empty()) opening.push_back(*eos);
   } else {
     const FeatureConfig& input = config.input_feature.value();
     const PromptTemplate written(config.prompt.text, config.prompt.task, input.column);
-    prompt = written.as_jinja(kContent);
+    prompt = written.as_jinja(content);
     format.rewrites_text = input.lowercase || (prompt && written.rewrites_cells());
     if (!prompt) format.left_to_user.push_back(ask_to_fill_in("prompt.template", config.prompt.text.value()));
   }
@@ -110,16 +158,17 @@ PromptFormat format_of_text(const Prompter& prompter, Runtime runtime) {
         "the run had no prompt template, so the export's chat template passes a request on as it is. To keep the "
         "base's, add --set 'prompt={chat: {column: messages}}'.");
   }
-  std::string expression = prompt.value_or(std::string(kContent));
+  std::string expression = prompt.value_or(content);
   if (config.prompt.needs_features() && config.input_feature.value().lowercase)
     expression = fmt::format("({}) | lower", expression);
   std::string bos;
   for (const int32_t id : opening) bos += tokenizer.decode({&id, 1}, false);
-  format.chat_template = rows_as_chat(bos, expression);
-  if (runtime != Runtime::Transformers || tokenizer.encode(kProbe, Tokenizer::Specials::Omit).empty()) return format;
+  format.chat_template = rows_as_chat(bos, expression, mark);
+  if (runtime != Runtime::Transformers || mark || tokenizer.encode(kProbe, Tokenizer::Specials::Omit).empty())
+    return format;
 
   // SentencePiece's space before the first word, which Transformers leaves out where a special token comes first.
-  const std::string spaced = rows_as_chat(bos + " ", expression);
+  const std::string spaced = rows_as_chat(bos + " ", expression, std::nullopt);
   const TokenIds trained =
       prompt ? prompter.from_text(kProbe) : tokenizer.encode(kProbe, Tokenizer::Specials::AddBefore);
   if (tokens_of_probe(spaced, prompter) == trained && tokens_of_probe(*format.chat_template, prompter) != trained)

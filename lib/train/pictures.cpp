@@ -9,6 +9,7 @@ namespace finetune {
 void Job::measure_pictures() {
   const Pictures all = splits.pictures_in(*text.pictures);
   if (all.empty()) return;
+  adapter.check_for_pictures();
   setup.sees_pictures = true;
   pictures = PictureLoad::of(all, text.pictures->processor(), setup.architecture, setup.target, setup.dtype);
   pictures.tower_stays = pictures.disk_bytes > picture_cache::capacity(config.preprocessing.image_cache_size);

@@ -88,6 +88,7 @@ void RunWriter::write_description(const std::vector<std::string>& command, const
               {"held_out_hashes",
                {{"validation", job_.splits.validation.fingerprint()}, {"test", job_.splits.test.fingerprint()}}},
               {"scored_hashes", scored},
+              {"pictures", job_.pictures.count},
               {"started", identity.date},
               {"quantization", job_.setup.describe_base()},
               {"rows", rows},

@@ -16,6 +16,7 @@ import requests
 import tiny
 import torch
 from jobs import Job, free_port, wait_until
+from picture_rows import json_lines
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from vision_models import draw_picture, load_model, load_processor, write_vision_model
@@ -27,7 +28,7 @@ ROWS = [
 ]
 CHAT = {"input_features": None, "output_features": None, "validation_set": None, "prompt.chat.column": "messages"}
 PLAIN = {"quantization": None, "adapter.dropout": 0, "trainer.epochs": 2}
-MARKER = "<picture>"
+MARKER = "<__media_1__>"
 
 # llama.cpp's RoPE cannot leave the slowest pairs to the place in the text, as Qwen3-VL's sections do. They hardly turn.
 ROPE = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [12, 10, 10], "mrope_interleaved": True}
@@ -231,7 +232,7 @@ def test_a_projector_replaces_a_file_only_when_told(export, text_run, tmp_path):
     ("file", "old", "new", "cause"),
     [
         ("config.json", '"hidden_act": "gelu_pytorch_tanh"', '"hidden_act": "relu"', "the vision tower's hidden_act"),
-        ("preprocessor_config.json", "Qwen2VLImage", "Another", "image processor"),
+        ("preprocessor_config.json", "Qwen2VLImage", "Another", "no supported preprocessor_config.json"),
     ],
 )
 def test_a_run_on_text_is_exported_without_a_tower_that_cannot_go(
@@ -257,3 +258,50 @@ def test_a_gguf_file_of_qwen3_vl_is_a_base_for_text(export, text_run, base, llam
     adapter, _ = export(run, "gguf-adapter", "--dtype", "float32", name="lora.gguf")
     with llama_server(result.stderr.replace("llama-server", f"llama-server --lora {adapter}")) as post:
         assert_same_answer(greedy_in_llama_cpp(post, QUESTION, [], banned), expected)
+
+
+LAYOUTS = {
+    "conversations": {},
+    "turns": {"prompt.chat": {"user": "in {question} is", "assistant": "{answer}"}, "prompt.image_columns": "picture"},
+    "marked": {
+        "prompt.chat": None,
+        "prompt.template": "in <image> {question} is",
+        "prompt.image_columns": "picture",
+        "input_features": [{"name": "question", "type": "text"}],
+        "output_features": [{"name": "answer", "type": "text"}],
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_plain_request_with_a_picture_gets_our_answer(train, finetune, export, llama_server, base, tmp_path, layout):
+    """The export's chat template puts the picture where training did."""
+    rows, pictures = [], {"a token": draw_picture(0, 24, 24), "the merge": draw_picture(1, 24, 24)}
+    turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
+    for answer, picture in pictures.items():
+        picture.save(file := tmp_path / f"{answer}.png")
+        chat = {"images": [file.name], "messages": [turn, {"role": "assistant", "content": answer}]}
+        rows.append({"picture": file.name, "question": QUESTION, "answer": answer} if LAYOUTS[layout] else chat)
+    changes = {"base_model": base("qwen3_vl"), "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    changes |= {"trainer.epochs": 30, "generation": {"do_sample": False, "max_new_tokens": 6}}
+    run = train(CHAT | PLAIN | changes | LAYOUTS[layout])
+    preview = json_lines(finetune("preview", "--config", run.directory / "config.yaml", "--json"))[0]
+    prompt = preview["input_ids"][: next(at for at, label in enumerate(preview["labels"]) if label != -100)]
+
+    processor = load_processor(export(run, "merged")[0])
+    assert inputs_of(processor, pictures["a token"]).input_ids[0].tolist() == prompt
+    with llama_server(export(run, "gguf")[1].stderr) as post:
+        for answer, picture in pictures.items():
+            predict = ["predict", "-m", run.directory, "--prompt", QUESTION, "--image", tmp_path / f"{answer}.png"]
+            url = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{encoded(picture)}"}}
+            theirs = post(
+                "/v1/chat/completions", messages=[turn | {"content": [url, turn["content"][1]]}], max_tokens=6
+            )
+            assert theirs["usage"]["prompt_tokens"] == len(prompt)
+            ours = json_lines(finetune(*predict, "--json"))[0]["response"]
+            assert theirs["choices"][0]["message"]["content"].strip() == ours.strip() == answer
+    assert 'FROM "./model.gguf"\nFROM "./mmproj-model.gguf"\n' in (tmp_path / "Modelfile").read_text()
+
+    (tmp_path / "model.gguf").unlink()
+    assert "mmproj-model.gguf exists" in export(run, "gguf", code=2)[1].stderr
+    assert not list(tmp_path.glob("model.gguf*"))

@@ -97,14 +97,19 @@ def test_the_default_targets_are_the_decoders_alone(train, whole, family):
     assert not any("vision" in name for name in names)
 
 
-def test_an_adapter_that_changes_the_tower_gets_a_warning(train, whole, tmp_path):
+def test_an_adapter_that_changes_the_tower_takes_only_text(train, finetune, seeing, pictures, tmp_path):
     """After training on text, PEFT's adapter has the tower's tensors too, but with B at zero."""
-    folder, targets = whole("idefics3"), {"target_modules": ["q_proj"]}
+    folder, targets = seeing("gemma3")["base_model"], {"target_modules": ["q_proj"]}
     get_peft_model(reference.load_base(folder), LoraConfig(**targets)).save_pretrained(tmp_path / "idle")
     reference.with_random_adapter(reference.load_base(folder), tmp_path / "active", **targets)
     for name in ("idle", "active"):
         log = train(PLAIN | reference.pretrained(tmp_path / name) | {"base_model": folder}).log
         assert ("the adapter changes the vision tower" in log) == (name == "active")
+        code = 3 if name == "active" else 0
+        predict = ["predict", "-m", tmp_path / name, "--prompt", "a", "--image", pictures / "a.png"]
+        logs = [train(seeing("gemma3") | reference.pretrained(tmp_path / name), code=code).log]
+        logs.append(finetune(*predict, "--set=generation.max_new_tokens=1", code=code).stderr)
+        assert all(("pictures would give other results" in log) == (name == "active") for log in logs)
 
 
 def test_stacks_of_experts_as_qwen3_vl_was_published(train, finetune, whole, tmp_path):
