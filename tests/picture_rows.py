@@ -18,6 +18,10 @@ def text(words):
     return {"type": "text", "text": words}
 
 
+def parts_of(content):
+    return [text(content)] if isinstance(content, str) else content
+
+
 def exchange(content, answer):
     return [{"role": "user", "content": content}, {"role": "assistant", "content": answer}]
 

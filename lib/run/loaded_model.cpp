@@ -60,31 +60,29 @@ View within(View view, int64_t tokens) {
   return {{view.size.width, view.size.height / view.rows * rows}, rows, view.columns};
 }
 
-// The tower for the pictures that are known; or, in a server, for any that a row has room for. A server whose tower
-// cannot be planned, or does not fit, still answers text.
-void add_tower(PictureSet& pictures, ModelSetup& setup, PlanRequest& request) {
-  if (!pictures.takes_only_requests()) {
-    const Pictures known = pictures.all();
-    setup.sees_pictures = !known.empty();
-    if (setup.sees_pictures)
-      request.workload.pictures =
-          PictureLoad::of(known, pictures.processor(), setup.architecture, setup.target, setup.dtype);
-    return;
-  }
-  if (!pictures.sees()) return;
-  try {
-    const View largest = within(pictures.processor().largest_view(), request.workload.longest_row);
-    request.workload.pictures.tower = tower_bytes(setup.architecture, largest, setup.target, setup.dtype);
-    setup.sees_pictures = true;
-    if (fits(request)) return;
-    throw InputError("the vision tower, of {}, does not fit beside the model. Lower --max_length.",
-                     format_bytes(request.workload.pictures.tower.total()));
-  } catch (const InputError& error) {
-    log::warning("pictures are refused: {}", error.what());
-    pictures.refuse_pictures(fmt::format("this server takes no pictures: {}", error.what()));
-    setup.sees_pictures = false;
-    request.workload.pictures = {};
-  }
+// Leaves room for a server's tower, on any view that a row can hold. Where the tower cannot be planned, or would take
+// the KV cache's memory or make layers stream, the server still answers text.
+void add_servers_tower(PictureSet& pictures, const PeftAdapter& adapter, const LaterUse& later, ModelSetup& setup,
+                       PlanRequest& request) try {
+  const auto fits_when = [&](bool resident) {
+    PlanRequest trial = request;
+    trial.workload.later = later;
+    if (resident) trial.streamed.assign(request.mesh().stages, 0);
+    return fits(trial);
+  };
+  if (adapter.changes_tower()) throw InputError("an adapter changes the vision tower. Merge the adapter in PEFT.");
+  const bool resident = request.config.trainer.offload_base != true && fits_when(true);
+  const View largest = within(pictures.processor().largest_view(), request.workload.longest_row);
+  request.workload.pictures = PictureLoad::of_views_up_to(largest, setup);
+  setup.sees_pictures = true;
+  if (fits_when(resident)) return;
+  throw InputError("the vision tower, of {}, does not fit beside the model. Lower --max_length.",
+                   format_bytes(request.workload.pictures.tower.total()));
+} catch (const InputError& error) {
+  pictures.refuse_pictures(fmt::format("this server takes no pictures: {}", error.what()));
+  log::warning("{}", pictures.blindness());
+  setup.sees_pictures = false;
+  request.workload.pictures = {};
 }
 
 }  // namespace
@@ -120,13 +118,16 @@ LoadedModel::LoadedModel(const TrainedRun& run, Variant variant, const Placement
                       place.hosts(bases.size_on_host()),
                       estimate_rates(place.agreed_hardware(), setup_)};
   const std::shared_ptr<PictureSet> pictures = run.text().pictures;
-  if (pictures->takes_only_requests() && adapter_.changes_tower())
-    pictures->refuse_pictures("this server takes no pictures, since an adapter changes the vision tower.");
-  add_tower(*pictures, setup_, request);
-  if (setup_.sees_pictures && !pictures->takes_only_requests()) adapter_.check_for_pictures();
+  if (pictures->takes_only_requests()) {
+    if (pictures->sees()) add_servers_tower(*pictures, adapter_, later, setup_, request);
+  } else if (const Pictures known = pictures->all(); !known.empty()) {
+    adapter_.check_for_pictures();
+    setup_.sees_pictures = true;
+    request.workload.pictures = PictureLoad::of(known, pictures->processor(), setup_);
+  }
   if (setup_.sees_pictures)
-    setup_.picture_features = std::make_shared<PictureFeatures>(pictures, setup_.architecture, files, place.device,
-                                                                setup_.dtype, place.world.local_size);
+    setup_.picture_features =
+        std::make_shared<PictureFeatures>(pictures, setup_, files, place.device, place.world.local_size);
   plan_ = plan_forward(request, later, place.group->gather(bases.streamed_layers()), place.group->any(bases.in_use()));
   if (plan_.streaming) log::info("{}", describe_streaming(plan_));
 

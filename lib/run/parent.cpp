@@ -102,8 +102,9 @@ class Heir {
   }
 
   void inherit_model_settings() {
-    for (const char* key : {"quantization.bits", "quantization.bnb_4bit_quant_type",
-                            "quantization.bnb_4bit_use_double_quant", "model_parameters.new_tokens"})
+    for (const char* key :
+         {"quantization.bits", "quantization.bnb_4bit_quant_type", "quantization.bnb_4bit_use_double_quant",
+          "model_parameters.new_tokens", "preprocessing.image_processor_kwargs"})
       take_unless_given(key);
     if (!at_key(stored_, "model_parameters.rope_scaling.rope_type").is_null())
       take_unless_given("model_parameters.rope_scaling");

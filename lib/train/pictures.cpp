@@ -11,7 +11,7 @@ void Job::measure_pictures() {
   if (all.empty()) return;
   adapter.check_for_pictures();
   setup.sees_pictures = true;
-  pictures = PictureLoad::of(all, text.pictures->processor(), setup.architecture, setup.target, setup.dtype);
+  pictures = PictureLoad::of(all, text.pictures->processor(), setup);
   pictures.tower_stays = pictures.disk_bytes > picture_cache::capacity(config.preprocessing.image_cache_size);
 }
 
@@ -30,8 +30,7 @@ void Job::report_pictures() const {
 std::shared_ptr<PictureFeatures> Job::prepare_features(const WeightFiles& files, const Placement& place) const {
   if (pictures.count == 0) return nullptr;
   const World& world = place.world;
-  auto features = std::make_shared<PictureFeatures>(text.pictures, setup.architecture, files, place.device, setup.dtype,
-                                                    world.local_size);
+  auto features = std::make_shared<PictureFeatures>(text.pictures, setup, files, place.device, world.local_size);
   if (pictures.tower_stays) return features;
 
   const Pictures all = splits.pictures_in(*text.pictures);

@@ -17,52 +17,55 @@ namespace {
 constexpr int kFeaturesVersion = 1;  // raise it with any change to what a tower or a processor computes
 constexpr size_t kMostRecentBytes = 128 * kMiB;
 
-int64_t feature_width(const Architecture& model) { return (1 + model.vision.value().deep_layers) * model.hidden; }
+int64_t feature_width(const ModelSetup& setup) { return setup.architecture.hidden + setup.deep_width(); }
 
-int64_t feature_bytes(std::span<const View> views, const Architecture& model, at::ScalarType dtype) {
+int64_t feature_bytes(std::span<const View> views, const ModelSetup& setup) {
   int64_t tokens = 0;
   for (const View& view : views) tokens += view.tokens();
-  return tokens * feature_width(model) * static_cast<int64_t>(c10::elementSize(dtype));
+  return tokens * feature_width(setup) * static_cast<int64_t>(c10::elementSize(setup.dtype));
 }
 
-// The bytes that `owner` keeps alive.
-template <typename Owner>
-std::shared_ptr<const std::string_view> shared_bytes(std::shared_ptr<const Owner> owner, std::string_view bytes) {
-  return {new std::string_view(bytes), [owner](const std::string_view* view) { delete view; }};
+// The tower follows the decoder's choice of attention, which the self-check may have changed.
+TowerKernels kernels_of(const ModelSetup& setup) {
+  const auto is_fastest = [](const ops::AttentionSetup& each) {
+    return each.method == ops::AttentionMethod::Flash || each.method == ops::AttentionMethod::Cpu;
+  };
+  return {setup.plain_kernels, std::ranges::none_of(setup.attention, is_fastest)};
 }
 
 }  // namespace
 
-PictureLoad PictureLoad::of(const Pictures& pictures, const PictureProcessor& processor, const Architecture& model,
-                            at::DeviceType device, at::ScalarType dtype) {
-  PictureLoad load{.count = std::ssize(pictures)};
+PictureLoad PictureLoad::of_views_up_to(const View& largest, const ModelSetup& setup) {
+  return {.tower = tower_bytes(setup.architecture, largest, setup.target, setup.dtype, kernels_of(setup))};
+}
+
+PictureLoad PictureLoad::of(const Pictures& pictures, const PictureProcessor& processor, const ModelSetup& setup) {
+  int64_t disk_bytes = 0;
   View largest;
   for (const auto& picture : pictures) {
     const std::vector<View> views = processor.views(picture->size);
-    load.disk_bytes += feature_bytes(views, model, dtype) + picture->cached_bytes();
+    disk_bytes += feature_bytes(views, setup) + picture->cached_bytes();
     largest = std::ranges::max(largest, std::ranges::max(views, {}, &View::tokens), {}, &View::tokens);
   }
-  load.tower = tower_bytes(model, largest, device, dtype);
-  return load;
+  return {std::ssize(pictures), disk_bytes, of_views_up_to(largest, setup).tower};
 }
 
-PictureFeatures::PictureFeatures(std::shared_ptr<const PictureSet> pictures, Architecture model, WeightFiles files,
-                                 at::Device device, at::ScalarType dtype, int sharers)
+PictureFeatures::PictureFeatures(std::shared_ptr<const PictureSet> pictures, ModelSetup setup, WeightFiles files,
+                                 at::Device device, int sharers)
     : pictures_(std::move(pictures)),
-      model_(std::move(model)),
+      setup_(std::move(setup)),
       files_(std::move(files)),
       device_(device),
-      dtype_(dtype),
       sharers_(sharers) {}
 
 int64_t PictureFeatures::size_of(const KnownPicture& picture) const {
-  return feature_bytes(pictures_->processor().views(picture.size), model_, dtype_);
+  return feature_bytes(pictures_->processor().views(picture.size), setup_);
 }
 
 fs::path PictureFeatures::file_of(const KnownPicture& picture) {
   if (recipe_.empty()) {
-    recipe_ = fmt::format("{} {} {} {} {}", kFeaturesVersion, tower_fingerprint(model_, files_),
-                          pictures_->processor().fingerprint(), c10::toString(dtype_), device_.is_cuda());
+    recipe_ = fmt::format("{} {} {} {} {}", kFeaturesVersion, tower_fingerprint(setup_.architecture, files_),
+                          pictures_->processor().fingerprint(), c10::toString(setup_.dtype), device_.is_cuda());
   }
   return picture_cache::path_of(sha256(recipe_ + picture.digest) + ".features");
 }
@@ -100,10 +103,10 @@ const Tower& PictureFeatures::tower() {
   if (tower_) return *tower_;
   if (left_device_) log::warning("features have vanished from the cache, so the vision tower runs again, on the CPU.");
   const at::Device device = left_device_ ? at::kCPU : device_;
-  const at::ScalarType dtype = left_device_ && device_.is_cuda() ? at::kFloat : dtype_;
+  const at::ScalarType dtype = left_device_ && device_.is_cuda() ? at::kFloat : setup_.dtype;
   auto& shared = loaded[fmt::format("{} {} {}", files_.folder().string(), device.str(), c10::toString(dtype))];
   tower_ = shared.lock();
-  if (!tower_) shared = tower_ = load_tower(model_, files_, device, dtype);
+  if (!tower_) shared = tower_ = load_tower(setup_.architecture, files_, device, dtype, kernels_of(setup_));
   return *tower_;
 }
 
@@ -124,39 +127,49 @@ void PictureFeatures::compute(const Pictures& pictures,
     const std::vector<std::vector<Picture>> cut = next.get();
     next = start_cutting(index + group);
     for (const std::vector<Picture>& views : cut) {
-      std::string bytes;
-      for (const Picture& view : views) {
-        const at::Tensor features = tower().features(view, processor.pixel_scale()).to(dtype_).cpu().contiguous();
-        bytes.append(static_cast<const char*>(features.data_ptr()), features.nbytes());
-      }
-      ensure(std::ssize(bytes) == size_of(*pictures[index]),
-             "the tower gives a feature for each of a picture's tokens");
-      done(*pictures[index++], std::move(bytes));
+      const KnownPicture& picture = *pictures[index++];
+      done(picture, run_tower(picture, views));
     }
   }
 }
 
+// One request's picture must not stop a server. Its features become NaN, which fails that request alone.
+std::string PictureFeatures::run_tower(const KnownPicture& picture, const std::vector<Picture>& views) try {
+  std::string bytes;
+  for (const Picture& view : views) {
+    const at::Tensor features =
+        tower().features(view, pictures_->processor().pixel_scale()).to(setup_.dtype).cpu().contiguous();
+    bytes.append(static_cast<const char*>(features.data_ptr()), features.nbytes());
+  }
+  ensure(std::ssize(bytes) == size_of(picture), "the tower gives a feature for each of a picture's tokens");
+  return bytes;
+} catch (const Error& error) {
+  if (!pictures_->takes_only_requests()) throw;
+  log::warning("a request's picture has no features: {}", error.what());
+  return std::string(size_of(picture), '\xFF');
+}
+
 PictureFeatures::Bytes PictureFeatures::find(const KnownPicture& picture) {
-  const auto recent = std::ranges::find(recent_, picture.digest, &std::pair<std::string, Bytes>::first);
-  if (recent != recent_.end()) return recent->second;
+  for (const auto& [digest, features] : recent_) {
+    if (digest == picture.digest) return {features, features->data()};
+  }
   if (pictures_->takes_only_requests()) return nullptr;
   if (!room_) find_missing(pictures_->all());
   try {
     const auto file = std::make_shared<const MappedFile>(file_of(picture));
-    return std::ssize(file->bytes()) == size_of(picture) ? shared_bytes(file, file->bytes()) : nullptr;
+    return std::ssize(file->bytes()) == size_of(picture) ? Bytes(file, file->bytes().data()) : nullptr;
   } catch (const Error&) {
     return nullptr;
   }
 }
 
 PictureFeatures::Bytes PictureFeatures::keep(const KnownPicture& picture, std::string features) {
-  const auto owner = std::make_shared<const std::string>(std::move(features));
-  Bytes bytes = shared_bytes(owner, *owner);
+  const auto bytes = std::make_shared<const std::string>(std::move(features));
   if (room_ >= std::ssize(*bytes)) {
     try {
       write_file(file_of(picture), *bytes);
       room_ = room_.value_or(0) - std::ssize(*bytes);
-      return bytes;
+      return {bytes, bytes->data()};
     } catch (const MachineError& error) {
       log::note("no more features are cached: {}", error.what());
       room_ = 0;
@@ -165,7 +178,7 @@ PictureFeatures::Bytes PictureFeatures::keep(const KnownPicture& picture, std::s
   recent_.emplace_front(picture.digest, bytes);
   size_t total = 0;
   recent_.remove_if([&](const auto& entry) { return (total += entry.second->size()) > kMostRecentBytes; });
-  return bytes;
+  return {bytes, bytes->data()};
 }
 
 void PictureFeatures::read(std::span<const ViewTokens> views, const Receiver& receive) {
@@ -175,9 +188,9 @@ void PictureFeatures::read(std::span<const ViewTokens> views, const Receiver& re
   const auto deliver = [&](const KnownPicture& picture, const Bytes& bytes) {
     const std::vector<View> all = pictures_->processor().views(picture.size);
     for (const ViewTokens& view : by_picture.at(pictures_->find(picture.first_key()))) {
-      const int64_t offset = feature_bytes(std::span(all).first(view.key - picture.first_key()), model_, dtype_);
-      receive(view,
-              at::from_blob(const_cast<char*>(bytes->data()) + offset, {view.count, feature_width(model_)}, dtype_));
+      const int64_t offset = feature_bytes(std::span(all).first(view.key - picture.first_key()), setup_);
+      receive(view, at::from_blob(const_cast<char*>(bytes.get()) + offset, {view.count, feature_width(setup_)},
+                                  setup_.dtype));
     }
   };
   for (const auto& [picture, own] : by_picture) {

@@ -11,11 +11,15 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import tiny
-from picture_rows import IMAGE, ROWS, Reference, data_url, exchange, text, write_rows
+from picture_rows import IMAGE, ROWS, Reference, data_url, exchange, parts_of, text, write_rows
 
 SIMPLE = ROWS[:3]
 FLAT = [
-    {"photo": row["images"][0], "question": row["messages"][0]["content"][1]["text"], "answer": row["messages"][1]["content"]}
+    {
+        "photo": row["images"][0],
+        "question": row["messages"][0]["content"][1]["text"],
+        "answer": row["messages"][1]["content"],
+    }
     for row in SIMPLE
 ]
 LUDWIG = {
@@ -46,7 +50,9 @@ def as_sharegpt(row):
     def said(content):
         return content if isinstance(content, str) else "".join(part.get("text", "<image>") for part in content)
 
-    turns = [{"from": {"user": "human"}.get(turn["role"], "gpt"), "value": said(turn["content"])} for turn in row["messages"]]
+    turns = [
+        {"from": {"user": "human"}.get(turn["role"], "gpt"), "value": said(turn["content"])} for turn in row["messages"]
+    ]
     return {"messages": turns, "images": row["images"]}
 
 
@@ -65,9 +71,14 @@ def write_csv(path, rows):
 
 def test_every_form_of_a_conversation_trains_alike(train, seeing, folder):
     def embedded(row):
-        turns = [turn | {"content": [text(turn["content"])]} if isinstance(turn["content"], str) else turn for turn in row["messages"]]
-        turns = [turn | {"content": [{"text": None} | part for part in turn["content"]]} for turn in turns]
-        return {"messages": turns, "images": [{"bytes": (folder / name).read_bytes(), "path": "gone.png"} for name in row["images"]]}
+        turns = [
+            turn | {"content": [{"text": None} | part for part in parts_of(turn["content"])]}
+            for turn in row["messages"]
+        ]
+        return {
+            "messages": turns,
+            "images": [{"bytes": (folder / name).read_bytes(), "path": "gone.png"} for name in row["images"]],
+        }
 
     def openai(name):
         return {"type": "image_url", "image_url": {"url": data_url(folder / name), "detail": "auto"}}
@@ -80,7 +91,9 @@ def test_every_form_of_a_conversation_trains_alike(train, seeing, folder):
         write_rows(folder, map(as_sharegpt, ROWS), "llama_factory.jsonl"),
         write_rows(folder / "sub", windows),
         write_parquet(folder / "rows.parquet", list(map(embedded, ROWS))),
-        write_csv(folder / "rows.csv", [{"messages": json.dumps(row["messages"]), "images": row["images"]} for row in ROWS]),
+        write_csv(
+            folder / "rows.csv", [{"messages": json.dumps(row["messages"]), "images": row["images"]} for row in ROWS]
+        ),
     ]
     expected = train(seeing()).column("loss")
     for form in forms:
@@ -112,10 +125,18 @@ def test_ludwigs_image_feature(preview, seeing, seeing_model, folder, template):
 
 
 def test_pictures_alone_make_a_captioning_run(finetune, train, preview, seeing, folder):
-    changes = seeing(rows=write_csv(folder / "flat.csv", FLAT)) | LUDWIG | {"input_features": LUDWIG["input_features"][:1]}
+    changes = (
+        seeing(rows=write_csv(folder / "flat.csv", FLAT)) | LUDWIG | {"input_features": LUDWIG["input_features"][:1]}
+    )
     same = [{"images": [row["photo"]], "messages": exchange([IMAGE], row["answer"])} for row in FLAT]
     assert preview(changes) == preview(seeing(rows=write_rows(folder, same)))
-    predict = ["predict", "--model_path", train(changes).directory, "--set", "generation={max_new_tokens: 8, do_sample: false}"]
+    predict = [
+        "predict",
+        "--model_path",
+        train(changes).directory,
+        "--set",
+        "generation={max_new_tokens: 8, do_sample: false}",
+    ]
     from_file = finetune(*predict, "--dataset", folder / "flat.csv", "--rows", 1).stdout
     assert finetune(*predict, "--image", folder / "a.png").stdout == from_file
 
@@ -162,7 +183,9 @@ def test_pictures_are_never_left_out_in_silence(preview, seeing, seeing_model, f
     assert "cannot see pictures" in preview(seeing() | {"base_model": blind}, code=3)
 
     unnamed = write_csv(folder / "flat.csv", [{"image": row["photo"]} | row for row in FLAT])
-    assert "name it in prompt.image_columns" in preview(seeing(rows=unnamed) | TEMPLATED | {"prompt.image_columns": None}, code=3)
+    assert "name it in prompt.image_columns" in preview(
+        seeing(rows=unnamed) | TEMPLATED | {"prompt.image_columns": None}, code=3
+    )
     raw = write_parquet(folder / "flat.parquet", [row | {"question": (folder / "a.png").read_bytes()} for row in FLAT])
     assert "row 1: 'question' holds bytes" in preview(seeing(rows=raw) | TEMPLATED, code=3)
 

@@ -1,10 +1,14 @@
 """Tokens, losses, gradients and answers against Transformers with PEFT, for every family that sees."""
 
+import importlib.util
+import re
+from pathlib import Path
+
 import pytest
 import reference
 import tiny
 import torch
-from picture_rows import IMAGE, ROWS, Reference, exchange, json_lines, text, write_rows
+from picture_rows import IMAGE, ROWS, Reference, exchange, json_lines, parts_of, text, write_rows
 from safetensors.torch import load_file
 from vision_models import VISION_FAMILIES
 
@@ -46,10 +50,36 @@ def test_a_step_and_the_answers_after_it(finetune, train, preview, seeing, seein
     assert [row["response"] for row in json_lines(result)] == [oracle.answer(tuned, row) for row in ROWS]
 
 
-def test_only_the_answers_are_learned(preview, seeing, seeing_model, pictures):
-    for name, expected in [("gemma3", "fine<end_of_turn>the same<end_of_turn>"), ("idefics3", " fine<end_of_utterance> the same<end_of_utterance>")]:
-        labels = [label for label in preview(seeing(name))[3]["labels"] if label != -100]
-        assert Reference(seeing_model(name), pictures).processor.tokenizer.decode(labels) == expected
+@pytest.mark.parametrize(
+    ("name", "template"),
+    [
+        ("qwen3_vl", "qwen3_vl"),
+        ("qwen3_5", "qwen3_5_think"),
+        ("qwen3_5", "qwen3_8"),
+        ("gemma3", "gemma3"),
+        ("gemma4", "gemma4"),
+        ("gemma4", "gemma4_v10"),
+        ("idefics3", "idefics3"),
+        ("idefics3", "smolvlm"),
+        ("idefics3", "smolvlm_v2"),
+    ],
+)
+def test_the_published_templates_that_trl_ships(preview, seeing, seeing_model, pictures, name, template):
+    trl = importlib.util.find_spec("trl") or pytest.skip("TRL's pinned version needs Python 3.11")
+    file = Path(trl.origin).parent / "chat_templates" / f"{template}.jinja"
+    system = {"role": "system", "content": "be brief"}
+    given = [*ROWS, ROWS[0] | {"messages": [system, *ROWS[0]["messages"]]}]
+    rows = preview(seeing(name, write_rows(pictures, given, "system.jsonl")) | {"prompt.chat.template_file": file})
+    oracle = Reference(seeing_model(name), pictures)
+    oracle.processor.chat_template = file.read_text()
+    for ours, row in zip(rows, given, strict=True):
+        parted = [turn | {"content": parts_of(turn["content"])} for turn in row["messages"]]
+        assert ours["input_ids"] == oracle.ids(row | {"messages": parted} if name == "idefics3" else row)
+
+    learned = oracle.processor.tokenizer.decode([label for label in rows[3]["labels"] if label != -100])
+    end = re.escape(VISION_FAMILIES[name].get("end_of_turn", VISION_FAMILIES[name]["named"]["eos_token"]))
+    opening = r"( |>\s*</think>\s*)?"  # the tiny tokenizer joins <think>'s last character to the newlines
+    assert re.fullmatch(f"{opening}fine{end}{opening}the same{end}", learned), learned
 
 
 def test_a_trained_embedding_gets_nothing_from_a_picture(train, preview, seeing, seeing_model, pictures, tmp_path):
@@ -65,17 +95,16 @@ def test_the_processors_settings_can_be_replaced(preview, seeing, seeing_model, 
     assert len(rows[0]["input_ids"]) < len(preview(seeing("idefics3"))[0]["input_ids"])
 
 
-def test_a_template_that_takes_only_parts(preview, seeing, seeing_model, tmp_path):
-    template = (seeing_model("qwen3_vl") / "chat_template.jinja").read_text()
-    (tmp_path / "parts.jinja").write_text(template.replace("content is string", "false"))
-    assert preview(seeing() | {"prompt.chat.template_file": tmp_path / "parts.jinja"}) == preview(seeing())
-
-
 def test_preferences(train, preview, seeing, seeing_model, pictures, tmp_path):
     question = [IMAGE, text("what is the colour")]
     sides = [("a.png", "a red one", "a green one"), ("like_a.png", "a green one", "none")]
     pairs = [
-        {"images": [image], "prompt": exchange(question, "")[:1], "chosen": exchange("", good)[1:], "rejected": exchange("", bad)[1:]}
+        {
+            "images": [image],
+            "prompt": exchange(question, "")[:1],
+            "chosen": exchange("", good)[1:],
+            "rejected": exchange("", bad)[1:],
+        }
         for image, good, bad in sides
     ]
     changes = seeing("gemma3", write_rows(pictures, pairs, "pairs.jsonl")) | {"trainer.type": "dpo"}

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -83,7 +84,9 @@ def test_the_cache_keeps_to_its_size(train, seeing, cache):
     assert 0 < sum(entry.stat().st_size for entry in features_in(cache)) <= whole // 2
 
 
-def test_a_running_job_keeps_its_features_and_outlives_their_loss(background, prepare, train, environment, seeing, cache, monkeypatch):
+def test_a_running_job_keeps_its_features_and_outlives_their_loss(
+    background, prepare, train, environment, seeing, cache, monkeypatch
+):
     monkeypatch.setitem(environment, "FINETUNE_CACHE", cache["FINETUNE_CACHE"])
     arguments, directory = prepare(seeing() | {"trainer.epochs": 100_000})
     job = background(*arguments)
@@ -93,7 +96,7 @@ def test_a_running_job_keeps_its_features_and_outlives_their_loss(background, pr
     assert own == {entry.path for entry in features_in(cache)}
 
     for path in own:
-        os.remove(path)
+        Path(path).unlink()
     wait_until(lambda: "features have vanished" in job.log)
     steps = tiny.steps_logged(directory)
     wait_until(lambda: tiny.steps_logged(directory) > steps + 1)
@@ -130,7 +133,10 @@ def test_other_objectives_see_the_picture(train, seeing, pictures, kind):
         changes = {"prompt.chat.column": "prompt", "trainer.type": kind}
         if kind == "grpo":
             row = {"images": [image], "prompt": [prompt]}
-            changes |= {"trainer.rewards": [{"type": "length", "target": 1}, {"type": "regex", "pattern": "^.?[a-m]"}], "generation.max_new_tokens": 5}
+            changes |= {
+                "trainer.rewards": [{"type": "length", "target": 1}, {"type": "regex", "pattern": "^.?[a-m]"}],
+                "generation.max_new_tokens": 5,
+            }
         rows = write_rows(pictures, [row, row | {"images": ["c.png"]}], "objective.jsonl")
         return train(seeing(rows=rows) | changes).column("grad_norm")[0]
 
