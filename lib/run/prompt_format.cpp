@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/strings.h"
 #include "picture/processor.h"
+#include "run/picture_templates.h"
 #include "text/chat.h"
 #include "text/prompt_template.h"
 #include "text/tokenizer_files.h"
@@ -28,38 +29,6 @@ std::string set_variables(const std::string& object) {
   return statements;
 }
 
-constexpr std::string_view kTextOfTurn = "turn.text";
-
-// Jinja statements that set `turn.parts` from a user's message. `filled` is the prompt template around kTextOfTurn. As
-// in training, the pictures stand at its <image> marks, or else before it. Transformers gives a picture as a part of
-// the content, and llama.cpp as a marker in the text, such as <__media__>.
-std::string place_pictures(const std::string& filled) {
-  return R"({%- set turn = namespace(text='', pictures=[], parts=[]) %}
-    {%- for part in ([{'type': 'text', 'text': message['content']}] if message['content'] is string else message['content']) %}
-      {%- if part['type'] != 'text' %}
-        {%- set turn.pictures = turn.pictures + [part] %}
-      {%- else %}
-        {%- for piece in part['text'].split('<__media') %}
-          {%- set marker = '' if loop.first else piece.split('__>')[0] + '__>' %}
-          {%- set turn.pictures = turn.pictures + ([{'type': 'text', 'text': '<__media' + marker}] if marker else []) %}
-          {%- set turn.text = turn.text + piece[marker | length:] %}
-        {%- endfor %}
-      {%- endif %}
-    {%- endfor %}
-    {%- set filled = )" +
-         filled + R"( %}
-    {%- set pieces = filled.split('<image>') %}
-    {%- if pieces | length != turn.pictures | length + 1 %}
-      {%- set turn.parts = turn.pictures + [{'type': 'text', 'text': filled}] %}
-    {%- else %}
-      {%- for piece in pieces %}
-        {%- set turn.parts = turn.parts + ([{'type': 'text', 'text': piece}] if piece else []) %}
-        {%- set turn.parts = turn.parts + ([] if loop.last else [turn.pictures[loop.index0]]) %}
-      {%- endfor %}
-    {%- endif %}
-    )";
-}
-
 // Jinja statements that rewrite `messages` into training's turns. A system prompt in the request is kept.
 std::string rewrite_turns(const ChatConfig& chat, bool pictures, std::vector<std::string>& left_to_user) {
   if (!chat.user) return "";
@@ -73,7 +42,7 @@ std::string rewrite_turns(const ChatConfig& chat, bool pictures, std::vector<std
     if (!turn.columns().empty() && !trim(std::exchange(system, "")).empty())
       left_to_user.push_back("prompt.chat.system has a column, so give it with each request:\n" + *chat.system);
   }
-  const std::string placing = pictures && user ? place_pictures(std::exchange(*user, "turn.parts")) : "";
+  const std::string placing = pictures && user ? parts_around_text(std::exchange(*user, "turn.parts")) : "";
   if (user.value_or(std::string(kContent)) == kContent && system.empty()) return "";
   return fmt::format(R"({{%- set trained = namespace(messages=[]) %}}
 {{%- if {} and messages[0]['role'] != 'system' %}}
@@ -90,14 +59,17 @@ std::string rewrite_turns(const ChatConfig& chat, bool pictures, std::vector<std
                      !system.empty(), dump_json(system), placing, user.value_or(std::string(kContent)));
 }
 
+std::string template_of_chat(const Recipe& recipe) {
+  const std::optional<std::string> source = recipe.chat_template().sole_source();
+  return source ? *source
+                : read_vocabulary(recipe.model().folder, recipe.model().vocabulary_size).chat_template.value();
+}
+
 PromptFormat format_of_chat(const ChatConfig& chat, const Recipe& recipe) {
   PromptFormat format;
   const std::string before = set_variables(chat.template_kwargs) +
                              rewrite_turns(chat, recipe.config().prompt.names_images(), format.left_to_user);
-  if (before.empty()) return format;
-  std::optional<std::string> source = recipe.chat_template().sole_source();
-  if (!source) source = read_vocabulary(recipe.model().folder, recipe.model().vocabulary_size).chat_template;
-  format.chat_template = before + source.value();
+  if (!before.empty()) format.chat_template = before + template_of_chat(recipe);
   return format;
 }
 
@@ -108,7 +80,7 @@ std::string rows_as_chat(const std::string& opening, const std::string& prompt,
   std::string request = fmt::format("{{{{- {} }}}}", prompt);
   if (mark) {
     request =
-        place_pictures(prompt) +
+        parts_around_text(prompt) +
         fmt::format(
             "{{%- for part in turn.parts %}}{{{{- part['text'] if part['type'] == 'text' else {} }}}}{{%- endfor %}}",
             dump_json(*mark));
@@ -229,7 +201,11 @@ PromptFormat prompt_format(const Prompter& prompter, Runtime runtime) {
   const Recipe& recipe = prompter.recipe();
   const PromptConfig& prompt = recipe.config().prompt;
   if (!recipe.has_tokenizer()) return {};
-  return prompt.chat ? format_of_chat(*prompt.chat, recipe) : format_of_text(prompter, runtime);
+  PromptFormat format = prompt.chat ? format_of_chat(*prompt.chat, recipe) : format_of_text(prompter, runtime);
+  if (runtime != Runtime::LlamaCpp) return format;
+  if (auto helped = with_media_markers(format.chat_template ? *format.chat_template : template_of_chat(recipe), recipe))
+    format.chat_template = std::move(helped);
+  return format;
 }
 
 void fit_text_files(const fs::path& folder, const Prompter& prompter) {

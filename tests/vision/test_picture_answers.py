@@ -135,10 +135,10 @@ def test_a_server_outlives_a_tower_that_fails_or_does_not_fit(
     model = write_vision_model(tmp_path / "model", "gemma3", vision={"hidden_size": 64, "intermediate_size": 56})
     config = json.loads((model / "config.json").read_text())
     start = starter(programs, environment, tmp_path_factory, model)
-    for width, message in [(57, "has no features"), (100_000, "does not fit beside the model")]:
+    for width, message in [(57, "has no features"), (32_768, "does not fit beside the model")]:
         config["vision_config"]["intermediate_size"] = width  # which the files' tensors lack
         (model / "config.json").write_text(json.dumps(config))
-        with start("--device", "cpu", "--max_length", 128, "--set", "trainer.memory_limit=64MiB") as server:
+        with start("--device", "cpu", "--max_length", 128, "--set", "trainer.memory_limit=32MiB") as server:
             with pytest.raises(requests.RequestException):
                 ask(server, "base", data_url(pictures / "a.png"), QUESTION).raise_for_status()
             assert ask(server, "base", QUESTION).status_code == 200 and message in server.log

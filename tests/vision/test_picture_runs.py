@@ -4,15 +4,23 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import numpy as np
+import pyarrow
+import pyarrow.parquet
 import pytest
 import tiny
 from jobs import wait_until
 from picture_rows import ROWS, write_rows
+from PIL import Image
 from vision_models import draw_picture, write_vision_model
 
 EPOCHS = {"trainer.epochs": 2, "adapter.dropout": 0.1, "quantization": {"bits": 4}}
+# A child's peak starts at its parent's, so a small process stands between.
+PEAK = "import os, sys; print(os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ), 0)[2].ru_maxrss)"
 
 
 @pytest.fixture
@@ -141,3 +149,27 @@ def test_other_objectives_see_the_picture(train, seeing, pictures, kind):
         return train(seeing(rows=rows) | changes).column("grad_norm")[0]
 
     assert 0 < first_gradient("a.png") != first_gradient("like_a.png") > 0
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["files", "parquet"])
+def test_host_memory_is_flat_in_the_pictures(programs, environment, prepare, seeing, cache, tmp_path, inside):
+    def peak_mib(count):
+        rows = []
+        for seed in range(count):
+            noise = Image.fromarray(np.random.default_rng(seed).integers(0, 255, (400, 900, 3), np.uint8))
+            noise.save(file := tmp_path / f"{seed}.png", compress_level=0)
+            turns = [{"role": "user", "content": "<image>what"}, {"role": "assistant", "content": "noise"}]
+            rows.append({"images": [{"bytes": file.read_bytes()} if inside else file.name], "messages": turns})
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.parquet", row_group_size=10)
+        arguments, directory = prepare(seeing(rows=tmp_path / "rows.parquet"))
+        command = [programs / "finetune", *map(str, arguments), "--device", "cpu"]
+        log = subprocess.run(
+            [sys.executable, "-S", "-c", PEAK, *command],
+            env=os.environ | environment | cache,
+            capture_output=True,
+            check=True,
+        )
+        assert tiny.Run(directory).summary["status"] == "finished"
+        return int(log.stdout.split()[-1]) / 1024
+
+    assert peak_mib(100) - peak_mib(10) < 25  # the further pictures have 93 MiB

@@ -273,16 +273,26 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_plain_request_with_a_picture_gets_our_answer(train, finetune, export, llama_server, base, tmp_path, layout):
-    """The export's chat template puts the picture where training did."""
-    rows, pictures = [], {"a token": draw_picture(0, 24, 24), "the merge": draw_picture(1, 24, 24)}
+@pytest.mark.parametrize(
+    ("name", "layout", "side"),
+    [
+        *(("qwen3_vl", layout, 24) for layout in LAYOUTS),
+        ("gemma3", "conversations", 64),
+        ("gemma3", "marked", 64),
+        ("idefics3", "turns", 48),
+    ],
+)
+def test_a_plain_request_with_a_picture_gets_our_answer(
+    train, finetune, export, llama_server, base, tmp_path, name, layout, side
+):
+    """The export's chat template puts the picture where training did, with the same text around it."""
+    rows, pictures = [], {"a token": draw_picture(0, side, side), "the merge": draw_picture(1, side, side)}
     turn = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": QUESTION}]}
     for answer, picture in pictures.items():
         picture.save(file := tmp_path / f"{answer}.png")
         chat = {"images": [file.name], "messages": [turn, {"role": "assistant", "content": answer}]}
         rows.append({"picture": file.name, "question": QUESTION, "answer": answer} if LAYOUTS[layout] else chat)
-    changes = {"base_model": base("qwen3_vl"), "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    changes = {"base_model": base(name), "training_set": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
     changes |= {"trainer.epochs": 30, "generation": {"do_sample": False, "max_new_tokens": 6}}
     run = train(CHAT | PLAIN | changes | LAYOUTS[layout])
     preview = json_lines(finetune("preview", "--config", run.directory / "config.yaml", "--json"))[0]
