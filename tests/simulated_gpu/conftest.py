@@ -2,6 +2,8 @@
 
 import functools
 import json
+import shutil
+import subprocess
 
 import pytest
 import reference
@@ -30,6 +32,21 @@ def card(program, tmp_path_factory):
 
     yield make
     assert [violation for simulator in made for violation in simulator.violations()] == []
+
+
+@pytest.fixture(scope="session")
+def require_card():
+    """Skips the test without a real GPU that has the precision."""
+
+    def require(precision):
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        capabilities = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout.split()
+        if not capabilities or not capabilities[0][0].isdigit():
+            pytest.skip("there is no GPU")
+        if float(capabilities[0]) < {"bfloat16": 8.0, "fp8": 8.9}.get(precision, 0):
+            pytest.skip(f"this GPU has no {precision}")
+
+    return require
 
 
 @pytest.fixture

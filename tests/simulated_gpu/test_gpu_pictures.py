@@ -1,6 +1,9 @@
-"""Runs with pictures on the simulated card, against the CPU path."""
+"""Runs with pictures on the simulated card and on a real one, against the CPU path."""
 
 import pytest
+
+pytest.importorskip("PIL", reason="a rented machine may lack Pillow")
+
 from picture_rows import ROWS, json_lines, picture_config, write_pictures, write_rows
 from vision_models import write_vision_model
 
@@ -34,3 +37,12 @@ def test_a_decoding_graph_goes_on_after_a_picture(finetune, card, train, tmp_pat
     predict = ["predict", "--model_path", run.directory, "--dataset", tmp_path / "rows.jsonl", "--json"]
     on_card = json_lines(finetune(*predict, env=card("l4").variables()))
     assert len(on_card) == len(ROWS) and on_card == json_lines(finetune(*predict, "--device", "cpu"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("model", ["qwen3_vl", "gemma3", "gemma4_two_way", "idefics3"])
+def test_a_real_card(require_card, train, assert_as_on_cpu, tmp_path, model, precision):
+    require_card(precision)
+    changes = changes_for(model, tmp_path) | {"trainer.precision": precision}
+    assert_as_on_cpu(train(changes), changes)

@@ -1,8 +1,6 @@
 """Whole runs of the CUDA build, against the CPU path."""
 
 import json
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
@@ -191,13 +189,8 @@ def test_workers_that_share_a_card_leave_its_idle_memory(card, finetune, prepare
 @pytest.mark.parametrize(
     "model", ["llama3-tied", "mistral", "gemma2", "qwen2_moe", "gpt_oss", "qwen3_5", "gemma4-small", "lfm2"]
 )
-def test_a_real_card(train, assert_as_on_cpu, family, model, precision):
-    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    capabilities = shutil.which(query[0]) and subprocess.run(query, capture_output=True, text=True).stdout.split()
-    if not capabilities or not capabilities[0][0].isdigit():
-        pytest.skip("there is no GPU")
-    if float(capabilities[0]) < {"bfloat16": 8.0, "fp8": 8.9}.get(precision, 0):
-        pytest.skip(f"this GPU has no {precision}")
+def test_a_real_card(require_card, train, assert_as_on_cpu, family, model, precision):
+    require_card(precision)
     # In 16 bits, rounding flips near ties of the router, and the gradient jumps. So there a token takes all 6 experts.
     has_experts = model in reference.MIXTURES
     settings = {"num_experts_per_tok": 6} if has_experts and precision != "float32" else {}

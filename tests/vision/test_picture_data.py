@@ -113,6 +113,14 @@ def test_a_table_of_pictures_and_questions(train, seeing, folder):
         assert train(seeing(rows=rows) | changes).column("loss") == expected, rows
 
 
+def test_a_mixture_has_pictures_in_each_layout(train, seeing, folder):
+    table = {key: value for key, value in LUDWIG.items() if value} | {"prompt": {"chat": {"user": "{question}"}}}
+    datasets = [{"path": write_rows(folder, ROWS[3:])}, table | {"path": write_csv(folder / "flat.csv", FLAT)}]
+    whole = {"preprocessing.split.probabilities": [1, 0, 0]}
+    mixed = train(seeing() | whole | {"training_set": None, "datasets": datasets})
+    tiny.assert_close(mixed.column("loss"), train(seeing()).column("loss"), 1e-5)
+
+
 @pytest.mark.parametrize("template", [None, "look <image> and say {question}"])
 def test_ludwigs_image_feature(preview, seeing, seeing_model, folder, template):
     rows = preview(seeing(rows=write_csv(folder / "flat.csv", FLAT)) | LUDWIG | {"prompt.template": template})

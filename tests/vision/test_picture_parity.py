@@ -10,7 +10,7 @@ import tiny
 import torch
 from picture_rows import IMAGE, ROWS, Reference, exchange, json_lines, parts_of, text, write_rows
 from safetensors.torch import load_file
-from vision_models import VISION_FAMILIES
+from vision_models import VISION_FAMILIES, write_vision_model
 
 # One step then moves the adapter by minus its gradient.
 PLAIN_STEP = {"trainer.optimizer.type": "sgd", "trainer.learning_rate": 1.0}
@@ -125,3 +125,20 @@ def test_preferences(train, preview, seeing, seeing_model, pictures, tmp_path):
     run = train(changes | PLAIN_STEP | reference.pretrained(tmp_path), "--device", "cpu")
     tiny.assert_close(run.column("loss"), [loss.item()], 1e-4, "loss")
     assert_gradients(run, model, tmp_path)
+
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+
+@pytest.mark.parametrize(
+    ("name", "like", "sizes"), [("qwen3_vl_moe", "qwen3_vl", EXPERTS), ("smolvlm", "idefics3", {})]
+)
+def test_the_families_that_share_a_tower(
+    train, preview, seeing, seeing_model, pictures, tmp_path, monkeypatch, name, like, sizes
+):
+    monkeypatch.setitem(VISION_FAMILIES, like, VISION_FAMILIES[like] | {"model_type": name})
+    model = write_vision_model(tmp_path / "model", like, text=sizes)
+    monkeypatch.undo()
+    oracle = Reference(seeing_model(like), pictures)
+    oracle.folder = model
+    assert_same_step(train, preview, seeing(like) | {"base_model": model}, oracle, tmp_path)
