@@ -330,6 +330,7 @@ void read_arrow_rows(std::string_view bytes, ArrowFormat format, const std::stri
   };
   try {
     ArrowReader(table, limit, after_batch).read(bytes, format, pool);
+    arrow::system_memory_pool()->ReleaseUnused();  // or malloc keeps the last batches' memory for the whole run
   } catch (const std::bad_alloc&) {
     refuse_too_large(file, limit);
   } catch (const Unreadable& error) {
