@@ -113,9 +113,9 @@ void check_chat(const ChatConfig& chat, const Config& config, const Rules& rules
        {std::pair{"system", &chat.system}, {"user", &chat.user}, {"assistant", &chat.assistant}}) {
     const std::string key = join_key("prompt.chat", role);
     const auto fields = *text ? template_fields(rules, key, **text) : std::nullopt;
-    rules.refuse(
-        fields && fields->empty() && text != &chat.system && !(text == &chat.user && config.prompt.names_images()), key,
-        R"(names no column. Write it like "{COLUMN}", with the quotes.)");
+    const bool may_be_fixed = text == &chat.system || (text == &chat.user && config.prompt.names_images());
+    rules.refuse(fields && fields->empty() && !may_be_fixed, key,
+                 R"(names no column. Write it like "{COLUMN}", with the quotes.)");
   }
   rules.refuse(chat.template_from && (chat.template_file || chat.template_text), "prompt.chat.template_from",
                "cannot be combined with template_file or template_text. Keep only one.");

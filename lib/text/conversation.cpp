@@ -210,16 +210,38 @@ std::string type_of(const OrderedJson& part) {
 
 // Null for a part whose picture is the next in the row's column. OpenAI's `detail` and TRL's `index` change nothing.
 OrderedJson picture_source(const OrderedJson& part, Conversation& conversation) {
-  remark_on_other_keys(part, {"type", "image", "image_url", "url", "path", "base64", "detail", "index"}, "a picture",
-                       conversation);
+  remark_on_other_keys(part, {"type", "image", "image_url", "url", "path", "value", "base64", "detail", "index"},
+                       "a picture", conversation);
   if (part.contains("base64") && part["base64"].is_string()) {
     const std::string text = part["base64"];
     return text.starts_with("data:") ? text : "data:;base64," + text;
   }
-  for (const char* key : {"image", "image_url", "url", "path"}) {
+  for (const char* key : {"image", "image_url", "url", "path", "value"}) {
     if (part.contains(key) && !is_blank(part[key])) return part[key];
   }
   return nullptr;
+}
+
+bool is_reasoning(std::string_view type) { return type == "reasoning" || type == "thinking"; }
+
+// Removes and returns what the part says, which each tool keeps under a key of its own.
+OrderedJson take_value(OrderedJson& part, std::string_view type) {
+  OrderedJson value = take(part, "text");
+  if (type != "text" && type != "tool_call" && !is_reasoning(type)) return value;
+  for (const char* key : {"value", "content", "thinking"}) {
+    if (value.is_null()) value = take(part, key);
+  }
+  return value;
+}
+
+// Whether an element of a tool's result is a part of content. The result may be any JSON, as is a search's
+// [{"title": ..., "image": ...}] or [{"type": "image", "url": ...}].
+bool is_part_of_result(const OrderedJson& element) {
+  const std::string type = type_of(element);
+  if (type != "image") return type == "text" || type == "image_url" || type == "input_image";
+  OrderedJson others = without_nulls(element);
+  for (const char* key : {"type", "image", "index"}) others.erase(key);
+  return others.empty();
 }
 
 // Sorts the parts into content, reasoning and tool calls. Returns the content's pieces if any part has a flag.
@@ -235,11 +257,7 @@ std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Co
       texts.emplace_back(kPicturePart);
       continue;
     }
-    const bool reasons = type == "reasoning" || type == "thinking";
-    OrderedJson value = take(part, "text");
-    for (const char* key : {"value", "content", "thinking"}) {
-      if (value.is_null() && (type == "text" || type == "tool_call" || reasons)) value = take(part, key);
-    }
+    const OrderedJson value = take_value(part, type);
     if (type == "tool_call" || type == "tool_use") {
       if (!message["tool_calls"].is_array()) message["tool_calls"] = OrderedJson::array();
       message["tool_calls"].push_back(value.is_null() ? part : value);
@@ -250,7 +268,7 @@ std::vector<Piece> read_parts(const OrderedJson& parts, OrderedJson& message, Co
     const std::optional<bool> learned = take_flags(part, conversation);
     flagged |= learned.has_value();
     remark_on_other_keys(part, {"type", "weight"}, "a part of the content", conversation);
-    if (reasons) {
+    if (is_reasoning(type)) {
       OrderedJson& reasoning = message[kReasoningKeys[0]];
       reasoning = (reasoning.is_string() ? reasoning.get<std::string>() : "") + value.get<std::string>();
     } else {
@@ -452,7 +470,7 @@ bool holds_parts(const OrderedJson& turn) {
   const OrderedJson speaker = turn.value("role", turn.value("from", OrderedJson()));
   const char* role = speaker.is_string() ? role_of(speaker.get_ref<const std::string&>()) : nullptr;
   const bool of_tool = role != nullptr && role == std::string_view("tool");
-  return !of_tool || (!content.empty() && (type_of(content[0]) == "text" || is_picture_part(content[0])));
+  return !of_tool || (!content.empty() && is_part_of_result(content[0]));
 }
 
 OrderedJson turns_in(std::string_view text) {

@@ -157,7 +157,8 @@ PictureFeatures::Bytes PictureFeatures::find(const KnownPicture& picture) {
   if (!room_) find_missing(pictures_->all());
   try {
     const auto file = std::make_shared<const MappedFile>(file_of(picture));
-    return std::ssize(file->bytes()) == size_of(picture) ? Bytes(file, file->bytes().data()) : nullptr;
+    const std::span<const char> bytes(file->bytes());
+    return std::ssize(bytes) == size_of(picture) ? Bytes(file, bytes.data()) : nullptr;
   } catch (const Error&) {
     return nullptr;
   }

@@ -90,7 +90,8 @@ def test_parts_of_content(chat):
     parts = [{"type": "reasoning", "value": "Hm."}, {"type": "text", "value": "A"}]
     source = template("{{ m.reasoning_content }}{{ m.content }}")
     assert learned(chat([[user([{"type": "text", "value": "Q"}]), assistant(parts)]], source)) == ["Hm.A</s>"]
-    assert "not text" in chat([[user([{"type": "image_url", "value": "a.png"}]), assistant()]], code=3).log
+    sound = [{"type": "audio_url", "value": "a.wav"}]
+    assert "neither text nor a picture" in chat([[user(sound), assistant()]], code=3).log
 
 
 @pytest.mark.parametrize(

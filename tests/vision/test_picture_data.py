@@ -88,6 +88,7 @@ def test_every_form_of_a_conversation_trains_alike(train, seeing, folder):
     forms = [
         write_rows(folder, with_inline(ROWS, openai), "openai.jsonl"),
         write_rows(folder, with_inline(ROWS, lambda name: IMAGE | {"image": name}), "qwen.jsonl"),
+        write_rows(folder, with_inline(ROWS, lambda name: IMAGE | {"value": name}), "valued.jsonl"),
         write_rows(folder, map(as_sharegpt, ROWS), "llama_factory.jsonl"),
         write_rows(folder / "sub", windows),
         write_parquet(folder / "rows.parquet", list(map(embedded, ROWS))),

@@ -12,7 +12,7 @@ OrderedJson sources_in(const Cell& cell) {
   std::string text(trim(cell.text));
   if (text.empty()) return OrderedJson::array();
   if (text.starts_with("['") && text.find('"') == std::string::npos) std::ranges::replace(text, '\'', '"');
-  const OrderedJson value = text.starts_with('[') || text.starts_with('{') ? jinja::parse_exactly(text) : OrderedJson();
+  OrderedJson value = text.starts_with('[') || text.starts_with('{') ? jinja::parse_exactly(text) : OrderedJson();
   if (value.is_array()) return value;
   return OrderedJson::array({value.is_object() ? value : OrderedJson(trim(cell.text))});
 }
