@@ -59,7 +59,7 @@ set(search_path ${PACKED_LIBRARIES} ${bundled_paths} ${TORCH_WHEEL_LIBRARY_DIRS}
 set_target_properties(finetune PROPERTIES INSTALL_RPATH "${search_path}" INSTALL_RPATH_USE_LINK_PATH ON
                                           BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS finetune DESTINATION bin COMPONENT program)
-install(DIRECTORY configs DESTINATION share/finetune COMPONENT program)
+install(DIRECTORY configs DESTINATION share/finetune COMPONENT program PATTERN shapes EXCLUDE)  # generated pictures
 # `--config quickstart` looks in the same place from the build.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/finetune)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/finetune/configs SYMBOLIC)
