@@ -151,6 +151,7 @@ Splits load_mixture(const Config& config, const ModelText& model) {
 }  // namespace
 
 Pictures Splits::pictures_in(const PictureSet& known) const {
+  if (known.all().empty()) return {};  // spares a run on text a pass over all its tokens
   Pictures all;
   std::set<const KnownPicture*> seen;
   for (const Examples* split : {&training, &validation, &test}) {

@@ -32,8 +32,8 @@ ops::Angles place_angles(const MicroBatch& micro_batch, const Tensor& positions,
     Tensor sin = tokens(angles.sin);
     const Tensor frequencies = at::tensor(speeds.frequencies).to(sin.device(), /*non_blocking=*/true);
     at::mul_out(sin, tokens(has_grid ? grid.select(1, 0) : positions).unsqueeze(1), frequencies);
-    for (int64_t axis = 1; has_grid && axis < 3;
-         ++axis) {  // every third pair follows the line, and the next the column
+    // Every third pair follows the line, and the next the column.
+    for (int64_t axis = 1; has_grid && axis < 3; ++axis) {
       const int64_t end = 3 * vision->rope_sections->at(axis);
       Tensor turned = sin.slice(1, axis, end, 3);
       at::mul_out(turned, tokens(grid).narrow(1, axis, 1), frequencies.slice(0, axis, end, 3));

@@ -86,9 +86,14 @@ bool answers_nothing(const Conversation& conversation) {
   });
 }
 
+// Finding a row's folder asks the file system, which a row of text alone need not do.
+fs::path picture_folder(const Conversation& conversation, const ChatRows& source, int64_t row) {
+  return conversation.pictures.empty() ? fs::path() : source.folder(row);
+}
+
 // Reads the conversation's pictures, and encodes it whole.
-Encoded encode_whole(const Recipe& recipe, Conversation& conversation, const fs::path& folder) {
-  const RowPictures pictures(recipe, conversation.pictures, folder);
+Encoded encode_whole(const Recipe& recipe, Conversation& conversation, const ChatRows& source, int64_t index) {
+  const RowPictures pictures(recipe, conversation.pictures, picture_folder(conversation, source, index));
   conversation.picture_texts = pictures.in_chat();
   auto [input_ids, labels, remarks] = recipe.chat_template().encode(conversation, recipe.tokenizer());
   Encoded row{.input_ids = std::move(input_ids),
@@ -101,11 +106,11 @@ Encoded encode_whole(const Recipe& recipe, Conversation& conversation, const fs:
 
 // Encodes a conversation or a pair. The target runs from the first label on, and counts as at least `target` tokens.
 Encoded encode_answered(const Recipe& recipe, std::vector<Conversation>& conversations, size_t target,
-                        const fs::path& folder) {
+                        const ChatRows& source, int64_t index) {
   const ChatTemplate& chat = recipe.chat_template();
   std::vector<Encoded> rows;
   for (Conversation& conversation : conversations) {
-    rows.push_back(encode_whole(recipe, conversation, folder));
+    rows.push_back(encode_whole(recipe, conversation, source, index));
     target = std::max(target, rows.back().labels.size() - prompt_length(rows.back()));
   }
   for (size_t i = 0; i < rows.size(); ++i) {
@@ -124,9 +129,7 @@ size_t longest_label(const RawRows& raw, const ChatRows& chat) {
   const Recipe& recipe = raw.recipe;
   std::map<std::string, int64_t> first_rows;
   for (const int64_t row : raw.rows) first_rows.try_emplace(chat.label(row), row);
-  const RowEncoder whole = [&](int64_t row) {
-    return encode_whole(recipe, chat.answered(row).front(), chat.folder(row));
-  };
+  const RowEncoder whole = [&](int64_t row) { return encode_whole(recipe, chat.answered(row).front(), chat, row); };
   size_t longest = 0;
   for (const auto& [label, row] : first_rows) {
     const Encoded encoded = encode_row(whole, raw.table, row, recipe.model());
@@ -180,7 +183,9 @@ RowEncoder chat_encoder(const RawRows& raw) {
   const ChatRows chat(raw, raw.answered());
   if (const std::optional<size_t> longest = raw.longest_prompt) {
     return [&recipe, chat, longest](int64_t row) {
-      Encoded prompt = encode_chat_prompt(recipe, chat.prompt(row), *longest, chat.folder(row));
+      Conversation conversation = chat.prompt(row);
+      const fs::path folder = picture_folder(conversation, chat, row);
+      Encoded prompt = encode_chat_prompt(recipe, std::move(conversation), *longest, folder);
       if (chat.lacks_input(row)) prompt.dropped = kNoInput;
       return prompt;
     };
@@ -194,7 +199,7 @@ RowEncoder chat_encoder(const RawRows& raw) {
   const size_t least_target = recipe.config().classifies() ? longest_label(raw, chat) : 0;
   return [&recipe, chat, least_target](int64_t row) {
     std::vector<Conversation> conversations = chat.answered(row);
-    Encoded result = encode_answered(recipe, conversations, least_target, chat.folder(row));
+    Encoded result = encode_answered(recipe, conversations, least_target, chat, row);
     if (conversations.size() > 1 && !share_prompt(conversations[0], conversations[1]))
       result.dropped = "whose chosen and rejected answers follow different prompts";
     if (chat.lacks_input(row)) result.dropped = kNoInput;
